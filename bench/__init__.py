@@ -1,0 +1,1 @@
+"""Benchmarks of jitspec. `python -m bench --help` lists the commands."""

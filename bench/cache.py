@@ -1,0 +1,111 @@
+"""What a hit, a miss and a fallback cost, as the arguments and the guarded state grow."""
+
+import statistics
+import time
+from itertools import cycle
+
+import torch
+from torch import nn, randn
+
+import jitspec
+from bench import counters, targets
+from bench.report import print_records, progress
+from bench.timing import WARM_UP_CALLS, median_microseconds, seconds_per_call
+
+MAXSIZE = 128
+MISSES = 5
+
+
+# Each scenario gives a function and the arguments that it is called with in rotation.
+
+
+def tensors(count):
+    return lambda xs: xs[0] + xs[-1], [([randn(8) for _ in range(count)],)]
+
+
+def nesting_depth(depth):
+    def innermost(tree):
+        while isinstance(tree, tuple):
+            tree = tree[0]
+        return tree + tree
+
+    tree = randn(8)
+    for _ in range(depth):
+        tree = (tree,)
+    return innermost, [(tree,)]
+
+
+def live_specs(count):
+    return lambda x: x + x, [(randn(8 + extra),) for extra in range(count)]
+
+
+def modules(count):
+    return nn.Sequential(*(nn.Linear(8, 8) for _ in range(count))), [(randn(1, 8),)]
+
+
+SCENARIOS = {
+    tensors: (1, 10, 100, 1000),
+    nesting_depth: (1, 10, 100),
+    live_specs: (1, 10, 100),
+    modules: (1, 10, 100),
+}
+
+
+def untraceable(function):
+    def reads_the_clock(*args):
+        time.monotonic()
+        return function(*args)
+
+    return reads_the_clock
+
+
+def rotating(function, calls):
+    """A runner that goes round `calls`, after a warm-up on each."""
+    for args in calls:
+        seconds_per_call(function, args, WARM_UP_CALLS)
+    upcoming = cycle(calls)
+    return lambda: function(*next(upcoming)), ()
+
+
+def miss_microseconds(function, args):
+    fast = jitspec.jit(function, maxsize=MAXSIZE)
+    times = []
+    for _ in range(MISSES):
+        jitspec.clear(fast)
+        with counters.expect(fast, "misses"):
+            times.append(seconds_per_call(fast, args))
+    return 1e6 * statistics.median(times)
+
+
+def costs(function, calls):
+    # `warmup=0` puts every entry on the same tier, so that rows differ only in their look-up.
+    hitting = jitspec.jit(function, maxsize=MAXSIZE, warmup=0)
+    falling_back = jitspec.jit(untraceable(function), maxsize=MAXSIZE)
+    functions = {"eager": function, "hit": hitting, "fallback": falling_back}
+    runners = {name: rotating(function, calls) for name, function in functions.items()}
+    times = median_microseconds(runners, seconds=0.3)
+    for name, counter in ("hit", "hits"), ("fallback", "fallbacks"):
+        with counters.expect(functions[name], counter, len(calls)):
+            seconds_per_call(*runners[name], len(calls))
+    return times | {"miss": miss_microseconds(function, calls[0])}
+
+
+def main(options):
+    torch.set_num_threads(1)
+    records, notes = {}, []
+    for scenario, sizes in SCENARIOS.items():
+        for size in sizes:
+            label = f"{scenario.__name__.replace('_', ' ')}: {size:,}"
+            progress(f"cache costs, {label}")
+            record = records[scenario, size] = {"label": label}
+            try:
+                with torch.no_grad():
+                    record.update(costs(*scenario(size)))
+            except counters.WrongPath as error:
+                notes.append(f"Failed on {label}: {error}")
+
+    columns = {"label": "Scenario", "eager": "eager", "hit": "hit", "miss": "miss", "fallback": "fallback"}
+    print_records("Cache costs, µs per call", columns, records.values(), notes)
+    if slowdown := targets.ratio(records[live_specs, 100].get("hit"), records[live_specs, 1].get("hit")):
+        targets.print_verdicts([targets.Figure(targets.ROTATION, "cache", slowdown)])
+    return not notes
