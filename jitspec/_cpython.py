@@ -1,0 +1,319 @@
+"""Everything tied to a CPython version: bytecode, frames and object layouts.
+
+The tracer sees bytecode only as `Step`s, and reads their operands from the frame's value stack.
+Layouts follow `Include/internal/pycore_frame.h` and `Include/cpython/*.h` of 3.11 to 3.13.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dis
+import functools
+import sys
+import sysconfig
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+VERSION = sys.version_info[:2]
+WORD = ctypes.sizeof(ctypes.c_void_p)
+SUPPORTED = (
+    sys.implementation.name == "cpython"
+    and (3, 11) <= VERSION <= (3, 13)
+    and WORD == 8
+    and object.__basicsize__ == 16
+    and not sysconfig.get_config_var("Py_GIL_DISABLED")
+)
+
+# Byte offsets into objects.
+TYPE = 8
+SIZE = 16  # items of a tuple, list or dict
+ITEMS = 24  # a tuple's items, or the pointer to a list's
+FLOAT_VALUE = 16
+TYPE_VERSION = 384
+# 3.13 writes an attribute without renewing the version of the instance's dict.
+DICT_VERSION = 24 if VERSION < (3, 13) else None
+IMMORTALS = VERSION >= (3, 12)
+METH_FASTCALL = 0x80
+
+_FRAME_DATA = 24
+_FRAME_FUNCTION = 0 if VERSION == (3, 11) else 16
+_FRAME_LOCALS = 72
+_IMMUTABLE_TYPE = 1 << 8
+_HEAP_TYPE = 1 << 9
+
+
+def _api(name: str, result: Any, *parameters: Any) -> Any:
+    # A private prototype: setting `argtypes` on `pythonapi` would change it for other libraries.
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def word_at(address: int) -> int:
+    return ctypes.c_int64.from_address(address).value
+
+
+def symbol(name: str) -> int:
+    """The address of a C API function."""
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
+def is_mutable_class(cls: type) -> bool:
+    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+@functools.cache
+def _plain_deallocator() -> int:
+    return word_at(id(type("Plain", (), {})) + 48)  # tp_dealloc
+
+
+def is_python_class(cls: type) -> bool:
+    """Whether a `class` statement made it, so that it adds no state hidden in C."""
+    if not is_mutable_class(cls) or word_at(id(cls) + 48) != _plain_deallocator():
+        return False
+    in_c = (types.MethodDescriptorType, types.WrapperDescriptorType)
+    return not any(type(item) in in_c and item.__objclass__ is cls for item in vars(cls).values())
+
+
+def class_version(cls: type) -> ctypes.c_uint32:
+    """A live view of the tag that changes when `cls` or a base is edited. Zero means unknown."""
+    return ctypes.c_uint32.from_address(id(cls) + TYPE_VERSION)
+
+
+def field_offset(cls: type, name: str) -> int | None:
+    """Where a function, method or cell keeps the object behind an attribute."""
+    return _FIELDS.get((cls, name))
+
+
+_FIELDS = {
+    (types.FunctionType, "__globals__"): 16,
+    (types.FunctionType, "__code__"): 48,
+    (types.FunctionType, "__defaults__"): 56,
+    (types.FunctionType, "__kwdefaults__"): 64,
+    (types.FunctionType, "__closure__"): 72,
+    (types.MethodType, "__func__"): 16,
+    (types.MethodType, "__self__"): 24,
+    (types.CellType, "cell_contents"): 16,
+}
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@functools.cache
+def _method_def(address: int) -> _MethodDef:
+    return _MethodDef(b"jitspec_entry", address, METH_FASTCALL, None)
+
+
+def builtin(address: int, owner: object) -> Callable[..., Any]:
+    """Wrap machine code with the `METH_FASTCALL` signature; it receives `owner` as `self`."""
+    new = _api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return new(ctypes.addressof(_method_def(address)), owner, None)
+
+
+def tracing_switches() -> tuple[Callable[[], None], Callable[[], None]]:
+    """Functions that suspend and resume trace events on this thread."""
+    state = _api("PyThreadState_Get", ctypes.c_void_p)()
+    suspend, resume = (_api(f"PyThreadState_{n}Tracing", None, ctypes.c_void_p) for n in ("Enter", "Leave"))
+    return functools.partial(suspend, state), functools.partial(resume, state)
+
+
+def start_tracing(hook: Callable[..., Any]) -> None:
+    if VERSION == (3, 12):  # sends opcode events only if some frame asked before `settrace`
+        frame = sys._getframe()
+        frame.f_trace_opcodes = True
+        frame.f_trace_opcodes = False
+    sys.settrace(hook)
+
+
+# Frames
+
+NULL = object()  # an empty slot of the value stack
+
+
+class Slots:
+    """The locals, cells and value stack of a frame that is stopped in a trace event."""
+
+    __slots__ = ("_address", "_objects", "function")
+
+    def __init__(self, frame: types.FrameType) -> None:
+        data = word_at(id(frame) + _FRAME_DATA)
+        self.function: types.FunctionType = ctypes.py_object.from_address(data + _FRAME_FUNCTION).value
+        self._address = data + _FRAME_LOCALS
+        self._objects = _Objects.from_address(self._address)
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return self._objects[index]
+        except ValueError:
+            return NULL
+
+    def unshare_int(self, index: int) -> int:
+        """Swap a small int for an equal one that is no singleton, so that it can be followed by id."""
+        value = self[index]
+        fresh = _api("_PyLong_New", ctypes.py_object, ctypes.c_ssize_t)(1)
+        ctypes.memmove(id(fresh) + SIZE, id(value) + SIZE, WORD + 4)  # sign, size and one digit
+        _api("Py_IncRef", None, ctypes.py_object)(fresh)
+        ctypes.c_void_p.from_address(self._address + index * WORD).value = id(fresh)
+        _api("Py_DecRef", None, ctypes.py_object)(value)
+        return fresh
+
+
+_Objects = ctypes.py_object * (1 << 24)
+
+
+# Bytecode
+
+
+class Step(NamedTuple):
+    """One instruction: what it does, its argument, and the slot above the top of the stack."""
+
+    action: str | None
+    argument: Any
+    top: int
+
+
+def _each(action: str | None, names: str, argument: Any = None) -> dict[str, tuple[str | None, Any]]:
+    return dict.fromkeys(names.split(), (action, argument))
+
+
+# An argument of None stands for the instruction's own. Unlisted instructions make a call run eagerly.
+_ACTIONS = {
+    **_each(
+        None,
+        """NOP RESUME CACHE POP_TOP PUSH_NULL COPY SWAP PRECALL KW_NAMES LOAD_CONST RETURN_CONST
+        LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST STORE_FAST DELETE_FAST
+        STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST MAKE_CELL LOAD_CLOSURE COPY_FREE_VARS
+        SET_FUNCTION_ATTRIBUTE BUILD_TUPLE BUILD_LIST BUILD_STRING BUILD_CONST_KEY_MAP LIST_APPEND
+        LIST_TO_TUPLE JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE
+        POP_JUMP_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE
+        POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE RETURN_VALUE RETURN_GENERATOR
+        YIELD_VALUE END_FOR END_SEND CLEANUP_THROW PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE
+        RAISE_VARARGS LOAD_ASSERTION_ERROR WITH_EXCEPT_START INTRINSIC_LIST_TO_TUPLE
+        INTRINSIC_STOPITERATION_ERROR""",
+    ),
+    **_each("load_global", "LOAD_GLOBAL"),
+    **_each("store_global", "STORE_GLOBAL"),
+    **_each("load_cell", "LOAD_DEREF"),
+    **_each("store_cell", "STORE_DEREF"),
+    **_each("load_attribute", "LOAD_ATTR LOAD_METHOD IMPORT_FROM"),
+    **_each("load_super_attribute", "LOAD_SUPER_ATTR"),
+    **_each("store_attribute", "STORE_ATTR"),
+    **_each("delete_attribute", "DELETE_ATTR"),
+    **_each("load_item", "BINARY_SUBSCR", 1),
+    **_each("load_item", "BINARY_SLICE", 2),
+    **_each("store_item", "STORE_SUBSCR", 1),
+    **_each("store_item", "STORE_SLICE", 2),
+    **_each("delete_item", "DELETE_SUBSCR"),
+    **_each("contains", "CONTAINS_OP"),
+    **_each("identity", "IS_OP"),
+    **_each("binary", "BINARY_OP COMPARE_OP"),
+    **_each("negate", "UNARY_NEGATIVE"),
+    **_each("call", "CALL CALL_KW"),
+    **_each("call_unpacked", "CALL_FUNCTION_EX"),
+    **_each("make_function", "MAKE_FUNCTION"),
+    **_each("import_name", "IMPORT_NAME"),
+    **_each("enter_context", "BEFORE_WITH"),
+    **_each("next_item", "FOR_ITER SEND"),
+    **_each("build_map", "BUILD_MAP"),
+    **_each("map_add", "MAP_ADD"),
+    **_each("merge", "DICT_MERGE DICT_UPDATE"),
+    **_each(
+        "truth",
+        """TO_BOOL UNARY_NOT POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE
+        POP_JUMP_FORWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE
+        JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP""",
+    ),
+    **_each(
+        "iterate",
+        "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND GET_LEN MATCH_SEQUENCE",
+    ),
+    **_each(
+        "use",
+        """UNARY_INVERT UNARY_POSITIVE INTRINSIC_UNARY_POSITIVE SET_ADD SET_UPDATE FORMAT_SIMPLE
+        CONVERT_VALUE""",
+        1,
+    ),
+    **_each("use", "FORMAT_WITH_SPEC", 2),
+    **_each("use", "BUILD_SET BUILD_SLICE FORMAT_VALUE"),
+}
+_LAST = {"RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS"}
+_GOTO = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_decoded: dict[int, dict[int, Step]] = {}
+
+
+def steps(code: types.CodeType) -> dict[int, Step]:
+    """The steps of `code` by the offset (`f_lasti`) at which their trace event arrives."""
+    if id(code) not in _decoded:
+        _decoded[id(code)] = _decode(code)
+        weakref.finalize(code, _decoded.pop, id(code), None)
+    return _decoded[id(code)]
+
+
+def _decode(code: types.CodeType) -> dict[int, Step]:
+    bytecode = dis.Bytecode(code)
+    instructions = list(bytecode)
+    depths = _stack_depths(instructions, bytecode.exception_entries)  # type: ignore[attr-defined]
+    locals_count = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
+    decoded, start, keywords = {}, None, ()
+    for instruction in instructions:
+        start = instruction.offset if start is None else start
+        name, number = instruction.opname, instruction.arg or 0
+        if name == "EXTENDED_ARG":  # the event comes for the prefix
+            continue
+        if name == "CALL_INTRINSIC_1":
+            name = instruction.argrepr
+        action, argument = _ACTIONS.get(name, ("unknown", name))
+        if name == "KW_NAMES":
+            keywords = code.co_consts[number]
+        elif action == "call":  # keywords of None lie on the stack
+            argument, keywords = (number, None if name == "CALL_KW" else keywords), ()
+        elif action in ("load_cell", "store_cell"):
+            argument = number, instruction.argval
+        elif action == "binary":
+            argument = instruction.argval if name == "COMPARE_OP" else instruction.argrepr
+        elif name == "FORMAT_VALUE":
+            argument = 2 if number & 4 else 1
+        elif argument is None:
+            argument = instruction.argval
+        if start in depths:
+            decoded[start] = Step(action, argument, locals_count + depths[start])
+        start = None
+    return decoded
+
+
+def _stack_depths(instructions: list[dis.Instruction], handlers: list[Any]) -> dict[int, int]:
+    """The depth of the value stack before each instruction. Frames do not record it after 3.11."""
+    position = {instruction.offset: index for index, instruction in enumerate(instructions)}
+    depths: dict[int, int] = {}
+    pending = [(0, 0)] + [(h.target, h.depth + 1 + h.lasti) for h in handlers]
+    while pending:
+        offset, depth = pending.pop()
+        for index in range(position[offset], len(instructions)):
+            instruction = instructions[index]
+            if instruction.offset in depths:
+                break
+            depths[instruction.offset] = depth
+            if instruction.opcode in _JUMPS:
+                pending.append((instruction.argval, depth + _stack_effect(instruction, True)))
+            if instruction.opname in _LAST or instruction.opname in _GOTO:
+                break
+            depth += _stack_effect(instruction, False)
+    return depths
+
+
+def _stack_effect(instruction: dis.Instruction, jump: bool) -> int:
+    if instruction.opname == "RETURN_GENERATOR":
+        return 1  # the value sent on the first resumption
+    if instruction.opname == "PRECALL":  # `dis` books the arguments here, but CALL pops them
+        return 0
+    if instruction.opname == "CALL":
+        return -1 - (instruction.arg or 0)
+    return dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)

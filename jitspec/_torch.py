@@ -1,0 +1,301 @@
+"""Every private torch name that jitspec relies on, and the layout of torch's C++ objects."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import _C
+from torch.utils import _python_dispatch, _pytree
+
+from ._cpython import word_at
+
+Operator = torch._ops.OpOverload
+TensorBase = _C.TensorBase
+FunctionBase = _C._FunctionBase
+empty_strided = _C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+reinterpret = _C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+without_autocast = _C._DisableAutocast
+without_subclass_hooks = _C.DisableTorchFunctionSubclass
+set_grad_enabled = _C._set_grad_enabled
+any_autocast = _C._is_any_autocast_enabled
+PYTREE_NODES = _pytree.SUPPORTED_NODES
+
+# Ambient modes
+
+# (getter, its value when the mode is off, what the mode is). No call is traced under these.
+FOREIGN_MODES: list[tuple[Callable[[], Any], Any, str]] = [
+    (_C._len_torch_dispatch_stack, 0, "a TorchDispatchMode"),
+    (_C._is_torch_function_mode_enabled, False, "a TorchFunctionMode or a default device"),
+    (_C._are_functorch_transforms_active, False, "a torch.func transform"),
+    (_C._is_tracing, False, "torch.jit.trace"),  # type: ignore[attr-defined]
+]
+FORWARD_AD_LEVEL = vars(torch.autograd.forward_ad), "_current_level"
+PROFILER_FLAG = vars(torch.autograd.profiler), "_is_profiler_enabled"
+
+# Settings that decide which operators a composite one turns into, by a word in the operator's name.
+_ATTENTION_SETTINGS = [_C._get_flash_sdp_enabled, _C._get_math_sdp_enabled, _C._get_mem_efficient_sdp_enabled]
+OPERATOR_SETTINGS = {"scaled_dot_product": _ATTENTION_SETTINGS, "safe_softmax": _ATTENTION_SETTINGS}
+
+
+def foreign_mode() -> str | None:
+    """The name of an active mode that jitspec cannot trace under."""
+    for getter, off, name in FOREIGN_MODES:
+        if getter() != off:
+            return name
+    namespace, key = FORWARD_AD_LEVEL
+    return "forward-mode autograd" if namespace[key] >= 0 else None
+
+
+def saved_tensor_hooks_active() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode that imports no `torch._dynamo` and touches only this thread's state."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def install(self) -> None:
+        _C._push_on_torch_dispatch_stack(self)
+
+    def uninstall(self) -> None:
+        """Leave the stack, unless another mode lies on top."""
+        depth = _C._len_torch_dispatch_stack()
+        if depth and _C._get_dispatch_stack_at(depth - 1) is self:
+            _C._pop_torch_dispatch_stack(None)
+
+
+def run_parts(mode: DispatchMode, op: Operator, args: Any, kwargs: Any) -> Any:
+    """Run a composite operator's parts under `mode`. Only inference mode delivers it whole."""
+    mode.install()
+    try:
+        return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    finally:
+        mode.uninstall()
+
+
+# Operators
+
+
+class Signature(NamedTuple):
+    """What an operator's schema and tags say."""
+
+    name: str  # "add_" for aten.add_.Tensor
+    is_aten: bool
+    parameters: tuple[str, ...]
+    defaults: tuple[Any, ...]
+    written: tuple[int, ...]
+    tags: frozenset[str]
+    is_composite: bool
+    is_view: bool
+
+
+@functools.cache
+def signature(op: Operator) -> Signature:
+    schema = op._schema
+    has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    known = _C._dispatch_has_kernel(op.name())  # type: ignore[attr-defined]
+    return Signature(
+        name=schema.name.partition("::")[2],
+        is_aten=op.namespace == "aten",
+        parameters=tuple(a.name for a in schema.arguments),
+        defaults=tuple(a.default_value for a in schema.arguments),
+        written=tuple(i for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write),
+        tags=frozenset(tag.name for tag in op.tags),
+        is_composite=known and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
+        is_view=op.is_view,
+    )
+
+
+def bind(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of a call by name, with defaults filled in."""
+    known = signature(op)
+    return {**dict(zip(known.parameters, args + known.defaults[len(args) :], strict=True)), **kwargs}
+
+
+def overload_name(op: Operator) -> str:
+    return op._overloadname
+
+
+def direct(op: Any) -> Any:
+    """The callable behind an operator, without its Python wrapper."""
+    return op._op if isinstance(op, Operator) else op
+
+
+OPERATOR_WRAPPERS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
+OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+
+
+def is_operator_binding(function: Any) -> bool:
+    """Whether a builtin is one of torch's generated bindings, such as `torch.add`."""
+    name = function.__name__
+    return function.__module__ in OPERATOR_MODULES or (
+        function.__module__ == "torch" and hasattr(_C._VariableFunctions, name)
+    )
+
+
+def _functions(names: str) -> frozenset[Any]:
+    return frozenset(getattr(_C, name) for name in names.split() if hasattr(_C, name))
+
+
+# Answers that follow from the ambient guards and the types of the arguments.
+CONSTANT_FUNCTIONS = _functions(
+    """is_grad_enabled is_inference_mode_enabled get_default_dtype _has_torch_function
+    _has_torch_function_unary _has_torch_function_variadic _get_tracing_state _is_tracing
+    _are_functorch_transforms_active _is_torch_function_mode_enabled _len_torch_function_stack
+    _log_api_usage_once _infer_size _is_autocast_available _get_privateuse1_backend_name
+    _get_dispatch_mode _is_torch_function_enabled _get_cudnn_enabled _get_default_device"""
+) | {_C._functorch.unwrap_if_dead, _C._nn._parse_to, _C._functorch.is_functorch_wrapped_tensor}
+# A call may flip these as long as it puts them back.
+MODE_SETTERS = _functions(
+    """_set_grad_enabled set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled
+    autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache"""
+)
+AUTOCAST_GETTERS = _functions(
+    "is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled _is_any_autocast_enabled"
+)
+AUTOCAST_DEVICES = ("cpu", "cuda")
+TYPED_CONSTRUCTORS = {torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.IntTensor, torch.BoolTensor}
+InferenceGuard = _C._InferenceMode
+dispatch_depth = _C._len_torch_dispatch_stack
+
+
+def is_setting_getter(function: Any) -> bool:
+    """Whether a builtin only reads one of torch's global settings."""
+    module, name = function.__module__ or "", function.__name__
+    prefixes = ("_get_", "get_num_", "is_anomaly_", "_is_mkldnn_")
+    return module in ("torch", "torch._C") and name.startswith(prefixes) and not is_operator_binding(function)
+
+
+# Tensors
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return _C._storage_address(tensor)  # type: ignore[attr-defined]
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it stands for another tensor or for zeros, with no memory of its own."""
+    return tensor._is_zerotensor() or not _C._has_storage(tensor)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index]
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, count: int | None) -> None:
+    if count is not None:
+        _C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Plain eager torch, for jitspec's own small computations."""
+    with _python_dispatch._disable_current_modes(), without_autocast(), torch.inference_mode(False):
+        yield
+
+
+class Layout(NamedTuple):
+    """Byte offsets into `THPVariable`, `c10::TensorImpl` and `c10::StorageImpl`, and their codes."""
+
+    impl: int
+    storage: int
+    autograd: int
+    version: int
+    version_count: int
+    rank: int  # followed by five sizes and five strides, or by a pointer to both
+    offset: int
+    dtype: int
+    keys: int
+    data: int
+    capacity: int
+    shared_flag: int  # set while the storage is copy-on-write
+    key_mask: int  # leaves out the keys that only tell inference tensors apart
+    cpu_keys: int
+    requires_grad: int  # address of TensorImpl::requires_grad()
+    parallel_for: int  # address of torch_parallel_for, from the stable ABI
+
+
+INLINE_RANK = 5
+
+
+def _function_address(library: str, name: str) -> int:
+    suffix = ".dylib" if sys.platform == "darwin" else ".so"
+    handle = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / (library + suffix)))
+    return ctypes.cast(getattr(handle, name), ctypes.c_void_p).value or 0
+
+
+def _find(address: int, words: int, *wanted: int) -> int:
+    """The offset of a run of known words in a struct."""
+    found = [word_at(address + 8 * i) for i in range(words)]
+    (index,) = (i for i in range(words) if tuple(found[i : i + len(wanted)]) == wanted)
+    return 8 * index
+
+
+@functools.cache
+def layout() -> Layout:
+    """Locate the fields by probing tensors with known metadata. Raises if any is not found once.
+
+    The order of the fields is that of `c10/core/TensorImpl.h` and `StorageImpl.h`.
+    """
+    with outside_transforms():
+        probe = torch.zeros(1009, dtype=torch.float32).as_strided((7, 11), (13, 3), 17).detach()
+        for _ in range(19):
+            probe.zero_()
+        with torch.inference_mode():
+            frozen = torch.zeros(1)
+        shared = torch._lazy_clone(frozen)
+    impl, storage = probe._cdata, storage_id(probe)
+    storage_at, rank = _find(impl, 8, storage), _find(impl, 20, 2, 7, 11)
+    offset = _find(impl, 22, 17, 77)
+    keys, frozen_keys = (_C._dispatch_keys(t).raw_repr() for t in (probe, frozen))
+    version_at, capacity = storage_at + 24, _find(storage, 10, 1009 * 4)
+    flag = capacity + 8 + 3
+    checks = [
+        word_at(impl + rank + 8 + 8 * INLINE_RANK) == 13 and offset == rank + 8 + 16 * INLINE_RANK,
+        word_at(frozen._cdata + version_at) == 0 and word_at(impl + storage_at + 8) == 0,
+        [ctypes.c_uint8.from_address(s + flag).value for s in (storage, storage_id(shared))] == [0, 1],
+    ]
+    if not all(checks):
+        raise ValueError("torch lays out its tensors in an unknown way")
+    counter = (ctypes.c_uint32 * 5).from_address(word_at(impl + version_at))
+    return Layout(
+        impl=_find(id(probe), 4, impl),
+        storage=storage_at,
+        autograd=storage_at + 8,
+        version=version_at,
+        version_count=4 * list(counter).index(probe._version),
+        rank=rank,
+        offset=offset,
+        dtype=offset + 16,
+        keys=_find(impl, 22, keys),
+        data=_find(storage, 3, probe.untyped_storage().data_ptr()),
+        capacity=capacity,
+        shared_flag=flag,
+        key_mask=~(keys ^ frozen_keys),
+        cpu_keys=keys & frozen_keys,
+        requires_grad=_function_address("libc10", "_ZNK3c1010TensorImpl13requires_gradEv"),
+        parallel_for=_function_address("libtorch_cpu", "torch_parallel_for"),
+    )
+
+
+@functools.cache
+def dtype_code(dtype: torch.dtype) -> int:
+    """The index that a `TensorImpl` stores for a dtype."""
+    probe = empty_strided((0,), (1,), dtype)
+    return ctypes.c_uint16.from_address(probe._cdata + layout().dtype).value

@@ -1,0 +1,269 @@
+"""The replay back end: generated Python that checks the guards and calls torch.
+
+It serves any operator on any device, also under autograd, and is the reference for the others.
+"""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from .. import _torch, effects, guards, ir, spec
+from ..guards import Guard, Path
+from ..ir import MISS, Assumptions, Graph, Node, Trace, Value
+
+aten = torch.ops.aten
+Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+# Torch's own bindings parse their arguments in about half the time that `torch.ops` takes.
+_BINDINGS: dict[Any, Any] = {
+    **{
+        getattr(getattr(aten, name), overload): getattr(torch, name)
+        for overload, names in {
+            "default": """addmm mm bmm t tanh sigmoid relu neg exp log sqrt rsqrt cat stack permute unsqueeze
+                native_layer_norm convolution clone sin cos abs""",
+            "Tensor": "add sub mul div split",
+            "int": "transpose select unbind",
+        }.items()
+        for name in names.split()
+    },
+    **{
+        getattr(getattr(aten, name), overload): getattr(torch.Tensor, name)
+        for overload, names in {"default": "view expand detach tanh_ sigmoid_ relu_", "Tensor": "add_ mul_"}.items()
+        for name in names.split()
+    },
+}
+_serial = itertools.count()
+
+
+def callable_for(node: Node) -> Any:
+    """The quickest way to run a node's operator."""
+    if isinstance(node.op, _torch.Operator) and node.args and type(node.args[0]) in (Value, list):
+        if type(node.args[0]) is list or node.args[0].spec is not None:
+            return _BINDINGS.get(node.op) or _torch.direct(node.op)
+    return _torch.direct(node.op)
+
+
+class Source:
+    """A function being written. Objects enter it by name, never as text."""
+
+    def __init__(self, name: str, parameters: Iterable[str]) -> None:
+        self.name = name
+        self.lines = [f"def {name}({', '.join(parameters)}):"]
+        self.namespace: dict[str, Any] = {}
+        self.indent = 1
+        self.variables: dict[Any, str] = {}
+        self._constants: dict[int, str] = {}
+
+    def add(self, line: str, note: object = None) -> None:
+        comment = f"  # {ascii(str(note))[1:-1]}" if note else ""
+        self.lines.append("    " * self.indent + line + comment)
+
+    def constant(self, obj: Any) -> str:
+        if obj is None or type(obj) is bool or (type(obj) is int and abs(obj) < 1 << 63):
+            return repr(obj)
+        if id(obj) not in self._constants:
+            hint = getattr(obj, "__name__", "") if callable(obj) and guards.is_singleton(obj) else ""
+            hint = hint.strip("_") if hint.isidentifier() and hint.isascii() else ""
+            self._constants[id(obj)] = f"{hint or 'c'}_{len(self._constants)}"
+            self.namespace[self._constants[id(obj)]] = obj
+        return self._constants[id(obj)]
+
+    def variable(self, key: Any, prefix: str = "v") -> str:
+        return self.variables.setdefault(key, f"{prefix}{len(self.variables)}")
+
+    def operand(self, operand: Any) -> str:
+        if type(operand) is Value:
+            return self.variables[operand]
+        if type(operand) in (tuple, list) and ir.values_in(operand):
+            if _depth(operand) > 16:  # Python's parser has a limit on nested brackets
+                parts = [self._hoist(item) for item in operand]
+            else:
+                parts = [self.operand(item) for item in operand]
+            items = "".join(f"{part}, " for part in parts).rstrip()
+            return f"({items})" if type(operand) is tuple else f"[{items[:-1]}]"
+        return self.constant(operand)
+
+    def _hoist(self, operand: Any) -> str:
+        text, name = self.operand(operand), self.variable(object(), "t")
+        self.add(f"{name} = {text}")
+        return name
+
+    def path(self, path: Path) -> str:
+        """A variable that holds the object at `path`, fetched here if this is its first use."""
+        if path.getter is guards.itself:
+            return self.constant(path.extra[0])
+        if path is guards.ARGS or path is guards.KWARGS:
+            return path.label
+        if path not in self.variables:
+            parents = [] if path.parent is None else [self.path(path.parent)]
+            arguments = ", ".join(parents + [self.constant(extra) for extra in path.extra])
+            self.add(f"{self.variable(path, 'p')} = {self.constant(path.getter)}({arguments})")
+        return self.variables[path]
+
+    def pattern(self, results: Any) -> str:
+        if type(results) is tuple:
+            return f"({''.join(self.pattern(item) + ', ' for item in results).rstrip()})"
+        return "_" if results is None else self.variable(results)
+
+    def node(self, node: Node) -> None:
+        words = [self.operand(arg) for arg in node.args]
+        for key, arg in node.kwargs.items():
+            is_plain = isinstance(node.op, _torch.Operator) and key != "from"
+            words.append(f"{key}={self.operand(arg)}" if is_plain else f"**{{{self.constant(key)}: {self.operand(arg)}}}")
+        call = f"{self.constant(callable_for(node))}({', '.join(words)})"
+        self.add(f"{self.pattern(node.results)} = {call}" if node.outputs else call, f"{node.name} {node.place or ''}".strip())
+        for value in node.outputs if node.unsure else ():
+            if value.spec is not None:
+                self.add(f"{self.constant(check_layout)}({self.variables[value]}, {self.constant(value.spec)})")
+
+    def build(self) -> Any:
+        text = "\n".join(self.lines) + "\n"
+        filename = f"<jitspec {self.name} {next(_serial)}>"
+        exec(compile(text, filename, "exec"), self.namespace)
+        function = self.namespace.pop(self.name)  # or it would sit in a cycle with its own globals
+        function.source = text
+        linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
+        weakref.finalize(function, linecache.cache.pop, filename, None)
+        return function
+
+
+def _depth(operand: Any) -> int:
+    depth, level = 0, [operand]
+    while level and depth <= 16:
+        level = [item for group in level for item in group if type(item) in (tuple, list)]
+        depth += 1
+    return depth
+
+
+def check_layout(tensor: torch.Tensor, expected: spec.TensorSpec) -> None:
+    if tensor.shape != expected.shape or (expected.strides and tensor.stride() != expected.strides):
+        raise ir.Diverged
+
+
+def _failure(code: Source, guard: Guard, grad: bool) -> str:
+    """An expression that is true when the guard fails."""
+    obj, expected, constant = code.path(guard.path), guard.expected, code.constant
+    if guard.test is guards.IS:
+        return f"{obj} is not {constant(expected) if type(expected) is not int else constant([expected]) + '[0]'}"
+    if guard.test is guards.SAME:
+        return f"{obj} is not {code.path(expected)}"
+    if guard.test is guards.TYPE:
+        return f"type({obj}) is not {constant(expected)}"
+    if guard.test is guards.EQUALS and type(expected) in (int, str):
+        return f"type({obj}) is not {type(expected).__name__} or {obj} != {constant(expected)}"
+    if guard.test is guards.EQUALS:
+        return f"{obj} is not {constant(expected)} and not {constant(guard.accepts)}({obj})"
+    if guard.test is guards.LENGTH:
+        plain = f"type({obj}) in {constant(guards.CONTAINERS)}"
+        return f"(len({obj}) if {plain} else {constant(guards.raw_length)}({obj})) != {expected}"
+    if guard.test is spec.TENSOR and expected.is_plain:
+        conditions = [
+            f"type({obj}) is not {constant(expected.type)}",
+            f"{obj}.shape != {constant(expected.shape)}",
+            f"{obj}.stride() != {constant(expected.strides)}",
+            f"{obj}.dtype is not {constant(expected.dtype)}",
+            f"not {obj}.is_cpu" if expected.device.type == "cpu" else f"{obj}.device != {constant(expected.device)}",
+            f"{obj}.layout is not {constant(torch.strided)}",
+            f"{obj}.is_neg()",
+            *[f"{obj}.is_conj()"] * expected.dtype.is_complex,
+            *[f"{obj}.requires_grad is not {expected.requires_grad}"] * grad,
+        ]
+        return " or ".join(conditions)
+    return f"not {constant(guard.accepts)}({obj})"
+
+
+def _write_guards(code: Source, assumptions: Assumptions, paths: Iterable[Path] = ()) -> list[str]:
+    """Returns the variables that hold `paths` once the guards have passed."""
+    code.add("try:")
+    code.indent += 1
+    for check in assumptions.classes:
+        code.add(f"if not {code.constant(check.holds)}(): return MISS", f"class {check.cls.__qualname__}")
+    for guard in assumptions.guards:
+        code.add(f"if {_failure(code, guard, assumptions.grad)}: return MISS", guard)
+    if len(assumptions.distinct) > 1:
+        identities = ", ".join(f"id({code.path(path)})" for path in assumptions.distinct)
+        code.add(f"if len({{{identities}}}) != {len(assumptions.distinct)}: return MISS", "all distinct")
+    variables = [code.path(path) for path in paths]
+    code.indent -= 1
+    code.add("except Exception: return MISS", "such as the strides of a sparse tensor")
+    code.namespace["MISS"] = MISS
+    return variables
+
+
+def compile_guards(assumptions: Assumptions, result: Any) -> Run:
+    """A function that returns `result` if the assumptions hold."""
+    code = Source("check", ["args", "kwargs"])
+    _write_guards(code, assumptions)
+    code.add(f"return {code.constant(result)}")
+    return code.build()
+
+
+def compile_probe(path: Path, observe: Callable[[Any], Any]) -> Run:
+    """A function that applies `observe` to the object at `path`."""
+    code = Source("probe", ["args", "kwargs"])
+    code.add(f"return {code.constant(observe)}({code.path(path)})")
+    return code.build()
+
+
+def _write_nodes(code: Source, nodes: list[Node], graph: Graph, last_use: dict[Value, Node]) -> None:
+    for mode, group in itertools.groupby(nodes, key=lambda node: node.mode):
+        if mode != graph.mode:
+            code.add(f"with {code.constant(effects.switched)}({code.constant(mode)}):")
+        code.indent += mode != graph.mode
+        for node in group:
+            code.node(node)
+            done = [code.variables[v] for v in dict.fromkeys(node.inputs + node.outputs) if last_use.get(v) is node]
+            if done:
+                code.add(f"del {', '.join(done)}")
+        code.indent -= mode != graph.mode
+
+
+def _write_graph(code: Source, graph: Graph) -> None:
+    last_use = {value: node for node in graph.nodes for value in node.inputs + node.outputs}
+    for value in graph.inputs + graph.outputs:
+        last_use.pop(value, None)
+    if graph.autocast and graph.nodes:  # the casts are already in the graph
+        code.add(f"with {code.constant(_torch.without_autocast)}():")
+        code.indent += 1
+    uncertain = graph.uncertain_part()
+    if uncertain:
+        tensors, generators = graph.at_stake(uncertain)
+        if tensors or generators:
+            code.add(f"restore = {code.constant(effects.checkpoint)}({code.operand(tensors)}, {code.operand(generators)})")
+        code.add("try:")
+        code.indent += 1
+        _write_nodes(code, uncertain, graph, last_use)
+        code.indent -= 1
+        code.add("except Exception:")
+        if tensors or generators:
+            code.add("    restore()")
+        code.add(f"    raise {code.constant(ir.Diverged)} from None")
+    _write_nodes(code, graph.nodes[len(uncertain) :], graph, last_use)
+    code.indent = 1
+
+
+def compile_graph(graph: Graph) -> Callable[..., tuple[Any, ...]]:
+    """A function from the graph's inputs to its outputs."""
+    code = Source("compute", [f"v{i}" for i in range(len(graph.inputs))])
+    for value in graph.inputs:
+        code.variable(value)
+    _write_graph(code, graph)
+    code.add(f"return {code.operand(tuple(graph.outputs))}")
+    return code.build()
+
+
+def compile_trace(trace: Trace) -> Run:
+    code = Source("run", ["args", "kwargs"])
+    variables = _write_guards(code, trace.assumptions, trace.sources.values())
+    code.variables.update(zip(trace.sources, variables, strict=True))
+    _write_graph(code, trace.graph)
+    for node in trace.epilogue:
+        code.node(node)
+    code.add(f"return {code.operand(trace.result)}")
+    return code.build()

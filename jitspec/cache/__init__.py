@@ -1,0 +1,8 @@
+"""The executor cache: finds the entry that serves a call, and decides when to record a new one."""
+
+from .cache import Cache, FallbackError, Stats, all_caches, retired
+from .entry import Entry
+from .options import Options
+from .switch import disable
+
+__all__ = ["Cache", "Entry", "FallbackError", "Options", "Stats", "all_caches", "disable", "retired"]

@@ -1,0 +1,99 @@
+"""One recording, and the tiers that it moves through as it gets calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+from typing import Any
+
+from .. import passes
+from ..backends import replay
+from ..guards import ARGS, KWARGS, Guard, Marker, all_distinct, show
+from ..ir import MISS, Assumptions, Trace
+from ..trace import Refusal
+
+EAGER = Marker("EAGER")  # the result of an entry that stands for a call which cannot be traced
+_logger = logging.getLogger("jitspec")
+
+
+@dataclasses.dataclass
+class Mismatch:
+    """Why an entry does not serve a call."""
+
+    text: str
+    guard: Guard | None = None
+    found: Any = None  # the key of what the guard saw
+
+
+class Entry:
+    """`run(args, kwargs)` gives the result or `MISS`. It is None until the entry is first tried."""
+
+    def __init__(self, assumptions: Assumptions, trace: Trace | None, refusal: Refusal | None, work: int) -> None:
+        self.assumptions, self.refusal, self.work = assumptions, refusal, work
+        self._recorded = trace
+        self.marks = [hash(guard) for guard in assumptions.guards]
+        self.run: replay.Run | None = None
+        self.native: Any = None  # the compiled program
+        self.not_native: str | None = None  # why there is none
+        self.final = False  # it stays in its tier
+        self.hits = 0
+
+    @functools.cached_property
+    def trace(self) -> Trace:
+        assert self._recorded is not None
+        trace, self._recorded = self._recorded, None
+        return dataclasses.replace(trace, graph=passes.optimise(trace.graph))
+
+    @functools.cached_property
+    def replay(self) -> replay.Run:
+        return replay.compile_guards(self.assumptions, EAGER) if self.refusal else replay.compile_trace(self.trace)
+
+    @property
+    def backend(self) -> str:
+        return "eager" if self.refusal else "native" if self.native else "replay"
+
+    def compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Move to the native back end. A failure is remembered, and the entry goes on replaying."""
+        self.final = True
+        try:
+            from ..backends import native  # loads LLVM, which would slow `import jitspec`
+
+            self.native = native.compile_trace(self.trace)
+            self.run = self.native.run
+        except Exception as error:
+            _logger.info("an entry stays on the replay back end", exc_info=error)
+            self.not_native = f"{type(error).__name__}: {error}"
+
+    def mismatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mismatch | None:
+        """The first assumption that a call breaks. This is the slow, plain reading of the guards."""
+        found = {ARGS: args, KWARGS: kwargs}
+        for guard in self.assumptions.guards:
+            try:
+                if guard.holds(found):
+                    continue
+            except Exception as error:
+                return Mismatch(f"{guard.path} cannot be read: {error!r}", guard)
+            obj, before = found[guard.path], guard.test.show(guard.expected)
+            seen = guard.test.observe(obj)
+            now = show(obj) if seen is None or guard.test.name == "SAME" else guard.test.show(seen)
+            key = None if guard.test.name == "SAME" else guard.test.key(seen)
+            return Mismatch(f"{guard.path} is {now}, was {before}", guard, key)
+        for check in self.assumptions.classes:
+            if not check.holds():
+                return Mismatch(f"the class attribute {check.cls.__qualname__}.{check.changed()} has changed")
+        objects = [path.fetch(found) for path in self.assumptions.distinct]
+        if all_distinct(objects):
+            return None
+        first: dict[int, Any] = {}
+        pairs = zip(self.assumptions.distinct, objects, strict=True)
+        path, other = next((p, first[id(o)]) for p, o in pairs if first.setdefault(id(o), p) is not p)
+        return Mismatch(f"{path} is the same object as {other}, was another")
+
+    def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.run is None:
+            # Many entries never get a second call, so generate no code until one comes.
+            if self.mismatch(args, kwargs) is not None:
+                return MISS
+            self.run = self.replay
+        return self.run(args, kwargs)

@@ -1,0 +1,28 @@
+"""The settings of one jitted target."""
+
+from __future__ import annotations
+
+import dataclasses
+
+BACKENDS = ("auto", "replay", "native")
+DEFAULT_MAXSIZE = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    backend: str = "auto"
+    warmup: int | None = None
+    maxsize: int = DEFAULT_MAXSIZE
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if self.backend not in BACKENDS:
+            raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {self.backend!r}")
+        for name, least in (("warmup", 0), ("maxsize", 1)):
+            value = getattr(self, name)
+            if name == "warmup" and value is None:
+                continue
+            if not isinstance(value, int) or isinstance(value, bool):
+                raise TypeError(f"{name} must be an integer, not {value!r}")
+            if value < least:
+                raise ValueError(f"{name} must be at least {least}, not {value}")

@@ -1,0 +1,36 @@
+"""Turning jitspec off, for a block or for the process."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+
+_OFF_EVERYWHERE = os.environ.get("JITSPEC_DISABLE", "").lower() not in ("", "0", "false")
+_off = contextvars.ContextVar("jitspec_disabled", default=_OFF_EVERYWHERE)
+
+# Not empty while any thread has a reason to leave the quick path, so that a hit tests one thing.
+detours: list[None] = [None] * _OFF_EVERYWHERE
+
+is_disabled = _off.get
+
+
+@contextlib.contextmanager
+def detour() -> Iterator[None]:
+    detours.append(None)
+    try:
+        yield
+    finally:
+        detours.pop()
+
+
+@contextlib.contextmanager
+def disable() -> Iterator[None]:
+    """Run jitted calls eagerly inside the block, on this thread. Their entries stay."""
+    token = _off.set(True)
+    try:
+        with detour():
+            yield
+    finally:
+        _off.reset(token)

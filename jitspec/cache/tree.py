@@ -1,0 +1,122 @@
+"""Narrows a cache down to the entries that could serve a call, in time that does not grow with it.
+
+Recording is deterministic, so two entries have the same guards up to the first read that came out
+differently. The tree forks on that read. It only routes: each entry still checks all its guards.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .. import guards, spec
+from ..backends import replay
+from ..guards import Guard, Path
+from .entry import Entry
+
+Probe = tuple[Path, Callable[[Any], Any]]
+
+
+class Fork(NamedTuple):
+    probe: Probe
+    read: replay.Run
+    branches: dict[Any, Tree]
+
+
+Tree = Fork | list[Entry]
+_TENSOR_FIELDS: dict[str, Any] = {
+    "shape": operator.attrgetter("shape"),
+    "strides": operator.methodcaller("stride"),
+    "dtype": operator.attrgetter("dtype"),
+    "requires_grad": operator.attrgetter("requires_grad"),
+    "device": operator.attrgetter("device"),
+}
+_OBSERVERS = {guards.EQUALS: guards.constant_key, guards.IS: id, guards.LENGTH: guards.raw_length}
+_DESCRIPTIONS = (guards.IS, guards.EQUALS, guards.TYPE, spec.TENSOR, spec.ARRAY)
+
+
+def _key_order(obj: Any) -> Any:
+    return guards.constant_key(guards.raw_keys(obj))
+
+
+def _class_of(guard: Guard) -> type:
+    if guard.test is spec.TENSOR:
+        return guard.expected.type
+    if guard.test is spec.ARRAY:
+        return spec.np.ndarray
+    return guard.expected if guard.test is guards.TYPE else type(guard.expected)
+
+
+def _telling(group: list[Guard]) -> tuple[Callable[[Any], Any], list[Any]] | None:
+    """A cheap observation that tells differing guards on one path apart, and its result for each."""
+    tests = {guard.test for guard in group}
+    options: list[tuple[Any, list[Any]]] = []
+    if tests <= set(_DESCRIPTIONS):
+        options.append((type, [_class_of(guard) for guard in group]))
+    if tests <= {guards.LENGTH, guards.KEYS}:
+        options.append((guards.raw_length, [g.expected if g.test is guards.LENGTH else len(g.expected) for g in group]))
+    if tests == {spec.TENSOR}:
+        if all(guard.expected.is_plain for guard in group):
+            options += [(read, [getattr(g.expected, name) for g in group]) for name, read in _TENSOR_FIELDS.items()]
+        options.append((spec.TensorSpec.of, [guard.expected for guard in group]))
+    elif len(tests) == 1:
+        test = group[0].test
+        observe = {**_OBSERVERS, guards.KEYS: _key_order, spec.ARRAY: test.observe}.get(test)
+        options += [(observe, [guard.key for guard in group])] if observe else []
+    return next((option for option in options if len(set(option[1])) > 1), None)
+
+
+class Router:
+    def __init__(self) -> None:
+        self._tree: Tree = []
+        self._readers: dict[Probe, replay.Run] = {}
+
+    def rebuild(self, entries: list[Entry]) -> None:
+        readers, self._readers = self._readers, {}
+        self._tree = self._build(entries, 0, readers)
+
+    def _build(self, entries: list[Entry], start: int, readers: dict[Probe, replay.Run]) -> Tree:
+        if len(entries) < 2:
+            return entries
+        for position in range(start, min(len(entry.marks) for entry in entries)):
+            mark = entries[0].marks[position]
+            if all(entry.marks[position] == mark for entry in entries):
+                continue
+            group = [entry.assumptions.guards[position] for entry in entries]
+            if any(guard.path != group[0].path for guard in group):
+                break
+            if (telling := _telling(group)) is None:
+                continue
+            probe = group[0].path, telling[0]
+            self._readers[probe] = readers.get(probe) or self._readers.get(probe) or replay.compile_probe(*probe)
+            members: dict[Any, list[Entry]] = {}
+            for key, entry in zip(telling[1], entries, strict=True):
+                members.setdefault(key, []).append(entry)
+            branches = {key: self._build(some, position, readers) for key, some in members.items()}
+            return Fork(probe, self._readers[probe], branches)
+        return entries
+
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Entry], Any]:
+        """The candidates for a call. If there are none, a key for what was new about it."""
+        node = self._tree
+        while type(node) is Fork:
+            try:
+                key = node.read(args, kwargs)
+                node = node.branches[key]
+            except KeyError:
+                return [], (node.probe, key)  # type: ignore[union-attr]
+            except Exception:  # the call differs earlier, where all entries agree
+                return [], node.probe  # type: ignore[union-attr]
+        return node, None  # type: ignore[return-value]
+
+    def nearest(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry | None:
+        """The entry that agrees with a call for longest."""
+        node = self._tree
+        while type(node) is Fork:
+            latest = next(reversed(node.branches.values()))
+            try:
+                node = node.branches.get(node.read(args, kwargs), latest)
+            except Exception:
+                node = latest
+        return node[-1] if node else None  # type: ignore[return-value]

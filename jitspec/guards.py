@@ -1,0 +1,340 @@
+"""Guards as data: where an object is found (`Path`) and what must hold of it (`Guard`).
+
+The tracer writes them, both back ends turn them into code, and `explain` prints them.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import ctypes
+import enum
+import gc
+import math
+import re
+import reprlib
+import struct
+import threading
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from . import _cpython, _torch
+
+
+class Marker:
+    """A named sentinel that survives pickling."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name.lower()
+
+    def __reduce__(self) -> str:
+        return self.name
+
+
+MISSING = Marker("MISSING")
+
+
+class Place(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+# Constants
+
+_BY_VALUE = {int, str, bytes, torch.device, torch.Size, re.Pattern}
+_BY_IDENTITY = {
+    bool,
+    type(None),
+    type(...),
+    type(NotImplemented),
+    Marker,
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+    types.CodeType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.ClassMethodDescriptorType,
+}
+_SINGLETON_BASES = (type, types.ModuleType, enum.Enum, np.ufunc, *_torch.OPERATOR_WRAPPERS)
+_NUMPY_SCALARS = {t for t in np.sctypeDict.values() if issubclass(t, (np.number, np.bool_))}
+ATOMS = frozenset(_BY_VALUE | _BY_IDENTITY | _NUMPY_SCALARS | {float, complex, range})
+
+
+def is_singleton(value: Any) -> bool:
+    """Whether it is compared by identity and may be kept for good."""
+    cls = type(value)
+    if cls is types.BuiltinFunctionType:
+        owner = value.__self__
+        return owner is None or isinstance(owner, (type, types.ModuleType)) or "pybind11" in repr(type(owner))
+    return cls in _BY_IDENTITY or issubclass(cls, _SINGLETON_BASES)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether it cannot change and refers to nothing that can."""
+    cls = type(value)
+    if cls is tuple or cls is frozenset:
+        return all(map(is_constant, value))
+    if cls is slice:
+        return is_constant((value.start, value.stop, value.step))
+    return cls in ATOMS or is_singleton(value) or issubclass(cls, np.dtype)
+
+
+def constant_key(value: Any) -> Any:
+    """A hashable that tells 1 from 1.0 from True and 0.0 from -0.0, and equates NaNs."""
+    cls = type(value)
+    if cls in _BY_VALUE or cls in _BY_IDENTITY:
+        return cls, value
+    if cls is float:
+        return cls, None if math.isnan(value) else struct.pack("d", value)
+    if cls is tuple or cls is frozenset:
+        return cls, *map(constant_key, value)
+    if cls is complex:
+        return cls, constant_key((value.real, value.imag))
+    if cls is slice or cls is range:
+        return cls, constant_key((value.start, value.stop, value.step))
+    if cls in _NUMPY_SCALARS:
+        return cls, value.tobytes()
+    return cls, value if issubclass(cls, np.dtype) else id(value)
+
+
+def show(value: Any) -> str:
+    if isinstance(value, types.CodeType):
+        return f"the code of {value.co_qualname} ({value.co_filename}:{value.co_firstlineno})"
+    if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)):
+        return value.__qualname__
+    return reprlib.repr(value) if is_constant(value) else f"a {type(value).__qualname__}"
+
+
+# Paths
+
+
+class Path:
+    """How to fetch an object: `getter(parent, *extra)`, or `getter(*extra)` without a parent.
+
+    Getters bypass the hooks of user classes, so fetching has no effect. `label` is for people;
+    `{}` at its start stands for the parent.
+    """
+
+    __slots__ = ("_hash", "_key", "extra", "getter", "label", "parent")
+
+    def __init__(self, getter: Any, parent: Path | None, extra: tuple[Any, ...], label: str) -> None:
+        self.getter, self.parent, self.extra, self.label = getter, parent, extra, label
+        self._key = getter, parent, constant_key(extra)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Path) and self._hash == other._hash and self._key == other._key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Path, (self.getter, self.parent, self.extra, self.label)
+
+    def __str__(self) -> str:
+        return str(self.parent) + self.label[2:] if self.label.startswith("{}") else self.label
+
+    __repr__ = __str__
+
+    def then(self, getter: Any, *extra: Any, label: str = "{}") -> Path:
+        return Path(getter, self, extra, label)
+
+    def field(self, owner: type, name: str) -> Path:
+        """An attribute that is stored in a C struct, such as a slot or a function's code."""
+        return self.then(read_field, owner, name, label="{}." + name)
+
+    def fetch(self, found: dict[Path, Any]) -> Any:
+        """The object at this path. `found` holds the roots, and remembers each step."""
+        if self not in found:
+            parents = () if self.parent is None else (self.parent.fetch(found),)
+            found[self] = self.getter(*parents, *self.extra)
+        return found[self]
+
+
+def itself(value: Any) -> Any:
+    return value
+
+
+def read_field(obj: Any, owner: type, name: str) -> Any:
+    try:
+        return vars(owner)[name].__get__(obj)
+    except (AttributeError, ValueError):  # an empty slot or cell
+        return MISSING
+
+
+def instance_dict(obj: Any) -> dict[str, Any]:
+    return object.__getattribute__(obj, "__dict__")
+
+
+def thread_dict(obj: threading.local) -> dict[str, Any]:
+    return threading.local.__getattribute__(obj, "__dict__")
+
+
+def proxied(proxy: Any) -> Any:
+    """The mapping behind a `MappingProxyType`."""
+    return gc.get_referents(proxy)[0]
+
+
+def context_value(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return MISSING
+
+
+def call_again(function: Any, args: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
+    return function(*args, **dict(keywords))
+
+
+def fixed(value: Any, label: str) -> Path:
+    """The path of an object that the entry itself holds, such as a module's globals."""
+    return Path(itself, None, (value,), label)
+
+
+def query(function: Callable[..., Any], *args: Any) -> Path:
+    """The path of an ambient setting."""
+    return Path(function, None, args, f"{function.__name__}({', '.join(map(show, args))})")
+
+
+ARGS = Path("args", None, (), "args")
+KWARGS = Path("kwargs", None, (), "kwargs")
+
+
+# Guards
+
+
+class Test(NamedTuple):
+    """A kind of guard. It holds when `observe(object)` has the same `key` as what was expected."""
+
+    name: str
+    observe: Callable[[Any], Any]
+    key: Callable[[Any], Any]
+    show: Callable[[Any], str]
+
+    def __reduce__(self) -> str:
+        return self.name
+
+
+def container_base(obj: Any) -> type | None:
+    """The builtin container that holds the object's items."""
+    cls = type(obj)
+    return next((base for base in CONTAINERS if issubclass(cls, base)), None)
+
+
+CONTAINERS: tuple[Any, ...] = (tuple, list, OrderedDict, dict, set, deque)
+
+
+def raw_length(obj: Any) -> int:
+    return container_base(obj).__len__(obj)  # type: ignore[union-attr]
+
+
+def raw_keys(obj: Any) -> tuple[Any, ...]:
+    return tuple(container_base(obj).__iter__(obj))  # type: ignore[union-attr]
+
+
+IS = Test("IS", itself, id, show)
+EQUALS = Test("EQUALS", itself, constant_key, show)
+TYPE = Test("TYPE", type, id, lambda cls: f"a {cls.__qualname__}")
+LENGTH = Test("LENGTH", raw_length, itself, lambda count: f"of length {count}")
+KEYS = Test("KEYS", raw_keys, constant_key, lambda keys: f"keyed {show(keys)}")
+# The one test between two objects: `expected` is the other's path.
+SAME = Test("SAME", itself, itself, lambda path: f"the same object as {path}")
+
+
+class Guard:
+    __slots__ = ("expected", "key", "path", "place", "test")
+
+    def __init__(self, path: Path, test: Test, expected: Any, place: Place | None = None) -> None:
+        self.path, self.test, self.expected, self.place = path, test, expected, place
+        self.key = test.key(expected)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Guard) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self.path, self.test.name, self.key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Guard, (self.path, self.test, self.expected, self.place)
+
+    def __repr__(self) -> str:
+        return f"{self.path} is {self.test.show(self.expected)}"
+
+    def accepts(self, obj: Any) -> bool:
+        return self.test.key(self.test.observe(obj)) == self.key
+
+    def holds(self, found: dict[Path, Any]) -> bool:
+        obj = self.path.fetch(found)
+        return obj is self.expected.fetch(found) if self.test is SAME else self.accepts(obj)
+
+
+class ClassGuard:
+    """Holds while a class and its bases keep their special methods and the attributes in `names`.
+
+    CPython's version tag makes the usual case one comparison. After any edit to the class the
+    attributes are compared one by one, so that unrelated edits cost no new trace.
+    """
+
+    # Caches that `copy` and `typing` add to classes.
+    _IGNORED = frozenset({"__slotnames__", "__annotations__"})
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+        self.version = _cpython.class_version(cls)
+        self.checked = ctypes.c_int64(-1)  # the version last found unchanged
+        self._mro = cls.__mro__
+        self._namespaces = [vars(base) for base in self._mro if _cpython.is_mutable_class(base)]
+        self._special = self._special_names()
+        self._entries = {name: self._lookup(name) for name in self._special}
+
+    def _special_names(self) -> set[str]:
+        return {n for space in self._namespaces for n in space if n[:2] == "__" == n[-2:]} - self._IGNORED
+
+    def _lookup(self, name: str) -> list[Any]:
+        return [space.get(name, MISSING) for space in self._namespaces]
+
+    def add(self, name: str) -> None:
+        if name not in self._entries:
+            self._entries[name] = self._lookup(name)
+
+    def changed(self) -> str | None:
+        """The name of an attribute that differs."""
+        if self.cls.__mro__ != self._mro:
+            return "__mro__"
+        for name, before in self._entries.items():
+            if any(a is not b for a, b in zip(before, self._lookup(name), strict=True)):
+                return name
+        return next(iter(self._special_names() - self._special), None)
+
+    def holds(self) -> bool:
+        if self.version.value == self.checked.value:
+            return True
+        type.__getattribute__(self.cls, "__init__")  # a lookup gives an edited class its new tag
+        version = self.version.value
+        if self.changed() is not None:
+            return False
+        self.checked.value = version or -1
+        return True
+
+
+def all_distinct(objects: Iterable[Any]) -> bool:
+    identities = list(map(id, objects))
+    return len(set(identities)) == len(identities)

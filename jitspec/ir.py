@@ -1,0 +1,238 @@
+"""What a recording yields: guards, a graph of tensor operators, and the Python that follows it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from . import _torch
+from .guards import ClassGuard, Guard, Marker, Path, Place, constant_key, show
+from .spec import ArgumentSpec, TensorSpec
+
+MISS = Marker("MISS")  # returned by an entry whose guards failed
+
+
+class Value:
+    """A tensor, or with no `spec` a Python object, that is known only when the entry runs.
+
+    A view names the tensor that owns its memory as `base`, and starts `offset` elements into it.
+    The offset is None where it depends on data.
+    """
+
+    __slots__ = ("_base", "is_float", "name", "offset", "spec", "versioned")
+
+    def __init__(self, spec: TensorSpec | None = None, name: str = "", is_float: bool = False) -> None:
+        self.spec, self.name, self.is_float = spec, name, is_float
+        self._base: Value | None = None
+        self.offset: int | None = 0
+        self.versioned = True  # False behind `.data`, where writes bump no version counter
+
+    @property
+    def base(self) -> Value:
+        return self._base or self
+
+    @property
+    def tensor(self) -> TensorSpec:
+        assert self.spec is not None
+        return self.spec
+
+    def move_to(self, base: Value) -> None:
+        """Its base has been replaced by an equal one."""
+        self._base = self._base and base
+
+    def view_of(self, source: Value, shift: int | None) -> None:
+        self._base, self.versioned = source.base, source.versioned
+        self.offset = None if shift is None or source.offset is None else source.offset + shift
+
+
+class Mode(NamedTuple):
+    grad: bool
+    inference: bool
+
+    @staticmethod
+    def current() -> Mode:
+        return Mode(torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """`results = op(*args, **kwargs)`, where `op` is a torch operator or a Python callable.
+
+    An operand is a `Value`, a constant, or a tuple or list of operands. `results` has the same form,
+    with None for what is unused or was written in place.
+    """
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    results: Any = None
+    mode: Mode = Mode(False, False)  # noqa: RUF009
+    place: Place | None = None
+    writes: tuple[Value, ...] = ()
+    draws: tuple[Any, ...] = ()  # the random generators that it advances
+    may_fail: bool = False  # can raise on other values with the same metadata
+    unsure: bool = False  # the shapes of its results may depend on values
+    tracked: bool = False  # autograd recorded it
+
+    @property
+    def name(self) -> str:
+        return str(self.op) if isinstance(self.op, _torch.Operator) else self.op.__name__
+
+    @property
+    def inputs(self) -> list[Value]:
+        return values_in((self.args, tuple(self.kwargs.values())) if self.kwargs else self.args)
+
+    @property
+    def outputs(self) -> list[Value]:
+        return values_in(self.results)
+
+    @property
+    def has_effect(self) -> bool:
+        return bool(self.writes or self.draws or self.may_fail)
+
+
+def values_in(operand: Any) -> list[Value]:
+    if type(operand) is Value:
+        return [operand]
+    found = []
+    if type(operand) in (tuple, list):
+        for item in operand:
+            if type(item) is Value:
+                found.append(item)
+            elif type(item) in (tuple, list):
+                found += values_in(item)
+    return found
+
+
+def substitute(operand: Any, replace: Callable[[Value], Any]) -> Any:
+    """The operand with each value replaced."""
+    if type(operand) is Value:
+        return replace(operand)
+    if type(operand) in (tuple, list):
+        return type(operand)([substitute(item, replace) for item in operand])
+    if type(operand) is dict:
+        return {key: substitute(item, replace) for key, item in operand.items()}
+    return operand
+
+
+def pair_results(results: Any, actual: Any) -> Iterator[tuple[Value, Any]]:
+    """Each value in a node's results, with its counterpart in what the operator returned."""
+    if type(results) is Value:
+        yield results, actual
+    elif results is not None:
+        for pair in zip(results, actual, strict=True):
+            yield from pair_results(*pair)
+
+
+@dataclasses.dataclass(eq=False)
+class Graph:
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]
+    mode: Mode
+    # Set when tensors change shape in place or are not plain, so that nothing may be rearranged.
+    verbatim: bool = False
+    autocast: bool = False  # it runs inside `torch.autocast`
+
+    @property
+    def tracked(self) -> bool:
+        return any(node.tracked for node in self.nodes)
+
+    def uncertain_part(self) -> list[Node]:
+        """The nodes up to the last that can fail. If one does, their effects are undone."""
+        last = max((i for i, node in enumerate(self.nodes) if node.may_fail), default=-1)
+        return self.nodes[: last + 1]
+
+    def at_stake(self, nodes: list[Node]) -> tuple[tuple[Value, ...], tuple[Any, ...]]:
+        """The inputs and the random generators that these nodes change."""
+        written = {value.base for node in nodes for value in node.writes}
+        generators = dict.fromkeys(generator for node in nodes for generator in node.draws)
+        return tuple(value for value in self.inputs if value in written), tuple(generators)
+
+    def __str__(self) -> str:
+        names = Names(self.inputs)
+        lines = [f"graph({', '.join(map(names.declare, self.inputs))}):"]
+        for node in self.nodes:
+            words = [names.operand(arg) for arg in node.args]
+            words += [f"{key}={names.operand(arg)}" for key, arg in node.kwargs.items()]
+            left = ", ".join(map(names.declare, node.outputs))
+            place = f"   # {node.place}" if node.place else ""
+            lines.append(f"  {left}{left and ' = '}{node.name}({', '.join(words)}){place}")
+        return "\n".join([*lines, f"  return {', '.join(map(names.operand, self.outputs))}"])
+
+
+class Names:
+    """Numbers values in order of appearance, for printing."""
+
+    def __init__(self, inputs: Iterable[Value]) -> None:
+        self._names = {value: value.name for value in inputs if value.name}
+        self._count = 0
+
+    def operand(self, operand: Any) -> str:
+        if type(operand) in (tuple, list):
+            return f"[{', '.join(map(self.operand, operand))}]"
+        if type(operand) is not Value:
+            return show(operand)
+        if operand not in self._names:
+            self._names[operand] = f"v{self._count}"
+            self._count += 1
+        return self._names[operand]
+
+    def declare(self, value: Value) -> str:
+        return self.operand(value) + (f": {value.spec}" if value.spec else "")
+
+
+@dataclasses.dataclass(eq=False)
+class Assumptions:
+    """Everything that must hold for a recording to stand for a call. Guards come in the order read."""
+
+    spec: ArgumentSpec
+    guards: list[Guard]
+    classes: list[ClassGuard]
+    distinct: list[Path]  # no two of these are the same object
+    grad: bool  # whether grad mode is on, which one of the guards checks
+
+
+@dataclasses.dataclass(eq=False)
+class Trace:
+    """Check `assumptions`, fetch `sources`, run `graph`, run `epilogue`, return `result`."""
+
+    assumptions: Assumptions
+    sources: dict[Value, Path]
+    graph: Graph
+    epilogue: list[Node]  # builds result objects and writes Python state back
+    result: Any
+
+
+class Diverged(Exception):
+    """A hit was abandoned and its effects undone: an operator raised, or a value or shape differed."""
+
+
+# Operators that torch does not have.
+
+
+def expect(actual: Any, expected: Any) -> None:
+    """A value that Python code looked at: the rest of the graph is right only for `expected`."""
+    if _frozen(actual) != _frozen(expected):
+        raise Diverged
+
+
+def _frozen(value: Any) -> Any:
+    return [_frozen(item) for item in value] if type(value) is list else constant_key(value)
+
+
+def literal(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that was written out in the source, fresh on every call."""
+    return tensor.clone()
+
+
+def constant(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that was computed ahead of time. Nothing writes to it, and it never reaches the caller."""
+    return tensor
+
+
+def data_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.data

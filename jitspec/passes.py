@@ -1,0 +1,105 @@
+"""Rewrites from graph to graph that every back end profits from. Any of them can be left out."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from . import _torch, ir
+from .guards import constant_key
+from .ir import Graph, Node, Value
+
+MAX_FOLDED = 1 << 16  # elements
+# Cheaper to make in place than to load.
+_FILLS = {"zeros", "ones", "full", "scalar_tensor"}
+
+
+def optimise(graph: Graph) -> Graph:
+    if not graph.verbatim:
+        for step in (drop_unused, merge_duplicates, fold_constants, drop_unused):
+            graph = step(graph)
+    return graph
+
+
+def drop_unused(graph: Graph) -> Graph:
+    """Remove work that nothing needs. Whatever writes, draws or can raise stays."""
+    needed, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if node.has_effect or not needed.isdisjoint(node.outputs):
+            kept.append(node)
+            needed.update(node.inputs)
+    return dataclasses.replace(graph, nodes=kept[::-1])
+
+
+def _is_functional(node: Node) -> bool:
+    """Whether equal arguments give equal results, with no effect."""
+    if not isinstance(node.op, _torch.Operator) or node.writes or node.draws or node.unsure or node.tracked:
+        return False
+    known = _torch.signature(node.op)
+    return known.is_aten and "empty" not in known.name
+
+
+def _written(graph: Graph) -> set[Value]:
+    """Bases whose content may change. Inputs may overlap, so a write to one counts for all."""
+    written = {value.base for node in graph.nodes for value in node.writes}
+    return written if written.isdisjoint(graph.inputs) else written.union(graph.inputs)
+
+
+def _escaping(graph: Graph) -> set[Value]:
+    """Bases that the caller, or Python code that might keep them, gets to see."""
+    foreign = [v for n in graph.nodes if not isinstance(n.op, _torch.Operator) for v in n.inputs]
+    return {value.base for value in graph.outputs + foreign}
+
+
+def _operand_key(operand: Any) -> Any:
+    if type(operand) in (tuple, list):
+        return tuple(map(_operand_key, operand))
+    return operand if type(operand) is Value else constant_key(operand)
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    """Compute once what was computed several times."""
+    written, escaping = _written(graph), _escaping(graph)
+    first: dict[Any, Node] = {}
+    renamed: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        if not renamed.keys().isdisjoint(node.inputs):
+            args, kwargs = ir.substitute((node.args, node.kwargs), lambda v: renamed.get(v, v))
+            node = dataclasses.replace(node, args=args, kwargs=kwargs)
+            for value in node.outputs:
+                value.move_to(renamed.get(value.base, value.base))
+        made = [value.base for value in node.outputs]
+        if _is_functional(node) and escaping.isdisjoint(made) and written.isdisjoint(made + [v.base for v in node.inputs]):
+            key = node.op, _operand_key((node.args, *node.kwargs.items())), node.mode
+            if (original := first.setdefault(key, node)) is not node:
+                renamed.update(zip(node.outputs, original.outputs, strict=True))
+                continue
+        nodes.append(node)
+    return dataclasses.replace(graph, nodes=nodes)
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Compute ahead of time what depends on no input. Weights are inputs, so they are never folded."""
+    excluded = _written(graph) | _escaping(graph)
+    known: dict[Value, torch.Tensor] = {}
+    nodes = []
+    for node in graph.nodes:
+        outputs = node.outputs
+        is_small = all(v.spec and math.prod(v.spec.shape) <= MAX_FOLDED and v.base not in excluded for v in outputs)
+        is_known = node.op is ir.literal or (_is_functional(node) and all(v in known for v in node.inputs))
+        if not (outputs and is_small and is_known):
+            nodes.append(node)
+            continue
+        args, kwargs = ir.substitute((node.args, node.kwargs), known.__getitem__)
+        with _torch.outside_transforms():
+            known.update(ir.pair_results(node.results, node.op(*args, **kwargs)))
+        is_view = any(value.base is not value for value in outputs)
+        if is_view or (node.op is not ir.literal and _torch.signature(node.op).name in _FILLS):
+            nodes.append(node)
+        else:
+            nodes += [Node(ir.constant, (known[v],), {}, v, graph.mode, node.place) for v in outputs]
+    return dataclasses.replace(graph, nodes=nodes)

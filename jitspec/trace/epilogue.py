@@ -1,0 +1,91 @@
+"""Turns a call's result and its writes to Python state into nodes that run after the graph."""
+
+from __future__ import annotations
+
+import collections
+import types
+from typing import Any
+
+from .. import effects, guards
+from ..guards import MISSING
+from ..ir import Node, Value
+from ..spec import is_tensor
+from .refusal import Refusal
+from .state import Outside, State
+
+_PLAIN_BASES = (object, types.SimpleNamespace, tuple, list, dict, collections.OrderedDict, set)
+
+
+class Epilogue:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.nodes: list[Node] = []
+        self._built: dict[int, Value | None] = {}  # None while it is being built
+        self._alive: list[Any] = []
+
+    def emit(self, function: Any, *args: Any) -> Value:
+        self.nodes.append(Node(function, args, results=Value()))
+        return self.nodes[-1].results
+
+    def operand(self, obj: Any) -> Any:
+        """An operand that yields an object like `obj`, or `obj` itself if it came from outside."""
+        state = self.state
+        if is_tensor(obj):
+            return state.operators.value(obj)
+        if (value := state.scalars.value(obj)) is not None:
+            return value
+        if type(obj) is not tuple and guards.is_constant(obj):
+            return obj
+        if (record := state.find(obj)) is not None:
+            return state.source(record.path)
+        if type(obj) is tuple:
+            return tuple(map(self.operand, obj))
+        if id(obj) not in self._built:
+            self._alive.append(obj)
+            self._built[id(obj)] = None
+            self._built[id(obj)] = self._build(obj)
+        if self._built[id(obj)] is None:
+            raise Refusal(f"it returns or stores a {type(obj).__qualname__} that contains itself")
+        return self._built[id(obj)]
+
+    def _items(self, obj: Any, base: Any) -> tuple[Any, ...]:
+        items = base.items(obj) if issubclass(base, dict) else base.__iter__(obj)
+        return tuple(map(self.operand, items))
+
+    def _build(self, obj: Any) -> Value:
+        cls = type(obj)
+        base = self.state.base_of(cls)
+        if cls is types.MethodType:
+            return self.emit(cls, self.operand(obj.__func__), self.operand(obj.__self__))
+        if cls is base and issubclass(cls, _PLAIN_BASES[2:]) and cls is not collections.defaultdict:
+            return self.emit(cls, self._items(obj, guards.container_base(obj)))
+        if base not in _PLAIN_BASES or hasattr(cls, "__del__"):
+            raise Refusal(
+                f"it returns or stores a {cls.__qualname__}, which cannot be rebuilt",
+                "Return tensors, or plain objects and containers that hold them.",
+            )
+        self.state.note_class(cls)
+        items = self._items(obj, base) if base in _PLAIN_BASES[2:] else ()
+        attributes = self._items(guards.instance_dict(obj), dict) if cls.__dictoffset__ else ()
+        built = self.emit(effects.new_object, cls, base, items, attributes)
+        for owner in cls.__mro__:
+            for name, slot in vars(owner).items() if self.state.base_of(owner) is not owner else ():
+                if type(slot) is types.MemberDescriptorType:
+                    if (item := guards.read_field(obj, owner, name)) is not MISSING:
+                        self.emit(effects.write_field, built, owner, name, self.operand(item))
+        return built
+
+    def write_back(self, record: Outside) -> None:
+        obj, base, target = record.obj, record.base, self.state.source(record.path)
+        for owner, name in record.fields:
+            self.emit(effects.write_field, target, owner, name, self.operand(guards.read_field(obj, owner, name)))
+        if record.rewritten:
+            self.emit(effects.replace_items, target, base, self._items(obj, base))
+        elif record.keys:
+            for key, was_deleted in record.keys.items():
+                if was_deleted:
+                    self.emit(base.pop, target, key, None)
+            for key in [key for key in base.keys(obj) if key in record.keys]:
+                self.emit(base.__setitem__, target, key, self.operand(dict.__getitem__(obj, key)))
+        elif record.before is not None:
+            self.emit(list.extend, target, tuple(map(self.operand, obj[len(record.before) :])))

@@ -1,0 +1,79 @@
+"""Python values that may differ between calls: varying floats, and what `.item()` and the like return.
+
+Each is followed by its identity. While it is only moved about, computed with or returned, the trace
+serves every value. Any other use *pins* it to the value that it has now.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import ir
+from ..guards import Path
+from ..ir import Value
+from .operators import Operators
+from .refusal import Refusal
+
+
+class Followed(NamedTuple):
+    obj: Any  # held so that its id stays taken
+    value: Value
+    roots: tuple[Path, ...] | None  # the inputs that it derives from, or None if it came from a tensor
+
+
+class Scalars:
+    def __init__(self, operators: Operators, pin_input: Callable[[Path], None]) -> None:
+        self._operators, self._pin_input = operators, pin_input
+        self._followed: dict[int, Followed] = {}
+        self._constants: set[int] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._followed)
+
+    def value(self, obj: Any) -> Value | None:
+        followed = self._followed.get(id(obj))
+        return followed.value if followed else None
+
+    def follow_input(self, number: float, value: Value, path: Path) -> None:
+        self._followed[id(number)] = Followed(number, value, (path,))
+
+    def follow(self, obj: Any, value: Value, operands: tuple[Any, ...] = ()) -> None:
+        """Follow a result that was read from a tensor or computed from `operands`."""
+        if type(obj) not in (float, int, list, np.ndarray):  # a bool: one entry for each outcome
+            self._operators.emit(ir.expect, value, obj, may_fail=True)
+            return
+        value.is_float = type(obj) is float
+        parents = [self._followed[id(x)].roots for x in operands if id(x) in self._followed]
+        from_inputs = parents and None not in parents
+        roots = tuple(dict.fromkeys(path for paths in parents for path in paths or ())) if from_inputs else None
+        self._followed[id(obj)] = Followed(obj, value, roots)
+
+    def pin(self, obj: Any) -> None:
+        followed = self._followed.pop(id(obj), None)
+        if followed is None:
+            return
+        if type(obj) is np.ndarray:
+            raise Refusal(
+                "it computes with an array that came from Tensor.numpy()",
+                "Call .numpy() last, on a value that is only returned.",
+            )
+        if followed.roots is None:
+            self._operators.emit(ir.expect, followed.value, copy.deepcopy(obj), may_fail=True)
+        for path in followed.roots or ():
+            self._pin_input(path)
+
+    def pin_all(self, constant: Any) -> None:
+        """A followed float that is also part of a constant, as one file's literals are, is ambiguous."""
+        if type(constant) is float:
+            self.pin(constant)
+            self._constants.add(id(constant))
+        elif type(constant) in (tuple, frozenset):
+            for item in constant:
+                self.pin_all(item)
+
+    def is_new(self, number: float) -> bool:
+        return id(number) not in self._followed and id(number) not in self._constants

@@ -1,0 +1,401 @@
+"""The Python state that a call reads and writes.
+
+An object is *outside* if it existed before the call, and *local* otherwise. Every outside object is
+registered here, with the path that led to it, before the running code can get hold of it. Reads of
+outside objects become guards, and writes are noted for the epilogue.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import gc
+import threading
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _cpython, guards, spec
+from ..guards import ATOMS, IS, LENGTH, MISSING, SAME, TYPE, ClassGuard, Guard, Path, Place
+from ..ir import Assumptions, Value
+from .operators import Operators
+from .refusal import Refusal
+from .scalars import Scalars
+
+MAX_GUARDS = 200_000
+
+# C types whose whole state can be seen through their attributes or items.
+_TRANSPARENT = {
+    object,
+    *guards.CONTAINERS,
+    *ATOMS,
+    frozenset,
+    types.SimpleNamespace,
+    types.FunctionType,
+    types.MethodType,
+    types.CellType,
+    types.ModuleType,
+    functools.partial,
+    threading.local,
+    property,
+    staticmethod,
+    classmethod,
+    type,
+}
+# C types that refer to no state of their own, or whose every use is looked at separately.
+_INERT = {contextvars.ContextVar, weakref.ref, types.BuiltinFunctionType, types.MethodWrapperType}
+
+
+def c_base(cls: type) -> type:
+    """The nearest base that is written in C."""
+    return next(base for base in cls.__mro__ if not _cpython.is_python_class(base))
+
+
+class Outside:
+    """An outside object, and what the call has done to it."""
+
+    __slots__ = ("base", "before", "fields", "keys", "obj", "opened", "path", "rewritten")
+
+    def __init__(self, obj: Any, path: Path) -> None:
+        self.obj, self.path = obj, path
+        self.base: Any = guards.container_base(obj)
+        self.opened = False  # its length or keys, and all items, are guarded
+        self.before: Any = None  # a container's content before the first write
+        self.keys: dict[Any, bool] = {}  # written keys, and whether each was ever deleted
+        self.fields: dict[tuple[type, str], Any] = {}  # written slots, and their old values
+        self.rewritten = False  # changed in ways that `keys` does not describe
+
+
+class State:
+    def __init__(self, operators: Operators, varying: frozenset[Path], place: Callable[[], Place | None]):
+        self.operators, self.place = operators, place
+        self.scalars = Scalars(operators, self._pin_input)
+        self.guards: dict[Guard, None] = {}
+        self.classes: dict[type, ClassGuard] = {}
+        self.known: dict[int, Outside] = {}
+        self.sources: dict[Path, Value] = {}
+        self.written: dict[int, Outside] = {}
+        self.made_functions: set[int] = set()  # ids of code objects
+        self.codes: dict[int, types.CodeType] = {}  # all that ran
+        self.compares_identity = False
+        self.reads_requires_grad = False
+        self._grad = torch.is_grad_enabled()
+        self._varying = varying  # paths of floats that become inputs instead of guards
+        self._seen: dict[Path, Any] = {}
+        self._cells: dict[int, list[Path]] = {}
+        self._bases: dict[type, type] = {}
+
+    # Registering
+
+    def guard(self, path: Path, test: guards.Test, expected: Any) -> None:
+        self.add(Guard(path, test, expected))
+
+    def add(self, guard: Guard) -> None:
+        if guard not in self.guards:
+            guard.place = self.place()
+            self.guards[guard] = None
+            if len(self.guards) > MAX_GUARDS:
+                raise Refusal(f"it reads more than {MAX_GUARDS:,} pieces of Python state")
+
+    def take_arguments(self, parts: Sequence[spec.Part]) -> None:
+        """Guard the arguments by their spec."""
+        for guard, layout, obj in parts:
+            if layout is None:
+                self.reach(obj, guard.path)
+                continue
+            self._seen[guard.path] = obj
+            record = self.known.setdefault(id(obj), Outside(obj, guard.path))
+            record.opened = True
+            if record.path is not guard.path and type(obj) is not tuple:
+                self.guard(guard.path, SAME, record.path)
+            elif guard.path.parent is not None:
+                self.add(guard)
+            self.add(layout)
+
+    def reach(self, obj: Any, path: Path, guard_type: bool = True) -> None:
+        """Note that the call got `obj` from `path`."""
+        if path in self._seen:
+            before = self._seen[path]
+            if before is not obj and guards.constant_key(before) != guards.constant_key(obj):
+                raise Refusal(f"{path} changed behind the tracer's back, perhaps on another thread")
+            return
+        self._seen[path] = obj
+        cls, is_fixed = type(obj), path.getter is guards.itself
+        if cls is float and path in self._varying:
+            self.guard(path, TYPE, float)
+            if self.scalars.is_new(obj):
+                return self.scalars.follow_input(obj, self.source(path, is_float=True), path)
+        if guards.is_constant(obj):
+            self.scalars.pin_all(obj)
+            if not is_fixed:
+                self.guard(path, IS if guards.is_singleton(obj) else guards.EQUALS, obj)
+        elif id(obj) in self.known and cls is not tuple:
+            if not (is_fixed and self.known[id(obj)].path.getter is guards.itself):
+                self.guard(path, SAME, self.known[id(obj)].path)
+        else:
+            if guard_type and not (is_fixed and not _cpython.is_mutable_class(cls) and cls is not np.ndarray):
+                self.add(spec.describe(obj, path))
+            self._register(obj, path)
+
+    def _register(self, obj: Any, path: Path) -> None:
+        record = Outside(obj, path)
+        self.known.setdefault(id(obj), record)
+        cls = type(obj)
+        if spec.is_tensor(obj):
+            self.sources[path] = self.operators.add_input(obj, str(path))
+        elif record.base is tuple:
+            self._open(record)
+        elif cls is types.MethodType:
+            self._read_fields(record, cls, "__func__", "__self__")
+        elif cls is types.BuiltinFunctionType or cls is types.MethodWrapperType:
+            self._read_fields(record, cls, "__name__", "__self__")
+        elif cls is slice:
+            self._read_fields(record, cls, "start", "stop", "step")
+
+    def source(self, path: Path, is_float: bool = False) -> Value:
+        """The value that stands for the object at `path` when the entry runs."""
+        if path not in self.sources:
+            self.sources[path] = Value(name=str(path), is_float=is_float)
+        return self.sources[path]
+
+    def _pin_input(self, path: Path) -> None:
+        self.guard(path, guards.EQUALS, self._seen[path])
+
+    def hold(self, obj: Any, label: str) -> None:
+        """Register an object whose identity is settled by other guards."""
+        if id(obj) not in self.known:
+            self.reach(obj, guards.fixed(obj, label))
+
+    def find(self, obj: Any) -> Outside | None:
+        """The record of an object that is about to be looked into, or None if it is local."""
+        self.scalars.pin(obj)
+        record = self.known.get(id(obj))
+        if record is None and type(obj) is types.FunctionType and id(obj.__code__) not in self.made_functions:
+            self.hold(obj, obj.__qualname__)  # found through a class, which is guarded
+            return self.known[id(obj)]
+        return record
+
+    def note_class(self, cls: type, name: str | None = None) -> None:
+        """Guard a class's special methods, and its attribute `name`."""
+        if cls not in self.classes:
+            if not _cpython.is_mutable_class(cls):
+                return
+            self.classes[cls] = ClassGuard(cls)
+        if name is not None:
+            self.classes[cls].add(name)
+
+    def base_of(self, cls: type) -> type:
+        if cls not in self._bases:
+            self._bases[cls] = c_base(cls)
+        return self._bases[cls]
+
+    def query(self, function: Callable[..., Any], *args: Any) -> None:
+        """Guard the answer of a function that only reads ambient state."""
+        answer = function(*args)
+        if not guards.is_constant((args, answer)):
+            raise Refusal(f"it calls {function.__name__}, whose answer cannot be guarded")
+        self.reach(answer, guards.query(function, *args))
+
+    # Functions
+
+    def enter(self, function: types.FunctionType) -> None:
+        """Guard what a function brings to its frame."""
+        record = self.find(function)
+        if record is None or record.opened:
+            return
+        record.opened = True
+        is_fixed = record.path.getter is guards.itself
+        self._read_fields(record, types.FunctionType, "__code__")
+        if not is_fixed:
+            self.guard(record.path.field(types.FunctionType, "__globals__"), IS, function.__globals__)
+        self.hold(function.__globals__, "")
+        if function.__defaults__:
+            self._read_fields(record, types.FunctionType, "__defaults__")
+        if function.__kwdefaults__:
+            self._read_fields(record, types.FunctionType, "__kwdefaults__")
+            self.open(function.__kwdefaults__)
+        closure = record.path.field(types.FunctionType, "__closure__")
+        for index, cell in enumerate(function.__closure__ or ()):
+            name = function.__code__.co_freevars[index]
+            path = guards.fixed(cell, name) if is_fixed else closure.then(tuple.__getitem__, index, label=name)
+            self._cells.setdefault(id(cell), []).append(path)
+
+    def find_cell(self, cell: types.CellType) -> Outside | None:
+        for path in self._cells.pop(id(cell), ()):
+            self.reach(cell, path, guard_type=False)
+        return self.known.get(id(cell))
+
+    # Reading
+
+    def _read_fields(self, record: Outside, owner: type, *names: str) -> None:
+        for name in names:
+            self.read_field(record, owner, name)
+
+    def read_field(self, record: Outside, owner: type, name: str) -> None:
+        if (owner, name) not in record.fields:
+            path = record.path.field(owner, name)
+            if owner is types.CellType:
+                path.label = "{}"
+            self.reach(guards.read_field(record.obj, owner, name), path)
+
+    def namespace(self, obj: Any) -> Outside | None:
+        """The record of an outside object's `__dict__`."""
+        if issubclass(type(obj), types.ModuleType):
+            attributes = guards.instance_dict(obj)
+            self.hold(attributes, attributes.get("__name__", ""))
+            return self.known[id(attributes)]
+        record = self.find(obj)
+        if record is None:
+            return None
+        is_local = issubclass(type(obj), threading.local)
+        if not (is_local or type(obj).__dictoffset__):
+            return None
+        path = record.path.then(guards.thread_dict if is_local else guards.instance_dict)
+        if path not in self._seen:
+            self.reach(path.getter(obj), path, guard_type=False)
+        return self.known[id(self._seen[path])]
+
+    def read_key(self, record: Outside, key: Any) -> None:
+        if type(key) is not str:
+            self.use(key)
+            if not guards.is_constant(key):
+                return self._open(record)
+        if not record.rewritten and key not in record.keys:
+            self.reach(dict.get(record.obj, key, MISSING), spec.item_path(record.path, dict, key))
+
+    def read_index(self, record: Outside, index: int) -> None:
+        count = record.base.__len__(record.obj)
+        if record.before is not None or not -count <= index < count:
+            return self._open(record)
+        self.read_length(record)
+        index %= count
+        self.reach(record.base.__getitem__(record.obj, index), spec.item_path(record.path, record.base, index))
+
+    def read_length(self, record: Outside) -> None:
+        if record.before is not None:
+            self._open(record)
+        elif not record.opened:
+            self.guard(record.path, LENGTH, record.base.__len__(record.obj))
+
+    def _open(self, record: Outside) -> None:
+        if not record.opened:
+            record.opened = True
+            content = record.obj if record.before is None else record.before
+            layout, children = spec.contents(content, record.base, record.path)
+            self.add(layout)
+            for path, child in children:
+                self.reach(child, path)
+
+    def open(self, obj: Any) -> None:
+        """C code goes through the items of `obj`, but does not look into them."""
+        cls = type(obj)
+        if cls is types.MappingProxyType:
+            return self.open(self.behind_proxy(obj))
+        self.note_class(cls)
+        record = self.find(obj)
+        if record is not None and record.base is not None:
+            self._open(record)
+        elif record is not None:
+            self.require_transparent(record)
+
+    def behind_proxy(self, proxy: Any) -> Any:
+        (mapping,) = gc.get_referents(proxy)
+        if (record := self.find(proxy)) is not None:
+            self.reach(mapping, record.path.then(guards.proxied))
+        return mapping
+
+    def require_transparent(self, record: Outside) -> None:
+        base = self.base_of(type(record.obj))
+        if base is np.ndarray:
+            raise Refusal(
+                f"it reads the values of the NumPy array {record.path}",
+                "Convert the array with torch.from_numpy and compute with tensors.",
+            )
+        if not (base in _TRANSPARENT or base in _INERT or record.base or spec.is_tensor(record.obj)):
+            raise Refusal(f"it uses {record.path}, a {base.__qualname__} whose state cannot be guarded")
+
+    def use(self, obj: Any, check_callable: Callable[[Any], None] | None = None) -> None:
+        """C code may look at everything that `obj` holds, at any depth."""
+        pending, visited = [obj], set()
+        while pending:
+            obj = pending.pop()
+            cls = type(obj)
+            if cls in ATOMS:
+                self.scalars.pin(obj)
+            elif id(obj) not in visited:
+                visited.add(id(obj))
+                self.open(obj)
+                if check_callable is not None and callable(obj):
+                    check_callable(obj)
+                pending += self._parts(obj)
+
+    def _parts(self, obj: Any) -> list[Any]:
+        base: Any = self.base_of(type(obj))
+        if base is types.SimpleNamespace:
+            self.namespace(obj)
+            return [vars(obj)]
+        if issubclass(base, dict):
+            return [*dict.keys(obj), *dict.values(obj)]
+        if issubclass(base, (*guards.CONTAINERS, frozenset)):
+            return list(base.__iter__(obj))
+        if issubclass(base, (str, int, float)) and id(obj) in self.known:  # the value of a subclass
+            self.guard(self.known[id(obj)].path, IS, obj)
+        is_lazy = hasattr(base, "__iter__") and base.__module__ in ("builtins", "itertools")
+        if is_lazy and base is not types.GeneratorType:  # a view or iterator: look at what it draws on
+            return [part for part in gc.get_referents(obj) if not callable(part) or spec.is_tensor(part)]
+        return []
+
+    # Writing
+
+    def _will_write(self, record: Outside) -> None:
+        self.written[id(record.obj)] = record
+        if record.before is None and record.base is not None:
+            items = record.base.items(record.obj) if issubclass(record.base, dict) else record.base.__iter__(record.obj)
+            record.before = record.base(items)
+
+    def write_key(self, record: Outside, key: Any, delete: bool = False) -> None:
+        self.use(key)
+        if not guards.is_constant(key):
+            raise Refusal(f"it stores under a key in {record.path} that is not a constant")
+        if delete:
+            self.read_key(record, key)
+        self._will_write(record)
+        record.keys[key] = delete or record.keys.get(key, False)
+
+    def write_field(self, record: Outside, owner: type, name: str) -> None:
+        self.written[id(record.obj)] = record
+        record.fields.setdefault((owner, name), guards.read_field(record.obj, owner, name))
+
+    def append(self, record: Outside) -> None:
+        """Items go onto the end of a list, which needs no knowledge of what it holds."""
+        self._will_write(record)
+
+    def rewrite(self, record: Outside) -> None:
+        self._open(record)
+        self._will_write(record)
+        record.rewritten = True
+
+    # The outcome
+
+    def assumptions(self, arguments: spec.ArgumentSpec) -> Assumptions:
+        """The guards so far. Objects that were distinct must stay so wherever the call could tell."""
+        everything = self.compares_identity or bool(self.written)
+        distinct = [
+            record.path
+            for record in self.known.values()
+            if (everything and type(record.obj) is not tuple)
+            or (record.base is None and not isinstance(record.obj, (types.FunctionType, types.CellType)))
+        ]
+        return Assumptions(arguments, list(self.guards), list(self.classes.values()), distinct, self._grad)
+
+    def verify(self) -> None:
+        """Refuse if something that was read, and not written here, changed during the call."""
+        for path, before in self._seen.items():
+            parent = self.known.get(id(self._seen.get(path.parent)))  # type: ignore[arg-type]
+            if path.getter is dict.get and parent is not None and parent.before is None:
+                if path.parent is not guards.KWARGS and dict.get(parent.obj, *path.extra) is not before:
+                    raise Refusal(f"{path} changed behind the tracer's back, perhaps on another thread")

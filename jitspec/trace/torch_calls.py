@@ -1,0 +1,268 @@
+"""Calls into torch, and what has to be done where the dispatcher does not see the whole story.
+
+Usually the operators that a call dispatches stand for it. Where torch's C++ read tensor values or
+Python objects on the way, they are replaced by one node that makes the same call again.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _torch, guards, ir
+from ..ir import Node, Value
+from ..spec import is_tensor
+from .operators import tensors_in
+from .refusal import Refusal
+from .state import State
+
+aten = torch.ops.aten
+After = Callable[[Any], None]  # receives the result of the instruction
+
+# These answer from a tensor's spec.
+_METADATA = set(
+    """size dim ndimension numel nelement stride is_contiguous is_floating_point is_complex element_size
+    is_signed get_device is_conj is_neg type result_type promote_types can_cast is_same_size __len__
+    dense_dim sparse_dim broadcast_shapes has_names _has_compatible_shallow_copy_type""".split()
+)
+# These act on a tensor, or let its memory escape, without dispatching.
+_UNSEEN = set(
+    """apply_ map_ map2_ share_memory_ as_subclass _make_subclass _make_wrapper_subclass frombuffer
+    from_file from_dlpack register_hook retain_grad record_stream rename_ _view_func pin_memory""".split()
+)
+# These read their arguments' data directly.
+_READS_DATA = set(
+    """tensor as_tensor asarray from_numpy new_tensor new tensor_split ctc_loss _pad_packed_sequence
+    one_hot""".split()
+)
+_READS_ONLY_METADATA = {"to", "view_as", "reshape_as", "expand_as", "type_as", "resize_as_"}
+_RECURRENT = {"lstm": aten.lstm, "gru": aten.gru, "rnn_tanh": aten.rnn_tanh, "rnn_relu": aten.rnn_relu}
+_CONVERSIONS: dict[str, Any] = {"item": None, "__float__": float, "__int__": int, "__bool__": bool}
+# Operators whose only dependence on a float argument is arithmetic.
+_ARITHMETIC = set("add sub rsub mul div lt le gt ge eq ne full full_like fill".split())
+
+
+def is_transparent(name: str) -> bool:
+    """Whether the dispatcher sees all that the torch function of this name does."""
+    return name not in _UNSEEN and name not in _READS_DATA
+
+
+class TorchCall:
+    """One call, from just before it runs to `finish`."""
+
+    def __init__(self, state: State, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        self.state, self.operators = state, state.operators
+        self.function, self.name, self.args, self.kwargs = function, name, args, kwargs
+        self.whole = False  # record the call itself
+        self.followed: list[Any] = []
+        self.generators: list[torch.Generator] = []
+        if name in _UNSEEN:
+            raise Refusal(f"it calls {name}, which torch's dispatcher does not see")
+        if name == "requires_grad_":
+            state.reads_requires_grad = True
+            if args[0].requires_grad != (*args[1:], *kwargs.values(), True)[0]:
+                raise Refusal("it changes requires_grad")
+        self.tensors: list[torch.Tensor] = []
+        self._inspect((*args, *kwargs.values()))
+        self.start = len(self.operators.nodes)
+        self.recurrent = name in _RECURRENT and not kwargs and not _torch.any_autocast()
+        if self.recurrent:  # thousands of small operators that one node describes better
+            self.operators.uninstall()
+
+    def _inspect(self, obj: Any) -> None:
+        state = self.state
+        if is_tensor(obj):
+            state.note_class(type(obj))
+            self.tensors.append(obj)
+        elif type(obj) in (float, int) and state.scalars.value(obj) is not None:
+            self.followed.append(obj)
+        elif isinstance(obj, (tuple, list)):
+            state.open(obj)
+            for item in obj:
+                self._inspect(item)
+        elif type(obj) is slice:
+            self._inspect((obj.start, obj.stop, obj.step))
+        elif isinstance(obj, torch.Generator) or (type(obj) is np.ndarray and self.name in _READS_DATA):
+            self.whole = state.find(obj) is not None
+            self.generators += [obj] * isinstance(obj, torch.Generator)
+            if not self.whole and self.name not in ("tensor", "new_tensor"):
+                raise Refusal(f"it makes a {type(obj).__name__} and hands it to torch")
+        else:
+            state.use(obj)
+
+    def finish(self, result: Any) -> None:
+        nodes = self.operators.nodes[self.start :]
+        if self.recurrent:
+            self.operators.install()
+            return self._finish_recurrent(result)
+        if self.name in _CONVERSIONS and nodes and nodes[-1].op is ir.expect:
+            return self._finish_conversion(result)
+        if self.name in ("tolist", "numpy"):
+            del self.operators.nodes[self.start :]
+            value = self.operators.emit(self.function, *self._operand(self.args), result=Value())
+            self.operators.nodes[-1].kwargs = self.kwargs
+            return self.state.scalars.follow(result, value)
+        returned = list(tensors_in(result))
+        if returned or self.name == "__setitem__":
+            if self._needs_whole(nodes, returned) or (self.followed and not self._pass_float(nodes)):
+                self.record_whole(result)
+            return None
+        self.state.use(self.followed)
+        if not nodes and self.name not in _METADATA and result is not NotImplemented and result != ():
+            raise Refusal(f"it calls {self.name}, which torch's dispatcher does not see")
+        return None
+
+    def _needs_whole(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
+        if self.whole or any(node.op is ir.expect for node in nodes):
+            return True
+        if self.name in _READS_DATA:
+            if self.name == "tensor_split":
+                return len(self.tensors) > 1
+            if self.name in ("tensor", "as_tensor", "asarray", "new_tensor", "new"):
+                return any(node.op is ir.literal for node in nodes) and len(self.tensors) > self.name.startswith("new")
+            return True
+        if self.name in ("__getitem__", "__setitem__") and any(node.op is ir.literal for node in nodes):
+            return any(_lists_tensors(index) for index in _as_tuple(self.args[1]))
+        if not nodes or self.name in _READS_ONLY_METADATA:
+            return False
+        # An integer tensor that no operator received was read by the C++ around them.
+        seen = {value for node in nodes for value in node.inputs}
+        seen.update(map(self.operators.lookup, returned))  # type: ignore[arg-type]
+        integers = (t for t in self.tensors if not t.is_floating_point() and not t.is_complex())
+        return not self.name.startswith("new_") and any(self.operators.value(t) not in seen for t in integers)
+
+    def _pass_float(self, nodes: list[Node]) -> bool:
+        """Hand a varying float to the one arithmetic operator that received it."""
+        nodes = [node for node in nodes if node.op is not aten.detach.default]
+        numbers = [arg for arg in (*self.args, *self.kwargs.values()) if type(arg) is float]
+        if len(nodes) != 1 or len(self.followed) != 1 or len(numbers) != 1 or numbers[0] is not self.followed[0]:
+            return False
+        (node,), key = nodes, guards.constant_key(numbers[0])
+        if not isinstance(node.op, _torch.Operator) or _torch.signature(node.op).name.rstrip("_") not in _ARITHMETIC:
+            return False
+        places = [i for i, arg in enumerate(node.args) if guards.constant_key(arg) == key]
+        if len(places) != 1:
+            return False
+        value = self.state.scalars.value(numbers[0])
+        node.args = (*node.args[: places[0]], value, *node.args[places[0] + 1 :])
+        node.may_fail |= "full" in node.name or "fill" in node.name  # the dtype may not hold it
+        return True
+
+    def _finish_conversion(self, result: Any) -> None:
+        value = self.operators.nodes.pop().args[0]
+        convert = _CONVERSIONS[self.name]
+        if convert is not None and not (convert is bool and self.args[0].dtype is torch.bool):
+            value = self.operators.emit(convert, value, result=Value(), may_fail=convert is int)
+        self.state.scalars.follow(result, value)
+
+    def _finish_recurrent(self, result: Any) -> None:
+        is_packed = is_tensor(self.args[1]) and not self.args[1].is_floating_point()
+        op = _RECURRENT[self.name].data if is_packed else _RECURRENT[self.name].input
+        named = _torch.bind(op, tuple(self.args), {})
+        self.operators.emit(
+            op,
+            *self._operand(self.args),
+            result=self.operators.results(result, []),
+            draws=(_torch.default_generator(self.args[0].device),) * bool(named["train"] and named["dropout"]),
+            may_fail=is_packed,
+            unsure=is_packed,
+            tracked=result[0].requires_grad,
+        )
+
+    def record_whole(self, result: Any) -> None:
+        """Replace the operators that the call dispatched with the call itself."""
+        operators = self.operators
+        inner = operators.nodes[self.start :]
+        del operators.nodes[self.start :]
+        if _torch.any_autocast() and any(t.is_floating_point() for t in self.tensors):
+            raise Refusal(f"{self.name} reads tensor values under autocast")
+        made = {value for node in inner for value in node.outputs}
+        args, kwargs = self._operand(self.args), {k: self._operand(v) for k, v in self.kwargs.items()}
+        results = self._adopt(result, made, {})
+        operators.emit(
+            self.function,
+            *args,
+            result=results,
+            writes=tuple(value.base for node in inner for value in node.writes if value.base not in made),
+            draws=tuple(self._operand(self.generators)) or tuple({g for node in inner for g in node.draws}),
+            tracked=any(node.tracked for node in inner) or any(t.requires_grad for t in tensors_in(result)),
+            may_fail=True,
+            unsure=True,
+        )
+        operators.nodes[-1].kwargs = kwargs
+        if self.whole and self.name in _READS_DATA and self.name not in ("tensor", "new_tensor"):
+            operators.borrowed += [value.base for value in ir.values_in(results)]
+
+    def _adopt(self, result: Any, made: set[Value], owners: dict[Value, Value]) -> Any:
+        """Make the call's results independent of the values that were removed with its operators."""
+        if isinstance(result, (tuple, list)):
+            return tuple(self._adopt(item, made, owners) for item in result)
+        if not is_tensor(result):
+            if result is not None:
+                raise Refusal(f"{self.name} returns a {type(result).__name__} that depends on tensor values")
+            return None
+        old = self.operators.lookup(result)
+        if old is None:
+            return self.operators.results(result, [])
+        if old not in made:
+            return None
+        value = Value(old.spec)
+        owner = owners.setdefault(old.base, value) if old.base in made else old.base
+        if owner is not value:
+            value.view_of(owner, None)
+        self.operators.bind(result, value)
+        return value
+
+    def _operand(self, obj: Any) -> Any:
+        if is_tensor(obj):
+            return self.operators.value(obj)
+        if (value := self.state.scalars.value(obj)) is not None:
+            return value
+        if isinstance(obj, (tuple, list)) and type(obj) is not torch.Size:
+            return (tuple if isinstance(obj, tuple) else list)(map(self._operand, obj))
+        if guards.is_constant(obj):
+            return obj
+        if type(obj) is slice:
+            return self.operators.emit(slice, *self._operand((obj.start, obj.stop, obj.step)), result=Value())
+        if (record := self.state.find(obj)) is None:
+            raise Refusal(f"it passes a {type(obj).__name__} to {self.name}")
+        return self.state.source(record.path)
+
+
+def _as_tuple(key: Any) -> tuple[Any, ...]:
+    return key if type(key) is tuple else (key,)
+
+
+def _lists_tensors(index: Any) -> bool:
+    """Whether an index is a sequence of tensors, which torch copies into one without dispatching."""
+    return isinstance(index, (tuple, list)) and any(True for _ in tensors_in(index))
+
+
+def read_data(state: State, tensor: torch.Tensor) -> After:
+    """`tensor.data`, which the dispatcher would take for `detach`."""
+    operators, start = state.operators, len(state.operators.nodes)
+
+    def finish(result: torch.Tensor) -> None:
+        del operators.nodes[start:]
+        source = operators.value(tensor)
+        value = Value(source.tensor._replace(type=torch.Tensor, requires_grad=False))
+        value.view_of(source, 0)
+        value.versioned = False
+        operators.bind(result, operators.emit(ir.data_of, source, result=value))
+
+    return finish
+
+
+OPERATORS: dict[str, Any] = {
+    symbol: getattr(operator, name)
+    for symbol, name in zip(
+        "+ - * / // % ** @ & | ^ << >> < <= > >= == != += -= *= /= //= %= **= @= &= |= ^= <<= >>=".split(),
+        """add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift lt le gt ge eq ne iadd isub
+        imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift""".split(),
+        strict=True,
+    )
+}

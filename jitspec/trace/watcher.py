@@ -1,0 +1,321 @@
+"""Watches a call run, one bytecode instruction at a time, and reports what each is about to touch."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _cpython, guards
+from .._cpython import NULL, Slots, Step
+from ..guards import ATOMS, Place
+from ..spec import is_tensor
+from . import attributes, containers
+from .calls import CONSUMES, PLAIN, Calls, Verdict
+from .refusal import Refusal
+from .state import State
+from .torch_calls import OPERATORS
+
+MAX_FRAMES = 400
+MAX_STEPS = 5_000_000
+_PACKAGE = __name__.partition(".")[0]
+_UNWATCHED = (f"{_PACKAGE}.trace", f"{_PACKAGE}.cache", f"{_PACKAGE}._")
+LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+
+
+class Watcher:
+    """Owns the trace hook, and passes every event on to a debugger or coverage tool that had it before."""
+
+    def __init__(self, refuse: Callable[[BaseException], None]) -> None:
+        self.refuse = refuse
+        self.frames: list[Frame] = []
+        self.step_count = 0
+        self.watching = False
+        self.previous: Any = None
+        self.state: State
+        self.calls: Calls
+        self._hook = self._on_call
+
+    def start(self, state: State, calls: Calls) -> None:
+        self.state, self.calls, self.watching = state, calls, True
+        self.previous = sys.gettrace()
+        _cpython.start_tracing(self._hook)
+
+    def stop(self) -> bool:
+        """Hand the hook back. Returns whether no event was lost."""
+        intact = sys.gettrace() is self._hook and not self.frames
+        if self.watching:
+            self.watching = False
+            sys.settrace(self.previous)
+            for watched in self.frames:
+                watched.frame.f_trace, watched.frame.f_trace_opcodes = watched.previous, False
+            self.frames.clear()
+        return intact
+
+    def place(self) -> Place | None:
+        """The line that is running, in the innermost frame that is not torch's."""
+        if not self.frames:
+            return None
+        frame = self.frames[-1].user_frame or self.frames[-1].frame
+        return Place(frame.f_code.co_filename, frame.f_lineno)
+
+    def forward(self, hook: Any, frame: types.FrameType, event: str, arg: Any) -> Any:
+        local_hook = hook(frame, event, arg)
+        if self.watching and sys.gettrace() is not self._hook:
+            self.previous = sys.gettrace()
+            _cpython.start_tracing(self._hook)
+        return local_hook
+
+    def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        previous = self.previous and self.forward(self.previous, frame, event, arg)
+        if not self.watching or (self.frames and self.frames[-1].verdict.hides_frames):
+            return previous
+        if str(frame.f_globals.get("__name__")).startswith(_UNWATCHED):
+            return previous
+        try:
+            if len(self.frames) > MAX_FRAMES:
+                raise Refusal(f"its calls nest more than {MAX_FRAMES} deep")
+            watched = Frame(self, frame, previous)
+            self.frames.append(watched)
+            watched.enter()
+        except Exception as error:
+            self.refuse(error)
+            return previous
+        frame.f_trace = watched.on_event
+        frame.f_trace_opcodes, frame.f_trace_lines = True, previous is not None
+        return frame.f_trace
+
+
+class Frame:
+    """One running frame. It has a method for each action in `_cpython.Step`."""
+
+    def __init__(self, watcher: Watcher, frame: types.FrameType, previous: Any) -> None:
+        self.watcher, self.frame, self.previous = watcher, frame, previous
+        self.state, self.calls = watcher.state, watcher.calls
+        self.steps, self.slots = _cpython.steps(frame.f_code), Slots(frame)
+        self.verdict = PLAIN  # on the instruction that is running
+        self.user_frame: types.FrameType | None = frame
+        if frame.f_code.co_filename.startswith(LIBRARIES):
+            self.user_frame = watcher.frames[-1].user_frame if watcher.frames else None
+
+    def enter(self) -> None:
+        code = self.frame.f_code
+        self.state.enter(self.slots.function)
+        self.state.codes[id(code)] = code
+
+    def on_event(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        watcher = self.watcher
+        if event != "opcode" and self.previous is not None:
+            self.previous = watcher.forward(self.previous, frame, event, arg) or self.previous
+        if not watcher.watching:
+            return None
+        try:
+            if event == "opcode":
+                step = self.steps.get(frame.f_lasti)
+                if step is not None:
+                    if self.verdict is not PLAIN:
+                        self._finish(step)
+                    if step.action is not None:
+                        watcher.step_count += 1
+                        self.verdict = getattr(self, step.action)(step.argument, step.top) or PLAIN
+            elif event == "return":
+                self._leave(arg)
+            elif event == "exception":
+                verdict, self.verdict = self.verdict, PLAIN
+                if verdict.after is not None:
+                    raise Refusal(f"a call raised {arg[0].__name__}", "Nothing, if the error is expected.")
+        except Exception as error:
+            watcher.refuse(error)
+        return None
+
+    def _finish(self, step: Step) -> None:
+        verdict, self.verdict = self.verdict, PLAIN
+        if verdict.after is not None:
+            result = self.slots[step.top - 1] if verdict.has_result else None
+            if type(result) is int and -5 <= result <= 256 and verdict.makes_number:
+                result = self.slots.unshare_int(step.top - 1)
+            verdict.after(result)
+
+    def _leave(self, result: Any) -> None:
+        frames = self.watcher.frames
+        if self.watcher.step_count > MAX_STEPS:
+            raise Refusal(f"it runs more than {MAX_STEPS:,} Python instructions")
+        if len(frames) > 1 and frames[-2].verdict.consumes:
+            self.state.use(result)
+        frames.pop()
+        self.frame.f_trace, self.frame.f_trace_opcodes = self.previous, False
+
+    # Names
+
+    def load_global(self, name: str, top: int) -> None:
+        for namespace in (self.frame.f_globals, self.frame.f_builtins):
+            self.state.hold(namespace, "")
+            self.state.read_key(self.state.known[id(namespace)], name)
+            if name in namespace:
+                break
+
+    def store_global(self, name: str, top: int) -> None:
+        self.state.write_key(self.state.known[id(self.frame.f_globals)], name)
+
+    def load_cell(self, where: tuple[int, str], top: int) -> None:
+        if (record := self.state.find_cell(self.slots[where[0]])) is not None:
+            self.state.read_field(record, types.CellType, "cell_contents")
+
+    def store_cell(self, where: tuple[int, str], top: int) -> None:
+        if (record := self.state.find_cell(self.slots[where[0]])) is not None:
+            self.state.write_field(record, types.CellType, "cell_contents")
+
+    def make_function(self, flags: Any, top: int) -> None:
+        self.state.made_functions.add(id(self.slots[top - 1]))
+
+    def import_name(self, name: str, top: int) -> Verdict:
+        state, count = self.state, len(sys.modules)
+
+        def finish(module: types.ModuleType) -> None:
+            if len(sys.modules) != count:
+                raise Refusal(f"it imports {name} for the first time", "Nothing: the next call is traced.")
+            state.hold(sys.modules, "sys.modules")
+            state.read_key(state.known[id(sys.modules)], module.__name__)
+
+        return Verdict(finish, hides_frames=True)
+
+    # Attributes and items
+
+    def load_attribute(self, name: str, top: int) -> Verdict:
+        return self.calls.load_attribute(self.slots[top - 1], name)
+
+    def load_super_attribute(self, name: str, top: int) -> None:
+        attributes.read_through_super(self.state, self.slots[top - 2], self.slots[top - 1], name)
+
+    def store_attribute(self, name: str, top: int) -> None:
+        attributes.write(self.state, self.slots[top - 1], name)
+
+    def delete_attribute(self, name: str, top: int) -> None:
+        attributes.write(self.state, self.slots[top - 1], name, delete=True)
+
+    def _subscript(self, count: int, top: int) -> tuple[Any, Any]:
+        key = self.slots[top - 1] if count == 1 else slice(self.slots[top - 2], self.slots[top - 1])
+        if count == 2:
+            self.state.use([key.start, key.stop])
+        return self.slots[top - count - 1], key
+
+    def load_item(self, count: int, top: int) -> Verdict:
+        return self.calls.load_item(*self._subscript(count, top))
+
+    def store_item(self, count: int, top: int) -> Verdict | None:
+        (obj, key), item = self._subscript(count, top), self.slots[top - count - 2]
+        if is_tensor(obj):
+            return self.calls.torch_call(operator.setitem, "__setitem__", (obj, key, item))._replace(has_result=False)
+        containers.store_item(self.state, obj, key)
+        if type(key) is slice:
+            self.state.open(item)
+        if self.state.base_of(type(obj)).__module__ == "numpy":
+            self.state.use(item)
+        return None
+
+    def delete_item(self, _: Any, top: int) -> None:
+        containers.store_item(self.state, *self._subscript(1, top), delete=True)
+
+    def contains(self, _: Any, top: int) -> Verdict:
+        containers.contains(self.state, self.slots[top - 1], self.slots[top - 2])
+        return CONSUMES
+
+    # Operators
+
+    def identity(self, _: Any, top: int) -> None:
+        left, right = self.slots[top - 2], self.slots[top - 1]
+        if id(left) in self.state.known and id(right) in self.state.known:
+            self.state.compares_identity = True
+
+    def binary(self, symbol: str, top: int) -> Verdict | None:
+        state, function = self.state, OPERATORS[symbol]
+        operands = left, right = self.slots[top - 2], self.slots[top - 1]
+        if type(left) in ATOMS and type(right) in ATOMS and not state.scalars:
+            return None
+        if is_tensor(left) or is_tensor(right):
+            return self.calls.torch_call(function, function.__name__, operands)._replace(consumes=False)
+        if verdict := self.calls.arithmetic(function, operands):
+            return verdict
+        if function.__name__[0] == "i" and isinstance(left, guards.CONTAINERS) and not isinstance(left, tuple):
+            if not containers.method(state, left, f"__{function.__name__}__", (right,), {}):
+                return None
+        elif symbol in ("+", "+=", "*") and isinstance(left, (tuple, list)):
+            state.open(left)
+            return state.open(right)
+        state.use(operands)
+        return None
+
+    def negate(self, _: Any, top: int) -> Verdict | None:
+        return self.calls.arithmetic(operator.neg, (self.slots[top - 1],)) or self.use(1, top)
+
+    def truth(self, _: Any, top: int) -> Verdict | None:
+        obj = self.slots[top - 1]
+        if type(obj) is bool:
+            return None
+        if is_tensor(obj):
+            return self.calls.truth(obj)
+        if type(obj).__module__ == "numpy":
+            self.state.use(obj)
+        containers.length(self.state, obj)
+        return None
+
+    def use(self, count: int, top: int) -> Verdict:
+        self.state.use([self.slots[top - 1 - i] for i in range(count)])
+        return CONSUMES
+
+    # Collections and control
+
+    def iterate(self, _: Any, top: int) -> None:
+        self.state.open(self.slots[top - 1])
+
+    def next_item(self, _: Any, top: int) -> Verdict | None:
+        # A generator hands its items straight to this frame, but `map` and the like look at them first.
+        return None if type(self.slots[top - 1]) in (types.GeneratorType, zip, enumerate) else CONSUMES
+
+    def build_map(self, count: int, top: int) -> None:
+        self.state.use([self.slots[top - 2 - 2 * i] for i in range(count)])
+
+    def map_add(self, _: Any, top: int) -> None:
+        self.state.use(self.slots[top - 2])
+
+    def merge(self, _: Any, top: int) -> None:
+        self.state.open(self.slots[top - 1])
+
+    def enter_context(self, _: Any, top: int) -> None:
+        manager = self.slots[top - 1]
+        self.state.note_class(type(manager))
+        for name in ("__enter__", "__exit__"):
+            if type(getattr(type(manager), name, None)) is not types.FunctionType:
+                raise Refusal(f"it enters a {type(manager).__qualname__}, which is written in C")
+
+    def call(self, shape: tuple[int, Any], top: int) -> Verdict:
+        count, keywords = shape
+        if keywords is None:
+            top -= 1
+            keywords = self.slots[top]
+        function, *args = [x for x in map(self.slots.__getitem__, range(top - count - 2, top)) if x is not NULL]
+        if type(function) is types.FunctionType:
+            return PLAIN
+        split = len(args) - len(keywords)
+        self.calls.frame = self.frame
+        return self.calls.call(function, tuple(args[:split]), dict(zip(keywords, args[split:], strict=True)))
+
+    def call_unpacked(self, flags: int, top: int) -> Verdict:
+        kwargs = self.slots[top - 1] if flags & 1 else {}
+        top -= flags & 1
+        (function,) = (x for x in (self.slots[top - 3], self.slots[top - 2]) if x is not NULL)
+        args = self.slots[top - 1]
+        self.state.open(args)
+        self.state.open(kwargs)
+        self.calls.frame = self.frame
+        if isinstance(args, (tuple, list)):
+            return self.calls.call(function, tuple(args), dict(kwargs))
+        return self.calls.call_lazily(function, args, dict(kwargs))
+
+    def unknown(self, name: str, top: int) -> None:
+        raise Refusal(f"it uses Python that the tracer does not follow ({name})")
