@@ -35,7 +35,7 @@ TYPE_VERSION = 384
 # 3.13 writes an attribute without renewing the version of the instance's dict.
 DICT_VERSION = 24 if VERSION < (3, 13) else None
 IMMORTALS = VERSION >= (3, 12)
-METH_FASTCALL = 0x80
+_METH_NOARGS, METH_FASTCALL = 0x4, 0x80
 
 _FRAME_DATA = 24
 _FRAME_FUNCTION = 0 if VERSION == (3, 11) else 16
@@ -81,7 +81,9 @@ def class_version(cls: type) -> ctypes.c_uint32:
 
 
 def field_offset(cls: type, name: str) -> int | None:
-    """Where a function, method or cell keeps the object behind an attribute."""
+    """Where an instance with slots, a function, a method or a cell keeps the object behind an attribute."""
+    if is_python_class(cls) and type(slot := vars(cls).get(name)) is types.MemberDescriptorType:
+        return word_at(word_at(id(slot) + 40) + 16)  # d_member->offset
     return _FIELDS.get((cls, name))
 
 
@@ -115,6 +117,14 @@ def builtin(address: int, owner: object) -> Callable[..., Any]:
     """Wrap machine code with the `METH_FASTCALL` signature; it receives `owner` as `self`."""
     new = _api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     return new(ctypes.addressof(_method_def(address)), owner, None)
+
+
+def c_entry(function: Any) -> tuple[int, int] | None:
+    """The C function and `self` of a builtin that takes no arguments."""
+    if type(function) is not types.BuiltinFunctionType:
+        return None
+    definition = _MethodDef.from_address(word_at(id(function) + 16))
+    return (definition.function, word_at(id(function) + 24)) if definition.flags == _METH_NOARGS else None
 
 
 def tracing_switches() -> tuple[Callable[[], None], Callable[[], None]]:

@@ -132,6 +132,8 @@ def direct(op: Any) -> Any:
 
 
 OPERATOR_WRAPPERS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
+# Python modules that torch calls on its way to a dispatch mode, and would not call without one.
+DISPATCH_HELPERS = ("torch._ops", "torch._library.simple_registry")
 OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 
 
@@ -164,7 +166,13 @@ AUTOCAST_GETTERS = _functions(
     "is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled _is_any_autocast_enabled"
 )
 AUTOCAST_DEVICES = ("cpu", "cuda")
-TYPED_CONSTRUCTORS = {torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.IntTensor, torch.BoolTensor}
+TYPED_CONSTRUCTORS = {
+    torch.FloatTensor,
+    torch.DoubleTensor,
+    torch.LongTensor,
+    torch.IntTensor,
+    torch.BoolTensor,
+}
 InferenceGuard = _C._InferenceMode
 dispatch_depth = _C._len_torch_dispatch_stack
 
@@ -192,6 +200,16 @@ def default_generator(device: torch.device) -> torch.Generator:
     if device.type in ("cpu", "meta"):
         return torch.default_generator
     return torch.get_device_module(device).default_generators[device.index]
+
+
+increment_version = torch.autograd.graph.increment_version
+keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # whether this backward pass retains the graph
+set_mkldnn_enabled = _C._set_mkldnn_enabled
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python wrapper that looks for `torch.func` transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def version(tensor: torch.Tensor) -> int | None:

@@ -58,7 +58,9 @@ def jit(
 
 
 def _caches(target: Any) -> list[cache.Cache]:
-    return [c for ref in cache.all_caches.valuerefs() if (c := ref())] if target is None else caches_of(target)
+    return (
+        [c for ref in cache.all_caches.valuerefs() if (c := ref())] if target is None else caches_of(target)
+    )
 
 
 def stats(target: Any = None) -> Stats:

@@ -45,7 +45,10 @@ def warn(message: str, category: type[Warning], file: str, line: int, namespace:
 @contextlib.contextmanager
 def switched(mode: Mode) -> Iterator[None]:
     same = mode.inference == torch.is_inference_mode_enabled()
-    with contextlib.nullcontext() if same else torch.inference_mode(mode.inference), torch.set_grad_enabled(mode.grad):
+    with (
+        contextlib.nullcontext() if same else torch.inference_mode(mode.inference),
+        torch.set_grad_enabled(mode.grad),
+    ):
         yield
 
 

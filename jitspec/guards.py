@@ -41,6 +41,10 @@ class Marker:
 MISSING = Marker("MISSING")
 
 
+class Permanent:
+    """A base for jitspec's own objects that traces may keep and compare by identity."""
+
+
 class Place(NamedTuple):
     """A line of the user's code."""
 
@@ -70,7 +74,7 @@ _BY_IDENTITY = {
     types.MemberDescriptorType,
     types.ClassMethodDescriptorType,
 }
-_SINGLETON_BASES = (type, types.ModuleType, enum.Enum, np.ufunc, *_torch.OPERATOR_WRAPPERS)
+_SINGLETON_BASES = (type, types.ModuleType, Permanent, enum.Enum, np.ufunc, *_torch.OPERATOR_WRAPPERS)
 _NUMPY_SCALARS = {t for t in np.sctypeDict.values() if issubclass(t, (np.number, np.bool_))}
 ATOMS = frozenset(_BY_VALUE | _BY_IDENTITY | _NUMPY_SCALARS | {float, complex, range})
 

@@ -73,7 +73,11 @@ def merge_duplicates(graph: Graph) -> Graph:
             for value in node.outputs:
                 value.move_to(renamed.get(value.base, value.base))
         made = [value.base for value in node.outputs]
-        if _is_functional(node) and escaping.isdisjoint(made) and written.isdisjoint(made + [v.base for v in node.inputs]):
+        if (
+            _is_functional(node)
+            and escaping.isdisjoint(made)
+            and written.isdisjoint(made + [v.base for v in node.inputs])
+        ):
             key = node.op, _operand_key((node.args, *node.kwargs.items())), node.mode
             if (original := first.setdefault(key, node)) is not node:
                 renamed.update(zip(node.outputs, original.outputs, strict=True))
@@ -89,7 +93,9 @@ def fold_constants(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         outputs = node.outputs
-        is_small = all(v.spec and math.prod(v.spec.shape) <= MAX_FOLDED and v.base not in excluded for v in outputs)
+        is_small = all(
+            v.spec and math.prod(v.spec.shape) <= MAX_FOLDED and v.base not in excluded for v in outputs
+        )
         is_known = node.op is ir.literal or (_is_functional(node) and all(v in known for v in node.inputs))
         if not (outputs and is_small and is_known):
             nodes.append(node)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import types
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -60,6 +61,10 @@ class TensorSpec(NamedTuple):
             return _tensor_spec(tensor)
         with _torch.without_subclass_hooks():
             return _tensor_spec(tensor)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def is_plain(self) -> bool:
@@ -293,7 +298,9 @@ def _rebuild(remaining: Iterator[list[Guard]], leaves: Iterator[Any]) -> Any:
         items = keys if issubclass(cls, set) else [_rebuild(remaining, leaves) for _ in keys]
         if issubclass(cls, dict):
             mapping = cls.__new__(cls)
-            (OrderedDict if issubclass(cls, OrderedDict) else dict).update(mapping, zip(keys, items, strict=True))
+            (OrderedDict if issubclass(cls, OrderedDict) else dict).update(
+                mapping, zip(keys, items, strict=True)
+            )
             return mapping
         return cls(*items) if hasattr(cls, "_fields") else cls(items)
     if _is_pytree(cls):

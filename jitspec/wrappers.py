@@ -78,8 +78,12 @@ def _forward(self: JittedModule, /, *args: Any, **kwargs: Any) -> Any:
 @functools.cache
 def _jitted_class(cls: type[nn.Module]) -> type:
     def fill(namespace: dict[str, Any]) -> None:
-        forward = functools.wraps(cls.forward)(lambda self, /, *args, **kwargs: _forward(self, *args, **kwargs))
-        namespace.update(__slots__=("_jitspec_cache", "_jitspec_forward"), __module__=cls.__module__, forward=forward)
+        forward = functools.wraps(cls.forward)(
+            lambda self, /, *args, **kwargs: _forward(self, *args, **kwargs)
+        )
+        namespace.update(
+            __slots__=("_jitspec_cache", "_jitspec_forward"), __module__=cls.__module__, forward=forward
+        )
         namespace.update(__qualname__=cls.__qualname__, __doc__=cls.__doc__, __deepcopy__=None)
 
     return types.new_class(cls.__name__, (JittedModule, cls), exec_body=fill)
@@ -118,4 +122,6 @@ def caches_of(target: Any) -> list[Cache]:
         return [cache]
     elif isinstance(getattr(target, "__self__", None), JittedModule) and target.__name__ == "forward":
         return caches_of(target.__self__._jitspec_forward)
-    raise TypeError(f"{target!r:.80} is not jitted: pass what jitspec.jit returned, or a module with a jitted method")
+    raise TypeError(
+        f"{target!r:.80} is not jitted: pass what jitspec.jit returned, or a module with a jitted method"
+    )

@@ -34,7 +34,10 @@ _BINDINGS: dict[Any, Any] = {
     },
     **{
         getattr(getattr(aten, name), overload): getattr(torch.Tensor, name)
-        for overload, names in {"default": "view expand detach tanh_ sigmoid_ relu_", "Tensor": "add_ mul_"}.items()
+        for overload, names in {
+            "default": "view expand detach tanh_ sigmoid_ relu_",
+            "Tensor": "add_ mul_",
+        }.items()
         for name in names.split()
     },
 }
@@ -115,12 +118,21 @@ class Source:
         words = [self.operand(arg) for arg in node.args]
         for key, arg in node.kwargs.items():
             is_plain = isinstance(node.op, _torch.Operator) and key != "from"
-            words.append(f"{key}={self.operand(arg)}" if is_plain else f"**{{{self.constant(key)}: {self.operand(arg)}}}")
+            words.append(
+                f"{key}={self.operand(arg)}"
+                if is_plain
+                else f"**{{{self.constant(key)}: {self.operand(arg)}}}"
+            )
         call = f"{self.constant(callable_for(node))}({', '.join(words)})"
-        self.add(f"{self.pattern(node.results)} = {call}" if node.outputs else call, f"{node.name} {node.place or ''}".strip())
+        self.add(
+            f"{self.pattern(node.results)} = {call}" if node.outputs else call,
+            f"{node.name} {node.place or ''}".strip(),
+        )
         for value in node.outputs if node.unsure else ():
             if value.spec is not None:
-                self.add(f"{self.constant(check_layout)}({self.variables[value]}, {self.constant(value.spec)})")
+                self.add(
+                    f"{self.constant(check_layout)}({self.variables[value]}, {self.constant(value.spec)})"
+                )
 
     def build(self) -> Any:
         text = "\n".join(self.lines) + "\n"
@@ -168,7 +180,9 @@ def _failure(code: Source, guard: Guard, grad: bool) -> str:
             f"{obj}.shape != {constant(expected.shape)}",
             f"{obj}.stride() != {constant(expected.strides)}",
             f"{obj}.dtype is not {constant(expected.dtype)}",
-            f"not {obj}.is_cpu" if expected.device.type == "cpu" else f"{obj}.device != {constant(expected.device)}",
+            f"not {obj}.is_cpu"
+            if expected.device.type == "cpu"
+            else f"{obj}.device != {constant(expected.device)}",
             f"{obj}.layout is not {constant(torch.strided)}",
             f"{obj}.is_neg()",
             *[f"{obj}.is_conj()"] * expected.dtype.is_complex,
@@ -218,7 +232,11 @@ def _write_nodes(code: Source, nodes: list[Node], graph: Graph, last_use: dict[V
         code.indent += mode != graph.mode
         for node in group:
             code.node(node)
-            done = [code.variables[v] for v in dict.fromkeys(node.inputs + node.outputs) if last_use.get(v) is node]
+            done = [
+                code.variables[v]
+                for v in dict.fromkeys(node.inputs + node.outputs)
+                if last_use.get(v) is node
+            ]
             if done:
                 code.add(f"del {', '.join(done)}")
         code.indent -= mode != graph.mode
@@ -235,7 +253,9 @@ def _write_graph(code: Source, graph: Graph) -> None:
     if uncertain:
         tensors, generators = graph.at_stake(uncertain)
         if tensors or generators:
-            code.add(f"restore = {code.constant(effects.checkpoint)}({code.operand(tensors)}, {code.operand(generators)})")
+            code.add(
+                f"restore = {code.constant(effects.checkpoint)}({code.operand(tensors)}, {code.operand(generators)})"
+            )
         code.add("try:")
         code.indent += 1
         _write_nodes(code, uncertain, graph, last_use)

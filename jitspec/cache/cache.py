@@ -63,7 +63,9 @@ all_caches: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionar
 # Held while any cache's entries change or compile; never while the user's code runs.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
+    )  # type: ignore[attr-defined]
 
 
 def _no_entry(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -71,7 +73,9 @@ def _no_entry(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 class Cache:
-    def __init__(self, target: Callable[..., Any], name: str, options: Options, names: Sequence[str] = ()) -> None:
+    def __init__(
+        self, target: Callable[..., Any], name: str, options: Options, names: Sequence[str] = ()
+    ) -> None:
         self.target, self.name, self.options = target, name, options
         self._names = names  # of the positional parameters
         self.counters = Counters()
@@ -117,7 +121,7 @@ class Cache:
         return self._look_up(args, kwargs, quick)
 
     def _detour(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if trace.is_recording():
+        if trace.current() is not None:
             return inline(self, args, kwargs)
         if is_disabled():
             return self.target(*args, **kwargs)
@@ -132,7 +136,7 @@ class Cache:
             if failed is not None and entry.run is failed:
                 continue
             if not entry.final and entry.hits >= self._warmup() and entry.mismatch(args, kwargs) is None:
-                self._compile(entry, args, kwargs)
+                self._compile(entry)
             try:
                 result = entry.attempt(args, kwargs)
             except Diverged:
@@ -158,15 +162,17 @@ class Cache:
             return self.options.warmup
         return 1 if self._compiled < EARLY_ENTRIES else LATE_WARMUP
 
-    def _compile(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _compile(self, entry: Entry) -> None:
         with _lock:
             if not entry.final:
                 self._compiled += 1
-                entry.compile(args, kwargs)
+                entry.compile()
 
     # Calls that no entry serves
 
-    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], candidates: list[Entry], novelty: Any) -> Any:
+    def _miss(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], candidates: list[Entry], novelty: Any
+    ) -> Any:
         refusal = trace.why_not()
         if refusal is not None:
             return self._fall_back(args, kwargs, refusal)
@@ -193,7 +199,13 @@ class Cache:
                 # Floats that change tend to do so together, so one takes the others with it.
                 with _lock:
                     self._varying |= self._changing_floats() | {guard.path}
-                    self._drop([e for e in self.entries if any(g.path in self._varying for g in e.assumptions.guards)])
+                    self._drop(
+                        [
+                            e
+                            for e in self.entries
+                            if any(g.path in self._varying for g in e.assumptions.guards)
+                        ]
+                    )
 
     def _changing_floats(self) -> set[Path]:
         values = collections.defaultdict(set)
@@ -203,7 +215,9 @@ class Cache:
                     values[guard.path].add(guard.key)
         return {path for path, seen in values.items() if len(seen) > 1}
 
-    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], parts: list[spec.Part], event: Event) -> Any:
+    def _record(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], parts: list[spec.Part], event: Event
+    ) -> Any:
         recording = Recording(self._varying)
         try:
             with detour():
@@ -227,7 +241,7 @@ class Cache:
         self.history.add(event)
         self._insert(entry)
         if self.options.warmup == 0:
-            self._compile(entry, args, kwargs)
+            self._compile(entry)
         return result
 
     def _insert(self, entry: Entry) -> None:
@@ -254,7 +268,9 @@ class Cache:
         event = next((e for e in reversed(list(self.history.counts)) if e.kind == "miss"), None)
         refusal = Refusal("its calls keep differing", "It is traced again once they repeat.")
         if event is not None:
-            refusal = Refusal(f"{refusal.reason}, last when {event.reason}", f"{refusal.advice} {event.advice}")
+            refusal = Refusal(
+                f"{refusal.reason}, last when {event.reason}", f"{refusal.advice} {event.advice}"
+            )
             refusal.place = event.place
         return refusal
 
@@ -280,7 +296,12 @@ def _miss_event(nearest: Entry | None, mismatch: Mismatch | None) -> Event:
     if mismatch is None:
         checks = [node for node in nearest.trace.graph.nodes if node.unsure or node.op.__name__ == "expect"]
         place = checks[0].place if len(checks) == 1 else None
-        return Event("miss", "a tensor's value led another way", "torch.where keeps a choice in one trace.", place or caller())
+        return Event(
+            "miss",
+            "a tensor's value led another way",
+            "torch.where keeps a choice in one trace.",
+            place or caller(),
+        )
     guard = mismatch.guard
     advice = "If that changes often, keep it in a tensor or move it out of the jitted function."
     if guard is not None and guard.test is spec.TENSOR:

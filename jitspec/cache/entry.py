@@ -29,7 +29,9 @@ class Mismatch:
 class Entry:
     """`run(args, kwargs)` gives the result or `MISS`. It is None until the entry is first tried."""
 
-    def __init__(self, assumptions: Assumptions, trace: Trace | None, refusal: Refusal | None, work: int) -> None:
+    def __init__(
+        self, assumptions: Assumptions, trace: Trace | None, refusal: Refusal | None, work: int
+    ) -> None:
         self.assumptions, self.refusal, self.work = assumptions, refusal, work
         self._recorded = trace
         self.marks = [hash(guard) for guard in assumptions.guards]
@@ -47,19 +49,23 @@ class Entry:
 
     @functools.cached_property
     def replay(self) -> replay.Run:
-        return replay.compile_guards(self.assumptions, EAGER) if self.refusal else replay.compile_trace(self.trace)
+        return (
+            replay.compile_guards(self.assumptions, EAGER)
+            if self.refusal
+            else replay.compile_trace(self.trace)
+        )
 
     @property
     def backend(self) -> str:
         return "eager" if self.refusal else "native" if self.native else "replay"
 
-    def compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def compile(self) -> None:
         """Move to the native back end. A failure is remembered, and the entry goes on replaying."""
         self.final = True
         try:
-            from ..backends import native  # loads LLVM, which would slow `import jitspec`
+            from ..compiler import compile_trace  # loads LLVM, which would slow `import jitspec`
 
-            self.native = native.compile_trace(self.trace)
+            self.native = compile_trace(self.trace)
             self.run = self.native.run
         except Exception as error:
             _logger.info("an entry stays on the replay back end", exc_info=error)

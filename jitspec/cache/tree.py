@@ -55,10 +55,14 @@ def _telling(group: list[Guard]) -> tuple[Callable[[Any], Any], list[Any]] | Non
     if tests <= set(_DESCRIPTIONS):
         options.append((type, [_class_of(guard) for guard in group]))
     if tests <= {guards.LENGTH, guards.KEYS}:
-        options.append((guards.raw_length, [g.expected if g.test is guards.LENGTH else len(g.expected) for g in group]))
+        options.append(
+            (guards.raw_length, [g.expected if g.test is guards.LENGTH else len(g.expected) for g in group])
+        )
     if tests == {spec.TENSOR}:
         if all(guard.expected.is_plain for guard in group):
-            options += [(read, [getattr(g.expected, name) for g in group]) for name, read in _TENSOR_FIELDS.items()]
+            options += [
+                (read, [getattr(g.expected, name) for g in group]) for name, read in _TENSOR_FIELDS.items()
+            ]
         options.append((spec.TensorSpec.of, [guard.expected for guard in group]))
     elif len(tests) == 1:
         test = group[0].test
@@ -89,7 +93,9 @@ class Router:
             if (telling := _telling(group)) is None:
                 continue
             probe = group[0].path, telling[0]
-            self._readers[probe] = readers.get(probe) or self._readers.get(probe) or replay.compile_probe(*probe)
+            self._readers[probe] = (
+                readers.get(probe) or self._readers.get(probe) or replay.compile_probe(*probe)
+            )
             members: dict[Any, list[Entry]] = {}
             for key, entry in zip(telling[1], entries, strict=True):
                 members.setdefault(key, []).append(entry)

@@ -21,14 +21,15 @@ from .refusal import Refusal
 from .state import State
 from .watcher import LIBRARIES, Watcher
 
-__all__ = ["LIBRARIES", "Recording", "Refusal", "is_recording", "why_not"]
+__all__ = ["LIBRARIES", "Recording", "Refusal", "current", "why_not"]
 
 _logger = logging.getLogger("jitspec")
-_threads: set[int] = set()  # those that are recording
+_active: dict[int, Recording] = {}  # by thread
 
 
-def is_recording() -> bool:
-    return threading.get_ident() in _threads
+def current() -> Recording | None:
+    """The recording that is watching this thread."""
+    return _active.get(threading.get_ident())
 
 
 def why_not() -> Refusal | None:
@@ -59,12 +60,14 @@ class Recording:
         self.refusal: Refusal | None = None
         self.assumptions: Assumptions | None = None
         self.work = 0  # roughly the microseconds that recording took, but the same on every run
-        self._watcher = Watcher(self._refuse)
-        self._operators = Operators(self._watcher.place, self._refuse)
-        self._state = State(self._operators, varying, self._watcher.place)
-        self._calls = Calls(self._state)
+        self._watcher = Watcher(self.refuse)
+        self.operators = Operators(self._watcher.place, self.refuse)
+        self.state = State(self.operators, varying, self._watcher.place)
+        self._calls = Calls(self.state)
 
-    def run(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any], parts: Sequence[spec.Part]) -> Any:
+    def run(
+        self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any], parts: Sequence[spec.Part]
+    ) -> Any:
         modes, arguments = _modes(), spec.ArgumentSpec.from_parts(parts)
         caching, collecting = torch.is_autocast_cache_enabled(), gc.isenabled()
         self._attempt(self._prepare, target, args, kwargs, parts)
@@ -72,9 +75,9 @@ class Recording:
             if self.refusal is None:
                 gc.disable()  # finalizers of unrelated objects must not run in the middle of the trace
                 torch.set_autocast_cache_enabled(False)  # or casts from before the call would appear in it
-                _threads.add(threading.get_ident())
-                self._operators.install()
-                self._watcher.start(self._state, self._calls)
+                _active[threading.get_ident()] = self
+                self.operators.install()
+                self._watcher.start(self.state, self._calls)
             try:
                 result = invoke(target, args, kwargs)
             finally:
@@ -83,33 +86,40 @@ class Recording:
                 if collecting:
                     gc.enable()
             if not intact:
-                self._refuse(Refusal("another tool took over Python's trace hook", "Nothing."))
+                self.refuse(Refusal("another tool took over Python's trace hook", "Nothing."))
             if modes != _modes():
-                self._refuse(Refusal("it leaves grad mode or autocast changed", "Restore the mode before returning."))
+                self.refuse(
+                    Refusal("it leaves grad mode or autocast changed", "Restore the mode before returning.")
+                )
             self._attempt(self._finish, result, arguments)
-            self.assumptions = self.trace.assumptions if self.trace else self._state.assumptions(arguments)
+            self.assumptions = self.trace.assumptions if self.trace else self.state.assumptions(arguments)
             return result
         finally:
-            self.work = 300 + 4 * self._watcher.step_count + 40 * len(self._operators.nodes) + 15 * len(self._state.guards)
+            self.work = (
+                300
+                + 4 * self._watcher.step_count
+                + 40 * len(self.operators.nodes)
+                + 15 * len(self.state.guards)
+            )
             # These form cycles, which would keep the caller's tensors alive until the next collection.
-            for part in (self._watcher, self._operators, self._state.scalars, self._state, self._calls):
+            for part in (self._watcher, self.operators, self.state.scalars, self.state, self._calls):
                 vars(part).clear()
-            self._operators.recording = self._watcher.watching = False
+            self.operators.recording = self._watcher.watching = False
 
     def _attempt(self, step: Callable[..., None], *args: Any) -> None:
         try:
             if self.refusal is None:
                 step(*args)
         except Exception as error:
-            self._refuse(error)
+            self.refuse(error)
 
     def _stop(self) -> bool:
-        _threads.discard(threading.get_ident())
-        self._operators.recording = False
-        self._operators.uninstall()
+        _active.pop(threading.get_ident(), None)
+        self.operators.recording = False
+        self.operators.uninstall()
         return self._watcher.stop()
 
-    def _refuse(self, error: BaseException) -> None:
+    def refuse(self, error: BaseException) -> None:
         if self.refusal is not None:
             return
         if isinstance(error, Refusal):
@@ -123,7 +133,7 @@ class Recording:
         self._stop()
 
     def _prepare(self, target: Any, args: Any, kwargs: dict[str, Any], parts: Sequence[spec.Part]) -> None:
-        state = self._state
+        state = self.state
         for getter in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype):
             state.query(getter)
         for getter in (_torch.any_autocast, *(getter for getter, _, _ in _torch.FOREIGN_MODES)):
@@ -137,7 +147,7 @@ class Recording:
         state.hold(target, "self" if isinstance(target, torch.nn.Module) else guards.show(target))
 
     def _finish(self, result: Any, arguments: spec.ArgumentSpec) -> None:
-        state, operators = self._state, self._operators
+        state, operators = self.state, self.operators
         if any(self._calls.context_depth.values()):
             raise Refusal("it leaves a context variable changed", "Reset it before returning.")
         state.verify()
@@ -155,18 +165,22 @@ class Recording:
         used = ir.values_in((returned, *(node.args for node in epilogue.nodes)))
         made = {value for node in operators.nodes for value in node.outputs}
         outputs = [value for value in dict.fromkeys(used) if value in made]
-        graph = Graph(list(sources), operators.nodes, outputs, Mode.current(), operators.verbatim, _torch.any_autocast())
+        graph = Graph(
+            list(sources), operators.nodes, outputs, Mode.current(), operators.verbatim, _torch.any_autocast()
+        )
         operators.check_writes(graph)
         self.trace = Trace(state.assumptions(arguments), sources, graph, epilogue.nodes, returned)
 
     def _guard_tensors(self) -> None:
         """Add the guards that only some graphs need."""
-        state, operators = self._state, self._operators
+        state, operators = self.state, self.operators
         for query in self._calls.autocast_queries:
             if query[0] is not torch.is_autocast_cache_enabled:
                 state.query(*query)
         names = " ".join({node.name for node in operators.nodes})
-        for getter in (g for word, getters in _torch.OPERATOR_SETTINGS.items() if word in names for g in getters):
+        for getter in (
+            g for word, getters in _torch.OPERATOR_SETTINGS.items() if word in names for g in getters
+        ):
             state.query(getter)
         enables_grad = not torch.is_grad_enabled() and any(node.mode.grad for node in operators.nodes)
         for record in list(state.known.values()):

@@ -44,7 +44,10 @@ def _hold_class_attribute(state: State, owner: type, name: str, found: Any) -> N
         found = found.__func__
     if type(found) is property:
         found = found.fget
-        if not isinstance(found, (types.FunctionType, type(None))) and state.base_of(type(found)) is not object:
+        if (
+            not isinstance(found, (types.FunctionType, type(None)))
+            and state.base_of(type(found)) is not object
+        ):
             raise Refusal(f"the property {owner.__qualname__}.{name} is written in C")
     if type(found) is not types.FunctionType and found is not MISSING:
         state.note_class(type(found))
@@ -131,7 +134,9 @@ def write(state: State, obj: Any, name: str, delete: bool = False, raw: bool = F
     if spec.is_tensor(obj):
         raise Refusal(f"it sets the attribute {name} of a tensor")
     if issubclass(cls, type):
-        raise Refusal(f"it sets the class attribute {obj.__qualname__}.{name}", "Keep that state on an instance.")
+        raise Refusal(
+            f"it sets the class attribute {obj.__qualname__}.{name}", "Keep that state on an instance."
+        )
     owner, found = lookup(cls.__mro__, name)
     if found is not MISSING and _is_data_descriptor(found) and type(found) not in _FIELDS:
         return _hold_class_attribute(state, owner, name, found)

@@ -55,7 +55,9 @@ def _from(module: Any, names: str) -> list[Any]:
 
 # The result depends on nothing but the arguments and all that they hold.
 _PURE = {
-    *_from(builtins, "abs all any ascii bin bool bytes chr complex divmod filter float format frozenset hash"),
+    *_from(
+        builtins, "abs all any ascii bin bool bytes chr complex divmod filter float format frozenset hash"
+    ),
     *_from(builtins, "hex int map max min oct ord pow range repr round set slice sorted str sum"),
     *(f for f in vars(math).values() if callable(f)),
     *(f for symbol, f in OPERATORS.items() if not f.__name__.startswith("i")),
@@ -81,7 +83,19 @@ _BLIND = {
     *_torch.CONSTANT_FUNCTIONS,
 }
 _QUERIES = {threading.get_ident, sys.getrecursionlimit, abc.get_cache_token, torch.is_autocast_enabled}
-_VALUE_TYPES = (str, bytes, int, float, complex, range, slice, frozenset, torch.Size, torch.dtype, torch.device)
+_VALUE_TYPES = (
+    str,
+    bytes,
+    int,
+    float,
+    complex,
+    range,
+    slice,
+    frozenset,
+    torch.Size,
+    torch.dtype,
+    torch.device,
+)
 _PURE_OWNERS = (*_VALUE_TYPES, np.generic, np.ndarray, np.ufunc, np.dtype, re.Pattern, re.Match)
 _NUMERIC = {math.sqrt, math.exp, math.log, math.sin, math.cos, math.tanh, abs, float, operator.neg}
 _CONVERSIONS = {float: "__float__", int: "__int__", bool: "__bool__"}
@@ -157,7 +171,9 @@ class Calls:
             return self._memoized(function, args, kwargs)
         if base is weakref.ref:
             if record is not None:
-                state.reach(weakref.ref.__call__(function), record.path.then(weakref.ref.__call__, label="{}()"))
+                state.reach(
+                    weakref.ref.__call__(function), record.path.then(weakref.ref.__call__, label="{}()")
+                )
             return PLAIN
         if base is operator.itemgetter and record is None:
             return self._pure(args, kwargs)
@@ -272,7 +288,9 @@ class Calls:
             return self._construct(receiver, args[1:], kwargs)
         elif name == "__get__" and owner in (types.FunctionType, property, staticmethod, classmethod):
             pass
-        elif state.find(receiver) is None and (owner.__module__ in _ITERATORS or issubclass(owner, BaseException)):
+        elif state.find(receiver) is None and (
+            owner.__module__ in _ITERATORS or issubclass(owner, BaseException)
+        ):
             return PLAIN if owner is types.GeneratorType else self._pure(args, kwargs)
         else:
             raise Refusal(f"it calls {owner.__qualname__}.{name}, whose effect the tracer cannot see")
@@ -337,7 +355,16 @@ class Calls:
                 return
             scalars.pin(result)  # an operand that came back as it is cannot stand for two values
             args = [value or operand for value, operand in zip(values, operands, strict=True)]
-            may_fail = function.__name__.lstrip("i") not in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge")
+            may_fail = function.__name__.lstrip("i") not in (
+                "add",
+                "sub",
+                "mul",
+                "neg",
+                "lt",
+                "le",
+                "gt",
+                "ge",
+            )
             value = self.state.operators.emit(function, *args, result=Value(), may_fail=may_fail)
             scalars.follow(result, value, operands)
 
@@ -386,7 +413,11 @@ class Calls:
         state = self.state
         state.use([*args, *kwargs.values()])
         outside = [state.find(obj) for obj in (*args, *kwargs.values()) if not guards.is_constant(obj)]
-        if None in outside or any(map(is_tensor, (*args, *kwargs.values()))) or function.cache_info().maxsize == 0:
+        if (
+            None in outside
+            or any(map(is_tensor, (*args, *kwargs.values())))
+            or function.cache_info().maxsize == 0
+        ):
             raise Refusal(f"it calls the cached {function.__name__} with an object made during the call")
         for record in (state.find(function), *outside):
             if record is not None:
@@ -408,7 +439,9 @@ class Calls:
             frame = frame.f_back or frame
         if type(message) is not str:
             raise Refusal("it issues a warning that is not text")
-        self.warnings.append((message, category or UserWarning, frame.f_code.co_filename, frame.f_lineno, frame.f_globals))
+        self.warnings.append(
+            (message, category or UserWarning, frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
+        )
         return Verdict(hides_frames=True)
 
     def _custom_function(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:

@@ -78,7 +78,9 @@ class Epilogue:
     def write_back(self, record: Outside) -> None:
         obj, base, target = record.obj, record.base, self.state.source(record.path)
         for owner, name in record.fields:
-            self.emit(effects.write_field, target, owner, name, self.operand(guards.read_field(obj, owner, name)))
+            self.emit(
+                effects.write_field, target, owner, name, self.operand(guards.read_field(obj, owner, name))
+            )
         if record.rewritten:
             self.emit(effects.replace_items, target, base, self._items(obj, base))
         elif record.keys:

@@ -172,6 +172,8 @@ class Operators(_torch.DispatchMode):
         if known.name == "as_strided" and _torch.bind(op, args, kwargs)["storage_offset"] is not None:
             node.results.offset = None if node.results.base in self._is_input else node.results.offset
         for value, actual in ir.pair_results(node.results, result):
+            if node.unsure and value.base is not value:
+                value.offset = None
             if value.spec is None:
                 self.emit(ir.expect, value, actual, may_fail=True)
 

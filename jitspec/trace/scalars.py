@@ -49,7 +49,9 @@ class Scalars:
         value.is_float = type(obj) is float
         parents = [self._followed[id(x)].roots for x in operands if id(x) in self._followed]
         from_inputs = parents and None not in parents
-        roots = tuple(dict.fromkeys(path for paths in parents for path in paths or ())) if from_inputs else None
+        roots = (
+            tuple(dict.fromkeys(path for paths in parents for path in paths or ())) if from_inputs else None
+        )
         self._followed[id(obj)] = Followed(obj, value, roots)
 
     def pin(self, obj: Any) -> None:

@@ -221,7 +221,9 @@ class State:
         closure = record.path.field(types.FunctionType, "__closure__")
         for index, cell in enumerate(function.__closure__ or ()):
             name = function.__code__.co_freevars[index]
-            path = guards.fixed(cell, name) if is_fixed else closure.then(tuple.__getitem__, index, label=name)
+            path = (
+                guards.fixed(cell, name) if is_fixed else closure.then(tuple.__getitem__, index, label=name)
+            )
             self._cells.setdefault(id(cell), []).append(path)
 
     def find_cell(self, cell: types.CellType) -> Outside | None:
@@ -273,7 +275,9 @@ class State:
             return self._open(record)
         self.read_length(record)
         index %= count
-        self.reach(record.base.__getitem__(record.obj, index), spec.item_path(record.path, record.base, index))
+        self.reach(
+            record.base.__getitem__(record.obj, index), spec.item_path(record.path, record.base, index)
+        )
 
     def read_length(self, record: Outside) -> None:
         if record.before is not None:
@@ -354,7 +358,11 @@ class State:
     def _will_write(self, record: Outside) -> None:
         self.written[id(record.obj)] = record
         if record.before is None and record.base is not None:
-            items = record.base.items(record.obj) if issubclass(record.base, dict) else record.base.__iter__(record.obj)
+            items = (
+                record.base.items(record.obj)
+                if issubclass(record.base, dict)
+                else record.base.__iter__(record.obj)
+            )
             record.before = record.base(items)
 
     def write_key(self, record: Outside, key: Any, delete: bool = False) -> None:

@@ -123,7 +123,9 @@ class TorchCall:
             if self.name == "tensor_split":
                 return len(self.tensors) > 1
             if self.name in ("tensor", "as_tensor", "asarray", "new_tensor", "new"):
-                return any(node.op is ir.literal for node in nodes) and len(self.tensors) > self.name.startswith("new")
+                return any(node.op is ir.literal for node in nodes) and len(
+                    self.tensors
+                ) > self.name.startswith("new")
             return True
         if self.name in ("__getitem__", "__setitem__") and any(node.op is ir.literal for node in nodes):
             return any(_lists_tensors(index) for index in _as_tuple(self.args[1]))
@@ -139,10 +141,18 @@ class TorchCall:
         """Hand a varying float to the one arithmetic operator that received it."""
         nodes = [node for node in nodes if node.op is not aten.detach.default]
         numbers = [arg for arg in (*self.args, *self.kwargs.values()) if type(arg) is float]
-        if len(nodes) != 1 or len(self.followed) != 1 or len(numbers) != 1 or numbers[0] is not self.followed[0]:
+        if (
+            len(nodes) != 1
+            or len(self.followed) != 1
+            or len(numbers) != 1
+            or numbers[0] is not self.followed[0]
+        ):
             return False
         (node,), key = nodes, guards.constant_key(numbers[0])
-        if not isinstance(node.op, _torch.Operator) or _torch.signature(node.op).name.rstrip("_") not in _ARITHMETIC:
+        if (
+            not isinstance(node.op, _torch.Operator)
+            or _torch.signature(node.op).name.rstrip("_") not in _ARITHMETIC
+        ):
             return False
         places = [i for i, arg in enumerate(node.args) if guards.constant_key(arg) == key]
         if len(places) != 1:
@@ -167,7 +177,8 @@ class TorchCall:
             op,
             *self._operand(self.args),
             result=self.operators.results(result, []),
-            draws=(_torch.default_generator(self.args[0].device),) * bool(named["train"] and named["dropout"]),
+            draws=(_torch.default_generator(self.args[0].device),)
+            * bool(named["train"] and named["dropout"]),
             may_fail=is_packed,
             unsure=is_packed,
             tracked=result[0].requires_grad,

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .. import _cpython, guards
+from .. import _cpython, _torch, guards
 from .._cpython import NULL, Slots, Step
 from ..guards import ATOMS, Place
 from ..spec import is_tensor
@@ -105,6 +105,9 @@ class Frame:
 
     def enter(self) -> None:
         code = self.frame.f_code
+        if self.frame.f_globals.get("__name__") in _torch.DISPATCH_HELPERS:
+            self.steps, self.verdict = {}, Verdict(hides_frames=True)
+            return
         self.state.enter(self.slots.function)
         self.state.codes[id(code)] = code
 
@@ -126,7 +129,7 @@ class Frame:
             elif event == "return":
                 self._leave(arg)
             elif event == "exception":
-                verdict, self.verdict = self.verdict, PLAIN
+                verdict, self.verdict = self.verdict, PLAIN if self.steps else self.verdict
                 if verdict.after is not None:
                     raise Refusal(f"a call raised {arg[0].__name__}", "Nothing, if the error is expected.")
         except Exception as error:
@@ -210,7 +213,9 @@ class Frame:
     def store_item(self, count: int, top: int) -> Verdict | None:
         (obj, key), item = self._subscript(count, top), self.slots[top - count - 2]
         if is_tensor(obj):
-            return self.calls.torch_call(operator.setitem, "__setitem__", (obj, key, item))._replace(has_result=False)
+            return self.calls.torch_call(operator.setitem, "__setitem__", (obj, key, item))._replace(
+                has_result=False
+            )
         containers.store_item(self.state, obj, key)
         if type(key) is slice:
             self.state.open(item)
@@ -241,7 +246,11 @@ class Frame:
             return self.calls.torch_call(function, function.__name__, operands)._replace(consumes=False)
         if verdict := self.calls.arithmetic(function, operands):
             return verdict
-        if function.__name__[0] == "i" and isinstance(left, guards.CONTAINERS) and not isinstance(left, tuple):
+        if (
+            function.__name__[0] == "i"
+            and isinstance(left, guards.CONTAINERS)
+            and not isinstance(left, tuple)
+        ):
             if not containers.method(state, left, f"__{function.__name__}__", (right,), {}):
                 return None
         elif symbol in ("+", "+=", "*") and isinstance(left, (tuple, list)):
@@ -298,7 +307,9 @@ class Frame:
         if keywords is None:
             top -= 1
             keywords = self.slots[top]
-        function, *args = [x for x in map(self.slots.__getitem__, range(top - count - 2, top)) if x is not NULL]
+        function, *args = [
+            x for x in map(self.slots.__getitem__, range(top - count - 2, top)) if x is not NULL
+        ]
         if type(function) is types.FunctionType:
             return PLAIN
         split = len(args) - len(keywords)

@@ -1,0 +1,67 @@
+"""Merges the products of an unrolled loop that share weights and do not depend on each other."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from .expressions import load
+from .statements import Contract, Map, Statement
+from .views import Buffer, View
+
+MIN_GROUP = 3
+MAX_ELEMENTS = 1 << 20  # of a merged result
+
+
+def batch_products(statements: list[Statement]) -> list[Statement]:
+    last_write: dict[Buffer, int] = {}
+    open_groups: dict[Any, list[int]] = {}
+    groups = []
+    for position, statement in enumerate(statements):
+        if isinstance(statement, Contract):
+            a, out = statement.a, statement.out
+            key = statement.b, statement.init, a.dtype, a.shape, a.strides, out.dtype, out.strides
+            group = open_groups.get(key)
+            is_ready = group and all(last_write.get(buffer, -1) < group[0] for buffer in statement.reads)
+            if group and is_ready and (len(group) + 1) * _own(out).numel <= MAX_ELEMENTS:
+                group.append(position)
+            else:
+                open_groups[key] = [position]
+                groups.append(open_groups[key])
+        last_write.update(dict.fromkeys(statement.writes, position))
+    replaced: dict[int, list[Statement]] = {}
+    for group in groups:
+        if len(group) >= MIN_GROUP:
+            replaced.update(zip(group, _merge([statements[i] for i in group]), strict=True))  # type: ignore[misc]
+    return [new for position, old in enumerate(statements) for new in replaced.get(position, [old])]
+
+
+def _own(view: View) -> View:
+    """The view without the dimensions that it is broadcast along."""
+    return view._replace(shape=tuple(n if s else 1 for n, s in zip(view.shape, view.strides, strict=True)))
+
+
+def _merge(members: list[Contract]) -> list[list[Statement]]:
+    """What takes the place of each member: a copy from the merged product, which the first one computes."""
+    first, count = members[0], len(members)
+    shape, step = (count, *first.out.shape), members[1].a.offset - first.a.offset
+    gathering: list[Statement] = []
+    if (
+        all(
+            m.a.buffer is first.a.buffer and m.a.offset == first.a.offset + i * step
+            for i, m in enumerate(members)
+        )
+        and step > 0
+    ):
+        a = View(first.a.buffer, first.a.offset, shape, (step, *first.a.strides))
+    else:
+        a = View.new((count, *_own(first.a).shape), first.a.dtype)
+        gathering += [Map(a.select(0, i), load(_own(member.a))) for i, member in enumerate(members)]
+    out = View.new((count, *_own(first.out).shape), first.out.dtype)
+    b, init = (view and view.expand(shape) for view in (first.b, first.init))
+    product = dataclasses.replace(first, out=out.expand(shape), a=a.expand(shape), b=b, init=init)  # type: ignore[arg-type]
+    copies: list[list[Statement]] = [
+        [Map(_own(m.out), load(out.select(0, i)))] for i, m in enumerate(members)
+    ]
+    copies[0][:0] = [*gathering, product]
+    return copies

@@ -1,0 +1,142 @@
+"""The vocabulary in which operators are lowered, and the table of their rules."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .expressions import COUNTING, Expr, constant, in_order, load
+from .statements import Contract, Loop, Map, Statement, Window
+from .views import Buffer, Home, Unsupported, View, broadcast, may_overlap, same_elements
+
+# `rule(builder, out, *arguments)` by operator name. Tensors arrive as views, and every argument in the
+# order of the schema. `out` is a view, or a tuple of them. The rule also serves the in-place variant.
+Rule = Callable[..., None]
+RULES: dict[Any, Rule] = {}
+MAX_SCALAR_LOOP = 1024  # beyond this many elements, torch's vector code beats calls into libm
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def need(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+def shape_of(expr: Expr) -> tuple[int, ...]:
+    return broadcast(*(e.detail.shape for e in in_order([expr]) if e.op == "load"))
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []
+        self.operands: list[Any] = []  # of the node being lowered, as the graph has them
+        self.in_place = False
+        self._loop: Loop | None = None
+
+    def temp(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        view = View.new(shape, dtype)
+        if self._loop is not None:
+            self._loop.own.add(view.buffer)
+        return view
+
+    def _add(self, statement: Map) -> None:
+        shape = statement.out.shape
+        if 0 in shape:
+            return
+        if any(e.detail.shape != shape for e in statement.loads):
+            statement.change_views(lambda view: view.expand(shape))
+        for view in (e.detail for e in statement.loads if e.detail.buffer is statement.out.buffer):
+            is_safe = (
+                statement.required
+                or same_elements(view, statement.out)
+                or not may_overlap(view, statement.out)
+            )
+            need(is_safe, "it reads memory that it also writes")
+        if statement.out.numel > MAX_SCALAR_LOOP:
+            need(all(e.op != "libm" for e in statement.order), "torch has vector code for this function")
+        self.statements.append(statement)
+
+    def store(self, out: View | None, value: Any, at: Expr | None = None) -> None:
+        """Write an expression, a view or a number, broadcast to `out`."""
+        if out is not None:
+            value = load(value) if type(value) is View else value
+            self._add(Map(out, value if type(value) is Expr else constant(value, out.dtype), at=at))
+
+    def compute(self, expr: Expr, dtype: torch.dtype | None = None) -> View:
+        out = self.temp(shape_of(expr), dtype or expr.dtype)
+        self.store(out, expr)
+        return out
+
+    def contiguous(self, view: View) -> View:
+        return self.compute(load(view), view.dtype)
+
+    def reduce(self, op: str, expr: Expr, axes: Sequence[int], out: View | None = None) -> View:
+        """Fold `axes`, and keep them with size one. `out` may leave them out."""
+        shape = shape_of(expr)
+        need(0 not in shape, "it reduces an empty tensor")
+        folded = {axis % len(shape) for axis in axes} if shape else set()
+        kept = [1 if dim in folded else size for dim, size in enumerate(shape)]
+        out = self.temp(kept, expr.dtype) if out is None else out.with_unit_dims(kept)
+        self._add(Map(out.expand(shape), expr, op if tuple(kept) != shape else None))
+        return out
+
+    def accumulate(self, op: str, out: View, expr: Expr, dim: int) -> None:
+        self._add(Map(out, expr, op, along=dim % out.rank) if out.rank else Map(out, expr))
+
+    def require(self, condition: Expr) -> None:
+        """Abandon the hit, so that eager raises the error, unless this holds everywhere."""
+        shape = shape_of(condition)
+        self._add(Map(View(COUNTING, 0, shape, (0,) * len(shape)), condition, required=True))
+
+    def contract(self, out: View, a: View, b: View, init: View | None = None) -> None:
+        """`out = init + sum(a * b)`, over the dimensions where `out` has size one."""
+        shape = broadcast(out.shape, a.shape, b.shape)
+        need(0 not in shape, "it multiplies empty tensors")
+        if out.buffer in (a.buffer, b.buffer, init and init.buffer):
+            result = self.temp(out.shape, out.dtype)
+            self.contract(result, a, b, init)
+            return self.store(out, result)
+        self.statements.append(Contract(*(view and view.expand(shape) for view in (out, a, b, init))))  # type: ignore[arg-type]
+
+    def matmul(self, out: View, a: View, b: View, init: View | None = None) -> None:
+        """`out = init + a @ b`, with leading dimensions broadcast."""
+        self.contract(
+            out.unsqueeze(-1), a.unsqueeze(-2), b.transpose().unsqueeze(-3), init and init.unsqueeze(-1)
+        )
+
+    def linear(self, x: View, weight: View, bias: View | None) -> View:
+        out = self.temp((*x.shape[:-1], weight.shape[0]), x.dtype)
+        self.matmul(out, x, weight.transpose(), bias)
+        return out
+
+    @contextlib.contextmanager
+    def loop(self, count: Any) -> Iterator[Callable[[View], View]]:
+        """Statements added inside run `count` times.
+
+        Yields a function that turns a view into the current iteration's slice along its first dimension.
+        """
+        loop, outer = Loop(count, [], [], set()), (self.statements, self._loop)
+
+        def current(sequence: View) -> View:
+            first = sequence.select(0, 0)
+            low, high = first.span()
+            window = Buffer(first.dtype, high - low, Home.WINDOW)
+            loop.windows.append(Window(window, first._replace(offset=low), sequence.strides[0]))
+            return first._replace(buffer=window, offset=first.offset - low)
+
+        self.statements, self._loop = loop.body, loop
+        try:
+            yield current
+        finally:
+            self.statements, self._loop = outer
+        self.statements.append(loop)

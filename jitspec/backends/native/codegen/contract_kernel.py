@@ -1,0 +1,258 @@
+"""The kernel for a `Contract`: a tile of sums held in registers, in the form that `tiling` chose."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+from ..expressions import constant, fma, working
+from ..statements import Contract
+from ..tiling import L1, L2, Tiling
+from ..views import Buffer
+from .target import lanes_for
+from .text import Code, Index
+from .vectors import TURN, Access, Kernel, Vector, stored_type
+
+MAX_CHAIN = 256  # additions in a row before a sum starts afresh, which keeps the error as low as BLAS's
+MAX_UNROLLED = 72  # multiplications written out when the innermost sum is short
+PARALLEL_CYCLES = 20_000
+
+
+class ContractKernel(NamedTuple):
+    shape: tuple[int, ...]
+    accesses: tuple[Access, ...]  # out, a, b and perhaps init
+    tiling: Tiling
+    parallel: bool
+
+    def emit(self) -> Code:
+        return _Emitter(self).run()
+
+    def tasks(self) -> int:
+        return math.prod(_Plan(self).task_sizes) if self.parallel else 0
+
+
+def describe(statement: Contract, target: Any) -> tuple[ContractKernel, list[tuple[Buffer, int]], list[int]]:
+    accesses = tuple(Access(i, view.dtype, view.strides) for i, view in enumerate(statement.views))
+    tiling = statement.tiling
+    kernel = ContractKernel(statement.out.shape, accesses, tiling, tiling.cycles >= PARALLEL_CYCLES)
+    return kernel, [view[:2] for view in statement.views], []
+
+
+class _Plan:
+    def __init__(self, kernel: ContractKernel) -> None:
+        self.shape, (self.out, self.a, self.b, *init) = kernel.shape, kernel.accesses
+        self.init = init[0] if init else None
+        self.parallel = kernel.parallel
+        self.vector, self.lanes, self.counts, _ = kernel.tiling
+        dims = range(len(self.shape))
+        self.units = [self.lanes if dim == self.vector else 1 for dim in dims]
+        self.spans = [count * unit for count, unit in zip(self.counts, self.units, strict=True)]
+        self.sums = [dim for dim in dims if not self.out.strides[dim]]
+        self.kept = [dim for dim in dims if self.out.strides[dim]]
+        self.is_dot = self.vector in self.sums
+        if self.is_dot:
+            self.sums.sort(key=lambda dim: dim == self.vector)
+        # Outer loops go over what is read once, so that the other operand stays in the cache.
+        larger = (
+            self.b if self.bytes_of(self.b) > (self.bytes_of(self.a) if self.is_dot else 2 * L2) else self.a
+        )
+        self.loops = sorted(
+            self.kept,
+            key=lambda dim: (
+                not larger.strides[dim] and math.prod(self.shape) > L2 and not self._is_batch(dim)
+            ),
+        )
+        self.task_sizes = [-(-self.shape[dim] // self.spans[dim]) for dim in self.loops]
+
+    def _is_batch(self, dim: int) -> bool:
+        return dim == self.kept[0] and len(self.kept) > 3 - (self.a.strides[dim] != 0)
+
+    def bytes_of(self, access: Access) -> int:
+        sizes = [
+            (size, abs(stride)) for size, stride in zip(self.shape, access.strides, strict=True) if stride
+        ]
+        elements = min(math.prod(n for n, _ in sizes), 1 + sum((n - 1) * s for n, s in sizes))
+        return elements * access.dtype.itemsize
+
+
+class _Emitter(_Plan):
+    def __init__(self, kernel: ContractKernel) -> None:
+        super().__init__(kernel)
+        self.code = Kernel(len(kernel.accesses))
+        self.zero = self.code.widen(self.code.evaluate(constant(0, working(self.a.dtype))), self.lanes)
+        self.cells = list(itertools.product(*map(range, self.counts)))
+        self.backwards: str | None = None
+
+    def run(self) -> Code:
+        code = self.code
+        if (
+            not self.parallel
+            and self.task_sizes[0] > 1
+            and L1 < max(map(self.bytes_of, (self.a, self.b))) <= 8 * L1
+        ):
+            # Weights a little larger than the first cache, as a recurrence reads them again and again:
+            # every other pass starts with the rows that the last one left there.
+            turn = code.load("i64", "%context", TURN)
+            code.store("i64", code.pure(f"xor i64 {turn}, 1"), "%context", TURN)
+            self.backwards = code.pure(f"icmp ne i64 {turn}, 0")
+        code.tasks(self.task_sizes, self._tile, self.parallel)
+        return code.finish()
+
+    def _tile(self, task: list[Index]) -> None:
+        code = self.code
+        if self.backwards:
+            task = [
+                code.pure(
+                    f"select i1 {self.backwards}, i64 {code.linear([(task[0], -1)], self.task_sizes[0] - 1)}, i64 {task[0]}"
+                ),
+                *task[1:],
+            ]
+        corner: list[Index] = [0] * len(self.shape)
+        for dim, index in zip(self.loops, task, strict=True):  # a last tile that would stick out moves back
+            corner[dim] = code.linear([(index, self.spans[dim])])
+            if self.shape[dim] % self.spans[dim]:
+                corner[dim] = code.smaller(corner[dim], max(self.shape[dim] - self.spans[dim], 0))
+        starts = {
+            access: code.address(access, corner) for access in (self.out, self.a, self.b, self.init) if access
+        }
+        totals = dict(zip(self.cells, self._sum(starts), strict=True))
+        (self._finish_dot if self.is_dot else self._finish_outer)(totals, starts)
+
+    def _position(self, cell: tuple[int, ...]) -> list[Index]:
+        """Where a cell lies in its tile. A last vector that would stick out moves back."""
+        return [
+            min(i * unit, max(size - unit, 0))
+            for i, unit, size in zip(cell, self.units, self.shape, strict=True)
+        ]
+
+    def _sum(self, starts: dict[Access, str]) -> list[Vector]:
+        code, (*outer, last) = self.code, self.sums
+        size, span = self.shape[last], self.spans[last]
+        whole, tail = divmod(size, span)
+        zeros = [(self.zero.type, self.zero.name)] * len(self.cells)
+
+        def typed(totals: list[str]) -> list[tuple[str, str]]:
+            return [(self.zero.type, total) for total in totals]
+
+        def innermost(
+            indices: dict[int, Index], totals: list[str], first: Index = 0, end: Index = whole
+        ) -> list[str]:
+            def step(index: Index, totals: list[str], count: int = span) -> list[str]:
+                return self._multiply(starts, {**indices, last: code.linear([(index, span)])}, totals, count)
+
+            if end == whole and whole * len(self.cells) <= MAX_UNROLLED:
+                for index in range(whole):
+                    totals = step(index, totals)
+            else:
+                totals = code.loop(first, end, step, typed(totals))
+            return step(whole, totals, tail) if tail and end == whole else totals
+
+        def run(first: Index, end: Index) -> list[str]:
+            """The sums over a range of the outermost summed dimension."""
+            if not outer:
+                return innermost({}, [zero for _, zero in zeros], first, end)
+
+            def body(index: Index, totals: list[str]) -> list[str]:
+                rest = [self.shape[dim] for dim in outer[1:]]
+                return code.nest(
+                    rest,
+                    lambda inner, t: innermost(dict(zip(outer, [index, *inner], strict=True)), t),
+                    typed(totals),
+                )
+
+            return code.loop(first, end, body, zeros)
+
+        lengths = [*(self.shape[dim] for dim in outer), whole]
+        chunk = max(1, MAX_CHAIN // max(1, math.prod(lengths[1:])))
+        if lengths[0] <= chunk * 3 // 2:
+            return [self.zero._replace(name=total) for total in run(0, lengths[0])]
+
+        def part(first: Index, totals: list[str]) -> list[str]:
+            parts = run(first, code.smaller(code.linear([(first, 1)], chunk), lengths[0]))
+            return [code.pure(f"fadd {self.zero.type} {a}, {b}") for a, b in zip(totals, parts, strict=True)]
+
+        totals = code.loop(0, lengths[0], part, zeros, chunk)
+        if tail and not outer:
+            totals = self._multiply(starts, {last: whole * span}, totals, tail)
+        return [self.zero._replace(name=total) for total in totals]
+
+    def _multiply(
+        self, starts: dict[Access, str], indices: dict[int, Index], totals: list[str], count: int
+    ) -> list[str]:
+        """One step of every sum in the tile."""
+        code = self.code
+        count = min(count if self.is_dot else self.shape[self.vector], self.lanes)
+        here = [indices.get(dim, 0) for dim in range(len(self.shape))]
+        pointers = {access: code.address(access, here, starts[access]) for access in (self.a, self.b)}
+        loaded: dict[tuple[Access, int], Vector] = {}
+
+        def offset(access: Access, cell: tuple[int, ...]) -> int:
+            return sum(
+                int(i) * stride for i, stride in zip(self._position(cell), access.strides, strict=True)
+            )
+
+        def operand(access: Access, cell: tuple[int, ...]) -> Vector:
+            key = access, offset(access, cell)
+            if key not in loaded:
+                pointer = code.at(pointers[access], key[1], stored_type(access.dtype))
+                loaded[key] = code.read(pointer, access.dtype, access.strides[self.vector], count, self.lanes)
+            return loaded[key]
+
+        # Going by the operand with more values keeps only the other one's in registers.
+        leading = max((self.a, self.b), key=lambda access: len({offset(access, cell) for cell in self.cells}))
+        results = dict(zip(self.cells, totals, strict=True))
+        for cell in sorted(self.cells, key=lambda cell: offset(leading, cell)):
+            total = self.zero._replace(name=results[cell])
+            results[cell] = code.evaluate(
+                fma(operand(self.a, cell).expr, operand(self.b, cell).expr, total.expr)
+            ).name
+        return list(results.values())
+
+    def _store(
+        self, total: Vector, starts: dict[Access, str], cell: tuple[int, ...], dim: int, count: int
+    ) -> None:
+        code, position = self.code, self._position(cell)
+        if init := self.init:
+            first = code.read(
+                code.address(init, position, starts[init]), init.dtype, init.strides[dim], count, total.lanes
+            )
+            total = code.evaluate(total.expr + first.expr)
+        code.write(
+            total,
+            code.address(self.out, position, starts[self.out]),
+            self.out.dtype,
+            self.out.strides[dim],
+            count,
+        )
+
+    def _grouped(
+        self, totals: dict[tuple[int, ...], Vector], dim: int
+    ) -> dict[tuple[int, ...], list[Vector]]:
+        groups: dict[tuple[int, ...], list[Vector]] = {}
+        for cell, total in totals.items():
+            groups.setdefault((*cell[:dim], 0, *cell[dim + 1 :]), []).append(total)
+        return groups
+
+    def _finish_outer(self, totals: dict[tuple[int, ...], Vector], starts: dict[Access, str]) -> None:
+        for cell, parts in self._grouped(totals, self.sums[-1]).items():
+            total = self.code.evaluate(sum((part.expr for part in parts[1:]), parts[0].expr))
+            self._store(total, starts, cell, self.vector, min(self.shape[self.vector], self.lanes))
+
+    def _finish_dot(self, totals: dict[tuple[int, ...], Vector], starts: dict[Access, str]) -> None:
+        """Fold each sum's lanes, and gather the sums along the output's innermost dimension into one vector."""
+        code, dim = self.code, self.kept[-1]
+        count = self.counts[dim]
+        width = lanes_for(count, self.lanes)
+        for cell, parts in self._grouped(totals, dim).items():
+            parts += [self.zero] * (width - count)
+            while len(parts) > 1:
+                parts = [self._add_pairs(a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+            total = parts[0]
+            while total.lanes > width:
+                total = self._add_pairs(total, None)
+            self._store(total, starts, cell, dim, count)
+
+    def _add_pairs(self, a: Vector, b: Vector | None) -> Vector:
+        even, odd = (self.code.shuffle(a, b, range(first, a.lanes * (2 if b else 1), 2)) for first in (0, 1))
+        return self.code.evaluate(even.expr + odd.expr)

@@ -1,0 +1,80 @@
+"""Compiles functions with LLVM, and keeps each one's machine code while a program uses it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Hashable, Iterable
+from typing import Any, Protocol
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from .... import diskcache
+from .target import Target
+from .text import Code
+
+
+class Compilable(Hashable, Protocol):
+    def emit(self) -> Code: ...
+
+
+class Library:
+    """Functions that were compiled together. The memory is freed with this object."""
+
+    def __init__(self, items: list[Compilable], target: Target) -> None:
+        self.text = module_text([item.emit() for item in items])
+        parts = {"ir": self.text, "target": repr(target), "llvmlite": llvmlite.__version__}
+        machine_code = diskcache.fetch(parts, lambda: compile_object(self.text, target))
+        self._context = llvm.create_context()
+        empty = llvm.parse_assembly(f'target triple = "{target.triple}"', self._context)
+        # llvmlite's own memory manager keeps code and constants within reach of each other.
+        self._engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+        self._engine.finalize_object()
+        self.addresses = {item: self._engine.get_function_address(f"f{i}") for i, item in enumerate(items)}
+
+    def __del__(self) -> None:
+        if hasattr(self, "_engine"):
+            self._engine.close()  # before its context
+
+
+_libraries: weakref.WeakValueDictionary[Any, Library] = weakref.WeakValueDictionary()
+
+
+def load(items: Iterable[Compilable], target: Target) -> dict[Any, Library]:
+    """The library that holds each item. Those that no live library has are compiled into a new one."""
+    found = {item: _libraries.get((item, target)) for item in items}
+    if missing := [item for item, library in found.items() if library is None]:
+        library = Library(missing, target)
+        for item in missing:
+            found[item] = _libraries[item, target] = library
+    return found  # type: ignore[return-value]
+
+
+def module_text(functions: list[Code]) -> str:
+    declarations = sorted({line for function in functions for line in function.declarations})
+    return "\n".join(
+        [*(f.text.replace("@NAME", f"@f{i}", 1) for i, f in enumerate(functions)), *declarations, ""]
+    )
+
+
+@functools.cache
+def _initialise(is_host: bool) -> None:
+    llvm.initialize_native_target() if is_host else llvm.initialize_all_targets()
+    llvm.initialize_native_asmprinter() if is_host else llvm.initialize_all_asmprinters()
+
+
+def _machine(target: Target) -> Any:
+    _initialise(target.triple == llvm.get_process_triple())
+    backend = llvm.Target.from_triple(target.triple)
+    return backend.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+
+
+def compile_object(text: str, target: Target) -> bytes:
+    """The IR is already vectorised and unrolled, so it skips LLVM's optimiser, which would double the time."""
+    machine = _machine(target)
+    header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+    with llvm.create_context() as context, llvm.parse_assembly(header + text, context) as module:
+        module.verify()
+        return machine.emit_object(module)

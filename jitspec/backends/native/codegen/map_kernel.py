@@ -1,0 +1,429 @@
+"""The kernel for a `Map`: elementwise work, reductions, running sums, gathers and scatters."""
+
+from __future__ import annotations
+
+import math
+import operator
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ....spec import contiguous_strides
+from ..expressions import COUNTING, constant, maximum, minimum, where
+from ..statements import Map, cost
+from ..views import Buffer, simplify
+from .target import Target, lanes_for
+from .text import Code, Index
+from .vectors import FAILED, MAX_SHUFFLED_STRIDE, Access, Kernel, Vector, first_lanes, identity, vector_type
+
+CHUNK = 256  # vectors in one parallel task
+MAX_FLOAT_TERMS = 64  # a longer chain of float32 additions is done in float64
+PARALLEL_WORK = 600_000
+_COMBINE = {"sum": operator.add, "prod": operator.mul, "max": maximum, "min": minimum}
+
+
+class Operation(NamedTuple):
+    op: str
+    dtype: torch.dtype
+    args: tuple[int, ...]
+    detail: Any
+
+
+class MapKernel(NamedTuple):
+    """A `Map` without its addresses and float constants, so that like statements share machine code."""
+
+    shape: tuple[int, ...]
+    operations: tuple[Operation, ...]
+    result: int
+    at: int | None
+    out: Access | None
+    reduce: str | None
+    along: int | None
+    operands: int
+    in_place: bool
+    cost: int
+    parallel: bool
+    target: Target
+
+    def emit(self) -> Code:
+        return _Emitter(self).run()
+
+    def tasks(self) -> int:
+        return math.prod(_Plan(self).task_sizes) if self.parallel else 0
+
+
+def describe(statement: Map, target: Target) -> tuple[MapKernel, list[tuple[Buffer, int]], list[int]]:
+    """The kernel, the buffer and offset of each operand, and the parameters."""
+    out, rank = statement.out, statement.out.rank
+    # The first row orders the loops: a scatter keeps index order. The second keeps a running dimension apart.
+    rows = [
+        contiguous_strides(out.shape) if statement.at is not None else out.strides,
+        tuple(int(d == statement.along) for d in range(rank)),
+    ]
+    shape, (_, along, out_strides, *strides) = simplify(
+        out.shape, [*rows, out.strides, *(e.detail.strides for e in statement.loads)]
+    )
+    operands: dict[tuple[Buffer, int], int] = {}
+    parameters: dict[Any, int] = {}
+    numbers: dict[Operation, int] = {}
+    numbered = {}
+    remaining = iter(strides)
+    for expr in statement.order:
+        op, detail = expr.op, expr.detail
+        if op == "load" and detail.buffer is COUNTING:
+            op, detail = (
+                "count",
+                Access(parameters.setdefault(detail.offset, len(parameters)), expr.dtype, next(remaining)),
+            )
+        elif op == "load":
+            detail = Access(operands.setdefault(detail[:2], len(operands)), detail.dtype, next(remaining))
+        elif op == "constant" and expr.is_float:
+            bits = struct.pack("<d" if expr.dtype is torch.float64 else "<f4x", detail)
+            op, detail = (
+                ("constant", 0.0)
+                if not any(bits)
+                else ("parameter", parameters.setdefault(bits, len(parameters)))
+            )
+        operation = Operation(op, expr.dtype, tuple([numbered[arg] for arg in expr.args]), detail)
+        numbered[expr] = numbers.setdefault(operation, len(numbers))
+    in_place = out[:2] in operands
+    access = (
+        None
+        if statement.required
+        else Access(operands.setdefault(out[:2], len(operands)), out.dtype, out_strides)
+    )
+    is_running = statement.along is not None
+    kernel = MapKernel(
+        shape,
+        tuple(numbers),
+        numbered[statement.expr],
+        None if statement.at is None else numbered[statement.at],
+        access,
+        None if is_running and not any(along) else statement.reduce,
+        along.index(1) if any(along) else None,
+        len(operands),
+        in_place,
+        cost(statement.order),
+        statement.work >= PARALLEL_WORK
+        and out.numel >= 1 << 14
+        and statement.at is None
+        and not statement.required,
+        target,
+    )
+    words = [key if type(key) is int else struct.unpack("<q", key)[0] for key in parameters]
+    return kernel, list(operands), words
+
+
+class _Plan:
+    """Which dimension the lanes run along, and how the others become loops."""
+
+    def __init__(self, kernel: MapKernel) -> None:
+        self.kernel = kernel
+        shape, out = kernel.shape, kernel.out
+        self.loads = [o for o in kernel.operations if o.op == "load"]
+        dims = range(len(shape))
+        self.folded = [d for d in dims if out and kernel.reduce and (d == kernel.along or not out.strides[d])]
+        sizes = [o.detail.dtype.itemsize for o in self.loads if o.dtype.is_floating_point]
+        self.most_lanes = kernel.target.vector_bytes // max(4, *sizes, out.dtype.itemsize if out else 0)
+        self.vector: int | None = min([*reversed(dims), None], key=self._cycles)
+        self.size = 1 if self.vector is None else shape[self.vector]
+        self.lanes = lanes_for(self.size, self.most_lanes)
+        self.across = self._across(self.vector)
+        self.outer = [d for d in dims if d not in self.folded and d != self.vector]
+        self.steps = 1 if self.vector in self.folded else -(-self.size // self.lanes)
+        self.chunks = -(-self.steps // CHUNK) if kernel.parallel else 1
+        counts = [-(-shape[d] // self.lanes) if d == self.across else shape[d] for d in self.outer]
+        self.task_sizes = [*counts, self.chunks]
+
+    def varying(self, dim: int | None) -> list[bool]:
+        """For each operation, whether it differs along `dim`."""
+        flags: list[bool] = []
+        for o in self.kernel.operations:
+            moves = dim is not None and o.op in ("load", "count") and o.detail.strides[dim] != 0
+            flags.append(moves or any(flags[arg] for arg in o.args))
+        return flags
+
+    def is_far(self, load: Operation, dim: int) -> bool:
+        return abs(load.detail.strides[dim]) > MAX_SHUFFLED_STRIDE and not load.args
+
+    def _across(self, dim: int | None) -> int | None:
+        """A dimension along which far-strided loads are contiguous, so that they can be transposed in tiles."""
+        kernel = self.kernel
+        if dim is None or kernel.reduce or kernel.in_place or kernel.at is not None or kernel.shape[dim] < 4:
+            return None
+        far = [load.detail.strides for load in self.loads if self.is_far(load, dim)]
+        return next((s.index(1) for s in far if 1 in s and kernel.shape[s.index(1)] >= 3), None)
+
+    def _cycles(self, dim: int | None) -> float:
+        kernel, total = self.kernel, math.prod(self.kernel.shape)
+        if dim is None:
+            return total * (kernel.cost + 2)
+        varying, size, out = self.varying(dim), kernel.shape[dim], kernel.out
+        if dim == kernel.along or (
+            out and kernel.at is not None and (varying[kernel.at] or not out.strides[dim])
+        ):
+            return math.inf
+        lanes, across = lanes_for(size, self.most_lanes), self._across(dim)
+        gather, each = 2 + 1.5 * lanes, kernel.cost + 1.0
+        for load in self.loads:
+            strides = load.detail.strides
+            if self.is_far(load, dim):
+                each += 5 if across is not None and strides[across] == 1 else gather
+            else:
+                each += (
+                    gather if any(varying[arg] for arg in load.args) else max(abs(strides[dim]) - 1, 0) * 2
+                )
+        each += 2 * gather if out and out.strides[dim] not in (0, 1) else 0
+        outputs = total // math.prod(kernel.shape[d] for d in self.folded)
+        return total // size * -(-size // lanes) * each + (
+            outputs * 3 * lanes.bit_length() if dim in self.folded else 0
+        )
+
+
+class _Emitter(_Plan):
+    def __init__(self, kernel: MapKernel) -> None:
+        super().__init__(kernel)
+        self.code = Kernel(kernel.operands)
+        self.varies = self.varying(self.vector)
+        self.parameters = {
+            o: self.code.parameter(o.detail.operand if o.op == "count" else o.detail, o.dtype)
+            for o in kernel.operations
+            if o.op in ("count", "parameter")
+        }
+
+    def run(self) -> Code:
+        self.code.tasks(self.task_sizes, self._task, self.kernel.parallel)
+        return self.code.finish()
+
+    def _task(self, task: list[Index]) -> None:
+        code, kernel = self.code, self.kernel
+        indices: list[Index] = [0] * len(kernel.shape)
+        for dim, index in zip(self.outer, task, strict=False):
+            indices[dim] = self._clamped(index, kernel.shape[dim]) if dim == self.across else index
+        if self.vector in self.folded:
+            return self._fold_lanes(indices)
+        hoisted = (
+            {}
+            if kernel.reduce or self.across is not None or self.steps == 1
+            else self._values(indices, 0, {}, uniform_only=True)
+        )
+        # The last vector overlaps the one before, unless computing an element twice would change it.
+        tail = (
+            self.size % self.lanes
+            if (kernel.in_place or kernel.at is not None) and self.size > self.lanes
+            else 0
+        )
+        whole, count = self.steps - bool(tail), min(self.size, self.lanes)
+
+        def step(index: Index, _: Any = None, count: int = count) -> None:
+            start = code.linear([(index, self.lanes)]) if tail else self._clamped(index, self.size)
+            self._vector(self._with(indices, self.vector, start), count, hoisted)
+
+        if self.chunks == 1:
+            code.loop(0, whole, step)
+            return step(whole, count=tail) if tail else None
+        first = code.linear([(task[-1], CHUNK)])
+        with code.when(code.pure(f"icmp slt i64 {first}, {whole}")):
+            code.loop(first, code.smaller(code.linear([(first, 1)], CHUNK), whole), step)
+        if tail:
+            with code.when(code.pure(f"icmp eq i64 {task[-1]}, {self.chunks - 1}")):
+                step(whole, count=tail)
+
+    def _clamped(self, index: Index, size: int) -> Index:
+        start = self.code.linear([(index, self.lanes)])
+        return self.code.smaller(start, max(size - self.lanes, 0)) if size % self.lanes else start
+
+    @staticmethod
+    def _with(indices: list[Index], dim: int | None, index: Index) -> list[Index]:
+        return [index if d == dim else old for d, old in enumerate(indices)]
+
+    def _stride(self, access: Access) -> int:
+        return 0 if self.vector is None else access.strides[self.vector]
+
+    def _values(
+        self, indices: list[Index], count: int, given: dict[int, Vector], uniform_only: bool = False
+    ) -> dict[int, Vector]:
+        code, values = self.code, dict(given)
+        for number, o in enumerate(self.kernel.operations):
+            if number in values or (uniform_only and self.varies[number]):
+                continue
+            args, lanes = [values[arg] for arg in o.args], self.lanes if self.varies[number] else 1
+            if o.op == "parameter":
+                values[number] = self.parameters[o]
+            elif o.op == "count":
+                start = code.linear(
+                    list(zip(indices, o.detail.strides, strict=True)), code.scalar(self.parameters[o])
+                )
+                values[number] = code.counting(start, self._stride(o.detail), lanes)
+            elif o.op == "load":
+                offsets = args[0] if args and args[0].lanes > 1 else None
+                pointer = self._address(o.detail, indices, args[0] if args and not offsets else None)
+                values[number] = code.read(
+                    pointer, o.detail.dtype, self._stride(o.detail), count, lanes, offsets
+                )
+            else:
+                values[number] = code.operation(o.op, o.dtype, args, o.detail)
+        return values
+
+    def _address(self, access: Access, indices: list[Index], offset: Vector | None = None) -> str:
+        pointer = self.code.address(access, indices)
+        return (
+            self.code.at(pointer, self.code.scalar(offset), f"[{access.dtype.itemsize} x i8]")
+            if offset
+            else pointer
+        )
+
+    def _store(self, value: Vector, indices: list[Index], count: int, offset: Vector | None = None) -> None:
+        out = self.kernel.out
+        assert out is not None
+        value = value if count == 1 else self.code.widen(value, self.lanes)
+        self.code.write(value, self._address(out, indices, offset), out.dtype, self._stride(out), count)
+
+    def _vector(self, indices: list[Index], count: int, given: dict[int, Vector]) -> None:
+        if self.kernel.reduce:
+            self._fold_rows(indices, count)
+        elif self.across is not None:
+            self._transposed(indices, count)
+        else:
+            self._element(indices, count, given)
+
+    def _element(self, indices: list[Index], count: int, given: dict[int, Vector]) -> None:
+        code, kernel, values = self.code, self.kernel, self._values(indices, count, given)
+        if kernel.out is not None:
+            return self._store(
+                values[kernel.result], indices, count, None if kernel.at is None else values[kernel.at]
+            )
+        wrong = code.evaluate(~values[kernel.result].expr & first_lanes(count, self.lanes).expr)
+        with code.when(code.any_lane(wrong), rarely=True):
+            code.store("i64", 1, "%context", FAILED)
+
+    def _transposed(self, indices: list[Index], count: int) -> None:
+        code, across, lanes = self.code, self.across, self.lanes
+        assert across is not None and self.vector is not None
+        height, tiles = min(lanes, self.kernel.shape[across]), {}
+        for number, o in enumerate(self.kernel.operations):
+            if o.op == "load" and self.is_far(o, self.vector) and o.detail.strides[across] == 1:
+                corner, step = (
+                    code.address(o.detail, indices),
+                    self._stride(o.detail) * o.detail.dtype.itemsize,
+                )
+                columns = [
+                    code.read(code.at(corner, i * step), o.detail.dtype, 1, height, lanes)
+                    for i in range(count)
+                ]
+                tiles[number] = code.transpose(columns + columns[:1] * (lanes - count))[:height]
+
+        def row(offset: Index, rows: dict[int, Vector]) -> None:
+            self._element(
+                self._with(indices, across, code.linear([(offset, 1)], indices[across])), count, rows
+            )
+
+        if self.kernel.cost <= 4 and len(tiles) == 1:  # small enough to unroll, and so to stay in registers
+            for offset in range(height):
+                row(offset, {number: rows[offset] for number, rows in tiles.items()})
+            return
+        spilled = {
+            number: (code.stack(f"[{height * lanes * 8} x i8]"), rows[0].dtype)
+            for number, rows in tiles.items()
+        }
+
+        def place(number: int, offset: Index) -> tuple[str, torch.dtype]:
+            memory, dtype = spilled[number]
+            return code.at(memory, code.linear([(offset, lanes * dtype.itemsize)])), dtype
+
+        for number, rows in tiles.items():
+            for offset, vector in enumerate(rows):
+                code.write(vector, *place(number, offset), 1, lanes)
+        code.loop(
+            0,
+            height,
+            lambda offset, _: row(offset, {n: code.read(*place(n, offset), 1, lanes, lanes) for n in tiles}),
+        )
+
+    # Reductions
+
+    def _start(self, terms: int) -> Vector:
+        kernel = self.kernel
+        dtype = kernel.operations[kernel.result].dtype
+        if (
+            kernel.reduce == "sum"
+            and dtype is torch.float32
+            and terms > MAX_FLOAT_TERMS
+            and kernel.along is None
+        ):
+            dtype = torch.float64
+        return self.code.widen(
+            self.code.evaluate(constant(identity(kernel.reduce or "", dtype), dtype)), self.lanes
+        )
+
+    def _combine(self, total: Vector, term: Vector) -> Vector:
+        return self.code.evaluate(_COMBINE[self.kernel.reduce or ""](total.expr, term.expr.to(total.dtype)))
+
+    def _inside(self, indices: list[Index], dims: Sequence[int], inner: Sequence[Index]) -> list[Index]:
+        moved = dict(zip(dims, inner, strict=True))
+        return [moved.get(dim, index) for dim, index in enumerate(indices)]
+
+    def _fold_rows(self, indices: list[Index], count: int) -> None:
+        """Each lane has its own result."""
+        sizes = [self.kernel.shape[dim] for dim in self.folded]
+        start = self._start(math.prod(sizes))
+
+        def body(inner: list[Index], carried: list[str]) -> list[str]:
+            here = self._inside(indices, self.folded, inner)
+            total = self._combine(
+                start._replace(name=carried[0]), self._values(here, count, {})[self.kernel.result]
+            )
+            if self.kernel.along is not None:
+                self._store(total, here, count)
+            return [total.name]
+
+        (total,) = self.code.nest(sizes, body, [(start.type, start.name)])
+        if self.kernel.along is None:
+            self._store(start._replace(name=total), indices, count)
+
+    def _fold_lanes(self, indices: list[Index]) -> None:
+        """All lanes go into one result."""
+        code, kernel, lanes = self.code, self.kernel, self.lanes
+        dims = [dim for dim in self.folded if dim != self.vector]
+        sizes, (whole, tail) = [kernel.shape[dim] for dim in dims], divmod(self.size, lanes)
+        unroll = next(
+            n for n in (4, 2, 1) if whole % n == 0 and (n == 1 or (whole and n * kernel.cost <= 64))
+        )
+        start = self._start(math.prod(sizes) * (whole // unroll + bool(tail)))
+        kind = vector_type(start.dtype, lanes)
+
+        def row(inner: list[Index], totals: list[str]) -> list[str]:
+            here = self._inside(indices, dims, inner)
+            hoisted = self._values(here, 0, {}, uniform_only=True)
+
+            def add(total: str, position: Index, count: int) -> str:
+                term = self._values(self._with(here, self.vector, position), count, hoisted)[kernel.result]
+                if count < lanes:
+                    term = code.evaluate(
+                        where(first_lanes(count, lanes).expr, term.expr.to(start.dtype), start.expr)
+                    )
+                return self._combine(start._replace(name=total), term).name
+
+            def step(position: Index, totals: list[str]) -> list[str]:
+                return [
+                    add(total, code.linear([(i, lanes)], position), lanes) for i, total in enumerate(totals)
+                ]
+
+            if whole:
+                totals = code.loop(
+                    0, whole * lanes, step, [(kind, total) for total in totals], unroll * lanes
+                )
+            return [add(totals[0], whole * lanes, tail), *totals[1:]] if tail else totals
+
+        totals = [start._replace(name=name) for name in code.nest(sizes, row, [(kind, start.name)] * unroll)]
+        while len(totals) > 1:
+            totals = [self._combine(a, b) for a, b in zip(totals[::2], totals[1::2], strict=True)]
+        total = totals[0]
+        while total.lanes > 1:
+            half = total.lanes // 2
+            total = self._combine(
+                *(code.shuffle(total, None, range(first, first + half)) for first in (0, half))
+            )
+        self._store(total, indices, 1)

@@ -1,0 +1,38 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+
+    @staticmethod
+    def of(triple: str, cpu: str, features: str) -> Target:
+        present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+        if triple.startswith(("aarch64", "arm64")):
+            return Target(triple, cpu, features, 16, 32)
+        if not triple.startswith("x86_64") or not present >= {"avx2", "fma", "f16c"}:
+            raise RuntimeError("native code needs x86-64 with AVX2, or 64-bit Arm")
+        is_wide = present >= {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
+        return Target(triple, cpu, features, *((64, 32) if is_wide else (32, 16)))
+
+
+@functools.cache
+def host() -> Target:
+    return Target.of(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    )
+
+
+def lanes_for(size: int, most: int) -> int:
+    """The narrowest power of two that holds `size` elements, up to `most`."""
+    return min(most, 1 << (size - 1).bit_length())

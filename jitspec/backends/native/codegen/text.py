@@ -1,0 +1,167 @@
+"""Writes one LLVM function as text. This is several times quicker than `llvmlite.ir`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+Index = str | int  # an i64
+Typed = tuple[str, str]  # a type and a value
+Body = Callable[[Index, list[str]], Sequence[str] | None]
+
+
+class Code(NamedTuple):
+    """A function named `@NAME`, and the declarations that it needs."""
+
+    text: str
+    declarations: frozenset[str]
+
+
+class Function:
+    def __init__(self, result: str, parameters: str) -> None:
+        self._lines = [f"define {result} @NAME({parameters}) nounwind {{", "entry:"]
+        self._declarations: set[str] = set()
+        self._known: dict[str, str] = {}  # pure instructions whose result is in scope
+        self._count = 0
+        self.block = "entry"
+
+    def finish(self) -> Code:
+        return Code("\n".join([*self._lines, "}\n"]), frozenset(self._declarations))
+
+    def label(self) -> str:
+        self._count += 1
+        return f"b{self._count}"
+
+    def add(self, line: str) -> None:
+        self._lines.append("  " + line)
+
+    def do(self, instruction: str) -> str:
+        self._count += 1
+        self._lines.append(f"  %v{self._count} = {instruction}")
+        return f"%v{self._count}"
+
+    def pure(self, instruction: str) -> str:
+        if instruction not in self._known:
+            self._known[instruction] = self.do(instruction)
+        return self._known[instruction]
+
+    def stack(self, kind: str) -> str:
+        self._count += 1
+        self._lines.insert(2, f"  %v{self._count} = alloca {kind}, align 64")
+        return f"%v{self._count}"
+
+    def declare(self, line: str) -> None:
+        self._declarations.add(line)
+
+    def call(self, result: str, name: str, *args: Typed, pure: bool = False) -> str:
+        self.declare(f"declare {result} @{name}({', '.join(kind for kind, _ in args)}) nounwind")
+        text = f"call {result} @{name}({', '.join(f'{kind} {value}' for kind, value in args)})"
+        if result == "void":
+            self.add(text)
+            return ""
+        return self.pure(text) if pure else self.do(text)
+
+    # Addresses
+
+    def linear(self, terms: Sequence[tuple[Index, int]], start: Index = 0) -> Index:
+        """`start + sum(index * factor)`."""
+        fixed = sum(index * factor for index, factor in [*terms, (start, 1)] if isinstance(index, int))
+        total: Index | None = None
+        for index, factor in [(start, 1), *terms]:
+            if isinstance(index, str) and factor:
+                term = index if factor == 1 else self.pure(f"mul i64 {index}, {factor}")
+                total = term if total is None else self.pure(f"add i64 {total}, {term}")
+        return fixed if total is None else self.pure(f"add i64 {total}, {fixed}") if fixed else total
+
+    def at(self, pointer: str, offset: Index, kind: str = "i8") -> str:
+        return pointer if offset == 0 else self.pure(f"getelementptr {kind}, ptr {pointer}, i64 {offset}")
+
+    def load(self, kind: str, pointer: str, offset: Index = 0) -> str:
+        return self.do(f"load {kind}, ptr {self.at(pointer, offset)}")
+
+    def store(self, kind: str, value: Index, pointer: str, offset: Index = 0) -> None:
+        self.add(f"store {kind} {value}, ptr {self.at(pointer, offset)}")
+
+    def smaller(self, a: Index, b: Index) -> Index:
+        if isinstance(a, int) and isinstance(b, int):
+            return min(a, b)
+        return self.call("i64", "llvm.smin.i64", ("i64", str(a)), ("i64", str(b)), pure=True)
+
+    # Control
+
+    def start(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self.block = label
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        outer = dict(self._known)
+        yield
+        self._known = outer
+
+    @contextlib.contextmanager
+    def when(self, condition: str, rarely: bool = False) -> Iterator[None]:
+        then, after = self.label(), self.label()
+        weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' * rarely
+        self.add(f"br i1 {condition}, label %{then}, label %{after}{weights}")
+        self.start(then)
+        with self.scope():
+            yield
+        self.add(f"br label %{after}")
+        self.start(after)
+
+    def either(self, kind: str, usual: str, condition: str, otherwise: Callable[[], str]) -> str:
+        """`usual`, unless the condition holds, which it rarely does."""
+        before = self.block
+        with self.when(condition, rarely=True):
+            value, inside = otherwise(), self.block
+        return self.do(f"phi {kind} [{usual}, %{before}], [{value}, %{inside}]")
+
+    def loop(
+        self, start: Index, stop: Index, body: Body, carried: Sequence[Typed] = (), step: int = 1
+    ) -> list[str]:
+        """Run `body(index, values)`, which returns the next values. The range must not be empty."""
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+            return list(body(start, [value for _, value in carried]) or ())
+        head, after, before = self.label(), self.label(), self.block
+        self.add(f"br label %{head}")
+        self.start(head)
+        variables, first = [("i64", str(start)), *carried], len(self._lines)
+        names = [self.do("phi") for _ in variables]
+        slots = self._lines[first:]
+        with self.scope():
+            results = list(body(names[0], names[1:]) or ())
+        following = self.do(f"add nsw i64 {names[0]}, {step}")
+        first = self._lines.index(slots[0], first)  # `stack` may have inserted lines above
+        for i, ((kind, initial), result) in enumerate(zip(variables, [following, *results], strict=True)):
+            self._lines[first + i] += f" {kind} [{initial}, %{before}], [{result}, %{self.block}]"
+        self.add(f"br i1 {self.do(f'icmp slt i64 {following}, {stop}')}, label %{head}, label %{after}")
+        self.start(after)
+        return results
+
+    def nest(
+        self,
+        sizes: Sequence[int],
+        body: Callable[[list[Index], list[str]], Sequence[str] | None],
+        carried: Sequence[Typed] = (),
+    ) -> list[str]:
+        """Nested loops, the last size innermost."""
+
+        def level(indices: list[Index], values: list[str]) -> Sequence[str] | None:
+            if len(indices) == len(sizes):
+                return body(indices, values)
+            typed = [(kind, value) for (kind, _), value in zip(carried, values, strict=True)]
+            return self.loop(
+                0, sizes[len(indices)], lambda index, inner: level([*indices, index], inner), typed
+            )
+
+        return list(level([], [value for _, value in carried]) or ())
+
+    def unravel(self, flat: Index, sizes: Sequence[int]) -> list[Index]:
+        indices: list[Index] = []
+        for dim, size in enumerate(sizes):
+            quotient = self.pure(f"udiv i64 {flat}, {math.prod(sizes[dim + 1 :])}")
+            indices.append(0 if size == 1 else self.pure(f"urem i64 {quotient}, {size}") if dim else quotient)
+        return indices

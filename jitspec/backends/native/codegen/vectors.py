@@ -1,0 +1,348 @@
+"""Vector code for expressions, loads and stores. A scalar is a vector of one lane."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..expressions import Expr, in_order, where, working
+from ..functions import DEFINITIONS
+from .target import lanes_for
+from .text import Code, Function, Index
+
+MAX_SHUFFLED_STRIDE = 4  # up to here, a wide load and a shuffle beat a gather
+# Byte offsets into the context that the machine hands to a kernel.
+SLOTS, OPERANDS, FAILED, TURN = 0, 8, 16, 24
+
+_FLOAT_TYPES = {torch.float16: "half", torch.bfloat16: "i16", torch.float32: "float", torch.float64: "double"}
+_SUFFIXES = {"half": "f16", "float": "f32", "double": "f64"}
+_INTRINSICS = {
+    "abs": "fabs",
+    "fma": "fmuladd",
+    **{n: n for n in "sqrt floor ceil trunc roundeven copysign".split()},
+}
+_FLOAT_OPS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
+_SIGNED_OPS = {
+    "lt": "icmp slt",
+    "le": "icmp sle",
+    "eq": "icmp eq",
+    "ne": "icmp ne",
+    "div": "sdiv",
+    "rem": "srem",
+    "shr": "ashr",
+}
+_UNSIGNED_OPS = {
+    **_SIGNED_OPS,
+    "lt": "icmp ult",
+    "le": "icmp ule",
+    "div": "udiv",
+    "rem": "urem",
+    "shr": "lshr",
+}
+
+
+class Access(NamedTuple):
+    """How a kernel addresses one of its operands."""
+
+    operand: int
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+
+
+class Vector(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    lanes: int
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.dtype, self.lanes)
+
+    @property
+    def expr(self) -> Expr:
+        return Expr("vector", self.dtype, (), self)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def stored_type(dtype: torch.dtype) -> str:
+    return _FLOAT_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
+
+
+def vector_type(dtype: torch.dtype, lanes: int) -> str:
+    return f"<{lanes} x {'i1' if dtype is torch.bool else stored_type(dtype)}>"
+
+
+def _suffix(scalar: str, lanes: int) -> str:
+    return f"v{lanes}{_SUFFIXES.get(scalar, scalar)}"
+
+
+def _constants(kind: str, values: Sequence[Any]) -> str:
+    return f"<{', '.join(f'{kind} {value}' for value in values)}>"
+
+
+def _mask(flags: Sequence[bool]) -> tuple[str, str]:
+    return f"<{len(flags)} x i1>", _constants("i1", [int(flag) for flag in flags])
+
+
+def first_lanes(count: int, lanes: int) -> Vector:
+    return Vector(_mask([lane < count for lane in range(lanes)])[1], torch.bool, lanes)
+
+
+class Kernel(Function):
+    """`void kernel(begin, end, context)`, the signature that `torch_parallel_for` calls.
+
+    The context points at the call's slots, and at a (slot, byte offset) pair for each operand, which
+    the kernel's parameters follow.
+    """
+
+    def __init__(self, operands: int) -> None:
+        super().__init__("void", "i64 %begin, i64 %end, ptr %context")
+        slots, self._table = self.load("ptr", "%context", SLOTS), self.load("ptr", "%context", OPERANDS)
+        self.pointers = []
+        for operand in range(operands):
+            slot, offset = (self.load("i64", self._table, 16 * operand + 8 * part) for part in (0, 1))
+            self.pointers.append(self.at(self.load("ptr", self.at(slots, slot, "ptr")), offset))
+
+    def finish(self) -> Code:
+        self.add("ret void")
+        return super().finish()
+
+    def parameter(self, number: int, dtype: torch.dtype) -> Vector:
+        address = self.at(self._table, 16 * len(self.pointers) + 8 * number)
+        return Vector(self.do(f"load {vector_type(dtype, 1)}, ptr {address}"), dtype, 1)
+
+    def tasks(self, sizes: Sequence[int], body: Callable[[list[Index]], None], parallel: bool) -> None:
+        """Run `body` for each index of `sizes`: for this thread's share of them if `parallel`."""
+        if parallel:
+            self.loop("%begin", "%end", lambda flat, _: body(self.unravel(flat, sizes)))
+        else:
+            self.nest(sizes, lambda indices, _: body(indices))
+
+    # Lanes
+
+    def shuffle(self, a: Vector, b: Vector | None, lanes: Sequence[int]) -> Vector:
+        picks = f"<{len(lanes)} x i32> {_constants('i32', lanes)}"
+        return Vector(
+            self.pure(f"shufflevector {a}, {b or f'{a.type} poison'}, {picks}"), a.dtype, len(lanes)
+        )
+
+    def widen(self, vector: Vector, lanes: int) -> Vector:
+        return vector if vector.lanes == lanes else self.shuffle(vector, None, [0] * lanes)
+
+    def scalar(self, vector: Vector, lane: int = 0) -> str:
+        return self.pure(f"extractelement {vector}, i32 {lane}")
+
+    def counting(self, start: Index, step: int, lanes: int) -> Vector:
+        first = Vector(self.pure(f"insertelement <1 x i64> poison, i64 {start}, i32 0"), torch.int64, 1)
+        steps = Vector(_constants("i64", [lane * step for lane in range(lanes)]), torch.int64, lanes)
+        return self.evaluate(first.expr + steps.expr)
+
+    def transpose(self, rows: list[Vector]) -> list[Vector]:
+        """Swap off-diagonal blocks of halving size. There are as many rows as lanes."""
+        size, rows = len(rows), list(rows)
+        for block in (size >> level for level in range(1, size.bit_length())):
+            for upper in (row for row in range(size) if not row & block):
+                a, b = rows[upper], rows[upper + block]
+                rows[upper] = self.shuffle(a, b, [size + i - block if i & block else i for i in range(size)])
+                rows[upper + block] = self.shuffle(
+                    a, b, [size + i if i & block else i + block for i in range(size)]
+                )
+        return rows
+
+    # Expressions
+
+    def evaluate(self, root: Expr) -> Vector:
+        values: dict[Expr, Vector] = {}
+        for expr in in_order([root]):
+            values[expr] = self.operation(
+                expr.op, expr.dtype, [values[arg] for arg in expr.args], expr.detail
+            )
+        return values[root]
+
+    def operation(self, op: str, dtype: torch.dtype, args: list[Vector], detail: Any = None) -> Vector:
+        if op == "vector":
+            return detail
+        if op == "constant":
+            literal = f"0x{struct.pack('>d', detail).hex()}" if dtype.is_floating_point else detail
+            return Vector(_constants(vector_type(dtype, 1)[5:-1], [literal]), dtype, 1)
+        if op == "function":
+            return self.evaluate(DEFINITIONS[detail](*(arg.expr for arg in args)))
+        if op == "round_to":
+            return self._from_stored(self._to_stored(args[0], detail), detail, args[0].lanes)
+        lanes = max(arg.lanes for arg in args)
+        return Vector(
+            self._instruction(op, dtype, [self.widen(arg, lanes) for arg in args], detail), dtype, lanes
+        )
+
+    def _instruction(self, op: str, dtype: torch.dtype, args: list[Vector], detail: Any) -> str:
+        x = args[0]
+        kind = vector_type(dtype, x.lanes)
+        if op == "convert":
+            return self._convert(x, dtype)
+        if op == "bitcast":
+            return self.pure(f"bitcast {x} to {kind}")
+        if op == "where":
+            return self.pure(f"select {x}, {args[1]}, {args[2]}")
+        if op == "neg":
+            return self.pure(f"fneg {x}")
+        if op == "libm":
+            return self._libm(detail, args)
+        if op == "libm_if":
+            fix_up = lambda: self.do(f"select {x}, {kind} {self._libm(detail, args[2:])}, {args[1]}")  # noqa: E731
+            return self.either(kind, args[1].name, self.any_lane(x), fix_up)
+        if op in _INTRINSICS:
+            name = f"llvm.{_INTRINSICS[op]}.{_suffix(stored_type(dtype), x.lanes)}"
+            return self.call(kind, name, *((kind, arg.name) for arg in args), pure=True)
+        if x.dtype.is_floating_point:
+            return self.pure(f"{_FLOAT_OPS.get(op, 'f' + op)} {x}, {args[1].name}")
+        return self.pure(
+            f"{(_SIGNED_OPS if x.dtype.is_signed else _UNSIGNED_OPS).get(op, op)} {x}, {args[1].name}"
+        )
+
+    def any_lane(self, flags: Vector) -> str:
+        return self.pure(f"icmp ne i{flags.lanes} {self.pure(f'bitcast {flags} to i{flags.lanes}')}, 0")
+
+    def _libm(self, name: str, args: list[Vector]) -> str:
+        x = args[0]
+        scalar, result = stored_type(x.dtype), "poison"
+        for lane in range(x.lanes):
+            arguments = [(scalar, self.scalar(arg, lane)) for arg in args]
+            value = self.call(scalar, name + "f" * (x.dtype is torch.float32), *arguments, pure=True)
+            result = self.pure(f"insertelement {x.type} {result}, {scalar} {value}, i32 {lane}")
+        return result
+
+    def _convert(self, x: Vector, dtype: torch.dtype) -> str:
+        if dtype is torch.bool:
+            return self.evaluate(x.expr.ne(0)).name
+        if x.dtype.is_floating_point and not dtype.is_floating_point:
+            # As in torch's C++: through a wider integer, and whatever the processor gives out of range.
+            wide = torch.int64 if dtype in (torch.int64, torch.uint8) else torch.int32
+            kind = vector_type(wide, x.lanes)
+            whole = Vector(self.pure(f"freeze {kind} {self.pure(f'fptosi {x} to {kind}')}"), wide, x.lanes)
+            return self.evaluate(whole.expr.to(dtype)).name
+        grows = dtype.itemsize > x.dtype.itemsize or x.dtype is torch.bool
+        if x.dtype.is_floating_point:
+            op = "fpext" if grows else "fptrunc"
+        elif dtype.is_floating_point:
+            op = "sitofp" if x.dtype.is_signed else "uitofp"
+        elif grows:
+            op = "sext" if x.dtype.is_signed else "zext"
+        else:
+            op = "trunc" if dtype.itemsize < x.dtype.itemsize else "bitcast"
+        return self.pure(f"{op} {x} to {vector_type(dtype, x.lanes)}")
+
+    # Memory
+
+    def _from_stored(self, name: str, dtype: torch.dtype, lanes: int) -> Vector:
+        if dtype is torch.bool:
+            return self.evaluate(Vector(name, torch.uint8, lanes).expr.ne(0))
+        if dtype is torch.bfloat16:
+            wide = Vector(self.pure(f"zext <{lanes} x i16> {name} to <{lanes} x i32>"), torch.int32, lanes)
+            return self.evaluate((wide.expr << 16).bits_as(torch.float32))
+        if dtype is torch.float16:
+            name = self.pure(f"fpext <{lanes} x half> {name} to <{lanes} x float>")
+        return Vector(name, working(dtype), lanes)
+
+    def _to_stored(self, vector: Vector, dtype: torch.dtype) -> str:
+        x = vector.expr.to(working(dtype))
+        if dtype is torch.bfloat16:  # round to nearest, ties to even
+            bits = x.bits_as(torch.int32)
+            x = where(x.is_nan(), 0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16).to(torch.int16)
+        vector = self.evaluate(x.to(torch.uint8) if dtype is torch.bool else x)
+        return (
+            self.pure(f"fptrunc {vector} to <{vector.lanes} x half>")
+            if dtype is torch.float16
+            else vector.name
+        )
+
+    def address(self, access: Access, indices: Sequence[Index], start: str | None = None) -> str:
+        terms = list(zip(indices, access.strides, strict=True))
+        pointer, kind = start or self.pointers[access.operand], stored_type(access.dtype)
+        moving = self.linear([term for term in terms if isinstance(term[0], str)])
+        return self.at(
+            self.at(pointer, moving, kind), self.linear([t for t in terms if isinstance(t[0], int)]), kind
+        )
+
+    def _lane_pointers(self, pointer: str, scalar: str, offsets: Vector) -> tuple[str, str]:
+        return f"<{offsets.lanes} x ptr>", self.pure(f"getelementptr {scalar}, ptr {pointer}, {offsets}")
+
+    def read(
+        self,
+        pointer: str,
+        dtype: torch.dtype,
+        stride: int = 0,
+        count: int = 1,
+        lanes: int = 1,
+        offsets: Vector | None = None,
+    ) -> Vector:
+        """Load `count` elements into the first of `lanes` lanes. No other memory is touched."""
+        scalar = stored_type(dtype)
+        if offsets is None and stride == 0:
+            count = lanes = stride = 1
+        kind, wanted = f"<{lanes} x {scalar}>", [lane * stride for lane in range(count)]
+        if offsets is not None or abs(stride) > MAX_SHUFFLED_STRIDE:
+            steps = self.counting(0, stride, lanes)
+            pointers = self._lane_pointers(
+                pointer, scalar, self.evaluate(steps.expr + offsets.expr) if offsets else steps
+            )
+            mask = _mask([lane < count for lane in range(lanes)])
+            name = self.call(
+                kind,
+                f"llvm.masked.gather.{_suffix(scalar, lanes)}.v{lanes}p0",
+                pointers,
+                mask,
+                (kind, "zeroinitializer"),
+            )
+            return self._from_stored(name, dtype, lanes)
+        low, span = min(wanted), max(wanted) - min(wanted) + 1
+        width = max(lanes, lanes_for(span, 1 << 20))
+        wide, start = f"<{width} x {scalar}>", self.at(pointer, low, scalar)
+        if span == width:
+            name = self.do(f"load {wide}, ptr {start}, align 1")
+        else:
+            mask = _mask([lane < span for lane in range(width)])
+            name = self.call(
+                wide,
+                f"llvm.masked.load.{_suffix(scalar, width)}.p0",
+                ("ptr", start),
+                mask,
+                (wide, "zeroinitializer"),
+            )
+        if stride != 1:
+            picks = _constants("i32", [place - low for place in wanted] + [width] * (lanes - count))
+            name = self.pure(f"shufflevector {wide} {name}, {wide} zeroinitializer, <{lanes} x i32> {picks}")
+        return self._from_stored(name, dtype, lanes)
+
+    def write(
+        self, vector: Vector, pointer: str, dtype: torch.dtype, stride: int = 1, count: int = 1
+    ) -> None:
+        """Store the first `count` lanes."""
+        scalar, lanes = stored_type(dtype), vector.lanes
+        kind, mask = f"<{lanes} x {scalar}>", _mask([lane < count for lane in range(lanes)])
+        value = kind, self._to_stored(vector, dtype)
+        if stride != 1 and count > 1:
+            pointers = self._lane_pointers(pointer, scalar, self.counting(0, stride, lanes))
+            self.call(
+                "void", f"llvm.masked.scatter.{_suffix(scalar, lanes)}.v{lanes}p0", value, pointers, mask
+            )
+        elif count == lanes:
+            self.add(f"store {kind} {value[1]}, ptr {pointer}, align 1")
+        else:
+            self.call("void", f"llvm.masked.store.{_suffix(scalar, lanes)}.p0", value, ("ptr", pointer), mask)
+
+
+def identity(op: str, dtype: torch.dtype) -> Any:
+    if op in ("sum", "prod"):
+        return int(op == "prod")
+    if dtype is torch.bool:
+        return op == "min"
+    limits = (
+        (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
+    return limits[op == "min"]

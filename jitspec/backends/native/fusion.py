@@ -1,0 +1,164 @@
+"""Removes statements that nothing reads, and computes elementwise results where they are used."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+from collections.abc import Iterable
+
+from .expressions import Expr, rewrite_loads
+from .statements import Loop, Map, Segment, Statement, can_fail, cost
+from .views import Buffer, Home, View, same_elements, simplify
+
+MAX_OPERATIONS = 160
+MAX_LOADS = 32
+
+
+def fuse(segments: list[Segment]) -> None:
+    _fuse([segment.statements for segment in segments], None)
+
+
+def _fuse(blocks: list[list[Statement]], private: set[Buffer] | None) -> None:
+    """Go from the last statement to the first, so that a result's readers are already merged."""
+    placed = [(block, statement) for block in blocks for statement in block]
+    readers: dict[Buffer, set[int]] = collections.defaultdict(set)
+    writers: dict[Buffer, list[int]] = collections.defaultdict(list)
+    for position, (_, statement) in enumerate(placed):
+        if isinstance(statement, Loop):
+            _fuse([statement.body], statement.own)
+        for buffer in statement.reads:
+            readers[buffer].add(position)
+        for buffer in set(statement.writes):
+            writers[buffer].append(position)
+
+    def is_private(buffer: Buffer) -> bool:
+        return buffer.home is Home.SCRATCH and (private is None or buffer in private)
+
+    def is_written_between(buffers: Iterable[Buffer], start: int, end: int) -> bool:
+        return any(bisect.bisect(writers[b], start) != bisect.bisect_left(writers[b], end) for b in buffers)
+
+    removed = set()
+    for position in reversed(range(len(placed))):
+        block, statement = placed[position]
+        if can_fail(statement) or not all(map(is_private, statement.writes)):
+            continue
+        users = sorted({user for buffer in statement.writes for user in readers[buffer] if user > position})
+        if users:
+            if not (
+                isinstance(statement, Map)
+                and statement.is_pointwise
+                and len(writers[statement.out.buffer]) == 1
+            ):
+                continue
+            if any(placed[user][0] is not block for user in users) or is_written_between(
+                statement.reads, position, users[-1]
+            ):
+                continue
+            if not _inline(statement, [placed[user][1] for user in users]):
+                continue
+        removed.add(id(statement))
+        for buffer in statement.reads:
+            readers[buffer].discard(position)
+            readers[buffer].update(users)
+    for block in blocks:
+        block[:] = [statement for statement in block if id(statement) not in removed]
+
+
+def _inline(producer: Map, users: list[Statement]) -> bool:
+    """Put the producer's expression into each user, if all can take it and it adds little work."""
+    buffer, reads = producer.out.buffer, set(producer.reads)
+    is_cheap = cost(producer.order) <= 3 and len(producer.loads) <= 1
+    evaluations, merged = 0, []
+    for user in users:
+        if not isinstance(user, Map) or any(e.args for e in user.loads if e.detail.buffer is buffer):
+            return False
+        views = {e.detail for e in user.loads if e.detail.buffer is buffer}
+        if len(user.order) + len(views) * len(producer.order) > MAX_OPERATIONS:
+            return False
+        if len(user.loads) + len(views) * len(producer.loads) > MAX_LOADS:
+            return False
+        evaluations += sum(map(_evaluations, views))
+        if not is_cheap and evaluations > producer.out.numel:
+            return False
+        if (copy := _merged(producer, user)) is None:
+            return False
+        if copy.out.buffer in reads and not copy.required:
+            own = (e.detail for e in copy.loads if e.detail.buffer is copy.out.buffer)
+            if not (copy.is_pointwise and all(same_elements(view, copy.out) for view in own)):
+                return False
+        merged.append((user, copy))
+    for user, copy in merged:
+        user.become(copy)
+        user.name = tuple(dict.fromkeys(producer.name + user.name))
+    return True
+
+
+def _evaluations(view: View) -> int:
+    """How many times a kernel computes what it loads. What is the same along a row is computed once."""
+    inner = [(size, stride) for size, stride in zip(view.shape, view.strides, strict=True) if size > 1][-1:]
+    return view.numel // inner[0][0] if inner and inner[0][1] == 0 and inner[0][0] >= 8 else view.numel
+
+
+def _merged(producer: Map, user: Map) -> Map | None:
+    buffer = producer.out.buffer
+    shape, (out_strides, *load_strides) = simplify(
+        producer.out.shape, [producer.out.strides, *(e.detail.strides for e in producer.loads)]
+    )
+    strides_of = {e.detail: strides for e, strides in zip(producer.loads, load_strides, strict=True)}
+    if any(stride <= 0 for stride in out_strides):
+        return None
+    user = user.copy()
+    for _ in range(4):
+        views = {e.detail for e in user.loads if e.detail.buffer is buffer}
+        found = {view: _locate(view, producer.out.offset, shape, out_strides) for view in views}
+        split = next((place for place in found.values() if type(place) is _Split), None)
+        if None in found.values() or (split and user.along is not None):
+            return None
+        if split is None:
+            break
+        user.change_views(lambda v, s=split: v.split(s.dim, v.shape[s.dim] // s.inner, s.inner))  # type: ignore[misc]
+    else:
+        return None
+
+    def expression_at(view: View) -> Expr:
+        start, moves = found[view]  # type: ignore[misc]
+
+        def moved(e: Expr) -> Expr:
+            strides = strides_of[e.detail]
+            offset = e.detail.offset + sum(i * s for i, s in zip(start, strides, strict=True))  # type: ignore[call-overload]
+            steps = tuple([step and step * strides[dim] for dim, step in moves])  # type: ignore[attr-defined]
+            return Expr("load", e.dtype, e.args, View(e.detail.buffer, offset, view.shape, steps))
+
+        return rewrite_loads(producer.order, moved)[producer.expr].to(buffer.dtype)
+
+    inlined = {view: expression_at(view) for view in views}
+    user.change_loads(lambda e: inlined.get(e.detail, e))
+    return user
+
+
+class _Split(collections.namedtuple("_Split", "dim inner")):
+    """A dimension runs across several of the producer's, and must be split first."""
+
+
+def _locate(view: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> object:
+    """Express a view in the producer's indices: where it starts, and the (dimension, step) of each of its own."""
+    rest, start = view.offset - offset, []
+    for stride in strides:
+        position, rest = divmod(rest, stride)
+        start.append(position)
+    low, high, moves = list(start), list(start), []
+    for own, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+        if size == 1 or stride == 0:
+            moves.append((0, 0))
+            continue
+        dim = next((dim for dim, s in enumerate(strides) if s <= abs(stride)), None)
+        if dim is None or stride % strides[dim]:
+            return None
+        step = stride // strides[dim]
+        inner = shape[dim] // step if step > 0 and shape[dim] % step == 0 else 0
+        if size > inner > 1 and size % inner == 0:
+            return _Split(own, inner)
+        (high if step > 0 else low)[dim] += step * (size - 1)
+        moves.append((dim, step))
+    is_inside = all(a >= 0 and b < size for a, b, size in zip(low, high, shape, strict=True))
+    return (start, moves) if is_inside and rest == 0 else None

@@ -1,0 +1,164 @@
+"""Reductions, arg-reductions and running sums."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ....spec import contiguous_strides
+from ..builder import Builder, need, rule, shape_of
+from ..expressions import COUNTING, INF, Expr, load, where, working
+from ..functions import exp, log
+from ..views import View
+
+
+def axes_of(x: View, dims: int | Sequence[int] | None) -> list[int]:
+    """No dimensions means all of them."""
+    dims = [dims] if isinstance(dims, int) else dims
+    return sorted(dim % x.rank for dim in dims or range(x.rank)) if x.rank else []
+
+
+def count_of(x: View, axes: Sequence[int]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def mean(builder: Builder, expr: Expr, axes: Sequence[int]) -> Expr:
+    shape = shape_of(expr)
+    return load(builder.reduce("sum", expr, axes)) / math.prod(shape[axis] for axis in axes)
+
+
+def store_kept(builder: Builder, out: View, expr: Expr) -> None:
+    """Store a result that still has its folded dimensions."""
+    builder.store(out.with_unit_dims(shape_of(expr)), expr)
+
+
+def _dims(rest: tuple[Any, ...]) -> Any:
+    """The dimensions among the arguments of any overload: a whole-tensor one has at most a dtype."""
+    return rest[0] if rest and not isinstance(rest[0], torch.dtype) else None
+
+
+def _plain(names: str, op: str) -> None:
+    @rule(*names.split())
+    def lower(builder: Builder, out: View, x: View, *rest: Any) -> None:
+        need(out.dtype is not torch.bool or op in ("max", "min"), "it adds booleans")
+        builder.reduce(op, load(x).to(out.dtype), axes_of(x, _dims(rest)), out)
+
+
+_plain("sum", "sum")
+_plain("prod", "prod")
+_plain("amax", "max")
+_plain("amin", "min")
+
+
+def _logical(names: str, op: str) -> None:
+    @rule(*names.split())
+    def lower(builder: Builder, out: View, x: View, dims: Any = None, keepdim: bool = False) -> None:
+        builder.reduce(op, load(x).to(torch.bool), [] if dims == [] else axes_of(x, dims), out)
+
+
+_logical("any _is_any_true", "max")
+_logical("all _is_all_true", "min")
+
+
+@rule("mean")
+def _mean(builder: Builder, out: View, x: View, *rest: Any) -> None:
+    store_kept(builder, out, mean(builder, load(x).to(working(out.dtype)), axes_of(x, _dims(rest))))
+
+
+def _first_extreme(
+    builder: Builder, op: str, x: View, axes: list[int], out: View, values: View | None
+) -> None:
+    best = load(builder.reduce(op, load(x), axes, values))
+    steps = dict(zip(axes, contiguous_strides([x.shape[axis] for axis in axes]), strict=True))
+    position = load(View(COUNTING, 0, x.shape, tuple(steps.get(dim, 0) for dim in range(x.rank))))
+    builder.reduce(
+        "min", where(load(x).eq(best) | load(x).is_nan(), position, count_of(x, axes) - 1), axes, out
+    )
+
+
+def _extremes(op: str) -> None:
+    @rule(op)
+    def with_values(builder: Builder, out: Any, x: View, dim: Any = None, keepdim: bool = False) -> None:
+        if dim is None:
+            builder.reduce(op, load(x), axes_of(x, None), out)
+        else:
+            _first_extreme(builder, op, x, axes_of(x, dim), out[1], out[0])
+
+    @rule(f"arg{op}")
+    def positions(builder: Builder, out: View, x: View, dim: int | None, keepdim: bool) -> None:
+        _first_extreme(builder, op, x, axes_of(x, dim), out, None)
+
+
+_extremes("max")
+_extremes("min")
+
+
+def _spread(name: str, root: bool) -> None:
+    @rule(name, f"{name}_mean")
+    def lower(builder: Builder, out: Any, x: View, dims: Any, correction: Any, keepdim: bool) -> None:
+        axes, wide = axes_of(x, dims), load(x).to(torch.float64)  # as torch does
+        freedom = count_of(x, axes) - (1 if correction is None else correction)
+        need(freedom > 0, "it has no degrees of freedom, and torch warns")
+        centre = mean(builder, wide, axes)
+        variance = load(builder.reduce("sum", (wide - centre) * (wide - centre), axes)) / freedom
+        store_kept(
+            builder, out if type(out) is View else out[0], variance.apply("sqrt") if root else variance
+        )
+        if type(out) is not View:
+            store_kept(builder, out[1], centre)
+
+
+_spread("var", root=False)
+_spread("std", root=True)
+
+
+@rule("linalg_vector_norm")
+def _vector_norm(
+    builder: Builder, out: View, view: View, order: Any, dims: Any, keepdim: bool, _: Any
+) -> None:
+    x, axes = abs(load(view).to(working(out.dtype))), axes_of(view, dims)
+    need(order in (1, 2, INF, -INF), "it is a norm of unusual order")
+    if order == 2 and count_of(view, axes) > 1:
+        store_kept(builder, out, load(builder.reduce("sum", x * x, axes)).apply("sqrt"))
+    else:
+        builder.reduce({INF: "max", -INF: "min"}.get(order, "sum"), x, axes, out)
+
+
+@rule("logsumexp")
+def _logsumexp(builder: Builder, out: View, view: View, dims: Any, keepdim: bool) -> None:
+    x, axes = load(view).to(out.dtype), axes_of(view, dims)
+    peak = load(builder.reduce("max", x, axes))
+    peak = where(abs(peak).eq(INF), 0, peak)
+    store_kept(builder, out, log(load(builder.reduce("sum", exp(x - peak), axes))) + peak)
+
+
+def _running(name: str, op: str) -> None:
+    @rule(name)
+    def lower(builder: Builder, out: View, x: View, dim: int, dtype: Any) -> None:
+        need(out.dtype is not torch.bool, "it adds booleans")
+        expr = load(x).to(out.dtype)
+        builder.accumulate(op, out, expr.to(torch.float64) if out.dtype is torch.float32 else expr, dim)
+
+
+_running("cumsum", "sum")
+_running("cumprod", "prod")
+
+
+@rule("mse_loss")
+def _mse_loss(builder: Builder, out: View, x: View, target: View, reduction: int) -> None:
+    error = (load(x).to(out.dtype) - load(target).to(out.dtype)).to(out.dtype)
+    squares = (error * error).to(out.dtype)
+    axes = range(len(shape_of(squares)) if reduction else 0)
+    total = mean(builder, squares, axes) if reduction == 1 else load(builder.reduce("sum", squares, axes))
+    store_kept(builder, out, total)
+
+
+@rule("mse_loss_backward")
+def _mse_loss_backward(
+    builder: Builder, out: View, grad: View, x: View, target: View, reduction: int
+) -> None:
+    need(x.numel, "it is empty")
+    builder.store(out, (load(x) - load(target)) * (2 / x.numel if reduction == 1 else 2) * load(grad))

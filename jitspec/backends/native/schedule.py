@@ -1,0 +1,238 @@
+"""Assembles the instructions that compute a lowered graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ... import _torch, effects, ir
+from ...ir import Node, Value
+from ..replay import callable_for, check_layout
+from . import scratch
+from .assembler import Assembler
+from .codegen import contract_kernel, library, map_kernel
+from .codegen.target import Target
+from .lowering import Lowered
+from .statements import Loop, Map, Statement, can_fail, flattened
+from .views import Buffer, Home
+
+UNLOCK_WORK = 4_000_000  # about 50 µs; below it, waiting to get the interpreter back would cost more
+DROP_BYTES = 1 << 14  # larger tensors are freed after their last use
+
+
+def _abandon(restore: Callable[[], None] | None) -> None:
+    if restore is not None:
+        restore()
+    raise ir.Diverged
+
+
+def _in_mode(mode: ir.Mode, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with effects.switched(mode), _torch.without_autocast():
+        return function(*args, **kwargs)
+
+
+class Schedule:
+    """`fall_back` is the handler for inputs that kernels cannot take: it runs before any effect."""
+
+    def __init__(self, assembler: Assembler, lowered: Lowered, target: Target) -> None:
+        self.assembler, self.lowered, self.graph = assembler, lowered, lowered.graph
+        statements = [statement for segment in lowered.segments for statement in segment.statements]
+        self.offsets, self.scratch_bytes = scratch.place(statements)
+        self.launches = {
+            statement: (map_kernel if isinstance(statement, Map) else contract_kernel).describe(
+                statement, target
+            )  # type: ignore[attr-defined]
+            for statement in flattened(statements)
+        }
+        self.libraries = library.load([kernel for kernel, _, _ in self.launches.values()], target)
+        self.written = {buffer for statement in statements for buffer in statement.writes}
+        self.slots: dict[Buffer, int] = {}
+        self._bound: set[Buffer] = set()  # whose slots are current
+        assembler.kept += self.libraries.values()
+        assembler.make = lambda value: self._call(lowered.makers[value])
+
+    def emit(self, fall_back: Callable[[], None]) -> None:
+        assembler, segments = self.assembler, self.lowered.segments
+        fall_back()
+        if not segments[0].calls:
+            self._allocate(segments[0].statements)
+        self._check_inputs()
+        tensors, generators = self._at_stake()
+        restore = assembler.address(None)
+        if tensors or generators:
+            restore = assembler.call(
+                effects.checkpoint, [assembler.operand(tensors), assembler.operand(generators)]
+            )
+            self._bound.clear()
+
+        def abandon() -> None:
+            assembler.emit("lock")
+            assembler.call(_abandon, [restore])
+
+        assembler.handler(abandon)()
+        steps = [step for segment in segments for step in (*segment.calls, segment.statements) if step]
+        last_use = {base: step for step in steps for base in self._bases(step)}
+        for value in (*self.graph.inputs, *self.graph.outputs):
+            last_use.pop(value.base, None)
+        for step in steps:
+            self._call(step) if isinstance(step, Node) else self._run(step)
+            self._drop({base for base in self._bases(step) if last_use.get(base) is step})
+        for value in self.graph.outputs:
+            assembler.operand(value)
+        for value, count in self.lowered.bumps.items():
+            assembler.emit("bump", assembler.operand(value), count)
+
+    # Before any effect
+
+    def _check_inputs(self) -> None:
+        """Bind the inputs. Kernels were fused and reordered on the assumption that written ones overlap no other."""
+        buffers = {value: buffer for value, buffer in self.lowered.input_buffers.items() if buffer.size}
+        changed = {value.base for node in self.graph.nodes for value in node.writes}
+        written = [buffer for value, buffer in buffers.items() if value in changed]
+        used = {buffer for statement in self.launches for buffer in statement.reads}
+        used.update(b for segment in self.lowered.segments for s in segment.statements for b in s.reads)
+        others = [
+            buffer
+            for value, buffer in buffers.items()
+            if value not in changed and (written or buffer in used)
+        ]
+        for buffer in written + others:
+            self._bind(buffer)
+        if written and len(written + others) > 1:
+            spans = [word for buffer in written + others for word in (self.slots[buffer], buffer.nbytes)]
+            self.assembler.emit("apart", len(written) - (not others), len(written + others), *spans)
+
+    def _at_stake(self) -> tuple[tuple[Value, ...], tuple[Any, ...]]:
+        """What to save for the case that the hit is abandoned.
+
+        A kernel's write to memory that nothing has read yet needs no undoing: the eager call repeats it.
+        """
+        steps = [step for segment in self.lowered.segments for step in (*segment.calls, *segment.statements)]
+        risky = [
+            i for i, step in enumerate(steps) if (step.may_fail if isinstance(step, Node) else can_fail(step))
+        ]
+        steps = steps[: max(risky, default=-1) + 1]
+        tensors, generators = self.graph.at_stake([step for step in steps if isinstance(step, Node)])
+        inputs = {buffer: value for value, buffer in self.lowered.input_buffers.items()}
+        read, lost = set(), dict.fromkeys(tensors)
+        for step in steps:
+            if isinstance(step, Node):
+                read.update(value.base for value in step.inputs)
+            else:
+                read.update(inputs[buffer] for buffer in step.reads if buffer in inputs)
+                lost.update((inputs[b], None) for b in step.writes if inputs.get(b) in read)
+        return tuple(lost), generators
+
+    # Calls
+
+    def _call(self, node: Node) -> None:
+        assembler, function = self.assembler, callable_for(node)
+        is_allocation = node.op is _torch.empty_strided or node.op is _torch.reinterpret
+        touches_tensors = any(value.spec for value in (*node.inputs, *node.outputs))
+        if touches_tensors and (node.mode != self.graph.mode or (self.graph.autocast and not is_allocation)):
+            function = functools.partial(_in_mode, node.mode, function)
+        assembler.node(node, function)
+        self._bound.clear()  # Python has run, so another thread may have moved a tensor's data
+        for value in node.outputs if node.unsure else ():
+            if value.spec is not None:
+                assembler.call(
+                    check_layout, [assembler.operand(value), assembler.address(value.spec)], may_fail=True
+                )
+
+    def _bases(self, step: Node | list[Statement]) -> list[Value]:
+        if isinstance(step, Node):
+            return [value.base for value in (*step.inputs, *step.outputs) if value.spec]
+        return [buffer.source.base for buffer in self._external(step) if buffer.home is Home.TENSOR]
+
+    def _drop(self, bases: set[Value]) -> None:
+        large = {base for base in bases if base.tensor.nbytes >= DROP_BYTES}
+        objects = self.assembler.objects
+        for value in [v for v in objects if type(v) is Value and v.base in large] if large else ():
+            self.assembler.emit("drop", objects.pop(value) // 2)
+
+    # Kernels
+
+    @staticmethod
+    def _external(statements: list[Statement]) -> list[Buffer]:
+        touched = dict.fromkeys(
+            buffer for statement in statements for buffer in (*statement.reads, *statement.writes)
+        )
+        return [buffer for buffer in touched if buffer.home is not Home.SCRATCH]
+
+    def _allocate(self, statements: list[Statement]) -> None:
+        for buffer in self._external(statements):
+            if buffer.home is Home.TENSOR:
+                self.assembler.operand(buffer.source)
+
+    def _bind(self, buffer: Buffer) -> None:
+        assembler, source = self.assembler, buffer.source
+        if buffer in self._bound:
+            return
+        self._bound.add(buffer)
+        slot = self.slots[buffer] = self.slots.get(buffer) or assembler.slot()
+        if buffer.home is Home.CONSTANT:
+            assembler.address(source)
+            assembler.emit("set", slot, source.data_ptr())
+        elif buffer.home is Home.FLOAT:
+            assembler.emit("bind_float", slot, assembler.operand(source), assembler.address(float))
+        else:
+            description = assembler.description(assembler.operand(source), source.tensor)
+            assembler.emit(
+                "bind", slot, buffer.dtype.itemsize, buffer.nbytes, buffer in self.written, *description
+            )
+
+    def _run(self, statements: list[Statement]) -> None:
+        assembler, external = self.assembler, self._external(statements)
+        self._allocate(statements)
+        unlocks = sum(statement.work for statement in statements) >= UNLOCK_WORK
+        if unlocks:  # another thread may then replace a weight's storage, which must outlive the kernels
+            for buffer in external:
+                if buffer.source in self.lowered.input_buffers:
+                    assembler.call(_torch.TensorBase.untyped_storage, [assembler.operand(buffer.source)])
+        for buffer in external:
+            self._bind(buffer)
+        if unlocks:
+            assembler.emit("unlock")
+        self._launch(statements)
+        if unlocks:
+            assembler.emit("lock")
+
+    def _location(self, buffer: Buffer, offset: int) -> tuple[int, int]:
+        offset *= buffer.dtype.itemsize
+        return (
+            (0, self.offsets[buffer] + offset)
+            if buffer.home is Home.SCRATCH
+            else (self.slots[buffer], offset)
+        )
+
+    def _launch(self, statements: list[Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, Loop):
+                self._loop(statement)
+                continue
+            kernel, operands, parameters = self.launches[statement]
+            words = [word for operand in operands for word in self._location(*operand)] + parameters
+            self.assembler.emit(
+                "kernel", self.libraries[kernel].addresses[kernel], _tasks(kernel), len(words), *words
+            )
+
+    def _loop(self, loop: Loop) -> None:
+        assembler, counter = self.assembler, self.assembler.slot()
+        touched = {buffer for statement in loop.body for buffer in (*statement.reads, *statement.writes)}
+        windows = [window for window in loop.windows if window.buffer in touched]
+        for window in windows:
+            self.slots[window.buffer] = assembler.slot()
+            assembler.emit("offset", self.slots[window.buffer], *self._location(*window.start[:2]))
+        assembler.emit("set", counter, loop.count)
+        start = len(assembler.words)
+        self._launch(loop.body)
+        for window in windows:
+            slot = self.slots[window.buffer]
+            assembler.emit("offset", slot, slot, window.step * window.buffer.dtype.itemsize)
+        assembler.emit("repeat", counter, start)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tasks(kernel: Any) -> int:
+    return kernel.tasks()

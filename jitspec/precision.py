@@ -1,0 +1,5 @@
+"""The mixed-precision policy."""
+
+
+class Precision:
+    pass
