@@ -107,9 +107,7 @@ class _Emitter(Function):
         self.store("i64", 0, "@spare_size")
         self.check(self.test("ne", self.registers, "null", "ptr"), "no_memory")
         cleared = ("i64", str(self.linear([(self.header["registers"], 8)])))
-        self.call(
-            "void", "llvm.memset.p0.i64", ("ptr", self.registers), ("i8", "0"), cleared, ("i1", "false")
-        )
+        self.call("ptr", "memset", ("ptr", self.registers), ("i32", "0"), cleared)
         self.slots, self.arguments = (
             self.at(self.registers, self.header[f"{n}_offset"]) for n in ("slots", "arguments")
         )

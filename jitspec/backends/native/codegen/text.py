@@ -57,7 +57,12 @@ class Function:
 
     def call(self, result: str, name: str, *args: Typed, pure: bool = False) -> str:
         self.declare(f"declare {result} @{name}({', '.join(kind for kind, _ in args)}) nounwind")
-        text = f"call {result} @{name}({', '.join(f'{kind} {value}' for kind, value in args)})"
+        callee = f"@{name}"
+        if not name.startswith("llvm."):
+            # A direct call would need a linkage table, for which llvmlite's loader reserves no room.
+            self.declare(f"@address.{name} = internal global ptr @{name}")
+            callee = self.pure(f"load ptr, ptr @address.{name}")
+        text = f"call {result} {callee}({', '.join(f'{kind} {value}' for kind, value in args)})"
         if result == "void":
             self.add(text)
             return ""
