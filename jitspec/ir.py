@@ -93,6 +93,19 @@ class Node:
     def has_effect(self) -> bool:
         return bool(self.writes or self.draws or self.may_fail)
 
+    def copy(self, new: dict[Value, Value]) -> Node:
+        """The same node on other values. `new` maps its inputs, and gains its outputs."""
+        for value in self.outputs:
+            new[value] = Value(value.spec, is_float=value.is_float)
+            if value.base is not value:
+                source = next(v for v in (*self.inputs, *self.outputs) if v.base is value.base)
+                is_known = value.offset is not None and source.offset is not None
+                new[value].view_of(new[source], value.offset - source.offset if is_known else None)  # type: ignore[operator]
+                new[value].versioned = value.versioned
+        parts = self.args, self.kwargs, self.results, self.writes, self.draws
+        args, kwargs, results, writes, draws = substitute(parts, new.__getitem__)
+        return dataclasses.replace(self, args=args, kwargs=kwargs, results=results, writes=writes, draws=draws)
+
 
 def values_in(operand: Any) -> list[Value]:
     if type(operand) is Value:
@@ -140,6 +153,12 @@ class Graph:
     @property
     def tracked(self) -> bool:
         return any(node.tracked for node in self.nodes)
+
+    def copy(self) -> Graph:
+        """The same graph on values of its own. Its inputs are views of nothing."""
+        new = {value: Value(value.spec, value.name, value.is_float) for value in self.inputs}
+        inputs, nodes = list(new.values()), [node.copy(new) for node in self.nodes]
+        return dataclasses.replace(self, inputs=inputs, nodes=nodes, outputs=[new[v] for v in self.outputs])
 
     def uncertain_part(self) -> list[Node]:
         """The nodes up to the last that can fail. If one does, their effects are undone."""
@@ -232,6 +251,14 @@ def literal(tensor: torch.Tensor) -> torch.Tensor:
 def constant(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor that was computed ahead of time. Nothing writes to it, and it never reaches the caller."""
     return tensor
+
+
+def pack(size: int, tensors: list[torch.Tensor], offsets: tuple[int, ...]) -> torch.Tensor:
+    """One flat tensor that holds each of `tensors`, in its own layout, at its offset."""
+    packed = tensors[0].new_empty(size)
+    for tensor, offset in zip(tensors, offsets, strict=True):
+        packed.as_strided(tensor.shape, tensor.stride(), offset).copy_(tensor)
+    return packed
 
 
 def data_of(tensor: torch.Tensor) -> torch.Tensor:

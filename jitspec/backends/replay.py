@@ -242,14 +242,14 @@ def _write_nodes(code: Source, nodes: list[Node], graph: Graph, last_use: dict[V
         code.indent -= mode != graph.mode
 
 
-def _write_graph(code: Source, graph: Graph) -> None:
+def _write_graph(code: Source, graph: Graph, undoes: bool = True) -> None:
     last_use = {value: node for node in graph.nodes for value in node.inputs + node.outputs}
     for value in graph.inputs + graph.outputs:
         last_use.pop(value, None)
     if graph.autocast and graph.nodes:  # the casts are already in the graph
         code.add(f"with {code.constant(_torch.without_autocast)}():")
         code.indent += 1
-    uncertain = graph.uncertain_part()
+    uncertain = graph.uncertain_part() if undoes else []
     if uncertain:
         tensors, generators = graph.at_stake(uncertain)
         if tensors or generators:
@@ -268,12 +268,12 @@ def _write_graph(code: Source, graph: Graph) -> None:
     code.indent = 1
 
 
-def compile_graph(graph: Graph) -> Callable[..., tuple[Any, ...]]:
-    """A function from the graph's inputs to its outputs."""
+def compile_graph(graph: Graph, undoes: bool = True) -> Callable[..., tuple[Any, ...]]:
+    """A function from the graph's inputs to its outputs. Unless it `undoes`, errors pass through it."""
     code = Source("compute", [f"v{i}" for i in range(len(graph.inputs))])
     for value in graph.inputs:
         code.variable(value)
-    _write_graph(code, graph)
+    _write_graph(code, graph, undoes)
     code.add(f"return {code.operand(tuple(graph.outputs))}")
     return code.build()
 

@@ -1,94 +1,114 @@
 """The native back end: guards, kernels and the calls between them, run by one native function.
 
-graph -> lowering -> batching -> tiling -> fusion -> codegen -> schedule -> machine
+graph -> lowering -> fusion -> batching -> tiling -> codegen -> schedule -> machine
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from ...guards import ARGS
 from ...ir import MISS, Graph, Node, Trace
 from .. import replay
 from .assembler import Assembler
 from .batching import batch_products
 from .codegen import target
 from .fusion import fuse
+from .looping import lower_loop
 from .lowering import Lowered, lower
-from .schedule import Schedule
+from .schedule import Schedule, abandon
+from .statements import blocks
 from .tiling import plan_products
 from .views import Unsupported
+
+__all__ = ["Program", "Unsupported", "compile_graph", "compile_loop", "compile_trace"]
 
 
 @dataclasses.dataclass
 class Program:
-    """A compiled entry, and what `explain` says about it."""
+    """Compiled code, and what `explain` says about it."""
 
-    run: Callable[..., Any]
-    groups: list[tuple[str, ...]] = dataclasses.field(
-        default_factory=list
-    )  # the operators in each kernel call
-    left_to_torch: list[tuple[Node, str]] = dataclasses.field(default_factory=list)
+    run: Callable[[tuple[Any, ...], Any], Any]
+    graph: Graph
+    left_to_torch: list[tuple[Node, str]]
+    groups: list[tuple[Node, ...]] = dataclasses.field(default_factory=list)  # by kernel call
     distinct_kernels: int = 0
     scratch_bytes: int = 0
     code: tuple[str, ...] = ()  # LLVM IR
+    backward: list[Program] = dataclasses.field(default_factory=list)  # one for each autograd node
 
 
-def optimised(graph: Graph) -> Lowered:
-    lowered = lower(graph)
-    fuse(lowered.segments)  # first drop what is dead, and see through copies
-    for segment in lowered.segments:
-        segment.statements = plan_products(batch_products(segment.statements), target.host())
-    fuse(lowered.segments)
-    return lowered
+def compile_trace(trace: Trace, why_tracked: str = "autograd records it") -> Program:
+    """A program that takes a call's `args` and `kwargs`. A graph that kernels cannot serve is replayed."""
+    assembler, graph = Assembler(), trace.graph
+    assembler.handler(lambda: assembler.emit("return", assembler.address(MISS)))()
+    assembler.assumptions(trace.assumptions, trace.sources.values())
+    assembler.objects.update({value: assembler.path(path) for value, path in trace.sources.items()})
 
+    def finish() -> None:
+        for node in trace.epilogue:
+            assembler.node(node)
+        assembler.emit("return", assembler.operand(trace.result))
 
-def _compute(assembler: Assembler, graph: Graph, fall_back: Callable[[], None]) -> Program:
-    """Assemble the graph's part of a program. Its `run` is filled in later."""
     try:
         if graph.tracked:
-            raise Unsupported("autograd records it")
-        if graph.verbatim:
-            raise Unsupported("the graph reshapes tensors in place, or has some that are not plain")
-        lowered = optimised(graph)
+            raise Unsupported(why_tracked)
+        lowered = lower(graph)
     except Unsupported as reason:
         assembler.node(Node(replay.compile_graph(graph), tuple(graph.inputs), results=tuple(graph.outputs)))
-        return Program(replay.compile_graph, left_to_torch=[(node, str(reason)) for node in graph.nodes])
+        finish()
+        return Program(assembler.finish(0), graph, [(node, str(reason)) for node in graph.nodes])
+    replayed = functools.cache(lambda: replay.compile_trace(trace))
+
+    def fall_back() -> None:
+        assembler.emit("return", assembler.call(lambda *call: replayed()(*call), assembler.call_arguments))
+
+    return _assemble(assembler, lowered, fall_back, finish)
+
+
+def compile_graph(graph: Graph) -> Program:
+    """A program from the graph's inputs, as `args`, to its outputs. Other inputs raise `Diverged`."""
+    return _compile_plain(lower(graph))
+
+
+def compile_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Program:
+    """A program that runs `body` any number of times. `looping.lower_loop` describes its arguments."""
+    return _compile_plain(lower_loop(body, carried, scanned, reverse))
+
+
+def _compile_plain(lowered: Lowered) -> Program:
+    assembler, graph = Assembler(), lowered.graph
+
+    def refuse() -> None:
+        assembler.call(abandon, [])
+
+    assembler.handler(refuse)()
+    for position, value in enumerate(graph.inputs):
+        assembler.objects[value] = assembler.path(ARGS.then(tuple.__getitem__, position))
+    return _assemble(
+        assembler, lowered, refuse, lambda: assembler.emit("return", assembler.operand(tuple(graph.outputs)))
+    )
+
+
+def _assemble(
+    assembler: Assembler, lowered: Lowered, fall_back: Callable[[], None], finish: Callable[[], None]
+) -> Program:
+    fuse(lowered.segments)  # first drop what is dead, and see through copies
+    for block in blocks(lowered.segments):
+        block[:] = plan_products(batch_products(block), target.host())
+    fuse(lowered.segments)
     schedule = Schedule(assembler, lowered, target.host())
-    schedule.emit(fall_back)
+    schedule.emit(assembler.handler(fall_back))
+    finish()
     return Program(
-        replay.compile_graph,
-        [statement.name for statement in schedule.launches],
+        assembler.finish(schedule.scratch_bytes),
+        lowered.graph,
         list(lowered.left_to_torch.items()),
+        [statement.origin for statement in schedule.launches],
         len(schedule.libraries),
         schedule.scratch_bytes,
         tuple({library.text: None for library in schedule.libraries.values()}),
     )
-
-
-class _Lazy:
-    """Generates a trace's replay code when it is first needed."""
-
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
-        self._run: replay.Run | None = None
-
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._run = self._run or replay.compile_trace(self._trace)
-        return self._run(args, kwargs)
-
-
-def compile_trace(trace: Trace) -> Program:
-    assembler = Assembler()
-    assembler.handler(lambda: assembler.emit("return", assembler.address(MISS)))()
-    sources = trace.sources
-    assembler.assumptions(trace.assumptions, sources.values())
-    assembler.objects.update({value: assembler.path(path) for value, path in sources.items()})
-    fall_back = assembler.handler(lambda: assembler.emit("return", assembler.call(_Lazy(trace), [1, 3])))
-    program = _compute(assembler, trace.graph, fall_back)
-    for node in trace.epilogue:
-        assembler.node(node)
-    assembler.emit("return", assembler.operand(trace.result))
-    program.run = assembler.finish(program.scratch_bytes)
-    return program

@@ -10,11 +10,13 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from ... import _cpython, _torch, guards, ir, spec
 from ...guards import MISSING, Guard, Path
 from ...ir import Assumptions, Node, Value
 from ..replay import callable_for
-from .machine import HEADER, OPCODES, entry_point
+from .machine import ANY, HEADER, OPCODES, entry_point
 
 _SIZED = (tuple, list, dict)  # these keep their length at the same offset
 
@@ -22,11 +24,10 @@ _SIZED = (tuple, list, dict)  # these keep their length at the same offset
 class Assembler:
     def __init__(self) -> None:
         self.words = [0] * len(HEADER)
-        self.objects: dict[Any, int] = {
-            guards.ARGS: 1,
-            guards.KWARGS: 3,
-        }  # the object word of each path and value
-        self.register_count, self.slot_count, self.most_arguments = 2, 1, 0  # slot 0 is the scratch memory
+        self.call_arguments = [1, 3]  # `args` and `kwargs`, in the first two registers
+        # The object word of each path and value.
+        self.objects: dict[Any, int] = dict(zip((guards.ARGS, guards.KWARGS), self.call_arguments, strict=True))
+        self.register_count, self.slot_count, self.most_arguments = 2, 2, 0
         self.kept: list[Any] = []  # every object whose address is in the program
         self.make: Callable[[Value], None] | None = None  # called for a value that has no register yet
         self._handlers: list[tuple[list[int], Callable[[], None]]] = []
@@ -126,9 +127,12 @@ class Assembler:
             self.emit("drop", sequence // 2)
         self.emit("drop", word // 2)
 
-    def description(self, word: int, tensor: spec.TensorSpec) -> list[int]:
-        dims = [number for pair in zip(tensor.shape, tensor.strides, strict=True) for number in pair]
-        return [word, self.address(tensor.type), _torch.dtype_code(tensor.dtype), len(tensor.shape), *dims]
+    def description(self, word: int, tensor: spec.TensorSpec, exact: bool) -> list[int]:
+        """Unless `exact`, it leaves open what makes no difference to a kernel."""
+        types = (tensor.type, tensor.type) if exact else (torch.Tensor, torch.nn.Parameter)
+        pairs = zip(tensor.shape, tensor.strides, strict=True)
+        dims = [number for size, stride in pairs for number in (size, stride if exact or size != 1 else ANY)]
+        return [word, *map(self.address, types), _torch.dtype_code(tensor.dtype), len(tensor.shape), *dims]
 
     # Guards
 
@@ -246,7 +250,7 @@ class Assembler:
             self.emit("field_is", obj, _cpython.TYPE, self.address(float))
             self.emit("field_is", obj, _cpython.FLOAT_VALUE, *struct.unpack("q", struct.pack("d", expected)))
         elif test is spec.TENSOR and expected.is_plain and expected.device.type == "cpu":
-            self.emit("tensor", expected.requires_grad if grad else -1, *self.description(obj, expected))
+            self.emit("tensor", expected.requires_grad if grad else -1, *self.description(obj, expected, True))
         else:
             self.emit(
                 "accepts",

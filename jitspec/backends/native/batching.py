@@ -59,7 +59,8 @@ def _merge(members: list[Contract]) -> list[list[Statement]]:
         gathering += [Map(a.select(0, i), load(_own(member.a))) for i, member in enumerate(members)]
     out = View.new((count, *_own(first.out).shape), first.out.dtype)
     b, init = (view and view.expand(shape) for view in (first.b, first.init))
-    product = dataclasses.replace(first, out=out.expand(shape), a=a.expand(shape), b=b, init=init)  # type: ignore[arg-type]
+    origin = tuple(node for member in members for node in member.origin)
+    product = dataclasses.replace(first, out=out.expand(shape), a=a.expand(shape), b=b, init=init, origin=origin)  # type: ignore[arg-type]
     copies: list[list[Statement]] = [
         [Map(_own(m.out), load(out.select(0, i)))] for i, m in enumerate(members)
     ]

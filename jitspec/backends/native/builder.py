@@ -15,7 +15,7 @@ from .views import Buffer, Home, Unsupported, View, broadcast, may_overlap, same
 # `rule(builder, out, *arguments)` by operator name. Tensors arrive as views, and every argument in the
 # order of the schema. `out` is a view, or a tuple of them. The rule also serves the in-place variant.
 Rule = Callable[..., None]
-RULES: dict[Any, Rule] = {}
+RULES: dict[str, Rule] = {}
 MAX_SCALAR_LOOP = 1024  # beyond this many elements, torch's vector code beats calls into libm
 
 
@@ -41,13 +41,9 @@ class Builder:
         self.statements: list[Statement] = []
         self.operands: list[Any] = []  # of the node being lowered, as the graph has them
         self.in_place = False
-        self._loop: Loop | None = None
 
     def temp(self, shape: Sequence[int], dtype: torch.dtype) -> View:
-        view = View.new(shape, dtype)
-        if self._loop is not None:
-            self._loop.own.add(view.buffer)
-        return view
+        return View.new(shape, dtype)
 
     def _add(self, statement: Map) -> None:
         shape = statement.out.shape
@@ -120,12 +116,12 @@ class Builder:
         return out
 
     @contextlib.contextmanager
-    def loop(self, count: Any) -> Iterator[Callable[[View], View]]:
+    def loop(self, count: int) -> Iterator[Callable[[View], View]]:
         """Statements added inside run `count` times.
 
         Yields a function that turns a view into the current iteration's slice along its first dimension.
         """
-        loop, outer = Loop(count, [], [], set()), (self.statements, self._loop)
+        loop, outer = Loop(count, [], []), self.statements
 
         def current(sequence: View) -> View:
             first = sequence.select(0, 0)
@@ -134,9 +130,9 @@ class Builder:
             loop.windows.append(Window(window, first._replace(offset=low), sequence.strides[0]))
             return first._replace(buffer=window, offset=first.offset - low)
 
-        self.statements, self._loop = loop.body, loop
+        self.statements = loop.body
         try:
             yield current
         finally:
-            self.statements, self._loop = outer
+            self.statements = outer
         self.statements.append(loop)

@@ -15,6 +15,12 @@ MAX_LOADS = 32
 
 
 def fuse(segments: list[Segment]) -> None:
+    statements = [statement for segment in segments for statement in segment.statements]
+    if loops := [statement for statement in statements if isinstance(statement, Loop)]:
+        # What a loop carries from one iteration to the next is also touched outside it.
+        touches = collections.Counter(b for s in statements for b in {*s.reads, *s.writes})
+        for loop in loops:
+            _fuse([loop.body], {buffer for buffer in loop.writes if touches[buffer] == 1})
     _fuse([segment.statements for segment in segments], None)
 
 
@@ -24,8 +30,6 @@ def _fuse(blocks: list[list[Statement]], private: set[Buffer] | None) -> None:
     readers: dict[Buffer, set[int]] = collections.defaultdict(set)
     writers: dict[Buffer, list[int]] = collections.defaultdict(list)
     for position, (_, statement) in enumerate(placed):
-        if isinstance(statement, Loop):
-            _fuse([statement.body], statement.own)
         for buffer in statement.reads:
             readers[buffer].add(position)
         for buffer in set(statement.writes):
@@ -89,7 +93,7 @@ def _inline(producer: Map, users: list[Statement]) -> bool:
         merged.append((user, copy))
     for user, copy in merged:
         user.become(copy)
-        user.name = tuple(dict.fromkeys(producer.name + user.name))
+        user.origin = tuple(dict.fromkeys(producer.origin + user.origin))
     return True
 
 

@@ -17,7 +17,7 @@ from ...spec import extent
 from . import ops  # noqa: F401
 from .builder import RULES, Builder, need
 from .expressions import DTYPES, Expr, load
-from .statements import Segment, Statement
+from .statements import Segment, Statement, flattened
 from .views import Buffer, Home, Unsupported, View
 
 aten = torch.ops.aten
@@ -37,19 +37,21 @@ class Lowered:
 
 
 def lower(graph: Graph) -> Lowered:
-    return _Lowering(graph).run()
+    return Lowering(graph).run()
 
 
-class _Lowering:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+class Lowering:
+    """`given` says where inputs lie that are not tensors of their own."""
+
+    def __init__(self, graph: Graph, given: dict[Value, View] | None = None) -> None:
+        need(not graph.verbatim, "the graph reshapes tensors in place, or has some that are not plain")
+        self.graph, self.given = graph, given or {}
         self.segments = [Segment()]
-        self.buffers: dict[Value, Buffer] = {}
+        self.buffers = {value: view.buffer for value, view in self.given.items()}
         self.makers: dict[Value, Node] = {}
         self.made_here: dict[Value, Node] = {}  # bases that kernels compute
-        self.exposed: dict[Value, set[Value]] = collections.defaultdict(
-            set
-        )  # by base: values that need an object
+        # By base, the values that need a tensor object.
+        self.exposed: dict[Value, set[Value]] = collections.defaultdict(set)
         self.bumps: collections.Counter[Value] = collections.Counter()
         self.left_to_torch: dict[Node, str] = {}
         self.scalars: dict[Value, Expr] = {}
@@ -60,7 +62,12 @@ class _Lowering:
             for value in node.inputs:
                 self.users[value].append(node)
 
-    def run(self) -> Lowered:
+    def kernels_only(self) -> list[Statement]:
+        self._all_nodes()
+        need(not any(segment.calls for segment in self.segments), "some of it is left to torch")
+        return self.segments[0].statements
+
+    def _all_nodes(self) -> None:
         graph = self.graph
         written = {value.base for node in graph.nodes for value in node.writes}
         for node in graph.nodes:
@@ -69,6 +76,10 @@ class _Lowering:
                 "it writes through a view whose place depends on data",
             )
             self._node(node)
+
+    def run(self) -> Lowered:
+        graph = self.graph
+        self._all_nodes()
         for value in graph.outputs:
             self._expose(value)
         for base, values in self.exposed.items():
@@ -88,7 +99,7 @@ class _Lowering:
     def _node(self, node: Node) -> None:
         outputs = node.outputs
         is_aten = isinstance(node.op, _torch.Operator) and _torch.signature(node.op).is_aten
-        if outputs and (is_aten or node.op is ir.data_of) and not node.writes:
+        if outputs and (is_aten or node.op in (ir.data_of, _torch.reinterpret)) and not node.writes:
             if all(value.base is not value and value.offset is not None for value in outputs):
                 self.makers.update(dict.fromkeys(outputs, node))
                 return
@@ -123,7 +134,7 @@ class _Lowering:
             self.buffers[owner] = Buffer(spec.dtype, extent(spec.shape, spec.strides), Home.TENSOR, owner)
         return self.buffers[owner]
 
-    def _view(self, value: Value, fresh: dict[Value, Buffer] | None = None) -> View:
+    def view(self, value: Value, fresh: dict[Value, Buffer] | None = None) -> View:
         if value.spec is None:
             need(value.is_float, "it takes a Python value that varies")
             return View(
@@ -140,7 +151,7 @@ class _Lowering:
             low == high or 0 <= low < high <= view.buffer.size,
             "it looks outside the tensor that it was given",
         )
-        return view
+        return view._replace(offset=view.offset + self.given[owner].offset) if owner in self.given else view
 
     def _lower(self, node: Node, is_aten: bool) -> list[Statement]:
         builder = Builder()
@@ -152,20 +163,27 @@ class _Lowering:
         need(len(fresh) == len(node.outputs) and all(v.base is v for v in fresh), "it has no kernel")
         need(not node.draws, "it draws random numbers")
         if node.op is ir.literal:
-            out = self._view(node.results, fresh)
+            out = self.view(node.results, fresh)
             builder.store(out, out._replace(buffer=_constant(node.args[0])))
-        elif is_aten:
-            self._apply_rule(builder, node, fresh)
+        elif node.op is ir.pack:
+            self._pack(builder, node, fresh[node.results])
         else:
-            need(node.op in RULES, "it has no kernel")
-            RULES[node.op](
-                builder,
-                ir.substitute(node.results, lambda v: self._view(v, fresh)),
-                *ir.substitute(node.args, self._view),
-            )
+            need(is_aten, "it has no kernel")
+            self._apply_rule(builder, node, fresh)
         self.made_here.update({value: self.made_here.get(value, node) for value in fresh})
         self.buffers.update(fresh)
         return builder.statements
+
+    def _pack(self, builder: Builder, node: Node, whole: Buffer) -> None:
+        """Have kernels write their results straight into the packed tensor. Anything else is copied there."""
+        visible = {value.base for value in self.graph.outputs}
+        for value, offset in zip(*node.args[1:], strict=True):
+            view = self.view(value)
+            if view.buffer.home is Home.SCRATCH and value not in visible:
+                view.buffer.home, view.buffer.source = Home.PART, (whole, offset)
+            else:
+                part = Buffer(view.dtype, view.buffer.size, Home.PART, (whole, offset))
+                builder.store(view._replace(buffer=part), view)
 
     def _apply_rule(self, builder: Builder, node: Node, fresh: dict[Value, Buffer]) -> None:
         known = _torch.signature(node.op)
@@ -173,7 +191,7 @@ class _Lowering:
         name = known.name[:-1] if builder.in_place else known.name
         need(name in RULES and (builder.in_place or node.outputs), "it has no kernel")
         builder.operands = [
-            ir.substitute(arg, self._view) for arg in _torch.bind(node.op, node.args, node.kwargs).values()
+            ir.substitute(arg, self.view) for arg in _torch.bind(node.op, node.args, node.kwargs).values()
         ]
         if builder.in_place:
             target, out = node.args[0], builder.operands[0]
@@ -187,7 +205,7 @@ class _Lowering:
                 fresh[target.base] = Buffer(out.dtype, out.buffer.size)
                 out = out._replace(buffer=fresh[target.base])
         else:
-            out = ir.substitute(node.results, lambda value: self._view(value, fresh))
+            out = ir.substitute(node.results, lambda value: self.view(value, fresh))
         RULES[name](builder, out, *builder.operands)
         if builder.in_place and target.versioned:
             self.bumps[target.base] += 1
@@ -197,14 +215,14 @@ class _Lowering:
         if node.op is aten._local_scalar_dense.default and self._is_only_checked(
             node.results, node.args[0].spec.dtype
         ):
-            view = self._view(node.args[0]).with_unit_dims([])
+            view = self.view(node.args[0]).with_unit_dims([])
             self.scalars[node.results] = load(builder.compute(load(view)))
         elif node.op is bool and node.args[0] in self.scalars:
             self.scalars[node.results] = self.scalars[node.args[0]].to(torch.bool)
         elif node.op is ir.expect and node.args[0] in self.scalars:
             builder.require(self.scalars[node.args[0]].eq(node.args[1]))
         elif node.op is aten._assert_async.msg or node.op is aten._assert_async.default:
-            builder.require(load(self._view(node.args[0])).to(torch.bool))
+            builder.require(load(self.view(node.args[0])).to(torch.bool))
         else:
             return False
         return True
@@ -218,9 +236,9 @@ class _Lowering:
         )
 
     def _add(self, statements: list[Statement], node: Node) -> None:
-        name = (_torch.signature(node.op).name if isinstance(node.op, _torch.Operator) else node.name,)
         for statement in statements:
-            statement.name = name
+            for part in (statement, *flattened([statement])):
+                part.origin = (node,)
             self.read.update(statement.reads)
             self.written.update(statement.writes)
         self.segments[-1].statements += statements

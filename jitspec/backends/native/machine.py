@@ -26,6 +26,8 @@ from .codegen.vectors import FAILED, OPERANDS, SLOTS, TURN
 # The words that begin a program. The offsets are into the call's private memory, which starts with the registers.
 HEADER = ("registers", "size", "slots_offset", "arguments_offset", "scratch_offset", "exception")
 MAX_SPARE = 64 << 20  # bytes of private memory kept for the next call
+ANY = -1
+SCRATCH, ONE = 0, 1  # the slots that hold the address of the scratch memory, and the number one
 OPCODES: dict[str, int] = {}
 _HANDLERS: list[Callable[[_Emitter], Index | None]] = []
 
@@ -112,6 +114,7 @@ class _Emitter(Function):
             self.at(self.registers, self.header[f"{n}_offset"]) for n in ("slots", "arguments")
         )
         self.store("ptr", self.at(self.registers, self.header["scratch_offset"]), self.slots)
+        self.store("i64", 1, self.slots, 8 * ONE)
         for register in (0, 1):
             self.store(
                 "ptr", self.keep(self.load("ptr", "%arguments", 8 * register)), self.registers, 8 * register
@@ -151,6 +154,11 @@ class _Emitter(Function):
     def _jump(self, address: str) -> None:
         self._jumps.append(f"[{address}, %{self.block}]")
         self.add("br label %dispatch")
+
+    def _branch(self, condition: str, number: int) -> None:
+        """Go to the position in word `number`, which is the instruction's last, or else carry on."""
+        target = self.at(self.program, self.word(number), "i64")
+        self._jump(self.pure(f"select i1 {condition}, ptr {target}, ptr {self.place(number + 1)}"))
 
     def test(self, how: str, a: Index, b: Index, kind: str = "i64") -> str:
         return self.pure(f"icmp {how} {kind} {a}, {b}")
@@ -250,10 +258,15 @@ class _Emitter(Function):
         is_new = self.test("ne", self.load("i64", mapping, DICT_VERSION), self.word(first + 3))
         return self.either("ptr", self.word(first + 4, "ptr"), is_new, search)
 
-    def _tensor(self, first: int) -> tuple[str, Index]:
-        """Words from `first`: tensor, type, dtype, rank, sizes, strides. Returns its impl, and the next word."""
+    def _tensor(self, first: int, length: str | None = None) -> tuple[str, Index]:
+        """Words from `first`: tensor, two types that it may have, dtype, rank, (size, stride) pairs.
+
+        `ANY` stands for any stride, or as a size for `length`. Returns the impl, and the next word.
+        """
         layout, tensor = self.layout, self.obj(first)
-        self.check(self.same(self.load("ptr", tensor, TYPE), self.word(first + 1, "ptr")))
+        types = [self.same(self.load("ptr", tensor, TYPE), self.word(first + i, "ptr")) for i in (1, 2)]
+        self.check(self.pure(f"or i1 {types[0]}, {types[1]}"))
+        first += 1
         impl, rank = self.load("ptr", tensor, layout.impl), self.word(first + 3)
         keys = self.pure(f"and i64 {self.load('i64', impl, layout.keys)}, {layout.key_mask}")
         self.check(self.test("eq", keys, layout.cpu_keys))
@@ -269,7 +282,11 @@ class _Emitter(Function):
             def compare(dim: Index, _: list[str]) -> None:
                 for part, actual in enumerate((sizes, strides)):
                     expected = self.word(self.linear([(dim, 2)], first + 4 + part))
-                    self.check(self.test("eq", self.load("i64", self.at(actual, dim, "i64")), expected))
+                    found = self.load("i64", self.at(actual, dim, "i64"))
+                    if length is not None:
+                        free = found if part else length
+                        expected = self.pure(f"select i1 {self.test('eq', expected, ANY)}, i64 {free}, i64 {expected}")
+                    self.check(self.test("eq", found, expected))
 
             self.loop(0, rank, compare)
         return impl, self.linear([(rank, 2)], first + 4)
@@ -518,27 +535,16 @@ class _Emitter(Function):
 
     @_instruction
     def bind(self) -> Index:
-        """slot, item size, bytes that must lie in its storage, whether it is written, tensor description"""
-        layout, (impl, end) = self.layout, self._tensor(4)
+        """slot, slot that holds its number of rows, bytes in a row, item size, is written, description"""
+        rows = self.load("i64", self.slot(1))
+        layout, (impl, end) = self.layout, self._tensor(5, rows)
         storage = self.load("ptr", impl, layout.storage)
-        start = self.pure(f"mul i64 {self.load('i64', impl, layout.offset)}, {self.word(1)}")
-        data = self.load("ptr", storage, layout.data)
+        start = self.pure(f"mul i64 {self.load('i64', impl, layout.offset)}, {self.word(3)}")
+        stop = self.pure(f"add i64 {start}, {self.pure(f'mul i64 {rows}, {self.word(2)}')}")
+        data, is_shared = self.load("ptr", storage, layout.data), self.load("i8", storage, layout.shared_flag)
         self.check(self.test("ne", data, "null", "ptr"))
-        self.check(
-            self.test(
-                "sle",
-                self.pure(f"add i64 {start}, {self.word(2)}"),
-                self.load("i64", storage, layout.capacity),
-            )
-        )
-        self.check(
-            self.test(
-                "eq",
-                self.pure(f"and i8 {self.load('i8', storage, layout.shared_flag)}, {self.word(3, 'i8')}"),
-                0,
-                "i8",
-            )
-        )
+        self.check(self.test("sle", stop, self.load("i64", storage, layout.capacity)))
+        self.check(self.test("eq", self.pure(f"and i8 {is_shared}, {self.word(4, 'i8')}"), 0, "i8"))
         self.store("ptr", self.at(data, start), self.slot(0))
         return end
 
@@ -583,20 +589,34 @@ class _Emitter(Function):
 
     @_instruction
     def offset(self) -> int:
-        """slot, source slot, bytes to add"""
-        self.store("ptr", self.at(self.load("ptr", self.slot(1)), self.word(2)), self.slot(0))
-        return 3
+        """slot, source slot, bytes to add, slot that holds how many times"""
+        distance = self.pure(f"mul i64 {self.word(2)}, {self.load('i64', self.slot(3))}")
+        self.store("ptr", self.at(self.load("ptr", self.slot(1)), distance), self.slot(0))
+        return 4
+
+    @_instruction
+    def length(self) -> int:
+        """slot, object: a positive int"""
+        number = self.call("i64", "PyLong_AsLongLong", ("ptr", self.obj(1)))
+        self.check(self.test("sgt", number, 0))
+        self.store("i64", number, self.slot(0))
+        return 2
+
+    @_instruction
+    def count(self) -> None:
+        """slot, source slot, divisor, whether to take the remainder, position to go to if that gives zero"""
+        total, divisor = self.load("i64", self.slot(1)), self.word(2)
+        whole, rest = (self.pure(f"{op} i64 {total}, {divisor}") for op in ("udiv", "urem"))
+        count = self.pure(f"select i1 {self.test('ne', self.word(3), 0)}, i64 {rest}, i64 {whole}")
+        self.store("i64", count, self.slot(0))
+        self._branch(self.test("eq", count, 0), 4)
 
     @_instruction
     def repeat(self) -> None:
         """slot that counts down, position to go back to until it is zero"""
         left = self.pure(f"sub i64 {self.load('i64', self.slot(0))}, 1")
         self.store("i64", left, self.slot(0))
-        self._jump(
-            self.pure(
-                f"select i1 {self.test('sgt', left, 0)}, ptr {self.at(self.program, self.word(1), 'i64')}, ptr {self.place(2)}"
-            )
-        )
+        self._branch(self.test("sgt", left, 0), 1)
 
     @_instruction
     def kernel(self) -> Index:

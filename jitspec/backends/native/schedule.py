@@ -8,20 +8,22 @@ from typing import Any
 
 from ... import _torch, effects, ir
 from ...ir import Node, Value
+from ...spec import TensorSpec
 from ..replay import callable_for, check_layout
 from . import scratch
 from .assembler import Assembler
 from .codegen import contract_kernel, library, map_kernel
 from .codegen.target import Target
 from .lowering import Lowered
-from .statements import Loop, Map, Statement, can_fail, flattened
+from .machine import ANY, ONE, SCRATCH
+from .statements import Count, Loop, Map, Statement, can_fail, flattened
 from .views import Buffer, Home
 
 UNLOCK_WORK = 4_000_000  # about 50 µs; below it, waiting to get the interpreter back would cost more
 DROP_BYTES = 1 << 14  # larger tensors are freed after their last use
 
 
-def _abandon(restore: Callable[[], None] | None) -> None:
+def abandon(restore: Callable[[], None] | None = None) -> None:
     if restore is not None:
         restore()
     raise ir.Diverged
@@ -46,8 +48,8 @@ class Schedule:
             for statement in flattened(statements)
         }
         self.libraries = library.load([kernel for kernel, _, _ in self.launches.values()], target)
-        self.written = {buffer for statement in statements for buffer in statement.writes}
-        self.slots: dict[Buffer, int] = {}
+        self.written = {buffer.holder for statement in statements for buffer in statement.writes}
+        self.slots: dict[Buffer | Value, int] = {}
         self._bound: set[Buffer] = set()  # whose slots are current
         assembler.kept += self.libraries.values()
         assembler.make = lambda value: self._call(lowered.makers[value])
@@ -66,11 +68,11 @@ class Schedule:
             )
             self._bound.clear()
 
-        def abandon() -> None:
+        def give_up() -> None:
             assembler.emit("lock")
-            assembler.call(_abandon, [restore])
+            assembler.call(abandon, [restore])
 
-        assembler.handler(abandon)()
+        assembler.handler(give_up)()
         steps = [step for segment in segments for step in (*segment.calls, segment.statements) if step]
         last_use = {base: step for step in steps for base in self._bases(step)}
         for value in (*self.graph.inputs, *self.graph.outputs):
@@ -90,8 +92,7 @@ class Schedule:
         buffers = {value: buffer for value, buffer in self.lowered.input_buffers.items() if buffer.size}
         changed = {value.base for node in self.graph.nodes for value in node.writes}
         written = [buffer for value, buffer in buffers.items() if value in changed]
-        used = {buffer for statement in self.launches for buffer in statement.reads}
-        used.update(b for segment in self.lowered.segments for s in segment.statements for b in s.reads)
+        used = {b for segment in self.lowered.segments for s in segment.statements for b in s.reads}
         others = [
             buffer
             for value, buffer in buffers.items()
@@ -128,9 +129,7 @@ class Schedule:
 
     def _call(self, node: Node) -> None:
         assembler, function = self.assembler, callable_for(node)
-        is_allocation = node.op is _torch.empty_strided or node.op is _torch.reinterpret
-        touches_tensors = any(value.spec for value in (*node.inputs, *node.outputs))
-        if touches_tensors and (node.mode != self.graph.mode or (self.graph.autocast and not is_allocation)):
+        if self._needs_switch(node):
             function = functools.partial(_in_mode, node.mode, function)
         assembler.node(node, function)
         self._bound.clear()  # Python has run, so another thread may have moved a tensor's data
@@ -139,6 +138,14 @@ class Schedule:
                 assembler.call(
                     check_layout, [assembler.operand(value), assembler.address(value.spec)], may_fail=True
                 )
+
+    def _needs_switch(self, node: Node) -> bool:
+        """Whether the ambient modes would give a call other results than the modes that it was recorded in."""
+        graph, specs = self.graph, [value.base.spec for value in (*node.inputs, *node.outputs) if value.spec]
+        if node.op is _torch.empty_strided or node.op is _torch.reinterpret or not specs:
+            return bool(specs) and node.mode.inference != graph.mode.inference
+        differs = node.mode.grad != graph.mode.grad and any(spec.requires_grad for spec in specs)  # type: ignore[union-attr]
+        return differs or graph.autocast or node.mode.inference != graph.mode.inference
 
     def _bases(self, step: Node | list[Statement]) -> list[Value]:
         if isinstance(step, Node):
@@ -156,7 +163,7 @@ class Schedule:
     @staticmethod
     def _external(statements: list[Statement]) -> list[Buffer]:
         touched = dict.fromkeys(
-            buffer for statement in statements for buffer in (*statement.reads, *statement.writes)
+            buffer.holder for statement in statements for buffer in (*statement.reads, *statement.writes)
         )
         return [buffer for buffer in touched if buffer.home is not Home.SCRATCH]
 
@@ -176,22 +183,42 @@ class Schedule:
             assembler.emit("set", slot, source.data_ptr())
         elif buffer.home is Home.FLOAT:
             assembler.emit("bind_float", slot, assembler.operand(source), assembler.address(float))
+        elif buffer.home is Home.TENSOR:
+            self._bind_tensor(buffer, source, source.tensor, ONE)
         else:
-            description = assembler.description(assembler.operand(source), source.tensor)
-            assembler.emit(
-                "bind", slot, buffer.dtype.itemsize, buffer.nbytes, buffer in self.written, *description
-            )
+            rows, row = self._length(source.length), source.row.tensor
+            stacked = row._replace(shape=(ANY, *row.shape), strides=(buffer.size, *row.strides))
+            self._bind_tensor(buffer, source.row, stacked, rows)
+            if source.reverse:
+                assembler.emit("offset", slot, slot, buffer.nbytes, rows)
+                assembler.emit("offset", slot, slot, -buffer.nbytes, ONE)
+
+    def _bind_tensor(self, buffer: Buffer, value: Value, spec: TensorSpec, rows: int) -> None:
+        description = self.assembler.description(self.assembler.operand(value), spec, exact=False)
+        words = rows, buffer.nbytes, buffer.dtype.itemsize, buffer in self.written
+        self.assembler.emit("bind", self.slots[buffer], *words, *description)
+
+    def _length(self, value: Value) -> int:
+        if value not in self.slots:
+            self.slots[value] = self.assembler.slot()
+            self.assembler.emit("length", self.slots[value], self.assembler.operand(value))
+        return self.slots[value]
 
     def _run(self, statements: list[Statement]) -> None:
         assembler, external = self.assembler, self._external(statements)
         self._allocate(statements)
         unlocks = sum(statement.work for statement in statements) >= UNLOCK_WORK
         if unlocks:  # another thread may then replace a weight's storage, which must outlive the kernels
+            inputs = set(self.graph.inputs)
             for buffer in external:
-                if buffer.source in self.lowered.input_buffers:
-                    assembler.call(_torch.TensorBase.untyped_storage, [assembler.operand(buffer.source)])
+                value = buffer.source.row if buffer.home is Home.SEQUENCE else buffer.source
+                if value in inputs and value.spec:
+                    assembler.call(_torch.TensorBase.untyped_storage, [assembler.operand(value)])
         for buffer in external:
             self._bind(buffer)
+        for statement in statements:
+            if isinstance(statement, Loop) and isinstance(statement.count, Count):
+                self._length(statement.count.length)
         if unlocks:
             assembler.emit("unlock")
         self._launch(statements)
@@ -199,12 +226,13 @@ class Schedule:
             assembler.emit("lock")
 
     def _location(self, buffer: Buffer, offset: int) -> tuple[int, int]:
+        """A slot, and the bytes from the address in it."""
+        if buffer.home is Home.PART:
+            return self._location(buffer.source[0], buffer.source[1] + offset)
         offset *= buffer.dtype.itemsize
-        return (
-            (0, self.offsets[buffer] + offset)
-            if buffer.home is Home.SCRATCH
-            else (self.slots[buffer], offset)
-        )
+        if buffer.home is Home.SCRATCH:
+            return SCRATCH, self.offsets[buffer] + offset
+        return self.slots[buffer], offset
 
     def _launch(self, statements: list[Statement]) -> None:
         for statement in statements:
@@ -222,15 +250,21 @@ class Schedule:
         touched = {buffer for statement in loop.body for buffer in (*statement.reads, *statement.writes)}
         windows = [window for window in loop.windows if window.buffer in touched]
         for window in windows:
-            self.slots[window.buffer] = assembler.slot()
-            assembler.emit("offset", self.slots[window.buffer], *self._location(*window.start[:2]))
-        assembler.emit("set", counter, loop.count)
+            if window.buffer.home is Home.WINDOW:
+                self.slots[window.buffer] = assembler.slot()
+                assembler.emit("offset", self.slots[window.buffer], *self._location(*window.start[:2]), ONE)
+        if isinstance(loop.count, Count):
+            assembler.emit("count", counter, self._length(loop.count.length), *loop.count[1:], 0)
+        else:
+            assembler.emit("set", counter, loop.count)
         start = len(assembler.words)
         self._launch(loop.body)
         for window in windows:
             slot = self.slots[window.buffer]
-            assembler.emit("offset", slot, slot, window.step * window.buffer.dtype.itemsize)
+            assembler.emit("offset", slot, slot, window.step * window.buffer.dtype.itemsize, ONE)
         assembler.emit("repeat", counter, start)
+        if isinstance(loop.count, Count):
+            assembler.words[start - 1] = len(assembler.words)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,9 +6,9 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...ir import Node
+from ...ir import Node, Value
 from .expressions import COUNTING, Expr, in_order, rewrite_loads
 from .views import Buffer, View
 
@@ -22,7 +22,7 @@ class Map:
     With `required`, nothing is stored, and the hit is abandoned unless `expr` is true everywhere.
     """
 
-    __slots__ = ("along", "at", "expr", "loads", "name", "order", "out", "reduce", "required")
+    __slots__ = ("along", "at", "expr", "loads", "order", "origin", "out", "reduce", "required")
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Map:
         required: bool = False,
     ) -> None:
         self.out, self.reduce, self.along, self.required = out, reduce, along, required
-        self.name: tuple[str, ...] = ()  # the operators that it stands for
+        self.origin: tuple[Node, ...] = ()  # the nodes that it stands for
         self._set(expr, at)
 
     def _set(self, expr: Expr, at: Expr | None) -> None:
@@ -95,7 +95,7 @@ class Contract:
     a: View
     b: View
     init: View | None
-    name: tuple[str, ...] = ()
+    origin: tuple[Node, ...] = ()
     tiling: Any = None  # chosen by `tiling.plan_products`
 
     @property
@@ -124,19 +124,32 @@ class Window:
     step: int
 
 
+class Count(NamedTuple):
+    """A trip count that comes with the call: `length // divisor`, or with `remainder` `length % divisor`."""
+
+    length: Value
+    divisor: int
+    remainder: bool
+
+
+class Sequence(NamedTuple):
+    """A tensor of `length` rows that each look like `row`. Its buffer starts at the first to be visited."""
+
+    row: Value
+    length: Value
+    reverse: bool
+
+
 @dataclasses.dataclass(eq=False)
 class Loop:
-    """Runs `body` `count` times. `own` are the scratch buffers that no iteration hands to the next."""
-
-    count: Any  # an int, or a Value that holds one
+    count: int | Count
     windows: list[Window]
     body: list[Statement]
-    own: set[Buffer]
-    name: tuple[str, ...] = ()
+    origin: tuple[Node, ...] = ()
 
     def _outer(self, buffers: list[Buffer]) -> list[Buffer]:
         parents = {window.buffer: window.start.buffer for window in self.windows}
-        return [parents.get(buffer, buffer) for buffer in buffers if buffer not in self.own]
+        return [parents.get(buffer, buffer) for buffer in buffers]
 
     @property
     def reads(self) -> list[Buffer]:
@@ -148,9 +161,8 @@ class Loop:
 
     @property
     def work(self) -> int:
-        return (self.count if type(self.count) is int else 1000) * sum(
-            statement.work for statement in self.body
-        )
+        trips = self.count if isinstance(self.count, int) else 1000
+        return trips * sum(statement.work for statement in self.body)
 
 
 Statement = Map | Contract | Loop
@@ -162,6 +174,12 @@ class Segment:
 
     calls: list[Node] = dataclasses.field(default_factory=list)
     statements: list[Statement] = dataclasses.field(default_factory=list)
+
+
+def blocks(segments: list[Segment]) -> list[list[Statement]]:
+    """Each list of statements that run in a row."""
+    outer = [segment.statements for segment in segments]
+    return outer + [s.body for block in outer for s in block if isinstance(s, Loop)]
 
 
 def flattened(statements: list[Statement]) -> list[Map | Contract]:

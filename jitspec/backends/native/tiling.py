@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ...spec import contiguous_strides
 from .codegen.target import Target, lanes_for
 from .expressions import HALVES, load, working
-from .statements import Contract, Loop, Map, Statement
+from .statements import Contract, Map, Statement
 from .views import Buffer, View, simplify
 
 L1, L2 = 32 << 10, 512 << 10  # bytes that can be counted on to stay in each cache
@@ -41,20 +41,11 @@ class _Recipe(NamedTuple):
 def plan_products(statements: list[Statement], target: Target) -> list[Statement]:
     planned: list[Statement] = []
     for statement in statements:
-        if isinstance(statement, Loop):
-            statement.body = plan_products(statement.body, target)
-            fresh = {
-                buffer for inner in statement.body for buffer in inner.writes if buffer.source is _PLANNED
-            }
-            statement.own |= fresh
         parts = _plan(statement, target) if isinstance(statement, Contract) else [statement]
         for part in parts:
-            part.name = statement.name
+            part.origin = statement.origin
         planned += parts
     return planned
-
-
-_PLANNED = object()  # marks the buffers that planning adds
 
 
 def _simplified(product: Contract) -> Contract:
@@ -93,7 +84,7 @@ def _new(shape: tuple[int, ...], order: Any, dtype: Any, row: int = 0, align: in
         strides[dim], step = step, step * shape[dim]
         if count == row and step > align:
             step += -step % align
-    return View(Buffer(dtype, step, source=_PLANNED), 0, shape, tuple(strides))
+    return View(Buffer(dtype, step), 0, shape, tuple(strides))
 
 
 def _is_run(view: View, group: tuple[int, ...]) -> bool:

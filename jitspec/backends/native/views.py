@@ -21,6 +21,8 @@ class Home(enum.Enum):
     TENSOR = enum.auto()  # a real tensor; `source` is its value
     CONSTANT = enum.auto()  # `source` is a tensor that the program owns
     FLOAT = enum.auto()  # inside a Python float; `source` is its value
+    PART = enum.auto()  # inside another buffer; `source` is that and the offset
+    SEQUENCE = enum.auto()  # a tensor whose length comes with the call; `source` is a `Sequence`
     WINDOW = enum.auto()  # moves through another buffer as a loop runs
 
 
@@ -29,6 +31,10 @@ class Buffer:
 
     def __init__(self, dtype: torch.dtype, size: int, home: Home = Home.SCRATCH, source: Any = None) -> None:
         self.dtype, self.size, self.home, self.source = dtype, size, home, source
+
+    @property
+    def holder(self) -> Buffer:
+        return self.source[0] if self.home is Home.PART else self
 
     @property
     def nbytes(self) -> int:

@@ -1,0 +1,127 @@
+"""Divides a graph into the fewest autograd nodes that keep eager's graph between its outputs.
+
+Each differentiable operator is labelled with the outputs that it reaches without passing through
+another output. Operators with the same label form a *piece*. So an output that feeds another is a
+boundary where hooks see its gradient, and independent outputs can be differentiated one at a time.
+Views belong to no piece: whoever needs one takes it again from its root.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _torch, effects, ir
+from ..backends.native.builder import need
+from ..ir import Graph, Node, Value
+
+Label = frozenset[Value]
+NONE: Label = frozenset()
+
+
+def is_view(node: Node) -> bool:
+    return node.op is ir.data_of or (isinstance(node.op, _torch.Operator) and _torch.signature(node.op).is_view)
+
+
+def tracked_writes(node: Node) -> tuple[Value, ...]:
+    """The writes that autograd knows of. Batch norm updates its statistics behind its back."""
+    return node.writes if isinstance(node.op, _torch.Operator) and _torch.signature(node.op).written else ()
+
+
+class Pieces:
+    """With `whole`, everything is one piece."""
+
+    def __init__(self, graph: Graph, whole: bool = False) -> None:
+        self.graph = graph
+        self.views = {value: node for node in graph.nodes if is_view(node) for value in node.outputs}
+        self.ends = {root for value in graph.outputs if (root := self.root(value)) is not None}
+        self.labels: dict[Node, Label] = {}
+        self.homes: dict[Value, Label] = {}  # the piece that makes or changes each root
+        reached: dict[Value, Label] = collections.defaultdict(frozenset)
+        for node in reversed(graph.nodes):
+            if node.tracked and not is_view(node):
+                made = [self.root(value) for value in (*node.outputs, *tracked_writes(node))]
+                label = NONE.union(*({v} if v in self.ends else reached[v] for v in made if v is not None))
+                label = self.labels[node] = frozenset(self.ends) if whole and label else label
+                for value in node.inputs:
+                    if (root := self.root(value)) is not None and root not in made:
+                        reached[root] |= label
+                for root in filter(None, made if label else ()):
+                    need(self.homes.setdefault(root, label) == label, "a tensor changes between its uses")
+        need(self.homes.keys().isdisjoint(graph.inputs), "it changes an input that autograd tracks")
+
+    def root(self, value: Value) -> Value | None:
+        """The tensor that `value` is a view of, or None if no gradient flows from one to the other."""
+        while value in self.views:
+            if not self.views[value].tracked:
+                return None
+            value = self.views[value].inputs[0]
+        return value
+
+    def order(self) -> list[Label]:
+        """The pieces, each after those that it takes from."""
+        last = {label: None for label in self.labels.values() if label}  # labels run from the last node
+        return list(last)[::-1]
+
+
+class Walk:
+    """Runs a graph with torch so that each piece starts from tensors of its own.
+
+    `cut` makes such a tensor. `run_untracked(node, fetch)` returns what a node outside the pieces does.
+    """
+
+    def __init__(
+        self,
+        pieces: Pieces,
+        inputs: list[Any],
+        cut: Callable[[torch.Tensor], torch.Tensor],
+        run_untracked: Callable[[Node, Callable[[Value], Any]], Any],
+    ) -> None:
+        self.pieces, self._cut = pieces, cut
+        self.roots: dict[Value, Any] = dict(zip(pieces.graph.inputs, inputs, strict=True))
+        self.entries: dict[Label, dict[Value, torch.Tensor]] = collections.defaultdict(dict)
+        self._views: dict[tuple[Label, Value], torch.Tensor] = {}
+        read_outside: set[Value] = set()
+        for node in pieces.graph.nodes:
+            if is_view(node):
+                continue
+            label = pieces.labels.get(node, NONE)
+            if label:
+                need(read_outside.isdisjoint(map(pieces.root, tracked_writes(node))), "a tensor changes between its uses")
+                result = run(node, lambda value: self.fetch(value, label))  # noqa: B023
+                read_outside.update(self.entries[label])
+            else:
+                result = run_untracked(node, lambda value: self.fetch(value, NONE))
+            self.roots.update(ir.pair_results(node.results, result))
+
+    def fetch(self, value: Value, label: Label) -> Any:
+        """The tensor that the piece `label` uses for a value."""
+        node = self.pieces.views.get(value)
+        if node is not None:
+            if (label, value) not in self._views:
+                result = run(node, lambda source: self.fetch(source, label if node.tracked else NONE))
+                self._views.update({(label, v): t for v, t in ir.pair_results(node.results, result)})
+            return self._views[label, value]
+        tensor = self.roots[value]
+        if not label or self.pieces.homes.get(value) == label or not getattr(tensor, "requires_grad", False):
+            return tensor
+        if value not in self.entries[label]:
+            self.entries[label][value] = self._cut(tensor)
+        return self.entries[label][value]
+
+    def exits(self, label: Label) -> list[Value]:
+        """The differentiable roots that leave a piece."""
+        wanted = self.pieces.ends.union(*self.entries.values())
+        homes = self.pieces.homes
+        return [v for v, t in self.roots.items() if homes.get(v) == label and v in wanted and t.requires_grad]
+
+
+def run(node: Node, fetch: Callable[[Value], Any]) -> Any:
+    args, kwargs = ir.substitute((node.args, node.kwargs), fetch)
+    if node.mode == ir.Mode.current():
+        return node.op(*args, **kwargs)
+    with effects.switched(node.mode):
+        return node.op(*args, **kwargs)
