@@ -1,8 +1,10 @@
 """The rules that lower torch's operators. Importing a module here fills `builder.RULES`."""
 
-from . import (
+from . import (  # noqa: F401
     attention,
+    convolution,
     indexing,
+    losses,
     movement,
     normalization,
     pointwise,
@@ -11,15 +13,3 @@ from . import (
     reductions,
     windows,
 )
-
-__all__ = [
-    "attention",
-    "indexing",
-    "movement",
-    "normalization",
-    "pointwise",
-    "products",
-    "recurrent",
-    "reductions",
-    "windows",
-]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..builder import Builder, need, rule
 from ..expressions import INF, Expr, at_least, index, load, where, working
-from ..functions import log
+from ..functions import exp, log
 from ..views import View
 from .normalization import normalize, softmax_parts
 from .pointwise import gelu
@@ -29,24 +29,48 @@ def _attend(
     return load(weights) * load(factor), total, peak
 
 
-@rule("_scaled_dot_product_flash_attention_for_cpu")
-def _flash_attention(builder: Builder, out: Any, q: View, k: View, v: View, *rest: Any) -> None:
-    dropout, is_causal, mask, scale = rest
+def _flash_parts(q: View, k: View, v: View, dropout: float, is_causal: bool, mask: Any, scale: Any) -> Any:
+    """Functions that group a view's heads by key head, and that scale and mask the scores; and the scale."""
     need(dropout == 0 and q.numel and k.numel, "it has dropout or is empty")
     need(q.shape[0] == k.shape[0] == v.shape[0] and k.shape[1] == v.shape[1], "it broadcasts keys or values")
     heads, shape = k.shape[1], (*q.shape[:-1], k.shape[-2])
+    need(math.prod(shape) <= MAX_SCORES, "its matrix of scores is large")
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
 
-    def grouped(view: View) -> View:  # several query heads may share a key head
+    def grouped(view: View) -> View:
         return view.split(1, heads, view.shape[1] // heads)
 
     def adjust(scores: Expr) -> Expr:
-        scores *= 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+        scores *= scale
         if is_causal:
             scores = where(index(shape[-2:], 1) > index(shape[-2:], 0), -INF, scores)
         return scores + load(grouped(mask.expand(shape))) if mask else scores
 
-    _, total, peak = _attend(builder, *map(grouped, (out[0], q, k, v)), adjust, safe=True)
+    return grouped, adjust, scale
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def _flash_attention(builder: Builder, out: Any, q: View, k: View, v: View, *options: Any) -> None:
+    grouped, adjust, _ = _flash_parts(q, k, v, *options)
+    result, q, k, v = map(grouped, (out[0], q, k, v))
+    _, total, peak = _attend(builder, result, q, k, v, adjust, safe=True)
     builder.store(grouped(out[1]).unsqueeze(-1), peak + log(total))
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _flash_attention_backward(builder: Builder, out: Any, grad: View, q: View, k: View, v: View, *rest: Any) -> None:
+    need(q.shape[1] == k.shape[1], "its heads share keys")
+    grouped, adjust, scale = _flash_parts(q, k, v, *rest[2:])
+    grad, q, k, v, result, log_total = map(grouped, (grad, q, k, v, *rest[:2]))
+    scores, pulled = (builder.temp((*q.shape[:-1], k.shape[-2]), working(q.dtype)) for _ in range(2))
+    builder.matmul(scores, q, k.transpose())
+    builder.matmul(pulled, grad, v.transpose())
+    weights = builder.compute(exp(adjust(load(scores)) - load(log_total.unsqueeze(-1))))
+    inner = builder.reduce("sum", load(grad) * load(result), [-1])
+    slopes = builder.compute(load(weights) * (load(pulled) - load(inner)) * scale)
+    builder.matmul(grouped(out[0]), slopes, k)
+    builder.matmul(grouped(out[1]), slopes.transpose(), q)
+    builder.matmul(grouped(out[2]), weights.transpose(), grad)
 
 
 def _multi_head(

@@ -147,6 +147,22 @@ def _batch_norm(builder: Builder, out: Any, x: View, *rest: Any) -> None:
             builder.store(running.unsqueeze(0), batch * momentum + load(running) * (1 - momentum))
 
 
+@rule("native_batch_norm_backward")
+def _batch_norm_backward(builder: Builder, out: Any, grad: View, x: View, *rest: Any) -> None:
+    need(x.numel, "it is empty")
+    views = (view and view.unsqueeze(1, x.rank - 2) for view in rest[:5])
+    (weight, running_mean, running_var, saved_mean, saved_scale), (training, eps) = views, rest[5:7]
+    centre = load(saved_mean if training else running_mean)
+    scale = load(saved_scale if training else builder.compute(rsqrt(load(running_var) + eps)))
+    axes, normal = [0, *range(2, x.rank)], (load(x) - centre) * scale
+    slope, total = (load(builder.reduce("sum", expr, axes)) for expr in (load(grad) * normal, load(grad)))
+    pulled = load(grad) - (total + normal * slope) / count_of(x, axes) if training else load(grad)
+    builder.store(out[0], _affine(pulled * scale, weight, None))
+    for view, expr in zip(out[1:], (slope, total), strict=True):
+        if view:
+            store_kept(builder, view, expr)
+
+
 @rule("_weight_norm_interface")
 def _weight_norm(builder: Builder, out: tuple[View, View], v: View, gain: View, dim: int) -> None:
     squares = builder.reduce("sum", load(v) * load(v), [axis for axis in range(v.rank) if axis != dim])

@@ -145,20 +145,3 @@ def _running(name: str, op: str) -> None:
 
 _running("cumsum", "sum")
 _running("cumprod", "prod")
-
-
-@rule("mse_loss")
-def _mse_loss(builder: Builder, out: View, x: View, target: View, reduction: int) -> None:
-    error = (load(x).to(out.dtype) - load(target).to(out.dtype)).to(out.dtype)
-    squares = (error * error).to(out.dtype)
-    axes = range(len(shape_of(squares)) if reduction else 0)
-    total = mean(builder, squares, axes) if reduction == 1 else load(builder.reduce("sum", squares, axes))
-    store_kept(builder, out, total)
-
-
-@rule("mse_loss_backward")
-def _mse_loss_backward(
-    builder: Builder, out: View, grad: View, x: View, target: View, reduction: int
-) -> None:
-    need(x.numel, "it is empty")
-    builder.store(out, (load(x) - load(target)) * (2 / x.numel if reduction == 1 else 2) * load(grad))

@@ -1,4 +1,4 @@
-"""Convolution and pooling. Both read a padded input through a view of overlapping windows."""
+"""Pooling. It reads a padded input through a view of overlapping windows, as convolution does."""
 
 from __future__ import annotations
 
@@ -96,28 +96,6 @@ class Windows:
                 start = index(self.counts, dim) * self.stride[dim] - self.padding[dim]
                 total = (at_most(start + self.size[dim], size + slack) - at_least(start, -slack)) * total
         return total
-
-
-@rule("convolution")
-def _convolution(
-    builder: Builder, out: View, x: View, weight: View, bias: View | None, *geometry: Any
-) -> None:
-    stride, padding, dilation, transposed, _, groups = geometry
-    need(
-        not transposed and out.dtype.is_floating_point and weight.numel,
-        "it is transposed, empty or on integers",
-    )
-    windows = Windows(out.shape[2:], weight.shape[2:], stride, padding, dilation)
-    rank = windows.rank
-
-    def grouped(view: View, dim: int) -> View:
-        return view.split(dim, groups, view.shape[dim] // groups)
-
-    # Dimensions: batch, group, output channel, input channel, positions, window.
-    seen = grouped(windows.over(windows.padded(builder, x, 0)), 1).unsqueeze(2)
-    filters = grouped(weight, 0).unsqueeze(3, rank)
-    init = grouped(bias, 0).unsqueeze(2, 1 + 2 * rank) if bias else None
-    builder.contract(grouped(out, 1).unsqueeze(3).unsqueeze(-1, rank), seen, filters, init)
 
 
 @rule("max_pool2d_with_indices")

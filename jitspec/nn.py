@@ -1,0 +1,149 @@
+"""Recurrent layers that are interchangeable with torch's, built on `scan`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .loops import scan
+
+__all__ = ["GRU", "LSTM", "RNN"]
+
+# Multiplications in one step. Beyond it, arithmetic outweighs overhead, and torch's own kernels are used.
+MAX_STEP_WORK = 1 << 22
+State = tuple[Tensor, ...]  # (h,) or (h, c)
+
+
+class _Recurrent(nn.RNNBase):
+    def _cell(self, ih: Tensor, hh: Tensor, state: State) -> State:
+        raise NotImplementedError
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        self._update_flat_weights()
+        packed = isinstance(input, PackedSequence)
+        x = input.data if packed else input
+        states = self._initial_states(input, hx) if self._suits_scan(x, packed) else None
+        if states is None:
+            return super().forward(input, hx)
+        if packed:
+            states = [_reordered(state, input.sorted_indices) for state in states]
+            output, states = self._layers(x, states, input.batch_sizes.tolist())
+            output = PackedSequence(output, input.batch_sizes, input.sorted_indices, input.unsorted_indices)
+            states = [_reordered(state, input.unsorted_indices) for state in states]
+        elif x.dim() == 2:
+            output, states = self._layers(x.unsqueeze(1), states, None)
+            output, states = output.squeeze(1), [state.squeeze(1) for state in states]
+        else:
+            output, states = self._layers(x.transpose(0, 1) if self.batch_first else x, states, None)
+            output = output.transpose(0, 1) if self.batch_first else output
+        return output, tuple(states) if self.mode == "LSTM" else states[0]
+
+    def _suits_scan(self, x: Any, packed: bool) -> bool:
+        """Anything unusual, bad input included, goes to torch's layer, and so does what torch does."""
+        return (
+            type(x) is Tensor
+            and x.is_cpu
+            and x.dim() in ((2,) if packed else (2, 3))
+            and x.shape[-1] == self.input_size
+            and x.numel() > 0
+            and x.dtype is self._flat_weights[0].dtype  # type: ignore[union-attr]
+            and not torch.is_autocast_enabled("cpu")
+        )
+
+    def _initial_states(self, input: Any, hx: Any) -> list[Tensor] | None:
+        """Each of shape (layers * directions, batch, size), or None to leave the call to torch."""
+        if isinstance(input, PackedSequence):
+            x, batch = input.data, [int(input.batch_sizes[0])]
+        else:
+            x, batch = input, [input.shape[0 if self.batch_first else 1]] if input.dim() == 3 else []
+        if max(batch, default=1) * self._flat_weights[1].numel() > MAX_STEP_WORK:  # type: ignore[union-attr]
+            return None
+        sizes = [self.proj_size or self.hidden_size, self.hidden_size][: 1 + (self.mode == "LSTM")]
+        shapes = [(self.num_layers * (1 + self.bidirectional), *batch, size) for size in sizes]
+        if hx is None:
+            states = [x.new_zeros(shape) for shape in shapes]
+        else:
+            states = list(hx) if self.mode == "LSTM" and isinstance(hx, (tuple, list)) else [hx]
+            found = [isinstance(s, Tensor) and s.is_cpu and s.dtype is x.dtype and s.shape for s in states]
+            if found != shapes:
+                return None
+        return states if batch else [state.unsqueeze(1) for state in states]
+
+    def _layers(self, x: Tensor, states: list[Tensor], batch_sizes: list[int] | None) -> tuple[Tensor, list[Tensor]]:
+        directions, finals = 1 + self.bidirectional, []
+        each = len(self._flat_weights) // (self.num_layers * directions)
+        for layer in range(self.num_layers):
+            if layer and self.dropout and self.training:
+                x = F.dropout(x, self.dropout)
+            outputs = []
+            for slot in range(layer * directions, (layer + 1) * directions):
+                step = self._step(self._flat_weights[slot * each : (slot + 1) * each])
+                state, reverse = tuple([s[slot] for s in states]), slot % directions == 1
+                if batch_sizes is None:
+                    state, output = scan(step, state, x, reverse=reverse)
+                else:
+                    state, output = _scan_packed(step, state, x, batch_sizes, reverse)
+                finals.append(state)
+                outputs.append(output)
+            x = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
+        return x, [torch.stack(column) for column in zip(*finals, strict=True)]
+
+    def _step(self, weights: list[Any]) -> Any:
+        w_ih, w_hh = weights[:2]
+        b_ih, b_hh = weights[2:4] if self.bias else (None, None)
+        projection = weights[-1] if self.proj_size else None
+
+        def step(state: State, x: Tensor) -> tuple[State, Tensor]:
+            state = self._cell(F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
+            if projection is not None:
+                state = F.linear(state[0], projection), state[1]
+            return state, state[0]
+
+        return step
+
+
+def _reordered(state: Tensor, order: Tensor | None) -> Tensor:
+    return state if order is None else state.index_select(1, order)
+
+
+def _scan_packed(step: Any, initial: State, x: Tensor, batch_sizes: list[int], reverse: bool) -> tuple[State, Tensor]:
+    """Scan padded rows, so that one compiled step serves every mix of lengths. A finished row keeps its state."""
+    sizes = torch.tensor(batch_sizes)
+    is_live = torch.arange(batch_sizes[0]) < sizes[:, None]
+    padded = x.new_zeros(*is_live.shape, x.shape[-1]).index_put((is_live,), x)
+
+    def masked(state: State, row: tuple[Tensor, Tensor]) -> tuple[State, Tensor]:
+        new, y = step(state, row[0])
+        return tuple([torch.where(row[1], a, b) for a, b in zip(new, state, strict=True)]), y
+
+    final, ys = scan(masked, initial, (padded, is_live[..., None]), reverse=reverse)
+    return final, ys[is_live]
+
+
+class RNN(_Recurrent, nn.RNN):
+    """`torch.nn.RNN`, with each layer run as one native loop."""
+
+    def _cell(self, ih: Tensor, hh: Tensor, state: State) -> State:
+        return (torch.tanh(ih + hh) if self.mode == "RNN_TANH" else torch.relu(ih + hh),)
+
+
+class GRU(_Recurrent, nn.GRU):
+    """`torch.nn.GRU`, with each layer run as one native loop."""
+
+    def _cell(self, ih: Tensor, hh: Tensor, state: State) -> State:
+        (ih_reset, ih_update, ih_new), (hh_reset, hh_update, hh_new) = ih.chunk(3, 1), hh.chunk(3, 1)
+        new = torch.tanh(ih_new + torch.sigmoid(ih_reset + hh_reset) * hh_new)
+        return ((state[0] - new) * torch.sigmoid(ih_update + hh_update) + new,)
+
+
+class LSTM(_Recurrent, nn.LSTM):
+    """`torch.nn.LSTM`, with each layer run as one native loop."""
+
+    def _cell(self, ih: Tensor, hh: Tensor, state: State) -> State:
+        enter, forget, candidate, leave = (ih + hh).chunk(4, 1)
+        c = torch.sigmoid(forget) * state[1] + torch.sigmoid(enter) * torch.tanh(candidate)
+        return torch.sigmoid(leave) * torch.tanh(c), c
