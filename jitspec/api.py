@@ -5,24 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from torch import nn
-
 from . import cache
 from .cache import Options, Stats
 from .cache.options import DEFAULT_MAXSIZE
-from .report import Report
-from .wrappers import caches_of, wrap_function, wrap_module
+from .precision import Precision
+from .report import Detail, Report
+from .wrappers import JittedModule, Settings, caches_of, wrap
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
 
 @overload
 def jit(
-    target: Target, *, backend: str = ..., warmup: int | None = ..., maxsize: int = ..., strict: bool = ...
+    target: Target,
+    *,
+    backend: str = ...,
+    warmup: int | None = ...,
+    maxsize: int = ...,
+    strict: bool = ...,
+    precision: Precision | None = ...,
 ) -> Target: ...
 @overload
 def jit(
-    *, backend: str = ..., warmup: int | None = ..., maxsize: int = ..., strict: bool = ...
+    *,
+    backend: str = ...,
+    warmup: int | None = ...,
+    maxsize: int = ...,
+    strict: bool = ...,
+    precision: Precision | None = ...,
 ) -> Callable[[Target], Target]: ...
 def jit(
     target: Any = ...,
@@ -31,6 +41,7 @@ def jit(
     warmup: int | None = None,
     maxsize: int = DEFAULT_MAXSIZE,
     strict: bool = False,
+    precision: Precision | None = None,
 ) -> Any:
     """Serve calls of a function, method or module from cached traces. They behave as eager calls do.
 
@@ -40,27 +51,32 @@ def jit(
             call. None compiles the first few entries on their third call, and later ones once they are hot.
         maxsize: How many entries to keep. The least recently used one goes first.
         strict: Raise `FallbackError` where a call would run eagerly.
+        precision: Compute in another floating type than the one that the weights are stored in.
     """
-    options = Options(backend, warmup, maxsize, strict)
+    if not isinstance(strict, bool):
+        raise TypeError(f"strict must be True or False, not {strict!r}")
+    if not isinstance(precision, Precision | None):
+        raise TypeError(f"precision must be like jitspec.Precision(torch.bfloat16), not {precision!r}")
+    settings = Settings(Options(backend, warmup, maxsize, strict), precision)
 
     def decorate(target: Any) -> Any:
-        if isinstance(target, nn.Module):
-            return wrap_module(target, options)
         if isinstance(target, (staticmethod, classmethod)):
             return type(target)(decorate(target.__func__))
         if isinstance(target, type):
             raise TypeError(f"jit takes an instance or a method, not the class {target.__qualname__}")
+        if isinstance(target, property):
+            raise TypeError("jit takes the function under a property: put @property above @jitspec.jit")
         if not callable(target):
-            raise TypeError(f"jit takes a function, a method or a module, not a {type(target).__qualname__}")
-        return wrap_function(target, options)
+            raise TypeError(f"jit takes a function, a method or a module, not {target!r:.60}")
+        return wrap(target, settings)
 
     return decorate if target is ... else decorate(target)
 
 
 def _caches(target: Any) -> list[cache.Cache]:
-    return (
-        [c for ref in cache.all_caches.valuerefs() if (c := ref())] if target is None else caches_of(target)
-    )
+    if target is not None:
+        return caches_of(target)
+    return [each for reference in cache.all_caches.valuerefs() if (each := reference())]
 
 
 def stats(target: Any = None) -> Stats:
@@ -80,4 +96,7 @@ def clear(target: Any = None) -> None:
 
 def explain(target: Any, *, graph: bool = False, guards: bool = False, code: bool = False) -> Report:
     """Report a target's entries, and why each miss or fallback happened. The flags add detail."""
-    return Report(caches_of(target), graph=graph, guards=guards, code=code)
+    caches = caches_of(target)
+    if isinstance(target, JittedModule):  # it has a cache for calls, and another for `forward`
+        caches = [each for each in caches if any(each.stats())] or caches[:1]
+    return Report(caches, Detail(graph, guards, code))

@@ -1,0 +1,29 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/dev-installed
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/python -m pytest -q
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/mypy jitspec
+	$(BIN)/lint-imports
+
+bench: .venv/bench-installed
+	$(BIN)/python -m bench $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# torch goes first and pinned: left to the dependency range, pip takes the newest CUDA build.
+.venv/%-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet -e ".[$*]"
+	touch $@

@@ -1,5 +1,0 @@
-"""The mixed-precision policy."""
-
-
-class Precision:
-    pass

@@ -1,0 +1,76 @@
+"""The mixed-precision policy. It is ordinary Python around the target, and is traced along with it."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .casts import Casts
+from .nests import Nests
+from .shadows import Shadow, ShadowClasses, Shadows
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """Run a model in another floating type than the one that its weights are stored in.
+
+    Attributes:
+        param_dtype: Floating parameters and buffers are read as this type.
+        output_dtype: Floating outputs are cast to this type. None leaves them as they come.
+        cast_inputs: Whether floating inputs are cast to `param_dtype`.
+    """
+
+    param_dtype: torch.dtype
+    output_dtype: torch.dtype | None = None
+    cast_inputs: bool = True
+
+    def __post_init__(self) -> None:
+        _require_floating("param_dtype", self.param_dtype)
+        if self.output_dtype is not None:
+            _require_floating("output_dtype", self.output_dtype)
+        if not isinstance(self.cast_inputs, bool):
+            raise TypeError(f"cast_inputs must be True or False, not {self.cast_inputs!r}")
+
+
+def _require_floating(name: str, dtype: Any) -> None:
+    message = f"{name} must be a floating dtype such as torch.bfloat16, not {dtype!r}"
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(message)
+    if not dtype.is_floating_point:
+        raise ValueError(message)
+
+
+def under_policy(target: Callable[..., Any], precision: Precision) -> Callable[..., Any]:
+    """`target` under the policy, which covers its own module and any that it gets as an argument."""
+    dtype, output_dtype, cast_inputs = precision.param_dtype, precision.output_dtype, precision.cast_inputs
+    classes = ShadowClasses(target.__self__ if type(target) is types.MethodType else target)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Shadow):  # a decorated method of a child: the root's policy rules
+            return target(*args, **kwargs)
+        casts = Casts(dtype)
+        shadows, inputs = Shadows(classes, casts), Nests()
+
+        def enter(leaf: Any) -> Any:
+            return casts.of(leaf) if cast_inputs and _is_floating(leaf) else shadows.around(leaf)
+
+        def leave(leaf: Any) -> Any:
+            return leaf.to(output_dtype) if _is_floating(leaf) else leaf
+
+        try:
+            result = shadows.around(target)(*inputs.map(enter, args), **inputs.map(enter, kwargs))
+        finally:
+            shadows.release()
+            casts.write_back()
+            inputs.write_back()
+        return result if output_dtype is None else Nests().map(leave, result)
+
+    return call
+
+
+def _is_floating(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.is_floating_point()

@@ -1,0 +1,159 @@
+"""The facts and sentences of a report, apart from their layout."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import Any, NamedTuple
+
+from ..cache import Cache, Entry
+from .steps import Step, short_place, steps_of
+
+MAX_ENTRIES = 8  # shown unless detail is asked for
+MAX_ARGUMENTS = 300  # characters
+NEVER_CALLED = (
+    "It was never called through jitspec. Call what jitspec.jit returned, since the original stays eager."
+    " Calls do not count under jitspec.disable() or JITSPEC_DISABLE, or inside another jitted call."
+)
+
+
+class Detail(NamedTuple):
+    """The listings to add to each entry."""
+
+    graph: bool
+    guards: bool
+    code: bool
+
+
+class Pass(NamedTuple):
+    """One program of an entry."""
+
+    headline: str
+    steps: list[Step]
+
+
+class EntrySummary(NamedTuple):
+    title: str
+    backend: str
+    arguments: str
+    note: str  # why it is not native
+    passes: list[Pass]
+    listings: dict[str, str]
+
+
+class EventSummary(NamedTuple):
+    headline: str
+    reason: str
+    advice: str
+
+
+class TargetSummary(NamedTuple):
+    name: str
+    counters: str
+    note: str
+    entries: list[EntrySummary]
+    events: list[EventSummary]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def summarise(cache: Cache, detail: Detail) -> TargetSummary:
+    stats, entries = cache.stats(), list(cache.entries)[::-1]
+    counts = {
+        "hit": stats.hits,
+        "miss": stats.misses,
+        "fallback": stats.fallbacks,
+        "eviction": stats.evictions,
+    }
+    shown = entries if any(detail) else entries[:MAX_ENTRIES]
+    note = ""
+    if not any(stats):
+        note = NEVER_CALLED
+    elif len(shown) < len(entries):
+        note = (
+            f"These are the {len(shown)} most recently used of {len(entries)} entries. graph=True shows all."
+        )
+    return TargetSummary(
+        cache.name,
+        ", ".join(counted(count, noun) for noun, count in counts.items()),
+        note,
+        [_entry(number, entry, cache, detail) for number, entry in enumerate(shown, 1)],
+        [_event(event, count) for event, count in list(cache.history.counts.items())],
+    )
+
+
+def _event(event: Any, count: int) -> EventSummary:
+    what = "Traced" if event.kind == "miss" else "Ran eagerly"
+    times = f" {count:,} times" if count > 1 else ""
+    place = f" at {short_place(event.place)}" if event.place else ""
+    return EventSummary(what + times + place, f"{event.reason}.", event.advice)
+
+
+def _entry(number: int, entry: Entry, cache: Cache, detail: Detail) -> EntrySummary:
+    arguments = textwrap.shorten(str(entry.assumptions.spec), MAX_ARGUMENTS, placeholder=" ...")
+    return EntrySummary(
+        f"Entry {number}",
+        entry.backend,
+        arguments or "no arguments",
+        _why_not_native(entry, cache),
+        _passes(entry),
+        _listings(entry, detail),
+    )
+
+
+def _why_not_native(entry: Entry, cache: Cache) -> str:
+    if entry.refusal:
+        return f"These calls run eagerly because {entry.refusal.reason}."
+    if entry.native:
+        return ""
+    if entry.not_native:
+        return f"It could not be compiled, so torch runs its operators: {entry.not_native}"
+    if entry.final:
+        return f"It is not compiled because of backend={cache.options.backend!r}."
+    return "It is not compiled yet. More calls will compile it, and warmup=0 does so on the first."
+
+
+def _passes(entry: Entry) -> list[Pass]:
+    if entry.refusal:
+        return []
+    if not entry.native:
+        graph = entry.trace.graph
+        steps = steps_of(graph, [], [(node, "") for node in graph.nodes])
+        return [Pass(f"{counted(len(steps), 'operator')}, replayed through torch", steps)]
+    return [_native_pass(title, program) for title, program in _programs(entry).items()]
+
+
+def _programs(entry: Entry) -> dict[str, Any]:
+    """The native programs of an entry, by title."""
+    backward = entry.native.backward
+    titles = ["Backward"] if len(backward) == 1 else [f"Backward {n + 1}" for n in range(len(backward))]
+    return {"Forward" if backward else "": entry.native, **dict(zip(titles, backward, strict=True))}
+
+
+def _native_pass(title: str, program: Any) -> Pass:
+    fused = len({node for group in program.groups for node in group})
+    headline = f"{counted(fused, 'operator')} in {counted(len(program.groups), 'kernel call')}"
+    headline += f", {len(program.left_to_torch) or 'nothing'} left to torch"
+    steps = steps_of(program.graph, program.groups, program.left_to_torch)
+    return Pass(f"{title}: {headline}" if title else headline, steps)
+
+
+def _listings(entry: Entry, detail: Detail) -> dict[str, str]:
+    listings, assumptions = {}, entry.assumptions
+    programs = _programs(entry) if entry.native else {}
+    if detail.graph and not entry.refusal:
+        listings["Graph"] = str(entry.trace.graph)
+        listings.update({f"{title} graph": str(each.graph) for title, each in programs.items() if title})
+    if detail.guards:
+        lines = [repr(guard) for guard in assumptions.guards]
+        lines += [f"the class {check.cls.__qualname__} is unchanged" for check in assumptions.classes]
+        if len(assumptions.distinct) > 1:
+            lines.append(f"{len(assumptions.distinct)} of these objects are distinct from each other")
+        listings["Guards"] = "\n".join(lines)
+    if detail.code and not entry.refusal:
+        listings["Replay code"] = entry.replay.source  # type: ignore[attr-defined]
+        for title, program in programs.items():
+            if program.code:
+                listings[f"{title} LLVM IR".strip()] = "\n".join(program.code)
+    return listings

@@ -1,0 +1,69 @@
+"""A report as plain text."""
+
+from __future__ import annotations
+
+import collections
+import textwrap
+from collections.abc import Iterator
+
+from .steps import Step
+from .summary import EntrySummary, TargetSummary
+
+WIDTH = 100
+MAX_ROWS = 12
+
+
+def render(targets: list[TargetSummary]) -> str:
+    return "\n\n".join("\n".join(_target(target)) for target in targets)
+
+
+def _wrapped(text: str, depth: int) -> list[str]:
+    indent = "  " * depth
+    return textwrap.wrap(
+        text,
+        WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _target(target: TargetSummary) -> Iterator[str]:
+    yield f"{target.name}: {target.counters}"
+    yield from _wrapped(target.note, 1)
+    for entry in target.entries:
+        yield ""
+        yield from _entry(entry)
+    if target.events:
+        yield "\n  Misses and fallbacks"
+    for event in target.events:
+        yield f"    {event.headline}"
+        yield from _wrapped(event.reason, 3)
+        yield from _wrapped(event.advice and f"Next step: {event.advice}", 3)
+
+
+def _entry(entry: EntrySummary) -> Iterator[str]:
+    yield f"  {entry.title}: {entry.backend}"
+    yield from _wrapped(entry.arguments, 2)
+    yield from _wrapped(entry.note, 2)
+    for headline, steps in entry.passes:
+        yield f"    {headline}"
+        yield from _rows([step for step in steps if step.is_kernel], "kernel")
+        yield from _rows([step for step in steps if step.reason], "torch")
+    for title, listing in entry.listings.items():
+        yield f"\n    {title}"
+        yield textwrap.indent(listing.rstrip(), "      ")
+
+
+def _rows(steps: list[Step], label: str) -> Iterator[str]:
+    """Equal steps, as from a loop or from repeated layers, share a row."""
+    rows = collections.Counter((", ".join(step.operators), step.place, step.reason) for step in steps)
+    for (operators, place, reason), count in list(rows.items())[:MAX_ROWS]:
+        notes = ", ".join(filter(None, [f"{count:,} times" if count > 1 else "", place]))
+        first, *rest = _wrapped(operators + (notes and f"  ({notes})") + (reason and f": {reason}"), 7) or [
+            ""
+        ]
+        yield from [f"      {label:8}{first.lstrip()}", *rest]
+    if len(rows) > MAX_ROWS:
+        yield f"      {label:8}... and {sum(list(rows.values())[MAX_ROWS:]):,} more"

@@ -1,0 +1,124 @@
+"""`explain` says what happened, where, and what to do about it."""
+
+import os
+import re
+import xml.etree.ElementTree as ET
+
+import pytest
+import torch
+from torch import nn
+
+import jitspec
+from jitspec.report import picture
+
+X = torch.linspace(-1, 1, 8).view(2, 4)
+
+
+def mixed(x, state):
+    gate = torch.sigmoid(x + state[0]) * state[1]
+    return torch.linalg.pinv(gate).tanh()
+
+
+def text_of(fast, **detail):
+    """The report on one line, so that tests do not depend on where it wraps."""
+    return " ".join(str(jitspec.explain(fast, **detail)).split())
+
+
+def pictures(fast):
+    return [ET.fromstring(svg) for svg in re.findall("<svg.*?</svg>", jitspec.explain(fast)._repr_html_())]
+
+
+def test_it_names_what_was_fused_and_what_was_left_to_torch():
+    fast = jitspec.jit(mixed, warmup=0)
+    fast(X, (X + 1, X + 2))
+    line, report = mixed.__code__.co_firstlineno, text_of(fast)
+    assert "mixed: 0 hits, 1 miss, 0 fallbacks" in report
+    assert "Entry 1: native x: f32[2,4], state[0]: f32[2,4], state[1]: f32[2,4]" in report
+    assert re.search(rf"kernel add, sigmoid, mul \(\S*test_report.py:{line + 1}\)", report)
+    assert re.search(rf"torch linalg_pinv \(\S*test_report.py:{line + 2}\): it has no kernel", report)
+    (svg,) = pictures(fast)
+    words = list(svg.itertext())
+    assert [word for word in words if word in ("kernel", "torch")] == ["kernel", "torch", "kernel"]
+    assert {"sigmoid", "linalg_pinv", "it has no kernel"} <= set(words)
+
+
+def test_a_miss_has_the_path_both_values_the_line_and_a_next_step():
+    fast = jitspec.jit(lambda x, state: x + state[1].sum())
+    for rows in (8, 16):
+        fast(X, (X, torch.ones(rows, 32)))
+    pattern = r"Traced at \S*test_report.py:\d+ state\[1\] is f32\[16,32\], was f32\[8,32\]\. Next step: \w"
+    assert re.search(pattern, text_of(fast))
+
+
+def test_a_fallback_has_its_reason_and_count():
+    fast = jitspec.jit(lambda x: x * len(os.urandom(2)))
+    for _ in range(3):
+        fast(X)
+    assert re.search(r"Ran eagerly 3 times at \S*test_report.py:\d+ it calls \S*urandom", text_of(fast))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"), [({}, "not compiled yet"), ({"backend": "replay"}, "because of backend='replay'")]
+)
+def test_it_says_why_an_entry_is_not_native(options, words):
+    fast = jitspec.jit(lambda x: x + 1, **options)
+    fast(X)
+    assert words in text_of(fast)
+
+
+def test_it_says_when_a_target_was_never_called():
+    model = nn.Linear(4, 4)
+    fast = jitspec.jit(model)
+    model(X)
+    assert text_of(fast).count("never called") == 1
+    fast(X)
+    assert "never called" not in text_of(fast)
+
+
+def test_detail_comes_on_request():
+    fast = jitspec.jit(lambda x: x.tanh(), warmup=0)
+    fast(X)
+    for flag, words in {"graph": "graph(x: f32[2,4])", "guards": "x is f32[2,4]", "code": "define "}.items():
+        assert words in text_of(fast, **{flag: True})
+        assert words not in text_of(fast)
+
+
+def test_training_shows_both_passes():
+    fast = jitspec.jit(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), warmup=0)
+    fast(X).sum().backward()
+    assert re.search("Forward: .* Backward", text_of(fast, graph=True))
+    assert len(pictures(fast)) >= 2
+
+
+def test_it_is_a_snapshot_that_reads_the_same_at_a_prompt():
+    fast = jitspec.jit(lambda x: x + 1)
+    report = jitspec.explain(fast)
+    fast(X)
+    assert repr(report) == str(report)
+    assert "never called" in repr(report)
+
+
+def test_text_from_the_user_is_escaped():
+    markup = "<img src=x>&"
+    namespace = {}
+    exec(compile("def f(x, tag): return x + 1", markup, "exec"), namespace)
+    namespace["f"].__qualname__ = markup
+    fast = jitspec.jit(namespace["f"], warmup=0)
+    fast(X, markup), fast(X, markup + "!")
+    page = jitspec.explain(fast, graph=True, guards=True, code=True).html()
+    assert "<img" not in page and "&lt;img src=x&gt;&amp;" in page
+    assert f"{markup}:1" in "".join(pictures(fast)[0].itertext())
+
+
+def test_big_graphs_and_many_entries_give_a_bounded_report():
+    def long(x):
+        for _ in range(200):
+            x = x.tanh()
+        return x
+
+    fast = jitspec.jit(long, backend="replay", strict=True)
+    for size in range(1, 11):
+        fast(torch.ones(size))
+    assert "8 most recently used of 10" in text_of(fast)
+    assert f"{200 - picture.MAX_STEPS} more steps" in "".join(pictures(fast)[0].itertext())
+    assert len(jitspec.explain(fast).html()) < 200_000
