@@ -104,7 +104,9 @@ class Node:
                 new[value].versioned = value.versioned
         parts = self.args, self.kwargs, self.results, self.writes, self.draws
         args, kwargs, results, writes, draws = substitute(parts, new.__getitem__)
-        return dataclasses.replace(self, args=args, kwargs=kwargs, results=results, writes=writes, draws=draws)
+        return dataclasses.replace(
+            self, args=args, kwargs=kwargs, results=results, writes=writes, draws=draws
+        )
 
 
 def values_in(operand: Any) -> list[Value]:

@@ -73,7 +73,9 @@ class _Recurrent(nn.RNNBase):
                 return None
         return states if batch else [state.unsqueeze(1) for state in states]
 
-    def _layers(self, x: Tensor, states: list[Tensor], batch_sizes: list[int] | None) -> tuple[Tensor, list[Tensor]]:
+    def _layers(
+        self, x: Tensor, states: list[Tensor], batch_sizes: list[int] | None
+    ) -> tuple[Tensor, list[Tensor]]:
         directions, finals = 1 + self.bidirectional, []
         each = len(self._flat_weights) // (self.num_layers * directions)
         for layer in range(self.num_layers):
@@ -110,7 +112,9 @@ def _reordered(state: Tensor, order: Tensor | None) -> Tensor:
     return state if order is None else state.index_select(1, order)
 
 
-def _scan_packed(step: Any, initial: State, x: Tensor, batch_sizes: list[int], reverse: bool) -> tuple[State, Tensor]:
+def _scan_packed(
+    step: Any, initial: State, x: Tensor, batch_sizes: list[int], reverse: bool
+) -> tuple[State, Tensor]:
     """Scan padded rows, so that one compiled step serves every mix of lengths. A finished row keeps its state."""
     sizes = torch.tensor(batch_sizes)
     is_live = torch.arange(batch_sizes[0]) < sizes[:, None]

@@ -36,7 +36,8 @@ def assert_native(fast, whole=True):
     entry = entries(fast)[-1]
     assert entry.native, entry.not_native or str(jitspec.explain(fast))
     if whole:
-        assert not [(node.name, why) for node, why in entry.native.left_to_torch]
+        left = [(node.name, why) for node, why in entry.native.left_to_torch]
+        assert not left, left
         assert entry.native.groups
     return entry.native
 

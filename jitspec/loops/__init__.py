@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import trace
+from .. import _torch, trace
 from ..cache import Cache, Options
 from ..spec import dtype_name
 from ..trace import loops as recording
@@ -20,7 +20,12 @@ Step = Callable[[Any, Any], Any]
 
 
 def scan(
-    step: Callable[[Carry, Any], tuple[Carry, Any]], init: Carry, xs: Any = None, *, length: int | None = None, reverse: bool = False
+    step: Callable[[Carry, Any], tuple[Carry, Any]],
+    init: Carry,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
 ) -> tuple[Carry, Any]:
     """Run `step` along the first dimension of `xs`. Returns the final carry and the stacked outputs.
 
@@ -43,7 +48,11 @@ def scan(
     shape = trees.flatten(init, carry), trees.flatten(xs, sequences)
     count = _count(sequences, shape[1], length)
     order = range(count - 1, -1, -1) if reverse else range(count)
-    if not count or torch.compiler.is_compiling() or not all([type(leaf) in _PLAIN for leaf in carry + sequences]):
+    if (
+        not count
+        or torch.compiler.is_compiling()
+        or not all([type(leaf) in _PLAIN for leaf in carry + sequences])
+    ):
         return _plain_loop(step, shape, carry, sequences, order, [])
     dense = [tensor.contiguous() for tensor in carry + sequences]
     first = dense[: len(carry)] + [sequence[order[0]] for sequence in dense[len(carry) :]]
@@ -51,15 +60,18 @@ def scan(
     loop, outputs, y_structure = recording.unrecorded(_bodies.call, arguments, {})
     if loop is None:  # the first step has really run
         recording.give_up("a scan's step cannot be traced")
-        for original, copy in zip(carry + sequences, dense, strict=True):
-            if copy is not original and not copy.is_inference() and copy._version:
-                original.copy_(copy)
         done = [(y_structure, outputs[len(carry) :])]
-        return _plain_loop(step, shape, outputs[: len(carry)], sequences, order, done)
+        result = _plain_loop(step, shape, outputs[: len(carry)], dense[len(carry) :], order, done)
+        for original, copy in zip(carry + sequences, dense, strict=True):
+            if copy is not original and _was_written(original, copy):
+                original.copy_(copy)
+        return result
     if trace.current() is not None:
         # The step has no effects, so it can run once more, for the caller's recording to guard what it reads.
         own, captured, _ = _trace_step(*arguments)
-        if own is not None and not (len(captured) == len(outputs) and all(map(operator.is_, captured, outputs))):
+        if own is not None and not (
+            len(captured) == len(outputs) and all(map(operator.is_, captured, outputs))
+        ):
             loop, outputs = own, captured
     results = iter(recording.record_call(loop, count, *dense, *outputs))
     return trees.rebuild(shape[0], results), trees.rebuild(y_structure, results)
@@ -68,13 +80,20 @@ def scan(
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
+def _was_written(original: torch.Tensor, copy: torch.Tensor) -> bool:
+    version = _torch.version(copy)
+    return not torch.equal(original, copy) if version is None else version > 0
+
+
 def _count(sequences: list[Any], structure: trees.Structure, length: int | None) -> int:
     if length is not None and (type(length) is not int or length < 0):
         raise ValueError(f"length must be a whole number that is not negative, but is {length!r}")
     count, source = length, "length is"
     for position, sequence in enumerate(sequences):
         if not isinstance(sequence, torch.Tensor) or not sequence.dim():
-            raise ValueError(f"{trees.paths(structure, 'xs')[position]} must be a tensor with a leading dimension")
+            raise ValueError(
+                f"{trees.paths(structure, 'xs')[position]} must be a tensor with a leading dimension"
+            )
         if count is None:
             count = sequence.shape[0]
         elif count != sequence.shape[0]:
@@ -87,12 +106,20 @@ def _count(sequences: list[Any], structure: trees.Structure, length: int | None)
 
 
 def _kind(leaf: Any) -> str:
-    return f"{dtype_name(leaf.dtype)}{list(leaf.shape)}" if isinstance(leaf, torch.Tensor) else f"a {type(leaf).__name__}"
+    return (
+        f"{dtype_name(leaf.dtype)}{list(leaf.shape)}"
+        if isinstance(leaf, torch.Tensor)
+        else f"a {type(leaf).__name__}"
+    )
 
 
-def _check_like(name: str, structure: trees.Structure, leaves: list[Any], model: trees.Structure, old: list[Any]) -> None:
+def _check_like(
+    name: str, structure: trees.Structure, leaves: list[Any], model: trees.Structure, old: list[Any]
+) -> None:
     if structure != model:
-        raise ValueError(f"a step changed the structure of the {name}: {trees.difference(model, structure, name)}")
+        raise ValueError(
+            f"a step changed the structure of the {name}: {trees.difference(model, structure, name)}"
+        )
     for position, (after, before) in enumerate(zip(leaves, old, strict=True)):
         if isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor):
             is_alike = after.shape == before.shape and after.dtype is before.dtype
@@ -103,7 +130,9 @@ def _check_like(name: str, structure: trees.Structure, leaves: list[Any], model:
             raise ValueError(f"a step changed the {name}: {path} is {_kind(after)}, was {_kind(before)}")
 
 
-def _one_step(step: Step, shape: Any, carry: list[Any], row: list[Any]) -> tuple[list[Any], trees.Structure, list[Any]]:
+def _one_step(
+    step: Step, shape: Any, carry: list[Any], row: list[Any]
+) -> tuple[list[Any], trees.Structure, list[Any]]:
     """The new carry's leaves, and the structure and leaves of `y`."""
     result = step(trees.rebuild(shape[0], iter(carry)), trees.rebuild(shape[1], iter(row)))
     if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -114,11 +143,15 @@ def _one_step(step: Step, shape: Any, carry: list[Any], row: list[Any]) -> tuple
     structure = trees.flatten(result[1], y)
     for position, leaf in enumerate(y):
         if not isinstance(leaf, torch.Tensor):
-            raise ValueError(f"{trees.paths(structure, 'y')[position]} must be a tensor or None, but is {_kind(leaf)}")
+            raise ValueError(
+                f"{trees.paths(structure, 'y')[position]} must be a tensor or None, but is {_kind(leaf)}"
+            )
     return new, structure, y
 
 
-def _plain_loop(step: Step, shape: Any, carry: Any, sequences: list[Any], order: range, done: list[Any]) -> tuple[Any, Any]:
+def _plain_loop(
+    step: Step, shape: Any, carry: Any, sequences: list[Any], order: range, done: list[Any]
+) -> tuple[Any, Any]:
     """`done` holds the structure and leaves of `y` for each step that has run."""
     for index in order[len(done) :]:
         carry, structure, y = _one_step(step, shape, list(carry), [sequence[index] for sequence in sequences])
@@ -129,7 +162,9 @@ def _plain_loop(step: Step, shape: Any, carry: Any, sequences: list[Any], order:
     return trees.rebuild(shape[0], iter(carry)), ys
 
 
-def _trace_step(step: Step, shape: Any, carried: int, reverse: bool, *leaves: torch.Tensor) -> tuple[Any, Any, Any]:
+def _trace_step(
+    step: Step, shape: Any, carried: int, reverse: bool, *leaves: torch.Tensor
+) -> tuple[Any, Any, Any]:
     """Returns the loop, what it captures, and the structure of `y`.
 
     If the step cannot be traced, it has run for real, and its results take the place of what is captured.

@@ -15,6 +15,7 @@ from ..spec import extent
 from ..training import joint
 from ..training.joint import NO_GRAD
 from ..training.nodes import Start, dense, take_start
+from ..training.pieces import passes_gradient
 from ..training.sums import product_behind
 from .routine import Scan
 
@@ -27,7 +28,9 @@ class Forward:
     def __init__(self, scan: Scan) -> None:
         self.scan = scan
         self._rows = [value.tensor[1:4] for value in scan.body.outputs[scan.carried :]]
-        self._rows = [(shape, (extent(shape, strides), *strides), dtype) for shape, strides, dtype in self._rows]
+        self._rows = [
+            (shape, (extent(shape, strides), *strides), dtype) for shape, strides, dtype in self._rows
+        ]
         try:
             self.program = native.compile_loop(scan.body, scan.carried, scan.scanned, scan.reverse)
             self.is_loop = True
@@ -35,7 +38,9 @@ class Forward:
             self.program, self.is_loop = native.compile_graph(scan.body), False
 
     def __call__(self, length: int, *args: Any) -> tuple[torch.Tensor, ...]:
-        stacks = [_torch.empty_strided((length, *shape), strides, dtype) for shape, strides, dtype in self._rows]
+        stacks = [
+            _torch.empty_strided((length, *shape), strides, dtype) for shape, strides, dtype in self._rows
+        ]
         restore = effects.checkpoint((), self.scan.draws) if self.scan.draws else None
         try:
             if self.is_loop:
@@ -59,9 +64,8 @@ def _with_gradients(body: Graph, needs_grad: Sequence[bool]) -> Graph:
         value.spec = value.spec and value.spec._replace(requires_grad=value in flowing)
     for node in graph.nodes:
         made = [v for v in (*node.outputs, *node.writes) if v.spec and v.spec.dtype.is_floating_point]
-        cuts = node.op is aten.detach.default or node.op is ir.data_of or not node.mode.grad
         is_reached = any(value in flowing or value.base in changed for value in node.inputs)
-        node.tracked = bool(made) and is_reached and not cuts
+        node.tracked = bool(made) and is_reached and passes_gradient(node)
         if node.tracked:
             flowing.update(made)
             changed.update(value.base for value in node.writes)
@@ -98,10 +102,19 @@ class Differentiable:
         given = dict(zip([*backward.exits, *bases], graph.inputs, strict=True))
         found = dict(zip(backward.entries, graph.outputs, strict=True))
         rows = [given[base] for base in ordered if base not in captured]
-        self._plan_backward(body, flags, graph, given, found, rows, [given[b] for b in ordered if b in captured])
+        self._plan_backward(
+            body, flags, graph, given, found, rows, [given[b] for b in ordered if b in captured]
+        )
 
     def _plan_backward(
-        self, body: Graph, flags: list[bool], graph: Graph, given: dict[Value, Value], found: dict[Value, Value], rows: list[Value], whole: list[Value]
+        self,
+        body: Graph,
+        flags: list[bool],
+        graph: Graph,
+        given: dict[Value, Value],
+        found: dict[Value, Value],
+        rows: list[Value],
+        whole: list[Value],
     ) -> None:
         """`given` has the backward graph's input for each output's gradient, `found` its output for each input's."""
         scan, nodes = self.scan, list(graph.nodes)
@@ -131,10 +144,20 @@ class Differentiable:
             else emit(aten.zeros.default, value, value.tensor.shape, dtype=value.tensor.dtype)
             for value in (body.inputs[i] for i in self.carries)
         ]
-        sums_out = [emit(aten.add.Tensor, total, total, found[body.inputs[i]]) for i, total in zip(self.sums, sums_in, strict=True)]
-        stacked = [found[body.inputs[i]] for i in self.xs] + [f for a, b, _ in products.values() for f in (a, b)]
+        sums_out = [
+            emit(aten.add.Tensor, total, total, found[body.inputs[i]])
+            for i, total in zip(self.sums, sums_in, strict=True)
+        ]
+        stacked = [found[body.inputs[i]] for i in self.xs] + [
+            f for a, b, _ in products.values() for f in (a, b)
+        ]
         scanned = [given[body.outputs[i]] for i in self.ys] + rows
-        step = dataclasses.replace(graph, inputs=carry_in + sums_in + scanned + whole, nodes=nodes, outputs=carry_out + sums_out + stacked)
+        step = dataclasses.replace(
+            graph,
+            inputs=carry_in + sums_in + scanned + whole,
+            nodes=nodes,
+            outputs=carry_out + sums_out + stacked,
+        )
         self.backward = Forward(Scan(step, len(carry_in + sums_in), len(scanned), not scan.reverse))
         self._specs = [value.tensor for value in body.outputs], [value.tensor for value in sums_in]
         depends = {given[value]: {i} for i, value in enumerate(body.outputs) if value in given}
@@ -142,7 +165,9 @@ class Differentiable:
             sources = set().union(*(depends.get(v, depends.get(v.base, ())) for v in node.inputs))
             for value in (*node.outputs, *(v.base for v in node.writes)):
                 depends[value] = depends.get(value, set()) | sources
-        self._depends = {i: depends.get(found[value], set()) for i, value in enumerate(body.inputs) if value in found}
+        self._depends = {
+            i: depends.get(found[value], set()) for i, value in enumerate(body.inputs) if value in found
+        }
 
     def reached(self, outputs: frozenset[int]) -> frozenset[int]:
         """The inputs that get a gradient from these outputs. As in eager, the others get None."""
@@ -174,7 +199,9 @@ class Differentiable:
         entries = {i: arg.view_as(arg) for i, arg in enumerate(args) if self.needs_grad[i]}
         results = self.scan.replay(length, *(entries.get(i, arg) for i, arg in enumerate(args)))
         pairs = [(r, t) for r, t in zip(results, tangents, strict=True) if t is not None and r.requires_grad]
-        grads = joint.gradients([r for r, _ in pairs], list(entries.values()), [t for _, t in pairs], create=True)
+        grads = joint.gradients(
+            [r for r, _ in pairs], list(entries.values()), [t for _, t in pairs], create=True
+        )
         return list(map(dict(zip(entries, grads, strict=True)).get, range(len(args))))
 
 
@@ -193,7 +220,9 @@ class ScanFunction(torch.autograd.Function):
         ctx.save_for_backward(*[everything[i] for i in loop.saved])
         ctx.set_materialize_grads(False)
         if not all(loop.has_history):
-            ctx.mark_non_differentiable(*[r for r, has in zip(results, loop.has_history, strict=False) if not has])
+            ctx.mark_non_differentiable(
+                *[r for r, has in zip(results, loop.has_history, strict=False) if not has]
+            )
         return results[: len(loop.has_history)]
 
     @staticmethod
@@ -207,7 +236,11 @@ class ScanFunction(torch.autograd.Function):
         else:
             with _torch.without_autocast():
                 grads = loop.gradients(length, tangents, saved)
-        return None, None, *[grad if i in reached and loop.needs_grad[i] else None for i, grad in enumerate(grads)]
+        return (
+            None,
+            None,
+            *[grad if i in reached and loop.needs_grad[i] else None for i, grad in enumerate(grads)],
+        )
 
 
 _apply = _torch.direct_apply(ScanFunction)

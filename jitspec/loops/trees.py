@@ -45,7 +45,10 @@ def _children(structure: Structure, path: str) -> list[tuple[Structure, str]]:
     cls, keys, children = structure
     names = keys or getattr(cls, "_fields", None)
     if names is None or issubclass(cls, dict):
-        return [(child, f"{path}[{key!r}]") for key, child in zip(keys or range(len(children)), children, strict=True)]
+        return [
+            (child, f"{path}[{key!r}]")
+            for key, child in zip(keys or range(len(children)), children, strict=True)
+        ]
     return [(child, f"{path}.{name}") for name, child in zip(names, children, strict=True)]
 
 
@@ -60,7 +63,9 @@ def _show(structure: Structure) -> str:
     if type(structure) is not tuple:
         return "a leaf" if structure else "None"
     cls, keys, children = structure
-    return f"a {cls.__name__} " + (f"of length {len(children)}" if keys is None else f"with keys {list(keys)}")
+    return f"a {cls.__name__} " + (
+        f"of length {len(children)}" if keys is None else f"with keys {list(keys)}"
+    )
 
 
 def difference(before: Structure, after: Structure, path: str) -> str:

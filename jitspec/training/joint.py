@@ -47,7 +47,9 @@ class Joint:
 def _check(pieces: Pieces) -> None:
     graph = pieces.graph
     need(not graph.verbatim and graph.mode == Mode(True, False), "it is not a plain graph under grad mode")
-    specs = [v.spec for v in (*graph.inputs, *(v for n in graph.nodes for v in n.outputs if v.base is v)) if v.spec]
+    specs = [
+        v.spec for v in (*graph.inputs, *(v for n in graph.nodes for v in n.outputs if v.base is v)) if v.spec
+    ]
     need(all(spec.device.type == "cpu" for spec in specs), "it does not run on the CPU")
     need(sum(spec.nbytes for spec in specs) <= MAX_BYTES and len(graph.nodes) <= MAX_NODES, "it is large")
     written = {value.base for node in graph.nodes for value in node.writes}.intersection(graph.inputs)
@@ -127,11 +129,17 @@ def record(graph: Graph, whole: bool = False) -> Joint:
             renamed = {value: recorder.value(walk.fetch(value, NONE)) for value in wanted}
             forward = recorder.take()
             checks = sum(node.op is ir.expect for node in forward)
-            need(checks == sum(node.op is ir.expect for node in graph.nodes), "an operator reads tensor values")
-            backwards = [_backward(recorder, walk, label, values) for label, values in exits.items() if values]
+            need(
+                checks == sum(node.op is ir.expect for node in graph.nodes), "an operator reads tensor values"
+            )
+            backwards = [
+                _backward(recorder, walk, label, values) for label, values in exits.items() if values
+            ]
         finally:
             recorder.operators.uninstall()
-    differentiable = {value for value, tensor in walk.roots.items() if getattr(tensor, "requires_grad", False)}
+    differentiable = {
+        value for value, tensor in walk.roots.items() if getattr(tensor, "requires_grad", False)
+    }
     return Joint(pieces, forward, backwards, renamed, differentiable)
 
 
@@ -142,10 +150,17 @@ def gradient_spec(spec: TensorSpec) -> TensorSpec:
 def _backward(recorder: _Recorder, walk: Walk, label: Label, exits: list[Value]) -> Backward:
     tangents = [Value(gradient_spec(value.tensor)) for value in exits]
     entries = walk.entries[label]
-    found = gradients([walk.roots[v] for v in exits], list(entries.values()), list(map(recorder.stand_in, tangents)))
-    outputs = {value: recorder.value(grad) for value, grad in zip(entries, found, strict=True) if grad is not None}
+    found = gradients(
+        [walk.roots[v] for v in exits], list(entries.values()), list(map(recorder.stand_in, tangents))
+    )
+    outputs = {
+        value: recorder.value(grad) for value, grad in zip(entries, found, strict=True) if grad is not None
+    }
+    need(outputs, "an output has no gradient")
     graph = passes.drop_unused(Graph([], recorder.take(), list(outputs.values()), NO_GRAD, autocast=True))
-    need(not any(node.unsure or node.op is ir.expect or node.draws for node in graph.nodes), "it reads values")
+    need(
+        not any(node.unsure or node.op is ir.expect or node.draws for node in graph.nodes), "it reads values"
+    )
     graph = merge_product_sums(graph)
     made = {*tangents, *(value for node in graph.nodes for value in node.outputs)}
     used = [*(value for node in graph.nodes for value in node.inputs), *graph.outputs]
@@ -156,7 +171,10 @@ def _backward(recorder: _Recorder, walk: Walk, label: Label, exits: list[Value])
 
 
 def gradients(
-    outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], tangents: Sequence[Any], create: bool = False
+    outputs: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    tangents: Sequence[Any],
+    create: bool = False,
 ) -> tuple[Any, ...]:
     """`torch.autograd.grad` without its argument checks, which import sympy."""
     engine = torch.autograd.Variable._execution_engine
@@ -177,4 +195,6 @@ def rebased(graph: Graph, kept: int, holders: dict[Value, tuple[Value, int]]) ->
         nodes.append(Node(_torch.reinterpret, args, results=new[value], mode=NO_GRAD))
     nodes += [node.copy(new) for node in graph.nodes]
     inputs_in_order = [*(new[value] for value in graph.inputs[:kept]), *inputs.values()]
-    return dataclasses.replace(graph, inputs=inputs_in_order, nodes=nodes, outputs=[new[v] for v in graph.outputs])
+    return dataclasses.replace(
+        graph, inputs=inputs_in_order, nodes=nodes, outputs=[new[v] for v in graph.outputs]
+    )

@@ -51,7 +51,9 @@ class Start:
     def recompute(self, function: Callable[[list[Any]], Any]) -> Any:
         """Call `function` on the inputs, with the random stream that the forward pass had."""
         if any(_torch.version(tensor) != version for tensor, version in self.versions):
-            raise RuntimeError("create_graph=True needs an input of a jitted call that has since been changed")
+            raise RuntimeError(
+                "create_graph=True needs an input of a jitted call that has since been changed"
+            )
         restore = effects.checkpoint((), (torch.default_generator,))
         try:
             if self.random_state is not None:
@@ -69,7 +71,9 @@ class Piece:
         self.compiled = Compiled(graph)
         self._tangents = [value.tensor for value in graph.inputs[: len(self.exits)]]
 
-    def gradients(self, tangents: tuple[Any, ...], saved: tuple[torch.Tensor, ...], start: Start) -> tuple[Any, ...]:
+    def gradients(
+        self, tangents: tuple[Any, ...], saved: tuple[torch.Tensor, ...], start: Start
+    ) -> tuple[Any, ...]:
         given = [
             torch.zeros(spec.shape, dtype=spec.dtype, device="cpu") if tangent is None else dense(tangent)
             for tangent, spec in zip(tangents, self._tangents, strict=True)
@@ -143,14 +147,18 @@ def differentiable(trace: Trace) -> tuple[Trace, list[native.Program]]:
     final = {value: renamed[value] for value in graph.outputs if value not in tracked}  # by original value
     for backward in recorded.backwards:
         own = {value: holders[value] for value in backward.saved}
-        piece = Piece(pieces, backward, passes.optimise(joint.rebased(backward.graph, len(backward.exits), own)))
+        piece = Piece(
+            pieces, backward, passes.optimise(joint.rebased(backward.graph, len(backward.exits), own))
+        )
         programs.append(piece.compiled.program)
         exits = tuple(ends.get(value) or _edge(epilogue, value.tensor) for value in backward.exits)
         call = piece, exits, tuple(dict.fromkeys(holder for holder, _ in own.values())), start.results
         results = tuple(Value() for _ in exits)
         epilogue.append(Node(attach, (call, *(final.get(v, v) for v in backward.entries)), results=results))
         final.update(zip(backward.exits, results, strict=True))
-    views = passes.drop_unused(Graph([], list(dict.fromkeys(pieces.views.values())), tracked, graph.mode)).nodes
+    views = passes.drop_unused(
+        Graph([], list(dict.fromkeys(pieces.views.values())), tracked, graph.mode)
+    ).nodes
     for node in views + trace.epilogue:
         args, kwargs = ir.substitute((node.args, node.kwargs), lambda value: final.get(value, value))
         epilogue.append(dataclasses.replace(node, args=args, kwargs=kwargs))
@@ -163,7 +171,9 @@ def differentiable(trace: Trace) -> tuple[Trace, list[native.Program]]:
 
 def _edge(epilogue: list[Node], spec: TensorSpec) -> Value:
     """A tensor that only carries a gradient from one node to another, so it needs no data."""
-    epilogue.append(Node(_torch.empty_strided, (spec.shape, (0,) * len(spec.shape), spec.dtype), results=Value()))
+    epilogue.append(
+        Node(_torch.empty_strided, (spec.shape, (0,) * len(spec.shape), spec.dtype), results=Value())
+    )
     return epilogue[-1].results
 
 

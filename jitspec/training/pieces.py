@@ -23,7 +23,13 @@ NONE: Label = frozenset()
 
 
 def is_view(node: Node) -> bool:
-    return node.op is ir.data_of or (isinstance(node.op, _torch.Operator) and _torch.signature(node.op).is_view)
+    return node.op is ir.data_of or (
+        isinstance(node.op, _torch.Operator) and _torch.signature(node.op).is_view
+    )
+
+
+def passes_gradient(node: Node) -> bool:
+    return node.mode.grad and node.op is not torch.ops.aten.detach.default and node.op is not ir.data_of
 
 
 def tracked_writes(node: Node) -> tuple[Value, ...]:
@@ -44,6 +50,7 @@ class Pieces:
         for node in reversed(graph.nodes):
             if node.tracked and not is_view(node):
                 made = [self.root(value) for value in (*node.outputs, *tracked_writes(node))]
+                need(None not in made, "it writes through a detached view")
                 label = NONE.union(*({v} if v in self.ends else reached[v] for v in made if v is not None))
                 label = self.labels[node] = frozenset(self.ends) if whole and label else label
                 for value in node.inputs:
@@ -56,7 +63,7 @@ class Pieces:
     def root(self, value: Value) -> Value | None:
         """The tensor that `value` is a view of, or None if no gradient flows from one to the other."""
         while value in self.views:
-            if not self.views[value].tracked:
+            if not passes_gradient(self.views[value]):
                 return None
             value = self.views[value].inputs[0]
         return value
@@ -90,7 +97,10 @@ class Walk:
                 continue
             label = pieces.labels.get(node, NONE)
             if label:
-                need(read_outside.isdisjoint(map(pieces.root, tracked_writes(node))), "a tensor changes between its uses")
+                need(
+                    read_outside.isdisjoint(map(pieces.root, tracked_writes(node))),
+                    "a tensor changes between its uses",
+                )
                 result = run(node, lambda value: self.fetch(value, label))  # noqa: B023
                 read_outside.update(self.entries[label])
             else:
@@ -102,7 +112,9 @@ class Walk:
         node = self.pieces.views.get(value)
         if node is not None:
             if (label, value) not in self._views:
-                result = run(node, lambda source: self.fetch(source, label if node.tracked else NONE))
+                result = run(
+                    node, lambda source: self.fetch(source, label if passes_gradient(node) else NONE)
+                )
                 self._views.update({(label, v): t for v, t in ir.pair_results(node.results, result)})
             return self._views[label, value]
         tensor = self.roots[value]

@@ -20,7 +20,11 @@ def product_behind(value: Value, makers: dict[Value, Node]) -> tuple[Value, Valu
     is_transposed = False
     while value in makers and makers[value].op is aten.t.default:
         value, is_transposed = makers[value].args[0], not is_transposed
-    return (*makers[value].args, is_transposed) if value in makers and makers[value].op is aten.mm.default else None
+    return (
+        (*makers[value].args, is_transposed)
+        if value in makers and makers[value].op is aten.mm.default
+        else None
+    )
 
 
 def merge_product_sums(graph: Graph) -> Graph:
@@ -30,10 +34,15 @@ def merge_product_sums(graph: Graph) -> Graph:
     terms: dict[Value, list[tuple[Value, Value, bool]]] = {}
     for node in graph.nodes:
         for value in node.outputs:
-            if (product := product_behind(value, makers)) and written.isdisjoint(v.base for v in (value, *product[:2])):
+            if (product := product_behind(value, makers)) and written.isdisjoint(
+                v.base for v in (value, *product[:2])
+            ):
                 terms[value] = [product]
         if node.op is aten.add.Tensor and not node.kwargs and node.results not in written:
-            if all(arg in terms and uses[arg] == 1 and arg.spec.shape == node.results.spec.shape for arg in node.args):
+            if all(
+                arg in terms and uses[arg] == 1 and arg.spec.shape == node.results.spec.shape
+                for arg in node.args
+            ):
                 terms[node.results] = terms.pop(node.args[0]) + terms.pop(node.args[1])
     nodes: list[Node] = []
     for node in graph.nodes:
@@ -46,22 +55,35 @@ def merge_product_sums(graph: Graph) -> Graph:
 
 
 def _write_product(nodes: list[Node], total: Node, products: list[tuple[Value, Value, bool]]) -> None:
-    def emit(op: object, *args: object, shape: tuple[int, ...], strides: tuple[int, ...] | None = None) -> Value:
+    def emit(
+        op: object, *args: object, shape: tuple[int, ...], strides: tuple[int, ...] | None = None
+    ) -> Value:
         value = Value(total.results.spec._replace(shape=shape, strides=strides or contiguous_strides(shape)))
         nodes.append(Node(op, args, {}, value, total.mode, total.place))
         return value
 
     def transposed(matrix: Value) -> Value:
-        view = emit(aten.t.default, matrix, shape=matrix.tensor.shape[::-1], strides=matrix.tensor.strides[::-1])
+        view = emit(
+            aten.t.default, matrix, shape=matrix.tensor.shape[::-1], strides=matrix.tensor.strides[::-1]
+        )
         view.view_of(matrix, 0)
         return view
 
     def joined(parts: list[Value]) -> Value:
-        return emit(aten.cat.default, parts, shape=(sum(p.tensor.shape[0] for p in parts), parts[0].tensor.shape[1]))
+        return emit(
+            aten.cat.default, parts, shape=(sum(p.tensor.shape[0] for p in parts), parts[0].tensor.shape[1])
+        )
 
-    left, right = transposed(joined([transposed(a) for a, _, _ in products])), joined([b for _, b, _ in products])
+    left, right = (
+        transposed(joined([transposed(a) for a, _, _ in products])),
+        joined([b for _, b, _ in products]),
+    )
     product = emit(aten.mm.default, left, right, shape=(left.tensor.shape[0], right.tensor.shape[1]))
     result, spec = transposed(product) if products[0][2] else product, total.results.spec
     # The sum had storage of its own, in this layout. Fusion writes the product straight into it.
-    nodes.append(Node(aten.empty_strided.default, spec[1:3], {"dtype": spec.dtype}, total.results, total.mode))
-    nodes.append(Node(aten.copy_.default, (total.results, result), {}, None, total.mode, total.place, (total.results,)))
+    nodes.append(
+        Node(aten.empty_strided.default, spec[1:3], {"dtype": spec.dtype}, total.results, total.mode)
+    )
+    nodes.append(
+        Node(aten.copy_.default, (total.results, result), {}, None, total.mode, total.place, (total.results,))
+    )

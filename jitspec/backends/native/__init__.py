@@ -1,6 +1,6 @@
 """The native back end: guards, kernels and the calls between them, run by one native function.
 
-graph -> lowering -> fusion -> batching -> tiling -> codegen -> schedule -> machine
+graph -> lowering -> fusion -> batching -> packing and tiling -> codegen -> schedule -> machine
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .looping import lower_loop
 from .lowering import Lowered, lower
 from .schedule import Schedule, abandon
 from .statements import blocks
-from .tiling import plan_products
+from .packing import plan_products
 from .views import Unsupported
 
 __all__ = ["Program", "Unsupported", "compile_graph", "compile_loop", "compile_trace"]
@@ -98,7 +98,9 @@ def _assemble(
 ) -> Program:
     fuse(lowered.segments)  # first drop what is dead, and see through copies
     for block in blocks(lowered.segments):
-        block[:] = plan_products(batch_products(block), target.host())
+        block[:] = batch_products(block)
+    for segment in lowered.segments:
+        segment.statements = plan_products(segment.statements, target.host())
     fuse(lowered.segments)
     schedule = Schedule(assembler, lowered, target.host())
     schedule.emit(assembler.handler(fall_back))

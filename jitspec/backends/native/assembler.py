@@ -26,7 +26,9 @@ class Assembler:
         self.words = [0] * len(HEADER)
         self.call_arguments = [1, 3]  # `args` and `kwargs`, in the first two registers
         # The object word of each path and value.
-        self.objects: dict[Any, int] = dict(zip((guards.ARGS, guards.KWARGS), self.call_arguments, strict=True))
+        self.objects: dict[Any, int] = dict(
+            zip((guards.ARGS, guards.KWARGS), self.call_arguments, strict=True)
+        )
         self.register_count, self.slot_count, self.most_arguments = 2, 2, 0
         self.kept: list[Any] = []  # every object whose address is in the program
         self.make: Callable[[Value], None] | None = None  # called for a value that has no register yet
@@ -250,7 +252,9 @@ class Assembler:
             self.emit("field_is", obj, _cpython.TYPE, self.address(float))
             self.emit("field_is", obj, _cpython.FLOAT_VALUE, *struct.unpack("q", struct.pack("d", expected)))
         elif test is spec.TENSOR and expected.is_plain and expected.device.type == "cpu":
-            self.emit("tensor", expected.requires_grad if grad else -1, *self.description(obj, expected, True))
+            self.emit(
+                "tensor", expected.requires_grad if grad else -1, *self.description(obj, expected, True)
+            )
         else:
             self.emit(
                 "accepts",

@@ -23,7 +23,7 @@ def batch_products(statements: list[Statement]) -> list[Statement]:
             key = statement.b, statement.init, a.dtype, a.shape, a.strides, out.dtype, out.strides
             group = open_groups.get(key)
             is_ready = group and all(last_write.get(buffer, -1) < group[0] for buffer in statement.reads)
-            if group and is_ready and (len(group) + 1) * _own(out).numel <= MAX_ELEMENTS:
+            if group and is_ready and (len(group) + 1) * out.own().numel <= MAX_ELEMENTS:
                 group.append(position)
             else:
                 open_groups[key] = [position]
@@ -34,11 +34,6 @@ def batch_products(statements: list[Statement]) -> list[Statement]:
         if len(group) >= MIN_GROUP:
             replaced.update(zip(group, _merge([statements[i] for i in group]), strict=True))  # type: ignore[misc]
     return [new for position, old in enumerate(statements) for new in replaced.get(position, [old])]
-
-
-def _own(view: View) -> View:
-    """The view without the dimensions that it is broadcast along."""
-    return view._replace(shape=tuple(n if s else 1 for n, s in zip(view.shape, view.strides, strict=True)))
 
 
 def _merge(members: list[Contract]) -> list[list[Statement]]:
@@ -55,14 +50,16 @@ def _merge(members: list[Contract]) -> list[list[Statement]]:
     ):
         a = View(first.a.buffer, first.a.offset, shape, (step, *first.a.strides))
     else:
-        a = View.new((count, *_own(first.a).shape), first.a.dtype)
-        gathering += [Map(a.select(0, i), load(_own(member.a))) for i, member in enumerate(members)]
-    out = View.new((count, *_own(first.out).shape), first.out.dtype)
+        a = View.new((count, *first.a.own().shape), first.a.dtype)
+        gathering += [Map(a.select(0, i), load(member.a.own())) for i, member in enumerate(members)]
+    out = View.new((count, *first.out.own().shape), first.out.dtype)
     b, init = (view and view.expand(shape) for view in (first.b, first.init))
     origin = tuple(node for member in members for node in member.origin)
-    product = dataclasses.replace(first, out=out.expand(shape), a=a.expand(shape), b=b, init=init, origin=origin)  # type: ignore[arg-type]
+    product = dataclasses.replace(
+        first, out=out.expand(shape), a=a.expand(shape), b=b, init=init, origin=origin
+    )  # type: ignore[arg-type]
     copies: list[list[Statement]] = [
-        [Map(_own(m.out), load(out.select(0, i)))] for i, m in enumerate(members)
+        [Map(m.out.own(), load(out.select(0, i)))] for i, m in enumerate(members)
     ]
     copies[0][:0] = [*gathering, product]
     return copies

@@ -25,9 +25,15 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
     It returns the final carry. A scanned or stacked tensor has one more dimension in front, and its
     rows follow each other in memory.
     """
-    need(not any(node.writes and node.writes[0].base in body.inputs for node in body.nodes), "it writes inputs")
+    need(
+        not any(node.writes and node.writes[0].base in body.inputs for node in body.nodes), "it writes inputs"
+    )
     length = Value()
-    starts, rows, captured = body.inputs[:carried], body.inputs[carried:][:scanned], body.inputs[carried + scanned :]
+    starts, rows, captured = (
+        body.inputs[:carried],
+        body.inputs[carried:][:scanned],
+        body.inputs[carried + scanned :],
+    )
     finals = [Value(value.tensor._replace(type=torch.Tensor, requires_grad=False)) for value in starts]
     stacks = [Value(value.tensor) for value in body.outputs[carried:]]
     outer = Lowering(body)
@@ -61,7 +67,8 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
         single.count = Count(length, steps, True)
     builder.statements.append(single)
     makers = {
-        value: Node(_torch.empty_strided, value.tensor[1:4], results=value, mode=body.mode) for value in finals
+        value: Node(_torch.empty_strided, value.tensor[1:4], results=value, mode=body.mode)
+        for value in finals
     }
     graph = dataclasses.replace(body, inputs=[length, *body.inputs, *stacks], outputs=finals)
     return Lowered(graph, [Segment([], builder.statements)], makers, {}, {}, {})
@@ -70,7 +77,9 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
 def _sequence(value: Value, length: Value, reverse: bool) -> View:
     spec = value.tensor
     need(spec.device.type == "cpu" and 0 not in spec.shape, "it has an empty or remote sequence")
-    buffer = Buffer(spec.dtype, extent(spec.shape, spec.strides), Home.SEQUENCE, Sequence(value, length, reverse))
+    buffer = Buffer(
+        spec.dtype, extent(spec.shape, spec.strides), Home.SEQUENCE, Sequence(value, length, reverse)
+    )
     return View(buffer, 0, spec.shape, spec.strides)
 
 

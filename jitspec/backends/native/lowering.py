@@ -161,7 +161,6 @@ class Lowering:
             v: Buffer(v.spec.dtype, extent(v.spec.shape, v.spec.strides)) for v in node.outputs if v.spec
         }
         need(len(fresh) == len(node.outputs) and all(v.base is v for v in fresh), "it has no kernel")
-        need(not node.draws, "it draws random numbers")
         if node.op is ir.literal:
             out = self.view(node.results, fresh)
             builder.store(out, out._replace(buffer=_constant(node.args[0])))
@@ -189,7 +188,8 @@ class Lowering:
         known = _torch.signature(node.op)
         builder.in_place = known.written == (0,) and known.name.endswith("_")
         name = known.name[:-1] if builder.in_place else known.name
-        need(name in RULES and (builder.in_place or node.outputs), "it has no kernel")
+        why = "it draws from torch's random generator" if node.draws else "it has no kernel"
+        need(name in RULES and (builder.in_place or node.outputs), why)
         builder.operands = [
             ir.substitute(arg, self.view) for arg in _torch.bind(node.op, node.args, node.kwargs).values()
         ]

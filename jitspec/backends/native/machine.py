@@ -285,7 +285,9 @@ class _Emitter(Function):
                     found = self.load("i64", self.at(actual, dim, "i64"))
                     if length is not None:
                         free = found if part else length
-                        expected = self.pure(f"select i1 {self.test('eq', expected, ANY)}, i64 {free}, i64 {expected}")
+                        expected = self.pure(
+                            f"select i1 {self.test('eq', expected, ANY)}, i64 {free}, i64 {expected}"
+                        )
                     self.check(self.test("eq", found, expected))
 
             self.loop(0, rank, compare)

@@ -19,7 +19,7 @@ from .machine import ANY, ONE, SCRATCH
 from .statements import Count, Loop, Map, Statement, can_fail, flattened
 from .views import Buffer, Home
 
-UNLOCK_WORK = 4_000_000  # about 50 µs; below it, waiting to get the interpreter back would cost more
+UNLOCK_WORK = 8_000_000  # about 100 µs; below it, waiting to get the interpreter back would cost more
 DROP_BYTES = 1 << 14  # larger tensors are freed after their last use
 
 

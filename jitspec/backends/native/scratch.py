@@ -10,9 +10,9 @@ from .views import Buffer, Home
 ALIGNMENT = 64
 
 
-def _touched(statement: Statement) -> list[Buffer]:
+def touched(statement: Statement) -> list[Buffer]:
     if isinstance(statement, Loop):
-        inner = [buffer for part in statement.body for buffer in _touched(part)]
+        inner = [buffer for part in statement.body for buffer in touched(part)]
         return inner + [window.start.buffer for window in statement.windows]
     return statement.reads + statement.writes
 
@@ -22,7 +22,7 @@ def place(statements: list[Statement]) -> tuple[dict[Buffer, int], int]:
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for position, statement in enumerate(statements):
-        for buffer in _touched(statement):
+        for buffer in touched(statement):
             if buffer.home is Home.SCRATCH:
                 first.setdefault(buffer, position)
                 last[buffer] = position

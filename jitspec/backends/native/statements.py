@@ -160,9 +160,13 @@ class Loop:
         return self._outer([buffer for statement in self.body for buffer in statement.writes])
 
     @property
+    def trips(self) -> int:
+        """The count, or a guess at it."""
+        return self.count if isinstance(self.count, int) else 1 if self.count.remainder else 256 // self.count.divisor
+
+    @property
     def work(self) -> int:
-        trips = self.count if isinstance(self.count, int) else 1000
-        return trips * sum(statement.work for statement in self.body)
+        return self.trips * sum(statement.work for statement in self.body)
 
 
 Statement = Map | Contract | Loop

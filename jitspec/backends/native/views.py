@@ -88,6 +88,10 @@ class View(NamedTuple):
         strides = [s if n > 1 else 0 for n, s in zip(self.shape, self.strides, strict=True)]
         return View(self.buffer, self.offset, tuple(shape), (0,) * (len(shape) - self.rank) + tuple(strides))
 
+    def own(self) -> View:
+        """The view without the dimensions that it is broadcast along."""
+        return self._replace(shape=tuple([n if s else 1 for n, s in zip(self.shape, self.strides, strict=True)]))
+
     def permute(self, *order: int) -> View:
         shape, strides = (tuple([part[dim] for dim in order]) for part in (self.shape, self.strides))
         return View(self.buffer, self.offset, shape, strides)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ..expressions import constant, fma, working
 from ..statements import Contract
-from ..tiling import L1, L2, Tiling
-from ..views import Buffer
+from ..tiling import L1, L2, Tiling, footprint
+from ..views import Buffer, View
 from .target import lanes_for
 from .text import Code, Index
 from .vectors import TURN, Access, Kernel, Vector, stored_type
@@ -53,27 +53,19 @@ class _Plan:
         self.is_dot = self.vector in self.sums
         if self.is_dot:
             self.sums.sort(key=lambda dim: dim == self.vector)
-        # Outer loops go over what is read once, so that the other operand stays in the cache.
-        larger = (
-            self.b if self.bytes_of(self.b) > (self.bytes_of(self.a) if self.is_dot else 2 * L2) else self.a
-        )
-        self.loops = sorted(
-            self.kept,
-            key=lambda dim: (
-                not larger.strides[dim] and math.prod(self.shape) > L2 and not self._is_batch(dim)
-            ),
-        )
+        self.loops = self._loop_order()
         self.task_sizes = [-(-self.shape[dim] // self.spans[dim]) for dim in self.loops]
 
-    def _is_batch(self, dim: int) -> bool:
-        return dim == self.kept[0] and len(self.kept) > 3 - (self.a.strides[dim] != 0)
+    def _loop_order(self) -> list[int]:
+        """The output's order, unless that would stream a large operand many times: then it goes outermost."""
+        sizes = self.bytes_of(self.a), self.bytes_of(self.b)
+        if max(sizes) <= L2:
+            return self.kept
+        larger = self.a if sizes[0] > sizes[1] else self.b
+        return sorted(self.kept, key=lambda dim: not larger.strides[dim])
 
     def bytes_of(self, access: Access) -> int:
-        sizes = [
-            (size, abs(stride)) for size, stride in zip(self.shape, access.strides, strict=True) if stride
-        ]
-        elements = min(math.prod(n for n, _ in sizes), 1 + sum((n - 1) * s for n, s in sizes))
-        return elements * access.dtype.itemsize
+        return footprint(View(Buffer(access.dtype, 0), 0, self.shape, access.strides))
 
 
 class _Emitter(_Plan):

@@ -58,7 +58,9 @@ def _flash_attention(builder: Builder, out: Any, q: View, k: View, v: View, *opt
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
-def _flash_attention_backward(builder: Builder, out: Any, grad: View, q: View, k: View, v: View, *rest: Any) -> None:
+def _flash_attention_backward(
+    builder: Builder, out: Any, grad: View, q: View, k: View, v: View, *rest: Any
+) -> None:
     need(q.shape[1] == k.shape[1], "its heads share keys")
     grouped, adjust, scale = _flash_parts(q, k, v, *rest[2:])
     grad, q, k, v, result, log_total = map(grouped, (grad, q, k, v, *rest[:2]))

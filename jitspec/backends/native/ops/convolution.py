@@ -24,7 +24,11 @@ def _aligned(builder: Builder, y: View, x: View, filters: View, windows: Windows
     """
     rank, groups = windows.rank, filters.shape[0]
     seen = _grouped(windows.over(windows.padded(builder, x, 0)), 1, groups).unsqueeze(2)
-    return _grouped(y, 1, groups).unsqueeze(3).unsqueeze(-1, rank), seen, filters.unsqueeze(3, rank).unsqueeze(0)
+    return (
+        _grouped(y, 1, groups).unsqueeze(3).unsqueeze(-1, rank),
+        seen,
+        filters.unsqueeze(3, rank).unsqueeze(0),
+    )
 
 
 def _convolve(builder: Builder, out: View, x: View, filters: View, bias: View | None, *geometry: Any) -> None:
@@ -46,7 +50,9 @@ def _spread(builder: Builder, out: View, x: View, filters: View, bias: View | No
         builder.store(spaced, 0)
         builder.store(places, x)
         x = spaced
-    padded = builder.temp((*x.shape[:2], *(n + r for n, r in zip(out.shape[2:], reaches, strict=True))), x.dtype)
+    padded = builder.temp(
+        (*x.shape[:2], *(n + r for n, r in zip(out.shape[2:], reaches, strict=True))), x.dtype
+    )
     pad(builder, padded, x, [0, 0, *(r - p for r, p in zip(reaches, windows.padding, strict=True))], 0)
     for dim in windows.axes:
         filters = filters.flip(dim)
@@ -54,19 +60,25 @@ def _spread(builder: Builder, out: View, x: View, filters: View, bias: View | No
 
 
 @rule("convolution")
-def _convolution(builder: Builder, out: View, x: View, weight: View, bias: View | None, *options: Any) -> None:
+def _convolution(
+    builder: Builder, out: View, x: View, weight: View, bias: View | None, *options: Any
+) -> None:
     *geometry, transposed, _, groups = options
     need(out.dtype.is_floating_point and weight.numel and x.numel and out.numel, "it is empty or on integers")
     (_spread if transposed else _convolve)(builder, out, x, _grouped(weight, 0, groups), bias, *geometry)
 
 
 @rule("convolution_backward")
-def _convolution_backward(builder: Builder, out: Any, grad: View, x: View, weight: View, *options: Any) -> None:
+def _convolution_backward(
+    builder: Builder, out: Any, grad: View, x: View, weight: View, *options: Any
+) -> None:
     _, *geometry, transposed, _, groups, _ = options
     need(weight.numel and x.numel and grad.numel, "it is empty")
     need(grad.numel * weight.numel // grad.shape[1] <= MAX_TRANSPOSED_WORK, "it is large")
     if out[0]:
-        (_convolve if transposed else _spread)(builder, out[0], grad, _grouped(weight, 0, groups), None, *geometry)
+        (_convolve if transposed else _spread)(
+            builder, out[0], grad, _grouped(weight, 0, groups), None, *geometry
+        )
     if out[1]:
         y, source = (x, grad) if transposed else (grad, x)
         windows = Windows(y.shape[2:], weight.shape[2:], *geometry)

@@ -2,31 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..builder import Builder, need, rule, shape_of
-from ..expressions import Expr, constant, index, load, where
+from ..expressions import Expr, at_least, at_most, constant, index, load, where
 from ..views import View
 from .reductions import mean, store_kept
 
 
-@rule("mse_loss")
-def _mse_loss(builder: Builder, out: View, x: View, target: View, reduction: int) -> None:
-    error = (load(x).to(out.dtype) - load(target).to(out.dtype)).to(out.dtype)
-    squares = (error * error).to(out.dtype)
-    axes = range(len(shape_of(squares)) if reduction else 0)
-    total = mean(builder, squares, axes) if reduction == 1 else load(builder.reduce("sum", squares, axes))
-    store_kept(builder, out, total)
+def _elementwise_loss(name: str, loss: Callable[..., Expr], slope: Callable[..., Expr]) -> None:
+    """A loss and its derivative, as functions of the error and the operator's last arguments."""
+
+    @rule(name)
+    def forward(builder: Builder, out: View, x: View, target: View, reduction: int, *options: Any) -> None:
+        error = (load(x).to(out.dtype) - load(target).to(out.dtype)).to(out.dtype)
+        losses = loss(error, *options).to(out.dtype)
+        axes = range(len(shape_of(losses)) if reduction else 0)
+        total = mean(builder, losses, axes) if reduction == 1 else load(builder.reduce("sum", losses, axes))
+        store_kept(builder, out, total)
+
+    @rule(f"{name}_backward")
+    def backward(
+        builder: Builder, out: View, grad: View, x: View, target: View, reduction: int, *options: Any
+    ) -> None:
+        need(x.numel, "it is empty")
+        builder.store(
+            out, slope(load(x) - load(target), *options) * (1 / x.numel if reduction == 1 else 1) * load(grad)
+        )
 
 
-@rule("mse_loss_backward")
-def _mse_loss_backward(
-    builder: Builder, out: View, grad: View, x: View, target: View, reduction: int
-) -> None:
-    need(x.numel, "it is empty")
-    builder.store(out, (load(x) - load(target)) * (2 / x.numel if reduction == 1 else 2) * load(grad))
+_elementwise_loss("mse_loss", lambda e: e * e, lambda e: e * 2)
+_elementwise_loss(
+    "huber_loss",
+    lambda e, delta: where(abs(e) < delta, e * e * 0.5, (abs(e) - 0.5 * delta) * delta),
+    lambda e, delta: at_most(at_least(e, -delta), delta),
+)
+_elementwise_loss(
+    "smooth_l1_loss",
+    lambda e, beta: where(abs(e) < beta, e * e * 0.5 / beta, abs(e) - 0.5 * beta),
+    lambda e, beta: where(e <= -beta, -1, where(e >= beta, 1, e / beta)),
+)
 
 
 def _counts(builder: Builder, x: View, target: View, weight: View | None, ignored: int) -> tuple[Expr, Expr]:
@@ -41,9 +59,13 @@ def _counts(builder: Builder, x: View, target: View, weight: View | None, ignore
 
 
 @rule("nll_loss_forward")
-def _nll_loss(builder: Builder, out: Any, x: View, target: View, weight: Any, reduction: int, ignored: int) -> None:
+def _nll_loss(
+    builder: Builder, out: Any, x: View, target: View, weight: Any, reduction: int, ignored: int
+) -> None:
     label, factor = _counts(builder, x, target, weight, ignored)
-    losses = where(load(target).to(torch.int64).eq(ignored), 0, -load(x.select(1, 0), label * x.strides[1]) * factor)
+    losses = where(
+        load(target).to(torch.int64).eq(ignored), 0, -load(x.select(1, 0), label * x.strides[1]) * factor
+    )
     if not reduction:
         builder.store(out[1], 0)
         return builder.store(out[0], losses)

@@ -163,6 +163,17 @@ _triangle("triu", 1)
 _triangle("tril", -1)
 
 
+@rule("pixel_shuffle")
+def _pixel_shuffle(builder: Builder, out: View, x: View, factor: int) -> None:
+    need(x.numel, "it is empty")
+    blocks = out.split(-1, x.shape[-1], factor).split(-3, x.shape[-2], factor)
+    lead = x.rank - 2  # up to and with the channels
+    builder.store(
+        blocks.permute(*range(lead), lead + 1, lead + 3, lead, lead + 2),
+        x.split(-3, out.shape[-3], factor, factor),
+    )
+
+
 @rule("select_backward")
 def _select_backward(builder: Builder, out: View, grad: View, _: list[int], dim: int, position: int) -> None:
     builder.store(out, 0)

@@ -331,6 +331,8 @@ row("elu", _elu)
 row("celu", lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha))
 row("hardsigmoid", lambda x: _clamp(x + 3, 0, 6) / 6)
 row("hardswish", lambda x: x * _clamp(x + 3, 0, 6) / 6)
+row("softshrink", lambda x, limit: where(x > limit, x - limit, where(x < -limit, x + limit, x * 0)))
+row("hardshrink", lambda x, limit: where(abs(x) <= limit, 0, x))
 row("threshold", lambda x, threshold, value: where(x <= threshold, value, x))
 row("tanh_backward", lambda grad, y: grad * (1 - y * y))
 row("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
@@ -356,6 +358,13 @@ def _rrelu(
 ) -> None:
     need(not training, "it draws random numbers")
     builder.store(out, _leaky(load(x), (low + high) / 2))
+
+
+@rule("rrelu_with_noise_backward")
+def _rrelu_backward(builder: Builder, out: View, grad: View, x: View, noise: View, *options: Any) -> None:
+    low, high, training, _ = options
+    slope = load(noise) if training else where(load(x) > 0, 1, load(x).like((low + high) / 2))
+    builder.store(out, load(grad) * slope)
 
 
 @rule("glu")

@@ -37,6 +37,15 @@ def _addmv(
     _addmm(builder, row, bias, vector.unsqueeze(0), matrix.transpose(), beta, alpha)
 
 
+@rule("linalg_cross")
+def _cross(builder: Builder, out: View, a: View, b: View, dim: int) -> None:
+    (a0, a1, a2), (b0, b1, b2) = (map(load, view.chunks(3, dim)) for view in (a, b))
+    for part, expr in zip(
+        out.chunks(3, dim), (a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0), strict=True
+    ):
+        builder.store(part, expr)
+
+
 @rule("dot", "vdot")
 def _dot(builder: Builder, out: View, a: View, b: View) -> None:
     builder.reduce("sum", load(a) * load(b), [0], out)

@@ -50,7 +50,8 @@ def _layers(name: str, cell: Cell) -> None:
     @rule(name)
     def lower(builder: Builder, out: Any, x: View, state: Any, parameters: Any, *settings: Any) -> None:
         need(type(parameters) is not View, "its sequence is packed")
-        has_biases, layers, _, _, bidirectional, batch_first = settings
+        has_biases, layers, dropout, training, bidirectional, batch_first = settings
+        need(not (dropout and training and layers > 1), "it has dropout")
         h0, c0 = (state, None) if type(state) is View else state
         x, result = (view.transpose(0, 1) if batch_first else view for view in (x, out[0]))
         (steps, batch, _), size, directions = x.shape, h0.shape[-1], 1 + bidirectional

@@ -123,6 +123,13 @@ def _max_pool(
     builder.store(out[1].unsqueeze(-1, 2), where(first < 0, ~first, first))
 
 
+@rule("max_pool1d")
+def _max_pool1d(builder: Builder, out: View, x: View, *geometry: Any) -> None:
+    need(x.dtype.is_floating_point, "it pools integers")
+    windows = Windows(out.shape[-1:], *geometry[:4])
+    builder.store(out, windows.fold(builder, "max", windows.over(windows.padded(builder, x, -INF))))
+
+
 @rule("max_pool2d_with_indices_backward")
 def _max_pool_backward(builder: Builder, out: View, grad: View, x: View, *geometry: Any) -> None:
     windows, chosen = Windows(grad.shape[-2:], *geometry[:4]), load(geometry[-1])

@@ -1,0 +1,233 @@
+"""Random programs over tensors with random shapes, strides, views and aliasing.
+
+`python tests/programs.py SECONDS` fuzzes for that long. Every input ends at, or starts after, a page that
+may not be touched, and intermediates get the same between them.
+"""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import random
+import sys
+import time
+
+import torch
+import torch.nn.functional as F
+
+import jitspec
+
+SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 65)
+PAGE = mmap.PAGESIZE
+_libc = ctypes.CDLL(None)
+
+
+def fenced(count, dtype, at_end):
+    """A flat tensor right before or right after inaccessible memory."""
+    size = count * dtype.itemsize
+    room = size + -size % PAGE
+    memory = mmap.mmap(-1, room + 2 * PAGE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for fence in (start, start + PAGE + room):
+        assert _libc.mprotect(ctypes.c_void_p(fence), PAGE, 0) == 0
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=PAGE + (room - size) * at_end)
+
+
+def random_layout(rng, shape):
+    order, strides, step = rng.sample(range(len(shape)), len(shape)), [0] * len(shape), rng.choice((1, 1, 1, 2, 5))
+    for dim in order if rng.random() < 0.4 else range(len(shape) - 1, -1, -1):
+        strides[dim], step = step, step * (shape[dim] + rng.choice((0, 0, 0, 1)))
+    return tuple(shape), tuple(strides)
+
+
+def make_input(layout, dtype, seed):
+    shape, strides = layout
+    flat = fenced(1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)), dtype, seed % 2)
+    flat.copy_(torch.randn(len(flat), generator=torch.Generator().manual_seed(seed), dtype=torch.float32))
+    return flat.as_strided(shape, strides).detach()
+
+
+class Program:
+    """Grows by trying statements on example tensors, and keeps those that eager accepts."""
+
+    def __init__(self, seed, dtype=torch.float32, writes=True):
+        self.rng, self.dtype, self.writes = random.Random(seed), dtype, writes
+        self.layouts, self.lines, self.values = [], [], {}
+        self.new_input([self.rng.choice(SIZES) for _ in range(self.rng.randint(1, 3))])
+        for _ in range(self.rng.randint(2, 12)):
+            self.grow()
+        results = [name for name in self.values if name[0] == "v"]
+        returned = {*results[-1:], *self.rng.sample(results, min(2, len(results)))}
+        self.source = "def program({}):\n    {}\n    return ({})".format(
+            ", ".join(f"x{i}" for i in range(len(self.layouts))),
+            "\n    ".join(self.lines or ["pass"]),
+            "".join(f"{name}, " for name in sorted(returned)),
+        )
+        scope = {"torch": torch, "F": F}
+        exec(self.source, scope)
+        self.function = scope["program"]
+
+    def inputs(self, seed):
+        return [make_input(layout, self.dtype, seed + i) for i, layout in enumerate(self.layouts)]
+
+    def new_input(self, shape):
+        name = f"x{len(self.layouts)}"
+        self.layouts.append(random_layout(self.rng, shape))
+        self.values[name] = make_input(self.layouts[-1], self.dtype, 0)
+        return name
+
+    def partner(self, shape):
+        """A value that broadcasts to `shape`."""
+        fitting = [name for name, value in self.values.items() if list(value.shape) == list(shape)]
+        if fitting and self.rng.random() < 0.6:
+            return self.rng.choice(fitting)
+        return self.new_input([n if self.rng.random() < 0.8 else 1 for n in shape[self.rng.randint(0, 1) :]])
+
+    def grow(self):
+        rng = self.rng
+        x = rng.choice(list(self.values)[-4:])
+        kinds = [self.pointwise, self.pointwise, self.view, self.view, self.reduction, self.product, self.movement]
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):
+            text = rng.choice([*kinds, self.window, *[self.write] * self.writes])(x, list(self.values[x].shape))
+            value = eval(text, {"torch": torch, "F": F}, self.values)
+            if 0 < value.numel() < 60_000 and value.dtype is self.dtype:
+                name = f"v{len(self.lines)}"
+                self.values[name] = value
+                self.lines.append(f"{name} = {text}")
+
+    def pointwise(self, x, shape):
+        if self.rng.random() < 0.4:
+            return self.rng.choice(["{}.tanh()", "{}.sigmoid()", "{}.relu()", "F.gelu({})", "({} * 0.7)", "{}.sin()", "(1 - {})", "{}.abs()"]).format(x)  # fmt: skip
+        form = self.rng.choice(["({0} + {1})", "({0} * {1}.tanh())", "({0} - {1})", "torch.maximum({0}, {1})"])
+        return form.format(x, self.partner(shape))
+
+    def view(self, x, shape):
+        rng, dim = self.rng, self.rng.randrange(len(shape))
+        start = rng.randrange(shape[dim])
+        return x + rng.choice(
+            [
+                f".transpose({dim}, -1)",
+                f"[{':, ' * dim}{start}::{rng.randint(1, 3)}]",
+                f".narrow({dim}, {start}, {rng.randint(1, shape[dim] - start)})",
+                f".select({dim}, {start})",
+                f".unsqueeze({dim}).expand({[*shape[:dim], 3, *shape[dim:]]})",
+                f".flatten({dim})",
+                f".unflatten({dim}, ({rng.choice((2, 3, 4))}, -1))",
+                f".chunk(2, {dim})[-1]",
+                f".unfold({dim}, {min(3, shape[dim])}, 2)",
+                ".contiguous()",
+            ]
+        )
+
+    def reduction(self, x, shape):
+        rng, dim = self.rng, self.rng.randrange(len(shape))
+        dims = rng.sample(range(len(shape)), rng.randint(1, len(shape)))
+        forms = [f".mean({dims}, {rng.random() < 0.5})", f".amax({dims})", f".softmax({dim})", f".logsumexp({dim})"]
+        return x + rng.choice([*forms, f".tanh().cumsum({dim})", f".tanh().sum({dims}, True)"])
+
+    def product(self, x, shape):
+        rng, width = self.rng, self.rng.choice(SIZES)
+        if rng.random() < 0.5:
+            bias = self.new_input([width]) if rng.random() < 0.5 else None
+            return f"F.linear({x}, {self.new_input([width, shape[-1]])}, {bias}) / {math.sqrt(shape[-1])}"
+        return f"{x} @ {self.new_input([*shape[: -2][-rng.randint(0, 1) :], shape[-1], width])} / {math.sqrt(shape[-1])}"
+
+    def movement(self, x, shape):
+        rng, dim = self.rng, self.rng.randrange(len(shape))
+        picks = [rng.randrange(shape[dim]) for _ in range(rng.randint(1, 5))]
+        return rng.choice(
+            [
+                f"torch.cat([{x}, {x}.tanh()], {dim})",
+                f"torch.stack([{x} * 2, {x}], {dim})",
+                f"F.pad({x}, ({rng.randint(-1, 3)}, {rng.randint(0, 3)}), value=0.5)",
+                f"{x}.flip({dim})",
+                f"{x}.roll({rng.randint(1, 5)}, {dim})",
+                f"{x}[{':, ' * dim}{picks}]",
+                f"{x}.index_add({dim}, torch.tensor({picks}), {x}.index_select({dim}, torch.tensor({picks})))",
+            ]
+        )
+
+    def window(self, x, shape):
+        rng, rank = self.rng, max(len(shape) - 2, 1)
+        size, stride, padding = rng.randint(1, 4), rng.randint(1, 3), rng.randint(0, 1)
+        if rng.random() < 0.4:
+            return f"F.{rng.choice(('max', 'avg'))}_pool{rank}d({x}, {size + 1}, {stride}, {padding}, ceil_mode={rng.random() < 0.5})"
+        channels = shape[-rank - 1]
+        groups = rng.choice((1, 1, channels))
+        weight = self.new_input([groups * rng.choice((1, 2, 7)), channels // groups, *[size] * rank])
+        return f"F.conv{rank}d({x}, {weight}, None, {stride}, {padding}, {rng.randint(1, 2)}, {groups}) / {channels}"
+
+    def write(self, x, shape):
+        if 0 in self.values[x].stride() or ".unfold" in "".join(self.lines):  # overlapping writes are undefined
+            raise ValueError
+        other = self.partner(shape) + ".tanh()"
+        return x + self.rng.choice([f".add_({other})", f".copy_({other})", ".mul_(0.5)", ".sigmoid_()", ".fill_(2)"])
+
+
+def _facts(results, inputs):
+    def storage(tensor):
+        return tensor.untyped_storage().data_ptr()
+
+    return [
+        ([s for s, n in zip(t.stride(), t.shape, strict=True) if n > 1], [storage(t) == storage(o) for o in (*inputs, *results)])
+        for t in results
+    ], [t._version for t in inputs]
+
+
+def check(seed, backend="native", dtype=torch.float32, grad=False):
+    """Compare one program with eager. Returns its jitted function."""
+    program = Program(seed, dtype, writes=not grad)
+    fast = jitspec.jit(program.function, backend=backend, warmup=0, strict=True)
+    for values in (1, 2):
+        sides = []
+        for function in (fast, program.function):
+            inputs = [tensor.requires_grad_(grad) for tensor in program.inputs(values)]
+            results = function(*inputs)
+            grads = ()
+            if grad and results:
+                loss = sum(result.sin().sum() for result in results)
+                grads = torch.autograd.grad(loss, inputs, allow_unused=True)
+            sides.append((results, inputs, grads, _facts(results, inputs)))
+        try:
+            assert sides[0][3] == sides[1][3]
+            torch.testing.assert_close(sides[0][:2], sides[1][:2], rtol=2e-4, atol=2e-4, equal_nan=True)
+            torch.testing.assert_close(sides[0][2], sides[1][2], rtol=2e-3, atol=2e-3, equal_nan=True)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}\n{program.source}\n{program.layouts}\n{error}") from None
+    return fast
+
+
+@contextlib.contextmanager
+def fenced_intermediates():
+    """Give each scratch buffer memory of its own, fenced like an input, and filled with NaN."""
+    from unittest import mock
+
+    from jitspec.backends.native import schedule, views
+
+    def place(statements):
+        touched = (buffer for statement in statements for buffer in schedule.scratch.touched(statement))
+        for buffer in dict.fromkeys(buffer for buffer in touched if buffer.home is views.Home.SCRATCH):
+            memory = fenced(max(buffer.size, 1), buffer.dtype, at_end=random.random() < 0.7)
+            buffer.home, buffer.source = views.Home.CONSTANT, memory.fill_(math.nan if memory.is_floating_point() else 1)
+        return {}, 0
+
+    with mock.patch.object(schedule.scratch, "place", place):
+        yield
+
+
+if __name__ == "__main__":
+    from checks import entries
+
+    seed = first = int(sys.argv[2]) if len(sys.argv) > 2 else 0
+    end = time.monotonic() + float(sys.argv[1])
+    while time.monotonic() < end:
+        print(seed, end="\r", file=sys.stderr)
+        torch.set_num_threads(1 + (seed % 7 == 0))
+        with fenced_intermediates() if seed % 2 else contextlib.nullcontext():
+            try:
+                (entry,) = entries(check(seed, dtype=torch.float64 if seed % 5 == 0 else torch.float32, grad=seed % 3 == 0))
+                assert entry.native, f"seed {seed}: {entry.not_native}"
+            except AssertionError as error:
+                print(error)
+        seed += 1
+    print(f"{seed - first} programs")

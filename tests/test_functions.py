@@ -1,0 +1,58 @@
+"""The error bounds and special values of the vectorised functions."""
+
+import math
+
+import pytest
+import torch
+from checks import assert_native
+
+import jitspec
+from jitspec.backends.native.functions import MAX_ULP
+
+SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 0.5, 2.0, -2.0, 3.0, -3.0, 1e-40, -1e-40, 3e38, -3e38]
+COUNT = 1000  # small enough for the functions that float64 leaves to libm
+
+
+def samples(dtype, seed):
+    generator, limits = torch.Generator().manual_seed(seed), torch.finfo(dtype)
+    draw = torch.rand(COUNT, generator=generator, dtype=torch.float64) * 2 - 1
+    magnitudes = (torch.rand(COUNT, generator=generator, dtype=torch.float64) * 2 - 1) * math.log(limits.max)
+    scales = [1.0, 5.0, 1.05 * math.log(limits.max), 1e5, magnitudes.exp(), limits.tiny]
+    return (draw * scales[seed % len(scales)]).to(dtype)
+
+
+def ulps(got, exact):
+    limits = torch.finfo(got.dtype)
+    unit = torch.exp2(exact.abs().clamp(min=limits.tiny).log2().floor()) * limits.eps
+    is_same = (got == exact.to(got.dtype)) | (got.isnan() & exact.isnan())
+    return ((got.double() - exact).abs() / unit).masked_fill(is_same, 0).nan_to_num(math.inf).max().item()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", sorted(set(MAX_ULP) - {"pow"}))
+def test_error_bound_and_special_values(name, dtype):
+    function = getattr(torch, name)
+    fast = jitspec.jit(lambda x: function(x), warmup=0)
+    fast(samples(dtype, 0))
+    for seed in range(60):
+        x = samples(dtype, seed)
+        if name == "sigmoid":  # subnormal results are flushed to zero, as torch's are
+            x = x.clamp(min=math.log(torch.finfo(dtype).tiny) + 1)
+        slack = dtype is torch.float64  # the reference has an error of its own then
+        assert ulps(fast(x), function(x.double())) <= MAX_ULP[name] + slack
+    x = torch.tensor(SPECIAL * COUNT, dtype=dtype)[:COUNT]
+    got, want = fast(x), function(x)
+    torch.testing.assert_close(got, want, equal_nan=True, atol=torch.finfo(dtype).tiny, rtol=1e-6)
+    assert torch.equal(got.signbit() & ~got.isnan(), want.signbit() & ~want.isnan())
+    assert_native(fast)
+
+
+def test_pow():
+    fast = jitspec.jit(lambda x, y: x**y, warmup=0)
+    special = torch.tensor(SPECIAL * COUNT)[:COUNT]
+    pairs = [(samples(torch.float32, seed).abs(), samples(torch.float32, seed // 6 + 60)) for seed in range(18)]
+    for x, y in [*pairs, (special, special.repeat_interleave(len(SPECIAL))[:COUNT])]:
+        got, want = fast(x, y), x.double() ** y.double()
+        assert ulps(got, want) <= MAX_ULP["pow"]
+        assert torch.equal(got.signbit() & ~got.isnan(), want.signbit() & ~want.isnan())
+    assert_native(fast)
