@@ -6,6 +6,7 @@ Layouts follow `Include/internal/pycore_frame.h` and `Include/cpython/*.h` of 3.
 
 from __future__ import annotations
 
+import _signal
 import ctypes
 import dis
 import functools
@@ -134,6 +135,10 @@ def tracing_switches() -> tuple[Callable[[], None], Callable[[], None]]:
     return functools.partial(suspend, state), functools.partial(resume, state)
 
 
+# `signal.getsignal` without its conversion to an enum, which takes twenty times as long.
+signal_handler = _signal.getsignal
+
+
 def start_tracing(hook: Callable[..., Any]) -> None:
     if VERSION == (3, 12):  # sends opcode events only if some frame asked before `settrace`
         frame = sys._getframe()
@@ -233,6 +238,7 @@ _ACTIONS = {
     **_each("next_item", "FOR_ITER SEND"),
     **_each("build_map", "BUILD_MAP"),
     **_each("map_add", "MAP_ADD"),
+    **_each("match_class", "MATCH_CLASS"),
     **_each("merge", "DICT_MERGE DICT_UPDATE"),
     **_each(
         "truth",
@@ -244,14 +250,10 @@ _ACTIONS = {
         "iterate",
         "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND GET_LEN MATCH_SEQUENCE",
     ),
-    **_each(
-        "use",
-        """UNARY_INVERT UNARY_POSITIVE INTRINSIC_UNARY_POSITIVE SET_ADD SET_UPDATE FORMAT_SIMPLE
-        CONVERT_VALUE""",
-        1,
-    ),
-    **_each("use", "FORMAT_WITH_SPEC", 2),
-    **_each("use", "BUILD_SET BUILD_SLICE FORMAT_VALUE"),
+    **_each("use", "UNARY_INVERT UNARY_POSITIVE INTRINSIC_UNARY_POSITIVE SET_ADD SET_UPDATE", 1),
+    **_each("use", "BUILD_SET BUILD_SLICE"),
+    **_each("format", "FORMAT_VALUE FORMAT_SIMPLE CONVERT_VALUE", 1),
+    **_each("format", "FORMAT_WITH_SPEC", 2),
 }
 _LAST = {"RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS"}
 _GOTO = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}

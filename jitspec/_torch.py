@@ -6,42 +6,98 @@ import contextlib
 import ctypes
 import functools
 import sys
+import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import _C
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _python_dispatch
 
 from ._cpython import word_at
 
-Operator = torch._ops.OpOverload
-TensorBase = _C.TensorBase
-FunctionBase = _C._FunctionBase
-empty_strided = _C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-reinterpret = _C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
-without_autocast = _C._DisableAutocast
-without_subclass_hooks = _C.DisableTorchFunctionSubclass
-set_grad_enabled = _C._set_grad_enabled
-any_autocast = _C._is_any_autocast_enabled
-PYTREE_NODES = _pytree.SUPPORTED_NODES
+ABSENT: list[str] = []  # the names that this torch lacks. If there are any, every call runs eagerly.
+
+
+def _private(path: str) -> Any:
+    """What torch holds at a dotted path, or else a stand-in that keeps jitspec importable."""
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        ABSENT.append(f"torch.{path}")
+        return type("Absent", (), {})
+
+
+if TYPE_CHECKING:
+    Operator = torch._ops.OpOverload
+    TorchDispatchMode = _python_dispatch.TorchDispatchMode
+else:
+    Operator = _private("_ops.OpOverload")
+    TorchDispatchMode = _private("utils._python_dispatch.TorchDispatchMode")
+TensorBase = _private("_C.TensorBase")
+FunctionBase = _private("_C._FunctionBase")
+empty_strided = _private("_C._dynamo.guards._empty_strided_cpu")
+reinterpret = _private("_C._dynamo.guards._reinterpret_tensor")
+without_autocast = _private("_C._DisableAutocast")
+without_subclass_hooks = _private("_C.DisableTorchFunctionSubclass")
+without_function_modes = _private("_C.DisableTorchFunction")
+set_grad_enabled = _private("_C._set_grad_enabled")
+any_autocast = _private("_C._is_any_autocast_enabled")
+PYTREE_NODES = _private("utils._pytree.SUPPORTED_NODES")
 
 # Ambient modes
 
+dispatch_depth = _private("_C._len_torch_dispatch_stack")
+any_function_mode = _private("_C._is_torch_function_mode_enabled")
+function_depth = _private("_C._len_torch_function_stack")
+function_mode_at = _private("_C._get_function_stack_at")
+push_function_mode = _private("_C._push_on_torch_function_stack")
+pop_function_mode = _private("_C._pop_torch_function_stack")
+top_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
+_dispatch_mode_at = _private("_C._get_dispatch_stack_at")
+_push_dispatch_mode = _private("_C._push_on_torch_dispatch_stack")
+_pop_dispatch_mode = _private("_C._pop_torch_dispatch_stack")
+_DEVICE_MODULE = "torch.utils._device"
+
+
+def _global(module: str, name: str, default: Any) -> tuple[dict[str, Any], str]:
+    """A module's namespace and a key in it, for a flag that is read on every call."""
+    namespace = vars(_private(module))
+    if name in namespace:
+        return namespace, name  # type: ignore[return-value]
+    ABSENT.append(f"torch.{module}.{name}")
+    return {name: default}, name
+
+
 # (getter, its value when the mode is off, what the mode is). No call is traced under these.
 FOREIGN_MODES: list[tuple[Callable[[], Any], Any, str]] = [
-    (_C._len_torch_dispatch_stack, 0, "a TorchDispatchMode"),
-    (_C._is_torch_function_mode_enabled, False, "a TorchFunctionMode or a default device"),
-    (_C._are_functorch_transforms_active, False, "a torch.func transform"),
-    (_C._is_tracing, False, "torch.jit.trace"),  # type: ignore[attr-defined]
+    (dispatch_depth, 0, "a TorchDispatchMode"),
+    (_private("_C._are_functorch_transforms_active"), False, "a torch.func transform"),
+    (_private("_C._is_tracing"), False, "torch.jit.trace"),
 ]
-FORWARD_AD_LEVEL = vars(torch.autograd.forward_ad), "_current_level"
-PROFILER_FLAG = vars(torch.autograd.profiler), "_is_profiler_enabled"
+FORWARD_AD_LEVEL = _global("autograd.forward_ad", "_current_level", -1)
+PROFILER_FLAG = _global("autograd.profiler", "_is_profiler_enabled", False)
 
 # Settings that decide which operators a composite one turns into, by a word in the operator's name.
-_ATTENTION_SETTINGS = [_C._get_flash_sdp_enabled, _C._get_math_sdp_enabled, _C._get_mem_efficient_sdp_enabled]
+_ATTENTION_SETTINGS = [_private(f"_C._get_{kind}_sdp_enabled") for kind in ("flash", "math", "mem_efficient")]
 OPERATOR_SETTINGS = {"scaled_dot_product": _ATTENTION_SETTINGS, "safe_softmax": _ATTENTION_SETTINGS}
+
+
+def defaults_to_cpu() -> bool:
+    """Whether the one function mode is that of `torch.set_default_device("cpu")` or its `with` block."""
+    if function_depth() != 1:
+        return False
+    mode = function_mode_at(0)
+    return type(mode).__module__ == _DEVICE_MODULE and mode.device.type == "cpu"
+
+
+def is_device_hook(frame: types.FrameType) -> bool:
+    """Whether a frame only passes a call on, with the default device filled in."""
+    name = frame.f_code.co_name
+    return name in ("__torch_function__", "_device_constructors") and (
+        frame.f_globals.get("__name__") == _DEVICE_MODULE
+    )
 
 
 def foreign_mode() -> str | None:
@@ -49,15 +105,19 @@ def foreign_mode() -> str | None:
     for getter, off, name in FOREIGN_MODES:
         if getter() != off:
             return name
+    if any_function_mode() and not defaults_to_cpu():
+        return "a TorchFunctionMode, or a default device other than the CPU"
+    if torch.is_grad_enabled() and saved_tensor_hooks_active():
+        return "saved-tensor hooks, as in checkpoint or save_on_cpu"
     namespace, key = FORWARD_AD_LEVEL
     return "forward-mode autograd" if namespace[key] >= 0 else None
 
 
 def saved_tensor_hooks_active() -> bool:
-    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return top_saved_tensor_hooks(True) is not None
 
 
-class DispatchMode(_python_dispatch.TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):
     """A dispatch mode that imports no `torch._dynamo` and touches only this thread's state."""
 
     @classmethod
@@ -65,13 +125,13 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False
 
     def install(self) -> None:
-        _C._push_on_torch_dispatch_stack(self)
+        _push_dispatch_mode(self)
 
     def uninstall(self) -> None:
         """Leave the stack, unless another mode lies on top."""
-        depth = _C._len_torch_dispatch_stack()
-        if depth and _C._get_dispatch_stack_at(depth - 1) is self:
-            _C._pop_torch_dispatch_stack(None)
+        depth = dispatch_depth()
+        if depth and _dispatch_mode_at(depth - 1) is self:
+            _pop_dispatch_mode(None)
 
 
 def run_parts(mode: DispatchMode, op: Operator, args: Any, kwargs: Any) -> Any:
@@ -131,7 +191,13 @@ def direct(op: Any) -> Any:
     return op._op if isinstance(op, Operator) else op
 
 
-OPERATOR_WRAPPERS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
+def namespace_of(op: Any) -> str:
+    """The library of an operator or of a packet of overloads, such as "aten"."""
+    return getattr(op, "overloadpacket", op)._qualified_op_name.partition("::")[0]
+
+
+CustomOp = _private("library.CustomOpDef")
+OPERATOR_WRAPPERS = (Operator, _private("_ops.OpOverloadPacket"), CustomOp)
 # Python modules that torch calls on its way to a dispatch mode, and would not call without one.
 DISPATCH_HELPERS = ("torch._ops", "torch._library.simple_registry")
 OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
@@ -154,9 +220,14 @@ CONSTANT_FUNCTIONS = _functions(
     """is_grad_enabled is_inference_mode_enabled get_default_dtype _has_torch_function
     _has_torch_function_unary _has_torch_function_variadic _get_tracing_state _is_tracing
     _are_functorch_transforms_active _is_torch_function_mode_enabled _len_torch_function_stack
+    _is_torch_function_all_disabled
     _log_api_usage_once _infer_size _is_autocast_available _get_privateuse1_backend_name
     _get_dispatch_mode _is_torch_function_enabled _get_cudnn_enabled _get_default_device"""
-) | {_C._functorch.unwrap_if_dead, _C._nn._parse_to, _C._functorch.is_functorch_wrapped_tensor}
+) | {
+    _private("_C._functorch.unwrap_if_dead"),
+    _private("_C._functorch.is_functorch_wrapped_tensor"),
+    _private("_C._nn._parse_to"),
+}
 # A call may flip these as long as it puts them back.
 MODE_SETTERS = _functions(
     """_set_grad_enabled set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled
@@ -173,8 +244,7 @@ TYPED_CONSTRUCTORS = {
     torch.IntTensor,
     torch.BoolTensor,
 }
-InferenceGuard = _C._InferenceMode
-dispatch_depth = _C._len_torch_dispatch_stack
+InferenceGuard = _private("_C._InferenceMode")
 
 
 def is_setting_getter(function: Any) -> bool:
@@ -203,8 +273,9 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 increment_version = torch.autograd.graph.increment_version
-keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # whether this backward pass retains the graph
-set_mkldnn_enabled = _C._set_mkldnn_enabled
+# Whether this backward pass retains the graph.
+keeps_graph = _private("_C._autograd._get_current_graph_task_keep_graph")
+set_mkldnn_enabled = _private("_C._set_mkldnn_enabled")
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -224,7 +295,12 @@ def set_version(tensor: torch.Tensor, count: int | None) -> None:
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
     """Plain eager torch, for jitspec's own small computations."""
-    with _python_dispatch._disable_current_modes(), without_autocast(), torch.inference_mode(False):
+    with (
+        _python_dispatch._disable_current_modes(),
+        without_function_modes(),
+        without_autocast(),
+        torch.inference_mode(False),
+    ):
         yield
 
 

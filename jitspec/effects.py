@@ -24,6 +24,10 @@ def new_object(cls: type, base: Any, items: tuple[Any, ...], attributes: tuple[A
     return obj
 
 
+def set_attributes(obj: Any, attributes: tuple[Any, ...]) -> None:
+    instance_dict(obj).update(attributes)
+
+
 def replace_items(container: Any, base: Any, items: tuple[Any, ...]) -> None:
     base.clear(container)
     if issubclass(base, dict):

@@ -15,6 +15,7 @@ import reprlib
 import struct
 import threading
 import types
+import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -138,7 +139,8 @@ class Path:
 
     def __init__(self, getter: Any, parent: Path | None, extra: tuple[Any, ...], label: str) -> None:
         self.getter, self.parent, self.extra, self.label = getter, parent, extra, label
-        self._key = getter, parent, constant_key(extra)
+        is_key = getter is dict.get and type(extra[0]) is str  # by far the most common
+        self._key = getter, parent, extra[0] if is_key else constant_key(extra)
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -201,6 +203,11 @@ def context_value(variable: contextvars.ContextVar[Any]) -> Any:
         return MISSING
 
 
+def error_filters() -> tuple[Any, ...]:
+    """The filters that turn a warning into an exception."""
+    return tuple(rule for rule in warnings.filters if rule[0] == "error")
+
+
 def call_again(function: Any, args: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
     return function(*args, **dict(keywords))
 
@@ -230,51 +237,65 @@ class Test(NamedTuple):
     key: Callable[[Any], Any]
     show: Callable[[Any], str]
 
-    def __reduce__(self) -> str:
-        return self.name
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _test_named, (self.name,)
 
 
-def container_base(obj: Any) -> type | None:
-    """The builtin container that holds the object's items."""
+_TESTS: dict[str, Test] = {}
+
+
+def define_test(name: str, observe: Any, key: Any, show: Any) -> Test:
+    _TESTS[name] = Test(name, observe, key, show)
+    return _TESTS[name]
+
+
+def _test_named(name: str) -> Test:
+    return _TESTS[name]
+
+
+def container_base(obj: Any) -> Any:
+    """The builtin container that holds the object's items, or None."""
     cls = type(obj)
-    return next((base for base in CONTAINERS if issubclass(cls, base)), None)
+    if not issubclass(cls, CONTAINERS):
+        return None
+    return next(base for base in CONTAINERS if issubclass(cls, base))
 
 
 CONTAINERS: tuple[Any, ...] = (tuple, list, OrderedDict, dict, set, deque)
 
 
 def raw_length(obj: Any) -> int:
-    return container_base(obj).__len__(obj)  # type: ignore[union-attr]
+    return container_base(obj).__len__(obj)
 
 
 def raw_keys(obj: Any) -> tuple[Any, ...]:
-    return tuple(container_base(obj).__iter__(obj))  # type: ignore[union-attr]
+    return tuple(container_base(obj).__iter__(obj))
 
 
-IS = Test("IS", itself, id, show)
-EQUALS = Test("EQUALS", itself, constant_key, show)
-TYPE = Test("TYPE", type, id, lambda cls: f"a {cls.__qualname__}")
-LENGTH = Test("LENGTH", raw_length, itself, lambda count: f"of length {count}")
-KEYS = Test("KEYS", raw_keys, constant_key, lambda keys: f"keyed {show(keys)}")
+IS = define_test("IS", itself, id, show)
+EQUALS = define_test("EQUALS", itself, constant_key, show)
+TYPE = define_test("TYPE", type, id, lambda cls: f"a {cls.__qualname__}")
+LENGTH = define_test("LENGTH", raw_length, itself, lambda count: f"of length {count}")
+KEYS = define_test("KEYS", raw_keys, constant_key, lambda keys: f"keyed {show(keys)}")
 # The one test between two objects: `expected` is the other's path.
-SAME = Test("SAME", itself, itself, lambda path: f"the same object as {path}")
+SAME = define_test("SAME", itself, itself, lambda path: f"the same object as {path}")
 
 
 class Guard:
-    __slots__ = ("expected", "key", "path", "place", "test")
+    """What must hold of the object at a path. `place` is the line that read it."""
+
+    __slots__ = ("_identity", "expected", "key", "path", "place", "test")
 
     def __init__(self, path: Path, test: Test, expected: Any, place: Place | None = None) -> None:
         self.path, self.test, self.expected, self.place = path, test, expected, place
         self.key = test.key(expected)
+        self._identity = path, test.name, self.key
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Guard) and self._identity() == other._identity()
+        return isinstance(other, Guard) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(self._identity())
-
-    def _identity(self) -> tuple[Any, ...]:
-        return self.path, self.test.name, self.key
+        return hash(self._identity)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Guard, (self.path, self.test, self.expected, self.place)
@@ -304,7 +325,7 @@ class ClassGuard:
         self.cls = cls
         self.version = _cpython.class_version(cls)
         self.checked = ctypes.c_int64(-1)  # the version last found unchanged
-        self._mro = cls.__mro__
+        self._mro, self._name = cls.__mro__, (cls.__name__, cls.__qualname__)
         self._namespaces = [vars(base) for base in self._mro if _cpython.is_mutable_class(base)]
         self._special = self._special_names()
         self._entries = {name: self._lookup(name) for name in self._special}
@@ -323,6 +344,8 @@ class ClassGuard:
         """The name of an attribute that differs."""
         if self.cls.__mro__ != self._mro:
             return "__mro__"
+        if (self.cls.__name__, self.cls.__qualname__) != self._name:
+            return "__name__"
         for name, before in self._entries.items():
             if any(a is not b for a, b in zip(before, self._lookup(name), strict=True)):
                 return name

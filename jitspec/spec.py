@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from . import _torch, guards
-from .guards import ARGS, EQUALS, IS, KEYS, KWARGS, LENGTH, MISSING, TYPE, Guard, Path, Test
+from .guards import ARGS, EQUALS, IS, KEYS, KWARGS, LENGTH, MISSING, TYPE, Guard, Path, define_test
 
 MAX_DEPTH = 128
 MAX_SIZE = 100_000
@@ -104,8 +104,8 @@ def _array_key(array: Any) -> Any:
     return (array.dtype.str, array.shape, array.strides) if type(array) is np.ndarray else None
 
 
-TENSOR = Test("TENSOR", lambda t: TensorSpec.of(t) if is_tensor(t) else None, guards.itself, str)
-ARRAY = Test("ARRAY", _array_key, guards.itself, lambda key: f"an array {np.dtype(key[0])}{list(key[1])}")
+TENSOR = define_test("TENSOR", lambda t: TensorSpec.of(t) if is_tensor(t) else None, guards.itself, str)
+ARRAY = define_test("ARRAY", _array_key, guards.itself, lambda key: f"an array {np.dtype(key[0])}{list(key[1])}")
 
 
 def describe(obj: Any, path: Path, place: guards.Place | None = None) -> Guard:
@@ -123,14 +123,17 @@ def describe(obj: Any, path: Path, place: guards.Place | None = None) -> Guard:
 
 
 def item_path(parent: Path, base: Any, key: Any) -> Path:
-    label = f"{{}}[{guards.show(key)}]"
-    if issubclass(base, dict):
-        if parent.getter in (guards.instance_dict, guards.thread_dict):
-            label = f"{{}}.{key}"
-        elif type(key) is str and key.isidentifier() and (parent is KWARGS or not parent.label):
-            label = key  # a keyword argument or a global
-        return parent.then(dict.get, key, MISSING, label=label)
-    return parent.then(base.__getitem__, key, label=label)
+    if not issubclass(base, dict):
+        return Path(base.__getitem__, parent, (key,), f"{{}}[{key}]")
+    if parent.getter in (guards.instance_dict, guards.thread_dict):
+        label = f"{{}}.{key}"
+    elif type(key) is not str:
+        label = f"{{}}[{guards.show(key)}]"
+    elif key.isidentifier() and (parent is KWARGS or not parent.label):
+        label = key  # a keyword argument or a global
+    else:
+        label = f"{{}}[{key!r:.60}]"
+    return Path(dict.get, parent, (key, MISSING), label)
 
 
 def attribute_path(obj: Any, path: Path, name: str) -> Path:

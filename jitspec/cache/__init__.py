@@ -1,6 +1,7 @@
 """The executor cache: finds the entry that serves a call, and decides when to record a new one."""
 
-from .cache import Cache, FallbackError, Stats, all_caches, retired
+from .cache import Cache, FallbackError, all_caches
+from .counters import Stats, retired
 from .entry import Entry
 from .options import Options
 from .switch import disable

@@ -28,6 +28,10 @@ class Budget:
         self._last_cost = min(work / ALLOWANCE, 1 / MIN_FREE_RECORDINGS)
         self._debt += self._last_cost
 
+    def forgive(self) -> None:
+        """The next recording is likely to serve many more calls than the earlier ones could."""
+        self._debt = min(self._debt, 1 - 1 / MIN_FREE_RECORDINGS)
+
     def allows(self, novelty: Any, hits: int) -> bool:
         """Whether to record a call. `novelty` identifies how it differs from every entry."""
         if hits != self._hits:

@@ -7,9 +7,9 @@ import functools
 import logging
 from typing import Any
 
-from .. import passes
+from .. import _torch, passes
 from ..backends import replay
-from ..guards import ARGS, KWARGS, Guard, Marker, all_distinct, show
+from ..guards import ARGS, KWARGS, SAME, Guard, Marker, all_distinct, show
 from ..ir import MISS, Assumptions, Trace
 from ..trace import Refusal
 
@@ -35,11 +35,12 @@ class Entry:
         self.assumptions, self.refusal, self.work = assumptions, refusal, work
         self._recorded = trace
         self.marks = [hash(guard) for guard in assumptions.guards]
-        self.run: replay.Run | None = None
+        self.run: Any = None
         self.native: Any = None  # the compiled program
         self.not_native: str | None = None  # why there is none
         self.final = False  # it stays in its tier
-        self.hits = 0
+        self.hits = 0  # counted only while it is found by lookup, which is enough to choose its tier
+        self.last_used = 0  # the cache's count of hits at the time
 
     @functools.cached_property
     def trace(self) -> Trace:
@@ -49,15 +50,19 @@ class Entry:
 
     @functools.cached_property
     def replay(self) -> replay.Run:
-        return (
-            replay.compile_guards(self.assumptions, EAGER)
-            if self.refusal
-            else replay.compile_trace(self.trace)
-        )
+        if self.refusal is not None:
+            return replay.compile_guards(self.assumptions, EAGER)
+        return replay.compile_trace(self.trace)
 
     @property
     def backend(self) -> str:
         return "eager" if self.refusal else "native" if self.native else "replay"
+
+    @property
+    def is_due_another_try(self) -> bool:
+        """A refusal that may pass is put to the test ever more rarely: on its 4th, 16th, 64th... use."""
+        is_power_of_four = self.hits.bit_count() == 1 and self.hits.bit_length() % 2 == 1
+        return self.refusal is not None and self.refusal.passing and self.hits > 1 and is_power_of_four
 
     def compile(self) -> None:
         """Move to the native back end. A failure is remembered, and the entry goes on replaying."""
@@ -65,7 +70,8 @@ class Entry:
         try:
             from ..compiler import compile_trace  # loads LLVM, which would slow `import jitspec`
 
-            self.native = compile_trace(self.trace)
+            with _torch.without_function_modes():
+                self.native = compile_trace(self.trace)
             self.run = self.native.run
         except Exception as error:
             _logger.info("an entry stays on the replay back end", exc_info=error)
@@ -82,8 +88,8 @@ class Entry:
                 return Mismatch(f"{guard.path} cannot be read: {error!r}", guard)
             obj, before = found[guard.path], guard.test.show(guard.expected)
             seen = guard.test.observe(obj)
-            now = show(obj) if seen is None or guard.test.name == "SAME" else guard.test.show(seen)
-            key = None if guard.test.name == "SAME" else guard.test.key(seen)
+            now = show(obj) if seen is None or guard.test is SAME else guard.test.show(seen)
+            key = None if guard.test is SAME else guard.test.key(seen)
             return Mismatch(f"{guard.path} is {now}, was {before}", guard, key)
         for check in self.assumptions.classes:
             if not check.holds():

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import logging
 import sys
+import warnings
 from typing import NamedTuple
 
-from ..guards import Place
-from ..trace import LIBRARIES
+from .. import guards, ir, spec
+from ..guards import Guard, Place
+from ..trace import LIBRARIES, Refusal
+from .counters import Counters
+from .entry import Entry, Mismatch
 
 MAX_EVENTS = 64
+WARN_AFTER = 100  # eager calls in a row
+_RESUMES = "It is traced again once its calls repeat."
 _logger = logging.getLogger("jitspec")
 
 
@@ -32,12 +38,48 @@ def caller() -> Place | None:
     return Place(frame.f_code.co_filename, frame.f_lineno)
 
 
+def _advice(guard: Guard | None) -> str:
+    if guard is None:
+        return "Nothing, unless that happens often."
+    if guard.test in (spec.TENSOR, spec.ARRAY):
+        return "If it varies a lot, pad it to a few fixed sizes."
+    if guard.test in (guards.LENGTH, guards.KEYS):
+        return "If it keeps growing, use a tensor of fixed size, or let it grow outside the jitted function."
+    if guard.path.parent is None:
+        return "Nothing: each setting gets an entry of its own."
+    if type(guard.expected) is float:
+        return "A float that keeps changing becomes an input, if it only feeds tensor arithmetic."
+    return "If that changes often, keep it in a tensor or move it out of the jitted function."
+
+
+def miss_event(nearest: Entry | None, mismatch: Mismatch | None) -> Event:
+    """Why a call is recorded, given the entry that agrees with it for longest."""
+    if mismatch is not None:
+        guard = mismatch.guard
+        return Event("miss", mismatch.text, _advice(guard), (guard and guard.place) or caller())
+    if nearest is None or nearest.refusal is not None:
+        return Event("miss", "first call", "", caller())
+    places = {node.place for node in nearest.trace.graph.nodes if node.unsure or node.op is ir.expect}
+    place = places.pop() if len(places) == 1 else None
+    advice = "Each outcome gets an entry; torch.where keeps a choice in one."
+    return Event("miss", "a tensor's value led another way", advice, place or caller())
+
+
+def unsettled(miss: Event) -> Refusal:
+    """Why a call that would have been this miss runs eagerly instead."""
+    refusal = Refusal(f"its calls keep differing: {miss.reason}", f"{miss.advice} {_RESUMES}")
+    refusal.place = miss.place
+    return refusal
+
+
 class History:
     """The most recent distinct events, each with its count."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.counts: dict[Event, int] = {}
+        self._warned = False
+        self._streak_start = -1, 0  # the hits and fallbacks at the first fallback since a hit
 
     def add(self, event: Event, times: int = 1) -> None:
         count = self.counts.pop(event, 0)
@@ -46,3 +88,14 @@ class History:
             _logger.info("%s %s", self.name, event)
             for oldest in list(self.counts)[:-MAX_EVENTS]:
                 self.counts.pop(oldest, None)
+
+    def warn_if_stuck(self, event: Event, counters: Counters) -> None:
+        """Say once that a target keeps running eagerly."""
+        hits, fallbacks = self._streak_start
+        if hits != counters.hits:
+            self._streak_start = counters.hits, counters.fallbacks
+        elif counters.fallbacks - fallbacks >= WARN_AFTER and not self._warned:
+            self._warned = True
+            file, line = event.place or Place("jitspec", 0)
+            text = f"jitspec: {self.name} runs eagerly because {event.reason}. See jitspec.explain()."
+            warnings.warn_explicit(text, RuntimeWarning, file, line)

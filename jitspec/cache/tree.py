@@ -10,6 +10,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import guards, spec
 from ..backends import replay
 from ..guards import Guard, Path
@@ -19,7 +21,6 @@ Probe = tuple[Path, Callable[[Any], Any]]
 
 
 class Fork(NamedTuple):
-    probe: Probe
     read: replay.Run
     branches: dict[Any, Tree]
 
@@ -44,7 +45,7 @@ def _class_of(guard: Guard) -> type:
     if guard.test is spec.TENSOR:
         return guard.expected.type
     if guard.test is spec.ARRAY:
-        return spec.np.ndarray
+        return np.ndarray
     return guard.expected if guard.test is guards.TYPE else type(guard.expected)
 
 
@@ -78,7 +79,8 @@ class Router:
 
     def rebuild(self, entries: list[Entry]) -> None:
         readers, self._readers = self._readers, {}
-        self._tree = self._build(entries, 0, readers)
+        # An eager entry's guards stop early, so it must not stand before a trace that they also admit.
+        self._tree = self._build(sorted(entries, key=lambda entry: entry.refusal is None), 0, readers)
 
     def _build(self, entries: list[Entry], start: int, readers: dict[Probe, replay.Run]) -> Tree:
         if len(entries) < 2:
@@ -100,29 +102,26 @@ class Router:
             for key, entry in zip(telling[1], entries, strict=True):
                 members.setdefault(key, []).append(entry)
             branches = {key: self._build(some, position, readers) for key, some in members.items()}
-            return Fork(probe, self._readers[probe], branches)
+            return Fork(self._readers[probe], branches)
         return entries
 
-    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Entry], Any]:
-        """The candidates for a call. If there are none, a key for what was new about it."""
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Entry]:
+        """The candidates for a call, the likeliest last."""
         node = self._tree
-        while type(node) is Fork:
-            try:
-                key = node.read(args, kwargs)
-                node = node.branches[key]
-            except KeyError:
-                return [], (node.probe, key)  # type: ignore[union-attr]
-            except Exception:  # the call differs earlier, where all entries agree
-                return [], node.probe  # type: ignore[union-attr]
-        return node, None  # type: ignore[return-value]
+        try:
+            while isinstance(node, Fork):
+                node = node.branches[node.read(args, kwargs)]
+        except Exception:  # a new value, or the call differs earlier, where all entries agree
+            return []
+        return node
 
     def nearest(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry | None:
         """The entry that agrees with a call for longest."""
         node = self._tree
-        while type(node) is Fork:
+        while isinstance(node, Fork):
             latest = next(reversed(node.branches.values()))
             try:
                 node = node.branches.get(node.read(args, kwargs), latest)
             except Exception:
                 node = latest
-        return node[-1] if node else None  # type: ignore[return-value]
+        return node[-1] if node else None

@@ -13,10 +13,12 @@ import numpy as np
 
 from .. import _torch, guards, spec
 from ..guards import ATOMS, MISSING
+from . import containers
 from .refusal import Refusal
 from .state import State
 
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_TUPLE_FIELD = type(vars(guards.Place)["line"])
 # Answers that follow from a tensor's spec, or that come through the dispatcher.
 _TENSOR_ATTRIBUTES = set(
     """shape dtype device layout ndim nbytes itemsize T H mT mH real imag data is_cpu is_cuda is_mps is_xpu
@@ -40,18 +42,22 @@ def _is_data_descriptor(obj: Any) -> bool:
 
 
 def _hold_class_attribute(state: State, owner: type, name: str, found: Any) -> None:
+    if found is MISSING:
+        return
     if type(found) in (staticmethod, classmethod):
         found = found.__func__
-    if type(found) is property:
-        found = found.fget
-        if (
-            not isinstance(found, (types.FunctionType, type(None)))
-            and state.base_of(type(found)) is not object
-        ):
+    if isinstance(found, property):
+        hooks = [hook for hook in (found.fget, found.fset, found.fdel) if hook is not None]
+        if any(type(h) is not types.FunctionType and state.base_of(type(h)) is not object for h in hooks):
             raise Refusal(f"the property {owner.__qualname__}.{name} is written in C")
-    if type(found) is not types.FunctionType and found is not MISSING:
-        state.note_class(type(found))
-        state.hold(found, f"{owner.__qualname__}.{name}")
+        if type(found) is property:
+            found = found.fget
+    elif type(found) is not types.FunctionType and type(found) not in (*_FIELDS, _TUPLE_FIELD):
+        getter = lookup(type(found).__mro__, "__get__")[1]
+        if type(getter) is types.WrapperDescriptorType and _is_data_descriptor(found):
+            raise Refusal(f"the descriptor {owner.__qualname__}.{name} is written in C")
+    state.note_class(type(found))
+    state.hold(found, f"{owner.__qualname__}.{name}")
 
 
 def read(state: State, obj: Any, name: str, raw: bool = False) -> None:
@@ -82,9 +88,11 @@ def read(state: State, obj: Any, name: str, raw: bool = False) -> None:
             state.read_key(namespace, name)
             if issubclass(cls, types.ModuleType) and name not in namespace.obj:
                 state.read_key(namespace, "__getattr__")
-        if found is MISSING and (record := state.find(obj)) is not None and cls is not np.ndarray:
-            if not hasattr(cls, "cache_info"):
+        if found is MISSING and (record := state.find(obj)) is not None:
+            if cls is not np.ndarray and not hasattr(cls, "cache_info"):
                 state.require_transparent(record)
+            if isinstance(obj, dict) and lookup(cls.__mro__, "__getattr__")[1] in (dict.__getitem__, dict.get):
+                state.read_key(record, name)
 
 
 def read_through_super(state: State, start: type, obj: Any, name: str) -> None:
@@ -114,7 +122,7 @@ def _read_field(state: State, obj: Any, owner: type, name: str) -> None:
     elif name == "__dict__":
         state.namespace(obj)
     elif (record := state.find(obj)) is not None:
-        if owner is not np.ndarray or name not in _ARRAY_ATTRIBUTES:
+        if type(obj) is not np.ndarray or name not in _ARRAY_ATTRIBUTES:
             if type(vars(owner)[name]) is not types.MemberDescriptorType:
                 state.require_transparent(record)
             if owner is types.FunctionType and name in ("__globals__", "__builtins__"):
@@ -129,8 +137,10 @@ def write(state: State, obj: Any, name: str, delete: bool = False, raw: bool = F
     hook = lookup(cls.__mro__, "__delattr__" if delete else "__setattr__")[1]
     if not raw and type(hook) is types.FunctionType:
         return
-    if not raw and hook.__name__ not in ("__setattr__", "__delattr__"):
-        raise Refusal(f"{cls.__qualname__} sets attributes with {hook.__name__}")
+    if not raw and hook in (dict.__setitem__, dict.__delitem__):
+        return containers.store_item(state, obj, name, delete, raw=True)
+    if name == "__dict__":
+        raise Refusal(f"it replaces the __dict__ of a {cls.__qualname__}")
     if spec.is_tensor(obj):
         raise Refusal(f"it sets the attribute {name} of a tensor")
     if issubclass(cls, type):

@@ -57,6 +57,8 @@ def contains(state: State, obj: Any, item: Any) -> None:
     if isinstance(obj, dict):
         record = state.find(obj)
         state.read_key(record, item) if record else state.use(item)
+    elif type(obj) is set and type(item) is str and (record := state.find(obj)) and record.before is None:
+        state.read_membership(record, item)
     elif _is_in_c(type(obj), "__contains__"):
         state.use([obj, item])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import types
+import weakref
 from typing import Any
 
 from .. import effects, guards
@@ -13,7 +14,7 @@ from ..spec import is_tensor
 from .refusal import Refusal
 from .state import Outside, State
 
-_PLAIN_BASES = (object, types.SimpleNamespace, tuple, list, dict, collections.OrderedDict, set)
+_CONTAINERS = (tuple, list, dict, collections.OrderedDict, set)
 
 
 class Epilogue:
@@ -44,8 +45,10 @@ class Epilogue:
             self._alive.append(obj)
             self._built[id(obj)] = None
             self._built[id(obj)] = self._build(obj)
-        if self._built[id(obj)] is None:
-            raise Refusal(f"it returns or stores a {type(obj).__qualname__} that contains itself")
+        elif self._built[id(obj)] is None:
+            if state.base_of(type(obj)) is not object:
+                raise Refusal(f"it returns or stores a {type(obj).__qualname__} that contains itself")
+            self._built[id(obj)] = self.emit(object.__new__, type(obj))  # `_build` fills it in
         return self._built[id(obj)]
 
     def _items(self, obj: Any, base: Any) -> tuple[Any, ...]:
@@ -57,23 +60,39 @@ class Epilogue:
         base = self.state.base_of(cls)
         if cls is types.MethodType:
             return self.emit(cls, self.operand(obj.__func__), self.operand(obj.__self__))
-        if cls is base and issubclass(cls, _PLAIN_BASES[2:]) and cls is not collections.defaultdict:
-            return self.emit(cls, self._items(obj, guards.container_base(obj)))
-        if base not in _PLAIN_BASES or hasattr(cls, "__del__"):
+        if cls is weakref.ref and obj.__callback__ is None and obj() is not None:
+            return self.emit(cls, self.operand(obj()))
+        if cls is collections.deque:
+            return self.emit(cls, self._items(obj, cls), obj.maxlen)
+        if cls is base and base in _CONTAINERS and not (cls.__dictoffset__ and vars(obj)):
+            return self.emit(cls, self._items(obj, base))
+        if cls is base and issubclass(cls, tuple):  # such as torch.return_types.max
+            return self.emit(cls, self._items(obj, tuple))
+        if base not in (object, types.SimpleNamespace, *_CONTAINERS) or hasattr(cls, "__del__"):
             raise Refusal(
                 f"it returns or stores a {cls.__qualname__}, which cannot be rebuilt",
                 "Return tensors, or plain objects and containers that hold them.",
             )
         self.state.note_class(cls)
-        items = self._items(obj, base) if base in _PLAIN_BASES[2:] else ()
+        items = self._items(obj, base) if base in _CONTAINERS else ()
         attributes = self._items(guards.instance_dict(obj), dict) if cls.__dictoffset__ else ()
-        built = self.emit(effects.new_object, cls, base, items, attributes)
-        for owner in cls.__mro__:
-            for name, slot in vars(owner).items() if self.state.base_of(owner) is not owner else ():
-                if type(slot) is types.MemberDescriptorType:
-                    if (item := guards.read_field(obj, owner, name)) is not MISSING:
-                        self.emit(effects.write_field, built, owner, name, self.operand(item))
+        if (built := self._built[id(obj)]) is None:
+            built = self._built[id(obj)] = self.emit(effects.new_object, cls, base, items, attributes)
+        else:
+            self.emit(effects.set_attributes, built, attributes)
+        for owner, name in self._slots(cls):
+            if (item := guards.read_field(obj, owner, name)) is not MISSING:
+                self.emit(effects.write_field, built, owner, name, self.operand(item))
         return built
+
+    def _slots(self, cls: type) -> list[tuple[type, str]]:
+        owners = [owner for owner in cls.__mro__ if self.state.base_of(owner) is not owner]
+        return [
+            (owner, name)
+            for owner in owners
+            for name, slot in vars(owner).items()
+            if type(slot) is types.MemberDescriptorType
+        ]
 
     def write_back(self, record: Outside) -> None:
         obj, base, target = record.obj, record.base, self.state.source(record.path)
@@ -87,7 +106,7 @@ class Epilogue:
             for key, was_deleted in record.keys.items():
                 if was_deleted:
                     self.emit(base.pop, target, key, None)
-            for key in [key for key in base.keys(obj) if key in record.keys]:
+            for key in [key for key in record.keys if dict.__contains__(obj, key)]:
                 self.emit(base.__setitem__, target, key, self.operand(dict.__getitem__(obj, key)))
         elif record.before is not None:
             self.emit(list.extend, target, tuple(map(self.operand, obj[len(record.before) :])))

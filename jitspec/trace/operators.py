@@ -12,7 +12,7 @@ from .. import _cpython, _torch, guards, ir
 from ..guards import Place
 from ..ir import Mode, Node, Value
 from ..spec import TensorSpec
-from .refusal import Refusal
+from .refusal import Refusal, raised
 
 aten = torch.ops.aten
 MAX_NODES = 200_000
@@ -107,7 +107,7 @@ class Operators(_torch.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.recording:
+        if not self.recording or op.namespace == "profiler":  # a range's name changes no result
             return op(*args, **kwargs)
         self._suspend()
         try:
@@ -120,7 +120,7 @@ class Operators(_torch.DispatchMode):
                 self._refuse(error)
             return result
         except BaseException as error:
-            self._refuse(Refusal(f"{op} raised {type(error).__name__}", "Nothing, if the error is expected."))
+            self._refuse(raised(str(op), type(error)))
             raise
         finally:
             self._resume()

@@ -29,6 +29,7 @@ class Scalars:
     def __init__(self, operators: Operators, pin_input: Callable[[Path], None]) -> None:
         self._operators, self._pin_input = operators, pin_input
         self._followed: dict[int, Followed] = {}
+        self._inputs: dict[int, Path] = {}
         self._constants: set[int] = set()
 
     def __bool__(self) -> bool:
@@ -38,8 +39,13 @@ class Scalars:
         followed = self._followed.get(id(obj))
         return followed.value if followed else None
 
+    def input_path(self, number: float) -> Path | None:
+        """Where a followed float came from, if it is an input as it stands."""
+        return self._inputs.get(id(number)) if id(number) in self._followed else None
+
     def follow_input(self, number: float, value: Value, path: Path) -> None:
         self._followed[id(number)] = Followed(number, value, (path,))
+        self._inputs[id(number)] = path
 
     def follow(self, obj: Any, value: Value, operands: tuple[Any, ...] = ()) -> None:
         """Follow a result that was read from a tensor or computed from `operands`."""
@@ -63,6 +69,7 @@ class Scalars:
                 "it computes with an array that came from Tensor.numpy()",
                 "Call .numpy() last, on a value that is only returned.",
             )
+        self._constants.add(id(obj))
         if followed.roots is None:
             self._operators.emit(ir.expect, followed.value, copy.deepcopy(obj), may_fail=True)
         for path in followed.roots or ():

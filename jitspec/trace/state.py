@@ -7,13 +7,15 @@ outside objects become guards, and writes are noted for the epilogue.
 
 from __future__ import annotations
 
+import collections
 import contextvars
+import enum
 import functools
 import gc
 import threading
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,6 @@ _TRANSPARENT = {
     object,
     *guards.CONTAINERS,
     *ATOMS,
-    frozenset,
     types.SimpleNamespace,
     types.FunctionType,
     types.MethodType,
@@ -48,6 +49,31 @@ _TRANSPARENT = {
 }
 # C types that refer to no state of their own, or whose every use is looked at separately.
 _INERT = {contextvars.ContextVar, weakref.ref, types.BuiltinFunctionType, types.MethodWrapperType}
+_VALUES = (str, bytes, int, float, complex, np.generic)
+# Special methods through which C code reaches an object's state.
+_ACCESS_HOOKS = frozenset(
+    """__getattr__ __getattribute__ __setattr__ __delattr__ __getitem__ __setitem__ __delitem__ __iter__
+    __next__ __len__ __bool__ __contains__ __missing__ __get__ __set__""".split()
+)
+_ATTRIBUTES_AS_KEYS = {
+    "__getattr__": (dict.__getitem__, dict.get),
+    "__setattr__": (dict.__setitem__,),
+    "__delattr__": (dict.__delitem__,),
+}
+# Getters that read a container or a field, which another thread could write.
+_PLAIN_READS = (dict.get, list.__getitem__, collections.deque.__getitem__, set.__contains__, guards.read_field)
+
+
+def _borrowed_hook(cls: type) -> str | None:
+    """A special method that is some other builtin, as in `__getitem__ = object.__getattribute__`."""
+    for base in filter(_cpython.is_mutable_class, cls.__mro__):
+        for name in _ACCESS_HOOKS.intersection(vars(base)):
+            hook = vars(base)[name]
+            if hook is None or type(hook) is types.FunctionType or getattr(hook, "__name__", "") == name:
+                continue
+            if hook not in _ATTRIBUTES_AS_KEYS.get(name, ()):
+                return name
+    return None
 
 
 def c_base(cls: type) -> type:
@@ -82,6 +108,9 @@ class State:
         self.made_functions: set[int] = set()  # ids of code objects
         self.codes: dict[int, types.CodeType] = {}  # all that ran
         self.compares_identity = False
+        # Reads by the running instruction. Another thread may change them before it acts, and back later.
+        self.unconfirmed: list[Path] = []
+        self._threaded = threading.active_count() > 1
         self.reads_requires_grad = False
         self._grad = torch.is_grad_enabled()
         self._varying = varying  # paths of floats that become inputs instead of guards
@@ -118,10 +147,14 @@ class State:
 
     def reach(self, obj: Any, path: Path, guard_type: bool = True) -> None:
         """Note that the call got `obj` from `path`."""
+        if self._threaded:
+            self.unconfirmed.append(path)
         if path in self._seen:
             before = self._seen[path]
-            if before is not obj and guards.constant_key(before) != guards.constant_key(obj):
-                raise Refusal(f"{path} changed behind the tracer's back, perhaps on another thread")
+            if before is not obj:
+                if guards.constant_key(before) != guards.constant_key(obj):
+                    raise _changed(path)
+                self.scalars.pin_all(obj)
             return
         self._seen[path] = obj
         cls, is_fixed = type(obj), path.getter is guards.itself
@@ -129,6 +162,8 @@ class State:
             self.guard(path, TYPE, float)
             if self.scalars.is_new(obj):
                 return self.scalars.follow_input(obj, self.source(path, is_float=True), path)
+            if (first := self.scalars.input_path(obj)) is not None:
+                return self.guard(path, SAME, first)
         if guards.is_constant(obj):
             self.scalars.pin_all(obj)
             if not is_fixed:
@@ -155,6 +190,8 @@ class State:
             self._read_fields(record, cls, "__name__", "__self__")
         elif cls is slice:
             self._read_fields(record, cls, "start", "stop", "step")
+        elif issubclass(cls, _VALUES) and path.getter is not guards.itself:  # its value lies in C
+            self.guard(path, IS, obj)
 
     def source(self, path: Path, is_float: bool = False) -> Value:
         """The value that stands for the object at `path` when the entry runs."""
@@ -167,17 +204,22 @@ class State:
 
     def hold(self, obj: Any, label: str) -> None:
         """Register an object whose identity is settled by other guards."""
-        if id(obj) not in self.known:
+        record = self.known.get(id(obj))
+        if record is None or record.path.getter is not guards.itself:
             self.reach(obj, guards.fixed(obj, label))
 
     def find(self, obj: Any) -> Outside | None:
         """The record of an object that is about to be looked into, or None if it is local."""
         self.scalars.pin(obj)
         record = self.known.get(id(obj))
-        if record is None and type(obj) is types.FunctionType and id(obj.__code__) not in self.made_functions:
+        if record is not None:
+            return record
+        if type(obj) is types.FunctionType and id(obj.__code__) not in self.made_functions:
             self.hold(obj, obj.__qualname__)  # found through a class, which is guarded
-            return self.known[id(obj)]
-        return record
+        elif issubclass(type(obj), enum.Enum):  # a constant, but one with attributes
+            self._register(obj, guards.fixed(obj, f"{type(obj).__qualname__}.{obj._name_}"))
+            self._seen[self.known[id(obj)].path] = obj
+        return self.known.get(id(obj))
 
     def note_class(self, cls: type, name: str | None = None) -> None:
         """Guard a class's special methods, and its attribute `name`."""
@@ -185,6 +227,8 @@ class State:
             if not _cpython.is_mutable_class(cls):
                 return
             self.classes[cls] = ClassGuard(cls)
+            if (hook := _borrowed_hook(cls)) is not None:
+                raise Refusal(f"{cls.__qualname__}.{hook} is a builtin that the tracer cannot see into")
         if name is not None:
             self.classes[cls].add(name)
 
@@ -269,6 +313,11 @@ class State:
         if not record.rewritten and key not in record.keys:
             self.reach(dict.get(record.obj, key, MISSING), spec.item_path(record.path, dict, key))
 
+    def read_membership(self, record: Outside, item: Any) -> None:
+        """Whether a set holds a constant."""
+        path = record.path.then(set.__contains__, item, label=f"{{}}.__contains__({guards.show(item)})")
+        self.reach(set.__contains__(record.obj, item), path)
+
     def read_index(self, record: Outside, index: int) -> None:
         count = record.base.__len__(record.obj)
         if record.before is not None or not -count <= index < count:
@@ -322,8 +371,17 @@ class State:
         if not (base in _TRANSPARENT or base in _INERT or record.base or spec.is_tensor(record.obj)):
             raise Refusal(f"it uses {record.path}, a {base.__qualname__} whose state cannot be guarded")
 
-    def use(self, obj: Any, check_callable: Callable[[Any], None] | None = None) -> None:
-        """C code may look at everything that `obj` holds, at any depth."""
+    def read_address(self, record: Outside) -> None:
+        if record.path.getter is not guards.itself:
+            self.reach(id(record.obj), record.path.then(id, label=f"id({record.path})"))
+
+    def use(
+        self, obj: Any, check_callable: Callable[[Any], None] | None = None, by_address: bool = False
+    ) -> None:
+        """C code may look at everything that `obj` holds, at any depth.
+
+        With `by_address` it may hash or print objects, which shows where they lie in memory.
+        """
         pending, visited = [obj], set()
         while pending:
             obj = pending.pop()
@@ -333,6 +391,10 @@ class State:
             elif id(obj) not in visited:
                 visited.add(id(obj))
                 self.open(obj)
+                if (record := self.known.get(id(obj))) is not None and record.base is None:
+                    self.compares_identity = True  # such objects are equal only to themselves
+                    if by_address:
+                        self.read_address(record)
                 if check_callable is not None and callable(obj):
                     check_callable(obj)
                 pending += self._parts(obj)
@@ -346,8 +408,6 @@ class State:
             return [*dict.keys(obj), *dict.values(obj)]
         if issubclass(base, (*guards.CONTAINERS, frozenset)):
             return list(base.__iter__(obj))
-        if issubclass(base, (str, int, float)) and id(obj) in self.known:  # the value of a subclass
-            self.guard(self.known[id(obj)].path, IS, obj)
         is_lazy = hasattr(base, "__iter__") and base.__module__ in ("builtins", "itertools")
         if is_lazy and base is not types.GeneratorType:  # a view or iterator: look at what it draws on
             return [part for part in gc.get_referents(obj) if not callable(part) or spec.is_tensor(part)]
@@ -372,6 +432,8 @@ class State:
         if delete:
             self.read_key(record, key)
         self._will_write(record)
+        if delete or not dict.__contains__(record.obj, key):  # keep the order of insertion
+            delete |= record.keys.pop(key, False)
         record.keys[key] = delete or record.keys.get(key, False)
 
     def write_field(self, record: Outside, owner: type, name: str) -> None:
@@ -395,15 +457,43 @@ class State:
         distinct = [
             record.path
             for record in self.known.values()
-            if (everything and type(record.obj) is not tuple)
-            or (record.base is None and not isinstance(record.obj, (types.FunctionType, types.CellType)))
+            if spec.is_tensor(record.obj) or (everything and type(record.obj) is not tuple)
         ]
         return Assumptions(arguments, list(self.guards), list(self.classes.values()), distinct, self._grad)
 
+    def confirm(self, paths: Iterable[Path]) -> None:
+        """Refuse if one of these was read, and has changed although the call did not write it."""
+        for path in paths:
+            if path.getter not in _PLAIN_READS or path.parent not in self._seen:
+                continue
+            parent = self._seen[path.parent]
+            if id(parent) in self.written:
+                continue
+            before = self._seen[path]
+            try:
+                now = path.getter(parent, *path.extra)
+            except IndexError:
+                raise _changed(path) from None
+            # Some fields of C types are made anew on each read.
+            if now is not before and guards.constant_key(now) != guards.constant_key(before):
+                raise _changed(path)
+        self.unconfirmed = []
+
     def verify(self) -> None:
-        """Refuse if something that was read, and not written here, changed during the call."""
-        for path, before in self._seen.items():
-            parent = self.known.get(id(self._seen.get(path.parent)))  # type: ignore[arg-type]
-            if path.getter is dict.get and parent is not None and parent.before is None:
-                if path.parent is not guards.KWARGS and dict.get(parent.obj, *path.extra) is not before:
-                    raise Refusal(f"{path} changed behind the tracer's back, perhaps on another thread")
+        """Refuse if anything that was read changed during the call, other than by the call's own writes."""
+        self.confirm(self._seen)
+        for guard in self.guards:
+            obj = self._seen.get(guard.path)
+            if guard.test is LENGTH and id(obj) not in self.written and not guard.accepts(obj):
+                raise _changed(guard.path)
+        for cls, check in self.classes.items():
+            if not check.holds():
+                raise _changed(f"{cls.__qualname__}.{check.changed()}")
+
+
+def _changed(what: object) -> Refusal:
+    return Refusal(
+        f"{what} changed during the call, perhaps on another thread",
+        "Nothing, if that is rare: it is traced again later.",
+        passing=True,
+    )

@@ -6,8 +6,6 @@ Python objects on the way, they are replaced by one node that makes the same cal
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,9 +17,9 @@ from ..spec import is_tensor
 from .operators import tensors_in
 from .refusal import Refusal
 from .state import State
+from .verdict import After
 
 aten = torch.ops.aten
-After = Callable[[Any], None]  # receives the result of the instruction
 
 # These answer from a tensor's spec.
 _METADATA = set(
@@ -123,9 +121,8 @@ class TorchCall:
             if self.name == "tensor_split":
                 return len(self.tensors) > 1
             if self.name in ("tensor", "as_tensor", "asarray", "new_tensor", "new"):
-                return any(node.op is ir.literal for node in nodes) and len(
-                    self.tensors
-                ) > self.name.startswith("new")
+                data = self.tensors[1:] if self.name.startswith("new") else self.tensors
+                return bool(data) and any(node.op is ir.literal for node in nodes)
             return True
         if self.name in ("__getitem__", "__setitem__") and any(node.op is ir.literal for node in nodes):
             return any(_lists_tensors(index) for index in _as_tuple(self.args[1]))
@@ -266,14 +263,3 @@ def read_data(state: State, tensor: torch.Tensor) -> After:
         operators.bind(result, operators.emit(ir.data_of, source, result=value))
 
     return finish
-
-
-OPERATORS: dict[str, Any] = {
-    symbol: getattr(operator, name)
-    for symbol, name in zip(
-        "+ - * / // % ** @ & | ^ << >> < <= > >= == != += -= *= /= //= %= **= @= &= |= ^= <<= >>=".split(),
-        """add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift lt le gt ge eq ne iadd isub
-        imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift""".split(),
-        strict=True,
-    )
-}

@@ -16,16 +16,21 @@ from .._cpython import NULL, Slots, Step
 from ..guards import ATOMS, Place
 from ..spec import is_tensor
 from . import attributes, containers
-from .calls import CONSUMES, PLAIN, Calls, Verdict
-from .refusal import Refusal
+from .calls import Calls
+from .listed import OPERATORS
+from .refusal import Refusal, raised
 from .state import State
-from .torch_calls import OPERATORS
+from .verdict import CONSUMES, HIDDEN, PLAIN, Verdict
 
 MAX_FRAMES = 400
 MAX_STEPS = 5_000_000
 _PACKAGE = __name__.partition(".")[0]
 _UNWATCHED = (f"{_PACKAGE}.trace", f"{_PACKAGE}.cache", f"{_PACKAGE}._")
 LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+# Special methods whose result C code converts, so that it loses its identity.
+_CONVERTERS = frozenset("__len__ __bool__ __index__ __int__ __float__ __hash__ __contains__ __array__".split())
+# Tensor methods that are written in Python, by the operator that calls them when a number comes first.
+_REFLECTED = {"-": "__rsub__", "/": "__rtruediv__", "**": "__rpow__"}
 
 
 class Watcher:
@@ -75,7 +80,7 @@ class Watcher:
         previous = self.previous and self.forward(self.previous, frame, event, arg)
         if not self.watching or (self.frames and self.frames[-1].verdict.hides_frames):
             return previous
-        if str(frame.f_globals.get("__name__")).startswith(_UNWATCHED):
+        if str(frame.f_globals.get("__name__")).startswith(_UNWATCHED) or _torch.is_device_hook(frame):
             return previous
         try:
             if len(self.frames) > MAX_FRAMES:
@@ -105,8 +110,9 @@ class Frame:
 
     def enter(self) -> None:
         code = self.frame.f_code
-        if self.frame.f_globals.get("__name__") in _torch.DISPATCH_HELPERS:
-            self.steps, self.verdict = {}, Verdict(hides_frames=True)
+        module = self.frame.f_globals.get("__name__")
+        if module in _torch.DISPATCH_HELPERS or code.co_name == "_showwarnmsg":  # a warning from torch's C++
+            self.steps, self.verdict = {}, HIDDEN
             return
         self.state.enter(self.slots.function)
         self.state.codes[id(code)] = code
@@ -119,6 +125,8 @@ class Frame:
             return None
         try:
             if event == "opcode":
+                if self.state.unconfirmed:
+                    self.state.confirm(self.state.unconfirmed)
                 step = self.steps.get(frame.f_lasti)
                 if step is not None:
                     if self.verdict is not PLAIN:
@@ -131,7 +139,7 @@ class Frame:
             elif event == "exception":
                 verdict, self.verdict = self.verdict, PLAIN if self.steps else self.verdict
                 if verdict.after is not None:
-                    raise Refusal(f"a call raised {arg[0].__name__}", "Nothing, if the error is expected.")
+                    raise raised("a call", arg[0])
         except Exception as error:
             watcher.refuse(error)
         return None
@@ -148,8 +156,10 @@ class Frame:
         frames = self.watcher.frames
         if self.watcher.step_count > MAX_STEPS:
             raise Refusal(f"it runs more than {MAX_STEPS:,} Python instructions")
-        if len(frames) > 1 and frames[-2].verdict.consumes:
+        if len(frames) > 1 and (frames[-2].verdict.consumes or self.frame.f_code.co_name in _CONVERTERS):
             self.state.use(result)
+        elif id(result) in self.state.known and hasattr(type(result), "__next__"):
+            self.state.open(result)  # a loop may draw on an iterator that `__iter__` hands it
         frames.pop()
         self.frame.f_trace, self.frame.f_trace_opcodes = self.previous, False
 
@@ -181,7 +191,7 @@ class Frame:
 
         def finish(module: types.ModuleType) -> None:
             if len(sys.modules) != count:
-                raise Refusal(f"it imports {name} for the first time", "Nothing: the next call is traced.")
+                raise Refusal(f"it imports {name} for the first time", "Nothing: the next call is traced.", True)
             state.hold(sys.modules, "sys.modules")
             state.read_key(state.known[id(sys.modules)], module.__name__)
 
@@ -235,6 +245,8 @@ class Frame:
     def identity(self, _: Any, top: int) -> None:
         left, right = self.slots[top - 2], self.slots[top - 1]
         if id(left) in self.state.known and id(right) in self.state.known:
+            if type(left) is tuple and type(right) is tuple:
+                raise Refusal("it asks whether two tuples are the same object", "Compare their items.")
             self.state.compares_identity = True
 
     def binary(self, symbol: str, top: int) -> Verdict | None:
@@ -242,6 +254,9 @@ class Frame:
         operands = left, right = self.slots[top - 2], self.slots[top - 1]
         if type(left) in ATOMS and type(right) in ATOMS and not state.scalars:
             return None
+        if type(left) in (float, int) and is_tensor(right) and symbol in _REFLECTED:
+            if type(getattr(type(right), _REFLECTED[symbol])) is types.FunctionType:
+                return state.note_class(type(right))
         if is_tensor(left) or is_tensor(right):
             return self.calls.torch_call(function, function.__name__, operands)._replace(consumes=False)
         if verdict := self.calls.arithmetic(function, operands):
@@ -256,7 +271,7 @@ class Frame:
         elif symbol in ("+", "+=", "*") and isinstance(left, (tuple, list)):
             state.open(left)
             return state.open(right)
-        state.use(operands)
+        state.use(operands, by_address=symbol in ("%", "%=") and isinstance(left, (str, bytes)))
         return None
 
     def negate(self, _: Any, top: int) -> Verdict | None:
@@ -270,8 +285,11 @@ class Frame:
             return self.calls.truth(obj)
         if type(obj).__module__ == "numpy":
             self.state.use(obj)
-        containers.length(self.state, obj)
-        return None
+        return self.calls.length(obj)
+
+    def format(self, count: int, top: int) -> Verdict:
+        self.state.use([self.slots[top - 1 - i] for i in range(count)], by_address=True)
+        return CONSUMES
 
     def use(self, count: int, top: int) -> Verdict:
         self.state.use([self.slots[top - 1 - i] for i in range(count)])
@@ -292,12 +310,23 @@ class Frame:
     def map_add(self, _: Any, top: int) -> None:
         self.state.use(self.slots[top - 2])
 
-    def merge(self, _: Any, top: int) -> None:
+    def merge(self, _: Any, top: int) -> Verdict:
         self.state.open(self.slots[top - 1])
+        return CONSUMES
+
+    def match_class(self, positional: int, top: int) -> None:
+        subject, cls, names = (self.slots[top - i] for i in (3, 2, 1))
+        self.calls.special.check_class(subject, cls)
+        attributes.read(self.state, cls, "__match_args__")
+        if cls in type(subject).__mro__ or type(cls) is not type:
+            for name in (*getattr(cls, "__match_args__", ())[:positional], *names):
+                attributes.read(self.state, subject, name)
 
     def enter_context(self, _: Any, top: int) -> None:
         manager = self.slots[top - 1]
         self.state.note_class(type(manager))
+        if type(manager) is _torch.without_subclass_hooks:
+            return
         for name in ("__enter__", "__exit__"):
             if type(getattr(type(manager), name, None)) is not types.FunctionType:
                 raise Refusal(f"it enters a {type(manager).__qualname__}, which is written in C")
@@ -313,7 +342,7 @@ class Frame:
         if type(function) is types.FunctionType:
             return PLAIN
         split = len(args) - len(keywords)
-        self.calls.frame = self.frame
+        self.calls.special.frame = self.frame
         return self.calls.call(function, tuple(args[:split]), dict(zip(keywords, args[split:], strict=True)))
 
     def call_unpacked(self, flags: int, top: int) -> Verdict:
@@ -323,7 +352,7 @@ class Frame:
         args = self.slots[top - 1]
         self.state.open(args)
         self.state.open(kwargs)
-        self.calls.frame = self.frame
+        self.calls.special.frame = self.frame
         if isinstance(args, (tuple, list)):
             return self.calls.call(function, tuple(args), dict(kwargs))
         return self.calls.call_lazily(function, args, dict(kwargs))

@@ -1,0 +1,29 @@
+"""How many calls took each path."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Stats(NamedTuple):
+    """Each call counts once: served by a trace, recorded, or run eagerly."""
+
+    hits: int = 0
+    misses: int = 0
+    fallbacks: int = 0
+    evictions: int = 0
+    entries: int = 0
+
+
+class Counters:
+    __slots__ = ("evictions", "fallbacks", "hits", "misses")
+
+    def __init__(self) -> None:
+        self.hits = self.misses = self.fallbacks = self.evictions = 0
+
+    def add(self, other: Counters) -> None:
+        for name in self.__slots__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
+retired = Counters()  # of caches that no longer exist

@@ -1,0 +1,38 @@
+"""Which floats change so often that traces should take them as inputs."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+
+from ..guards import EQUALS, Path
+from .entry import Entry, Mismatch
+
+MISSES = 3  # the misses that one float must cause
+
+
+class Floats:
+    def __init__(self) -> None:
+        self.varying: frozenset[Path] = frozenset()
+        self._misses: collections.Counter[Path] = collections.Counter()
+
+    def note(self, mismatch: Mismatch | None, entries: Iterable[Entry]) -> bool:
+        """Count a miss. Returns whether more floats vary from now on."""
+        guard = mismatch.guard if mismatch else None
+        if guard is None or type(guard.expected) is not float or guard.path in self.varying:
+            return False
+        self._misses[guard.path] += 1
+        if self._misses[guard.path] < MISSES:
+            return False
+        # Floats that change tend to do so together, so one takes the others with it.
+        values = collections.defaultdict(set)
+        for entry in entries:
+            for other in entry.assumptions.guards:
+                if type(other.expected) is float:
+                    values[other.path].add(other.key)
+        self.varying |= {guard.path, *(path for path, seen in values.items() if len(seen) > 1)}
+        return True
+
+    def outdates(self, entry: Entry) -> bool:
+        """Whether an entry is tied to one value of a varying float."""
+        return any(g.test is EQUALS and g.path in self.varying for g in entry.assumptions.guards)

@@ -1,0 +1,19 @@
+"""What the watcher is to do while an instruction runs, and once it has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+After = Callable[[Any], None]  # receives the result of the instruction
+
+
+class Verdict(NamedTuple):
+    after: After | None = None
+    hides_frames: bool = False  # Python code that runs beneath it is not part of the trace
+    has_result: bool = True
+    makes_number: bool = False  # `after` follows the result by its identity
+    consumes: bool = False  # C code looks into what the Python code beneath it returns
+
+
+PLAIN, CONSUMES, HIDDEN = Verdict(), Verdict(consumes=True), Verdict(hides_frames=True)
