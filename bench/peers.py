@@ -12,9 +12,9 @@ from functools import partial
 import torch
 
 from bench.case import leaves, map_leaves
-from bench.workloads import HEAVY, LATENCY, WORKLOADS
+from bench.workloads import HEAVY, LATENCY, VARIED, WORKLOADS
 
-INFERENCE = (*LATENCY, *HEAVY)
+INFERENCE = (*LATENCY, *HEAVY, *VARIED)
 INDUCTOR = ("torch._inductor.compile_fx",)
 
 

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
+from bench.varied import VARIED
+
 
 class Hit(nn.Module):
     """Almost no arithmetic, so its time is the cost of a cache hit."""
@@ -187,5 +189,5 @@ TRAINING = {
     "train_torch_gru": lambda: (nn.GRU(64, 64, 2), (randn(50, 8, 64), randn(2, 8, 64))),
 }
 
-SUITES = {"latency": LATENCY, "heavy": HEAVY, "training": TRAINING}
-WORKLOADS = LATENCY | HEAVY | TRAINING
+SUITES = {"latency": LATENCY, "heavy": HEAVY, "training": TRAINING, "varied": VARIED}
+WORKLOADS = LATENCY | HEAVY | TRAINING | VARIED

@@ -15,7 +15,8 @@ import torch
 
 from .. import _cpython, _torch, effects, ir
 from ..ir import Graph, Mode, Value
-from . import Recording, Refusal, _active, current
+from .recording import Recording, _active, current
+from .refusal import Refusal
 
 _ADVICE = "Pass what changes from step to step in the carry."
 
@@ -111,7 +112,10 @@ def _record_call(recording: Recording, loop: Any, args: tuple[Any, ...]) -> tupl
     operators, scalars, results = recording.operators, recording.state.scalars, loop(*args)
     operators.emit(
         loop,
-        *(operators.value(arg) if isinstance(arg, torch.Tensor) else scalars.value(arg) or arg for arg in args),
+        *(
+            operators.value(arg) if isinstance(arg, torch.Tensor) else scalars.value(arg) or arg
+            for arg in args
+        ),
         result=operators.results(results, []),
         draws=loop.draws,
         may_fail=loop.may_fail,

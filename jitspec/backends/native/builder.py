@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .expressions import COUNTING, Expr, constant, in_order, load
+from .expressions import COUNTING, Expr, constant, in_order, load, rewrite_loads
 from .statements import Contract, Loop, Map, Statement, Window
 from .views import Buffer, Home, Unsupported, View, broadcast, may_overlap, same_elements
 
@@ -91,6 +91,7 @@ class Builder:
 
     def require(self, condition: Expr) -> None:
         """Abandon the hit, so that eager raises the error, unless this holds everywhere."""
+        condition = rewrite_loads(in_order([condition]), lambda e: load(e.detail.own(), *e.args))[condition]
         shape = shape_of(condition)
         self._add(Map(View(COUNTING, 0, shape, (0,) * len(shape)), condition, required=True))
 

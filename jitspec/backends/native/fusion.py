@@ -12,6 +12,7 @@ from .views import Buffer, Home, View, same_elements, simplify
 
 MAX_OPERATIONS = 160
 MAX_LOADS = 32
+SLIGHT_COST = 16  # of a square root and a division, but not of an exponential
 
 
 def fuse(segments: list[Segment]) -> None:
@@ -81,7 +82,7 @@ def _inline(producer: Map, users: list[Statement]) -> bool:
             return False
         if len(user.loads) + len(views) * len(producer.loads) > MAX_LOADS:
             return False
-        evaluations += sum(map(_evaluations, views))
+        evaluations += sum(_evaluations(view, cost(producer.order)) for view in views)
         if not is_cheap and evaluations > producer.out.numel:
             return False
         if (copy := _merged(producer, user)) is None:
@@ -97,10 +98,15 @@ def _inline(producer: Map, users: list[Statement]) -> bool:
     return True
 
 
-def _evaluations(view: View) -> int:
-    """How many times a kernel computes what it loads. What is the same along a row is computed once."""
-    inner = [(size, stride) for size, stride in zip(view.shape, view.strides, strict=True) if size > 1][-1:]
-    return view.numel // inner[0][0] if inner and inner[0][1] == 0 and inner[0][0] >= 8 else view.numel
+def _evaluations(view: View, each: int) -> int:
+    """How many elements' worth of work it is to compute what `view` loads, at a cost of `each` for one.
+
+    What is the same along a row is computed once for the row, but not in vectors.
+    """
+    length, stride = next(((n, s) for n, s in zip(view.shape[::-1], view.strides[::-1], strict=True) if n > 1), (1, 1))
+    rows = view.numel // length
+    is_slight = each <= SLIGHT_COST or rows <= 2 or length >= 256
+    return rows if stride == 0 and length >= 8 and is_slight else view.numel
 
 
 def _merged(producer: Map, user: Map) -> Map | None:

@@ -25,7 +25,7 @@ MAX_PACKED = 1 << 20  # bytes that packing may take beyond the size of the opera
 
 
 class _Recipe(NamedTuple):
-    """Vectorise along `group`, dimensions that only one operand has. No group means the dot form."""
+    """Vectorise along `group`, dimensions of the output and of `operand`. No group means the dot form."""
 
     operand: int  # 0 for `a`, 1 for `b`
     group: tuple[int, ...] = ()
@@ -90,7 +90,9 @@ def _contract(views: Sequence[View]) -> Contract:
 
 def _simplified(product: Contract) -> Contract:
     shape, strides = simplify(product.out.shape, [view.strides for view in product.views])
-    return _contract([View(v.buffer, v.offset, shape, s) for v, s in zip(product.views, strides, strict=True)])
+    return _contract(
+        [View(v.buffer, v.offset, shape, s) for v, s in zip(product.views, strides, strict=True)]
+    )
 
 
 def _as_reduction(product: Contract) -> list[Statement]:
@@ -101,7 +103,9 @@ def _as_reduction(product: Contract) -> list[Statement]:
     return [Map(total.expand(product.out.shape), terms, fold), Map(out, result)]
 
 
-def _laid_out(shape: tuple[int, ...], outer: list[int], row: tuple[int, ...], dtype: torch.dtype, lanes: int) -> View:
+def _laid_out(
+    shape: tuple[int, ...], outer: list[int], row: tuple[int, ...], dtype: torch.dtype, lanes: int
+) -> View:
     """A scratch view whose dimensions lie in the order given. Each row starts at a whole vector."""
     strides, step = [0] * len(shape), 1
     for dim in reversed([*outer, *row]):
@@ -137,7 +141,9 @@ def _apply(recipe: _Recipe, product: Contract, target: Target) -> tuple[list[Map
             product = _contract([view.split(group[0], size // panel, panel) for view in product.views])
             group = (group[0] + 1,)
         source = product.b.own()
-        others = sorted((d for d in range(source.rank) if d not in group), key=lambda d: not product.out.strides[d])
+        others = sorted(
+            (d for d in range(source.rank) if d not in group), key=lambda d: not product.out.strides[d]
+        )
         packed = _laid_out(source.shape, others, group, dtype, lanes)
         before.append(Map(packed, load(source)))
         product.b = packed.expand(product.b.shape)
@@ -147,8 +153,11 @@ def _apply(recipe: _Recipe, product: Contract, target: Target) -> tuple[list[Map
 def _recipes(product: Contract) -> Iterator[_Recipe]:
     out = product.out
     yield _Recipe(1)
+    yield from (_Recipe(1, (d,)) for d in range(out.rank) if out.strides[d] == product.a.strides[d] == product.b.strides[d] == 1)
     for operand, vector, other in ((1, product.b, product.a), (0, product.a, product.b)):
-        own = tuple(d for d in range(out.rank) if out.strides[d] and vector.strides[d] and not other.strides[d])
+        own = tuple(
+            d for d in range(out.rank) if out.strides[d] and vector.strides[d] and not other.strides[d]
+        )
         yield from (_Recipe(operand, (dim,)) for dim in own if vector.strides[dim] == 1)
         yield from (_Recipe(operand, own[start:], pack=True) for start in range(len(own)))
 

@@ -162,7 +162,13 @@ class Loop:
     @property
     def trips(self) -> int:
         """The count, or a guess at it."""
-        return self.count if isinstance(self.count, int) else 1 if self.count.remainder else 256 // self.count.divisor
+        return (
+            self.count
+            if isinstance(self.count, int)
+            else 1
+            if self.count.remainder
+            else 256 // self.count.divisor
+        )
 
     @property
     def work(self) -> int:

@@ -33,6 +33,15 @@ def footprint(view: View) -> int:
     return min(high - low, view.own().numel) * view.dtype.itemsize
 
 
+def goes_back_and_forth(size: int) -> bool:
+    """Whether every other pass over an operand of this many bytes takes its tiles in reverse.
+
+    A recurrence reads its weights again and again. If they are a little larger than the first cache,
+    each pass then starts with what the last one left there.
+    """
+    return L1 < size <= 8 * L1
+
+
 def best_tiling(product: Contract, is_outer: bool, target: Target) -> Tiling | None:
     """In the outer form, the output and `b` are contiguous along the same dimension."""
     out, a, b = product.out, product.a, product.b
@@ -46,12 +55,15 @@ def best_tiling(product: Contract, is_outer: bool, target: Target) -> Tiling | N
     lanes = lanes_for(out.shape[vector], target.vector_bytes // working(a.dtype).itemsize)
     units = [-(-size // lanes) if dim == vector else size for dim, size in enumerate(out.shape)]
     choices = _choices(product, kept, units, None if is_outer else lanes)
-    if is_outer and math.prod(units[d] for d in choices) < 2 * LATENCY:  # split the sum into several
+    is_thin = not any(a.strides[d] for d in kept)  # a vector times a matrix
+    if is_outer and (is_thin or math.prod(units[d] for d in choices) < 2 * LATENCY):  # split each sum
         choices[sums[-1]] = [n for n in (1, 2, 4, 8) if units[sums[-1]] % n == 0]
     load_cycles = [1.5 if footprint(view) > L1 and view.strides[vector] else 0.5 for view in (a, b)]
     widening = [(view.dtype in HALVES) * (1 if view.strides[vector] else 1.5) for view in (a, b)]
     best = None
-    for picked in itertools.product(*([n for n in options if n <= units[d]] for d, options in choices.items())):
+    for picked in itertools.product(
+        *([n for n in options if n <= units[d]] for d, options in choices.items())
+    ):
         held = math.prod(picked)
         if held >= target.registers:
             continue
@@ -61,15 +73,21 @@ def best_tiling(product: Contract, is_outer: bool, target: Target) -> Tiling | N
         if held + shared + 1 > target.registers:
             continue
         arithmetic = (held + loads[0] * widening[0] + loads[1] * widening[1]) / 2
-        step = max(arithmetic, loads[0] * load_cycles[0] + loads[1] * load_cycles[1], LATENCY) + 0.5
         tiles, steps = (math.prod(-(-units[d] // tile.get(d, 1)) for d in group) for group in (kept, sums))
+        memory = loads[0] * load_cycles[0] + loads[1] * load_cycles[1]
+        if is_thin and tiles >= 3 and goes_back_and_forth(footprint(b)):
+            memory *= 0.6
+        step = max(arithmetic, memory, LATENCY) + 0.5
         cycles = tiles * (steps * step + held * (1 if is_outer else 1.75) + 12) + held
+        cycles -= picked[0] / 8  # of two equal tiles, the one with longer runs of memory
         if best is None or cycles < best.cycles:
             best = Tiling(vector, lanes, tuple(tile.get(d, 1) for d in dims), cycles)
     return best
 
 
-def _choices(product: Contract, kept: list[int], units: list[int], dot_lanes: int | None) -> dict[int, Iterable[int]]:
+def _choices(
+    product: Contract, kept: list[int], units: list[int], dot_lanes: int | None
+) -> dict[int, Iterable[int]]:
     """Tile sizes to try: along the output's innermost dimension, across it, and along one more."""
     first = kept[0]
     choices: dict[int, Iterable[int]] = {first: range(1, 9)}

@@ -90,7 +90,9 @@ class View(NamedTuple):
 
     def own(self) -> View:
         """The view without the dimensions that it is broadcast along."""
-        return self._replace(shape=tuple([n if s else 1 for n, s in zip(self.shape, self.strides, strict=True)]))
+        return self._replace(
+            shape=tuple([n if s else 1 for n, s in zip(self.shape, self.strides, strict=True)])
+        )
 
     def permute(self, *order: int) -> View:
         shape, strides = (tuple([part[dim] for dim in order]) for part in (self.shape, self.strides))

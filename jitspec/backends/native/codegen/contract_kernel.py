@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..expressions import constant, fma, working
 from ..statements import Contract
-from ..tiling import L1, L2, Tiling, footprint
+from ..tiling import L2, Tiling, footprint, goes_back_and_forth
 from ..views import Buffer, View
 from .target import lanes_for
 from .text import Code, Index
@@ -78,13 +78,8 @@ class _Emitter(_Plan):
 
     def run(self) -> Code:
         code = self.code
-        if (
-            not self.parallel
-            and self.task_sizes[0] > 1
-            and L1 < max(map(self.bytes_of, (self.a, self.b))) <= 8 * L1
-        ):
-            # Weights a little larger than the first cache, as a recurrence reads them again and again:
-            # every other pass starts with the rows that the last one left there.
+        largest = max(map(self.bytes_of, (self.a, self.b)))
+        if not self.parallel and self.task_sizes[0] > 1 and goes_back_and_forth(largest):
             turn = code.load("i64", "%context", TURN)
             code.store("i64", code.pure(f"xor i64 {turn}, 1"), "%context", TURN)
             self.backwards = code.pure(f"icmp ne i64 {turn}, 0")

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from ..builder import Builder, need, rule
 from ..expressions import load
 from ..views import View
 from .movement import pad
 from .windows import Windows
 
+NARROW = 12
 MAX_TRANSPOSED_WORK = 1 << 24  # multiplications; beyond it torch's blocked kernels win
 
 
@@ -31,10 +34,26 @@ def _aligned(builder: Builder, y: View, x: View, filters: View, windows: Windows
     )
 
 
+def _channels_last(builder: Builder, shape: tuple[int, ...], dtype: torch.dtype, dim: int) -> View:
+    order = [*range(dim), *range(dim + 1, len(shape)), dim]
+    return builder.temp([shape[d] for d in order], dtype).permute(*map(order.index, range(len(shape))))
+
+
 def _convolve(builder: Builder, out: View, x: View, filters: View, bias: View | None, *geometry: Any) -> None:
-    windows = Windows(out.shape[2:], filters.shape[3:], *geometry)
-    init = bias and _grouped(bias, 0, filters.shape[0]).unsqueeze(2, 1 + 2 * windows.rank)
-    builder.contract(*_aligned(builder, out, x, filters, windows), init)
+    windows, groups = Windows(out.shape[2:], filters.shape[3:], *geometry), filters.shape[0]
+    init = bias and _grouped(bias, 0, groups).unsqueeze(2, 1 + 2 * windows.rank)
+    result = out
+    if groups == out.shape[1] == x.shape[1] and groups >= 8 and (out.shape[-1] < NARROW or windows.stride[-1] > 1):
+        # Depthwise, with rows that do not fill a vector: run the vectors across the channels instead.
+        result = _channels_last(builder, out.shape, out.dtype, 1)
+        padded = _channels_last(builder, windows.padded_shape(x.shape), x.dtype, 1)
+        pad(builder, padded, x, [0, 0, *windows.padding], 0)
+        weights = _channels_last(builder, filters.shape, filters.dtype, 0)
+        builder.store(weights, filters)
+        x, filters, windows = padded, weights, Windows(windows.counts, windows.size, windows.stride, [0], windows.dilation)
+    builder.contract(*_aligned(builder, result, x, filters, windows), init)
+    if result is not out:
+        builder.store(out, result)
 
 
 def _spread(builder: Builder, out: View, x: View, filters: View, bias: View | None, *geometry: Any) -> None:

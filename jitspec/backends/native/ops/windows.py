@@ -31,7 +31,7 @@ class Windows:
         )
         self.axes = range(-self.rank, 0)
 
-    def _padded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+    def padded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         parts = zip(
             shape[-self.rank :], self.padding, self.counts, self.stride, self.size, self.dilation, strict=True
         )
@@ -43,7 +43,7 @@ class Windows:
 
     def padded(self, builder: Builder, x: View, value: Any) -> View:
         need(x.numel, "it is empty")
-        shape = self._padded_shape(x.shape)
+        shape = self.padded_shape(x.shape)
         if shape == x.shape:
             return x
         out = builder.temp(shape, x.dtype)
@@ -72,7 +72,7 @@ class Windows:
     def spread(self, builder: Builder, out: View, share: Any) -> None:
         """Add up in `out` what each window hands to its elements. `share(i)` is that for position `i`."""
         need(math.prod(self.size) <= MAX_UNROLLED * 3 and out.numel, "its window is large")
-        total = builder.temp(self._padded_shape(out.shape), working(out.dtype))
+        total = builder.temp(self.padded_shape(out.shape), working(out.dtype))
         builder.store(total, 0)
         for position, tap in enumerate(self.taps(self.over(total))):
             builder.store(tap, load(tap) + share(position))
