@@ -11,7 +11,7 @@ from torch import nn
 
 import jitspec
 
-STEPS, LENGTH, BATCH, INPUTS, HIDDEN, DELAY = 200, 20, 8, 2, 32, 3
+STEPS, LENGTH, BATCH, INPUTS, HIDDEN, DELAY = 500, 20, 8, 2, 32, 3
 
 
 class NormLSTM(nn.Module):

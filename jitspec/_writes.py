@@ -18,4 +18,5 @@ def recorded_writes(tensors: list[torch.Tensor]) -> list[bool] | None:
         return None
     operators = recording.operators
     written = {value.base for node in operators.nodes for value in node.writes}
-    return [operators.value(tensor).base in written for tensor in tensors]
+    values = [value for tensor in tensors if (value := operators.lookup(tensor)) is not None]
+    return [value.base in written for value in values] if len(values) == len(tensors) else None

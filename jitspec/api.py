@@ -10,7 +10,7 @@ from .cache import Options, Stats
 from .cache.options import DEFAULT_MAXSIZE
 from .precision import Precision
 from .report import Detail, Report
-from .wrappers import JittedModule, Settings, caches_of, wrap
+from .wrappers import Settings, caches_of, wrap
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -96,7 +96,4 @@ def clear(target: Any = None) -> None:
 
 def explain(target: Any, *, graph: bool = False, guards: bool = False, code: bool = False) -> Report:
     """Report a target's entries, and why each miss or fallback happened. The flags add detail."""
-    caches = caches_of(target)
-    if isinstance(target, JittedModule):  # it has a cache for calls, and another for `forward`
-        caches = [each for each in caches if any(each.stats())] or caches[:1]
-    return Report(caches, Detail(graph, guards, code))
+    return Report(caches_of(target), Detail(graph, guards, code))

@@ -17,6 +17,7 @@ from .precision import Precision, under_policy
 from .stand_in import StandIn, derive, original, stand_in
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_INSPECTED = ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__self__")  # as torch.export does
 Keywords = tuple[str | None, ...]
 
 
@@ -89,7 +90,8 @@ class JittedCallable:
         return types.MethodType(self, instance) if binds else self
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # protocols such as `__deepcopy__` would act on the target alone
+        # Protocols such as `__deepcopy__` would act on the target alone.
+        if name.startswith("__") and name not in _INSPECTED:
             raise AttributeError(f"a jitted callable has no attribute {name!r}")
         return getattr(self.__wrapped__, name)
 
@@ -215,8 +217,9 @@ def caches_of(target: Any) -> list[Cache]:
 
 
 def _own_caches(target: Any) -> list[Cache]:
-    if isinstance(target, JittedModule):
-        return [target._jitspec_cache, target._jitspec_forward.jitspec_cache]
+    if isinstance(target, JittedModule):  # most are used either through calls or through `forward`
+        both = [target._jitspec_cache, target._jitspec_forward.jitspec_cache]
+        return [cache for cache in both if any(cache.stats())] or both[:1]
     if isinstance(target, (types.MethodType, staticmethod, classmethod)):
         target = target.__func__
     cache = getattr(target, "jitspec_cache", None)

@@ -372,3 +372,12 @@ def test_scan_and_the_recurrent_layers_are_traced_under_a_policy():
     model = Scanned()
     for out in each_path(jit(model), X):
         assert_close(out, model(X), atol=0.05, rtol=0)
+
+
+def test_an_input_that_cannot_be_compared_is_not_taken_for_written():
+    model = nn.Linear(4, 4)
+    fast, reference = jitspec.jit(model, precision=Precision(BF16)), converted(model)
+    assert_close(torch.vmap(fast)(X), torch.vmap(reference)(X.to(BF16)))
+    with jitspec.disable():
+        assert fast(torch.full((4,), torch.nan, requires_grad=True)).isnan().all()
+    assert jitspec.jit(torch.neg, precision=Precision(BF16))(X.to_sparse()).dtype is BF16

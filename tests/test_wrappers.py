@@ -119,6 +119,10 @@ def no_grad():
         yield
 
 
+def _through_forward(module):
+    return jitspec.jit(lambda x: module.forward(x))
+
+
 KINDS = {
     "function": lambda: jitspec.jit(scaled),
     "lambda": lambda: jitspec.jit(lambda x: x + 1),
@@ -129,6 +133,7 @@ KINDS = {
     "module": lambda: jitspec.jit(Net().eval()),
     "forward of a jitted module": lambda: jitspec.jit(Net().eval()).forward,
     "module with a jitted method": Methods,
+    "forward called in a trace": lambda: _through_forward(jitspec.jit(Net().eval())),
     "method": lambda: Methods().forward,
     "static inside": lambda: Methods().static_inside,
     "static outside": lambda: Methods.static_outside,
@@ -479,3 +484,12 @@ def test_calls_appear_by_name_in_the_profiler():
         counted(fast, X, expect="hit")
         counted(function, X, expect="hit")
     assert {"jitspec: Net", "jitspec: scaled"} <= {event.name for event in profile.events()}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("precision", [None, jitspec.Precision(torch.bfloat16, torch.float32)])
+def test_torch_can_compile_and_export_a_jitted_module(precision):
+    fast = jitspec.jit(Net().eval(), precision=precision)
+    want = fast(X)
+    assert_same(torch.compile(fast, backend="eager")(X), want)
+    assert_same(torch.export.export(fast, (X,)).module()(X), want)

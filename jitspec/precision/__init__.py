@@ -52,6 +52,8 @@ def under_policy(target: Callable[..., Any], precision: Precision) -> Callable[.
     def call(*args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Shadow):  # a decorated method of a child: the root's policy rules
             return target(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():  # it cannot follow shadows
+            return torch.compiler.disable(call)(*args, **kwargs)
         casts = Casts(dtype)
         shadows, inputs = Shadows(classes, casts), Nests()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from .._writes import recorded_writes
 
 
@@ -35,8 +36,14 @@ class Casts:
         before, self._before = self._before, {}
         written = recorded_writes(list(copies.values()))
         if written is None:
-            written = [not torch.equal(copy, before[stored]) for stored, copy in copies.items()]
+            written = [_has_changed(copy, before[stored]) for stored, copy in copies.items()]
         for (stored, copy), is_written in zip(copies.items(), written, strict=True):
             if is_written:
                 with torch.set_grad_enabled(self._grad and type(stored) is not nn.Parameter):
                     stored.copy_(torch.where(copy == before[stored], stored, copy))
+
+
+def _has_changed(copy: Tensor, before: Tensor) -> bool:
+    if copy.layout is not torch.strided or copy.is_meta or _torch.foreign_mode():  # no values to compare
+        return bool(_torch.version(copy))
+    return not (torch.equal(copy, before) or torch.allclose(copy, before, rtol=0, atol=0, equal_nan=True))

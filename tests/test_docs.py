@@ -1,0 +1,67 @@
+"""The samples, links and examples that users start from all work."""
+
+import json
+import re
+import runpy
+import xml.etree.ElementTree as ET
+from pathlib import Path
+
+import pytest
+
+from bench import chart, sweep
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+
+
+def samples(page):
+    """A page's Python blocks as one script, with each line where it is on the page."""
+    lines, indent = [], None
+    for line in page.read_text(encoding="utf-8").splitlines():
+        if line.strip().startswith("```"):
+            indent = line.index("`") if line.strip() == "```python" else None
+            line = ""
+        lines.append("" if indent is None else line[indent:])
+    return "\n".join(lines)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / f"{page.stem}_md.py"
+    script.write_text(samples(page), encoding="utf-8")
+    runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+def test_examples_run_from_the_cache(example, capsys):
+    runpy.run_path(str(example), run_name="__main__")
+    assert re.search(r"hits=\d{3,}, misses=[12], fallbacks=0", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("interface", sweep.INTERFACES)
+def test_each_interface_of_the_sweep_hits_and_agrees_with_eager(interface):
+    assert sweep.measure(interface, "small", seconds=0)[-1] != "no hit"
+
+
+def test_the_chart_shows_jitspec_and_the_fastest_peer(tmp_path):
+    times = {"jitspec": 2.0, "eager": 20.0, "onnx": 5.0, "compile": 40.0}
+    results = [{"workload": "policy", "threads": 1, "dtype": "float32", "microseconds": times}]
+    (tmp_path / "race.json").write_text(json.dumps(results))
+    chart.main([str(tmp_path / "race.json"), "-o", str(tmp_path / "speed.svg")])
+    assert {"policy", "10.0x", "4.0x ONNX Runtime"} <= set(
+        ET.parse(tmp_path / "speed.svg").getroot().itertext()
+    )
