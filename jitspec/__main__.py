@@ -1,0 +1,125 @@
+"""Tools for saved programs, the cache of machine code, and the installation."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import platform
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import jitspec
+
+from . import diskcache, saved
+from .saved.program import signature
+from .wrappers import caches_of
+
+_PACKAGES = ("torch", "llvmlite", "numpy", "safetensors")
+
+
+def _size(count: int) -> str:
+    return f"{count:,} bytes" if count < 1 << 20 else f"{count / (1 << 20):,.1f} MiB"
+
+
+def inspect(options: argparse.Namespace) -> int:
+    contents = saved.check(options.path)
+    document, weights = contents.document, sum(block.nbytes for block in contents.blocks.values())
+    print(f"{contents.name}: a valid program of format {document['format']}")
+    print(f"saved with torch {document.get('torch')}")
+    print(f"weights and state: {len(document['tensors'])} tensors, {_size(weights)}")
+    for slot in contents.slots if options.state else ():
+        is_tensor = isinstance(slot.value, torch.Tensor)
+        shown = jitspec.TensorSpec.of(slot.value) if is_tensor else type(slot.value).__name__
+        print(f"  {slot.name}: {shown}")
+    for index, entry in enumerate(contents.entries):
+        print(f"entry {index}: ({signature(entry, contents.parameters)}), {len(entry.graph.nodes)} operators")
+        if changed := entry.changes(contents.parameters):
+            print(f"  changes {', '.join(changed)}")
+        if options.graph:
+            print(textwrap.indent(str(entry.graph), "  "))
+    return 0
+
+
+def _cache_status() -> str:
+    place = diskcache.folder()
+    if place is None:
+        return "off, because JITSPEC_CACHE_DIR is empty"
+    if place.exists() and not diskcache.is_private(place.stat()):
+        return f"{place} is not used, because others can write to it"
+    sizes = [status.st_size for _, status in diskcache.entries(place)]
+    return f"{place}: {len(sizes)} entries, {_size(sum(sizes))} of at most {_size(diskcache.MAX_BYTES)}"
+
+
+def cache(options: argparse.Namespace) -> int:
+    if options.action == "clear" and (place := diskcache.folder()):
+        diskcache.trim(place, 0)
+    print(_cache_status())
+    return 0
+
+
+def _backend_problem(backend: str) -> str | None:
+    """Found by using the back end on a small function."""
+    x = torch.linspace(-1, 1, 8)
+    fast = jitspec.jit(lambda x: torch.tanh(x) + 1, backend=backend, warmup=0, strict=True)
+    try:
+        fast(x)
+        torch.testing.assert_close(fast(x), torch.tanh(x) + 1)
+    except Exception as error:
+        return str(error)
+    entries = list(caches_of(fast)[0].entries)
+    return entries[0].not_native if entries else "jitspec is turned off by JITSPEC_DISABLE"
+
+
+def _processor() -> str:
+    try:
+        from .backends.native.codegen.target import host
+
+        target = host()
+    except Exception as error:
+        return f"{platform.machine()} ({error})"
+    features = " ".join(feature[1:] for feature in target.features.split(",") if feature.startswith("+"))
+    return f"{target.cpu} ({target.triple}), {8 * target.vector_bytes}-bit vectors\nfeatures: {features}"
+
+
+def doctor(options: argparse.Namespace) -> int:
+    print(f"jitspec {jitspec.__version__}")
+    print(f"{platform.python_implementation()} {platform.python_version()} on {platform.platform()}")
+    for package in _PACKAGES:
+        print(
+            package, next((d.version for d in importlib.metadata.distributions(name=package)), "is missing")
+        )
+    print(f"processor: {_processor()}")
+    problems = {backend: _backend_problem(backend) for backend in ("replay", "native")}
+    for backend, problem in problems.items():
+        print(f"{backend} back end: {f'not usable: {problem}' if problem else 'works'}")
+    print(f"disk cache: {_cache_status()}")
+    return int(any(problems.values()))
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m jitspec", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    command = commands.add_parser("inspect", help="check and describe a saved program")
+    command.add_argument("path", type=Path, metavar="PATH", help="the folder that jitspec.save wrote")
+    command.add_argument("--state", action="store_true", help="list its weights and state")
+    command.add_argument("--graph", action="store_true", help="print each entry's graph")
+    command.set_defaults(run=inspect)
+    command = commands.add_parser("cache", help="show or clear the disk cache of machine code")
+    command.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    command.set_defaults(run=cache)
+    commands.add_parser("doctor", help="show versions, CPU features and usable back ends").set_defaults(
+        run=doctor
+    )
+    options = parser.parse_args(arguments)
+    try:
+        return options.run(options)
+    except (saved.ProgramError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

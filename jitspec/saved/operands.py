@@ -1,0 +1,235 @@
+"""Constants, containers and tensor layouts, to and from JSON."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+import functools
+import math
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _cpython, effects, guards
+from ..guards import MISSING
+from ..spec import TensorSpec, extent
+from .errors import ProgramError, limited, need, typed
+
+MAX_NESTING = 32
+MAX_RANK = 64
+MAX_TENSOR_BYTES = 1 << 40
+CPU = torch.device("cpu")
+
+BASES: dict[str, Any] = {base.__name__: base for base in (*guards.CONTAINERS, types.SimpleNamespace, object)}
+_NAMED = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
+_MARKERS = {"ellipsis": ..., "missing": MISSING}
+# Each is rebuilt from a list of its parts.
+_COMPOSITES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "tuple": (tuple, list, tuple),
+    "size": (torch.Size, list, torch.Size),
+    "frozenset": (frozenset, list, frozenset),
+    "bytes": (bytes, list, bytes),
+    "complex": (complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
+    "slice": (slice, lambda s: [s.start, s.stop, s.step], lambda parts: slice(*parts)),
+    "range": (range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
+}
+
+
+@dataclasses.dataclass
+class Record:
+    """A container or a plain object, taken apart. A dict's items are pairs."""
+
+    cls: type
+    base: Any
+    items: tuple[Any, ...]
+    attributes: tuple[tuple[str, Any], ...] = ()
+
+    @staticmethod
+    def of(obj: Any) -> Record:
+        cls, base = type(obj), base_of(type(obj))
+        need(base and not callable(obj), f"a {cls.__qualname__} cannot be saved")
+        container: Any = guards.container_base(obj)
+        items = container.items(obj) if isinstance(obj, dict) else obj if container else ()
+        attributes = dict(getattr(obj, "__dict__", {}))
+        if dataclasses.is_dataclass(obj):  # its fields may be slots
+            attributes.update((field.name, getattr(obj, field.name)) for field in dataclasses.fields(obj))
+        return Record(cls, base, tuple(items), tuple(attributes.items()))
+
+
+def base_of(cls: type) -> Any:
+    """The builtin that holds an instance's content, or None if the class is not that plain."""
+    base = next(base for base in cls.__mro__ if not _cpython.is_python_class(base))
+    if base.__module__ == "torch.return_types":
+        return tuple
+    return base if base in BASES.values() and not hasattr(cls, "__del__") else None
+
+
+def build(cls: Any, base: Any, items: tuple[Any, ...], attributes: tuple[tuple[str, Any], ...]) -> Any:
+    """The object that a `Record` describes. No constructor of the user's runs."""
+    obj = cls(items) if cls.__module__ == "torch.return_types" else effects.new_object(cls, base, items, ())
+    for name, value in attributes:
+        object.__setattr__(obj, name, value)
+    return obj
+
+
+def realise(operand: Any) -> Any:
+    """A decoded operand with each `Record` in it built."""
+    if type(operand) is Record:
+        return build(operand.cls, operand.base, realise(operand.items), realise(operand.attributes))
+    return type(operand)(map(realise, operand)) if type(operand) in (tuple, list) else operand
+
+
+def torch_name(constant: Any) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def from_torch(name: Any, cls: type) -> Any:
+    found = vars(torch).get(typed(name, str))
+    need(type(found) is cls, f"{name!r} is not a {cls.__name__}")
+    return found
+
+
+def encode(obj: Any, special: Callable[[Any], Any], depth: int = 0) -> Any:
+    """`obj` as JSON. `special` gets the first look at each part, and returns None to pass."""
+    need(depth <= MAX_NESTING, f"a value is nested more than {MAX_NESTING} levels deep")
+    inner, cls = functools.partial(encode, special=special, depth=depth + 1), type(obj)
+    if obj is None or cls in (bool, int, str):
+        return obj
+    if cls is float:
+        return obj if math.isfinite(obj) else {"float": repr(obj)}
+    if cls is list:
+        return list(map(inner, obj))
+    if (found := special(obj)) is not None:
+        return found
+    for tag, (composite, parts, _) in _COMPOSITES.items():
+        if cls is composite:
+            return {tag: list(map(inner, parts(obj)))}
+    if cls in _NAMED.values():
+        return {cls.__name__: torch_name(obj)}
+    if cls is torch.device:
+        need(obj.type == "cpu", f"it uses the device {obj}, and saved programs run on the CPU")
+        return {"device": "cpu"}
+    if obj is ... or obj is MISSING:
+        return {"marker": "ellipsis" if obj is ... else "missing"}
+    if isinstance(obj, np.number | np.bool_):
+        return {"numpy": [obj.dtype.name, inner(obj.item())]}
+    if isinstance(obj, enum.Enum):
+        return {"enum": [cls.__module__, cls.__qualname__, inner(obj.value)]}
+    need(not guards.is_constant(obj), f"{guards.show(obj)} cannot be saved")
+    record = obj if cls is Record else Record.of(obj)
+    body = {
+        "module": record.cls.__module__,
+        "class": record.cls.__qualname__,
+        "base": record.base.__name__,
+        "fields": _fields(record.cls),
+        "items": list(map(inner, record.items)),
+        "attributes": {name: inner(value) for name, value in record.attributes},
+    }
+    return {"object": body}
+
+
+def decode(data: Any, references: dict[str, Callable[[Any], Any]], depth: int = 0) -> Any:
+    """The inverse of `encode`. `references` reads the tags that `special` wrote."""
+    need(depth <= MAX_NESTING, f"a value is nested more than {MAX_NESTING} levels deep")
+    inner = functools.partial(decode, references=references, depth=depth + 1)
+    if type(data) is list:
+        return list(map(inner, data))
+    if type(data) is not dict:
+        need(type(data) is not float or math.isfinite(data), "a number is out of range")
+        return data
+    need(len(data) == 1, "a tagged value must have exactly one key")
+    ((tag, body),) = data.items()
+    if tag in references:
+        return references[tag](body)
+    if tag in _COMPOSITES:
+        return _COMPOSITES[tag][2](list(map(inner, typed(body, list))))
+    if tag in _NAMED:
+        return from_torch(body, _NAMED[tag])
+    match tag, body:
+        case "float", "inf" | "-inf" | "nan":
+            return float(body)
+        case "device", "cpu":
+            return CPU
+        case "marker", str():
+            return _MARKERS[body]
+        case "numpy", [str(name), value] if issubclass(np.sctypeDict[name], np.number | np.bool_):
+            return np.sctypeDict[name](inner(value))
+        case "enum", [str(module), str(name), value]:
+            cls = _imported(module, name)
+            return cls(inner(value)) if cls and issubclass(cls, enum.Enum) else inner(value)
+        case "object", dict():
+            return _record(body, inner)
+    raise ProgramError(f"a value tagged {tag!r} is not valid here")
+
+
+def _fields(cls: type) -> list[str]:
+    return list(getattr(cls, "_fields", getattr(cls, "__match_args__", ()))) if issubclass(cls, tuple) else []
+
+
+def _imported(module: str, name: str) -> Any:
+    """A class of a module that is already imported. Importing one would run code that a file chose."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
+    return collections.namedtuple(name, fields, rename=True)
+
+
+def _record(body: dict[str, Any], inner: Callable[[Any], Any]) -> Record:
+    base, name, fields = (
+        BASES[body["base"]],
+        typed(body["class"], str),
+        limited(body["fields"], 4096, "fields"),
+    )
+    items = tuple(map(inner, typed(body["items"], list)))
+    attributes = tuple((attribute_name(key), inner(v)) for key, v in typed(body["attributes"], dict).items())
+    need(not (items and base in (object, types.SimpleNamespace)), "an object cannot have items")
+    need(not fields or len(fields) == len(items), "a named tuple's fields and items differ in number")
+    for item in items if issubclass(base, dict) else ():
+        need(len(typed(item, tuple)) == 2 and guards.is_constant(item[0]), "a dict's item is not a pair")
+    cls = _imported(typed(body["module"], str), name)
+    if cls is not None and cls is not object and base_of(cls) is base and _fields(cls) == fields:
+        return Record(cls, base, items, attributes)
+    if base in (object, types.SimpleNamespace):
+        return Record(types.SimpleNamespace, types.SimpleNamespace, (), attributes)
+    if fields and base is tuple:
+        return Record(_named_tuple(name.rpartition(".")[2], tuple(fields)), tuple, items)
+    return Record(base, base, items)
+
+
+def attribute_name(name: Any) -> str:
+    need(not typed(name, str).startswith("__"), f"the attribute {name!r} belongs to Python")
+    return name
+
+
+def encode_layout(spec: TensorSpec) -> dict[str, Any]:
+    need(spec.device.type == "cpu", f"it has a tensor on {spec.device}, and saved programs run on the CPU")
+    need(spec.trait in ("", "conj", "neg"), f"it has a {spec.trait} tensor")
+    return {"dtype": torch_name(spec.dtype), "shape": list(spec.shape), "strides": list(spec.strides)}
+
+
+def decode_layout(data: dict[str, Any]) -> TensorSpec:
+    """Python's integers cannot overflow, so what passes these limits also fits torch's 64 bits."""
+    dtype = from_torch(data["dtype"], torch.dtype)
+    need(not torch_name(dtype).startswith(("q", "bits")), f"{dtype} is not supported")
+    shape, strides = (
+        tuple(map(size, limited(data[k], MAX_RANK, "dimensions"))) for k in ("shape", "strides")
+    )
+    need(len(shape) == len(strides), "a tensor's shape and strides differ in length")
+    elements = max(math.prod(filter(None, shape)), extent(shape, strides))
+    need(elements * dtype.itemsize <= MAX_TENSOR_BYTES, f"a tensor has more than {MAX_TENSOR_BYTES:,} bytes")
+    return TensorSpec(torch.Tensor, shape, strides, dtype, CPU, requires_grad=False)
+
+
+def size(number: Any) -> int:
+    need(0 <= typed(number, int) <= MAX_TENSOR_BYTES, f"{number} is out of range")
+    return number

@@ -1,0 +1,83 @@
+"""What some of torch's kernels take on trust, because the Python functions above them check it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ..ir import Node
+from .allowed import RECURRENT
+from .errors import need
+
+Named = dict[str, Any]
+
+
+def check(name: str, named: Named, node: Node) -> Any:
+    """Check an operator's arguments. Returns its meta results where torch would be slow to, else None."""
+    if name in RECURRENT:
+        return _recurrent(name, named)
+    if name in ("unbind", "split", "unsafe_split", "chunk", "tensor_split"):
+        _pieces(name, named, node)
+    elif "batch_norm" in name:
+        _batch_norm(named)
+    elif name == "convolution":
+        need(min(*named["stride"], *named["dilation"], named["groups"]) > 0, "a step is not positive")
+    elif name == "_scaled_dot_product_flash_attention_for_cpu":
+        _attention(named["query"], named["key"], named["value"], named["attn_mask"])
+    return None
+
+
+def _pieces(name: str, named: Named, node: Node) -> None:
+    """Counted beforehand, since even meta tensors take memory."""
+    length = named["self"].shape[named["dim"]]
+    if name == "unbind":
+        count = length
+    elif type(named.get("split_size")) is int:
+        count = max(1, math.ceil(length / max(named["split_size"], 1)))
+    else:
+        count = named.get("sections", min(named.get("chunks", 0), length))
+    need(count <= len(node.results or ()), f"it has {count:,} results, more than stated")
+
+
+def _batch_norm(named: Named) -> None:
+    channels = named["input"].shape[1]
+    for key in ("weight", "bias", "running_mean", "running_var"):
+        tensor = named.get(key)
+        need(tensor is None or tensor.shape == (channels,), f"{key} does not have {channels} elements")
+    has_statistics = [named.get(key) is not None for key in ("running_mean", "running_var")]
+    need(all(has_statistics) or (named.get("training") and not any(has_statistics)), "statistics are missing")
+
+
+def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any) -> None:
+    batch, heads, steps, width = query.shape
+    fits = key.shape == value.shape and key.shape[::3] == (batch, width) and heads % key.shape[1] == 0
+    need(
+        fits and all(t.numel() and t.stride(-1) == 1 for t in (query, key, value)), "its operands do not fit"
+    )
+    if mask is not None:
+        mask.expand(batch, heads, steps, key.shape[2])
+
+
+def _recurrent(name: str, named: Named) -> tuple[torch.Tensor, ...] | None:
+    x, params = named["input" if "input" in named else "data"], named["params"]
+    states = named["hx"] if name == "lstm" else [named["hx"]]
+    directions = 2 if named["bidirectional"] else 1
+    cells, batch, output = states[0].shape
+    hidden = states[-1].shape[2]
+    need(len(states) == 1 + (name == "lstm"), "it has the wrong number of states")
+    need(states[-1].shape[:2] == (cells, batch), "its states differ in shape")
+    need(0 < cells == named["num_layers"] * directions <= len(params), "its state does not fit its layers")
+    gates, shapes = RECURRENT[name] * hidden, []
+    for cell in range(cells):
+        shapes += [(gates, x.shape[-1] if cell < directions else directions * output), (gates, output)]
+        shapes += [(gates,)] * (2 if named["has_biases"] else 0) + [(output, hidden)] * (output != hidden)
+    need([tuple(p.shape) for p in params] == shapes, "its weights do not fit its input and state")
+    if "batch_sizes" in named:
+        return None
+    need(
+        x.dim() == 3 and x.shape[0 if named["batch_first"] else 1] == batch,
+        "its input does not fit its state",
+    )
+    return x.new_empty(*x.shape[:2], directions * output), *(x.new_empty(state.shape) for state in states)

@@ -1,0 +1,244 @@
+"""Reads a description into entries, and checks every part of it. No operator runs on data here."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _torch, guards, ir
+from ..ir import Graph, Mode, Node, Value
+from . import allowed, operands, shapes, weights
+from .checks import Check, Route, decode_route, show_route
+from .errors import at, limited, need, typed
+from .operands import MAX_NESTING
+from .slots import Slot, is_slot_name
+
+MAX_ENTRIES = 1024
+MAX_ITEMS = 500_000  # tensors or slots in a program; checks, inputs, nodes or writes in an entry
+MAX_LOOP_DEPTH = 8
+_MODE = Mode(grad=False, inference=False)
+_ACTIONS = ("set", "delete", "replace", "extend")
+
+
+@dataclasses.dataclass(eq=False)
+class Loop:
+    """The operator of a scan node, as the file has it. It never runs: the loaded program calls `scan`."""
+
+    body: Graph
+    carried: int
+    scanned: int
+    reverse: bool
+    __name__ = "scan"
+
+
+@dataclasses.dataclass
+class SavedEntry:
+    """If `checks` hold: fetch `inputs`, run `graph`, do `writes`, return `result`."""
+
+    modes: dict[str, str | None]
+    distinct: bool  # no tensor may be passed twice, unless a check says so
+    checks: list[Check]
+    inputs: dict[Value, Route]
+    written: list[Route]  # the inputs that the graph changes in place
+    graph: Graph
+    writes: list[tuple[str, Route, Any]]
+    result: Any
+
+    def changes(self, parameters: list[str | None]) -> list[str]:
+        """The names of the arguments and the state that it writes to."""
+        routes = [*self.written, *(route for _, route, _ in self.writes)]
+        return list(dict.fromkeys(show_route(route, parameters) for route in routes))
+
+
+@dataclasses.dataclass
+class Contents:
+    document: dict[str, Any]
+    blocks: weights.Blocks
+    name: str
+    parameters: list[str | None]
+    slots: list[Slot]
+    entries: list[SavedEntry]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return read, (self.document, self.blocks)
+
+
+def read(document: dict[str, Any], blocks: weights.Blocks) -> Contents:
+    with _torch.outside_transforms(), torch.no_grad():
+        tensors = _each(document, "tensors", MAX_ITEMS, lambda data: weights.view(data, blocks))
+
+        def tensor(index: Any) -> torch.Tensor:
+            need(0 <= typed(index, int) < len(tensors), f"there is no tensor {index}")
+            return tensors[index]
+
+        parameters = _each(document, "parameters", 4096, lambda name: name and typed(name, str))
+        slots = _slots(limited(list(typed(document["state"], dict).items()), MAX_ITEMS, "slots"), tensor)
+        entries = _each(document, "entries", MAX_ENTRIES, lambda d: _EntryReader(tensor, parameters).entry(d))
+        need(entries, "it has no entry")
+        _check_state(slots, entries)
+    return Contents(document, blocks, typed(document["name"], str), parameters, slots, entries)
+
+
+def _each(data: Any, key: str, most: int, read_one: Callable[[Any], Any]) -> list[Any]:
+    found = []
+    for index, item in enumerate(limited(typed(data, dict)[key], most, key)):
+        with at(f"{key}[{index}]"):
+            found.append(read_one(item))
+    return found
+
+
+def _slots(rows: list[tuple[str, Any]], tensor: Callable[[Any], torch.Tensor]) -> list[Slot]:
+    references = {"tensor": tensor, "generator": lambda index: torch.Generator().set_state(tensor(index))}
+    names, slots = {name for name, _ in rows}, []
+    for name, data in rows:
+        with at(f"state[{name!r}]"):
+            parts = limited(name.split("."), MAX_NESTING, "parts in its name")
+            prefixes = (".".join(parts[:count]) for count in range(len(parts)))
+            need(is_slot_name(name) and names.isdisjoint(prefixes), "that name is not available")
+            kind, value = data["kind"], operands.realise(operands.decode(data["value"], references))
+            need(kind in ("parameter", "buffer", "attribute"), f"{kind!r} is not a kind of state")
+            need(kind == "attribute" or value is None or type(value) is torch.Tensor, "it is not a tensor")
+            slots.append(Slot(name, kind, value))
+    return slots
+
+
+def _check_state(slots: list[Slot], entries: list[SavedEntry]) -> None:
+    """Every entry must agree with the slots that keep their content, and one with all of them."""
+    state = {slot.name: slot.value for slot in slots}
+    live = {route[1] for entry in entries for _, route, _ in entry.writes if route[0] == "state"}
+    complaints = []
+    for index, entry in enumerate(entries):
+        others = [check.expected for check in entry.checks if check.test == "same"]
+        routes = [
+            *entry.inputs.values(),
+            *others,
+            *(c.route for c in entry.checks),
+            *(w[1] for w in entry.writes),
+        ]
+        for route in routes:
+            need(
+                route[0] != "state" or route[1] in state, f"entries[{index}]: there is no {show_route(route)}"
+            )
+        own = (
+            c for c in entry.checks if c.route[0] == "state" and c.test != "same" and c.route[1] not in live
+        )
+        complaints.append(
+            next((c.complaint({"state": state}, ()) for c in own if not c.holds({"state": state})), None)
+        )
+    need(None in complaints, f"the state fits no entry: {complaints[0]}")
+
+
+class _EntryReader:
+    def __init__(
+        self, tensor: Callable[[Any], torch.Tensor], parameters: list[str | None], depth: int = 0
+    ) -> None:
+        self.parameters, self.depth = parameters, depth
+        self.values: dict[str, Value] = {}
+        self.checks: dict[Route, list[Check]] = {}
+        self.written: list[Route] = []
+        self.shapes = shapes.Deriver()
+        self.tensor = tensor
+
+    def entry(self, data: dict[str, Any]) -> SavedEntry:
+        modes = {key: data["modes"][key] for key in ("default_dtype", "autocast")}
+        self.shapes.default_dtype = operands.from_torch(modes["default_dtype"], torch.dtype)
+        if modes["autocast"] is not None:
+            operands.from_torch(modes["autocast"], torch.dtype)
+        checks = _each(data, "checks", MAX_ITEMS, Check.decode)
+        for check in checks:
+            self.checks.setdefault(check.route, []).append(check)
+        inputs = dict(_each(data, "inputs", MAX_ITEMS, self._input))
+        nodes = _each(data, "nodes", MAX_ITEMS, self._node)
+        writes = _each(data, "writes", MAX_ITEMS, self._write)
+        with at("result"):
+            result = self._operand(data["result"])
+        made = {value for node in nodes for value in node.outputs}
+        outputs = [value for value in _values_in((result, [write[2] for write in writes])) if value in made]
+        graph = Graph(list(inputs), nodes, list(dict.fromkeys(outputs)), _MODE)
+        distinct = typed(data["distinct"], bool)
+        return SavedEntry(modes, distinct, checks, inputs, self.written, graph, writes, result)
+
+    def _define(self, name: Any, value: Value) -> Value:
+        need(typed(name, str) not in self.values, f"{name} is defined twice")
+        self.values[name] = value
+        return value
+
+    def _operand(self, data: Any) -> Any:
+        return operands.decode(data, {"value": self.values.__getitem__})
+
+    def _input(self, data: dict[str, Any]) -> tuple[Value, Route]:
+        route = decode_route(data["path"])
+        need(route in self.checks, f"{show_route(route)} has no check")
+        check = self.checks[route][0]
+        spec, is_float = check.expected if check.test == "tensor" else None, check[1:] == ("kind", "float")
+        value = self._define(data["name"], Value(spec, show_route(route, self.parameters), is_float))
+        self.shapes.add_input(value)
+        if typed(data["written"], bool):
+            need(spec, "only a tensor can be written in place")
+            self.written.append(route)
+        return value, route
+
+    def _results(self, data: Any, depth: int = 0) -> Any:
+        need(depth <= 2, "its results are nested too deeply")
+        if type(data) is list:
+            return tuple(self._results(item, depth + 1) for item in data)
+        if data is None:
+            return None
+        return self._define(data["name"], Value(operands.decode_layout(data) if len(data) > 1 else None))
+
+    def _node(self, data: dict[str, Any]) -> Node:
+        if data["op"] == allowed.SCAN:
+            return self._scan(data)
+        op = allowed.find(typed(data["op"], str))
+        with at(data["op"]):
+            if op is ir.literal or op is ir.constant:
+                (reference,) = data["args"]
+                node = Node(op, (self.tensor(reference["tensor"]),))
+            else:
+                kwargs = {key: self._operand(arg) for key, arg in typed(data["kwargs"], dict).items()}
+                node = Node(op, tuple(self._operand(typed(data["args"], list))), kwargs)
+                need(_is_plain((node.args, list(kwargs.values()))), "an operator cannot take an object")
+            node.results = self._results(data["results"])
+            self.shapes.derive(node)
+        return node
+
+    def _scan(self, data: dict[str, Any]) -> Node:
+        """A loop's body is a scope of its own."""
+        need(self.depth < MAX_LOOP_DEPTH, f"its loops nest more than {MAX_LOOP_DEPTH} deep")
+        inner, body = _EntryReader(self.tensor, [], self.depth + 1), data["body"]
+        inner.shapes = self.shapes
+        length, *args = self._operand(typed(data["args"], list))
+        carried, scanned = operands.size(data["carried"]), operands.size(data["scanned"])
+        inputs = [typed(value, Value) for value in _each(body, "inputs", MAX_ITEMS, inner._results)]
+        self.shapes.enter_loop(operands.size(length), args, inputs, carried, scanned)
+        nodes = _each(body, "nodes", MAX_ITEMS, inner._node)
+        outputs = _each(body, "outputs", MAX_ITEMS, lambda output: typed(inner._operand(output), Value))
+        loop = Loop(Graph(inputs, nodes, outputs, _MODE), carried, scanned, typed(data["reverse"], bool))
+        node = Node(loop, (length, *args), results=self._results(typed(data["results"], list)))
+        self.shapes.leave_loop(node, loop.body, carried)
+        return node
+
+    def _write(self, data: dict[str, Any]) -> tuple[str, Route, Any]:
+        action, route, value = data["action"], decode_route(data["path"]), self._operand(data["value"])
+        need(action in _ACTIONS, f"{action!r} is not an action")
+        container = route[:-1] if action in ("set", "delete") else route
+        need(container == ("state",) or container in self.checks, f"{show_route(route)} has no check")
+        need(container is not route or type(value) is tuple, "it needs a tuple of items")
+        return action, route, value
+
+
+def _is_plain(operand: Any) -> bool:
+    if type(operand) in (tuple, list):
+        return all(map(_is_plain, operand))
+    return type(operand) is Value or guards.is_constant(operand)
+
+
+def _values_in(operand: Any) -> list[Value]:
+    if type(operand) is operands.Record:
+        operand = operand.items, operand.attributes
+    if type(operand) in (tuple, list):
+        return [value for item in operand for value in _values_in(item)]
+    return [operand] if type(operand) is Value else []

@@ -1,0 +1,109 @@
+"""Which of a target's traces to save: those that fit it as it is now."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import types
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .. import _torch, guards, ir, spec
+from ..cache import Cache
+from ..guards import ARGS, KWARGS, Guard, Path
+from ..ir import Trace
+from ..wrappers import JittedModule, caches_of
+from .epilogue import writes_of
+from .errors import ProgramError, need
+from .slots import Slots, lineage
+
+
+class Target(NamedTuple):
+    caches: list[Cache]
+    bound: tuple[Any, ...]  # the instance, if entries expect it as their first argument
+    parameters: list[str | None]  # for each position, the keyword that may fill it
+    keywords: set[str]  # those that are parameters, so that their order cannot matter
+
+    @staticmethod
+    def of(target: Any) -> Target:
+        caches, function = caches_of(target), target
+        if isinstance(target, nn.Module):
+            function = target.forward
+            if not isinstance(target, JittedModule):
+                advice = "Pass the jitted method, or record calls of jitspec.jit(module)."
+                need(hasattr(function, "jitspec_cache"), f"the module's forward is not jitted. {advice}")
+                hooks = _has_hooks(target)
+                need(not hooks, f"the module's hooks run outside its jitted forward. {advice}")
+                caches = caches_of(function)
+        is_method = type(function) is types.MethodType and hasattr(function, "jitspec_cache")
+        bound = (function.__self__,) if is_method and not isinstance(target, JittedModule) else ()
+        try:
+            declared = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):  # many builtins have no signature
+            declared = []
+        positional = [p for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        keywords = {p.name for p in declared if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        return Target(caches, bound, [p.name if p.name in keywords else None for p in positional], keywords)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def current_traces(target: Target, slots: Slots) -> list[Trace]:
+    entries = [entry for cache in target.caches for entry in list(cache.entries)]
+    traces = [entry.trace for entry in reversed(entries) if entry.refusal is None]
+    if not traces:
+        events = [event for cache in target.caches for event in cache.history.counts]
+        raise ProgramError(
+            f"it has no recorded call. Its last call {events[-1]}"
+            if events
+            else "it has no recorded call. Call it once with each kind of input, then save it"
+        )
+    for trace in traces:
+        for write in writes_of(trace):
+            if any(v.spec or v.is_float or v not in trace.sources for v in ir.values_in(write.value)):
+                with contextlib.suppress(Exception):  # the place is gone, so the trace is stale
+                    slots.make_live(write.path)
+    # Entries that wait for another value of live state are kept, but one must be able to take the next call.
+    reasons = [_stale(trace, slots, also_live=True) for trace in traces]
+    need(
+        None in reasons,
+        f"none of its recorded calls fits it now: {reasons[0]}. Call it again as it is now, then save it. "
+        "Python state that changes on every call has to be kept in a tensor",
+    )
+    return [trace for trace in traces if _stale(trace, slots, also_live=False) is None]
+
+
+def is_about_modes(guard: Guard) -> bool:
+    """Whether it concerns the caller's modes or autograd, and not the state of the target."""
+    root, path = lineage(guard.path)[0], guard.path
+    is_setting = root not in (ARGS, KWARGS) and root.getter not in (guards.itself, guards.call_again)
+    return (
+        is_setting or path.getter is _torch.TensorBase.is_inference or path.extra[:1] == (_torch.TensorBase,)
+    )
+
+
+def paths_of(guard: Guard) -> list[Path]:
+    return [guard.path, guard.expected] if guard.test is guards.SAME else [guard.path]
+
+
+def _stale(trace: Trace, slots: Slots, also_live: bool) -> str | None:
+    """How the target differs from what a trace assumes."""
+    for check in trace.assumptions.classes:
+        if not check.holds():
+            return f"the class attribute {check.cls.__qualname__}.{check.changed()} has changed"
+    is_left_out = slots.is_argument if also_live else slots.varies
+    for guard in trace.assumptions.guards:
+        try:
+            if is_about_modes(guard) or any(map(is_left_out, paths_of(guard))):
+                continue
+            if guard.test is spec.TENSOR:
+                guard = Guard(guard.path, guard.test, guard.expected._replace(requires_grad=False))
+            if slots.holds(guard):
+                continue
+        except Exception:  # an object on the way has changed its type
+            pass
+        return f"{guard.path} is no longer {guard.test.show(guard.expected)}"
+    return None

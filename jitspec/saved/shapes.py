@@ -1,0 +1,147 @@
+"""Derives the shape of each result again on meta tensors, which have no data, and compares it with the file.
+
+Where a shape depends on data, the node is marked `unsure`, and the loaded program checks it as it runs.
+Native code relies on neither: it is compiled from a new recording of the loaded program.
+"""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from typing import Any
+
+import torch
+
+from .. import _torch, ir
+from ..ir import Graph, Node, Value
+from ..spec import TensorSpec, extent
+from . import allowed, preconditions
+from .checks import same_layout
+from .errors import need
+
+MAX_EXPONENT = 1024
+_GROWING = (operator.pow, operator.ipow, operator.lshift, operator.ilshift)
+_READ_VALUES = {"equal", "allclose"}
+_UNKNOWN = object()  # a Python value that is not a number
+
+
+def _empty(spec: TensorSpec) -> torch.Tensor:
+    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
+
+
+class Deriver:
+    def __init__(self) -> None:
+        self.default_dtype = torch.float32  # when the entry was recorded
+        self._stand_ins: dict[Value, Any] = {}
+
+    def add_input(self, value: Value) -> None:
+        self._stand_ins[value] = _empty(value.spec) if value.spec else 1.0 if value.is_float else _UNKNOWN
+
+    def derive(self, node: Node) -> None:
+        args, kwargs = ir.substitute((node.args, node.kwargs), self._stand_ins.__getitem__)
+        if isinstance(node.op, _torch.Operator):
+            results = self._operator(node, args, kwargs)
+        else:
+            results = self._function(node, args)
+        if results is _UNKNOWN:
+            node.unsure = any(value.spec for value in node.outputs)
+            for value in node.outputs:
+                self.add_input(value)
+            return
+        sources = [self._stand_ins[value] for value in node.inputs if value.spec]
+        storages = set(map(_torch.storage_id, sources))
+        for value, result in ir.pair_results(node.results, results):
+            need(
+                isinstance(result, torch.Tensor) == bool(value.spec),
+                "a result is of another kind than stated",
+            )
+            self._stand_ins[value] = self._compare(value.spec, result, storages) if value.spec else result
+
+    def enter_loop(
+        self, length: int, args: list[Any], inputs: list[Value], carried: int, scanned: int
+    ) -> None:
+        need(length > 0 and carried + scanned <= len(args) == len(inputs), "its body takes other arguments")
+        for position, (arg, value) in enumerate(zip(args, inputs, strict=True)):
+            given = self._stand_ins[arg] if type(arg) is Value else arg
+            if position >= carried + scanned:
+                self._stand_ins[value] = given
+                continue
+            need(value.spec and isinstance(given, torch.Tensor), "its carry and sequences must be tensors")
+            if position >= carried:
+                need(len(given) == length, f"a sequence does not have {length} rows")
+                given = given[0]
+            self._stand_ins[value] = self._compare(value.tensor, given, set())
+
+    def leave_loop(self, node: Node, body: Graph, carried: int) -> None:
+        need(len(body.outputs) >= carried and all(v.spec for v in body.outputs), "its body must give tensors")
+        outputs = [self._stand_ins[value] for value in body.outputs]
+        for value, output in zip(body.inputs[:carried], outputs, strict=False):
+            self._compare(value.tensor, output, set())
+        results = outputs[:carried] + [y.expand(node.args[0], *y.shape) for y in outputs[carried:]]
+        for value, result in ir.pair_results(node.results, results):
+            need(value.spec, "its results must be tensors")
+            self._stand_ins[value] = self._compare(value.tensor, result, set())
+
+    def _compare(self, stated: TensorSpec, result: torch.Tensor, storages: set[int]) -> torch.Tensor:
+        derived = stated._replace(shape=tuple(result.shape), strides=result.stride(), dtype=result.dtype)
+        complaint = f"a result is {derived}, and is stated as {stated}"
+        if _torch.storage_id(result) in storages:
+            need(same_layout(result, stated), complaint)
+            elements = extent(derived.shape, derived.strides)
+            end = (result.storage_offset() + elements) * result.itemsize
+            need(not elements or end <= result.untyped_storage().nbytes(), "a view lies outside its storage")
+            return result
+        # Meta kernels need not choose the strides that the CPU's do, and follow the current default dtype.
+        follows_default = {derived.dtype, stated.dtype} == {torch.get_default_dtype(), self.default_dtype}
+        need(derived.shape == stated.shape and (derived.dtype == stated.dtype or follows_default), complaint)
+        return _empty(stated)
+
+    def _operator(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        known = _torch.signature(node.op)
+        need(len(args) <= len(known.parameters), "it has too many arguments")
+        named = _torch.bind(node.op, args, kwargs)
+        if (results := preconditions.check(known.name, named, node)) is not None:
+            return results
+        if known.name == "_local_scalar_dense":
+            return torch.ones((), dtype=args[0].dtype, device="cpu").item()
+        if known.name in _READ_VALUES:
+            return True
+        if _depends_on_data(known, named):
+            return _UNKNOWN
+        if "device" in known.parameters[len(args) :]:
+            kwargs = {**kwargs, "device": "meta"}
+        need(not any(type(arg) is torch.device for arg in args), "a device must be passed by keyword")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return node.op(*args, **kwargs)
+        except NotImplementedError:  # torch has no meta kernel for it
+            return _UNKNOWN
+
+    def _function(self, node: Node, args: tuple[Any, ...]) -> Any:
+        op = node.op
+        if op is ir.literal or op is ir.constant:
+            return _empty(TensorSpec.of(args[0]))
+        if op is ir.data_of:
+            return op(*args, **node.kwargs)
+        if op is ir.expect:
+            need(len(args) == 2 and len(node.inputs) == 1 and not node.inputs[0].spec, "it needs one number")
+            return None
+        if op not in allowed.ARITHMETIC.values():
+            return _UNKNOWN  # a whole call of torch's, which reads tensor values
+        is_number = [type(arg) in (Value, bool, int, float, complex) for arg in node.args]
+        need(node.inputs and all(is_number) and not node.kwargs, "it needs numbers")
+        if any(arg is _UNKNOWN or isinstance(arg, torch.Tensor) for arg in args):
+            return _UNKNOWN
+        is_growing = op in _GROWING and all(type(arg) is int for arg in args)
+        need(not is_growing or args[-1] <= MAX_EXPONENT, f"an exponent is above {MAX_EXPONENT}")
+        try:
+            return type(op(*args))(1)  # only its type is known
+        except (ArithmeticError, ValueError):
+            return _UNKNOWN
+
+
+def _depends_on_data(known: _torch.Signature, named: dict[str, Any]) -> bool:
+    if known.name == "index":
+        return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in named["indices"])
+    is_packed = "batch_sizes" in named or known.name == "_pack_padded_sequence"
+    return is_packed or "dynamic_output_shape" in known.tags or any(a is _UNKNOWN for a in named.values())

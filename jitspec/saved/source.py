@@ -1,0 +1,215 @@
+"""Writes a saved entry as an ordinary Python function, which the tracer records like a user's.
+
+So guards, undo and native code come from what torch really does, and nothing in the file is trusted.
+Each global that the function reads costs a guard, which is why plain constants are written out.
+"""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _torch, effects, guards, ir
+from ..backends import replay
+from ..guards import MISSING
+from ..ir import Node, Value
+from ..loops import scan
+from . import allowed, operands
+from .checks import Attribute, Check, Route
+from .operands import Record
+from .reader import Loop, SavedEntry
+
+Homes = dict[str, tuple[dict[str, Any], str]]  # for each slot, the dict and the key that hold its value
+_ITEM = torch.ops.aten._local_scalar_dense.default
+# The tracer guards what is read, so reading is all that these checks need. `repr` pins a varying float.
+_READS = {"length": "len({})", "keys": "tuple({})", "keywords": "tuple({})"}
+
+
+def function(entry: SavedEntry, homes: Homes, probe: bool = False) -> Callable[..., Any]:
+    """It raises `Diverged` where values lead another way. A `probe` stops after the last such place."""
+    code = _Writer(homes)
+    for check in entry.checks:
+        code.read(check)
+    code.variables.update({value: code.route(route) for value, route in entry.inputs.items()})
+    nodes = entry.graph.nodes
+    code.graph(nodes[: decisive_length(nodes)] if probe else nodes, entry.graph.inputs + entry.graph.outputs)
+    if not probe:
+        for action, route, value in entry.writes:
+            code.write(action, route, code.operand(value))
+        code.add(f"return {code.operand(entry.result)}")
+    run = code.build()
+    # The casts are already in the graph.
+    return torch.autocast("cpu", enabled=False)(run) if entry.modes["autocast"] else run
+
+
+def decisive_length(nodes: list[Node]) -> int:
+    """How many nodes must run before it is clear that an entry serves a call."""
+    return max((i for i, node in enumerate(nodes, 1) if node.unsure or node.op is ir.expect), default=0)
+
+
+def _replace(container: Any, items: tuple[Any, ...]) -> None:
+    effects.replace_items(container, guards.container_base(container), items)
+
+
+class _Writer(replay.Source):
+    def __init__(self, homes: Homes) -> None:
+        super().__init__("saved", ["*args", "**kwargs"])
+        self._homes = homes
+        self.add("pass")
+
+    def operand(self, operand: Any) -> str:
+        cls = type(operand)
+        if cls is Value:
+            return self.variables[operand]
+        if cls is tuple or cls is list:
+            items = "".join(f"{self.operand(item)}, " for item in operand)
+            return f"({items})" if cls is tuple else f"[{items}]"
+        if cls is Record:
+            if operand.cls is dict:
+                return "{" + ", ".join(": ".join(map(self.operand, pair)) for pair in operand.items) + "}"
+            if operand.cls is list:
+                return self.operand(list(operand.items))
+            items = self.operand(operand.items)
+            kinds = f"{self.constant(operand.cls)}, {self.constant(operand.base)}"
+            return f"{self.constant(operands.build)}({kinds}, {items}, {self.operand(operand.attributes)})"
+        is_literal = cls is str or (cls is float and math.isfinite(operand))
+        return ascii(operand) if is_literal else self.constant(operand)
+
+    def _slot(self, route: Route) -> tuple[str, str]:
+        home, key = self._homes[route[1]]
+        return self.constant(home), self.operand(key)
+
+    def route(self, route: Route) -> str:
+        """A variable that holds the object at the end of a route."""
+        if len(route) == 1:
+            return route[0]
+        if route not in self.variables:
+            if route[:-1] == ("state",):
+                text = "{}[{}]".format(*self._slot(route))
+            elif type(route[-1]) is Attribute:
+                text = f"getattr({self.route(route[:-1])}, {self.operand(route[-1].name)}, None)"
+            else:
+                text = f"{self.route(route[:-1])}[{self.operand(route[-1])}]"
+            self.add(f"{self.variable(route, 'p')} = {text}")
+        return self.variables[route]
+
+    def read(self, check: Check) -> None:
+        route = check.route
+        if check.test == "same":
+            self.route(check.expected)
+        if len(route) == 1:
+            return  # the cache guards the arguments' own layout
+        if check.expected is MISSING and type(route[-1]) is not Attribute:
+            is_slot = route[:-1] == ("state",)
+            home, key = self._slot(route) if is_slot else (self.route(route[:-1]), self.operand(route[-1]))
+            return self.add(f"{key} in {home}")
+        variable = self.route(route)
+        if template := "repr({})" if type(check.expected) is float else _READS.get(check.test):
+            self.add(template.format(variable))
+
+    def write(self, action: str, route: Route, value: str) -> None:
+        if action in ("replace", "extend"):
+            change = _replace if action == "replace" else list.extend
+            return self.add(f"{self.constant(change)}({self.route(route)}, {value})")
+        if type(route[-1]) is Attribute:
+            obj, name = self.route(route[:-1]), self.operand(route[-1].name)
+            is_set = action == "set"
+            return self.add(
+                f"object.__setattr__({obj}, {name}, {value})" if is_set else f"vars({obj}).pop({name}, None)"
+            )
+        is_slot = route[:-1] == ("state",)
+        home, key = self._slot(route) if is_slot else (self.route(route[:-1]), self.operand(route[-1]))
+        self.add(f"{home}[{key}] = {value}" if action == "set" else f"{home}.pop({key}, None)")
+
+    def graph(self, nodes: list[Node], kept: list[Value]) -> None:
+        last_use = {value: node for node in nodes for value in node.inputs + node.outputs}
+        for value in kept:
+            last_use.pop(value, None)
+        done: list[str] = []
+        for before, node in zip([None, *nodes], nodes, strict=False):
+            if (
+                before
+                and before.op is _ITEM
+                and node.op in (bool, int, float)
+                and node.inputs == before.outputs
+            ):
+                # `bool(tensor)` serves all values that lead the same way, and `bool(tensor.item())` only one.
+                self.node(Node(node.op, before.args, results=node.results))
+            else:
+                if done:
+                    self.add(f"del {', '.join(done)}")
+                    done = []
+                self.node(node)
+            values = dict.fromkeys(node.inputs + node.outputs)
+            done += [self.variables[value] for value in values if last_use.get(value) is node]
+
+    def node(self, node: Node) -> None:
+        if type(node.op) is Loop:
+            return self._scan(node, node.op)
+        words = [self.operand(arg) for arg in node.args]
+        for key, arg in node.kwargs.items():
+            is_plain = key.isascii() and key.isidentifier() and key[0] != "_" and not keyword.iskeyword(key)
+            words.append(f"{key}={self.operand(arg)}" if is_plain else f"**{{{key!a}: {self.operand(arg)}}}")
+        if node.op in _IN_PLACE:
+            self.add(f"t = {words[0]}")
+            self.add(f"t {_IN_PLACE[node.op]}= {words[1]}")
+            text = "t"
+        elif node.op in _SPELLINGS:
+            text = _SPELLINGS[node.op].format(*words)
+        else:
+            text = f"{self.constant(_callable(node.op))}({', '.join(words)})"
+        self.add(f"{self.pattern(node.results)} = {text}" if node.outputs else text, node.name)
+        for value in node.outputs if node.unsure else ():
+            if value.spec is not None:
+                name, stated = self.variables[value], f"{value.spec.shape}, {self.constant(value.spec.dtype)}"
+                self.add(f"if ({name}.shape, {name}.dtype) != ({stated}): raise {self.constant(ir.Diverged)}")
+
+    def _scan(self, node: Node, loop: Loop) -> None:
+        (length, *args), body = node.args, loop.body
+        carried, split, step = loop.carried, loop.carried + loop.scanned, self.variable(loop, "step")
+        self.variables.update(zip(body.inputs[split:], map(self.operand, args[split:]), strict=True))
+        self.add(f"def {step}(carry, row):")
+        self.indent += 1
+        self.add(f"{self.pattern(tuple(body.inputs[:split]))} = *carry, *row")
+        self.graph(body.nodes, body.inputs + body.outputs)
+        self.add(f"return {self.operand((tuple(body.outputs[:carried]), tuple(body.outputs[carried:])))}")
+        self.indent -= 1
+        operands = (
+            f"{step}, {self.operand(tuple(args[:carried]))}, {self.operand(tuple(args[carried:split]))}"
+        )
+        results = self.pattern((node.results[:carried], node.results[carried:]))
+        self.add(f"{results} = {self.constant(scan)}({operands}, length={length}, reverse={loop.reverse})")
+
+
+def _callable(op: Any) -> Any:
+    """The tracer keeps a recurrent layer whole when it is called as `torch.nn` calls it."""
+    name = _torch.signature(op).name if isinstance(op, _torch.Operator) else None
+    return getattr(torch, name) if name in allowed.RECURRENT else op
+
+
+# The tracer follows a varying number through Python's syntax, and pins one that is handed to a function.
+_SYMBOLS = dict(
+    zip(
+        "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne".split(),
+        "+ - * / // % ** & | ^ << >> < <= > >= == !=".split(),
+        strict=True,
+    )
+)
+_SPELLINGS: dict[Any, str] = {
+    _ITEM: "{}.item()",
+    ir.constant: "{}",
+    ir.literal: "{}.clone()",
+    ir.data_of: "{}.data",
+    allowed.find("operator.neg"): "-({})",
+    allowed.find("operator.setitem"): "({})[{}] = {}",
+    **{allowed.find(f"operator.{name}"): f"({{}}) {symbol} ({{}})" for name, symbol in _SYMBOLS.items()},
+}
+_IN_PLACE = {
+    op: symbol
+    for name, symbol in _SYMBOLS.items()
+    if (op := allowed.ARITHMETIC.get(f"operator.i{name.rstrip('_')}"))
+}
