@@ -34,7 +34,11 @@ def fenced(count, dtype, at_end):
 
 
 def random_layout(rng, shape):
-    order, strides, step = rng.sample(range(len(shape)), len(shape)), [0] * len(shape), rng.choice((1, 1, 1, 2, 5))
+    order, strides, step = (
+        rng.sample(range(len(shape)), len(shape)),
+        [0] * len(shape),
+        rng.choice((1, 1, 1, 2, 5)),
+    )
     for dim in order if rng.random() < 0.4 else range(len(shape) - 1, -1, -1):
         strides[dim], step = step, step * (shape[dim] + rng.choice((0, 0, 0, 1)))
     return tuple(shape), tuple(strides)
@@ -86,9 +90,19 @@ class Program:
     def grow(self):
         rng = self.rng
         x = rng.choice(list(self.values)[-4:])
-        kinds = [self.pointwise, self.pointwise, self.view, self.view, self.reduction, self.product, self.movement]
+        kinds = [
+            self.pointwise,
+            self.pointwise,
+            self.view,
+            self.view,
+            self.reduction,
+            self.product,
+            self.movement,
+        ]
         with contextlib.suppress(RuntimeError, IndexError, ValueError):
-            text = rng.choice([*kinds, self.window, *[self.write] * self.writes])(x, list(self.values[x].shape))
+            text = rng.choice([*kinds, self.window, *[self.write] * self.writes])(
+                x, list(self.values[x].shape)
+            )
             value = eval(text, {"torch": torch, "F": F}, self.values)
             if 0 < value.numel() < 60_000 and value.dtype is self.dtype:
                 name = f"v{len(self.lines)}"
@@ -98,7 +112,9 @@ class Program:
     def pointwise(self, x, shape):
         if self.rng.random() < 0.4:
             return self.rng.choice(["{}.tanh()", "{}.sigmoid()", "{}.relu()", "F.gelu({})", "({} * 0.7)", "{}.sin()", "(1 - {})", "{}.abs()"]).format(x)  # fmt: skip
-        form = self.rng.choice(["({0} + {1})", "({0} * {1}.tanh())", "({0} - {1})", "torch.maximum({0}, {1})"])
+        form = self.rng.choice(
+            ["({0} + {1})", "({0} * {1}.tanh())", "({0} - {1})", "torch.maximum({0}, {1})"]
+        )
         return form.format(x, self.partner(shape))
 
     def view(self, x, shape):
@@ -122,7 +138,12 @@ class Program:
     def reduction(self, x, shape):
         rng, dim = self.rng, self.rng.randrange(len(shape))
         dims = rng.sample(range(len(shape)), rng.randint(1, len(shape)))
-        forms = [f".mean({dims}, {rng.random() < 0.5})", f".amax({dims})", f".softmax({dim})", f".logsumexp({dim})"]
+        forms = [
+            f".mean({dims}, {rng.random() < 0.5})",
+            f".amax({dims})",
+            f".softmax({dim})",
+            f".logsumexp({dim})",
+        ]
         return x + rng.choice([*forms, f".tanh().cumsum({dim})", f".tanh().sum({dims}, True)"])
 
     def product(self, x, shape):
@@ -130,7 +151,7 @@ class Program:
         if rng.random() < 0.5:
             bias = self.new_input([width]) if rng.random() < 0.5 else None
             return f"F.linear({x}, {self.new_input([width, shape[-1]])}, {bias}) / {math.sqrt(shape[-1])}"
-        return f"{x} @ {self.new_input([*shape[: -2][-rng.randint(0, 1) :], shape[-1], width])} / {math.sqrt(shape[-1])}"
+        return f"{x} @ {self.new_input([*shape[:-2][-rng.randint(0, 1) :], shape[-1], width])} / {math.sqrt(shape[-1])}"
 
     def movement(self, x, shape):
         rng, dim = self.rng, self.rng.randrange(len(shape))
@@ -158,10 +179,14 @@ class Program:
         return f"F.conv{rank}d({x}, {weight}, None, {stride}, {padding}, {rng.randint(1, 2)}, {groups}) / {channels}"
 
     def write(self, x, shape):
-        if 0 in self.values[x].stride() or ".unfold" in "".join(self.lines):  # overlapping writes are undefined
+        if 0 in self.values[x].stride() or ".unfold" in "".join(
+            self.lines
+        ):  # overlapping writes are undefined
             raise ValueError
         other = self.partner(shape) + ".tanh()"
-        return x + self.rng.choice([f".add_({other})", f".copy_({other})", ".mul_(0.5)", ".sigmoid_()", ".fill_(2)"])
+        return x + self.rng.choice(
+            [f".add_({other})", f".copy_({other})", ".mul_(0.5)", ".sigmoid_()", ".fill_(2)"]
+        )
 
 
 def _facts(results, inputs):
@@ -169,7 +194,10 @@ def _facts(results, inputs):
         return tensor.untyped_storage().data_ptr()
 
     return [
-        ([s for s, n in zip(t.stride(), t.shape, strict=True) if n > 1], [storage(t) == storage(o) for o in (*inputs, *results)])
+        (
+            [s for s, n in zip(t.stride(), t.shape, strict=True) if n > 1],
+            [storage(t) == storage(o) for o in (*inputs, *results)],
+        )
         for t in results
     ], [t._version for t in inputs]
 
@@ -208,7 +236,10 @@ def fenced_intermediates():
         touched = (buffer for statement in statements for buffer in schedule.scratch.touched(statement))
         for buffer in dict.fromkeys(buffer for buffer in touched if buffer.home is views.Home.SCRATCH):
             memory = fenced(max(buffer.size, 1), buffer.dtype, at_end=random.random() < 0.7)
-            buffer.home, buffer.source = views.Home.CONSTANT, memory.fill_(math.nan if memory.is_floating_point() else 1)
+            buffer.home, buffer.source = (
+                views.Home.CONSTANT,
+                memory.fill_(math.nan if memory.is_floating_point() else 1),
+            )
         return {}, 0
 
     with mock.patch.object(schedule.scratch, "place", place):
@@ -225,7 +256,9 @@ if __name__ == "__main__":
         torch.set_num_threads(1 + (seed % 7 == 0))
         with fenced_intermediates() if seed % 2 else contextlib.nullcontext():
             try:
-                (entry,) = entries(check(seed, dtype=torch.float64 if seed % 5 == 0 else torch.float32, grad=seed % 3 == 0))
+                (entry,) = entries(
+                    check(seed, dtype=torch.float64 if seed % 5 == 0 else torch.float32, grad=seed % 3 == 0)
+                )
                 assert entry.native, f"seed {seed}: {entry.not_native}"
             except AssertionError as error:
                 print(error)

@@ -39,7 +39,9 @@ def test_pooling_and_leaky_activations_forward_and_backward(name, dtype):
     tangent = torch.randn_like(fast(*inputs))
     got, want = (torch.autograd.grad(f(*inputs), inputs, tangent, allow_unused=True) for f in (fast, layer))
     torch.testing.assert_close(got[0], want[0], **tolerance(dtype))
-    torch.testing.assert_close(got[1], want[1], atol=64 * torch.finfo(dtype).eps, rtol=8 * torch.finfo(dtype).eps)
+    torch.testing.assert_close(
+        got[1], want[1], atol=64 * torch.finfo(dtype).eps, rtol=8 * torch.finfo(dtype).eps
+    )
     (backward,) = assert_native(fast).backward
     assert backward.groups and not backward.left_to_torch
 
@@ -47,7 +49,10 @@ def test_pooling_and_leaky_activations_forward_and_backward(name, dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_uneven_adaptive_pools_and_rrelu_in_training(dtype):
     x = randn(2, 3, 7, 10, dtype=dtype)
-    pools = lambda x: (F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_max_pool2d(x, (4, 3), return_indices=True))  # noqa: E731
+    pools = lambda x: (
+        F.adaptive_avg_pool2d(x, (3, 4)),
+        F.adaptive_max_pool2d(x, (4, 3), return_indices=True),
+    )  # noqa: E731
     check_native(pools, x, **tolerance(dtype))
     if dtype is not torch.float16:  # torch has no such kernel
         check_native(lambda x: F.rrelu(x * 2, training=True), x, whole=False)

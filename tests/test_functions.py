@@ -9,7 +9,24 @@ from checks import assert_native
 import jitspec
 from jitspec.backends.native.functions import MAX_ULP
 
-SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 0.5, 2.0, -2.0, 3.0, -3.0, 1e-40, -1e-40, 3e38, -3e38]
+SPECIAL = [
+    0.0,
+    -0.0,
+    math.inf,
+    -math.inf,
+    math.nan,
+    1.0,
+    -1.0,
+    0.5,
+    2.0,
+    -2.0,
+    3.0,
+    -3.0,
+    1e-40,
+    -1e-40,
+    3e38,
+    -3e38,
+]
 COUNT = 1000  # small enough for the functions that float64 leaves to libm
 
 
@@ -50,7 +67,9 @@ def test_error_bound_and_special_values(name, dtype):
 def test_pow():
     fast = jitspec.jit(lambda x, y: x**y, warmup=0)
     special = torch.tensor(SPECIAL * COUNT)[:COUNT]
-    pairs = [(samples(torch.float32, seed).abs(), samples(torch.float32, seed // 6 + 60)) for seed in range(18)]
+    pairs = [
+        (samples(torch.float32, seed).abs(), samples(torch.float32, seed // 6 + 60)) for seed in range(18)
+    ]
     for x, y in [*pairs, (special, special.repeat_interleave(len(SPECIAL))[:COUNT])]:
         got, want = fast(x, y), x.double() ** y.double()
         assert ulps(got, want) <= MAX_ULP["pow"]

@@ -60,7 +60,19 @@ def test_float_operators(name):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
 def test_integers_wrap_round_and_promote(dtype):
     def arithmetic(a, b):
-        return a * a + 100, a // b, a % b, a.fmod(b), a / b, a >> (b & 3), ~a, a.sum(0), a + b.long(), a * 0.5, a @ b.t()
+        return (
+            a * a + 100,
+            a // b,
+            a % b,
+            a.fmod(b),
+            a / b,
+            a >> (b & 3),
+            ~a,
+            a.sum(0),
+            a + b.long(),
+            a * 0.5,
+            a @ b.t(),
+        )
 
     limits = torch.iinfo(dtype)
     a, b = (randint(limits.min, limits.max, (4, 37), dtype=dtype) for _ in range(2))
@@ -72,7 +84,12 @@ def test_indexing_and_writes_in_place():
         table.index_copy_(0, ids, rows)
         table[ids[:2], 3] += 1
         rows.mul_(2)[0].zero_()
-        return F.embedding(ids, table), table.gather(0, ids[None]), table[:, -ids], table.scatter_add(0, ids[None], rows)
+        return (
+            F.embedding(ids, table),
+            table.gather(0, ids[None]),
+            table[:, -ids],
+            table.scatter_add(0, ids[None], rows),
+        )
 
     check_native(update, randn(9, 10), torch.tensor([7, 0, 4]), randn(3, 10))
 
@@ -135,7 +152,9 @@ def test_transformer_layer_with_padding(norm_first):
 
 def test_random_operators_draw_in_eager_order():
     def noisy(x):
-        return F.dropout(x.tanh() + torch.randn_like(x), 0.3) * torch.rand(5), torch.multinomial(x.softmax(-1), 1)
+        return F.dropout(x.tanh() + torch.randn_like(x), 0.3) * torch.rand(5), torch.multinomial(
+            x.softmax(-1), 1
+        )
 
     assert check_native(noisy, randn(4, 5), whole=False).groups
 
@@ -150,7 +169,12 @@ def test_long_sums_are_as_accurate_as_eager():
     x, weight = torch.rand(1 << 20) + 1, torch.rand(3, 1 << 20)
     fast = jitspec.jit(lambda x, w: (x.sum(), w @ x, x.view(-1, 64).sum(0), x.cumsum(0)[-1]), warmup=0)
     fast(x, weight)
-    results = zip(fast(x, weight), fast.__wrapped__(x, weight), fast.__wrapped__(x.double(), weight.double()), strict=True)
+    results = zip(
+        fast(x, weight),
+        fast.__wrapped__(x, weight),
+        fast.__wrapped__(x.double(), weight.double()),
+        strict=True,
+    )
     for got, eager, exact in results:
         assert (got - exact).abs().max() <= 2 * (eager - exact).abs().max() + 1.3e-6 * exact.max()
     assert_native(fast)
@@ -177,7 +201,9 @@ def test_dead_repeated_and_constant_work_is_removed():
 
 def test_unrolled_steps_share_kernels_and_batch_their_input_products():
     def program(steps):
-        return check_native(workloads.TimeLoop(workloads.LSTMCell(16)), randn(steps, 1, 16), workloads.pair(1, 16))
+        return check_native(
+            workloads.TimeLoop(workloads.LSTMCell(16)), randn(steps, 1, 16), workloads.pair(1, 16)
+        )
 
     short, long = program(8), program(40)
     assert long.distinct_kernels <= short.distinct_kernels + 2

@@ -52,7 +52,9 @@ def test_models_train_natively(name):
     for _ in range(2):  # the second pass accumulates
         for each in (fast, twin):
             sum(out.square().mean() for out in tree_leaves(each(*args))).backward()
-    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, twin)), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(
+        *([p.grad for p in m.parameters()] for m in (model, twin)), rtol=1e-4, atol=1e-5
+    )
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     program = assert_native(fast)
     assert program.backward and not any(backward.left_to_torch for backward in program.backward)
@@ -147,7 +149,12 @@ def test_batched_and_sparse_tangents():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant):
-    compare(lambda x: x.sin().exp(), lambda f, x: gradients(lambda x: checkpoint(f, x, use_reentrant=reentrant), x), 4)
+    fast = jitspec.jit(lambda x: x.sin().exp())
+    for _ in range(5):
+        x = randn(4)
+        sides = [lambda x, f=f: checkpoint(f, x, use_reentrant=reentrant) for f in (fast, fast.__wrapped__)]
+        torch.testing.assert_close(*(gradients(side, x.clone().requires_grad_()) for side in sides))
+    assert any(entry.native.backward for entry in entries(fast) if entry.native) == reentrant
 
 
 def test_a_custom_function_keeps_its_backward():
@@ -201,7 +208,9 @@ def _distributed_worker(rank, store, pickled):
         fast, eager = pickle.loads(pickled)
         for model in (fast, eager):
             _train(wrap(model), rank)
-        weights = [[getattr(p, "full_tensor", p.clone)() for p in model.parameters()] for model in (fast, eager)]
+        weights = [
+            [getattr(p, "full_tensor", p.clone)() for p in model.parameters()] for model in (fast, eager)
+        ]
         torch.testing.assert_close(*weights)
         if wrap is not fully_shard:
             assert assert_native(fast).backward

@@ -19,9 +19,9 @@ from .codegen import target
 from .fusion import fuse
 from .looping import lower_loop
 from .lowering import Lowered, lower
+from .packing import plan_products
 from .schedule import Schedule, abandon
 from .statements import blocks
-from .packing import plan_products
 from .views import Unsupported
 
 __all__ = ["Program", "Unsupported", "compile_graph", "compile_loop", "compile_trace"]

@@ -103,7 +103,9 @@ def _evaluations(view: View, each: int) -> int:
 
     What is the same along a row is computed once for the row, but not in vectors.
     """
-    length, stride = next(((n, s) for n, s in zip(view.shape[::-1], view.strides[::-1], strict=True) if n > 1), (1, 1))
+    length, stride = next(
+        ((n, s) for n, s in zip(view.shape[::-1], view.strides[::-1], strict=True) if n > 1), (1, 1)
+    )
     rows = view.numel // length
     is_slight = each <= SLIGHT_COST or rows <= 2 or length >= 256
     return rows if stride == 0 and length >= 8 and is_slight else view.numel

@@ -153,7 +153,11 @@ def _apply(recipe: _Recipe, product: Contract, target: Target) -> tuple[list[Map
 def _recipes(product: Contract) -> Iterator[_Recipe]:
     out = product.out
     yield _Recipe(1)
-    yield from (_Recipe(1, (d,)) for d in range(out.rank) if out.strides[d] == product.a.strides[d] == product.b.strides[d] == 1)
+    yield from (
+        _Recipe(1, (d,))
+        for d in range(out.rank)
+        if out.strides[d] == product.a.strides[d] == product.b.strides[d] == 1
+    )
     for operand, vector, other in ((1, product.b, product.a), (0, product.a, product.b)):
         own = tuple(
             d for d in range(out.rank) if out.strides[d] and vector.strides[d] and not other.strides[d]

@@ -75,7 +75,8 @@ def best_tiling(product: Contract, is_outer: bool, target: Target) -> Tiling | N
         arithmetic = (held + loads[0] * widening[0] + loads[1] * widening[1]) / 2
         tiles, steps = (math.prod(-(-units[d] // tile.get(d, 1)) for d in group) for group in (kept, sums))
         memory = loads[0] * load_cycles[0] + loads[1] * load_cycles[1]
-        if is_thin and tiles >= 3 and goes_back_and_forth(footprint(b)):
+        is_one_run = not is_outer or picked[0] * lanes == b.strides[sums[-1]]
+        if is_thin and is_one_run and tiles >= 3 and goes_back_and_forth(footprint(b)):
             memory *= 0.6
         step = max(arithmetic, memory, LATENCY) + 0.5
         cycles = tiles * (steps * step + held * (1 if is_outer else 1.75) + 12) + held

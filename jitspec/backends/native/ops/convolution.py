@@ -43,14 +43,22 @@ def _convolve(builder: Builder, out: View, x: View, filters: View, bias: View | 
     windows, groups = Windows(out.shape[2:], filters.shape[3:], *geometry), filters.shape[0]
     init = bias and _grouped(bias, 0, groups).unsqueeze(2, 1 + 2 * windows.rank)
     result = out
-    if groups == out.shape[1] == x.shape[1] and groups >= 8 and (out.shape[-1] < NARROW or windows.stride[-1] > 1):
+    if (
+        groups == out.shape[1] == x.shape[1]
+        and groups >= 8
+        and (out.shape[-1] < NARROW or windows.stride[-1] > 1)
+    ):
         # Depthwise, with rows that do not fill a vector: run the vectors across the channels instead.
         result = _channels_last(builder, out.shape, out.dtype, 1)
         padded = _channels_last(builder, windows.padded_shape(x.shape), x.dtype, 1)
         pad(builder, padded, x, [0, 0, *windows.padding], 0)
         weights = _channels_last(builder, filters.shape, filters.dtype, 0)
         builder.store(weights, filters)
-        x, filters, windows = padded, weights, Windows(windows.counts, windows.size, windows.stride, [0], windows.dilation)
+        x, filters, windows = (
+            padded,
+            weights,
+            Windows(windows.counts, windows.size, windows.stride, [0], windows.dilation),
+        )
     builder.contract(*_aligned(builder, result, x, filters, windows), init)
     if result is not out:
         builder.store(out, result)
