@@ -194,6 +194,7 @@ Pair = collections.namedtuple("Pair", "first second")
 @dataclasses.dataclass(frozen=True)
 class Box:
     content: object
+    unset: object = dataclasses.field(init=False, repr=False)
 
 
 class Echo(nn.Module):
@@ -253,7 +254,8 @@ def test_writes_to_buffers_land_in_their_stored_dtype(write, mode):
         assert model.total[0] == 0.1  # not rounded, since nothing changed it
 
 
-def test_writes_to_inputs_reach_the_caller():
+@pytest.mark.parametrize("sequence", [list, collections.deque])
+def test_writes_to_inputs_reach_the_caller(sequence):
     def step(cache, state, x):
         cache[0] += x
         state["h"] = state["h"] + x
@@ -261,7 +263,7 @@ def test_writes_to_inputs_reach_the_caller():
 
     fast = jitspec.jit(step, precision=Precision(BF16))
     cache, kept = torch.zeros(2), torch.ones(2)
-    state = {"h": torch.zeros(()), "kept": kept, "log": [kept]}
+    state = {"h": torch.zeros(()), "kept": kept, "log": sequence([kept])}
     for calls in range(1, 5):
         fast(cache, state, torch.ones(()))
         assert cache.tolist() == [calls, 0] and state["h"] == calls and len(state["log"]) == 1 + calls

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,7 @@ class Nests:
         if not _differ(old, new):
             return obj
         copy = _rebuild(obj, new)
-        if isinstance(obj, (list, dict)) or _is_record(obj):
+        if isinstance(obj, (list, deque, dict)) or _is_record(obj):
             self._rebuilt.append((obj, copy, new))
         return copy
 
@@ -38,8 +39,9 @@ class Nests:
                 continue
             old = _items(obj)
             items = {key: old[key] if key in began and began[key] is now[key] else now[key] for key in now}
-            if isinstance(obj, list):
-                obj[:] = items.values()
+            if isinstance(obj, (list, deque)):
+                obj.clear()
+                obj.extend(items.values())
             elif isinstance(obj, dict):
                 for key in old.keys() - items.keys():
                     del obj[key]
@@ -59,12 +61,13 @@ def _is_record(obj: Any) -> bool:
 
 def _items(obj: Any) -> dict[Any, Any]:
     """What a container holds, by key, index or field. Any other object holds nothing."""
-    if isinstance(obj, (tuple, list)):
+    if isinstance(obj, (tuple, list, deque)):
         return {index: obj[index] for index in range(len(obj))}
     if isinstance(obj, dict):
         return {key: obj[key] for key in obj}
     if _is_record(obj):
-        return {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
+        names = [field.name for field in dataclasses.fields(obj)]
+        return {name: getattr(obj, name) for name in names if hasattr(obj, name)}
     if type(obj) in _torch.PYTREE_NODES:
         return _items(tuple(_torch.PYTREE_NODES[type(obj)].flatten_fn(obj)[0]))
     return {}

@@ -58,7 +58,8 @@ def _box(step: Step, top: int) -> tuple[str, int]:
         )
         parts.append(_text(x + PAD, y + 14, name))
         x += width + 4
-    caption = "  ".join(filter(None, [step.result, step.place[-48:]]))
+    calls = f"{step.calls} calls" if step.calls > 1 else ""
+    caption = ", ".join(filter(None, [calls, step.result, step.place[-48:]]))
     if x + len(caption) * CHARACTER > WIDTH - 2 * PAD:
         y += CHIP
     parts.append(_text(WIDTH - 2 * PAD, y + 14, caption, 'text-anchor="end" opacity=".7"'))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import os
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ class Step:
     nodes: Sequence[Node]
     is_kernel: bool
     reason: str = ""  # why it is left to torch
+    calls: int = 1  # a layer norm, for one, takes several kernels in a row
     sources: list[Step] = dataclasses.field(default_factory=list)  # the steps whose results it reads
 
     @property
@@ -58,15 +60,16 @@ def steps_of(
 ) -> list[Step]:
     """In an order in which they can run. Views cost nothing, and belong to no step."""
     position = {node: index for index, node in enumerate(graph.nodes)}
-    kernels = [Step(sorted(set(group), key=lambda node: position.get(node, 0)), True) for group in groups]
-    calls = collections.deque(Step([node], False, reason) for node, reason in left_to_torch)
+    ordered = (sorted(dict.fromkeys(group), key=lambda node: position.get(node, 0)) for group in groups)
+    kernels = [Step(nodes, True, calls=len(list(run))) for nodes, run in itertools.groupby(ordered)]
+    left = collections.deque(Step([node], False, reason) for node, reason in left_to_torch)
     steps: list[Step] = []
     for kernel in kernels:
         last = max((position.get(node, 0) for node in kernel.nodes), default=0)
-        while calls and position.get(calls[0].nodes[0], 0) < last:
-            steps.append(calls.popleft())
+        while left and position.get(left[0].nodes[0], 0) < last:
+            steps.append(left.popleft())
         steps.append(kernel)
-    steps += calls
+    steps += left
     _link(graph, steps)
     return steps
 
@@ -77,7 +80,7 @@ def _link(graph: Graph, steps: list[Step]) -> None:
     writers: dict[Value, Step] = {}
     for step in steps:
         own = set(step.nodes)
-        # An operator can take several kernels, as a softmax does. Each reads from the one before.
+        # An operator can begin in one step and end in another, which then reads from the first.
         continued = [node for node in step.nodes if node in latest and latest[node].nodes[-1] is node]
         found = [latest[node] for node in continued]
         pending = [value for node in step.nodes if node not in continued for value in node.inputs]

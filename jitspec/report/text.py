@@ -58,9 +58,11 @@ def _entry(entry: EntrySummary) -> Iterator[str]:
 
 def _rows(steps: list[Step], label: str) -> Iterator[str]:
     """Equal steps, as from a loop or from repeated layers, share a row."""
-    rows = collections.Counter((", ".join(step.operators), step.place, step.reason) for step in steps)
+    rows: collections.Counter[tuple[str, str, str]] = collections.Counter()
+    for step in steps:
+        rows[", ".join(step.operators), step.place, step.reason] += step.calls
     for (operators, place, reason), count in list(rows.items())[:MAX_ROWS]:
-        notes = ", ".join(filter(None, [f"{count:,} times" if count > 1 else "", place]))
+        notes = ", ".join(filter(None, [f"{count:,} calls" if count > 1 else "", place]))
         first, *rest = _wrapped(operators + (notes and f"  ({notes})") + (reason and f": {reason}"), 7) or [
             ""
         ]
