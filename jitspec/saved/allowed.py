@@ -48,6 +48,7 @@ _NAMES = set(RECURRENT) | set(
     linalg_eig linalg_householder_product linalg_inv_ex linalg_lstsq linalg_lu linalg_lu_factor_ex
     linalg_matrix_exp linalg_pinv linalg_qr linalg_solve_triangular triangular_solve _linalg_check_errors
     _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd _fft_c2c _fft_c2r _fft_r2c
+    corrcoef cov geqrf histogram linalg_lu_solve lu_unpack ormqr _conj_physical
 
     abs celu clamp complex conj_physical elu floor_divide gelu glu hardshrink hardsigmoid hardswish hardtanh
     heaviside leaky_relu log_sigmoid_forward log_softmax mish polar rrelu_with_noise rsub silu softmax
@@ -65,7 +66,7 @@ _NAMES = set(RECURRENT) | set(
     _weight_norm_interface
 
     binary_cross_entropy binary_cross_entropy_with_logits huber_loss mse_loss nll_loss2d_forward
-    nll_loss_forward smooth_l1_loss soft_margin_loss
+    nll_loss_forward smooth_l1_loss soft_margin_loss ctc_loss multi_margin_loss multilabel_margin_loss_forward
 
     bernoulli binomial cauchy dropout exponential geometric log_normal multinomial native_dropout normal
     poisson rand rand_like randint randint_like randn randn_like random randperm uniform _sample_dirichlet
@@ -100,6 +101,13 @@ _FUNCTIONS = {
     **_table(operator, "operator", "getitem setitem"),
     **_table(torch, "torch", "Tensor FloatTensor DoubleTensor LongTensor IntTensor BoolTensor"),
     "python.slice": slice,
+}
+ARITY = {
+    **{
+        op: 2 if name.startswith("operator.") and op is not operator.neg else 1
+        for name, op in ARITHMETIC.items()
+    },
+    **{ir.data_of: 1, ir.expect: 2, operator.getitem: 2, operator.setitem: 3},
 }
 
 

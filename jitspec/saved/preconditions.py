@@ -23,7 +23,7 @@ def check(name: str, named: Named, node: Node) -> Any:
     elif "batch_norm" in name:
         _batch_norm(named)
     elif name == "convolution":
-        need(min(*named["stride"], *named["dilation"], named["groups"]) > 0, "a step is not positive")
+        _convolution(named)
     elif name == "_scaled_dot_product_flash_attention_for_cpu":
         _attention(named["query"], named["key"], named["value"], named["attn_mask"])
     return None
@@ -39,6 +39,15 @@ def _pieces(name: str, named: Named, node: Node) -> None:
     else:
         count = named.get("sections", min(named.get("chunks", 0), length))
     need(count <= len(node.results or ()), f"it has {count:,} results, more than stated")
+
+
+def _convolution(named: Named) -> None:
+    weight, bias, groups = named["weight"], named["bias"], named["groups"]
+    need(min(*named["stride"], *named["dilation"], groups) > 0, "a step is not positive")
+    for key in ("stride", "padding", "dilation", "output_padding"):
+        need(len(named[key]) in (1, weight.dim() - 2), f"{key} has the wrong length")
+    channels = weight.shape[1] * groups if named["transposed"] else weight.shape[0]
+    need(bias is None or bias.shape == (channels,), f"bias does not have {channels} elements")
 
 
 def _batch_norm(named: Named) -> None:

@@ -33,8 +33,14 @@ class Deriver:
     def __init__(self) -> None:
         self.default_dtype = torch.float32  # when the entry was recorded
         self._stand_ins: dict[Value, Any] = {}
+        self._objects: set[Value] = set()  # inputs that only a whole call or the epilogue can take
 
     def add_input(self, value: Value) -> None:
+        self._take_as_stated(value)
+        if self._stand_ins[value] is _UNKNOWN:
+            self._objects.add(value)
+
+    def _take_as_stated(self, value: Value) -> None:
         self._stand_ins[value] = _empty(value.spec) if value.spec else 1.0 if value.is_float else _UNKNOWN
 
     def derive(self, node: Node) -> None:
@@ -46,7 +52,7 @@ class Deriver:
         if results is _UNKNOWN:
             node.unsure = any(value.spec for value in node.outputs)
             for value in node.outputs:
-                self.add_input(value)
+                self._take_as_stated(value)
             return
         sources = [self._stand_ins[value] for value in node.inputs if value.spec]
         storages = set(map(_torch.storage_id, sources))
@@ -99,10 +105,12 @@ class Deriver:
     def _operator(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         known = _torch.signature(node.op)
         need(len(args) <= len(known.parameters), "it has too many arguments")
+        need(self._objects.isdisjoint(node.inputs), "it takes an input that is neither a tensor nor a float")
         named = _torch.bind(node.op, args, kwargs)
         if (results := preconditions.check(known.name, named, node)) is not None:
             return results
         if known.name == "_local_scalar_dense":
+            need(args[0].numel() == 1, "it needs a tensor with one element")
             return torch.ones((), dtype=args[0].dtype, device="cpu").item()
         if known.name in _READ_VALUES:
             return True
@@ -121,15 +129,17 @@ class Deriver:
         op = node.op
         if op is ir.literal or op is ir.constant:
             return _empty(TensorSpec.of(args[0]))
+        if (count := allowed.ARITY.get(op)) is not None:
+            need(len(args) == count and not node.kwargs, f"it takes {count} operands")
         if op is ir.data_of:
-            return op(*args, **node.kwargs)
+            return op(*args)
         if op is ir.expect:
-            need(len(args) == 2 and len(node.inputs) == 1 and not node.inputs[0].spec, "it needs one number")
+            need(len(node.inputs) == 1 and not node.inputs[0].spec, "it needs one number")
             return None
         if op not in allowed.ARITHMETIC.values():
             return _UNKNOWN  # a whole call of torch's, which reads tensor values
         is_number = [type(arg) in (Value, bool, int, float, complex) for arg in node.args]
-        need(node.inputs and all(is_number) and not node.kwargs, "it needs numbers")
+        need(node.inputs and all(is_number), "it needs numbers")
         if any(arg is _UNKNOWN or isinstance(arg, torch.Tensor) for arg in args):
             return _UNKNOWN
         is_growing = op in _GROWING and all(type(arg) is int for arg in args)
@@ -143,5 +153,6 @@ class Deriver:
 def _depends_on_data(known: _torch.Signature, named: dict[str, Any]) -> bool:
     if known.name == "index":
         return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in named["indices"])
-    is_packed = "batch_sizes" in named or known.name == "_pack_padded_sequence"
-    return is_packed or "dynamic_output_shape" in known.tags or any(a is _UNKNOWN for a in named.values())
+    # The meta kernel of `embedding_bag` gives its side results other shapes than the CPU's does.
+    is_ragged = "batch_sizes" in named or known.name.startswith(("_pack_padded_sequence", "_embedding_bag"))
+    return is_ragged or "dynamic_output_shape" in known.tags or any(a is _UNKNOWN for a in named.values())
