@@ -102,19 +102,16 @@ _FUNCTIONS = {
     **_table(torch, "torch", "Tensor FloatTensor DoubleTensor LongTensor IntTensor BoolTensor"),
     "python.slice": slice,
 }
-ARITY = {
-    **{
-        op: 2 if name.startswith("operator.") and op is not operator.neg else 1
-        for name, op in ARITHMETIC.items()
-    },
-    **{ir.data_of: 1, ir.expect: 2, operator.getitem: 2, operator.setitem: 3},
-}
+ARITY: dict[Any, int] = {op: 2 if name.startswith("operator.") else 1 for name, op in ARITHMETIC.items()}
+ARITY |= {operator.neg: 1, ir.data_of: 1, ir.expect: 2, operator.getitem: 2, operator.setitem: 3}
 
 
 def _is_allowed(name: str) -> bool:
     if name in _NAMES or name.removesuffix("_") in _NAMES:
         return True
-    packet = getattr(torch.ops.aten, name, None) if name[:1].isalpha() and "backward" not in name else None
+    packet: Any = (
+        getattr(torch.ops.aten, name, None) if name[:1].isalpha() and "backward" not in name else None
+    )
     overloads = [getattr(packet, o) for o in packet.overloads()] if hasattr(packet, "overloads") else []
     return any(tag.name in _TAGS for overload in overloads for tag in overload.tags)
 
@@ -134,7 +131,7 @@ def find(name: str) -> Any:
 
 
 def _is_dispatched(op: Any) -> bool:
-    return torch._C._dispatch_has_kernel(op.name())  # type: ignore[attr-defined]
+    return torch._C._dispatch_has_kernel(op.name())
 
 
 def name_of(op: Any) -> str:

@@ -227,7 +227,7 @@ def decode_layout(data: dict[str, Any]) -> TensorSpec:
     need(len(shape) == len(strides), "a tensor's shape and strides differ in length")
     elements = max(math.prod(filter(None, shape)), extent(shape, strides))
     need(elements * dtype.itemsize <= MAX_TENSOR_BYTES, f"a tensor has more than {MAX_TENSOR_BYTES:,} bytes")
-    return TensorSpec(torch.Tensor, shape, strides, dtype, CPU, requires_grad=False)
+    return TensorSpec._make((torch.Tensor, shape, strides, dtype, CPU, False, ""))
 
 
 def size(number: Any) -> int:
