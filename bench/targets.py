@@ -19,6 +19,8 @@ RIVALS = {
     OVER_COMPILERS: tuple(peer for peer in DEFAULT_PEERS if peer != "eager"),
 }
 OVER_FLOAT32 = "speed-up over float32"
+OVER_TORCH = "speed-up over torch's layer"
+OVER_JAX = "speed-up over JAX"
 THREAD_COST = "time over that of one thread"
 READY = "seconds to native code"
 READY_VS_ONNX = "time to native code over ONNX Runtime's"
@@ -35,6 +37,13 @@ GROWTH = "MB gained over a million hits"
 # "No higher" and "constant" need a margin for what the measurement cannot resolve.
 MEMORY_NOISE_MB = 1
 ROTATION_NOISE = 1.25
+NO_SLOWER = 0.97
+LAYER_BOUNDS = {
+    "small, inference": 3,
+    "small, training": 2,
+    "large, inference": NO_SLOWER,
+    "large, training": NO_SLOWER,
+}
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,12 @@ TARGETS = [
     Target(OVER_EAGER, HEAVY, at_least=1, threads=(1, 2)),
     Target(OVER_BEST, TRAINING, at_least=3, mean=True),
     Target(OVER_BEST, TRAINING, at_least=1.5),
+    *(
+        Target(OVER_TORCH, [f"{kind}, {case}"], at_least=bound)
+        for kind in ("GRU", "LSTM")
+        for case, bound in LAYER_BOUNDS.items()
+    ),
+    Target(OVER_JAX, ["scan"], at_least=1.5),
     Target(OVER_EAGER, LATENCY, at_least=4, mean=True, dtypes=("float16", "bfloat16", "float64")),
     Target(OVER_FLOAT32, ["lstm_wide"], at_least=1.5, dtypes=("bfloat16",)),
     Target(READY_VS_ONNX, LATENCY, at_most=0.5),

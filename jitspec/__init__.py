@@ -1,10 +1,11 @@
 """A trace JIT for small and recurrent PyTorch models that behaves as eager."""
 
-import importlib
 from typing import TYPE_CHECKING
 
+from . import nn
 from .api import clear, explain, jit, stats
 from .cache import FallbackError, Stats, disable
+from .loops import scan
 from .precision import Precision
 from .spec import ArgumentSpec, TensorSpec
 
@@ -28,16 +29,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from . import nn
-    from .loops import scan
     from .saved import ProgramError, load, save
 else:
-    # Imported on first use, to keep `import jitspec` quick.
-    _MODULES = {"nn": ".nn", "scan": ".loops", "save": ".saved", "load": ".saved", "ProgramError": ".saved"}
 
     def __getattr__(name: str) -> object:
-        if name not in _MODULES:
+        if name not in ("ProgramError", "load", "save"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(_MODULES[name], __name__)
-        globals()[name] = module if name == "nn" else getattr(module, name)
-        return globals()[name]
+        from . import saved  # on first use, to keep `import jitspec` quick
+
+        return getattr(saved, name)

@@ -14,7 +14,7 @@ from .loops import scan
 __all__ = ["GRU", "LSTM", "RNN"]
 
 # Multiplications in one step. Beyond it, arithmetic outweighs overhead, and torch's own kernels are used.
-MAX_STEP_WORK = 1 << 22
+MAX_STEP_WORK = 1 << 27
 State = tuple[Tensor, ...]  # (h,) or (h, c)
 
 
@@ -32,7 +32,7 @@ class _Recurrent(nn.RNNBase):
         if packed:
             states = [_reordered(state, input.sorted_indices) for state in states]
             output, states = self._layers(x, states, input.batch_sizes.tolist())
-            output = PackedSequence(output, input.batch_sizes, input.sorted_indices, input.unsorted_indices)
+            output = input._replace(data=output)
             states = [_reordered(state, input.unsorted_indices) for state in states]
         elif x.dim() == 2:
             output, states = self._layers(x.unsqueeze(1), states, None)
@@ -115,7 +115,7 @@ def _reordered(state: Tensor, order: Tensor | None) -> Tensor:
 def _scan_packed(
     step: Any, initial: State, x: Tensor, batch_sizes: list[int], reverse: bool
 ) -> tuple[State, Tensor]:
-    """Scan padded rows, so that one compiled step serves every mix of lengths. A finished row keeps its state."""
+    """Scan padded rows, so that one compiled step serves any mix of lengths. An ended row keeps its state."""
     sizes = torch.tensor(batch_sizes)
     is_live = torch.arange(batch_sizes[0]) < sizes[:, None]
     padded = x.new_zeros(*is_live.shape, x.shape[-1]).index_put((is_live,), x)

@@ -103,7 +103,7 @@ class Program:
             text = rng.choice([*kinds, self.window, *[self.write] * self.writes])(
                 x, list(self.values[x].shape)
             )
-            value = eval(text, {"torch": torch, "F": F}, self.values)
+            value = eval(text, {"torch": torch, "F": F}, dict(self.values))
             if 0 < value.numel() < 60_000 and value.dtype is self.dtype:
                 name = f"v{len(self.lines)}"
                 self.values[name] = value
@@ -111,7 +111,8 @@ class Program:
 
     def pointwise(self, x, shape):
         if self.rng.random() < 0.4:
-            return self.rng.choice(["{}.tanh()", "{}.sigmoid()", "{}.relu()", "F.gelu({})", "({} * 0.7)", "{}.sin()", "(1 - {})", "{}.abs()"]).format(x)  # fmt: skip
+            forms = ["{}.tanh()", "{}.sigmoid()", "{}.relu()", "F.gelu({})", "({} * 0.7)", "{}.sin()"]
+            return self.rng.choice([*forms, "(1 - {})", "{}.abs()"]).format(x)
         form = self.rng.choice(
             ["({0} + {1})", "({0} * {1}.tanh())", "({0} - {1})", "torch.maximum({0}, {1})"]
         )
@@ -151,7 +152,8 @@ class Program:
         if rng.random() < 0.5:
             bias = self.new_input([width]) if rng.random() < 0.5 else None
             return f"F.linear({x}, {self.new_input([width, shape[-1]])}, {bias}) / {math.sqrt(shape[-1])}"
-        return f"{x} @ {self.new_input([*shape[:-2][-rng.randint(0, 1) :], shape[-1], width])} / {math.sqrt(shape[-1])}"
+        other = self.new_input([*shape[:-2][-rng.randint(0, 1) :], shape[-1], width])
+        return f"{x} @ {other} / {math.sqrt(shape[-1])}"
 
     def movement(self, x, shape):
         rng, dim = self.rng, self.rng.randrange(len(shape))
@@ -164,7 +166,7 @@ class Program:
                 f"{x}.flip({dim})",
                 f"{x}.roll({rng.randint(1, 5)}, {dim})",
                 f"{x}[{':, ' * dim}{picks}]",
-                f"{x}.index_add({dim}, torch.tensor({picks}), {x}.index_select({dim}, torch.tensor({picks})))",
+                f"{x}.index_add({dim}, i := torch.tensor({picks}), {x}.index_select({dim}, i))",
             ]
         )
 
@@ -172,11 +174,13 @@ class Program:
         rng, rank = self.rng, max(len(shape) - 2, 1)
         size, stride, padding = rng.randint(1, 4), rng.randint(1, 3), rng.randint(0, 1)
         if rng.random() < 0.4:
-            return f"F.{rng.choice(('max', 'avg'))}_pool{rank}d({x}, {size + 1}, {stride}, {padding}, ceil_mode={rng.random() < 0.5})"
+            kind, ceil = rng.choice(("max", "avg")), rng.random() < 0.5
+            return f"F.{kind}_pool{rank}d({x}, {size + 1}, {stride}, {padding}, ceil_mode={ceil})"
         channels = shape[-rank - 1]
         groups = rng.choice((1, 1, channels))
         weight = self.new_input([groups * rng.choice((1, 2, 7)), channels // groups, *[size] * rank])
-        return f"F.conv{rank}d({x}, {weight}, None, {stride}, {padding}, {rng.randint(1, 2)}, {groups}) / {channels}"
+        geometry = f"{stride}, {padding}, {rng.randint(1, 2)}, {groups}"
+        return f"F.conv{rank}d({x}, {weight}, None, {geometry}) / {channels}"
 
     def write(self, x, shape):
         if 0 in self.values[x].stride() or ".unfold" in "".join(

@@ -49,10 +49,10 @@ def test_pooling_and_leaky_activations_forward_and_backward(name, dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_uneven_adaptive_pools_and_rrelu_in_training(dtype):
     x = randn(2, 3, 7, 10, dtype=dtype)
-    pools = lambda x: (
-        F.adaptive_avg_pool2d(x, (3, 4)),
-        F.adaptive_max_pool2d(x, (4, 3), return_indices=True),
-    )  # noqa: E731
+
+    def pools(x):
+        return F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_max_pool2d(x, (4, 3), return_indices=True)
+
     check_native(pools, x, **tolerance(dtype))
     if dtype is not torch.float16:  # torch has no such kernel
         check_native(lambda x: F.rrelu(x * 2, training=True), x, whole=False)

@@ -38,18 +38,35 @@ def test_inference_mode_is_native_too(name):
 
 
 OPERATORS = {
-    "activations": lambda x, y: [f(x) for f in (F.silu, F.mish, F.softplus, F.hardswish, F.logsigmoid, F.relu6)],
-    "comparisons": lambda x, y: (torch.where(x > y, x, y * 2), (x <= 0) ^ (y != x), x.clamp(y, y + 1), x.isnan()),
+    "activations": lambda x, y: [
+        f(x) for f in (F.silu, F.mish, F.softplus, F.hardswish, F.logsigmoid, F.relu6)
+    ],
+    "comparisons": lambda x, y: (
+        torch.where(x > y, x, y * 2),
+        (x <= 0) ^ (y != x),
+        x.clamp(y, y + 1),
+        x.isnan(),
+    ),
     "reductions": lambda x, y: (x.sum(0), x.mean(), x.amax((0, 2)), x.var(1), x.norm(dim=-1), (x > 0).any(1)),
     "positions": lambda x, y: (x.argmax(1), x.min(-1), x.round().argmin(), x.round().max(0, keepdim=True)),
     "running": lambda x, y: (x.cumsum(1), x.sigmoid().cumprod(-1), x.log_softmax(0), x.softmax(-1)),
     "norms": lambda x, y: (F.layer_norm(x, [19], y[0], y[1]), F.group_norm(x, 5), F.rms_norm(x, [19], y[0])),
     "products": lambda x, y: (x @ y.t(), torch.einsum("bij,bkj->bik", x, x), y @ y[0], y[0] @ y[1]),
     "joins": lambda x, y: (torch.cat([x, x * 2], 1), torch.stack([y, -y], -1), F.pad(x, (2, 3), "reflect")),
-    "factories": lambda x, y: (torch.arange(19) * x, torch.ones_like(y), torch.eye(4), x.tril(-1), y.repeat(2, 2)),
-    "attention": lambda x, y: F.scaled_dot_product_attention(x[None], x[None], x[None], attn_mask=y[:, :5] > 0.5),
-    "causal": lambda x, y: F.scaled_dot_product_attention(x[None], x[None, :1], x[None, :1], is_causal=True, enable_gqa=True),
-}  # fmt: skip
+    "factories": lambda x, y: (
+        torch.arange(19) * x,
+        torch.ones_like(y),
+        torch.eye(4),
+        x.tril(-1),
+        y.repeat(2, 2),
+    ),
+    "attention": lambda x, y: F.scaled_dot_product_attention(
+        x[None], x[None], x[None], attn_mask=y[:, :5] > 0.5
+    ),
+    "causal": lambda x, y: F.scaled_dot_product_attention(
+        x[None], x[None, :1], x[None, :1], is_causal=True, enable_gqa=True
+    ),
+}
 
 
 @pytest.mark.parametrize("name", OPERATORS)

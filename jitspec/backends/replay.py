@@ -46,17 +46,16 @@ _serial = itertools.count()
 
 def callable_for(node: Node) -> Any:
     """The quickest way to run a node's operator."""
-    if isinstance(node.op, _torch.Operator) and node.args and type(node.args[0]) in (Value, list):
-        if type(node.args[0]) is list or node.args[0].spec is not None:
-            return _BINDINGS.get(node.op) or _torch.direct(node.op)
-    return _torch.direct(node.op)
+    first = node.args[0] if node.args and isinstance(node.op, _torch.Operator) else None
+    takes_tensor = type(first) is list or (type(first) is Value and first.spec is not None)
+    return (takes_tensor and _BINDINGS.get(node.op)) or _torch.direct(node.op)
 
 
 class Source:
     """A function being written. Objects enter it by name, never as text."""
 
     def __init__(self, name: str, parameters: Iterable[str]) -> None:
-        self.name = name
+        self._name = name
         self.lines = [f"def {name}({', '.join(parameters)}):"]
         self.namespace: dict[str, Any] = {}
         self.indent = 1
@@ -70,6 +69,9 @@ class Source:
     def constant(self, obj: Any) -> str:
         if obj is None or type(obj) is bool or (type(obj) is int and abs(obj) < 1 << 63):
             return repr(obj)
+        return self.name(obj)
+
+    def name(self, obj: Any) -> str:
         if id(obj) not in self._constants:
             hint = getattr(obj, "__name__", "") if callable(obj) and guards.is_singleton(obj) else ""
             hint = hint.strip("_") if hint.isidentifier() and hint.isascii() else ""
@@ -136,9 +138,9 @@ class Source:
 
     def build(self) -> Any:
         text = "\n".join(self.lines) + "\n"
-        filename = f"<jitspec {self.name} {next(_serial)}>"
+        filename = f"<jitspec {self._name} {next(_serial)}>"
         exec(compile(text, filename, "exec"), self.namespace)
-        function = self.namespace.pop(self.name)  # or it would sit in a cycle with its own globals
+        function = self.namespace.pop(self._name)  # or it would sit in a cycle with its own globals
         function.source = text
         linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
         weakref.finalize(function, linecache.cache.pop, filename, None)
@@ -162,7 +164,7 @@ def _failure(code: Source, guard: Guard, grad: bool) -> str:
     """An expression that is true when the guard fails."""
     obj, expected, constant = code.path(guard.path), guard.expected, code.constant
     if guard.test is guards.IS:
-        return f"{obj} is not {constant(expected) if type(expected) is not int else constant([expected]) + '[0]'}"
+        return f"{obj} is not {code.name(expected) if type(expected) is int else constant(expected)}"
     if guard.test is guards.SAME:
         return f"{obj} is not {code.path(expected)}"
     if guard.test is guards.TYPE:
@@ -253,9 +255,8 @@ def _write_graph(code: Source, graph: Graph, undoes: bool = True) -> None:
     if uncertain:
         tensors, generators = graph.at_stake(uncertain)
         if tensors or generators:
-            code.add(
-                f"restore = {code.constant(effects.checkpoint)}({code.operand(tensors)}, {code.operand(generators)})"
-            )
+            at_stake = f"{code.operand(tensors)}, {code.operand(generators)}"
+            code.add(f"restore = {code.constant(effects.checkpoint)}({at_stake})")
         code.add("try:")
         code.indent += 1
         _write_nodes(code, uncertain, graph, last_use)

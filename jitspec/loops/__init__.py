@@ -56,7 +56,7 @@ def scan(
         return _plain_loop(step, shape, carry, sequences, order, [])
     dense = [tensor.contiguous() for tensor in carry + sequences]
     first = dense[: len(carry)] + [sequence[order[0]] for sequence in dense[len(carry) :]]
-    arguments = step, shape, len(carry), bool(reverse), *first
+    arguments: tuple[Any, ...] = step, shape, len(carry), bool(reverse), *first
     loop, outputs, y_structure = recording.unrecorded(_bodies.call, arguments, {})
     if loop is None:  # the first step has really run
         recording.give_up("a scan's step cannot be traced")

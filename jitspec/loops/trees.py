@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-# None for None, LEAF for a leaf, or (type, keys or None, children). It holds only constants, so it can be a key.
+# None, LEAF, or (type, keys or None, children). It holds only constants, so it can be part of a key.
 Structure = Any
 LEAF = "leaf"
 

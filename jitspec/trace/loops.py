@@ -62,7 +62,7 @@ def _mark(recording: Recording) -> Mark:
 
 def begin_step() -> Mark | None:
     recording = current()
-    return recording and unrecorded(_mark, recording)
+    return None if recording is None else unrecorded(_mark, recording)
 
 
 def cut_step(mark: Mark | None, inputs: Any, outputs: Any, make: Callable[..., Any], *options: Any) -> Any:

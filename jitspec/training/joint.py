@@ -11,10 +11,11 @@ import torch
 
 from .. import _torch, effects, ir, passes
 from ..backends.native.builder import need
+from ..guards import Place
 from ..ir import Graph, Mode, Node, Value
 from ..spec import TensorSpec, contiguous_strides, extent
 from ..trace.operators import Operators
-from .pieces import NONE, Label, Pieces, Walk, is_view, tracked_writes
+from .pieces import NONE, Label, Pieces, Walk, is_view, run, tracked_writes
 from .sums import merge_product_sums
 
 MAX_BYTES = 256 << 20  # of all tensors; beyond it torch's overhead no longer matters
@@ -83,7 +84,7 @@ class _Recorder:
     def __init__(self) -> None:
         self.errors: list[BaseException] = []
         self.operators = Operators(lambda: self.place, self.errors.append)
-        self.place = None
+        self.place: Place | None = None
 
     def stand_in(self, value: Value) -> Any:
         if value.spec is None:
@@ -98,9 +99,14 @@ class _Recorder:
     def value(self, obj: Any) -> Value:
         return obj if type(obj) is Value else self.operators.value(obj)
 
+    def run(self, node: Node, fetch: Callable[[Value], Any]) -> Any:
+        self.place = node.place
+        return run(node, fetch)
+
     def copy(self, node: Node, fetch: Callable[[Value], Any]) -> Any:
         """Take a node that autograd does not see as it is, without running it."""
 
+        self.place = node.place
         copy = node.copy({value: self.value(fetch(value)) for value in node.inputs})
         self.operators.nodes.append(copy)
         # So that autograd objects, as it would in eager, if it has saved one of them.
@@ -116,6 +122,10 @@ class _Recorder:
         return nodes
 
 
+def _leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_()
+
+
 def record(graph: Graph, whole: bool = False) -> Joint:
     pieces, recorder = Pieces(graph, whole), _Recorder()
     _check(pieces)
@@ -123,11 +133,11 @@ def record(graph: Graph, whole: bool = False) -> Joint:
         recorder.operators.install()
         try:
             inputs = [recorder.stand_in(value) for value in graph.inputs]
-            walk = Walk(pieces, inputs, lambda tensor: tensor.detach().requires_grad_(), recorder.copy)
+            walk = Walk(pieces, inputs, _leaf, recorder.run, recorder.copy)
             exits = {label: walk.exits(label) for label in pieces.order()}
             wanted = [*graph.outputs, *(value for values in exits.values() for value in values)]
             renamed = {value: recorder.value(walk.fetch(value, NONE)) for value in wanted}
-            forward = recorder.take()
+            forward, recorder.place = recorder.take(), None
             checks = sum(node.op is ir.expect for node in forward)
             need(
                 checks == sum(node.op is ir.expect for node in graph.nodes), "an operator reads tensor values"
@@ -144,7 +154,7 @@ def record(graph: Graph, whole: bool = False) -> Joint:
 
 
 def gradient_spec(spec: TensorSpec) -> TensorSpec:
-    return TensorSpec(torch.Tensor, spec.shape, contiguous_strides(spec.shape), spec.dtype, spec.device)
+    return spec._replace(type=torch.Tensor, strides=contiguous_strides(spec.shape), requires_grad=False)
 
 
 def _backward(recorder: _Recorder, walk: Walk, label: Label, exits: list[Value]) -> Backward:

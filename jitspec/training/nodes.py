@@ -86,7 +86,7 @@ class Piece:
         graph = self.pieces.graph
         changed, _ = graph.at_stake(graph.nodes)
         inputs = [t.clone() if value in changed else t for value, t in zip(graph.inputs, inputs, strict=True)]
-        walk = Walk(self.pieces, inputs, lambda tensor: tensor.view_as(tensor), run)
+        walk = Walk(self.pieces, inputs, lambda tensor: tensor.view_as(tensor), run, run)
         outputs, entries = [walk.roots[value] for value in self.exits], walk.entries[self.label]
         return joint.gradients(outputs, [entries[value] for value in self.entries], tangents, create=True)
 
@@ -203,7 +203,7 @@ def _find_holders(recorded: Joint, visible: list[Value]) -> tuple[dict[Value, tu
         holders[value] = pack, places[value.base] + offset
     nodes = []
     for dtype, (pack, places) in packed.items():
-        pack.spec = TensorSpec(torch.Tensor, (sizes[dtype],), (1,), dtype, torch.device("cpu"))
+        pack.spec = joint.gradient_spec(next(iter(places)).tensor._replace(shape=(sizes[dtype],)))
         args = sizes[dtype], list(places), tuple(places.values())
         nodes.append(Node(ir.pack, args, results=pack, mode=NO_GRAD))
     return holders, nodes

@@ -19,6 +19,7 @@ from ..backends.native.builder import need
 from ..ir import Graph, Node, Value
 
 Label = frozenset[Value]
+Runner = Callable[[Node, Callable[[Value], Any]], Any]  # runs a node, given how to fetch its inputs
 NONE: Label = frozenset()
 
 
@@ -77,7 +78,7 @@ class Pieces:
 class Walk:
     """Runs a graph with torch so that each piece starts from tensors of its own.
 
-    `cut` makes such a tensor. `run_untracked(node, fetch)` returns what a node outside the pieces does.
+    `cut` makes such a tensor. `run_tracked` runs the nodes in pieces, and `run_untracked` the others.
     """
 
     def __init__(
@@ -85,7 +86,8 @@ class Walk:
         pieces: Pieces,
         inputs: list[Any],
         cut: Callable[[torch.Tensor], torch.Tensor],
-        run_untracked: Callable[[Node, Callable[[Value], Any]], Any],
+        run_tracked: Runner,
+        run_untracked: Runner,
     ) -> None:
         self.pieces, self._cut = pieces, cut
         self.roots: dict[Value, Any] = dict(zip(pieces.graph.inputs, inputs, strict=True))
@@ -101,7 +103,7 @@ class Walk:
                     read_outside.isdisjoint(map(pieces.root, tracked_writes(node))),
                     "a tensor changes between its uses",
                 )
-                result = run(node, lambda value: self.fetch(value, label))  # noqa: B023
+                result = run_tracked(node, lambda value: self.fetch(value, label))  # noqa: B023
                 read_outside.update(self.entries[label])
             else:
                 result = run_untracked(node, lambda value: self.fetch(value, NONE))

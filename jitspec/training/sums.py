@@ -20,11 +20,10 @@ def product_behind(value: Value, makers: dict[Value, Node]) -> tuple[Value, Valu
     is_transposed = False
     while value in makers and makers[value].op is aten.t.default:
         value, is_transposed = makers[value].args[0], not is_transposed
-    return (
-        (*makers[value].args, is_transposed)
-        if value in makers and makers[value].op is aten.mm.default
-        else None
-    )
+    if value not in makers or makers[value].op is not aten.mm.default:
+        return None
+    a, b = makers[value].args
+    return a, b, is_transposed
 
 
 def merge_product_sums(graph: Graph) -> Graph:
@@ -38,12 +37,11 @@ def merge_product_sums(graph: Graph) -> Graph:
                 v.base for v in (value, *product[:2])
             ):
                 terms[value] = [product]
-        if node.op is aten.add.Tensor and not node.kwargs and node.results not in written:
-            if all(
-                arg in terms and uses[arg] == 1 and arg.spec.shape == node.results.spec.shape
-                for arg in node.args
-            ):
-                terms[node.results] = terms.pop(node.args[0]) + terms.pop(node.args[1])
+        is_sum = node.op is aten.add.Tensor and not node.kwargs and node.results not in written
+        if is_sum and all(
+            arg in terms and uses[arg] == 1 and arg.spec.shape == node.results.spec.shape for arg in node.args
+        ):
+            terms[node.results] = terms.pop(node.args[0]) + terms.pop(node.args[1])
     nodes: list[Node] = []
     for node in graph.nodes:
         products = terms.get(node.results, []) if node.op is aten.add.Tensor else []

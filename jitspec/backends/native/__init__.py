@@ -13,6 +13,7 @@ from typing import Any
 from ...guards import ARGS
 from ...ir import MISS, Graph, Node, Trace
 from .. import replay
+from . import guarding
 from .assembler import Assembler
 from .batching import batch_products
 from .codegen import target
@@ -45,8 +46,10 @@ def compile_trace(trace: Trace, why_tracked: str = "autograd records it") -> Pro
     """A program that takes a call's `args` and `kwargs`. A graph that kernels cannot serve is replayed."""
     assembler, graph = Assembler(), trace.graph
     assembler.handler(lambda: assembler.emit("return", assembler.address(MISS)))()
-    assembler.assumptions(trace.assumptions, trace.sources.values())
-    assembler.objects.update({value: assembler.path(path) for value, path in trace.sources.items()})
+    guarding.check(assembler, trace.assumptions, trace.sources.values())
+    assembler.objects.update(
+        {value: guarding.fetch(assembler, path) for value, path in trace.sources.items()}
+    )
 
     def finish() -> None:
         for node in trace.epilogue:
@@ -87,7 +90,7 @@ def _compile_plain(lowered: Lowered) -> Program:
 
     assembler.handler(refuse)()
     for position, value in enumerate(graph.inputs):
-        assembler.objects[value] = assembler.path(ARGS.then(tuple.__getitem__, position))
+        assembler.objects[value] = guarding.fetch(assembler, ARGS.then(tuple.__getitem__, position))
     return _assemble(
         assembler, lowered, refuse, lambda: assembler.emit("return", assembler.operand(tuple(graph.outputs)))
     )

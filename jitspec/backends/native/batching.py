@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from .expressions import load
@@ -41,23 +40,15 @@ def _merge(members: list[Contract]) -> list[list[Statement]]:
     first, count = members[0], len(members)
     shape, step = (count, *first.out.shape), members[1].a.offset - first.a.offset
     gathering: list[Statement] = []
-    if (
-        all(
-            m.a.buffer is first.a.buffer and m.a.offset == first.a.offset + i * step
-            for i, m in enumerate(members)
-        )
-        and step > 0
-    ):
+    places = [(first.a.buffer, first.a.offset + i * step) for i in range(count)]
+    if step > 0 and places == [member.a[:2] for member in members]:
         a = View(first.a.buffer, first.a.offset, shape, (step, *first.a.strides))
     else:
         a = View.new((count, *first.a.own().shape), first.a.dtype)
         gathering += [Map(a.select(0, i), load(member.a.own())) for i, member in enumerate(members)]
     out = View.new((count, *first.out.own().shape), first.out.dtype)
-    b, init = (view and view.expand(shape) for view in (first.b, first.init))
-    origin = tuple(node for member in members for node in member.origin)
-    product = dataclasses.replace(
-        first, out=out.expand(shape), a=a.expand(shape), b=b, init=init, origin=origin
-    )  # type: ignore[arg-type]
+    init, origin = first.init and first.init.expand(shape), tuple(n for m in members for n in m.origin)
+    product = Contract(out.expand(shape), a.expand(shape), first.b.expand(shape), init, origin)
     copies: list[list[Statement]] = [
         [Map(m.out.own(), load(out.select(0, i)))] for i, m in enumerate(members)
     ]

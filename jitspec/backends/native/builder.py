@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from .codegen import target
 from .expressions import COUNTING, Expr, constant, in_order, load, rewrite_loads
 from .statements import Contract, Loop, Map, Statement, Window
 from .views import Buffer, Home, Unsupported, View, broadcast, may_overlap, same_elements
@@ -16,6 +18,7 @@ from .views import Buffer, Home, Unsupported, View, broadcast, may_overlap, same
 # order of the schema. `out` is a view, or a tuple of them. The rule also serves the in-place variant.
 Rule = Callable[..., None]
 RULES: dict[str, Rule] = {}
+MIN_SPLIT, SPLITS = 1 << 18, 8
 MAX_SCALAR_LOOP = 1024  # beyond this many elements, torch's vector code beats calls into libm
 
 
@@ -30,6 +33,14 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 def need(condition: object, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
+
+
+def _is_faster_in_torch(a: View, b: View, work: int) -> bool:
+    """Kernels multiply in float32 or float64, which loses to special instructions once data is reused."""
+    if not a.dtype.is_floating_point:
+        return work > 1 << 17
+    is_dense = work > 1 << 22 and work >= 16 * max(a.own().numel, b.own().numel)
+    return is_dense and a.dtype is torch.bfloat16 and target.host().multiplies_bfloat16
 
 
 def shape_of(expr: Expr) -> tuple[int, ...]:
@@ -83,7 +94,22 @@ class Builder:
         folded = {axis % len(shape) for axis in axes} if shape else set()
         kept = [1 if dim in folded else size for dim, size in enumerate(shape)]
         out = self.temp(kept, expr.dtype) if out is None else out.with_unit_dims(kept)
-        self._add(Map(out.expand(shape), expr, op if tuple(kept) != shape else None))
+        longest = max(folded, key=shape.__getitem__, default=0)
+        if (
+            math.prod(shape) >= MIN_SPLIT
+            and out.numel < SPLITS
+            and shape[longest] % SPLITS == 0
+            and shape[longest] > SPLITS
+        ):
+            # Too few results to share among threads, so fold parts of the input first.
+            def parts(e: Expr) -> Expr:
+                return load(e.detail.expand(shape).split(longest, SPLITS, shape[longest] // SPLITS), *e.args)
+
+            expr = rewrite_loads(in_order([expr]), parts)[expr]
+            partial = self.reduce(op, expr, [dim + (dim >= longest) for dim in folded])
+            self.reduce(op, load(partial), [longest], out)
+        else:
+            self._add(Map(out.expand(shape), expr, op if tuple(kept) != shape else None))
         return out
 
     def accumulate(self, op: str, out: View, expr: Expr, dim: int) -> None:
@@ -99,6 +125,9 @@ class Builder:
         """`out = init + sum(a * b)`, over the dimensions where `out` has size one."""
         shape = broadcast(out.shape, a.shape, b.shape)
         need(0 not in shape, "it multiplies empty tensors")
+        need(
+            not _is_faster_in_torch(a, b, math.prod(shape)), "torch has faster instructions for this product"
+        )
         if out.buffer in (a.buffer, b.buffer, init and init.buffer):
             result = self.temp(out.shape, out.dtype)
             self.contract(result, a, b, init)

@@ -37,7 +37,7 @@ def _binary(op: str, swap: bool = False, compares: bool = False) -> Callable[...
 
 
 class Expr:
-    """`op` applied to `args`. A "load" has a view as its `detail`, and may have an extra offset as argument."""
+    """`op` applied to `args`. A "load" has a view as `detail`, and may have an offset as argument."""
 
     __slots__ = ("args", "detail", "dtype", "op")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import collections
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from .expressions import Expr, rewrite_loads
 from .statements import Loop, Map, Segment, Statement, can_fail, cost
@@ -111,49 +112,56 @@ def _evaluations(view: View, each: int) -> int:
     return rows if stride == 0 and length >= 8 and is_slight else view.numel
 
 
+class _Place(NamedTuple):
+    """A view in the producer's indices: where it starts, and a (dimension, step) for each of its own."""
+
+    start: list[int]
+    moves: list[tuple[int, int]]
+
+
+class _Split(NamedTuple):
+    """One of a view's dimensions runs across several of the producer's, and must be split first."""
+
+    dim: int
+    inner: int
+
+    def apply(self, view: View) -> View:
+        return view.split(self.dim, view.shape[self.dim] // self.inner, self.inner)
+
+
 def _merged(producer: Map, user: Map) -> Map | None:
-    buffer = producer.out.buffer
-    shape, (out_strides, *load_strides) = simplify(
-        producer.out.shape, [producer.out.strides, *(e.detail.strides for e in producer.loads)]
-    )
+    """A copy of `user` that computes what it loaded from the producer."""
+    buffer, rows = producer.out.buffer, [producer.out.strides, *(e.detail.strides for e in producer.loads)]
+    shape, (out_strides, *load_strides) = simplify(producer.out.shape, rows)
     strides_of = {e.detail: strides for e, strides in zip(producer.loads, load_strides, strict=True)}
     if any(stride <= 0 for stride in out_strides):
         return None
-    user = user.copy()
-    for _ in range(4):
-        views = {e.detail for e in user.loads if e.detail.buffer is buffer}
-        found = {view: _locate(view, producer.out.offset, shape, out_strides) for view in views}
-        split = next((place for place in found.values() if type(place) is _Split), None)
-        if None in found.values() or (split and user.along is not None):
-            return None
-        if split is None:
-            break
-        user.change_views(lambda v, s=split: v.split(s.dim, v.shape[s.dim] // s.inner, s.inner))  # type: ignore[misc]
-    else:
-        return None
 
-    def expression_at(view: View) -> Expr:
-        start, moves = found[view]  # type: ignore[misc]
-
+    def expression_at(view: View, place: _Place) -> Expr:
         def moved(e: Expr) -> Expr:
             strides = strides_of[e.detail]
-            offset = e.detail.offset + sum(i * s for i, s in zip(start, strides, strict=True))  # type: ignore[call-overload]
-            steps = tuple([step and step * strides[dim] for dim, step in moves])  # type: ignore[attr-defined]
+            offset = e.detail.offset + sum(i * s for i, s in zip(place.start, strides, strict=True))
+            steps = tuple([step and step * strides[dim] for dim, step in place.moves])
             return Expr("load", e.dtype, e.args, View(e.detail.buffer, offset, view.shape, steps))
 
         return rewrite_loads(producer.order, moved)[producer.expr].to(buffer.dtype)
 
-    inlined = {view: expression_at(view) for view in views}
+    user, inlined = user.copy(), {}
+    for view in dict.fromkeys(e.detail for e in user.loads if e.detail.buffer is buffer):
+        place = _locate(view, producer.out.offset, shape, out_strides)
+        if isinstance(place, _Split) and user.along is None:
+            user.change_views(place.apply)
+            return _merged(producer, user)
+        if not isinstance(place, _Place):
+            return None
+        inlined[view] = expression_at(view, place)
     user.change_loads(lambda e: inlined.get(e.detail, e))
     return user
 
 
-class _Split(collections.namedtuple("_Split", "dim inner")):
-    """A dimension runs across several of the producer's, and must be split first."""
-
-
-def _locate(view: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> object:
-    """Express a view in the producer's indices: where it starts, and the (dimension, step) of each of its own."""
+def _locate(
+    view: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> _Place | _Split | None:
     rest, start = view.offset - offset, []
     for stride in strides:
         position, rest = divmod(rest, stride)
@@ -173,4 +181,4 @@ def _locate(view: View, offset: int, shape: tuple[int, ...], strides: tuple[int,
         (high if step > 0 else low)[dim] += step * (size - 1)
         moves.append((dim, step))
     is_inside = all(a >= 0 and b < size for a, b, size in zip(low, high, shape, strict=True))
-    return (start, moves) if is_inside and rest == 0 else None
+    return _Place(start, moves) if is_inside and rest == 0 else None

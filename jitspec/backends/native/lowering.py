@@ -99,10 +99,10 @@ class Lowering:
     def _node(self, node: Node) -> None:
         outputs = node.outputs
         is_aten = isinstance(node.op, _torch.Operator) and _torch.signature(node.op).is_aten
-        if outputs and (is_aten or node.op in (ir.data_of, _torch.reinterpret)) and not node.writes:
-            if all(value.base is not value and value.offset is not None for value in outputs):
-                self.makers.update(dict.fromkeys(outputs, node))
-                return
+        is_view = outputs and all(value.base is not value and value.offset is not None for value in outputs)
+        if is_view and not node.writes and (is_aten or node.op in (ir.data_of, _torch.reinterpret)):
+            self.makers.update(dict.fromkeys(outputs, node))
+            return
         if node.op is ir.constant:
             self.buffers[outputs[0]] = _constant(node.args[0])
             self.makers[outputs[0]] = node

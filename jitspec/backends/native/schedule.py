@@ -42,10 +42,8 @@ class Schedule:
         statements = [statement for segment in lowered.segments for statement in segment.statements]
         self.offsets, self.scratch_bytes = scratch.place(statements)
         self.launches = {
-            statement: (map_kernel if isinstance(statement, Map) else contract_kernel).describe(
-                statement, target
-            )  # type: ignore[attr-defined]
-            for statement in flattened(statements)
+            s: map_kernel.describe(s, target) if isinstance(s, Map) else contract_kernel.describe(s)
+            for s in flattened(statements)
         }
         self.libraries = library.load([kernel for kernel, _, _ in self.launches.values()], target)
         self.written = {buffer.holder for statement in statements for buffer in statement.writes}
@@ -73,7 +71,9 @@ class Schedule:
             assembler.call(abandon, [restore])
 
         assembler.handler(give_up)()
-        steps = [step for segment in segments for step in (*segment.calls, segment.statements) if step]
+        steps: list[Any] = [
+            step for segment in segments for step in (*segment.calls, segment.statements) if step
+        ]
         last_use = {base: step for step in steps for base in self._bases(step)}
         for value in (*self.graph.inputs, *self.graph.outputs):
             last_use.pop(value.base, None)
@@ -88,7 +88,7 @@ class Schedule:
     # Before any effect
 
     def _check_inputs(self) -> None:
-        """Bind the inputs. Kernels were fused and reordered on the assumption that written ones overlap no other."""
+        """Bind the inputs. Fusion has assumed that those which are written overlap no other."""
         buffers = {value: buffer for value, buffer in self.lowered.input_buffers.items() if buffer.size}
         changed = {value.base for node in self.graph.nodes for value in node.writes}
         written = [buffer for value, buffer in buffers.items() if value in changed]
@@ -102,7 +102,7 @@ class Schedule:
             self._bind(buffer)
         if written and len(written + others) > 1:
             spans = [word for buffer in written + others for word in (self.slots[buffer], buffer.nbytes)]
-            self.assembler.emit("apart", len(written) - (not others), len(written + others), *spans)
+            self.assembler.emit("apart", len(written), len(written + others), *spans)
 
     def _at_stake(self) -> tuple[tuple[Value, ...], tuple[Any, ...]]:
         """What to save for the case that the hit is abandoned.
@@ -116,7 +116,8 @@ class Schedule:
         steps = steps[: max(risky, default=-1) + 1]
         tensors, generators = self.graph.at_stake([step for step in steps if isinstance(step, Node)])
         inputs = {buffer: value for value, buffer in self.lowered.input_buffers.items()}
-        read, lost = set(), dict.fromkeys(tensors)
+        read: set[Value] = set()
+        lost = dict.fromkeys(tensors)
         for step in steps:
             if isinstance(step, Node):
                 read.update(value.base for value in step.inputs)
@@ -140,7 +141,7 @@ class Schedule:
                 )
 
     def _needs_switch(self, node: Node) -> bool:
-        """Whether the ambient modes would give a call other results than the modes that it was recorded in."""
+        """Whether a call would come out differently under the ambient modes than it did when recorded."""
         graph, specs = self.graph, [value.base.spec for value in (*node.inputs, *node.outputs) if value.spec]
         if node.op is _torch.empty_strided or node.op is _torch.reinterpret or not specs:
             return bool(specs) and node.mode.inference != graph.mode.inference

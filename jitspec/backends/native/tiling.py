@@ -93,7 +93,9 @@ def _choices(
     first = kept[0]
     choices: dict[int, Iterable[int]] = {first: range(1, 9)}
     if dot_lanes is not None:  # the sums along it are gathered into one vector
-        choices[first] = sorted({min(n, units[first], dot_lanes) for n in (4, 8, 16)})
+        # Rows that come from far memory are prefetched best when there are few at a time.
+        counts = (4, 8, 16) if max(footprint(product.a), footprint(product.b)) <= L2 else (4, 8)
+        choices[first] = sorted({min(n, units[first], dot_lanes) for n in counts})
     along = product.b if product.b.strides[first] else product.a
     if crossing := [d for d in kept[1:] if not along.strides[d]]:
         choices[max(crossing, key=units.__getitem__)] = range(1, 17)

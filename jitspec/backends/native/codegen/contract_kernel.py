@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..expressions import constant, fma, working
 from ..statements import Contract
@@ -12,7 +12,7 @@ from ..tiling import L2, Tiling, footprint, goes_back_and_forth
 from ..views import Buffer, View
 from .target import lanes_for
 from .text import Code, Index
-from .vectors import TURN, Access, Kernel, Vector, stored_type
+from .vectors import TURN, Access, Kernel, Launch, Vector, stored_type
 
 MAX_CHAIN = 256  # additions in a row before a sum starts afresh, which keeps the error as low as BLAS's
 MAX_UNROLLED = 72  # multiplications written out when the innermost sum is short
@@ -32,11 +32,11 @@ class ContractKernel(NamedTuple):
         return math.prod(_Plan(self).task_sizes) if self.parallel else 0
 
 
-def describe(statement: Contract, target: Any) -> tuple[ContractKernel, list[tuple[Buffer, int]], list[int]]:
+def describe(statement: Contract) -> Launch:
     accesses = tuple(Access(i, view.dtype, view.strides) for i, view in enumerate(statement.views))
     tiling = statement.tiling
     kernel = ContractKernel(statement.out.shape, accesses, tiling, tiling.cycles >= PARALLEL_CYCLES)
-    return kernel, [view[:2] for view in statement.views], []
+    return Launch(kernel, [view[:2] for view in statement.views], [])
 
 
 class _Plan:
@@ -82,19 +82,15 @@ class _Emitter(_Plan):
         if not self.parallel and self.task_sizes[0] > 1 and goes_back_and_forth(largest):
             turn = code.load("i64", "%context", TURN)
             code.store("i64", code.pure(f"xor i64 {turn}, 1"), "%context", TURN)
-            self.backwards = code.pure(f"icmp ne i64 {turn}, 0")
+            self.backwards = code.test("ne", turn, 0)
         code.tasks(self.task_sizes, self._tile, self.parallel)
         return code.finish()
 
     def _tile(self, task: list[Index]) -> None:
         code = self.code
         if self.backwards:
-            task = [
-                code.pure(
-                    f"select i1 {self.backwards}, i64 {code.linear([(task[0], -1)], self.task_sizes[0] - 1)}, i64 {task[0]}"
-                ),
-                *task[1:],
-            ]
+            mirrored = code.linear([(task[0], -1)], self.task_sizes[0] - 1)
+            task = [code.select(self.backwards, mirrored, task[0]), *task[1:]]
         corner: list[Index] = [0] * len(self.shape)
         for dim, index in zip(self.loops, task, strict=True):  # a last tile that would stick out moves back
             corner[dim] = code.linear([(index, self.spans[dim])])
@@ -227,8 +223,8 @@ class _Emitter(_Plan):
             self._store(total, starts, cell, self.vector, min(self.shape[self.vector], self.lanes))
 
     def _finish_dot(self, totals: dict[tuple[int, ...], Vector], starts: dict[Access, str]) -> None:
-        """Fold each sum's lanes, and gather the sums along the output's innermost dimension into one vector."""
-        code, dim = self.code, self.kept[-1]
+        """Fold each sum's lanes, and gather those along the output's last dimension into one vector."""
+        dim = self.kept[-1]
         count = self.counts[dim]
         width = lanes_for(count, self.lanes)
         for cell, parts in self._grouped(totals, dim).items():

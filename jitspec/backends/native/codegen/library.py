@@ -72,7 +72,7 @@ def _machine(target: Target) -> Any:
 
 
 def compile_object(text: str, target: Target) -> bytes:
-    """The IR is already vectorised and unrolled, so it skips LLVM's optimiser, which would double the time."""
+    """The IR is already vectorised and unrolled, so it goes straight to instruction selection."""
     machine = _machine(target)
     header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
     with llvm.create_context() as context, llvm.parse_assembly(header + text, context) as module:

@@ -5,18 +5,28 @@ from __future__ import annotations
 import math
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ....spec import contiguous_strides
-from ..expressions import COUNTING, constant, maximum, minimum, where
+from ..expressions import COUNTING, Expr, constant, maximum, minimum, where
 from ..statements import Map, cost
-from ..views import Buffer, simplify
+from ..views import Buffer, View, simplify
 from .target import Target, lanes_for
 from .text import Code, Index
-from .vectors import FAILED, MAX_SHUFFLED_STRIDE, Access, Kernel, Vector, first_lanes, identity, vector_type
+from .vectors import (
+    FAILED,
+    MAX_SHUFFLED_STRIDE,
+    Access,
+    Kernel,
+    Launch,
+    Vector,
+    first_lanes,
+    identity,
+    vector_type,
+)
 
 CHUNK = 256  # vectors in one parallel task
 MAX_FLOAT_TERMS = 64  # a longer chain of float32 additions is done in float64
@@ -54,66 +64,62 @@ class MapKernel(NamedTuple):
         return math.prod(_Plan(self).task_sizes) if self.parallel else 0
 
 
-def describe(statement: Map, target: Target) -> tuple[MapKernel, list[tuple[Buffer, int]], list[int]]:
-    """The kernel, the buffer and offset of each operand, and the parameters."""
-    out, rank = statement.out, statement.out.rank
-    # The first row orders the loops: a scatter keeps index order. The second keeps a running dimension apart.
-    rows = [
-        contiguous_strides(out.shape) if statement.at is not None else out.strides,
-        tuple(int(d == statement.along) for d in range(rank)),
-    ]
-    shape, (_, along, out_strides, *strides) = simplify(
-        out.shape, [*rows, out.strides, *(e.detail.strides for e in statement.loads)]
-    )
-    operands: dict[tuple[Buffer, int], int] = {}
-    parameters: dict[Any, int] = {}
-    numbers: dict[Operation, int] = {}
-    numbered = {}
-    remaining = iter(strides)
-    for expr in statement.order:
+class _Numbering:
+    """Gives each distinct operation, operand and parameter of a statement a number."""
+
+    def __init__(self) -> None:
+        self.operations: dict[Operation, int] = {}
+        self.operands: dict[tuple[Buffer, int], int] = {}
+        self.parameters: dict[int, int] = {}  # by their bits
+        self.numbers: dict[Expr, int] = {}
+
+    def access(self, view: View, strides: tuple[int, ...]) -> Access:
+        return Access(self.operands.setdefault(view[:2], len(self.operands)), view.dtype, strides)
+
+    def parameter(self, word: int) -> int:
+        return self.parameters.setdefault(word, len(self.parameters))
+
+    def add(self, expr: Expr, strides: Iterator[tuple[int, ...]]) -> None:
         op, detail = expr.op, expr.detail
         if op == "load" and detail.buffer is COUNTING:
-            op, detail = (
-                "count",
-                Access(parameters.setdefault(detail.offset, len(parameters)), expr.dtype, next(remaining)),
-            )
+            op, detail = "count", Access(self.parameter(detail.offset), expr.dtype, next(strides))
         elif op == "load":
-            detail = Access(operands.setdefault(detail[:2], len(operands)), detail.dtype, next(remaining))
+            detail = self.access(detail, next(strides))
         elif op == "constant" and expr.is_float:
-            bits = struct.pack("<d" if expr.dtype is torch.float64 else "<f4x", detail)
-            op, detail = (
-                ("constant", 0.0)
-                if not any(bits)
-                else ("parameter", parameters.setdefault(bits, len(parameters)))
+            (word,) = struct.unpack(
+                "<q", struct.pack("<d" if expr.dtype is torch.float64 else "<f4x", detail)
             )
-        operation = Operation(op, expr.dtype, tuple([numbered[arg] for arg in expr.args]), detail)
-        numbered[expr] = numbers.setdefault(operation, len(numbers))
-    in_place = out[:2] in operands
-    access = (
-        None
-        if statement.required
-        else Access(operands.setdefault(out[:2], len(operands)), out.dtype, out_strides)
-    )
-    is_running = statement.along is not None
+            op, detail = ("parameter", self.parameter(word)) if word else (op, detail)
+        operation = Operation(op, expr.dtype, tuple([self.numbers[arg] for arg in expr.args]), detail)
+        self.numbers[expr] = self.operations.setdefault(operation, len(self.operations))
+
+
+def describe(statement: Map, target: Target) -> Launch:
+    out, scatters = statement.out, statement.at is not None
+    # The first row orders the loops, and a scatter keeps index order. The second marks a running dimension.
+    marks = [contiguous_strides(out.shape) if scatters else out.strides]
+    marks.append(tuple(int(dim == statement.along) for dim in range(out.rank)))
+    rows = [*marks, out.strides, *(e.detail.strides for e in statement.loads)]
+    shape, (_, along, out_strides, *load_strides) = simplify(out.shape, rows)
+    numbering, remaining = _Numbering(), iter(load_strides)
+    for expr in statement.order:
+        numbering.add(expr, remaining)
+    is_large = statement.work >= PARALLEL_WORK and out.numel >= 1 << 14
     kernel = MapKernel(
-        shape,
-        tuple(numbers),
-        numbered[statement.expr],
-        None if statement.at is None else numbered[statement.at],
-        access,
-        None if is_running and not any(along) else statement.reduce,
-        along.index(1) if any(along) else None,
-        len(operands),
-        in_place,
-        cost(statement.order),
-        statement.work >= PARALLEL_WORK
-        and out.numel >= 1 << 14
-        and statement.at is None
-        and not statement.required,
-        target,
+        shape=shape,
+        operations=tuple(numbering.operations),
+        result=numbering.numbers[statement.expr],
+        at=None if statement.at is None else numbering.numbers[statement.at],
+        in_place=out[:2] in numbering.operands,
+        out=None if statement.required else numbering.access(out, out_strides),
+        reduce=statement.reduce if statement.along is None or any(along) else None,
+        along=along.index(1) if any(along) else None,
+        operands=len(numbering.operands),
+        cost=cost(statement.order),
+        parallel=is_large and not scatters and not statement.required,
+        target=target,
     )
-    words = [key if type(key) is int else struct.unpack("<q", key)[0] for key in parameters]
-    return kernel, list(operands), words
+    return Launch(kernel, list(numbering.operands), list(numbering.parameters))
 
 
 class _Plan:
@@ -130,6 +136,9 @@ class _Plan:
         self.vector: int | None = min([*reversed(dims), None], key=self._cycles)
         self.size = 1 if self.vector is None else shape[self.vector]
         self.lanes = lanes_for(self.size, self.most_lanes)
+        if self.folded and self.vector not in self.folded and math.prod(shape) > 1 << 18 and kernel.cost <= 8:
+            while self.lanes < 8 * self.most_lanes and 4 * self.lanes <= self.size:
+                self.lanes *= 2  # going down the columns of a large tensor, take more of each row at once
         self.across = self._across(self.vector)
         self.outer = [d for d in dims if d not in self.folded and d != self.vector]
         self.steps = 1 if self.vector in self.folded else -(-self.size // self.lanes)
@@ -149,7 +158,7 @@ class _Plan:
         return abs(load.detail.strides[dim]) > MAX_SHUFFLED_STRIDE and not load.args
 
     def _across(self, dim: int | None) -> int | None:
-        """A dimension along which far-strided loads are contiguous, so that they can be transposed in tiles."""
+        """A dimension along which far-strided loads are contiguous, so that tiles can be transposed."""
         kernel = self.kernel
         if dim is None or kernel.reduce or kernel.in_place or kernel.at is not None or kernel.shape[dim] < 4:
             return None
@@ -225,10 +234,10 @@ class _Emitter(_Plan):
             code.loop(0, whole, step)
             return step(whole, count=tail) if tail else None
         first = code.linear([(task[-1], CHUNK)])
-        with code.when(code.pure(f"icmp slt i64 {first}, {whole}")):
+        with code.when(code.test("slt", first, whole)):
             code.loop(first, code.smaller(code.linear([(first, 1)], CHUNK), whole), step)
         if tail:
-            with code.when(code.pure(f"icmp eq i64 {task[-1]}, {self.chunks - 1}")):
+            with code.when(code.test("eq", task[-1], self.chunks - 1)):
                 step(whole, count=tail)
 
     def _clamped(self, index: Index, size: int) -> Index:

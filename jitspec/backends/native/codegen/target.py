@@ -15,6 +15,10 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int
 
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return not {"+avx512bf16", "+amx-bf16", "+bf16"}.isdisjoint(self.features.split(","))
+
     @staticmethod
     def of(triple: str, cpu: str, features: str) -> Target:
         present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 Index = str | int  # an i64
 Typed = tuple[str, str]  # a type and a value
 Body = Callable[[Index, list[str]], Sequence[str] | None]
+UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 1000}'  # that a branch takes its first label
 
 
 class Code(NamedTuple):
@@ -68,7 +69,7 @@ class Function:
             return ""
         return self.pure(text) if pure else self.do(text)
 
-    # Addresses
+    # Integers and addresses
 
     def linear(self, terms: Sequence[tuple[Index, int]], start: Index = 0) -> Index:
         """`start + sum(index * factor)`."""
@@ -88,6 +89,12 @@ class Function:
 
     def store(self, kind: str, value: Index, pointer: str, offset: Index = 0) -> None:
         self.add(f"store {kind} {value}, ptr {self.at(pointer, offset)}")
+
+    def test(self, how: str, a: Index, b: Index, kind: str = "i64") -> str:
+        return self.pure(f"icmp {how} {kind} {a}, {b}")
+
+    def select(self, condition: str, a: Index, b: Index, kind: str = "i64") -> str:
+        return self.pure(f"select i1 {condition}, {kind} {a}, {kind} {b}")
 
     def smaller(self, a: Index, b: Index) -> Index:
         if isinstance(a, int) and isinstance(b, int):
@@ -109,8 +116,7 @@ class Function:
     @contextlib.contextmanager
     def when(self, condition: str, rarely: bool = False) -> Iterator[None]:
         then, after = self.label(), self.label()
-        weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' * rarely
-        self.add(f"br i1 {condition}, label %{then}, label %{after}{weights}")
+        self.add(f"br i1 {condition}, label %{then}, label %{after}{UNLIKELY * rarely}")
         self.start(then)
         with self.scope():
             yield

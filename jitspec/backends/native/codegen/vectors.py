@@ -11,6 +11,7 @@ import torch
 
 from ..expressions import Expr, in_order, where, working
 from ..functions import DEFINITIONS
+from ..views import Buffer
 from .target import lanes_for
 from .text import Code, Function, Index
 
@@ -51,6 +52,14 @@ class Access(NamedTuple):
     operand: int
     dtype: torch.dtype
     strides: tuple[int, ...]
+
+
+class Launch(NamedTuple):
+    """A kernel, the buffer and offset of each of its operands, and its parameters."""
+
+    kernel: Any
+    operands: list[tuple[Buffer, int]]
+    parameters: list[int]
 
 
 class Vector(NamedTuple):

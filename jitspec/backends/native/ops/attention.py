@@ -97,7 +97,8 @@ def _multi_head(
         return where(load(mask).ne(0), -INF, scores) if mask else scores
 
     mixed = builder.temp((batch, steps, size), inputs[0].dtype)
-    attention, _, _ = _attend(builder, by_head(mixed), *map(by_head, projected), adjust, safe=False)  # type: ignore[call-arg]
+    q, k, v = map(by_head, projected)
+    attention, _, _ = _attend(builder, by_head(mixed), q, k, v, adjust, safe=False)
     return builder.linear(mixed, out_weight, out_bias), attention
 
 

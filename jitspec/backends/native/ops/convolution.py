@@ -13,6 +13,7 @@ from .movement import pad
 from .windows import Windows
 
 NARROW = 12
+MAX_COPIED = 1 << 17  # elements
 MAX_TRANSPOSED_WORK = 1 << 24  # multiplications; beyond it torch's blocked kernels win
 
 
@@ -42,13 +43,10 @@ def _channels_last(builder: Builder, shape: tuple[int, ...], dtype: torch.dtype,
 def _convolve(builder: Builder, out: View, x: View, filters: View, bias: View | None, *geometry: Any) -> None:
     windows, groups = Windows(out.shape[2:], filters.shape[3:], *geometry), filters.shape[0]
     init = bias and _grouped(bias, 0, groups).unsqueeze(2, 1 + 2 * windows.rank)
-    result = out
-    if (
-        groups == out.shape[1] == x.shape[1]
-        and groups >= 8
-        and (out.shape[-1] < NARROW or windows.stride[-1] > 1)
-    ):
+    result, is_awkward = out, out.shape[-1] < NARROW or windows.stride[-1] * x.strides[-1] > 1
+    if groups == out.shape[1] == x.shape[1] and groups >= 8 and is_awkward:
         # Depthwise, with rows that do not fill a vector: run the vectors across the channels instead.
+        need(x.strides[1] != 1 or x.numel <= MAX_COPIED, "torch pads a large input without copying it")
         result = _channels_last(builder, out.shape, out.dtype, 1)
         padded = _channels_last(builder, windows.padded_shape(x.shape), x.dtype, 1)
         pad(builder, padded, x, [0, 0, *windows.padding], 0)
@@ -65,7 +63,7 @@ def _convolve(builder: Builder, out: View, x: View, filters: View, bias: View | 
 
 
 def _spread(builder: Builder, out: View, x: View, filters: View, bias: View | None, *geometry: Any) -> None:
-    """The transposed convolution: an ordinary one with mirrored filters, over the input spaced out by zeros."""
+    """The transposed convolution: an ordinary one with mirrored filters, over an input spaced by zeros."""
     need(out.numel * filters.numel // out.shape[1] <= MAX_TRANSPOSED_WORK, "it is large and transposed")
     windows, filters = Windows(x.shape[2:], filters.shape[3:], *geometry), filters.transpose(1, 2)
     reaches = [(size - 1) * gap for size, gap in zip(windows.size, windows.dilation, strict=True)]

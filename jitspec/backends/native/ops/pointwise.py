@@ -32,21 +32,19 @@ Formula = Callable[..., Any]
 
 
 @functools.cache
-def _common_dtype(*operands: Any) -> torch.dtype:
-    """Each operand is a Python type, or a dtype and a rank."""
-    a, b = (
-        x(1) if isinstance(x, type) else torch.empty((1,) * x[1], dtype=x[0], device="cpu") for x in operands
-    )
-    return torch.result_type(a, b)
+def _result_type(a: Any, b: Any, default: torch.dtype) -> torch.dtype:
+    """Each operand is a Python type, or a shape and a dtype. The answer depends on the default dtype."""
+    examples = (x(1) if isinstance(x, type) else torch.empty(x[0], dtype=x[1], device="cpu") for x in (a, b))
+    return torch.result_type(*examples)
 
 
-def common_dtype(a: Any, b: Any) -> torch.dtype:
+def _common_dtype(a: Any, b: Any) -> torch.dtype:
     def kind(x: Any) -> Any:
         if type(x) is not View:
             return type(x)
-        return float if x.buffer.home is Home.FLOAT else (x.dtype, min(x.rank, 1))
+        return float if x.buffer.home is Home.FLOAT else ((1,) * min(x.rank, 1), x.dtype)
 
-    return _common_dtype(kind(a), kind(b))
+    return _result_type(kind(a), kind(b), torch.get_default_dtype())
 
 
 def row(names: str, formula: Formula, dtype: str = "result", conditions: tuple[int, ...] = ()) -> None:
@@ -56,33 +54,32 @@ def row(names: str, formula: Formula, dtype: str = "result", conditions: tuple[i
     single number as second argument is not rounded to a half type first. `conditions` stay boolean.
     """
 
+    def choose(out: View, args: tuple[Any, ...], in_place: bool) -> torch.dtype:
+        if dtype == "bool":
+            return torch.bool
+        is_binary = len(args) > 1 and type(args[1]) is View and 1 not in conditions
+        if dtype != "common" and not (in_place and is_binary):
+            return out.dtype
+        return _common_dtype(*args[:2])
+
+    def operand(position: int, arg: Any, chosen: torch.dtype) -> Any:
+        need(type(arg) is not complex, "it has a complex argument")
+        if type(arg) is View:
+            is_exact = dtype == "scaled" and position == 1 and arg.numel == 1
+            return load(arg).to(
+                torch.bool if position in conditions else working(chosen) if is_exact else chosen
+            )
+        if position == 0:
+            return constant(arg, chosen)
+        return (
+            constant(arg, chosen).detail if position == 1 and dtype == "common" and chosen in HALVES else arg
+        )
+
     @rule(*names.split())
     def lower(builder: Builder, out: View, *args: Any) -> None:
-        chosen = torch.bool if dtype == "bool" else out.dtype
-        if dtype == "common" or (
-            builder.in_place and dtype != "bool" and len(args) > 1 and _is_binary(args, conditions)
-        ):
-            chosen = common_dtype(*args[:2])
-            chosen = out.dtype if out.dtype.is_floating_point > chosen.is_floating_point else chosen
-        operands = []
-        for position, arg in enumerate(args):
-            exact = dtype == "scaled" and position == 1 and (type(arg) is not View or arg.numel == 1)
-            if type(arg) is View:
-                arg = load(arg).to(
-                    torch.bool if position in conditions else working(chosen) if exact else chosen
-                )
-            elif type(arg) in (int, float, bool) and position == 0:
-                arg = constant(arg, chosen)
-            elif type(arg) in (int, float) and position == 1 and chosen in HALVES and dtype == "common":
-                arg = constant(arg, chosen).detail
-            need(type(arg) is not complex, "it has a complex argument")
-            operands.append(arg)
-        result = formula(builder, *operands) if getattr(formula, "checks", False) else formula(*operands)
-        builder.store(out, result)
-
-
-def _is_binary(args: tuple[Any, ...], conditions: tuple[int, ...]) -> bool:
-    return type(args[1]) is View and 1 not in conditions
+        chosen = choose(out, args, builder.in_place)
+        operands = [operand(position, arg, chosen) for position, arg in enumerate(args)]
+        builder.store(out, formula(*[builder] * hasattr(formula, "checks"), *operands))
 
 
 def checks(formula: Formula) -> Formula:
@@ -266,7 +263,8 @@ def _nan_to_num(builder: Builder, out: View, view: View, nan: Any, high: Any, lo
 
 # Functions
 
-for _name in "exp expm1 log log1p tanh sigmoid erf sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh erfc hypot exp2".split():
+_IN_LIBM = "tan asin acos atan atan2 sinh cosh asinh acosh atanh erfc hypot exp2"
+for _name in f"exp expm1 log log1p tanh sigmoid erf sin cos {_IN_LIBM}".split():
     row(_name, functools.partial(function, _name))
 row(
     "log2",

@@ -1,0 +1,227 @@
+"""The machine's dispatch loop and private memory, and the pieces that instructions are written with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .... import _cpython, _torch
+from ..codegen.text import UNLIKELY, Code, Function, Index
+from ..codegen.vectors import FAILED, SLOTS, TURN
+
+# The words that begin a program. Offsets are into the call's private memory, which the registers begin.
+HEADER = ("registers", "size", "slots_offset", "arguments_offset", "scratch_offset", "exception")
+SCRATCH, ONE = 0, 1  # the slots that hold the address of the scratch memory, and the number one
+MAX_SPARE = 64 << 20  # bytes of private memory kept for the next call
+
+# The result's type, then the parameters'.
+C_FUNCTIONS = {
+    "PyByteArray_AsString": "ptr ptr",
+    "PyDict_GetItem": "ptr ptr ptr",
+    "PyDict_Next": "i32 ptr ptr ptr ptr",
+    "PyErr_Clear": "void",
+    "PyErr_ExceptionMatches": "i32 ptr",
+    "PyErr_NoMemory": "ptr",
+    "PyEval_RestoreThread": "void ptr",
+    "PyEval_SaveThread": "ptr",
+    "PyLong_AsLongLong": "i64 ptr",
+    "PyObject_CallNoArgs": "ptr ptr",
+    "PyObject_CallOneArg": "ptr ptr ptr",
+    "PyObject_GenericGetDict": "ptr ptr ptr",
+    "PyObject_IsTrue": "i32 ptr",
+    "PyObject_RichCompareBool": "i32 ptr ptr i32",
+    "PyObject_Vectorcall": "ptr ptr ptr i64 ptr",
+    "PyTuple_New": "ptr i64",
+    "_Py_Dealloc": "void ptr",
+    "aligned_alloc": "ptr i64 i64",
+    "free": "void ptr",
+    "memset": "ptr ptr i32 i64",
+    "jitspec_parallel_for": "i32 i64 i64 i64 ptr ptr",
+    "jitspec_requires_grad": "i8 ptr",
+}
+
+# Emits an instruction's code. Returns how many words follow the opcode, or None if it jumps by itself.
+Instruction = Callable[["Emitter"], Index | None]
+OPCODES: dict[str, int] = {}
+_INSTRUCTIONS: list[Instruction] = []
+
+
+def instruction(function: Instruction) -> Instruction:
+    OPCODES[function.__name__.rstrip("_")] = len(_INSTRUCTIONS)
+    _INSTRUCTIONS.append(function)
+    return function
+
+
+class Emitter(Function):
+    def __init__(self, layout: _torch.Layout) -> None:
+        super().__init__("ptr", "ptr %owner, ptr %arguments, i64 %count")
+        self.layout = layout
+        self._jumps: list[str] = []
+        self.program = self.c("PyByteArray_AsString", self.load("ptr", "%owner", _cpython.ITEMS))
+        self.header = {name: self.load("i64", self.program, 8 * i) for i, name in enumerate(HEADER)}
+        self.result, self.handler, self.thread = (self.stack("ptr") for _ in range(3))
+        self.context = self.stack("[4 x i64]")
+        self.registers, self._size = self._take_memory()
+        self.slots = self.at(self.registers, self.header["slots_offset"])
+        self.arguments = self.at(self.registers, self.header["arguments_offset"])
+
+    def run(self) -> Code:
+        self._initialise()
+        self._jump(self.at(self.program, 8 * len(HEADER)))
+        labels = [self.label() for _ in _INSTRUCTIONS]
+        for label, emit in zip(labels, _INSTRUCTIONS, strict=True):
+            self.start(label)
+            with self.scope():
+                if (length := emit(self)) is not None:
+                    self._jump(self.place(length))
+        self.start("failed")
+        self._jump(self.load("ptr", self.handler))
+        self.start("leave")
+        with self.scope():
+            self._leave()
+        self.start("no_memory")
+        self.add(f"ret ptr {self.c('PyErr_NoMemory')}")
+        self.start("dispatch")
+        self.add(f"%pc = phi ptr {', '.join(self._jumps)}")
+        cases = " ".join(f"i64 {opcode}, label %{label}" for opcode, label in enumerate(labels))
+        self.add(f"switch i64 {self.load('i64', '%pc')}, label %nowhere [{cases}]")
+        self.start("nowhere")
+        self.add("unreachable")
+        return self.finish()
+
+    def _take_memory(self) -> tuple[str, str]:
+        """The call's private memory and its size. The interpreter's lock protects the one spare block."""
+        self.declare("@spare = internal global ptr null")
+        self.declare("@spare_size = internal global i64 0")
+        spare, spare_size, wanted = (
+            self.load("ptr", "@spare"),
+            self.load("i64", "@spare_size"),
+            self.header["size"],
+        )
+        self.store("ptr", "null", "@spare")
+        self.store("i64", 0, "@spare_size")
+
+        def allocate() -> str:
+            self.c("free", spare)
+            return self.c("aligned_alloc", 64, wanted)
+
+        is_small = self.test("ult", spare_size, wanted)
+        memory = self.either("ptr", spare, is_small, allocate)
+        self.check(self.is_set(memory), "no_memory")
+        return memory, self.select(is_small, wanted, spare_size)
+
+    def _initialise(self) -> None:
+        self.c("memset", self.registers, 0, self.linear([(self.header["registers"], 8)]))
+        for offset in (0, 8):  # `args` and `kwargs`
+            self.store("ptr", self.keep(self.load("ptr", "%arguments", offset)), self.registers, offset)
+        self.store("ptr", self.at(self.registers, self.header["scratch_offset"]), self.slots, 8 * SCRATCH)
+        self.store("i64", 1, self.slots, 8 * ONE)
+        self.store("ptr", "null", self.result)
+        self.store("ptr", "null", self.thread)
+        self.store("ptr", self.slots, self.context, SLOTS)
+        self.store("i64", 0, self.context, FAILED)
+        self.store("i64", 0, self.context, TURN)
+
+    def _leave(self) -> None:
+        self.each(self.header["registers"], lambda i: self.release(self.load("ptr", self.register(i))))
+        is_wanted = self.same(self.load("ptr", "@spare"), "null")
+        is_kept = self.pure(f"and i1 {is_wanted}, {self.test('ule', self._size, MAX_SPARE)}")
+        with self.when(is_kept):
+            self.store("ptr", self.registers, "@spare")
+            self.store("i64", self._size, "@spare_size")
+        with self.when(self.pure(f"xor i1 {is_kept}, true"), rarely=True):
+            self.c("free", self.registers)
+        self.add(f"ret ptr {self.load('ptr', self.result)}")
+
+    # Control
+
+    def c(self, name: str, *args: Index) -> str:
+        result, *parameters = C_FUNCTIONS[name].split()
+        return self.call(result, name, *zip(parameters, map(str, args), strict=True))
+
+    def each(self, count: Index, body: Callable[[Index], None], start: Index = 0) -> None:
+        """A loop that may be empty."""
+        with self.when(self.test("slt", start, count)):
+            self.loop(start, count, lambda index, _: body(index))
+
+    def _jump(self, address: str) -> None:
+        self._jumps.append(f"[{address}, %{self.block}]")
+        self.add("br label %dispatch")
+
+    def branch(self, condition: str, number: int) -> None:
+        """Go to the position in word `number`, which is the instruction's last, or else carry on."""
+        target = self.at(self.program, self.word(number), "i64")
+        self._jump(self.select(condition, target, self.place(number + 1), "ptr"))
+
+    def check(self, condition: str, otherwise: str = "failed") -> None:
+        passed = self.label()
+        self.add(
+            f"br i1 {self.pure(f'xor i1 {condition}, true')}, label %{otherwise}, label %{passed}{UNLIKELY}"
+        )
+        self.start(passed)
+
+    def same(self, a: str, b: str) -> str:
+        return self.test("eq", a, b, "ptr")
+
+    def is_set(self, pointer: str) -> str:
+        return self.test("ne", pointer, "null", "ptr")
+
+    # The words of the current instruction
+
+    def place(self, number: Index) -> str:
+        return self.at("%pc", self.linear([(number, 8)], 8))
+
+    def word(self, number: Index, kind: str = "i64") -> str:
+        return self.load(kind, self.place(number))
+
+    def pointer(self, number: Index) -> str:
+        return self.word(number, "ptr")
+
+    def flag(self, number: Index) -> str:
+        return self.test("ne", self.word(number), 0)
+
+    def register(self, index: Index) -> str:
+        return self.at(self.registers, index, "ptr")
+
+    def obj(self, number: Index) -> str:
+        word = self.word(number)
+        in_register, register = self.pure(f"trunc i64 {word} to i1"), self.pure(f"lshr i64 {word}, 1")
+        return self.load("ptr", self.select(in_register, self.register(register), self.place(number), "ptr"))
+
+    def slot(self, number: Index) -> str:
+        return self.at(self.slots, self.word(number), "ptr")
+
+    def put(self, obj: str) -> None:
+        """Hand a reference to the register that word 0 names."""
+        self.store("ptr", obj, self.register(self.word(0)))
+
+    # References and exceptions
+
+    def _count_reference(self, obj: str, change: Index) -> str:
+        count = self.load("i64", obj)
+        if _cpython.IMMORTALS:
+            change = self.select(
+                self.test("slt", self.pure(f"trunc i64 {count} to i32"), 0, "i32"), 0, change
+            )
+        count = self.pure(f"add i64 {count}, {change}")
+        self.store("i64", count, obj)
+        return count
+
+    def keep(self, obj: str) -> str:
+        self._count_reference(obj, 1)
+        return obj
+
+    def release(self, obj: str) -> None:
+        with self.when(self.is_set(obj)):
+            is_last = self.test("eq", self._count_reference(obj, -1), 0)
+            with self.when(is_last, rarely=True):
+                self.c("_Py_Dealloc", obj)
+
+    def returned(self, obj: str, may_fail: str = "true") -> str:
+        """After a call into Python. With `may_fail`, an ordinary exception counts as a failed check."""
+        with self.when(self.same(obj, "null"), rarely=True):
+            self.check(may_fail, "leave")
+            exception = self.pure(f"inttoptr i64 {self.header['exception']} to ptr")
+            self.check(self.test("ne", self.c("PyErr_ExceptionMatches", exception), 0, "i32"), "leave")
+            self.c("PyErr_Clear")
+            self.check("false")
+        return obj
