@@ -10,6 +10,15 @@ from bench.answers import TOLERANCE
 from bench.peers import ALL_PEERS, DEFAULT_PEERS
 from bench.workloads import SUITES
 
+# Each has a `main()` in `bench/<name>.py`, which reads its own options and returns False on failure.
+OWN_OPTIONS = {
+    "libraries": "unmodified models from stable-baselines3 and transformers (needs the libraries extra)",
+    "sweep": "every interface against eager, on a model that nobody tuned for",
+    "saved": "loaded programs against the modules that they were saved from",
+    "recurrent": "scan and the recurrent layers",
+    "chart": "draw the chart from the results of race",
+}
+
 
 def one_of(choices):
     def parse(text):
@@ -60,6 +69,8 @@ def parse(arguments):
     commands.add_parser("cache", help="the cost of a hit, a miss and a fallback")
     commands.add_parser("startup", help="import and first-call times in new processes (Linux)")
     commands.add_parser("memory", help="peak memory against eager, and growth over many hits (Linux)")
+    for name, summary in OWN_OPTIONS.items():
+        commands.add_parser(name, help=summary)
     options = parser.parse_args(arguments)
     if options.command == "race":
         names = [name for suite in dict.fromkeys(options.suites or SUITES) for name in SUITES[suite]]
@@ -71,6 +82,9 @@ def parse(arguments):
 
 def run(arguments):
     """Run one command, and say whether jitspec gave right answers by the expected path."""
+    if arguments[0] in OWN_OPTIONS:
+        sys.argv = [f"python -m bench {arguments[0]}", *arguments[1:]]
+        return importlib.import_module(f"bench.{arguments[0]}").main() is not False
     options = parse(arguments)
     return importlib.import_module(f"bench.{options.command}").main(options)
 

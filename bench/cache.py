@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import warnings
 from itertools import cycle
 
 import torch
@@ -14,6 +15,8 @@ from bench.timing import WARM_UP_CALLS, median_microseconds, seconds_per_call
 
 MAXSIZE = 128
 MISSES = 5
+SETTLING_CALLS = 50_000  # lookups thin out as fallbacks go on
+UNSETTLED_CALLS = 5000
 
 
 # Each scenario gives a function and the arguments that it is called with in rotation.
@@ -83,6 +86,8 @@ def costs(function, calls):
     falling_back = jitspec.jit(untraceable(function), maxsize=MAXSIZE)
     functions = {"eager": function, "hit": hitting, "fallback": falling_back}
     runners = {name: rotating(function, calls) for name, function in functions.items()}
+    if not isinstance(function, nn.Module):
+        seconds_per_call(*runners["fallback"], SETTLING_CALLS)
     times = median_microseconds(runners, seconds=0.3)
     for name, counter in ("hit", "hits"), ("fallback", "fallbacks"):
         with counters.expect(functions[name], counter, len(calls)):
@@ -90,8 +95,24 @@ def costs(function, calls):
     return times | {"miss": miss_microseconds(function, calls[0])}
 
 
+def never_settling():
+    """The total time of calls that each bring a new step number, over eager's."""
+    model = nn.Sequential(*(layer for _ in range(40) for layer in (nn.Linear(32, 32), nn.Tanh())))
+
+    def step(x, number):
+        return model(x) + number
+
+    functions, x, totals = (step, jitspec.jit(step)), randn(8, 32), [0.0, 0.0]
+    for number in range(UNSETTLED_CALLS):
+        for index in (0, 1) if number % 2 else (1, 0):
+            totals[index] += seconds_per_call(functions[index], (x, number))
+    eager, jitted = (1e6 * total / UNSETTLED_CALLS for total in totals)
+    return {"label": f"{UNSETTLED_CALLS:,} calls, no two alike", "eager": eager, "fallback": jitted}
+
+
 def main(options):
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "jitspec: .* runs eagerly")
     records, notes = {}, []
     for scenario, sizes in SCENARIOS.items():
         for size in sizes:
@@ -103,6 +124,9 @@ def main(options):
                     record.update(costs(*scenario(size)))
             except counters.WrongPath as error:
                 notes.append(f"Failed on {label}: {error}")
+    progress("cache costs, calls that never settle")
+    with torch.no_grad():
+        records[never_settling] = never_settling()
 
     columns = {"label": "Scenario", "eager": "eager", "hit": "hit", "miss": "miss", "fallback": "fallback"}
     print_records("Cache costs, µs per call", columns, records.values(), notes)

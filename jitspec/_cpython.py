@@ -13,6 +13,7 @@ import functools
 import sys
 import sysconfig
 import types
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -137,6 +138,8 @@ def tracing_switches() -> tuple[Callable[[], None], Callable[[], None]]:
 
 # `signal.getsignal` without its conversion to an enum, which takes twenty times as long.
 signal_handler = _signal.getsignal
+# What `warnings` calls after each change to its filters, so that a warning may be shown once more.
+filters_mutated = getattr(warnings, "_filters_mutated", None)
 
 
 def start_tracing(hook: Callable[..., Any]) -> None:
@@ -159,7 +162,7 @@ class Slots:
 
     def __init__(self, frame: types.FrameType) -> None:
         data = word_at(id(frame) + _FRAME_DATA)
-        self.function: types.FunctionType = ctypes.py_object.from_address(data + _FRAME_FUNCTION).value
+        self.function: types.FunctionType = _Objects.from_address(data + _FRAME_FUNCTION)[0]
         self._address = data + _FRAME_LOCALS
         self._objects = _Objects.from_address(self._address)
 
@@ -235,7 +238,8 @@ _ACTIONS = {
     **_each("make_function", "MAKE_FUNCTION"),
     **_each("import_name", "IMPORT_NAME"),
     **_each("enter_context", "BEFORE_WITH"),
-    **_each("next_item", "FOR_ITER SEND"),
+    **_each("next_item", "FOR_ITER", 1),
+    **_each("next_item", "SEND", 2),
     **_each("build_map", "BUILD_MAP"),
     **_each("map_add", "MAP_ADD"),
     **_each("match_class", "MATCH_CLASS"),

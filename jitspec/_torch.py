@@ -65,7 +65,7 @@ def _global(module: str, name: str, default: Any) -> tuple[dict[str, Any], str]:
     """A module's namespace and a key in it, for a flag that is read on every call."""
     namespace = vars(_private(module))
     if name in namespace:
-        return namespace, name  # type: ignore[return-value]
+        return namespace, name
     ABSENT.append(f"torch.{module}.{name}")
     return {name: default}, name
 
@@ -163,7 +163,7 @@ class Signature(NamedTuple):
 def signature(op: Operator) -> Signature:
     schema = op._schema
     has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-    known = _C._dispatch_has_kernel(op.name())  # type: ignore[attr-defined]
+    known = _C._dispatch_has_kernel(op.name())
     return Signature(
         name=schema.name.partition("::")[2],
         is_aten=op.namespace == "aten",

@@ -16,7 +16,7 @@ from .ir import Mode
 
 def new_object(cls: type, base: Any, items: tuple[Any, ...], attributes: tuple[Any, ...]) -> Any:
     """An instance with the given content. Its constructor's work is already part of the trace."""
-    obj = tuple.__new__(cls, items) if base is tuple else base.__new__(cls)  # type: ignore[type-var]
+    obj = tuple.__new__(cls, items) if base is tuple else base.__new__(cls)
     if items and base is not tuple:
         replace_items(obj, base, items)
     if attributes:

@@ -58,8 +58,8 @@ class Place(NamedTuple):
 
 # Constants
 
-_BY_VALUE = {int, str, bytes, torch.device, torch.Size, re.Pattern}
-_BY_IDENTITY = {
+_BY_VALUE: set[type] = {int, str, bytes, torch.device, torch.Size, re.Pattern}
+_BY_IDENTITY: set[type] = {
     bool,
     type(None),
     type(...),
@@ -77,7 +77,7 @@ _BY_IDENTITY = {
 }
 _SINGLETON_BASES = (type, types.ModuleType, Permanent, enum.Enum, np.ufunc, *_torch.OPERATOR_WRAPPERS)
 _NUMPY_SCALARS = {t for t in np.sctypeDict.values() if issubclass(t, (np.number, np.bool_))}
-ATOMS = frozenset(_BY_VALUE | _BY_IDENTITY | _NUMPY_SCALARS | {float, complex, range})
+ATOMS: frozenset[type] = frozenset(_BY_VALUE | _BY_IDENTITY | _NUMPY_SCALARS | {float, complex, range})
 
 
 def is_singleton(value: Any) -> bool:
@@ -325,13 +325,13 @@ class ClassGuard:
         self.cls = cls
         self.version = _cpython.class_version(cls)
         self.checked = ctypes.c_int64(-1)  # the version last found unchanged
-        self._mro, self._name = cls.__mro__, (cls.__name__, cls.__qualname__)
+        self._mro = cls.__mro__
         self._namespaces = [vars(base) for base in self._mro if _cpython.is_mutable_class(base)]
         self._special = self._special_names()
         self._entries = {name: self._lookup(name) for name in self._special}
 
     def _special_names(self) -> set[str]:
-        return {n for space in self._namespaces for n in space if n[:2] == "__" == n[-2:]} - self._IGNORED
+        return {n for space in self._namespaces for n in space if n[-2:] == "__" == n[:2]} - self._IGNORED
 
     def _lookup(self, name: str) -> list[Any]:
         return [space.get(name, MISSING) for space in self._namespaces]
@@ -344,8 +344,6 @@ class ClassGuard:
         """The name of an attribute that differs."""
         if self.cls.__mro__ != self._mro:
             return "__mro__"
-        if (self.cls.__name__, self.cls.__qualname__) != self._name:
-            return "__name__"
         for name, before in self._entries.items():
             if any(a is not b for a, b in zip(before, self._lookup(name), strict=True)):
                 return name

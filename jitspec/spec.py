@@ -70,7 +70,7 @@ class TensorSpec(NamedTuple):
     def is_plain(self) -> bool:
         return not self.trait and self.type in (torch.Tensor, torch.nn.Parameter)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         notes = [
             self.type.__name__ if self.type is not torch.Tensor else "",
             f"strides {self.strides}" if self.strides not in ((), contiguous_strides(self.shape)) else "",
@@ -80,8 +80,6 @@ class TensorSpec(NamedTuple):
         ]
         extra = ", ".join(filter(None, notes))
         return f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]" + (extra and f" ({extra})")
-
-    __repr__ = __str__
 
 
 def _tensor_spec(t: torch.Tensor) -> TensorSpec:
@@ -105,7 +103,9 @@ def _array_key(array: Any) -> Any:
 
 
 TENSOR = define_test("TENSOR", lambda t: TensorSpec.of(t) if is_tensor(t) else None, guards.itself, str)
-ARRAY = define_test("ARRAY", _array_key, guards.itself, lambda key: f"an array {np.dtype(key[0])}{list(key[1])}")
+ARRAY = define_test(
+    "ARRAY", _array_key, guards.itself, lambda key: f"an array {np.dtype(key[0])}{list(key[1])}"
+)
 
 
 def describe(obj: Any, path: Path, place: guards.Place | None = None) -> Guard:
@@ -194,7 +194,8 @@ def flatten(
     while pending:
         path, obj, depth = pending.pop()
         del ancestors[depth:]
-        guard, layout, children = describe(obj, path), None, []
+        guard, layout = describe(obj, path), None
+        children: Children = []
         if guard.test is TYPE:
             if id(obj) in ancestors:
                 raise SpecError(f"{path} contains itself")

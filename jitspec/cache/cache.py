@@ -17,7 +17,7 @@ from ..ir import MISS, Diverged
 from ..trace import Recording, Refusal
 from .budget import Budget
 from .counters import Counters, Stats, retired
-from .entry import EAGER, Entry
+from .entry import EAGER, Entry, Mismatch
 from .floats import Floats
 from .history import Event, History, caller, miss_event, unsettled
 from .options import Options
@@ -112,7 +112,7 @@ class Cache:
         for entry in reversed(candidates):
             if entry is failed:
                 continue
-            if not entry.final and entry.hits >= self._warmup() and entry.mismatch(args, kwargs) is None:
+            if not entry.final and entry.hits >= self._warmup() and entry.any_mismatch(args, kwargs) is None:
                 self._compile(entry)
             try:
                 result = entry.attempt(args, kwargs)
@@ -126,7 +126,7 @@ class Cache:
                 return result
             entry.last_used = self.counters.hits
             if not entry.is_due_another_try:
-                return self._fall_back(args, kwargs, entry.refusal)
+                return self._fall_back(args, kwargs, entry.refusal, len(entry.marks))
             return self._miss(args, kwargs, candidates, retrying=entry)
         return self._miss(args, kwargs, candidates)
 
@@ -162,19 +162,37 @@ class Cache:
         if (refusal := trace.why_not()) is not None:
             return self._fall_back(args, kwargs, refusal)
         nearest = self._router.nearest(args, kwargs)
-        mismatch = nearest.mismatch(args, kwargs) if nearest else None
-        event = miss_event(nearest, mismatch)
-        if self._floats.note(mismatch, list(self.entries)):
+        mismatch = nearest.any_mismatch(args, kwargs) if nearest else None
+        if self._floats.note(mismatch, self.entries):
             self._drop(self._floats.outdates)
             self._budget.forgive()
-        novelty = (mismatch.guard, mismatch.found) if mismatch else id(nearest)
-        too_many = mismatch is None and len(candidates) >= MAX_OUTCOMES
-        if not self.options.strict and (too_many or not self._budget.allows(novelty, self.counters.hits)):
-            return self._fall_back(args, kwargs, retrying.refusal if retrying else unsettled(event))
+        if not (self.options.strict or self._is_worth_recording(nearest, mismatch, candidates)):
+            return self._fall_back(
+                args, kwargs, retrying.refusal if retrying else unsettled(nearest, mismatch)
+            )
         try:
             parts = spec.flatten(args, kwargs, self._names, pytrees=False)
         except spec.SpecError as error:
             return self._fall_back(args, kwargs, Refusal(str(error), "Pass fewer, flatter arguments."))
+        event = miss_event(nearest, nearest.mismatch(args, kwargs) if nearest and mismatch else None)
+        return self._record(args, kwargs, parts, event, retrying is not None)
+
+    def _is_worth_recording(
+        self, nearest: Entry | None, mismatch: Mismatch | None, candidates: list[Entry]
+    ) -> bool:
+        hits = self.counters.hits
+        if nearest is None or mismatch is None:
+            return len(candidates) < MAX_OUTCOMES and self._budget.allows(id(nearest), hits)
+        return self._budget.allows(mismatch.novelty, hits, nearest.changes(mismatch.guard))
+
+    def _record(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        parts: list[spec.Part],
+        event: Event,
+        is_retry: bool,
+    ) -> Any:
         recording = Recording(self._floats.varying)
         try:
             with detour():
@@ -185,13 +203,11 @@ class Cache:
             raise
         finally:
             self._budget.charge(recording.work)
-        self._keep(recording, event, is_retry=retrying is not None)
+        self._keep(Entry(recording), event, is_retry)
         return result
 
-    def _keep(self, recording: Recording, event: Event, is_retry: bool) -> None:
-        assert recording.assumptions is not None
-        refusal = recording.refusal
-        entry = Entry(recording.assumptions, recording.trace, refusal, recording.work)
+    def _keep(self, entry: Entry, event: Event, is_retry: bool) -> None:
+        refusal = entry.refusal
         entry.final = refusal is not None or self.options.backend == "replay"
         if refusal is not None:
             # What stops a first call is often done once, like an import. So try a second time.
@@ -221,9 +237,9 @@ class Cache:
             self._last, self._successors = None, {}
             self._router.rebuild(list(self.entries))
 
-    def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Any) -> Any:
+    def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Any, guards: int = 0) -> Any:
         self._count_fallback(refusal)
-        self._rest = self._budget.rest(self.counters.hits)
+        self._rest = self._budget.rest(self.counters.hits, guards)
         return self.target(*args, **kwargs)
 
     def _count_fallback(self, refusal: Refusal) -> None:
@@ -242,4 +258,6 @@ class Cache:
 
 
 def _raised(error: BaseException) -> Event:
-    return Event("fallback", f"the call raised {type(error).__name__}", "Nothing, if that is expected.", caller())
+    return Event(
+        "fallback", f"the call raised {type(error).__name__}", "Nothing, if that is expected.", caller()
+    )

@@ -9,9 +9,9 @@ from typing import Any
 
 from .. import _torch, passes
 from ..backends import replay
-from ..guards import ARGS, KWARGS, SAME, Guard, Marker, all_distinct, show
-from ..ir import MISS, Assumptions, Trace
-from ..trace import Refusal
+from ..guards import ARGS, KWARGS, SAME, TYPE, Guard, Marker, Path, all_distinct, is_constant, show
+from ..ir import MISS, Trace
+from ..trace import Recording
 
 EAGER = Marker("EAGER")  # the result of an entry that stands for a call which cannot be traced
 _logger = logging.getLogger("jitspec")
@@ -25,16 +25,37 @@ class Mismatch:
     guard: Guard | None = None
     found: Any = None  # the key of what the guard saw
 
+    @property
+    def novelty(self) -> Any:
+        """Equal for calls that differ in the same way, whichever entry they are compared with."""
+        return (self.guard.path, self.found) if self.guard else self.text
+
+
+def _broken(guard: Guard, found: dict[Path, Any]) -> Mismatch | None:
+    try:
+        if guard.holds(found):
+            return None
+    except Exception as error:
+        return Mismatch(f"{guard.path} cannot be read: {error!r}", guard)
+    obj, before = found[guard.path], guard.test.show(guard.expected)
+    if guard.test is SAME:
+        return Mismatch(f"{guard.path} is no longer {before}", guard)
+    seen = guard.test.observe(obj)
+    now = show(obj) if seen is None else guard.test.show(seen)
+    if guard.test is TYPE and is_constant(obj):
+        now = show(obj)
+    return Mismatch(f"{guard.path} is {now}, was {before}", guard, guard.test.key(seen))
+
 
 class Entry:
     """`run(args, kwargs)` gives the result or `MISS`. It is None until the entry is first tried."""
 
-    def __init__(
-        self, assumptions: Assumptions, trace: Trace | None, refusal: Refusal | None, work: int
-    ) -> None:
-        self.assumptions, self.refusal, self.work = assumptions, refusal, work
-        self._recorded = trace
-        self.marks = [hash(guard) for guard in assumptions.guards]
+    def __init__(self, recording: Recording) -> None:
+        assert recording.assumptions is not None
+        self.assumptions, self.refusal, self.work = recording.assumptions, recording.refusal, recording.work
+        self._recorded, self._written = recording.trace, recording.written
+        self._suspect: Guard | None = None  # the guard that failed last
+        self.marks = [hash(guard) for guard in self.assumptions.guards]
         self.run: Any = None
         self.native: Any = None  # the compiled program
         self.not_native: str | None = None  # why there is none
@@ -77,20 +98,22 @@ class Entry:
             _logger.info("an entry stays on the replay back end", exc_info=error)
             self.not_native = f"{type(error).__name__}: {error}"
 
+    def changes(self, guard: Guard | None) -> bool:
+        """Whether the call itself writes what a guard checks, as with a growing cache or a step counter."""
+        return guard is not None and not self._written.isdisjoint((guard.path, guard.path.parent))
+
+    def any_mismatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mismatch | None:
+        """An assumption that a call breaks. It is mostly the same one as last time, so start there."""
+        suspect = self._suspect
+        return (suspect and _broken(suspect, {ARGS: args, KWARGS: kwargs})) or self.mismatch(args, kwargs)
+
     def mismatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mismatch | None:
         """The first assumption that a call breaks. This is the slow, plain reading of the guards."""
         found = {ARGS: args, KWARGS: kwargs}
         for guard in self.assumptions.guards:
-            try:
-                if guard.holds(found):
-                    continue
-            except Exception as error:
-                return Mismatch(f"{guard.path} cannot be read: {error!r}", guard)
-            obj, before = found[guard.path], guard.test.show(guard.expected)
-            seen = guard.test.observe(obj)
-            now = show(obj) if seen is None or guard.test is SAME else guard.test.show(seen)
-            key = None if guard.test is SAME else guard.test.key(seen)
-            return Mismatch(f"{guard.path} is {now}, was {before}", guard, key)
+            if (mismatch := _broken(guard, found)) is not None:
+                self._suspect = guard
+                return mismatch
         for check in self.assumptions.classes:
             if not check.holds():
                 return Mismatch(f"the class attribute {check.cls.__qualname__}.{check.changed()} has changed")
@@ -105,7 +128,7 @@ class Entry:
     def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.run is None:
             # Many entries never get a second call, so generate no code until one comes.
-            if self.mismatch(args, kwargs) is not None:
+            if self.any_mismatch(args, kwargs) is not None:
                 return MISS
             self.run = self.replay
         return self.run(args, kwargs)

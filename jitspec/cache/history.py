@@ -65,9 +65,11 @@ def miss_event(nearest: Entry | None, mismatch: Mismatch | None) -> Event:
     return Event("miss", "a tensor's value led another way", advice, place or caller())
 
 
-def unsettled(miss: Event) -> Refusal:
-    """Why a call that would have been this miss runs eagerly instead."""
-    refusal = Refusal(f"its calls keep differing: {miss.reason}", f"{miss.advice} {_RESUMES}")
+def unsettled(nearest: Entry | None, mismatch: Mismatch | None) -> Refusal:
+    """Why a call that would have been a miss runs eagerly instead. The misses show the values."""
+    miss = miss_event(nearest, mismatch)
+    what = f"{mismatch.guard.path} keeps changing" if mismatch and mismatch.guard else miss.reason
+    refusal = Refusal(f"its calls keep differing: {what}", f"{miss.advice} {_RESUMES}".strip())
     refusal.place = miss.place
     return refusal
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _torch, guards, spec
+from .. import _cpython, _torch, guards, spec
 from ..guards import ATOMS, MISSING
 from . import containers
 from .refusal import Refusal
@@ -19,6 +19,7 @@ from .state import State
 
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _TUPLE_FIELD = type(vars(guards.Place)["line"])
+_NAMES = ("__name__", "__qualname__", "__module__")
 # Answers that follow from a tensor's spec, or that come through the dispatcher.
 _TENSOR_ATTRIBUTES = set(
     """shape dtype device layout ndim nbytes itemsize T H mT mH real imag data is_cpu is_cuda is_mps is_xpu
@@ -37,12 +38,14 @@ def lookup(classes: tuple[type, ...], name: str) -> tuple[Any, Any]:
 
 
 def _is_data_descriptor(obj: Any) -> bool:
+    if type(obj) in (types.FunctionType, types.MethodDescriptorType):  # the usual case
+        return False
     classes = type(obj).__mro__
     return lookup(classes, "__set__")[0] is not None or lookup(classes, "__delete__")[0] is not None
 
 
 def _hold_class_attribute(state: State, owner: type, name: str, found: Any) -> None:
-    if found is MISSING:
+    if found is MISSING or type(found) is types.MethodDescriptorType:
         return
     if type(found) in (staticmethod, classmethod):
         found = found.__func__
@@ -69,7 +72,7 @@ def read(state: State, obj: Any, name: str, raw: bool = False) -> None:
     if cls is super:
         return read_through_super(state, obj.__thisclass__, obj.__self__, name)
     state.note_class(cls, name)
-    if not raw and type(lookup(cls.__mro__, "__getattribute__")[1]) is types.FunctionType:
+    if not raw and type(type.__getattribute__(cls, "__getattribute__")) is types.FunctionType:
         return
     owner, found = lookup(cls.__mro__, name)
     if type(found) in _FIELDS:
@@ -91,7 +94,10 @@ def read(state: State, obj: Any, name: str, raw: bool = False) -> None:
         if found is MISSING and (record := state.find(obj)) is not None:
             if cls is not np.ndarray and not hasattr(cls, "cache_info"):
                 state.require_transparent(record)
-            if isinstance(obj, dict) and lookup(cls.__mro__, "__getattr__")[1] in (dict.__getitem__, dict.get):
+            if isinstance(obj, dict) and lookup(cls.__mro__, "__getattr__")[1] in (
+                dict.__getitem__,
+                dict.get,
+            ):
                 state.read_key(record, name)
 
 
@@ -111,23 +117,24 @@ def _read_field(state: State, obj: Any, owner: type, name: str) -> None:
     if owner is _torch.TensorBase:
         if name == "requires_grad":
             state.reads_requires_grad = True
-        elif name not in _TENSOR_ATTRIBUTES:
+        elif name not in _TENSOR_ATTRIBUTES or (name == "nbytes" and obj.is_nested):
             raise Refusal(f"it reads Tensor.{name}")
     elif isinstance(obj, type):
         state.note_class(obj, name)
         if name == "__dict__":
             state.hold(guards.proxied(vars(obj)), f"vars({obj.__qualname__})")
-        elif name not in ("__mro__", "__name__", "__qualname__", "__bases__"):
+        elif name not in ("__mro__", "__bases__") and (name not in _NAMES or _cpython.is_mutable_class(obj)):
             state.reach(getattr(obj, name, MISSING), guards.fixed(obj, obj.__qualname__).field(owner, name))
     elif name == "__dict__":
         state.namespace(obj)
     elif (record := state.find(obj)) is not None:
-        if type(obj) is not np.ndarray or name not in _ARRAY_ATTRIBUTES:
-            if type(vars(owner)[name]) is not types.MemberDescriptorType:
-                state.require_transparent(record)
-            if owner is types.FunctionType and name in ("__globals__", "__builtins__"):
-                state.hold(getattr(obj, name), "")
-            state.read_field(record, owner, name)
+        if type(obj) is np.ndarray and name in _ARRAY_ATTRIBUTES:
+            return
+        if type(vars(owner)[name]) is not types.MemberDescriptorType:
+            state.require_transparent(record)
+        if owner is types.FunctionType and name in ("__globals__", "__builtins__"):
+            state.hold(getattr(obj, name), "")
+        state.read_field(record, owner, name)
 
 
 def write(state: State, obj: Any, name: str, delete: bool = False, raw: bool = False) -> None:

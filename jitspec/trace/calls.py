@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _torch, guards
+from .. import _cpython, _torch, guards
 from ..guards import MISSING
 from ..ir import Value
 from ..spec import is_tensor
@@ -53,12 +53,15 @@ class Calls:
             len: self.length,
             dict: self._dict,
             collections.OrderedDict: self._dict,
+            types.SimpleNamespace: self._dict,
+            functools.partial: self._partial,
             operator.getitem: self.load_item,
             isinstance: special.check_class,
             issubclass: special.check_class,
             type: special.take_type,
             id: special.take_id,
             warnings.warn: special.warn,
+            _cpython.filters_mutated: special.change_filters,
             vars(abc)["_abc_instancecheck"]: special.abstract_check,
             vars(abc)["_abc_subclasscheck"]: special.abstract_check,
             _torch.dispatch_depth: special.dispatch_depth,
@@ -101,9 +104,7 @@ class Calls:
         state, base = self.state, self.state.base_of(type(function))
         record = state.find(function)
         if base is functools.partial:
-            for name in ("func", "args", "keywords"):
-                attributes.read(state, function, name)
-            state.open(function.keywords)
+            self._partial(function)
             return self.call(function.func, (*function.args, *args), {**function.keywords, **kwargs})
         if base is _LRU_CACHE:
             return self.special.memoized(function, args, kwargs)
@@ -144,7 +145,9 @@ class Calls:
             if function is np.asarray and type(args[0]) is np.ndarray:
                 return PLAIN
         if function in PURE or type(function) is np.ufunc:
-            return self._pure(args, kwargs, by_address=function in listed.BY_ADDRESS)
+            if function in listed.NEVER_CALL:
+                return self._inspects(args, kwargs, by_address=function in listed.BY_ADDRESS)
+            return self._pure(args, kwargs)
         return self._torch_builtin(function, args, kwargs)
 
     def _torch_builtin(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
@@ -162,6 +165,8 @@ class Calls:
         if isinstance(owner, type):
             if name == "apply" and issubclass(owner, _torch.FunctionBase):
                 return self.special.custom_function(owner, args, kwargs)
+            if name in ("__instancecheck__", "__subclasscheck__") and args:
+                return self.special.check_class(args[0], owner)
             if name == "mro":
                 self.state.note_class(owner)
                 return PLAIN
@@ -177,9 +182,13 @@ class Calls:
         call = TorchCall(self.state, function, name, args, kwargs or {})
         return Verdict(call.finish, makes_number=name in ("item", "tolist", "__int__"), consumes=True)
 
-    def _pure(self, args: tuple[Any, ...], kwargs: dict[str, Any], by_address: bool = False) -> Verdict:
-        # Printing or hashing a function does not call it.
-        self.state.use([*args, *kwargs.values()], None if by_address else self._check_callback, by_address)
+    def _pure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
+        """C code looks into its arguments, and may call those that are functions."""
+        self.state.use([*args, *kwargs.values()], self._check_callback)
+        return CONSUMES
+
+    def _inspects(self, args: tuple[Any, ...], kwargs: dict[str, Any], by_address: bool = False) -> Verdict:
+        self.state.use([*args, *kwargs.values()], by_address=by_address)
         return CONSUMES
 
     def _check_callback(self, function: Any) -> None:
@@ -190,7 +199,8 @@ class Calls:
         if types.FunctionType in (type(function), type(hook)) or type(function) is np.ufunc:
             return
         if isinstance(function, type):
-            if self.state.base_of(function) is object or function in PURE or function in SHALLOW:
+            self.state.note_class(function)
+            if self.state.base_of(function) is object or function in (*PURE, *SHALLOW, type):
                 return
         elif type(function) is types.BuiltinFunctionType and guards.is_singleton(function):
             is_operator = _torch.is_operator_binding(function) and is_transparent(function.__name__)
@@ -215,14 +225,22 @@ class Calls:
         elif (owner is object or issubclass(owner, listed.PURE_OWNERS)) and name not in listed.IMPURE_METHODS:
             if owner is str and name.startswith("format") and _FIELD_WITH_ATTRIBUTE.search(receiver):
                 raise Refusal("it reads attributes through str.format", "Use an f-string.")
-            return self._pure(args, kwargs, by_address=name in _PRINTING)
+            return self._inspects(args, kwargs, True) if name in _PRINTING else self._pure(args, kwargs)
+        elif owner is object and name == "__reduce_ex__" and self._keeps_all_in_its_dict(type(receiver)):
+            state.note_class(type(receiver))  # for `copy.copy`
+            if (namespace := state.namespace(receiver)) is not None:
+                state.open(namespace.obj)
         elif owner is types.MappingProxyType:
             mapping = state.behind_proxy(receiver)
             if isinstance(mapping, dict):
                 return self._method(dict, name, (mapping, *args[1:]), kwargs)
         elif issubclass(owner, guards.CONTAINERS):
             if containers.method(state, receiver, name, args[1:], kwargs):
-                return self._pure(args, kwargs)
+                return (
+                    self._pure(args, kwargs) if name in ("sort", "__init__") else self._inspects(args, kwargs)
+                )
+        elif owner is _torch.without_subclass_hooks:
+            pass
         elif owner is contextvars.ContextVar:
             self.special.context_variable(receiver, name)
         elif owner is type and name in ("__instancecheck__", "__subclasscheck__"):
@@ -239,28 +257,39 @@ class Calls:
             raise Refusal(f"it calls {owner.__qualname__}.{name}, whose effect the tracer cannot see")
         return PLAIN
 
+    def _keeps_all_in_its_dict(self, cls: type) -> bool:
+        has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+        return self.state.base_of(cls) is object and not has_slots
+
     def _is_local(self, obj: Any) -> bool:
         return self.state.find(obj) is None and not guards.is_constant(obj)
 
     def _construct(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         self.state.note_class(cls)
         base = self.state.base_of(cls)
-        if base is cls:
-            if cls in self._rules or cls in PURE or cls in SHALLOW or cls in BLIND:
-                return self._builtin(cls, args, kwargs)
+        if base is cls and any(cls in table for table in (self._rules, PURE, SHALLOW, BLIND)):
+            return self._builtin(cls, args, kwargs)
         if cls is torch.Tensor or cls in _torch.TYPED_CONSTRUCTORS:
             return self.torch_call(cls, "tensor", args, kwargs)
-        hooks = [attributes.lookup(cls.__mro__, name)[0] for name in ("__new__", "__init__")]
-        is_python = [self.state.base_of(hook) is not hook for hook in hooks]
-        return self._initialise(base, () if any(is_python) else args, {})
+        # A type that cannot change takes its content in `__new__`, and any other in `__init__`.
+        hook = "__new__" if issubclass(base, (tuple, *VALUE_TYPES)) else "__init__"
+        owner = attributes.lookup(cls.__mro__, hook)[0]
+        if self.state.base_of(owner) is not owner:  # written in Python, and so watched
+            args, kwargs = (), {}
+        return self._initialise(base, args, kwargs)
 
     def _initialise(self, base: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         """An instance of the C type `base` is made from these arguments."""
-        if issubclass(base, dict):
+        if base is collections.defaultdict:
+            return self._pure(args, kwargs)
+        if issubclass(base, (dict, types.SimpleNamespace)):
             return self._dict(*args, **kwargs)
         if issubclass(base, guards.CONTAINERS) and base is not set:
             for arg in args:
                 self.state.open(arg)
+            return PLAIN
+        if base is functools.partial:
+            self._partial(args[0] if args else None)
             return PLAIN
         if base in BLIND or base is _torch.FunctionBase:
             return PLAIN
@@ -311,6 +340,13 @@ class Calls:
         """`len(obj)` or its truth."""
         containers.length(self.state, obj)
         return CONSUMES
+
+    def _partial(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Calling a partial reads its parts, and so does wrapping it in another."""
+        if isinstance(function, functools.partial):
+            for name in ("func", "args", "keywords"):
+                attributes.read(self.state, function, name)
+            self.state.open(function.keywords)
 
     def _dict(self, /, *args: Any, **kwargs: Any) -> Verdict:
         for arg in args:

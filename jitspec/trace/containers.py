@@ -79,7 +79,11 @@ def store_item(state: State, obj: Any, key: Any, delete: bool = False, raw: bool
 
 def merge(state: State, source: Any) -> None:
     """`source` is a mapping, or a sequence of pairs, that goes into a dict."""
-    state.open(source) if isinstance(source, dict) else state.use(source)
+    if isinstance(source, dict):
+        state.open(source)
+    else:
+        state.use(source)
+        state.draws_lazily = True
 
 
 def _is_in_c(cls: type, name: str) -> bool:

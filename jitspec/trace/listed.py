@@ -38,6 +38,7 @@ OPERATORS: dict[str, Any] = {
 
 # These may show where an object lies in memory.
 BY_ADDRESS = {hash, repr, str, ascii, format}
+NEVER_CALL = {*BY_ADDRESS, set, frozenset, bool, any, all}  # a function is mere data to these
 # The result depends on nothing but the arguments and all that they hold.
 PURE = {
     *BY_ADDRESS,
@@ -60,8 +61,7 @@ SHALLOW = {tuple, list, zip, enumerate, reversed, iter, next, collections.deque}
 # These look at no more than types.
 BLIND = {
     *_from(builtins, "super object property staticmethod classmethod"),
-    *_from(types, "MethodType MappingProxyType SimpleNamespace"),
-    functools.partial,
+    *_from(types, "MethodType MappingProxyType"),
     weakref.ref,
     object.__new__,
     _torch.without_subclass_hooks,  # no subclass is traced, so it changes nothing
@@ -73,7 +73,19 @@ QUERIES = {threading.get_ident, sys.getrecursionlimit, abc.get_cache_token, torc
 NUMERIC = {math.sqrt, math.exp, math.log, math.sin, math.cos, math.tanh, abs, float, operator.neg}
 NEVER_FAIL = set(_from(operator, "add iadd sub isub mul imul neg lt le gt ge eq ne"))
 
-VALUE_TYPES = (str, bytes, int, float, complex, range, slice, frozenset, torch.Size, torch.dtype, torch.device)
+VALUE_TYPES = (
+    str,
+    bytes,
+    int,
+    float,
+    complex,
+    range,
+    slice,
+    frozenset,
+    torch.Size,
+    torch.dtype,
+    torch.device,
+)
 # Their methods are pure, but for those in `IMPURE_METHODS`.
 PURE_OWNERS = (*VALUE_TYPES, np.generic, np.ndarray, np.ufunc, np.dtype, re.Pattern, re.Match)
 IMPURE_METHODS = {"tofile", "dump", "__reduce__", "__reduce_ex__", "__getstate__", "__dir__", "__sizeof__"}

@@ -42,6 +42,11 @@ def tensors_in(obj: Any) -> Iterator[torch.Tensor]:
         yield from tensors_in((obj.start, obj.stop, obj.step))
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Other kinds of tensor may have a kernel of their own for a composite operator."""
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
 def _risks(op: _torch.Operator, specs: list[TensorSpec]) -> tuple[bool, bool]:
     """Whether other values could make the operator raise, and could change its results' shapes."""
     known = _torch.signature(op)
@@ -111,7 +116,7 @@ class Operators(_torch.DispatchMode):
             return op(*args, **kwargs)
         self._suspend()
         try:
-            if _torch.signature(op).is_composite:
+            if _torch.signature(op).is_composite and all(map(_is_dense, tensors_in(args))):
                 return _torch.run_parts(self, op, args, kwargs)
             result = _torch.direct(op)(*args, **kwargs)
             try:
@@ -171,6 +176,10 @@ class Operators(_torch.DispatchMode):
             node.tracked = any(dtype.is_floating_point or dtype.is_complex for dtype in kinds)
         if known.name == "as_strided" and _torch.bind(op, args, kwargs)["storage_offset"] is not None:
             node.results.offset = None if node.results.base in self._is_input else node.results.offset
+        if any(value.spec and value.spec.trait == "nested" for value in node.outputs):
+            if len(node.outputs) > 1:
+                raise Refusal(f"{op} returns several results, some of them nested tensors")
+            node.unsure = False  # it has no shape to check, and reading its sizes is refused
         for value, actual in ir.pair_results(node.results, result):
             if node.unsure and value.base is not value:
                 value.offset = None
@@ -220,7 +229,7 @@ class Operators(_torch.DispatchMode):
         if self.lookup(result) is not None:
             return None
         spec = TensorSpec.of(result)
-        if spec.type is not torch.Tensor or spec.trait in ("nested", "wrapper"):
+        if spec.type is not torch.Tensor or spec.trait == "wrapper":
             raise Refusal(f"an operator returns a {spec.trait or spec.type.__name__} tensor")
         value = Value(spec._replace(requires_grad=False) if spec.requires_grad else spec)
         self.bind(result, value)
@@ -228,7 +237,7 @@ class Operators(_torch.DispatchMode):
         if spec.strides or not spec.trait:
             storage = _torch.storage_id(result)
             for operand in operands:
-                if operand.layout is torch.strided and _torch.storage_id(operand) == storage:
+                if _is_dense(operand) and _torch.storage_id(operand) == storage:
                     shift = result.storage_offset() - operand.storage_offset()
                     value.view_of(self.value(operand), int(shift) if operand.dtype == result.dtype else None)
                     break

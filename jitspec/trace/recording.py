@@ -98,6 +98,7 @@ class Recording:
         self.trace: Trace | None = None
         self.refusal: Refusal | None = None
         self.assumptions: Assumptions | None = None
+        self.written: frozenset[Path] = frozenset()  # the containers and objects that the call changed
         self.work = 0  # roughly the microseconds that recording took, but the same on every run
         self._watcher = Watcher(self.refuse)
         self.operators = Operators(self._watcher.place, self.refuse)
@@ -113,9 +114,12 @@ class Recording:
         try:
             result = self._watch(target, args, kwargs)
             if modes != _modes():
-                self.refuse(Refusal("it leaves a mode of torch changed", "Restore the mode before returning."))
+                self.refuse(
+                    Refusal("it leaves a mode of torch changed", "Restore the mode before returning.")
+                )
             self._attempt(self._finish, result, arguments)
             self.assumptions = self.trace.assumptions if self.trace else self.state.assumptions(arguments)
+            self.written = frozenset(record.path for record in self.state.written.values())
             return result
         finally:
             self._release()
@@ -167,7 +171,9 @@ class Recording:
         if self.refusal is not None:
             return
         if isinstance(error, Refusal):
-            self.refusal = Refusal(error.reason, error.advice, error.passing)  # no traceback, with its tensors
+            self.refusal = Refusal(
+                error.reason, error.advice, error.passing
+            )  # no traceback, with its tensors
         elif isinstance(error, spec.SpecError):
             self.refusal = Refusal(str(error))
         else:
@@ -207,6 +213,8 @@ class Recording:
         for *warning, namespace in self._calls.special.warnings:
             state.hold(namespace, "")
             epilogue.emit(effects.warn, *warning, state.source(state.known[id(namespace)].path))
+        if self._calls.special.changed_filters:
+            epilogue.emit(_cpython.filters_mutated)
         for record in list(state.written.values()):
             epilogue.write_back(record)
         returned = epilogue.operand(result)
@@ -215,8 +223,11 @@ class Recording:
         used = ir.values_in((returned, *(node.args for node in epilogue.nodes)))
         made = {value for node in operators.nodes for value in node.outputs}
         outputs = [value for value in dict.fromkeys(used) if value in made]
+        # What only the epilogue needs stays out, or an autograd node would keep it alive.
+        read = {value for node in operators.nodes for value in node.inputs}
+        inputs = [value for value in sources if value.spec is not None or value in read]
         graph = Graph(
-            list(sources), operators.nodes, outputs, Mode.current(), operators.verbatim, _torch.any_autocast()
+            inputs, operators.nodes, outputs, Mode.current(), operators.verbatim, _torch.any_autocast()
         )
         operators.check_writes(graph)
         self.trace = Trace(state.assumptions(arguments), sources, graph, epilogue.nodes, returned)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import collections
 import types
+import warnings
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class Special:
         self.state = state
         self.frame: Any = None  # the frame that makes the call
         self.warnings: list[tuple[Any, ...]] = []
+        self.changed_filters = False
         self.context_depth: collections.Counter[int] = collections.Counter()  # sets less resets
         self.autocast_queries: dict[tuple[Any, ...], None] = {}
         self._device_mode = _torch.function_mode_at(0) if _torch.any_function_mode() else None
@@ -85,14 +87,23 @@ class Special:
     def warn(self, message: Any, category: Any = None, stacklevel: int = 1, source: Any = None) -> Verdict:
         if isinstance(message, Warning):
             message, category = str(message), type(message)
+        category = category or UserWarning
         if type(message) is not str:
             raise Refusal("it issues a warning that is not text")
+        if self.changed_filters:  # the filters of now would be gone by the time that a hit warns
+            first: tuple[Any, ...] = next(iter(warnings.filters), ())
+            if first[:2] + first[3:] == ("ignore", None, None, 0) and issubclass(category, first[2]):
+                return HIDDEN
+            raise Refusal("it issues a warning after changing the warning filters")
         frame = self.frame
         for _ in range(stacklevel - 1):
             frame = frame.f_back or frame
-        warning = message, category or UserWarning, frame.f_code.co_filename, frame.f_lineno, frame.f_globals
+        warning = message, category, frame.f_code.co_filename, frame.f_lineno, frame.f_globals
         self.state.query(guards.error_filters)  # a warning that raises would cut the call short
         return Verdict(lambda _: self.warnings.append(warning), hides_frames=True)
+
+    def change_filters(self) -> None:
+        self.changed_filters = True
 
     def dispatch_depth(self) -> Verdict:
         """The eager call would not see the recorder on the stack of dispatch modes."""

@@ -22,13 +22,14 @@ import numpy as np
 import torch
 
 from .. import _cpython, guards, spec
-from ..guards import ATOMS, IS, LENGTH, MISSING, SAME, TYPE, ClassGuard, Guard, Path, Place
+from ..guards import ATOMS, IS, KEYS, LENGTH, MISSING, SAME, TYPE, ClassGuard, Guard, Path, Place
 from ..ir import Assumptions, Value
 from .operators import Operators
 from .refusal import Refusal
 from .scalars import Scalars
 
 MAX_GUARDS = 200_000
+_UNREAD = object()
 
 # C types whose whole state can be seen through their attributes or items.
 _TRANSPARENT = {
@@ -61,7 +62,13 @@ _ATTRIBUTES_AS_KEYS = {
     "__delattr__": (dict.__delitem__,),
 }
 # Getters that read a container or a field, which another thread could write.
-_PLAIN_READS = (dict.get, list.__getitem__, collections.deque.__getitem__, set.__contains__, guards.read_field)
+_PLAIN_READS = (
+    dict.get,
+    list.__getitem__,
+    collections.deque.__getitem__,
+    set.__contains__,
+    guards.read_field,
+)
 
 
 def _borrowed_hook(cls: type) -> str | None:
@@ -76,6 +83,16 @@ def _borrowed_hook(cls: type) -> str | None:
     return None
 
 
+def looks_into_items(iterator: Any) -> bool:
+    """Whether it is a builtin such as `filter`, which examines what it draws from another iterator."""
+    cls = type(iterator)
+    if cls is zip or cls is enumerate:
+        parts = gc.get_referents(iterator)
+        parts += [item for part in parts if type(part) is tuple for item in part]
+        return any(map(looks_into_items, parts))
+    return cls is map or cls is filter or cls.__module__ == "itertools"
+
+
 def c_base(cls: type) -> type:
     """The nearest base that is written in C."""
     return next(base for base in cls.__mro__ if not _cpython.is_python_class(base))
@@ -84,12 +101,25 @@ def c_base(cls: type) -> type:
 class Outside:
     """An outside object, and what the call has done to it."""
 
-    __slots__ = ("base", "before", "fields", "keys", "obj", "opened", "path", "rewritten")
+    __slots__ = (
+        "base",
+        "before",
+        "fields",
+        "keys",
+        "namespace",
+        "obj",
+        "opened",
+        "path",
+        "reads",
+        "rewritten",
+    )
 
     def __init__(self, obj: Any, path: Path) -> None:
         self.obj, self.path = obj, path
         self.base: Any = guards.container_base(obj)
         self.opened = False  # its length or keys, and all items, are guarded
+        self.namespace: Outside | None = None  # the record of its `__dict__`
+        self.reads: dict[str, Path] = {}  # the paths of the keys that were read
         self.before: Any = None  # a container's content before the first write
         self.keys: dict[Any, bool] = {}  # written keys, and whether each was ever deleted
         self.fields: dict[tuple[type, str], Any] = {}  # written slots, and their old values
@@ -107,10 +137,13 @@ class State:
         self.written: dict[int, Outside] = {}
         self.made_functions: set[int] = set()  # ids of code objects
         self.codes: dict[int, types.CodeType] = {}  # all that ran
-        self.compares_identity = False
+        self.compared: set[type] = set()  # the types of outside objects whose identity made a difference
         # Reads by the running instruction. Another thread may change them before it acts, and back later.
         self.unconfirmed: list[Path] = []
         self._threaded = threading.active_count() > 1
+        # Whether the running instruction has C code look into what a generator or callback gives it.
+        self.draws_lazily = False
+        self.lent: list[np.ndarray] = []  # local arrays whose memory a tensor has taken over
         self.reads_requires_grad = False
         self._grad = torch.is_grad_enabled()
         self._varying = varying  # paths of floats that become inputs instead of guards
@@ -124,10 +157,11 @@ class State:
         self.add(Guard(path, test, expected))
 
     def add(self, guard: Guard) -> None:
-        if guard not in self.guards:
+        count = len(self.guards)
+        self.guards.setdefault(guard)
+        if len(self.guards) > count:
             guard.place = self.place()
-            self.guards[guard] = None
-            if len(self.guards) > MAX_GUARDS:
+            if count >= MAX_GUARDS:
                 raise Refusal(f"it reads more than {MAX_GUARDS:,} pieces of Python state")
 
     def take_arguments(self, parts: Sequence[spec.Part]) -> None:
@@ -149,13 +183,13 @@ class State:
         """Note that the call got `obj` from `path`."""
         if self._threaded:
             self.unconfirmed.append(path)
-        if path in self._seen:
-            before = self._seen[path]
-            if before is not obj:
-                if guards.constant_key(before) != guards.constant_key(obj):
-                    raise _changed(path)
-                self.scalars.pin_all(obj)
+        before = self._seen.get(path, _UNREAD)
+        if before is obj:
             return
+        if before is not _UNREAD:
+            if guards.constant_key(before) != guards.constant_key(obj):
+                raise _changed(path)
+            return self.scalars.pin_all(obj)
         self._seen[path] = obj
         cls, is_fixed = type(obj), path.getter is guards.itself
         if cls is float and path in self._varying:
@@ -219,6 +253,10 @@ class State:
         elif issubclass(type(obj), enum.Enum):  # a constant, but one with attributes
             self._register(obj, guards.fixed(obj, f"{type(obj).__qualname__}.{obj._name_}"))
             self._seen[self.known[id(obj)].path] = obj
+        elif issubclass(type(obj), np.ndarray) and any(
+            np.may_share_memory(obj, array) for array in self.lent
+        ):
+            raise Refusal("it goes on using an array that it has turned into a tensor", "Use torch.tensor.")
         return self.known.get(id(obj))
 
     def note_class(self, cls: type, name: str | None = None) -> None:
@@ -295,23 +333,27 @@ class State:
             self.hold(attributes, attributes.get("__name__", ""))
             return self.known[id(attributes)]
         record = self.find(obj)
-        if record is None:
-            return None
+        if record is None or record.namespace is not None:
+            return record and record.namespace
         is_local = issubclass(type(obj), threading.local)
-        if not (is_local or type(obj).__dictoffset__):
-            return None
-        path = record.path.then(guards.thread_dict if is_local else guards.instance_dict)
-        if path not in self._seen:
-            self.reach(path.getter(obj), path, guard_type=False)
-        return self.known[id(self._seen[path])]
+        if is_local or type(obj).__dictoffset__:
+            path = record.path.then(guards.thread_dict if is_local else guards.instance_dict)
+            attributes = path.getter(obj)
+            self.reach(attributes, path, guard_type=False)
+            record.namespace = self.known[id(attributes)]
+        return record.namespace
 
     def read_key(self, record: Outside, key: Any) -> None:
         if type(key) is not str:
             self.use(key)
             if not guards.is_constant(key):
                 return self._open(record)
-        if not record.rewritten and key not in record.keys:
-            self.reach(dict.get(record.obj, key, MISSING), spec.item_path(record.path, dict, key))
+        if record.rewritten or key in record.keys:
+            return
+        path = record.reads.get(key) or spec.item_path(record.path, dict, key)
+        if type(key) is str:
+            record.reads[key] = path
+        self.reach(dict.get(record.obj, key, MISSING), path)
 
     def read_membership(self, record: Outside, item: Any) -> None:
         """Whether a set holds a constant."""
@@ -354,6 +396,8 @@ class State:
             self._open(record)
         elif record is not None:
             self.require_transparent(record)
+        elif looks_into_items(obj):
+            self.draws_lazily = True
 
     def behind_proxy(self, proxy: Any) -> Any:
         (mapping,) = gc.get_referents(proxy)
@@ -386,13 +430,13 @@ class State:
         while pending:
             obj = pending.pop()
             cls = type(obj)
-            if cls in ATOMS:
+            if cls in ATOMS and not callable(obj):
                 self.scalars.pin(obj)
             elif id(obj) not in visited:
                 visited.add(id(obj))
                 self.open(obj)
                 if (record := self.known.get(id(obj))) is not None and record.base is None:
-                    self.compares_identity = True  # such objects are equal only to themselves
+                    self.compared.add(cls)  # such objects are equal only to themselves
                     if by_address:
                         self.read_address(record)
                 if check_callable is not None and callable(obj):
@@ -453,11 +497,10 @@ class State:
 
     def assumptions(self, arguments: spec.ArgumentSpec) -> Assumptions:
         """The guards so far. Objects that were distinct must stay so wherever the call could tell."""
-        everything = self.compares_identity or bool(self.written)
+        kinds = self.compared | {type(record.obj) for record in self.written.values()}
+        records = self.known.values()
         distinct = [
-            record.path
-            for record in self.known.values()
-            if spec.is_tensor(record.obj) or (everything and type(record.obj) is not tuple)
+            record.path for record in records if type(record.obj) in kinds or spec.is_tensor(record.obj)
         ]
         return Assumptions(arguments, list(self.guards), list(self.classes.values()), distinct, self._grad)
 
@@ -483,9 +526,11 @@ class State:
         """Refuse if anything that was read changed during the call, other than by the call's own writes."""
         self.confirm(self._seen)
         for guard in self.guards:
-            obj = self._seen.get(guard.path)
-            if guard.test is LENGTH and id(obj) not in self.written and not guard.accepts(obj):
-                raise _changed(guard.path)
+            if guard.test is LENGTH or guard.test is KEYS:
+                obj = self._seen[guard.path]
+                count = guard.expected if guard.test is LENGTH else len(guard.expected)
+                if id(obj) not in self.written and guards.raw_length(obj) != count:
+                    raise _changed(guard.path)
         for cls, check in self.classes.items():
             if not check.holds():
                 raise _changed(f"{cls.__qualname__}.{check.changed()}")

@@ -56,6 +56,7 @@ class TorchCall:
         self.state, self.operators = state, state.operators
         self.function, self.name, self.args, self.kwargs = function, name, args, kwargs
         self.whole = False  # record the call itself
+        self.borrows = False  # its result may lie in the memory of an array from outside
         self.followed: list[Any] = []
         self.generators: list[torch.Generator] = []
         if name in _UNSEEN:
@@ -84,13 +85,24 @@ class TorchCall:
                 self._inspect(item)
         elif type(obj) is slice:
             self._inspect((obj.start, obj.stop, obj.step))
-        elif isinstance(obj, torch.Generator) or (type(obj) is np.ndarray and self.name in _READS_DATA):
-            self.whole = state.find(obj) is not None
-            self.generators += [obj] * isinstance(obj, torch.Generator)
-            if not self.whole and self.name not in ("tensor", "new_tensor"):
-                raise Refusal(f"it makes a {type(obj).__name__} and hands it to torch")
+        elif isinstance(obj, torch.Generator):
+            if state.find(obj) is None:
+                raise Refusal("it makes a Generator", "Make the generator outside the jitted function.")
+            self.whole = True
+            self.generators.append(obj)
+        elif type(obj) is np.ndarray and self.name in _READS_DATA:
+            self._inspect_array(obj)
         else:
             state.use(obj)
+
+    def _inspect_array(self, array: np.ndarray) -> None:
+        shares = self.function is not torch.tensor and self.name != "new_tensor"
+        if self.state.find(array) is not None:
+            self.whole, self.borrows = True, shares
+        elif shares:  # the trace gets a copy, which is the same as long as nothing else touches the array
+            if not array.flags.c_contiguous:
+                raise Refusal(f"it makes a strided array and hands it to {self.name}", "Use torch.tensor.")
+            self.state.lent.append(array)
 
     def finish(self, result: Any) -> None:
         nodes = self.operators.nodes[self.start :]
@@ -110,6 +122,8 @@ class TorchCall:
                 self.record_whole(result)
             return None
         self.state.use(self.followed)
+        if not nodes and self.name != "dim" and any(tensor.is_nested for tensor in self.tensors):
+            raise Refusal(f"it calls {self.name} on a nested tensor")
         if not nodes and self.name not in _METADATA and result is not NotImplemented and result != ():
             raise Refusal(f"it calls {self.name}, which torch's dispatcher does not see")
         return None
@@ -120,7 +134,7 @@ class TorchCall:
         if self.name in _READS_DATA:
             if self.name == "tensor_split":
                 return len(self.tensors) > 1
-            if self.name in ("tensor", "as_tensor", "asarray", "new_tensor", "new"):
+            if self.name in ("tensor", "as_tensor", "asarray", "from_numpy", "new_tensor", "new"):
                 data = self.tensors[1:] if self.name.startswith("new") else self.tensors
                 return bool(data) and any(node.op is ir.literal for node in nodes)
             return True
@@ -202,7 +216,7 @@ class TorchCall:
             unsure=True,
         )
         operators.nodes[-1].kwargs = kwargs
-        if self.whole and self.name in _READS_DATA and self.name not in ("tensor", "new_tensor"):
+        if self.borrows:
             operators.borrowed += [value.base for value in ir.values_in(results)]
 
     def _adopt(self, result: Any, made: set[Value], owners: dict[Value, Value]) -> Any:

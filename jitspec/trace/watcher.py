@@ -19,7 +19,7 @@ from . import attributes, containers
 from .calls import Calls
 from .listed import OPERATORS
 from .refusal import Refusal, raised
-from .state import State
+from .state import State, looks_into_items
 from .verdict import CONSUMES, HIDDEN, PLAIN, Verdict
 
 MAX_FRAMES = 400
@@ -28,9 +28,15 @@ _PACKAGE = __name__.partition(".")[0]
 _UNWATCHED = (f"{_PACKAGE}.trace", f"{_PACKAGE}.cache", f"{_PACKAGE}._")
 LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 # Special methods whose result C code converts, so that it loses its identity.
-_CONVERTERS = frozenset("__len__ __bool__ __index__ __int__ __float__ __hash__ __contains__ __array__".split())
-# Tensor methods that are written in Python, by the operator that calls them when a number comes first.
+_CONVERTERS = frozenset(
+    "__len__ __bool__ __index__ __int__ __float__ __hash__ __contains__ __array__".split()
+)
 _REFLECTED = {"-": "__rsub__", "/": "__rtruediv__", "**": "__rpow__"}
+
+
+def _is_reflected_in_python(symbol: str, tensor: torch.Tensor) -> bool:
+    """Whether `number - tensor` or the like runs a Python method, whose own calls will be watched."""
+    return type(getattr(type(tensor), _REFLECTED.get(symbol, ""), None)) is types.FunctionType
 
 
 class Watcher:
@@ -134,6 +140,11 @@ class Frame:
                     if step.action is not None:
                         watcher.step_count += 1
                         self.verdict = getattr(self, step.action)(step.argument, step.top) or PLAIN
+                        if self.state.draws_lazily:
+                            self.verdict, self.state.draws_lazily = (
+                                self.verdict._replace(consumes=True),
+                                False,
+                            )
             elif event == "return":
                 self._leave(arg)
             elif event == "exception":
@@ -158,6 +169,7 @@ class Frame:
             raise Refusal(f"it runs more than {MAX_STEPS:,} Python instructions")
         if len(frames) > 1 and (frames[-2].verdict.consumes or self.frame.f_code.co_name in _CONVERTERS):
             self.state.use(result)
+            self.state.draws_lazily = False
         elif id(result) in self.state.known and hasattr(type(result), "__next__"):
             self.state.open(result)  # a loop may draw on an iterator that `__iter__` hands it
         frames.pop()
@@ -191,7 +203,9 @@ class Frame:
 
         def finish(module: types.ModuleType) -> None:
             if len(sys.modules) != count:
-                raise Refusal(f"it imports {name} for the first time", "Nothing: the next call is traced.", True)
+                raise Refusal(
+                    f"it imports {name} for the first time", "Nothing: the next call is traced.", True
+                )
             state.hold(sys.modules, "sys.modules")
             state.read_key(state.known[id(sys.modules)], module.__name__)
 
@@ -244,33 +258,30 @@ class Frame:
 
     def identity(self, _: Any, top: int) -> None:
         left, right = self.slots[top - 2], self.slots[top - 1]
-        if id(left) in self.state.known and id(right) in self.state.known:
-            if type(left) is tuple and type(right) is tuple:
+        if type(left) is type(right) and id(left) in self.state.known and id(right) in self.state.known:
+            if type(left) is tuple:
                 raise Refusal("it asks whether two tuples are the same object", "Compare their items.")
-            self.state.compares_identity = True
+            self.state.compared.add(type(left))
 
     def binary(self, symbol: str, top: int) -> Verdict | None:
         state, function = self.state, OPERATORS[symbol]
         operands = left, right = self.slots[top - 2], self.slots[top - 1]
         if type(left) in ATOMS and type(right) in ATOMS and not state.scalars:
             return None
-        if type(left) in (float, int) and is_tensor(right) and symbol in _REFLECTED:
-            if type(getattr(type(right), _REFLECTED[symbol])) is types.FunctionType:
-                return state.note_class(type(right))
+        if type(left) in (float, int) and is_tensor(right) and _is_reflected_in_python(symbol, right):
+            state.note_class(type(right))
+            return None
         if is_tensor(left) or is_tensor(right):
             return self.calls.torch_call(function, function.__name__, operands)._replace(consumes=False)
         if verdict := self.calls.arithmetic(function, operands):
             return verdict
-        if (
-            function.__name__[0] == "i"
-            and isinstance(left, guards.CONTAINERS)
-            and not isinstance(left, tuple)
-        ):
+        if function.__name__[0] == "i" and guards.container_base(left) not in (None, tuple):
             if not containers.method(state, left, f"__{function.__name__}__", (right,), {}):
                 return None
         elif symbol in ("+", "+=", "*") and isinstance(left, (tuple, list)):
             state.open(left)
-            return state.open(right)
+            state.open(right)
+            return None
         state.use(operands, by_address=symbol in ("%", "%=") and isinstance(left, (str, bytes)))
         return None
 
@@ -300,9 +311,9 @@ class Frame:
     def iterate(self, _: Any, top: int) -> None:
         self.state.open(self.slots[top - 1])
 
-    def next_item(self, _: Any, top: int) -> Verdict | None:
+    def next_item(self, count: int, top: int) -> Verdict | None:
         # A generator hands its items straight to this frame, but `map` and the like look at them first.
-        return None if type(self.slots[top - 1]) in (types.GeneratorType, zip, enumerate) else CONSUMES
+        return CONSUMES if looks_into_items(self.slots[top - count]) else None
 
     def build_map(self, count: int, top: int) -> None:
         self.state.use([self.slots[top - 2 - 2 * i] for i in range(count)])
