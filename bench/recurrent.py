@@ -1,6 +1,7 @@
 """`jitspec.nn` against torch's layers, and `scan` against JAX's, on one thread."""
 
 import random
+from itertools import product
 
 import torch
 
@@ -11,6 +12,7 @@ from bench.report import print_table, progress
 from bench.targets import OVER_JAX, OVER_TORCH, Figure, print_verdicts
 from bench.timing import median_microseconds
 
+KINDS = ("GRU", "LSTM")
 # Hidden size, batch, and the lengths of the sequences in one timed call.
 SIZES = {"small": (64, 1, random.Random(0).choices(range(10, 501), k=16)), "large": (512, 64, [20])}
 
@@ -61,9 +63,7 @@ def scan_row():
 
 def main():
     torch.set_num_threads(1)
-    rows = [
-        layer_row(k, size, training) for size in SIZES for k in ("GRU", "LSTM") for training in (False, True)
-    ]
+    rows = [layer_row(kind, size, training) for size, kind, training in product(SIZES, KINDS, (False, True))]
     figures = [Figure(OVER_TORCH, row[0], row[-1]) for row in rows]
     notes = [
         f"{size}: hidden size {n}, batch {b}, mean length {sum(t) // len(t)}"

@@ -57,7 +57,7 @@ class Graph(nn.Module):
         self.head = nn.Linear(size, 3)
 
     def forward(self, x, source, target):
-        for message, norm in zip(self.messages, self.norms):
+        for message, norm in zip(self.messages, self.norms, strict=True):
             sent = message(torch.cat([x[source], x[target]], -1)).relu()
             x = norm(x + torch.zeros_like(x).scatter_add(0, target[:, None].expand_as(sent), sent))
         return self.head(x.mean(0))

@@ -24,7 +24,7 @@ def test_programs_agree_with_eager(backend, seed):
         assert_native(fast, whole=False)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(20), 5772])
 def test_gradients_agree_with_eager(seed):
     assert_native(check(seed, grad=True), whole=False)
 

@@ -60,6 +60,12 @@ def test_models_train_natively(name):
     assert program.backward and not any(backward.left_to_torch for backward in program.backward)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_torch_recurrent_layers_train_natively(kind):
+    layer = kind(3, 4, 2, batch_first=True, bidirectional=True, dropout=0.2)
+    compare(layer, gradients, (2, 5, 3), nodes=1)
+
+
 def test_a_hook_on_an_output_sees_the_gradient_from_another():
     def scenario(f, x):
         hidden, out, seen = *f(x), []

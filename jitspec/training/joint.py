@@ -69,15 +69,17 @@ def _check(pieces: Pieces) -> None:
 
 @contextlib.contextmanager
 def _unobserved() -> Iterator[None]:
-    """Leave no mark on the random stream, and keep oneDNN's LSTM, which is one opaque operator, out."""
-    restore, had_mkldnn = effects.checkpoint((), (torch.default_generator,)), torch.backends.mkldnn.enabled
-    _torch.set_mkldnn_enabled(False)
+    """Leave no mark on the random stream."""
+    restore = effects.checkpoint((), (torch.default_generator,))
     try:
         with _torch.outside_transforms(), torch.enable_grad():
             yield
     finally:
-        _torch.set_mkldnn_enabled(had_mkldnn)
         restore()
+
+
+def _significant_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    return [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
 
 
 class _Recorder:
@@ -101,7 +103,17 @@ class _Recorder:
 
     def run(self, node: Node, fetch: Callable[[Value], Any]) -> Any:
         self.place = node.place
-        return run(node, fetch)
+        had_mkldnn = torch.backends.mkldnn.enabled
+        try:
+            if node.op is torch.ops.aten.lstm.input:  # oneDNN would make it one opaque operator
+                _torch.set_mkldnn_enabled(False)
+            result = run(node, fetch)
+        finally:
+            _torch.set_mkldnn_enabled(had_mkldnn)
+        for value, tensor in ir.pair_results(node.results, result):
+            strides = (_significant_strides(tensor.shape, s) for s in (tensor.stride(), value.tensor.strides))
+            need(next(strides) == next(strides), f"{node.name} lays out its result in more than one way")
+        return result
 
     def copy(self, node: Node, fetch: Callable[[Value], Any]) -> Any:
         """Take a node that autograd does not see as it is, without running it."""

@@ -1,6 +1,6 @@
 """The native back end: guards, kernels and the calls between them, run by one native function.
 
-graph -> lowering -> fusion -> batching -> packing and tiling -> codegen -> schedule -> machine
+graph -> lowering -> fusion -> batching -> packing and tiling -> forwarding -> codegen -> schedule -> machine
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from . import guarding
 from .assembler import Assembler
 from .batching import batch_products
 from .codegen import target
+from .forwarding import forward_copies
 from .fusion import fuse
 from .looping import lower_loop
 from .lowering import Lowered, lower
@@ -105,6 +106,7 @@ def _assemble(
     for segment in lowered.segments:
         segment.statements = plan_products(segment.statements, target.host())
     fuse(lowered.segments)
+    forward_copies(lowered.segments, set(lowered.input_buffers.values()))
     schedule = Schedule(assembler, lowered, target.host())
     schedule.emit(assembler.handler(fall_back))
     finish()

@@ -95,12 +95,8 @@ class Builder:
         kept = [1 if dim in folded else size for dim, size in enumerate(shape)]
         out = self.temp(kept, expr.dtype) if out is None else out.with_unit_dims(kept)
         longest = max(folded, key=shape.__getitem__, default=0)
-        if (
-            math.prod(shape) >= MIN_SPLIT
-            and out.numel < SPLITS
-            and shape[longest] % SPLITS == 0
-            and shape[longest] > SPLITS
-        ):
+        is_narrow = folded and math.prod(shape) >= MIN_SPLIT and out.numel < SPLITS
+        if is_narrow and shape[longest] % SPLITS == 0 and shape[longest] > SPLITS:
             # Too few results to share among threads, so fold parts of the input first.
             def parts(e: Expr) -> Expr:
                 return load(e.detail.expand(shape).split(longest, SPLITS, shape[longest] // SPLITS), *e.args)
@@ -125,9 +121,7 @@ class Builder:
         """`out = init + sum(a * b)`, over the dimensions where `out` has size one."""
         shape = broadcast(out.shape, a.shape, b.shape)
         need(0 not in shape, "it multiplies empty tensors")
-        need(
-            not _is_faster_in_torch(a, b, math.prod(shape)), "torch has faster instructions for this product"
-        )
+        need(not _is_faster_in_torch(a, b, math.prod(shape)), "torch has faster instructions for it")
         if out.buffer in (a.buffer, b.buffer, init and init.buffer):
             result = self.temp(out.shape, out.dtype)
             self.contract(result, a, b, init)

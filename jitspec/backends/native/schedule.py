@@ -248,7 +248,9 @@ class Schedule:
 
     def _loop(self, loop: Loop) -> None:
         assembler, counter = self.assembler, self.assembler.slot()
-        touched = {buffer for statement in loop.body for buffer in (*statement.reads, *statement.writes)}
+        touched = {
+            buffer.holder for statement in loop.body for buffer in (*statement.reads, *statement.writes)
+        }
         windows = [window for window in loop.windows if window.buffer in touched]
         for window in windows:
             if window.buffer.home is Home.WINDOW:

@@ -14,7 +14,7 @@ def touched(statement: Statement) -> list[Buffer]:
     if isinstance(statement, Loop):
         inner = [buffer for part in statement.body for buffer in touched(part)]
         return inner + [window.start.buffer for window in statement.windows]
-    return statement.reads + statement.writes
+    return [buffer.holder for buffer in statement.reads + statement.writes]
 
 
 def place(statements: list[Statement]) -> tuple[dict[Buffer, int], int]:

@@ -149,7 +149,7 @@ class Loop:
 
     def _outer(self, buffers: list[Buffer]) -> list[Buffer]:
         parents = {window.buffer: window.start.buffer for window in self.windows}
-        return [parents.get(buffer, buffer) for buffer in buffers]
+        return [parents.get(buffer.holder, buffer) for buffer in buffers]
 
     @property
     def reads(self) -> list[Buffer]:

@@ -34,7 +34,7 @@ class Buffer:
 
     @property
     def holder(self) -> Buffer:
-        return self.source[0] if self.home is Home.PART else self
+        return self.source[0].holder if self.home is Home.PART else self
 
     @property
     def nbytes(self) -> int:

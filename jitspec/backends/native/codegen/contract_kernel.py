@@ -79,18 +79,21 @@ class _Emitter(_Plan):
     def run(self) -> Code:
         code = self.code
         largest = max(map(self.bytes_of, (self.a, self.b)))
-        if not self.parallel and self.task_sizes[0] > 1 and goes_back_and_forth(largest):
+        if not self.parallel and goes_back_and_forth(largest):
             turn = code.load("i64", "%context", TURN)
             code.store("i64", code.pure(f"xor i64 {turn}, 1"), "%context", TURN)
             self.backwards = code.test("ne", turn, 0)
         code.tasks(self.task_sizes, self._tile, self.parallel)
         return code.finish()
 
+    def _turned(self, index: Index, count: int) -> Index:
+        if self.backwards is None or count == 1:
+            return index
+        return self.code.select(self.backwards, self.code.linear([(index, -1)], count - 1), index)
+
     def _tile(self, task: list[Index]) -> None:
         code = self.code
-        if self.backwards:
-            mirrored = code.linear([(task[0], -1)], self.task_sizes[0] - 1)
-            task = [code.select(self.backwards, mirrored, task[0]), *task[1:]]
+        task = [self._turned(task[0], self.task_sizes[0]), *task[1:]]
         corner: list[Index] = [0] * len(self.shape)
         for dim, index in zip(self.loops, task, strict=True):  # a last tile that would stick out moves back
             corner[dim] = code.linear([(index, self.spans[dim])])
@@ -128,7 +131,10 @@ class _Emitter(_Plan):
                 for index in range(whole):
                     totals = step(index, totals)
             else:
-                totals = code.loop(first, end, step, typed(totals))
+                turns = whole if end == whole and max(self.task_sizes) == 1 else 1  # no tiles to turn around
+                totals = code.loop(
+                    first, end, lambda i, sums: step(self._turned(i, turns), sums), typed(totals)
+                )
             return step(whole, totals, tail) if tail and end == whole else totals
 
         def run(first: Index, end: Index) -> list[str]:

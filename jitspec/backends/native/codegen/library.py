@@ -26,17 +26,20 @@ class Library:
         self.text = module_text([item.emit() for item in items])
         parts = {"ir": self.text, "target": repr(target), "llvmlite": llvmlite.__version__}
         machine_code = diskcache.fetch(parts, lambda: compile_object(self.text, target))
-        self._context = llvm.create_context()
-        empty = llvm.parse_assembly(f'target triple = "{target.triple}"', self._context)
+        context = llvm.create_context()
+        empty = llvm.parse_assembly(f'target triple = "{target.triple}"', context)
         # llvmlite's own memory manager keeps code and constants within reach of each other.
-        self._engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
-        self._engine.finalize_object()
-        self.addresses = {item: self._engine.get_function_address(f"f{i}") for i, item in enumerate(items)}
+        engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
+        weakref.finalize(self, _close, engine, context).atexit = False  # type: ignore[misc]
+        engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+        engine.finalize_object()
+        self.addresses = {item: engine.get_function_address(f"f{i}") for i, item in enumerate(items)}
 
-    def __del__(self) -> None:
-        if hasattr(self, "_engine"):
-            self._engine.close()  # before its context
+
+def _close(engine: Any, context: Any) -> None:
+    """In this order, which the collector would not keep."""
+    engine.close()
+    context.close()
 
 
 _libraries: weakref.WeakValueDictionary[Any, Library] = weakref.WeakValueDictionary()
