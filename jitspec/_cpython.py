@@ -10,8 +10,10 @@ import _signal
 import ctypes
 import dis
 import functools
+import os
 import sys
 import sysconfig
+import threading
 import types
 import warnings
 import weakref
@@ -143,11 +145,66 @@ filters_mutated = getattr(warnings, "_filters_mutated", None)
 
 
 def start_tracing(hook: Callable[..., Any]) -> None:
-    if VERSION == (3, 12):  # sends opcode events only if some frame asked before `settrace`
-        frame = sys._getframe()
-        frame.f_trace_opcodes = True
-        frame.f_trace_opcodes = False
+    if VERSION == (3, 12):
+        # It sends opcode events only if some frame asked before `settrace`. A running frame must not be
+        # the one to ask: on a thread without a hook, that crashes while any other thread has one.
+        idle: Any = (None for _ in ())
+        idle.gi_frame.f_trace_opcodes = True
     sys.settrace(hook)
+
+
+class _FlaggedOpcodes:
+    """Has the hook in a frame's `f_trace` called before each instruction."""
+
+    def start(self, frame: types.FrameType) -> None:
+        frame.f_trace_opcodes = True
+
+    def stop(self, frame: types.FrameType) -> None:
+        frame.f_trace_opcodes = False
+
+
+class _MonitoredOpcodes(_FlaggedOpcodes):
+    """The same through `sys.monitoring`.
+
+    From 3.13 the flag acts on the code object, so a recursive call or another thread that runs the
+    same function would silently turn the events off.
+    """
+
+    def __init__(self) -> None:
+        self._monitoring: Any = vars(sys)["monitoring"]
+        self._tool: int | None = None
+        self._hooks: dict[types.FrameType, Any] = {}
+        self._codes: dict[int, types.CodeType] = {}  # those that send events
+        self._lock = threading.RLock()
+        if hasattr(os, "register_at_fork"):
+            release = self._lock.release
+            os.register_at_fork(before=self._lock.acquire, after_in_parent=release, after_in_child=release)
+
+    def _on_instruction(self, code: types.CodeType, offset: int) -> None:
+        frame = sys._getframe(1)
+        if (hook := self._hooks.get(frame)) is not None:
+            hook(frame, "opcode", None)
+
+    def start(self, frame: types.FrameType) -> None:
+        monitoring, code = self._monitoring, frame.f_code
+        with self._lock:
+            if self._tool is None:
+                self._tool = next(tool for tool in (4, 3, 5, 2) if monitoring.get_tool(tool) is None)
+                monitoring.use_tool_id(self._tool, "jitspec")
+                monitoring.register_callback(self._tool, monitoring.events.INSTRUCTION, self._on_instruction)
+            self._hooks[frame] = frame.f_trace
+            if id(code) not in self._codes:
+                self._codes[id(code)] = code
+                monitoring.set_local_events(self._tool, code, monitoring.events.INSTRUCTION)
+
+    def stop(self, frame: types.FrameType) -> None:
+        with self._lock:
+            self._hooks.pop(frame, None)
+            while self._codes and not self._hooks:
+                self._monitoring.set_local_events(self._tool, self._codes.popitem()[1], 0)
+
+
+opcode_events = _MonitoredOpcodes() if SUPPORTED and VERSION >= (3, 13) else _FlaggedOpcodes()
 
 
 # Frames
@@ -162,7 +219,7 @@ class Slots:
 
     def __init__(self, frame: types.FrameType) -> None:
         data = word_at(id(frame) + _FRAME_DATA)
-        self.function: types.FunctionType = _Objects.from_address(data + _FRAME_FUNCTION)[0]
+        self.function: Any = _Objects.from_address(data + _FRAME_FUNCTION)[0]
         self._address = data + _FRAME_LOCALS
         self._objects = _Objects.from_address(self._address)
 

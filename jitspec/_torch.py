@@ -85,10 +85,15 @@ OPERATOR_SETTINGS = {"scaled_dot_product": _ATTENTION_SETTINGS, "safe_softmax": 
 
 
 def defaults_to_cpu() -> bool:
-    """Whether the one function mode is that of `torch.set_default_device("cpu")` or its `with` block."""
-    if function_depth() != 1:
-        return False
-    mode = function_mode_at(0)
+    """Whether each function mode is that of `torch.set_default_device("cpu")` or its `with` block."""
+    return all(map(is_cpu_default, function_modes()))
+
+
+def function_modes() -> list[Any]:
+    return [function_mode_at(index) for index in range(function_depth())]
+
+
+def is_cpu_default(mode: Any) -> bool:
     return type(mode).__module__ == _DEVICE_MODULE and mode.device.type == "cpu"
 
 
@@ -377,7 +382,7 @@ def layout() -> Layout:
         rank=rank,
         offset=offset,
         dtype=offset + 16,
-        keys=_find(impl, 22, keys),
+        keys=_find(impl, offset // 8 + 4, keys),
         data=_find(storage, 3, probe.untyped_storage().data_ptr()),
         capacity=capacity,
         shared_flag=flag,

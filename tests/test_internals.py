@@ -103,7 +103,11 @@ def test_operands_are_read_from_the_value_stack():
     seen, previous = [], sys.gettrace()
 
     def hook(frame, event, arg):
-        frame.f_trace, frame.f_trace_opcodes = hook, True
+        if event == "call":
+            frame.f_trace = hook
+            _cpython.opcode_events.start(frame)
+        elif event == "return":
+            _cpython.opcode_events.stop(frame)
         step = _cpython.steps(frame.f_code).get(frame.f_lasti)
         if event == "opcode" and step and step.action == "binary":
             slots = _cpython.Slots(frame)

@@ -106,6 +106,31 @@ def test_state_that_another_thread_flips_is_never_baked_in():
         assert {fast(ones(())).item() for fast in functions} == {state.gain * state.items[0]}
 
 
+def test_a_recording_misses_nothing_while_another_thread_runs_the_same_code():
+    state, done = types.SimpleNamespace(gain=2), threading.Event()
+
+    def scale(x):
+        for _ in range(300):
+            pass
+        return x * state.gain
+
+    def spin():
+        while not done.is_set():
+            scale(1)
+
+    functions = [jitspec.jit(scale, backend="replay") for _ in range(30)]
+    with frequent_switches():
+        (thread := threading.Thread(target=spin)).start()
+        try:
+            for fast in functions:
+                counted(fast, ones(()), expect="miss")
+        finally:
+            done.set()
+            thread.join()
+    state.gain = 3
+    assert {fast(ones(())).item() for fast in functions} == {3}
+
+
 def test_a_recording_leaves_other_threads_on_the_quick_path(monkeypatch):
     fast = warmed(cell, ones(2))
     with recording_on_another_thread():
@@ -238,6 +263,8 @@ TRANSFORMS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_results_stay_right_under_a_transform(name):
+    if name == "strict export" and torch.__version__ < "2.13":
+        pytest.xfail("older versions of dynamo raise on an instance attribute that has `__get__`")
     x = randn(3)
     fast = warmed(cell, x)
     assert_same(TRANSFORMS[name](fast, x), TRANSFORMS[name](cell, x))

@@ -148,7 +148,7 @@ def write(state: State, obj: Any, name: str, delete: bool = False, raw: bool = F
         return containers.store_item(state, obj, name, delete, raw=True)
     if name == "__dict__":
         raise Refusal(f"it replaces the __dict__ of a {cls.__qualname__}")
-    if spec.is_tensor(obj):
+    if spec.is_tensor(obj) and hasattr(cls, name):
         raise Refusal(f"it sets the attribute {name} of a tensor")
     if issubclass(cls, type):
         raise Refusal(

@@ -32,7 +32,7 @@ class Epilogue:
         """An operand that yields an object like `obj`, or `obj` itself if it came from outside."""
         state = self.state
         if is_tensor(obj):
-            return state.operators.value(obj)
+            return self._tensor(obj)
         if (value := state.scalars.value(obj)) is not None:
             return value
         if type(obj) is not tuple and guards.is_constant(obj):
@@ -50,6 +50,13 @@ class Epilogue:
                 raise Refusal(f"it returns or stores a {type(obj).__qualname__} that contains itself")
             self._built[id(obj)] = self.emit(object.__new__, type(obj))  # `_build` fills it in
         return self._built[id(obj)]
+
+    def _tensor(self, tensor: Any) -> Value:
+        value = self.state.operators.value(tensor)
+        if id(tensor) not in self._built and self.state.find(tensor) is None and vars(tensor):
+            self._built[id(tensor)] = value
+            self.emit(effects.set_attributes, value, self._items(vars(tensor), dict))
+        return value
 
     def _items(self, obj: Any, base: Any) -> tuple[Any, ...]:
         items = base.items(obj) if issubclass(base, dict) else base.__iter__(obj)

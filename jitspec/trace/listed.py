@@ -88,4 +88,4 @@ VALUE_TYPES = (
 )
 # Their methods are pure, but for those in `IMPURE_METHODS`.
 PURE_OWNERS = (*VALUE_TYPES, np.generic, np.ndarray, np.ufunc, np.dtype, re.Pattern, re.Match)
-IMPURE_METHODS = {"tofile", "dump", "__reduce__", "__reduce_ex__", "__getstate__", "__dir__", "__sizeof__"}
+IMPURE_METHODS = set("tofile dump __enter__ __reduce__ __reduce_ex__ __getstate__ __dir__ __sizeof__".split())

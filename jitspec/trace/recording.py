@@ -85,7 +85,7 @@ def _autocast_settings() -> list[tuple[Any, ...]]:
 
 def _modes() -> list[Any]:
     autocast = [getter(device) for getter, device in _autocast_settings()]
-    return [Mode.current(), _torch.function_depth(), *autocast]
+    return [Mode.current(), _torch.function_modes(), *autocast]
 
 
 class Recording:

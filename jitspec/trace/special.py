@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import copy
 import types
 import warnings
 from typing import Any
@@ -26,7 +27,6 @@ class Special:
         self.changed_filters = False
         self.context_depth: collections.Counter[int] = collections.Counter()  # sets less resets
         self.autocast_queries: dict[tuple[Any, ...], None] = {}
-        self._device_mode = _torch.function_mode_at(0) if _torch.any_function_mode() else None
 
     def check_class(self, obj: Any, classes: Any) -> Verdict:
         self.state.note_class(obj if isinstance(obj, type) else type(obj))
@@ -52,9 +52,12 @@ class Special:
         if self.frame.f_code.co_name == "__hash__" or guards.is_singleton(obj):
             return
         record = self.state.find(obj)
-        if record is None:
+        if self.frame.f_globals is vars(copy):  # nor does the memo of `deepcopy`
+            self.state.compared.update([type(obj)] if record and type(obj) is not tuple else [])
+        elif record is None:
             raise Refusal("it takes the id of an object that it created")
-        self.state.read_address(record)
+        else:
+            self.state.read_address(record)
 
     def context_variable(self, variable: Any, method: str) -> None:
         record = self.state.find(variable)
@@ -111,12 +114,10 @@ class Special:
         operators.uninstall()
         return Verdict(lambda _: operators.install())
 
-    def move_function_mode(self, mode: Any = None) -> None:
+    def move_function_mode(self, *modes: Any) -> None:
         """Torch lifts the default device off its stack around each of its Python functions."""
-        if self._device_mode is None or mode not in (None, self._device_mode):
-            raise Refusal(
-                "it enters a TorchFunctionMode or a default device", "Enter it outside the jitted function."
-            )
+        if not all(map(_torch.is_cpu_default, modes)):
+            raise Refusal("it enters a TorchFunctionMode", "Enter it outside the jitted function.")
 
     def operator(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         """A call through `torch.ops`."""

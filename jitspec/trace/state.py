@@ -344,7 +344,13 @@ class State:
         return record.namespace
 
     def read_key(self, record: Outside, key: Any) -> None:
-        if type(key) is not str:
+        if (
+            type(key) is types.FunctionType
+            and dict.__contains__(record.obj, key)
+            and (known := self.find(key))
+        ):
+            self.guard(known.path, IS, key)  # the dict keeps it alive anyway
+        elif type(key) is not str:
             self.use(key)
             if not guards.is_constant(key):
                 return self._open(record)

@@ -64,7 +64,7 @@ class Watcher:
             self.watching = False
             sys.settrace(self.previous)
             for watched in self.frames:
-                watched.frame.f_trace, watched.frame.f_trace_opcodes = watched.previous, False
+                watched.release()
             self.frames.clear()
         return intact
 
@@ -94,11 +94,11 @@ class Watcher:
             watched = Frame(self, frame, previous)
             self.frames.append(watched)
             watched.enter()
+            frame.f_trace, frame.f_trace_lines = watched.on_event, previous is not None
+            _cpython.opcode_events.start(frame)
         except Exception as error:
             self.refuse(error)
             return previous
-        frame.f_trace = watched.on_event
-        frame.f_trace_opcodes, frame.f_trace_lines = True, previous is not None
         return frame.f_trace
 
 
@@ -173,7 +173,11 @@ class Frame:
         elif id(result) in self.state.known and hasattr(type(result), "__next__"):
             self.state.open(result)  # a loop may draw on an iterator that `__iter__` hands it
         frames.pop()
-        self.frame.f_trace, self.frame.f_trace_opcodes = self.previous, False
+        self.release()
+
+    def release(self) -> None:
+        _cpython.opcode_events.stop(self.frame)
+        self.frame.f_trace, self.frame.f_trace_lines = self.previous, True
 
     # Names
 
@@ -337,6 +341,8 @@ class Frame:
         manager = self.slots[top - 1]
         self.state.note_class(type(manager))
         if type(manager) is _torch.without_subclass_hooks:
+            return
+        if type(manager) is torch.device and manager.type == "cpu":
             return
         for name in ("__enter__", "__exit__"):
             if type(getattr(type(manager), name, None)) is not types.FunctionType:

@@ -396,6 +396,7 @@ def state_copied_by_a_constructor(jit):
         lambda: Items(items)[0],
         lambda: functools.partial(inner)(),
         lambda: copy.copy(box).gain,
+        lambda: copy.deepcopy([box, items])[1][0] + copy.deepcopy(box).gain,
     ]
     functions = [jit(lambda x, read=read: x * read()) for read in readers]
     changes = store(items, 0, 3), store(inner.keywords, "gain", 3), put(box, "gain", 3)
@@ -430,6 +431,22 @@ def defaults_code_and_attributes_of_a_function(jit):
         put(scale, "extra", 2),
     )
     return across(jit(scale), *changes, put(scale, "__code__", other.__code__))
+
+
+@must_hit
+def state_read_after_a_recursive_call(jit):
+    def total(box):
+        return (total(box.inner) if box.inner else 0) + box.gain
+
+    box = Box(inner=Box(inner=None, gain=1), gain=2)
+    return across(jit(lambda x: x * total(box)), put(box, "gain", 3))
+
+
+@must_hit
+def table_keyed_by_functions(jit):
+    first, second = (lambda: 1), (lambda: 2)
+    box, table = Box(key=first), {first: 2, second: 3}
+    return across(jit(lambda x: x * table[box.key]), store(table, first, 4), put(box, "key", second))
 
 
 @must_hit
@@ -690,6 +707,30 @@ def varying_float_put_to_other_uses(jit):
 
 
 # Results
+
+
+@must_hit
+def attributes_set_on_tensors(jit):
+    @jit
+    def f(x):
+        y = x + 1
+        x.note, y.note = "seen", [x]
+        return y
+
+    def look(x):
+        return f(x).note[0] is x, x.note
+
+    return feed(look, 3)
+
+
+@must_hit
+def cpu_made_the_default_device_inside(jit):
+    @jit
+    def f(x):
+        with torch.device(x.device):
+            return nn.functional.relu(x) + torch.ones(3)
+
+    return feed(f, 3)
 
 
 @must_hit
