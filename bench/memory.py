@@ -7,6 +7,7 @@ from bench.report import print_table, progress
 from bench.targets import Figure
 from bench.timing import WARM_UP_CALLS, seconds_per_call
 from bench.workloads import HEAVY, TRAINING
+from jitspec.wrappers import caches_of
 
 MANY_HITS = 1_000_000
 
@@ -28,8 +29,16 @@ def pay_one_time_costs():
         warmed_up(case, jitspec.jit(case.module))
 
 
+def reused_mb(fast, case):
+    """What is kept between calls but belongs to a call: scratch memory and gradients."""
+    (entry,) = caches_of(fast)[0].entries
+    scratch = max(program.scratch_bytes for program in (entry.native, *entry.native.backward))
+    gradients = sum(p.grad.nbytes for p in case.module.parameters() if p.grad is not None)
+    return (scratch + gradients) / 2**20
+
+
 def footprint(name, jitted):
-    """`(peak, kept)` in MB above the model and its inputs. The peak includes what is kept between calls."""
+    """`(peak, entry)` in MB: what a call needs beyond the model and its inputs, and what the entry holds."""
     pay_one_time_costs()
     case = Case.build(name)
     baseline = process.held_mb()
@@ -43,7 +52,8 @@ def footprint(name, jitted):
         if jitted:
             with counters.expect(forward, "hits"):
                 step(*case.args)
-    return peak, kept
+    entry = kept - reused_mb(forward, case) if jitted else 0
+    return peak - entry, entry
 
 
 def growth(name):
@@ -59,15 +69,15 @@ def main(options):
     rows, figures = [], []
     for name in HEAVY | TRAINING:
         progress(f"memory, {name}")
-        eager_peak, eager_kept = process.in_new_process(footprint, name, False, **PROMPT_FREE)
-        peak, kept = process.in_new_process(footprint, name, True, **PROMPT_FREE)
-        rows.append([name, *(round(mb, 1) for mb in (eager_peak, peak, eager_kept, kept))])
+        eager_peak, _ = process.in_new_process(footprint, name, False, **PROMPT_FREE)
+        peak, entry = process.in_new_process(footprint, name, True, **PROMPT_FREE)
+        rows.append([name, *(round(mb, 1) for mb in (eager_peak, peak, entry))])
         figures.append(Figure(targets.EXTRA_MEMORY, name, peak - eager_peak))
     progress(f"memory, {MANY_HITS:,} hits of lstm_step")
     figures.append(Figure(targets.GROWTH, "lstm_step", process.in_new_process(growth, "lstm_step")))
 
-    header = ["Workload", "eager, peak", "jitspec, peak", "eager, kept", "jitspec, kept"]
-    note = "A peak includes what is kept between calls: scratch memory, gradients, the trace and its code."
+    header = ["Workload", "Eager call", "Hit", "Entry"]
+    note = "A call includes scratch memory and gradients. An entry is its trace, guards and machine code."
     print_table("Resident MB above the model and its inputs", header, rows, [note])
     targets.print_verdicts(figures)
     return True

@@ -11,11 +11,13 @@ import mmap
 import random
 import sys
 import time
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import jitspec
+from jitspec.backends.native import chunking, schedule, views
 
 SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 65)
 PAGE = mmap.PAGESIZE
@@ -232,9 +234,6 @@ def check(seed, backend="native", dtype=torch.float32, grad=False):
 @contextlib.contextmanager
 def fenced_intermediates():
     """Give each scratch buffer memory of its own, fenced like an input, and filled with NaN."""
-    from unittest import mock
-
-    from jitspec.backends.native import schedule, views
 
     def place(statements):
         touched = (buffer for statement in statements for buffer in schedule.scratch.touched(statement))
@@ -250,6 +249,13 @@ def fenced_intermediates():
         yield
 
 
+@contextlib.contextmanager
+def small_caches():
+    """Make every program with a batch large enough to be cut into pieces."""
+    with mock.patch.multiple(chunking, MIN_BYTES=1, L2=64):
+        yield
+
+
 if __name__ == "__main__":
     from checks import entries
 
@@ -258,7 +264,7 @@ if __name__ == "__main__":
     while time.monotonic() < end:
         print(seed, end="\r", file=sys.stderr)
         torch.set_num_threads(1 + (seed % 7 == 0))
-        with fenced_intermediates() if seed % 2 else contextlib.nullcontext():
+        with [fenced_intermediates, small_caches, contextlib.nullcontext][seed // 2 % 3]():
             try:
                 (entry,) = entries(
                     check(seed, dtype=torch.float64 if seed % 5 == 0 else torch.float32, grad=seed % 3 == 0)

@@ -241,6 +241,23 @@ def test_large_work_gives_the_same_bits_on_any_number_of_threads(threads):
     assert_same(single, heavy(x, w))
 
 
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        (workloads.conv_pair(8, 32), (12, 8, 40, 40)),
+        (
+            nn.Sequential(
+                nn.LayerNorm(64), nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64), nn.Softmax(-1)
+            ),
+            (3000, 64),
+        ),
+        (lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (6, 4, 200, 16)),
+    ],
+)
+def test_a_large_batch_goes_through_in_pieces(model, shape):
+    assert check_native(model, randn(shape), rtol=1e-4, atol=1e-5).scratch_bytes < 3 << 20
+
+
 def test_long_calls_let_other_threads_run():
     fast = jitspec.jit(lambda x: (x @ x).tanh() @ x, warmup=0)
     x, ticks, is_calling, stop = randn(600, 600), [], [False], threading.Event()

@@ -3,7 +3,7 @@ import torch
 from checks import assert_native
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import check, fenced_intermediates
+from programs import check, fenced_intermediates, small_caches
 
 import jitspec
 from jitspec.backends.native.codegen import library, target
@@ -33,6 +33,12 @@ def test_gradients_agree_with_eager(seed):
 def test_kernels_stay_inside_their_buffers(seed):
     with fenced_intermediates():
         assert_native(check(seed, dtype=torch.float64 if seed % 4 == 0 else torch.float32), whole=False)
+
+
+@pytest.mark.parametrize("seed", range(300, 330))
+def test_programs_cut_into_pieces(seed):
+    with small_caches():
+        assert_native(check(seed), whole=False)
 
 
 @pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 32), (32, 16), (64, 32)])

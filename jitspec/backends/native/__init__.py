@@ -1,6 +1,6 @@
 """The native back end: guards, kernels and the calls between them, run by one native function.
 
-graph -> lowering -> fusion -> batching -> packing and tiling -> forwarding -> codegen -> schedule -> machine
+`_assemble` names the stages, and docs/architecture.md says what each does.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from .. import replay
 from . import guarding
 from .assembler import Assembler
 from .batching import batch_products
+from .chunking import chunk_batches
 from .codegen import target
 from .forwarding import forward_copies
 from .fusion import fuse
@@ -106,6 +107,7 @@ def _assemble(
     for segment in lowered.segments:
         segment.statements = plan_products(segment.statements, target.host())
     fuse(lowered.segments)
+    chunk_batches(lowered.segments, target.host())
     forward_copies(lowered.segments, set(lowered.input_buffers.values()))
     schedule = Schedule(assembler, lowered, target.host())
     schedule.emit(assembler.handler(fall_back))

@@ -8,18 +8,10 @@ from __future__ import annotations
 import bisect
 import collections
 
-from .statements import Contract, Loop, Map, Segment, Statement, blocks, flattened
+from .statements import Loop, Map, Segment, Statement, blocks, flattened
 from .views import Buffer, Home, View, may_overlap, same_elements
 
 MAX_NEIGHBOURS = 64  # other accesses to the destination that are looked at
-
-
-def _views(statement: Map | Contract) -> list[View]:
-    return (
-        statement.views
-        if isinstance(statement, Contract)
-        else [statement.out, *(e.detail for e in statement.loads)]
-    )
 
 
 def _is_whole_copy(statement: Statement) -> bool:
@@ -41,7 +33,7 @@ def forward_copies(segments: list[Segment], inputs: set[Buffer]) -> None:
     """Writes to `inputs` stay where they are, since a hit may be abandoned before them."""
     everything = flattened([statement for segment in segments for statement in segment.statements])
     uses = collections.Counter(
-        b for statement in everything for b in {view.buffer for view in _views(statement)}
+        b for statement in everything for b in {view.buffer for view in statement.views}
     )
     for block in blocks(segments):
         places: dict[Buffer, list[int]] = collections.defaultdict(list)
@@ -77,8 +69,6 @@ def forward_copies(segments: list[Segment], inputs: set[Buffer]) -> None:
 
 
 def _touches(statement: Statement, region: View) -> bool:
-    if isinstance(statement, Loop) or (
-        isinstance(statement, Map) and (statement.at is not None or any(e.args for e in statement.loads))
-    ):
+    if isinstance(statement, Loop) or (isinstance(statement, Map) and statement.indexes):
         return True
-    return any(may_overlap(view, region) for view in _views(statement))
+    return any(may_overlap(view, region) for view in statement.views)

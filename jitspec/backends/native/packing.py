@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +46,7 @@ class _Planner:
         for outer in statements:
             body, trips = (outer.body, outer.trips) if isinstance(outer, Loop) else ([outer], 1)
             moving = {window.buffer for window in outer.windows} if isinstance(outer, Loop) else set()
-            for product in (_simplified(s) for s in body if isinstance(s, Contract)):
+            for product in (simplified(s) for s in body if isinstance(s, Contract)):
                 for view in (product.a, product.b):
                     if view.buffer not in changing and view.buffer not in moving and footprint(view) <= L2:
                         self.uses[view] += trips
@@ -62,7 +62,7 @@ class _Planner:
     def _parts(self, statement: Statement) -> list[Statement]:
         if not isinstance(statement, Contract):
             return [statement]
-        product = _simplified(statement)
+        product = simplified(statement)
         uses = [min(max(self.uses[view], 1), 64) for view in (product.a, product.b)]
         layouts = tuple((view.dtype, view.strides) for view in product.views)
         choice = _choose(product.out.shape, layouts, tuple(uses), self.target)
@@ -84,13 +84,9 @@ class _Planner:
         return parts
 
 
-def _contract(views: Sequence[View]) -> Contract:
-    return Contract(views[0], views[1], views[2], views[3] if len(views) > 3 else None)
-
-
-def _simplified(product: Contract) -> Contract:
+def simplified(product: Contract) -> Contract:
     shape, strides = simplify(product.out.shape, [view.strides for view in product.views])
-    return _contract(
+    return Contract.of(
         [View(v.buffer, v.offset, shape, s) for v, s in zip(product.views, strides, strict=True)]
     )
 
@@ -138,7 +134,7 @@ def _apply(recipe: _Recipe, product: Contract, target: Target) -> tuple[list[Map
     if pack:
         panel, size = lanes * target.registers // 8, b.shape[group[-1]]
         if len(group) == 1 and size > panel and size % panel == 0:  # each tile then reads one straight run
-            product = _contract([view.split(group[0], size // panel, panel) for view in product.views])
+            product = Contract.of([view.split(group[0], size // panel, panel) for view in product.views])
             group = (group[0] + 1,)
         source = product.b.own()
         others = sorted(
@@ -147,7 +143,7 @@ def _apply(recipe: _Recipe, product: Contract, target: Target) -> tuple[list[Map
         packed = _laid_out(source.shape, others, group, dtype, lanes)
         before.append(Map(packed, load(source)))
         product.b = packed.expand(product.b.shape)
-    return before, _simplified(product), after
+    return before, simplified(product), after
 
 
 def _recipes(product: Contract) -> Iterator[_Recipe]:
@@ -171,7 +167,7 @@ def _choose(
     shape: tuple[int, ...], layouts: tuple[Any, ...], uses: tuple[int, ...], target: Target
 ) -> tuple[_Recipe, Tiling] | None:
     """The cheapest recipe. `uses` says how many products would share a copy of each operand."""
-    product = _contract([View(Buffer(dtype, 0), 0, shape, strides) for dtype, strides in layouts])
+    product = Contract.of([View(Buffer(dtype, 0), 0, shape, strides) for dtype, strides in layouts])
     if not product.out.dtype.is_floating_point or 0 not in product.out.strides:
         return None
     limit = MAX_PACKED + max(map(footprint, product.views))

@@ -63,6 +63,15 @@ class Map:
         self.change_loads(lambda e: Expr("load", e.dtype, e.args, change(e.detail)))
 
     @property
+    def views(self) -> list[View]:
+        return [self.out, *(e.detail for e in self.loads)]
+
+    @property
+    def indexes(self) -> bool:
+        """Whether it reads or writes at positions that come from data."""
+        return self.at is not None or any(e.args for e in self.loads)
+
+    @property
     def is_pointwise(self) -> bool:
         return self.reduce is None and self.at is None and not self.required
 
@@ -96,7 +105,11 @@ class Contract:
     b: View
     init: View | None
     origin: tuple[Node, ...] = ()
-    tiling: Any = None  # chosen by `tiling.plan_products`
+    tiling: Any = None  # chosen by `packing.plan_products`
+
+    @staticmethod
+    def of(views: list[View]) -> Contract:
+        return Contract(views[0], views[1], views[2], views[3] if len(views) > 3 else None)
 
     @property
     def views(self) -> list[View]:

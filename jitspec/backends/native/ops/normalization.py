@@ -11,8 +11,6 @@ from ..functions import exp, log, rsqrt
 from ..views import View
 from .reductions import axes_of, count_of, mean, store_kept
 
-MAX_SOFTMAX = 1 << 21  # elements
-
 
 def softmax_parts(builder: Builder, x: Expr, axes: Sequence[int], safe: bool) -> tuple[View, Expr, Expr]:
     """The exponentials, their sum, and the peak that was subtracted.
@@ -30,8 +28,6 @@ def softmax_parts(builder: Builder, x: Expr, axes: Sequence[int], safe: bool) ->
 def _softmax(name: str, safe: bool) -> None:
     @rule(name)
     def lower(builder: Builder, out: View, x: View, dim: int, _: Any) -> None:
-        is_far = x.numel >= MAX_SOFTMAX and x.strides[dim] == 1 and x.shape[dim] >= 64
-        need(not is_far, "torch takes a large tensor row by row, and so stays in the cache")
         weights, total, _ = softmax_parts(builder, load(x).to(out.dtype), axes_of(x, dim), safe)
         builder.store(out, load(weights) * load(builder.compute(1 / total)))
 
