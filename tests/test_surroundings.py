@@ -271,6 +271,12 @@ def test_results_stay_right_under_a_transform(name):
     counted(fast, x, expect="hit")
 
 
+def test_a_module_made_in_the_call_hits_after_torch_compile_has_been_used():
+    torch.compile(cell, backend="eager")(ones(2))
+    layers = nn.Sequential(nn.Tanh(), nn.ReLU())
+    counted(warmed(lambda x: layers[:1](x), ones(2)), ones(2), expect="hit")
+
+
 def test_modes_of_the_user_see_every_operator():
     seen = []
 

@@ -12,6 +12,7 @@ ALLOWANCE = 60_000  # in `Recording.work`, so about 60 ms
 MIN_FREE_RECORDINGS = 3
 HITS_TO_REPAY = 50
 CYCLES_TO_WAIT = 100  # sightings of a state that the calls pass through on their way to the next
+SELF_MADE_DEBT = 0.5  # enough for a call that sets its state up, and the next
 MAX_SIGHTINGS = 4096
 PATIENCE = 64  # eager calls in a row before lookups thin out
 MAX_REST = 64
@@ -44,7 +45,7 @@ class Budget:
             self._debt = max(0.0, self._debt - (hits - self._hits) * self._last_cost / HITS_TO_REPAY)
             self._hits = hits
         seen, needed = self._sightings.pop(novelty, 0), int(self._debt + 1e-9)
-        if needed and self_made and novelty != self._latest:
+        if self_made and self._debt > SELF_MADE_DEBT and novelty != self._latest:
             needed += CYCLES_TO_WAIT
         self._latest = novelty
         if seen >= needed:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +18,7 @@ from .counters import Counters, Stats, retired
 from .entry import EAGER, Entry, Mismatch
 from .floats import Floats
 from .history import Event, History, caller, miss_event, unsettled
+from .lock import lock as _lock
 from .options import Options
 from .switch import detour, detours, is_disabled
 from .tree import Router
@@ -35,10 +34,6 @@ class FallbackError(RuntimeError):
 
 
 all_caches: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionary()
-# Held while any cache's entries change or compile; never while the user's code runs.
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Cache:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
 from typing import Any
 
@@ -12,6 +11,7 @@ from ..backends import replay
 from ..guards import ARGS, KWARGS, SAME, TYPE, Guard, Marker, Path, all_distinct, is_constant, show
 from ..ir import MISS, Trace
 from ..trace import Recording
+from .lock import lock
 
 EAGER = Marker("EAGER")  # the result of an entry that stands for a call which cannot be traced
 _logger = logging.getLogger("jitspec")
@@ -53,7 +53,9 @@ class Entry:
     def __init__(self, recording: Recording) -> None:
         assert recording.assumptions is not None
         self.assumptions, self.refusal, self.work = recording.assumptions, recording.refusal, recording.work
-        self._recorded, self._written = recording.trace, recording.written
+        self._trace, self._written = recording.trace, recording.written
+        self._is_optimised = False
+        self._replay: replay.Run | None = None
         self._suspect: Guard | None = None  # the guard that failed last
         self.marks = [hash(guard) for guard in self.assumptions.guards]
         self.run: Any = None
@@ -63,17 +65,24 @@ class Entry:
         self.hits = 0  # counted only while it is found by lookup, which is enough to choose its tier
         self.last_used = 0  # the cache's count of hits at the time
 
-    @functools.cached_property
+    @property
     def trace(self) -> Trace:
-        assert self._recorded is not None
-        trace, self._recorded = self._recorded, None
-        return dataclasses.replace(trace, graph=passes.optimise(trace.graph))
+        """The recording, optimised when it is first needed."""
+        with lock:
+            assert self._trace is not None
+            if not self._is_optimised:
+                self._trace = dataclasses.replace(self._trace, graph=passes.optimise(self._trace.graph))
+                self._is_optimised = True
+            return self._trace
 
-    @functools.cached_property
+    @property
     def replay(self) -> replay.Run:
-        if self.refusal is not None:
-            return replay.compile_guards(self.assumptions, EAGER)
-        return replay.compile_trace(self.trace)
+        with lock:
+            if self._replay is None and self.refusal is not None:
+                self._replay = replay.compile_guards(self.assumptions, EAGER)
+            elif self._replay is None:
+                self._replay = replay.compile_trace(self.trace)
+            return self._replay
 
     @property
     def backend(self) -> str:
@@ -130,5 +139,6 @@ class Entry:
             # Many entries never get a second call, so generate no code until one comes.
             if self.any_mismatch(args, kwargs) is not None:
                 return MISS
-            self.run = self.replay
+            with lock:  # another thread may have compiled it meanwhile
+                self.run = self.run or self.replay
         return self.run(args, kwargs)

@@ -117,7 +117,8 @@ class Frame:
     def enter(self) -> None:
         code = self.frame.f_code
         module = self.frame.f_globals.get("__name__")
-        if module in _torch.DISPATCH_HELPERS or code.co_name == "_showwarnmsg":  # a warning from torch's C++
+        shows_warning = code.co_name == "_showwarnmsg"  # one from torch's C++
+        if shows_warning or _torch.is_bookkeeping(module, code.co_name):
             self.steps, self.verdict = {}, HIDDEN
             return
         self.state.enter(self.slots.function)
