@@ -40,7 +40,9 @@ def test_a_model_equals_eager_and_reaches_steady_hits(build):
     assert {entry.backend for entry in entries(fast)} == {"native"}
 
 
-def test_a_policy_keeps_its_distribution_and_rejects_nan():
+def test_a_policy_keeps_its_distribution_and_rejects_nan(monkeypatch):
+    # Any use of torch.compile turns validation off for the whole process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     policy, drive = models.policy_sampling()
     fast, observation = jitspec.jit(policy), torch.randn(1, 17)
     drive(fast)
