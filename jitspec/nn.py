@@ -32,7 +32,7 @@ class _Recurrent(nn.RNNBase):
         if packed:
             states = [_reordered(state, input.sorted_indices) for state in states]
             output, states = self._layers(x, states, input.batch_sizes.tolist())
-            output = input._replace(data=output)
+            output = PackedSequence(output, *input[1:])  # type: ignore[assignment]
             states = [_reordered(state, input.unsorted_indices) for state in states]
         elif x.dim() == 2:
             output, states = self._layers(x.unsqueeze(1), states, None)

@@ -125,6 +125,20 @@ def test_bad_values_raise_as_in_eager_and_write_once(function, error):
     assert x.tolist() == [1, 1, 1] and x._version == 1
 
 
+def test_an_abandoned_hit_restores_what_only_the_other_branch_reads():
+    def remember(previous, x):
+        change = x - previous
+        previous.copy_(x)
+        return x * 2 if x.sum() > 0 else change
+
+    fast, ours, theirs = jitspec.jit(remember, warmup=0), torch.zeros(3), torch.zeros(3)
+    for level in (1.0, 2.0, -1.0, 3.0, -2.0):
+        x = torch.full((3,), level)
+        assert_same(fast(ours, x), remember(theirs, x))
+        assert ours._version == theirs._version
+    assert_native(fast)
+
+
 CONVOLUTIONS = [
     (nn.Conv1d(6, 10, 3, dilation=2, padding=1), (2, 6, 21)),
     (nn.Conv1d(6, 12, 5, stride=3, groups=6), (1, 6, 40)),

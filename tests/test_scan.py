@@ -77,13 +77,80 @@ def test_nested_carry_inputs_and_outputs(native_loops, reverse, grad):
 
 
 def test_length_alone_a_swapped_carry_and_no_outputs(native_loops):
-    def program(scan, a, b, unused):
-        return scan(lambda c, _: ((c[1], (c[0] + c[1] * a).sin(), c[2] * unused), None), (b, b, b), length=9)[
-            0
-        ][:2]
+    def program(scan, a, b):
+        return scan(lambda c, _: ((c[1], (c[0] + c[1] * a).sin()), None), (b, b), length=9)[0]
 
-    agree(program, randn(3, requires_grad=True), randn(3), randn(3, requires_grad=True))
+    agree(program, randn(3, requires_grad=True), randn(3))
     assert native_loops
+
+
+def test_unused_outputs_give_no_gradient_and_no_nan(native_loops):
+    def program(scan, w, unused, xs):
+        return scan(lambda h, x: ((h * w + x).tanh(), (h * unused - 5).sqrt()), torch.zeros(3), xs)[0]
+
+    agree(program, randn(3, requires_grad=True), randn(3, requires_grad=True), randn(4, 3))
+    assert native_loops
+
+
+def test_independent_carries_are_differentiated_one_at_a_time():
+    a, b = randn(2, requires_grad=True), randn(2, requires_grad=True)
+    for _ in range(4):
+        first, second = scan(lambda c, _: ((c[0].sin() * a, c[1].cos() * b), None), (a, b), length=3)[0]
+        assert torch.autograd.grad(first.sum(), a) and torch.autograd.grad(second.sum(), b)
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v):
+        return v * 1.0
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 0.25
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+def test_a_custom_function_on_a_carry_that_starts_without_a_gradient(jitted):
+    def program(scan, w, xs):
+        return scan(lambda v, x: (Spike.apply(v) + x * w, v), torch.zeros(3), xs)
+
+    agree(jitspec.jit(program) if jitted else program, randn(3, requires_grad=True), randn(5, 3))
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_step_sees_the_layouts_that_the_loop_would_give_it(native_loops, reverse, jitted):
+    def program(scan, init, xs):
+        def step(h, x):
+            return F.dropout(x, 0.5) + h, x.t().view(-1)
+
+        return scan(step, init.expand(4, 3), xs.permute(1, 2, 0), reverse=reverse)
+
+    fast = jitspec.jit(lambda init, xs: program(scan, init, xs))
+    agree(
+        lambda runner, *args: fast(*args) if jitted and runner is scan else program(runner, *args),
+        randn(3),
+        randn(3, 6, 4),
+    )
+    assert native_loops
+
+
+def test_a_dict_carry_may_come_back_in_another_order():
+    init = {"a": torch.zeros(1), "b": torch.ones(1)}
+    final, _ = scan(lambda c, _: ({"b": c["b"] * 2, "a": c["a"] + 1}, None), init, length=3)
+    assert (final["a"], final["b"]) == (3, 8)
+
+
+def test_a_vectorised_jacobian():
+    w = randn(3, 3, requires_grad=True)
+
+    def program(scan, xs):
+        def run(xs):
+            return scan(lambda h, x: ((h @ w + x).tanh(), None), torch.zeros(1, 3), xs)[0]
+
+        return torch.autograd.functional.jacobian(run, xs, vectorize=True)
+
+    agree(program, randn(4, 1, 3))
 
 
 def test_each_step_draws_new_numbers(native_loops):

@@ -76,6 +76,44 @@ def test_a_hook_on_an_output_sees_the_gradient_from_another():
     compare(lambda x: (h := x.tanh(), h * 4), scenario, 5, nodes=2)
 
 
+def test_an_output_that_is_a_view_still_gets_its_gradient():
+    def scenario(f, x, w):
+        hidden, out = f(x, w)
+        return torch.autograd.grad(out.sum(), (hidden, x, w))
+
+    compare(lambda x, w: (h := F.linear(x, w, w[0]), h.tanh() * 2), scenario, (2, 3, 4), (4, 4), nodes=2)
+
+
+def test_torch_lstm_cell_returning_both_states():
+    compare(nn.LSTMCell(3, 4), gradients, (2, 3), nodes=3)
+
+
+def test_writes_through_data_and_a_replaced_weight():
+    def function(x, w):
+        w.data.mul_(0.5)
+        return F.linear(x, w).tanh()
+
+    def scenario(f, x, w):
+        out = f(x, w)
+        w.data = w.data + 1
+        out.sum().backward()
+        return x.grad, w.grad, w._version
+
+    compare(function, scenario, (2, 3), (3, 3), nodes=0)
+    compare(lambda x, w: F.linear(x, w).tanh(), scenario, (2, 3), (3, 3), nodes=1)
+
+
+def test_a_write_through_data_leaves_the_version_alone():
+    average = torch.zeros(3)
+
+    def function(x):
+        average.data.mul_(0.9).add_(x.detach())
+        return x.tanh()
+
+    compare(function, gradients, 3, nodes=1)
+    assert average._version == 0
+
+
 def test_independent_outputs_are_differentiated_one_at_a_time():
     def scenario(f, x, y):
         first, second = f(x, y)

@@ -4,19 +4,38 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from .. import _torch, trace
 from ..cache import Cache, Options
-from ..spec import dtype_name
 from ..trace import loops as recording
-from . import trees
+from . import checks, trees
 from .routine import Scan
+from .trees import Structure
 
 Carry = TypeVar("Carry")
 Step = Callable[[Any, Any], Any]
+Shape = tuple[Structure, Structure]  # of the carry and of `xs`
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class _Loop(NamedTuple):
+    """A step that stands for all that follow. It has not run."""
+
+    run: Scan
+    captured: tuple[Any, ...]
+    y_structure: Structure
+
+
+class _Ran(NamedTuple):
+    """A step that has run by itself. With `may_settle`, a later one may stand for the rest."""
+
+    carry: list[Any]
+    y_structure: Structure
+    y: list[torch.Tensor]
+    may_settle: bool = False
 
 
 def scan(
@@ -44,142 +63,117 @@ def scan(
     if not callable(step):
         raise ValueError(f"step must be callable, but is a {type(step).__name__}")
     carry: list[Any] = []
-    sequences: list[Any] = []
-    shape = trees.flatten(init, carry), trees.flatten(xs, sequences)
-    count = _count(sequences, shape[1], length)
-    order = range(count - 1, -1, -1) if reverse else range(count)
-    if (
-        not count
-        or torch.compiler.is_compiling()
-        or not all([type(leaf) in _PLAIN for leaf in carry + sequences])
-    ):
-        return _plain_loop(step, shape, carry, sequences, order, [])
-    dense = [tensor.contiguous() for tensor in carry + sequences]
-    first = dense[: len(carry)] + [sequence[order[0]] for sequence in dense[len(carry) :]]
-    arguments: tuple[Any, ...] = step, shape, len(carry), bool(reverse), *first
-    loop, outputs, y_structure = recording.unrecorded(_bodies.call, arguments, {})
-    if loop is None:  # the first step has really run
-        recording.give_up("a scan's step cannot be traced")
-        done = [(y_structure, outputs[len(carry) :])]
-        result = _plain_loop(step, shape, outputs[: len(carry)], dense[len(carry) :], order, done)
-        for original, copy in zip(carry + sequences, dense, strict=True):
-            if copy is not original and _was_written(original, copy):
-                original.copy_(copy)
-        return result
-    if trace.current() is not None:
-        # The step has no effects, so it can run once more, for the caller's recording to guard what it reads.
-        own, captured, _ = _trace_step(*arguments)
-        if own is not None and not (
-            len(captured) == len(outputs) and all(map(operator.is_, captured, outputs))
-        ):
-            loop, outputs = own, captured
-    results = iter(recording.record_call(loop, count, *dense, *outputs))
-    return trees.rebuild(shape[0], results), trees.rebuild(y_structure, results)
+    given: list[Any] = []
+    shape = trees.flatten(init, carry), trees.flatten(xs, given)
+    count = checks.count_steps(given, shape[1], length)
+    may_settle = not torch.compiler.is_compiling() and all([type(leaf) in _PLAIN for leaf in carry + given])
+    sequences = [_row_after_row(sequence) for sequence in given] if may_settle else given
+    done: list[_Ran] = []
+    for index in range(count - 1, -1, -1) if reverse else range(count):
+        row = [sequence[index] for sequence in sequences]
+        outcome = (
+            _try_step(step, shape, carry, row, bool(reverse))
+            if may_settle
+            else _run_step(step, shape, carry, row)
+        )
+        if isinstance(outcome, _Loop):
+            rest = [s[: index + 1] if reverse else s[index:] for s in sequences] if done else sequences
+            results = recording.record_call(outcome.run, count - len(done), *carry, *rest, *outcome.captured)
+            carry, ys = list(results[: len(carry)]), list(results[len(carry) :])
+            if done:
+                ys = [
+                    torch.cat(parts[::-1] if reverse else parts)
+                    for parts in zip(_stacked(done, reverse), ys, strict=True)
+                ]
+            return trees.rebuild(shape[0], iter(carry)), trees.rebuild(outcome.y_structure, iter(ys))
+        done.append(outcome)
+        checks.same_kind("y", outcome.y_structure, outcome.y, done[0].y_structure, done[0].y)
+        carry, may_settle = outcome.carry, outcome.may_settle
+    for original, copy in zip(given, sequences, strict=True):
+        if copy is not original and recording.unrecorded(_was_written, original, copy):
+            original.copy_(copy)
+    stacked = trees.rebuild(done[0].y_structure, iter(_stacked(done, reverse))) if done else None
+    return trees.rebuild(shape[0], iter(carry)), stacked
 
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+def _stacked(done: list[_Ran], reverse: bool) -> list[torch.Tensor]:
+    return [
+        torch.stack(rows[::-1] if reverse else rows) for rows in zip(*[ran.y for ran in done], strict=True)
+    ]
+
+
+def _row_after_row(sequence: torch.Tensor) -> torch.Tensor:
+    """A copy, if need be, whose rows are dense and follow each other. Each keeps the order of its strides."""
+    if sequence.is_contiguous():
+        return sequence
+    strides = [sequence.stride(dim) or sequence.numel() for dim in range(sequence.dim())]
+    order = [0, *sorted(range(1, sequence.dim()), key=lambda dim: -strides[dim])]
+    return sequence.permute(order).contiguous().permute([order.index(dim) for dim in range(sequence.dim())])
 
 
 def _was_written(original: torch.Tensor, copy: torch.Tensor) -> bool:
+    if _torch.storage_id(copy) == _torch.storage_id(original):
+        return False
     version = _torch.version(copy)
     return not torch.equal(original, copy) if version is None else version > 0
 
 
-def _count(sequences: list[Any], structure: trees.Structure, length: int | None) -> int:
-    if length is not None and (type(length) is not int or length < 0):
-        raise ValueError(f"length must be a whole number that is not negative, but is {length!r}")
-    count, source = length, "length is"
-    for position, sequence in enumerate(sequences):
-        if not isinstance(sequence, torch.Tensor) or not sequence.dim():
-            raise ValueError(
-                f"{trees.paths(structure, 'xs')[position]} must be a tensor with a leading dimension"
-            )
-        if count is None:
-            count = sequence.shape[0]
-        elif count != sequence.shape[0]:
-            names = trees.paths(structure, "xs")
-            source = source if length is not None else f"{names[0]} has"
-            raise ValueError(f"{names[position]} has leading size {sequence.shape[0]}, but {source} {count}")
-    if count is None:
-        raise ValueError("scan needs xs or length to know how many steps to take")
-    return count
-
-
-def _kind(leaf: Any) -> str:
-    return (
-        f"{dtype_name(leaf.dtype)}{list(leaf.shape)}"
-        if isinstance(leaf, torch.Tensor)
-        else f"a {type(leaf).__name__}"
-    )
-
-
-def _check_like(
-    name: str, structure: trees.Structure, leaves: list[Any], model: trees.Structure, old: list[Any]
-) -> None:
-    if structure != model:
-        raise ValueError(
-            f"a step changed the structure of the {name}: {trees.difference(model, structure, name)}"
-        )
-    for position, (after, before) in enumerate(zip(leaves, old, strict=True)):
-        if isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor):
-            is_alike = after.shape == before.shape and after.dtype is before.dtype
-        else:
-            is_alike = type(after) is type(before)
-        if not is_alike:
-            path = trees.paths(structure, name)[position]
-            raise ValueError(f"a step changed the {name}: {path} is {_kind(after)}, was {_kind(before)}")
-
-
-def _one_step(
-    step: Step, shape: Any, carry: list[Any], row: list[Any]
-) -> tuple[list[Any], trees.Structure, list[Any]]:
-    """The new carry's leaves, and the structure and leaves of `y`."""
+def _run_step(step: Step, shape: Shape, carry: list[Any], row: list[Any]) -> _Ran:
     result = step(trees.rebuild(shape[0], iter(carry)), trees.rebuild(shape[1], iter(row)))
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise ValueError(f"step must return a pair (carry, y), but returned a {type(result).__name__}")
     new: list[Any] = []
     y: list[Any] = []
-    _check_like("carry", trees.flatten(result[0], new), new, shape[0], carry)
-    structure = trees.flatten(result[1], y)
-    for position, leaf in enumerate(y):
-        if not isinstance(leaf, torch.Tensor):
-            raise ValueError(
-                f"{trees.paths(structure, 'y')[position]} must be a tensor or None, but is {_kind(leaf)}"
-            )
-    return new, structure, y
+    checks.same_kind("carry", trees.flatten(result[0], new, shape[0]), new, shape[0], carry)
+    y_structure = trees.flatten(result[1], y)
+    checks.all_tensors("y", y_structure, y)
+    return _Ran(new, y_structure, y)
 
 
-def _plain_loop(
-    step: Step, shape: Any, carry: Any, sequences: list[Any], order: range, done: list[Any]
-) -> tuple[Any, Any]:
-    """`done` holds the structure and leaves of `y` for each step that has run."""
-    for index in order[len(done) :]:
-        carry, structure, y = _one_step(step, shape, list(carry), [sequence[index] for sequence in sequences])
-        done.append((structure, y))
-        _check_like("y", structure, y, *done[0])
-    columns = zip(*[y for _, y in done[:: order.step]], strict=True)
-    ys = trees.rebuild(done[0][0], iter([torch.stack(column) for column in columns])) if done else None
-    return trees.rebuild(shape[0], iter(carry)), ys
-
-
-def _trace_step(
-    step: Step, shape: Any, carried: int, reverse: bool, *leaves: torch.Tensor
-) -> tuple[Any, Any, Any]:
-    """Returns the loop, what it captures, and the structure of `y`.
-
-    If the step cannot be traced, it has run for real, and its results take the place of what is captured.
-    """
-    inputs = [leaf.view(leaf.shape) for leaf in leaves]  # distinct objects, even if the caller's are not
+def _try_step(step: Step, shape: Shape, carry: list[Any], row: list[Any], reverse: bool) -> _Loop | _Ran:
+    arguments: tuple[Any, ...] = step, shape, len(carry), reverse, *carry, *row
     mark = recording.begin_step()
-    carry, structure, y = _one_step(step, shape, inputs[:carried], inputs[carried:])
-    if trace.current() is not None:
-        outputs = [leaf.clone(memory_format=torch.contiguous_format) for leaf in carry + y]
-        cut = recording.cut_step(mark, inputs, outputs, Scan, carried, len(leaves) - carried, reverse)
-        if cut is not None:
-            return cut[0], cut[1], structure
-    return None, carry + y, structure
+    if mark is None:
+        return _steps.call(arguments, {})
+    # Inside a jitted call. A recording of its own shows whether the step has effects, even on objects
+    # that the caller made. If it has none it can run again, for the caller to guard what it reads.
+    alone = recording.unrecorded(_steps.call, arguments, {})
+    if isinstance(alone, _Ran) and not alone.may_settle:
+        recording.give_up("a scan's step cannot be traced, as explain(jitspec.scan) shows")
+        return alone
+    recording.unrecorded(mark.restore_random_state)
+    inside = _trace_step(*arguments)
+    if isinstance(alone, _Loop) and isinstance(inside, _Loop) and len(alone.captured) == len(inside.captured):
+        return (
+            alone if all(map(operator.is_, alone.captured, inside.captured)) else inside
+        )  # it may be compiled
+    return inside
+
+
+def _layout(tensor: torch.Tensor) -> list[int]:
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def _trace_step(step: Step, shape: Shape, carried: int, reverse: bool, *leaves: torch.Tensor) -> _Loop | _Ran:
+    inputs = [leaf[...] for leaf in leaves]  # distinct objects, even if the caller's are not
+    mark = recording.begin_step()
+    ran = _run_step(step, shape, inputs[:carried], inputs[carried:])
+    if not recording.is_repeatable(mark):
+        return ran
+    carry = [leaf.clone() for leaf in ran.carry]
+    # The next step does the same only if its carry looks the same, as far as this one could tell.
+    is_settled = [_layout(leaf) for leaf in carry] == [_layout(leaf) for leaf in inputs[:carried]]
+    if recording.has_read_requires_grad():
+        is_settled &= [leaf.requires_grad for leaf in carry] == [
+            leaf.requires_grad for leaf in inputs[:carried]
+        ]
+    if not is_settled:
+        return _Ran(carry, ran.y_structure, ran.y, may_settle=True)
+    outputs = carry + [leaf.clone(memory_format=torch.contiguous_format) for leaf in ran.y]
+    run, captured = recording.cut_step(mark, inputs, outputs, Scan, carried, len(leaves) - carried, reverse)
+    return _Loop(run, captured, ran.y_structure)
 
 
 # Keyed, like any call, on what the step reads: its code, its captured values, and the specs of one row.
-_bodies = Cache(_trace_step, "scan", Options(maxsize=512), ("step", "structure", "carried", "reverse"))
-scan.jitspec_cache = _bodies  # type: ignore[attr-defined]
+_steps = Cache(_trace_step, "scan", Options(maxsize=512), ("step", "structure", "carried", "reverse"))
+scan.jitspec_cache = _steps  # type: ignore[attr-defined]

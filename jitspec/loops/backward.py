@@ -7,17 +7,20 @@ graph in the other direction, whose carry holds the carry's gradients and the ru
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .. import _torch
+from ..backends.native.builder import need
 from ..ir import Graph, Node, Value
 from ..spec import TensorSpec
 from ..training import joint
 from ..training.joint import NO_GRAD, gradient_spec
-from ..training.nodes import Start, dense, take_start
+from ..training.nodes import Start, dense, fresh_entry, take_start
 from ..training.pieces import passes_gradient
 from ..training.sums import product_behind
 from .forward import Forward
@@ -28,7 +31,7 @@ BLOCK_ROWS = 64
 
 
 def _with_gradients(body: Graph, needs_grad: Sequence[bool]) -> Graph:
-    """The body as it would have been recorded, had exactly these inputs needed a gradient."""
+    """A copy of the body in which exactly these inputs need a gradient. The step did not look at that."""
     graph = body.copy()
     flowing = {value for value, needed in zip(graph.inputs, needs_grad, strict=True) if needed}
     changed: set[Value] = set()  # bases that a gradient flows into through a write
@@ -134,11 +137,11 @@ class Backward:
             return self._emit(aten.zeros.default, like, like.shape, dtype=like.dtype)
         return self._emit(aten.clone.default, like, value, memory_format=torch.contiguous_format)
 
-    def reached(self, outputs: set[int]) -> set[int]:
+    def reached(self, outputs: set[int], length: int) -> set[int]:
         """The inputs that get a gradient from these outputs. As in eager, the others get None."""
         inputs = {i for i, sources in self._depends.items() if sources & outputs}
         more = outputs | inputs.intersection(self.carries)
-        return inputs if more == outputs else self.reached(more)
+        return inputs if more == outputs or length == 1 else self.reached(more, length - 1)
 
     def __call__(self, length: int, tangents: Sequence[Any], saved: Sequence[torch.Tensor]) -> dict[int, Any]:
         def tangent(i: int, *leading: int) -> torch.Tensor:
@@ -162,6 +165,7 @@ class Differentiable:
             recorded = joint.record(body, whole=True)
             self.has_history = [value in recorded.differentiable for value in body.outputs]
             spread = [old or new for old, new in zip(flags[:carried], self.has_history, strict=False)]
+            need(spread == self.has_history[:carried], "part of its carry needs a gradient only at times")
             if spread == flags[:carried]:
                 break
             flags[:carried], self.min_length = spread, self.min_length + 1
@@ -184,18 +188,23 @@ class Differentiable:
             steps, body, graph, given, dict(zip(piece.entries, graph.outputs, strict=True))
         )
 
+        reaches = [self.backward.reached({i}, len(flags)) for i, has in enumerate(self.has_history) if has]
+        carries = [reach.intersection(self.backward.carries) for reach in reaches]
+        need(all(a & b for a, b in itertools.combinations(carries, 2)), "its outputs are independent")
+
     def __call__(self, length: int, *args: Any) -> tuple[torch.Tensor, ...]:
         if length < self.min_length or _torch.saved_tensor_hooks_active():
             return self.steps.replay(length, *args)
         return _apply(self, length, *args)
 
-    def differentiable_gradients(
-        self, length: int, tangents: Sequence[Any], args: list[Any]
-    ) -> dict[int, Any]:
-        entries = {i: arg.view_as(arg) for i, arg in enumerate(args) if self.needs_grad[i]}
-        results = self.steps.replay(length, *(entries.get(i, arg) for i, arg in enumerate(args)))
+    def replayed_gradients(self, length: int, tangents: Sequence[Any], args: list[Any]) -> dict[int, Any]:
+        """The gradients by autograd, through a second run of the loop."""
+        create = torch.is_grad_enabled()
+        with torch.enable_grad():
+            entries = {i: fresh_entry(arg) for i, arg in enumerate(args) if self.needs_grad[i]}
+            results = self.steps.replay(length, *(entries.get(i, arg) for i, arg in enumerate(args)))
         given = {r: t for r, t in zip(results, tangents, strict=True) if t is not None and r.requires_grad}
-        grads = joint.gradients(list(given), list(entries.values()), list(given.values()), create=True)
+        grads = joint.gradients(list(given), list(entries.values()), list(given.values()), create)
         return dict(zip(entries, grads, strict=True))
 
 
@@ -218,14 +227,22 @@ class ScanFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
         loop, length, (saved, start) = ctx.loop, ctx.length, take_start(ctx)
-        reached = loop.backward.reached({i for i, tangent in enumerate(tangents) if tangent is not None})
+        live = {i for i, tangent in enumerate(tangents) if tangent is not None}
+        reached, grads = loop.backward.reached(live, length), None
         if not reached:
             grads = {}
-        elif torch.is_grad_enabled():
-            grads = start.recompute(lambda args: loop.differentiable_gradients(length, tangents, args))
-        else:
+        elif not torch.is_grad_enabled() and not any(_torch.is_wrapper(tangents[i]) for i in live):
             with _torch.without_autocast():
                 grads = loop.backward(length, tangents, saved)
+            # Zeros stood in for the outputs without a gradient. Eager skips them, and 0 * inf would show it.
+            if (
+                len(live) < sum(loop.has_history)
+                and math.isnan(sum(grad.sum().item() for grad in grads.values()))
+                and start.is_intact()
+            ):
+                grads = None
+        if grads is None:
+            grads = start.recompute(lambda args: loop.replayed_gradients(length, tangents, args))
         return (
             None,
             None,

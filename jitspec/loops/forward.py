@@ -37,4 +37,6 @@ class Forward:
             if restore:
                 restore()
             results = steps.replay(length, *args)
-        return *results[: steps.carried], *map(torch.Tensor.copy_, stacks, results[steps.carried :])
+        # A backward pass reads the stacks in the layout that the step gave them.
+        pairs = zip(stacks, results[steps.carried :], strict=True)
+        return *results[: steps.carried], *(r if r.stride() == s.stride() else s.copy_(r) for s, r in pairs)

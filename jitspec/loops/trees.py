@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -11,19 +12,26 @@ Structure = Any
 LEAF = "leaf"
 
 
-def flatten(tree: Any, leaves: list[Any]) -> Structure:
-    """Append the leaves of `tree` to `leaves`."""
+def flatten(tree: Any, leaves: list[Any], model: Structure = None) -> Structure:
+    """Append the leaves of `tree` to `leaves`. A dict's keys come in the order that `model` has them in."""
     if tree is None:
         return None
+    cls = type(tree)
+    items: Any
     if isinstance(tree, (tuple, list)):
-        return type(tree), None, tuple([flatten(item, leaves) for item in tree])
-    if isinstance(tree, dict):
-        return type(tree), tuple(tree), tuple([flatten(item, leaves) for item in tree.values()])
-    if hasattr(type(tree), "__dataclass_fields__"):
-        names = tuple([field.name for field in dataclasses.fields(tree)])
-        return type(tree), names, tuple([flatten(getattr(tree, name), leaves) for name in names])
-    leaves.append(tree)
-    return LEAF
+        keys, items = None, tree
+    elif isinstance(tree, dict) and not isinstance(tree, collections.defaultdict):
+        is_reordered = type(model) is tuple and model[0] is cls and set(model[1]) == set(tree)
+        keys = model[1] if is_reordered else tuple(tree)
+        items = [tree[key] for key in keys]
+    elif hasattr(cls, "__dataclass_fields__"):
+        keys = tuple([field.name for field in dataclasses.fields(tree)])
+        items = [getattr(tree, name) for name in keys]
+    else:
+        leaves.append(tree)
+        return LEAF
+    models = model[2] if type(model) is tuple and len(model[2]) == len(items) else [None] * len(items)
+    return cls, keys, tuple([flatten(item, leaves, each) for item, each in zip(items, models, strict=True)])
 
 
 def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _cpython, _torch, effects, ir
-from ..ir import Graph, Mode, Value
+from ..ir import Graph, Mode, Node, Value
 from .recording import Recording, _active, current
 from .refusal import Refusal
 
@@ -65,37 +65,63 @@ def begin_step() -> Mark | None:
     return None if recording is None else unrecorded(_mark, recording)
 
 
-def cut_step(mark: Mark | None, inputs: Any, outputs: Any, make: Callable[..., Any], *options: Any) -> Any:
-    """Take the step since `mark` out of the recording, as if it had not run.
+def has_read_requires_grad() -> bool:
+    recording = current()
+    return recording is not None and recording.state.reads_requires_grad
 
-    Returns `make(graph, *options)` and the objects that the graph takes after `inputs`. If the step had
-    effects or looked at tensor values, it stays done, and the result is None.
+
+def is_repeatable(mark: Mark | None) -> bool:
+    """Whether the step since `mark` is only a graph, with no effects. If not, the recording ends."""
+    recording = current()
+    if recording is not None and (obstacle := unrecorded(_obstacle, recording, mark)):
+        give_up(f"a scan's step {obstacle}")
+    return current() is not None
+
+
+def _objects(recording: Recording) -> dict[Value, Any]:
+    objects = {
+        value: t
+        for reference, value in recording.operators._values.values()
+        if (t := reference()) is not None
+    }
+    return objects | {followed.value: followed.obj for followed in recording.state.scalars._followed.values()}
+
+
+def _outside_values(nodes: list[Node]) -> list[Value]:
+    made = {value for node in nodes for value in node.outputs}
+    return list({value: None for node in nodes for value in node.inputs if value not in made})
+
+
+def _obstacle(recording: Recording, mark: Mark) -> str | None:
+    nodes = recording.operators.nodes[mark.nodes :]
+    made = {value for node in nodes for value in node.outputs}
+    if len(recording.state.written) > mark.writes or any(v.base not in made for n in nodes for v in n.writes):
+        return "changes state outside its carry"
+    if recording.operators.verbatim or any(node.unsure or node.op is ir.expect for node in nodes):
+        return "depends on tensor values, or calls an autograd.Function that needs a gradient"
+    if any(generator is not torch.default_generator for node in nodes for generator in node.draws):
+        return "draws from a generator of its own"
+    if not _objects(recording).keys() >= set(_outside_values(nodes)):
+        return "uses an object that varies"
+    return None
+
+
+def cut_step(mark: Mark | None, inputs: Any, outputs: Any, make: Callable[..., Any], *options: Any) -> Any:
+    """Take the repeatable step since `mark` out of the recording, as if it had not run.
+
+    Returns `make(graph, *options)`, and the objects that the graph takes after `inputs`.
     """
-    cut = unrecorded(_cut, current(), mark, inputs, outputs)
-    if isinstance(cut, str):
-        return give_up(f"a scan's step {cut}")
-    return unrecorded(make, cut[0], *options), cut[1]
+    graph, captured = unrecorded(_cut, current(), mark, inputs, outputs)
+    return unrecorded(make, graph, *options), captured
 
 
 def _cut(
     recording: Recording, mark: Mark, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
-) -> tuple[Graph, tuple[Any, ...]] | str:
-    operators, state = recording.operators, recording.state
+) -> tuple[Graph, tuple[Any, ...]]:
+    operators, objects = recording.operators, _objects(recording)
     nodes = operators.nodes[mark.nodes :]
     given, results = ([operators.value(tensor) for tensor in tensors] for tensors in (inputs, outputs))
-    made = {value for node in nodes for value in node.outputs}
-    if len(state.written) > mark.writes or any(v.base not in made for node in nodes for v in node.writes):
-        return "changes state outside its carry"
-    if operators.verbatim or any(node.unsure or node.op is ir.expect for node in nodes):
-        return "depends on tensor values"
-    if any(generator is not torch.default_generator for node in nodes for generator in node.draws):
-        return "draws from a generator of its own"
-    used = dict.fromkeys(value for node in nodes for value in node.inputs)
-    captured = [value for value in used if value not in made and value not in given]
-    objects: dict[Value, Any] = {value: reference() for reference, value in operators._values.values()}
-    objects.update({followed.value: followed.obj for followed in state.scalars._followed.values()})
-    if any(objects.get(value) is None for value in captured):
-        return "uses an object that varies"
+    captured = [value for value in _outside_values(nodes) if value not in given]
     del operators.nodes[mark.nodes :]
     mark.restore_random_state()
     graph = Graph(given + captured, nodes, results, Mode.current(), autocast=_torch.any_autocast())

@@ -55,12 +55,15 @@ def _check(pieces: Pieces) -> None:
     need(sum(spec.nbytes for spec in specs) <= MAX_BYTES and len(graph.nodes) <= MAX_NODES, "it is large")
     written = {value.base for node in graph.nodes for value in node.writes}.intersection(graph.inputs)
     for node in graph.nodes:
-        need(not node.mode.inference and all(v.offset is not None for v in node.outputs), f"of {node.name}")
+        need(not node.mode.inference, "part of it runs in inference mode")
+        need(all(v.offset is not None for v in node.outputs), f"where {node.name} looks depends on data")
         reads = written.intersection(v.base for v in node.inputs).difference(v.base for v in node.writes)
         need(not reads or is_view(node), "it reads an input that it also changes")
         if pieces.labels.get(node):
             is_aten = isinstance(node.op, _torch.Operator) and _torch.signature(node.op).is_aten
-            need(is_aten and not node.unsure and all(v.spec for v in node.inputs), f"of {node.name}")
+            need(is_aten, f"{node.name} has a backward pass of its own")
+            need(not node.unsure, f"the shape of {node.name} may depend on values")
+            need(all(v.spec for v in node.inputs), f"{node.name} takes a float that varies")
             if _torch.signature(node.op).name in _RECURRENT:
                 named = _torch.bind(node.op, node.args, node.kwargs)
                 steps = named["input"].spec.shape[named["batch_first"]] * named["num_layers"]
@@ -103,6 +106,12 @@ class _Recorder:
 
     def run(self, node: Node, fetch: Callable[[Value], Any]) -> Any:
         self.place = node.place
+        if node.op is ir.data_of:  # the dispatcher would take it for `detach`
+            source, self.operators.recording = fetch(node.args[0]), False
+            result, self.operators.recording = source.data, True
+            self.operators.nodes.append(node.copy({node.args[0]: self.value(source)}))
+            self.operators.bind(result, self.operators.nodes[-1].results)
+            return result
         had_mkldnn = torch.backends.mkldnn.enabled
         try:
             if node.op is torch.ops.aten.lstm.input:  # oneDNN would make it one opaque operator
@@ -117,7 +126,6 @@ class _Recorder:
 
     def copy(self, node: Node, fetch: Callable[[Value], Any]) -> Any:
         """Take a node that autograd does not see as it is, without running it."""
-
         self.place = node.place
         copy = node.copy({value: self.value(fetch(value)) for value in node.inputs})
         self.operators.nodes.append(copy)
@@ -130,7 +138,8 @@ class _Recorder:
             raise self.errors[0]
         nodes = [dataclasses.replace(node, mode=NO_GRAD, tracked=False) for node in self.operators.nodes]
         self.operators.nodes.clear()
-        need(not self.operators.verbatim and len(nodes) <= MAX_NODES, "it is large, or reshapes in place")
+        need(not self.operators.verbatim, "it has sparse tensors, or reshapes tensors in place")
+        need(len(nodes) <= MAX_NODES, "it is large")
         return nodes
 
 
@@ -146,7 +155,7 @@ def record(graph: Graph, whole: bool = False) -> Joint:
         try:
             inputs = [recorder.stand_in(value) for value in graph.inputs]
             walk = Walk(pieces, inputs, _leaf, recorder.run, recorder.copy)
-            exits = {label: walk.exits(label) for label in pieces.order()}
+            exits = {label: walk.exits(label) for label in walk.order()}
             wanted = [*graph.outputs, *(value for values in exits.values() for value in values)]
             renamed = {value: recorder.value(walk.fetch(value, NONE)) for value in wanted}
             forward, recorder.place = recorder.take(), None

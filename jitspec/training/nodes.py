@@ -48,11 +48,16 @@ class Start:
         self.inputs, self.random_state = inputs, random_state
         self.versions = [(tensor, _torch.version(tensor)) for tensor in unsaved]
 
+    def is_intact(self) -> bool:
+        return bool(self.inputs) and all(
+            _torch.version(tensor) == version for tensor, version in self.versions
+        )
+
     def recompute(self, function: Callable[[list[Any]], Any]) -> Any:
         """Call `function` on the inputs, with the random stream that the forward pass had."""
-        if any(_torch.version(tensor) != version for tensor, version in self.versions):
+        if not self.is_intact():
             raise RuntimeError(
-                "create_graph=True needs an input of a jitted call that has since been changed"
+                "create_graph=True needs a jitted call's inputs, which have been changed or freed"
             )
         restore = effects.checkpoint((), (torch.default_generator,))
         try:
@@ -62,6 +67,14 @@ class Start:
                 return function(list(self.inputs))
         finally:
             restore()
+
+
+_RELEASED = Start((), (), None)
+
+
+def fresh_entry(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that a gradient can be taken for, also if the original has been frozen since."""
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
 class Piece:
@@ -86,7 +99,11 @@ class Piece:
         graph = self.pieces.graph
         changed, _ = graph.at_stake(graph.nodes)
         inputs = [t.clone() if value in changed else t for value, t in zip(graph.inputs, inputs, strict=True)]
-        walk = Walk(self.pieces, inputs, lambda tensor: tensor.view_as(tensor), run, run)
+        inputs = [
+            fresh_entry(t) if v.spec and v.spec.requires_grad else t
+            for v, t in zip(graph.inputs, inputs, strict=True)
+        ]
+        walk = Walk(self.pieces, inputs, fresh_entry, run, run)
         outputs, entries = [walk.roots[value] for value in self.exits], walk.entries[self.label]
         return joint.gradients(outputs, [entries[value] for value in self.entries], tangents, create=True)
 
@@ -98,8 +115,8 @@ def dense(tangent: torch.Tensor) -> torch.Tensor:
 def take_start(ctx: Any) -> tuple[tuple[torch.Tensor, ...], Start]:
     """A node's saved tensors and its `Start`, which it lets go of when torch frees the former."""
     saved, start = ctx.saved_tensors, ctx.start  # raises in a second backward pass
-    if saved and not _torch.keeps_graph():
-        ctx.start = None
+    if not _torch.keeps_graph():
+        ctx.start = _RELEASED
     return saved, start
 
 
@@ -152,7 +169,7 @@ def differentiable(trace: Trace) -> tuple[Trace, list[native.Program]]:
         )
         programs.append(piece.compiled.program)
         exits = tuple(ends.get(value) or _edge(epilogue, value.tensor) for value in backward.exits)
-        call = piece, exits, tuple(dict.fromkeys(holder for holder, _ in own.values())), start.results
+        call = piece, exits, _saved_tensors(epilogue, own, graph.inputs), start.results
         results = tuple(Value() for _ in exits)
         epilogue.append(Node(attach, (call, *(final.get(v, v) for v in backward.entries)), results=results))
         final.update(zip(backward.exits, results, strict=True))
@@ -167,6 +184,19 @@ def differentiable(trace: Trace) -> tuple[Trace, list[native.Program]]:
     computed = passes.drop_unused(dataclasses.replace(graph, nodes=forward, outputs=outputs))
     result = ir.substitute(trace.result, lambda value: final.get(value, value))
     return dataclasses.replace(trace, graph=computed, epilogue=epilogue, result=result), programs
+
+
+def _saved_tensors(
+    epilogue: list[Node], holders: dict[Value, tuple[Value, int]], inputs: list[Value]
+) -> tuple[Value, ...]:
+    """Where eager saves a view of an input, that view keeps the storage even if `.data` is replaced."""
+    viewed = {holder for value, (holder, _) in holders.items() if value.tensor[1:3] != holder.tensor[1:3]}
+    saved = {holder: holder for holder, _ in holders.values()}
+    for holder in saved:
+        if holder in viewed and holder in inputs:
+            saved[holder] = Value()
+            epilogue.append(Node(torch.Tensor.detach, (holder,), results=saved[holder]))
+    return tuple(saved.values())
 
 
 def _edge(epilogue: list[Node], spec: TensorSpec) -> Value:

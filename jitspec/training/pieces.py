@@ -9,7 +9,8 @@ Views belong to no piece: whoever needs one takes it again from its root.
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+import graphlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -44,22 +45,53 @@ class Pieces:
     def __init__(self, graph: Graph, whole: bool = False) -> None:
         self.graph = graph
         self.views = {value: node for node in graph.nodes if is_view(node) for value in node.outputs}
+        self._keep_used_outputs()
         self.ends = {root for value in graph.outputs if (root := self.root(value)) is not None}
         self.labels: dict[Node, Label] = {}
-        self.homes: dict[Value, Label] = {}  # the piece that makes or changes each root
+        self.homes: dict[Value, Label] = {}  # the piece that makes each root
         reached: dict[Value, Label] = collections.defaultdict(frozenset)
         for node in reversed(graph.nodes):
-            if node.tracked and not is_view(node):
-                made = [self.root(value) for value in (*node.outputs, *tracked_writes(node))]
-                need(None not in made, "it writes through a detached view")
-                label = NONE.union(*({v} if v in self.ends else reached[v] for v in made if v is not None))
+            if node.tracked and not self.is_free(node):
+                made = self._roots((*node.outputs, *tracked_writes(node)))
+                need(
+                    len(made) >= len(node.outputs) + len(tracked_writes(node)),
+                    "it writes through a detached view",
+                )
+                label = NONE.union(*({root} if root in self.ends else reached[root] for root in made))
                 label = self.labels[node] = frozenset(self.ends) if whole and label else label
-                for value in node.inputs:
-                    if (root := self.root(value)) is not None and root not in made:
-                        reached[root] |= label
-                for root in filter(None, made if label else ()):
-                    need(self.homes.setdefault(root, label) == label, "a tensor changes between its uses")
+                for root in self._roots(node.inputs):
+                    reached[root] |= NONE if root in made else label
+                self.homes.update(dict.fromkeys(made if label else (), label))
         need(self.homes.keys().isdisjoint(graph.inputs), "it changes an input that autograd tracks")
+        for node, label in self.labels.items():
+            for root in self._roots(tracked_writes(node)):
+                if label and label != self.homes[root]:
+                    # As when `nn.LSTMCell` squashes its gates in place. Nothing else gains a gradient by it.
+                    is_simple = self._roots(node.inputs) == [root] and root not in self.ends
+                    need(is_simple, "a tensor changes between its uses")
+                    self.labels[node] = self.homes[root]
+
+    def _keep_used_outputs(self) -> None:
+        """An output that is a view, and that the graph goes on to use, is a boundary like any other."""
+        graph, used = self.graph, set()
+        for node in reversed(graph.nodes):
+            if (node.tracked and not self.is_free(node)) or (
+                passes_gradient(node) and used.intersection(node.outputs)
+            ):
+                used.update(node.inputs)
+        for value in graph.outputs:
+            if value in used and value in self.views and self.views[value].tracked:
+                is_alone = sum(other.base is value.base for other in graph.outputs) == 1
+                need(is_alone and value.base not in graph.inputs, "it uses an output that shares memory")
+                for sibling in self.views[value].outputs:
+                    del self.views[sibling]
+
+    def is_free(self, node: Node) -> bool:
+        """Whether it is a view that belongs to no piece."""
+        return is_view(node) and all(value in self.views for value in node.outputs)
+
+    def _roots(self, values: Iterable[Value]) -> list[Value]:
+        return [root for value in values if (root := self.root(value)) is not None]
 
     def root(self, value: Value) -> Value | None:
         """The tensor that `value` is a view of, or None if no gradient flows from one to the other."""
@@ -68,11 +100,6 @@ class Pieces:
                 return None
             value = self.views[value].inputs[0]
         return value
-
-    def order(self) -> list[Label]:
-        """The pieces, each after those that it takes from."""
-        last = {label: None for label in self.labels.values() if label}  # labels run from the last node
-        return list(last)[::-1]
 
 
 class Walk:
@@ -89,13 +116,13 @@ class Walk:
         run_tracked: Runner,
         run_untracked: Runner,
     ) -> None:
-        self.pieces, self._cut = pieces, cut
+        self.pieces, self._cut, self._run = pieces, cut, run_tracked
         self.roots: dict[Value, Any] = dict(zip(pieces.graph.inputs, inputs, strict=True))
         self.entries: dict[Label, dict[Value, torch.Tensor]] = collections.defaultdict(dict)
         self._views: dict[tuple[Label, Value], torch.Tensor] = {}
         read_outside: set[Value] = set()
         for node in pieces.graph.nodes:
-            if is_view(node):
+            if pieces.is_free(node):
                 continue
             label = pieces.labels.get(node, NONE)
             if label:
@@ -114,7 +141,7 @@ class Walk:
         node = self.pieces.views.get(value)
         if node is not None:
             if (label, value) not in self._views:
-                result = run(
+                result = self._run(
                     node, lambda source: self.fetch(source, label if passes_gradient(node) else NONE)
                 )
                 self._views.update({(label, v): t for v, t in ir.pair_results(node.results, result)})
@@ -125,6 +152,13 @@ class Walk:
         if value not in self.entries[label]:
             self.entries[label][value] = self._cut(tensor)
         return self.entries[label][value]
+
+    def order(self) -> list[Label]:
+        """The pieces, each after those that it takes from."""
+        homes, sorter = self.pieces.homes, graphlib.TopologicalSorter[Label]()
+        for label in filter(None, dict.fromkeys(reversed(self.pieces.labels.values()))):
+            sorter.add(label, *(homes[value] for value in self.entries[label] if value in homes))
+        return list(sorter.static_order())
 
     def exits(self, label: Label) -> list[Value]:
         """The differentiable roots that leave a piece."""

@@ -89,11 +89,7 @@ class Lowering:
             v: v for v in graph.inputs
         }
         bumps = {visible[base]: count for base, count in self.bumps.items() if base in visible}
-        inputs = {
-            v: self._buffer(v)
-            for v in graph.inputs
-            if v.spec and v.spec.device.type == "cpu" and self.users[v]
-        }
+        inputs = {v: self._buffer(v) for v in graph.inputs if v.spec and v.spec.device.type == "cpu"}
         return Lowered(graph, self.segments, self.makers, bumps, self.left_to_torch, inputs)
 
     def _node(self, node: Node) -> None:

@@ -105,10 +105,7 @@ class Schedule:
             self.assembler.emit("apart", len(written), len(written + others), *spans)
 
     def _at_stake(self) -> tuple[tuple[Value, ...], tuple[Any, ...]]:
-        """What to save for the case that the hit is abandoned.
-
-        A kernel's write to memory that nothing has read yet needs no undoing: the eager call repeats it.
-        """
+        """What to save for the case that the hit is abandoned. Kernels bump versions only at the end."""
         steps = [step for segment in self.lowered.segments for step in (*segment.calls, *segment.statements)]
         risky = [
             i for i, step in enumerate(steps) if (step.may_fail if isinstance(step, Node) else can_fail(step))
@@ -116,15 +113,9 @@ class Schedule:
         steps = steps[: max(risky, default=-1) + 1]
         tensors, generators = self.graph.at_stake([step for step in steps if isinstance(step, Node)])
         inputs = {buffer: value for value, buffer in self.lowered.input_buffers.items()}
-        read: set[Value] = set()
-        lost = dict.fromkeys(tensors)
-        for step in steps:
-            if isinstance(step, Node):
-                read.update(value.base for value in step.inputs)
-            else:
-                read.update(inputs[buffer] for buffer in step.reads if buffer in inputs)
-                lost.update((inputs[b], None) for b in step.writes if inputs.get(b) in read)
-        return tuple(lost), generators
+        written = [inputs[b] for s in steps if not isinstance(s, Node) for b in s.writes if b in inputs]
+        lost = [value for value in written if value not in self.graph.overwritten]
+        return tuple(dict.fromkeys([*tensors, *lost])), generators
 
     # Calls
 
