@@ -124,13 +124,13 @@ def test_a_step_sees_the_layouts_that_the_loop_would_give_it(native_loops, rever
         def step(h, x):
             return F.dropout(x, 0.5) + h, x.t().view(-1)
 
-        return scan(step, init.expand(4, 3), xs.permute(1, 2, 0), reverse=reverse)
+        return scan(step, init.expand(4, 3), xs.mT, reverse=reverse)
 
     fast = jitspec.jit(lambda init, xs: program(scan, init, xs))
     agree(
         lambda runner, *args: fast(*args) if jitted and runner is scan else program(runner, *args),
         randn(3),
-        randn(3, 6, 4),
+        randn(6, 3, 4),
     )
     assert native_loops
 

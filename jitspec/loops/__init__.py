@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from .. import _torch, trace
+from .. import _torch
 from ..cache import Cache, Options
 from ..trace import loops as recording
 from . import checks, trees
