@@ -62,6 +62,11 @@ def symbol(name: str) -> int:
     return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
 
 
+def is_small_int(value: object) -> bool:
+    """CPython has one object for each of these."""
+    return type(value) is int and -5 <= value <= 256
+
+
 def is_mutable_class(cls: type) -> bool:
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,7 +43,6 @@ reinterpret = _private("_C._dynamo.guards._reinterpret_tensor")
 without_autocast = _private("_C._DisableAutocast")
 without_subclass_hooks = _private("_C.DisableTorchFunctionSubclass")
 without_function_modes = _private("_C.DisableTorchFunction")
-set_grad_enabled = _private("_C._set_grad_enabled")
 any_autocast = _private("_C._is_any_autocast_enabled")
 PYTREE_NODES = _private("utils._pytree.SUPPORTED_NODES")
 
@@ -164,11 +164,16 @@ class Signature(NamedTuple):
     is_view: bool
 
 
+def is_dispatched(op: Operator) -> bool:
+    """Some operators exist only in TorchScript's interpreter."""
+    return _C._dispatch_has_kernel(op.name())
+
+
 @functools.cache
 def signature(op: Operator) -> Signature:
     schema = op._schema
     has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-    known = _C._dispatch_has_kernel(op.name())
+    known = is_dispatched(op)
     return Signature(
         name=schema.name.partition("::")[2],
         is_aten=op.namespace == "aten",
@@ -290,6 +295,17 @@ keeps_graph = _private("_C._autograd._get_current_graph_task_keep_graph")
 set_mkldnn_enabled = _private("_C._set_mkldnn_enabled")
 
 
+def gradients(
+    outputs: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    tangents: Sequence[Any],
+    create: bool = False,
+) -> tuple[Any, ...]:
+    """`torch.autograd.grad` with unused inputs allowed, without its argument checks, which import sympy."""
+    engine = torch.autograd.Variable._execution_engine
+    return engine.run_backward(tuple(outputs), tuple(tangents), create, create, tuple(inputs), True, False)
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python wrapper that looks for `torch.func` transforms."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -338,12 +354,22 @@ class Layout(NamedTuple):
 
 
 INLINE_RANK = 5
+_OMP_PAUSE_SOFT = 1
 
 
 def _function_address(library: str, name: str) -> int:
     suffix = ".dylib" if sys.platform == "darwin" else ".so"
     handle = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / (library + suffix)))
     return ctypes.cast(getattr(handle, name), ctypes.c_void_p).value or 0
+
+
+def end_thread_pool_at_fork() -> None:
+    """GNU OpenMP hangs in a forked child if its pool was running, and kernels start it sooner than eager."""
+    with contextlib.suppress(AttributeError):  # another OpenMP, or none
+        pause = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(
+            _function_address("libtorch_cpu", "omp_pause_resource_all")
+        )
+        os.register_at_fork(before=functools.partial(pause, _OMP_PAUSE_SOFT))
 
 
 def _find(address: int, words: int, *wanted: int) -> int:

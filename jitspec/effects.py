@@ -56,9 +56,18 @@ def switched(mode: Mode) -> Iterator[None]:
         yield
 
 
+def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of each element once, which can be written to."""
+    tensor = tensor.detach()
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
 def checkpoint(tensors: tuple[torch.Tensor, ...], generators: tuple[Any, ...]) -> Callable[[], None]:
     """A function that puts tensors and random generators back as they are now."""
-    copies = [(tensor, tensor.detach().clone(), _torch.version(tensor)) for tensor in tensors]
+    tensors = tuple(map(_unexpanded, tensors))
+    copies = [(tensor, tensor.clone(), _torch.version(tensor)) for tensor in tensors]
     states = [(generator, generator.get_state()) for generator in generators]
 
     def restore() -> None:

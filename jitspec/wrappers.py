@@ -56,7 +56,7 @@ def _wrap_function(target: Callable[..., Any], settings: Settings) -> Callable[.
 
     def jitted(*args: Any, **kwargs: Any) -> Any:
         if kwargs:
-            args = _take_positional(keywords, args, kwargs)
+            args = take_positional(keywords, args, kwargs)
         return cache.call(args, kwargs)
 
     functools.update_wrapper(jitted, target)
@@ -82,7 +82,7 @@ class JittedCallable:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
-            args = _take_positional(self._keywords, args, kwargs)
+            args = take_positional(self._keywords, args, kwargs)
         return self.jitspec_cache.call(args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -143,7 +143,7 @@ def _keywords(target: Any) -> Keywords:
     return names if function is target else names[1:]
 
 
-def _take_positional(keywords: Keywords, args: tuple[Any, ...], kwargs: dict[Any, Any]) -> tuple[Any, ...]:
+def take_positional(keywords: Keywords, args: tuple[Any, ...], kwargs: dict[Any, Any]) -> tuple[Any, ...]:
     """Move leading keyword arguments to their positions, so that `f(x=x)` and `f(x)` share an entry."""
     for keyword in keywords[len(args) :]:
         if keyword not in kwargs:

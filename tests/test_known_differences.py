@@ -23,16 +23,25 @@ def warmed(target, *args):
     return fast
 
 
-def test_a_method_shadowed_on_one_tensor_after_recording_is_not_seen():
-    fast, x = warmed(lambda x: x.neg(), ones(())), ones(())
-    x.neg = lambda: 7
-    assert fast(x) == -1
+def training(function, *inputs):
+    fast = jitspec.jit(function, warmup=0)
+    fast(*inputs)
+    return fast(*inputs)
 
 
-def test_equal_numbers_and_strings_are_not_told_apart_by_identity():
-    first, second = (int(text) for text in ["1000", "1000"])
-    fast = warmed(lambda a, b: a is b, first, first)
-    assert fast(first, second) is True
+def test_create_graph_reads_the_inputs_again():
+    x, bias = ones((), requires_grad=True), ones(())
+    out = training(lambda x, bias: (x + bias).sin(), x, bias)
+    bias.data.zero_()
+    assert torch.autograd.grad(out, x, create_graph=True)[0] == x.cos()  # eager has cos(2)
+
+
+def test_a_partial_backward_pass_checks_every_saved_tensor():
+    x, first, second = (ones((), requires_grad=True) for _ in range(3))
+    out = training(lambda x, first, second: (x * first).sin() * second, x, first, second)
+    first.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        torch.autograd.grad(out, second)
 
 
 def test_a_custom_operator_runs_twice_when_a_hit_is_abandoned_after_it():
@@ -99,3 +108,11 @@ def test_an_entry_keeps_the_classes_that_it_saw_and_what_they_hold():
     jitspec.clear(fast)
     gc.collect()
     assert reference() is None
+
+
+def test_equal_items_of_a_constant_tuple_are_not_told_apart_by_identity():
+    first, second = (int(text) for text in ["1000", "1000"])
+    holder = types.SimpleNamespace(pair=(first, first))
+    fast = warmed(lambda: holder.pair[0] is holder.pair[1])
+    holder.pair = first, second
+    assert fast() is True

@@ -1,5 +1,6 @@
 """Operators and models as native code, compared with eager."""
 
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -190,6 +191,37 @@ def test_random_operators_draw_in_eager_order():
     assert check_native(noisy, randn(4, 5), whole=False).groups
 
 
+def test_sampling_a_category_is_one_draw_and_then_kernels():
+    def act(logits):
+        choice = torch.distributions.Categorical(logits=logits).sample()
+        return choice, F.one_hot(choice, 7), torch.rand(1)
+
+    program = check_native(act, randn(500, 7), whole=False)
+    assert [node.name for node, _ in program.left_to_torch] == [
+        "aten.exponential_.default",
+        "aten.rand.default",
+    ]
+    fast = jitspec.jit(lambda weights: torch.multinomial(weights, 1), warmup=0)
+    fast(torch.ones(2, 2))
+    for bad in (-1.0, 0.0, torch.nan, torch.inf):
+        with pytest.raises(RuntimeError, match="probabilit"):
+            fast(torch.tensor([[1.0, 1.0], [0.0, bad]]))
+
+
+def test_max_pool1d_keeps_eager_strides_on_a_transposed_input():
+    check_native(lambda x: F.max_pool1d(x.transpose(1, 2), 2).view(2, -1), randn(2, 10, 3))
+
+
+def test_undo_works_on_an_expanded_input():
+    def step(state, x):
+        state[0].add_(1)
+        return state * 2 if x > 0 else state * 3
+
+    fast, ours, theirs = jitspec.jit(step), torch.zeros(3).expand(2, 3), torch.zeros(3).expand(2, 3)
+    for x in torch.tensor([1, 1, 1, 1, -1, 1]):
+        torch.testing.assert_close(fast(ours, x), step(theirs, x))
+
+
 def test_operators_without_a_kernel_go_to_torch_in_the_same_entry():
     program = check_native(lambda x: x.tanh().sort().values * 2, randn(4, 5), whole=False)
     assert [node.name for node, _ in program.left_to_torch] == ["aten.sort.default"]
@@ -362,3 +394,17 @@ def test_work_over_more_than_two_billion_elements():
     peak, last = counted(fast, out, row, expect="hit")
     assert out.numel() > 1 << 31 and peak == 201 and torch.equal(last, row + 1)
     assert_native(fast)
+
+
+def test_a_forked_child_can_use_threads_after_its_parent_did():
+    script = """
+import os, signal, torch, jitspec
+torch.set_num_threads(2)
+fast, x = jitspec.jit(lambda x: (x @ x).tanh(), warmup=0), torch.ones(200, 200)
+fast(x), fast(x)
+if os.fork() == 0:
+    signal.alarm(20)
+    os._exit(int(fast(x).sum() != 40_000))
+raise SystemExit(os.wait()[1] != 0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

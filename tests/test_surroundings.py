@@ -416,3 +416,19 @@ def test_profilers_do_not_stop_hits():
         counted(fast, ones(2), expect="hit")
         counted(fast, ones(3), expect="miss")
     assert "jitspec: cell" in [event.name for event in profile.events()]
+
+
+def test_equal_numbers_are_told_apart_by_identity():
+    first, second = (int(text) for text in ["1000", "1000"])
+    fast = jitspec.jit(lambda a, b: a is b, warmup=0)
+    for pair in [(first, first), (first, second), (second, second), (second, first)] * 3:
+        assert fast(*pair) is (pair[0] is pair[1])
+    assert jitspec.stats(fast).hits
+
+
+def test_a_method_that_is_shadowed_on_one_tensor():
+    fast, x = jitspec.jit(lambda x: x.neg(), warmup=0), torch.ones(())
+    assert fast(x) == fast(x) == -1
+    assert jitspec.stats(fast).hits
+    x.neg = lambda: 7
+    assert fast(x) == 7

@@ -215,6 +215,25 @@ def test_a_custom_function_keeps_its_backward():
     compare(lambda x: Spike.apply(x * 2) * x, gradients, 6, nodes=0)
 
 
+def test_a_custom_operator_keeps_its_backward():
+    @torch.library.custom_op("training::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    double.register_autograd(lambda ctx, grad: grad * 7)
+    fast, x = jitspec.jit(lambda x: double(x.sin()), warmup=0), randn(4, requires_grad=True)
+    for _ in range(3):
+        torch.testing.assert_close(torch.autograd.grad(fast(x).sum(), x)[0], 7 * x.cos())
+
+
+def test_a_tensor_that_is_made_with_requires_grad():
+    compare(lambda x: (x * 2, torch.ones(2, requires_grad=True)), gradients, 4, nodes=0)
+
+
+def test_circular_padding_writes_through_views_of_a_new_tensor():
+    compare(lambda x: F.pad(x, (1, 2), "circular"), gradients, (1, 2, 5))
+
+
 def test_cross_entropy():
     labels, weight = torch.tensor([2, 0, -100, 1]), torch.rand(3)
     compare(lambda x: F.cross_entropy(x, labels, weight), gradients, (4, 3), nodes=1)
@@ -258,7 +277,8 @@ def _distributed_worker(rank, store, pickled):
         torch.testing.assert_close(*weights)
         if wrap is not fully_shard:
             assert assert_native(fast).backward
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads sometimes abort an interpreter that is shutting down
 
 
 def test_distributed_training_in_spawned_workers(tmp_path):

@@ -18,7 +18,7 @@ from .counters import Counters, Stats, retired
 from .entry import EAGER, Entry, Mismatch
 from .floats import Floats
 from .history import Event, History, caller, miss_event, unsettled
-from .lock import lock as _lock
+from .lock import lock
 from .options import Options
 from .switch import detour, detours, is_disabled
 from .tree import Router
@@ -66,8 +66,12 @@ class Cache:
 
     def clear(self) -> None:
         trace.interrupt("jitspec.clear")
-        with _lock:
+        with lock:
             self._reset()
+
+    def insist(self) -> None:
+        """Record the next miss whatever the earlier ones cost."""
+        self._budget, self._rest = Budget(), 0
 
     def stats(self) -> Stats:
         trace.interrupt("jitspec.stats")
@@ -140,7 +144,7 @@ class Cache:
         return 1 if self._compiled < EARLY_ENTRIES else LATE_WARMUP
 
     def _compile(self, entry: Entry) -> None:
-        with _lock:
+        with lock:
             if not entry.final:
                 self._compiled += 1
                 entry.compile()
@@ -217,7 +221,7 @@ class Cache:
             self._compile(entry)
 
     def _insert(self, entry: Entry) -> None:
-        with _lock:
+        with lock:
             # Of two that were last used at the same count, the older goes first.
             surplus = sorted(self.entries, key=lambda old: old.last_used)
             surplus = surplus[: max(0, len(surplus) + 1 - self.options.maxsize)]
@@ -227,7 +231,7 @@ class Cache:
             self._drop(surplus.__contains__)
 
     def _drop(self, is_unwanted: Callable[[Entry], bool]) -> None:
-        with _lock:
+        with lock:
             self.entries = {entry: None for entry in self.entries if not is_unwanted(entry)}
             self._last, self._successors = None, {}
             self._router.rebuild(list(self.entries))

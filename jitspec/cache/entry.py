@@ -10,7 +10,7 @@ from .. import _torch, passes
 from ..backends import replay
 from ..guards import ARGS, KWARGS, SAME, TYPE, Guard, Marker, Path, all_distinct, is_constant, show
 from ..ir import MISS, Trace
-from ..trace import Recording
+from ..trace import Recording, collector_paused
 from .lock import lock
 
 EAGER = Marker("EAGER")  # the result of an entry that stands for a call which cannot be traced
@@ -98,9 +98,10 @@ class Entry:
         """Move to the native back end. A failure is remembered, and the entry goes on replaying."""
         self.final = True
         try:
-            from ..compiler import compile_trace  # loads LLVM, which would slow `import jitspec`
+            # Compiling makes many objects, which would set off a full collection that takes as long again.
+            with collector_paused(), _torch.without_function_modes():
+                from ..compiler import compile_trace  # loads LLVM, which would slow `import jitspec`
 
-            with _torch.without_function_modes():
                 self.native = compile_trace(self.trace)
             self.run = self.native.run
         except Exception as error:

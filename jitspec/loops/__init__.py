@@ -137,6 +137,7 @@ def _try_step(step: Step, shape: Shape, carry: list[Any], row: list[Any], revers
         return _steps.call(arguments, {})
     # Inside a jitted call. A recording of its own shows whether the step has effects, even on objects
     # that the caller made. If it has none it can run again, for the caller to guard what it reads.
+    _steps.insist()  # the caller's budget has allowed this recording, and other steps' misses do not count
     alone = recording.unrecorded(_steps.call, arguments, {})
     if isinstance(alone, _Ran) and not alone.may_settle:
         recording.give_up("a scan's step cannot be traced, as explain(jitspec.scan) shows")

@@ -204,7 +204,7 @@ class Differentiable:
             entries = {i: fresh_entry(arg) for i, arg in enumerate(args) if self.needs_grad[i]}
             results = self.steps.replay(length, *(entries.get(i, arg) for i, arg in enumerate(args)))
         given = {r: t for r, t in zip(results, tangents, strict=True) if t is not None and r.requires_grad}
-        grads = joint.gradients(list(given), list(entries.values()), list(given.values()), create)
+        grads = _torch.gradients(list(given), list(entries.values()), list(given.values()), create)
         return dict(zip(entries, grads, strict=True))
 
 
@@ -228,7 +228,8 @@ class ScanFunction(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Any) -> Any:
         loop, length, (saved, start) = ctx.loop, ctx.length, take_start(ctx)
         live = {i for i, tangent in enumerate(tangents) if tangent is not None}
-        reached, grads = loop.backward.reached(live, length), None
+        reached = loop.backward.reached(live, length)
+        grads: dict[int, torch.Tensor] | None = None
         if not reached:
             grads = {}
         elif not torch.is_grad_enabled() and not any(_torch.is_wrapper(tangents[i]) for i in live):

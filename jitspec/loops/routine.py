@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..cache.cache import _lock as compiling
+from ..cache.lock import lock
 from ..guards import Permanent
 from ..ir import Graph
 from .steps import Steps
@@ -39,7 +39,7 @@ class Scan(Steps, Permanent):
         if self._calls <= WARMUP_CALLS and length < WARMUP_STEPS:
             return self.replay
         loop: Callable[..., Any]
-        with compiling:
+        with lock:
             try:
                 from . import backward, forward  # these load LLVM
 

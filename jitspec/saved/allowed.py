@@ -56,8 +56,9 @@ _NAMES = set(RECURRENT) | set(
     _prelu_kernel _safe_softmax _softmax
 
     adaptive_max_pool2d adaptive_max_pool3d affine_grid_generator avg_pool2d avg_pool3d convolution
-    grid_sampler_2d grid_sampler_3d layer_norm max_pool2d_with_indices max_pool3d_with_indices max_unpool2d
-    max_unpool3d native_batch_norm native_group_norm native_layer_norm scaled_dot_product_attention
+    grid_sampler_2d grid_sampler_3d layer_norm max_pool1d max_pool2d_with_indices max_pool3d_with_indices
+    max_unpool2d max_unpool3d native_batch_norm native_group_norm native_layer_norm
+    scaled_dot_product_attention
     upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d upsample_trilinear3d _adaptive_avg_pool2d _adaptive_avg_pool3d _native_batch_norm_legit
     _native_batch_norm_legit_no_training _native_multi_head_attention
@@ -131,7 +132,7 @@ def find(name: str) -> Any:
 
 
 def _is_dispatched(op: Any) -> bool:
-    return torch._C._dispatch_has_kernel(op.name())
+    return _torch.is_dispatched(op)
 
 
 def name_of(op: Any) -> str:

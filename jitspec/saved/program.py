@@ -14,7 +14,7 @@ from .. import effects, guards
 from ..cache import Cache, Options
 from ..guards import MISSING
 from ..ir import Diverged
-from ..wrappers import _take_positional
+from ..wrappers import take_positional
 from . import checks, source
 from .errors import ProgramError
 from .reader import Contents, SavedEntry
@@ -159,7 +159,7 @@ class Program(nn.Module):
         cache, parameters = _Dispatcher(self._contents, homes), tuple(self._contents.parameters)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return cache.call(_take_positional(parameters, args, kwargs), kwargs)
+            return cache.call(take_positional(parameters, args, kwargs), kwargs)
 
         forward.jitspec_cache = cache  # type: ignore[attr-defined]
         vars(self).update(forward=forward, _cache=cache)

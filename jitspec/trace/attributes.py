@@ -86,7 +86,7 @@ def read(state: State, obj: Any, name: str, raw: bool = False) -> None:
         _hold_class_attribute(state, owner, name, found)
     elif cls is types.MethodType and found is MISSING:
         read(state, obj.__func__, name)
-    elif found is MISSING or not spec.is_tensor(obj):  # nobody shadows a tensor's methods
+    else:
         if (namespace := state.namespace(obj)) is not None:
             state.read_key(namespace, name)
             if issubclass(cls, types.ModuleType) and name not in namespace.obj:

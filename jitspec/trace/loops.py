@@ -79,12 +79,7 @@ def is_repeatable(mark: Mark | None) -> bool:
 
 
 def _objects(recording: Recording) -> dict[Value, Any]:
-    objects = {
-        value: t
-        for reference, value in recording.operators._values.values()
-        if (t := reference()) is not None
-    }
-    return objects | {followed.value: followed.obj for followed in recording.state.scalars._followed.values()}
+    return {**recording.operators.tensors(), **recording.state.scalars.objects()}
 
 
 def _outside_values(nodes: list[Node]) -> list[Value]:

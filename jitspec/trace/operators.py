@@ -29,6 +29,11 @@ _TOTAL = set(
     new_full new_empty zeros_like ones_like full_like empty_like rand_like randn_like uniform _is_all_true
     _is_any_true softplus mish hardswish _prelu_kernel max_pool2d_with_indices""".split()
 )
+# Operators that take indices, and whose results' shapes do not depend on them.
+_FIXED_SHAPES = set(
+    """nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward adaptive_max_pool2d_backward
+    index_add index_copy""".split()
+)
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod", "pow"}
 
 
@@ -64,7 +69,7 @@ def _risks(op: _torch.Operator, specs: list[TensorSpec]) -> tuple[bool, bool]:
         return bool(integers), False
     if name in ("normal", "bernoulli", "exponential") and len(specs) == 1 and known.written:
         return False, False
-    return True, bool(integers) and not known.written
+    return True, bool(integers) and not known.written and name not in _FIXED_SHAPES
 
 
 class Operators(_torch.DispatchMode):
@@ -99,6 +104,10 @@ class Operators(_torch.DispatchMode):
     def lookup(self, tensor: torch.Tensor) -> Value | None:
         reference, value = self._values.get(id(tensor), (None, None))
         return value if reference is not None and reference() is tensor else None
+
+    def tensors(self) -> dict[Value, torch.Tensor]:
+        """The tensors that are still alive, by their values."""
+        return {value: t for reference, value in self._values.values() if (t := reference()) is not None}
 
     def value(self, tensor: torch.Tensor) -> Value:
         value = self.lookup(tensor)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import logging
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +62,15 @@ def _resume_collector() -> None:
     if _paused_collector and not _active:
         _paused_collector.clear()
         gc.enable()
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    _pause_collector()
+    try:
+        yield
+    finally:
+        _resume_collector()
 
 
 def _forget_other_threads() -> None:

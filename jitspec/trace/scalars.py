@@ -43,6 +43,9 @@ class Scalars:
         """Where a followed float came from, if it is an input as it stands."""
         return self._inputs.get(id(number)) if id(number) in self._followed else None
 
+    def objects(self) -> dict[Value, Any]:
+        return {followed.value: followed.obj for followed in self._followed.values()}
+
     def follow_input(self, number: float, value: Value, path: Path) -> None:
         self._followed[id(number)] = Followed(number, value, (path,))
         self._inputs[id(number)] = path

@@ -148,6 +148,7 @@ class State:
         self._grad = torch.is_grad_enabled()
         self._varying = varying  # paths of floats that become inputs instead of guards
         self._seen: dict[Path, Any] = {}
+        self._constant_paths: dict[int, list[Path]] = {}
         self._cells: dict[int, list[Path]] = {}
         self._bases: dict[type, type] = {}
 
@@ -202,6 +203,7 @@ class State:
             self.scalars.pin_all(obj)
             if not is_fixed:
                 self.guard(path, IS if guards.is_singleton(obj) else guards.EQUALS, obj)
+                self._constant_paths.setdefault(id(obj), []).append(path)
         elif id(obj) in self.known and cls is not tuple:
             if not (is_fixed and self.known[id(obj)].path.getter is guards.itself):
                 self.guard(path, SAME, self.known[id(obj)].path)
@@ -232,6 +234,16 @@ class State:
         if path not in self.sources:
             self.sources[path] = Value(name=str(path), is_float=is_float)
         return self.sources[path]
+
+    def compare_constants(self, left: Any, right: Any) -> None:
+        """Guard the answer of `left is right`, which guards on their equal values leave open."""
+        for obj in (left, right):
+            paths = self._constant_paths.get(id(obj), [])
+            for path in paths:
+                if left is not right:
+                    self.guard(path, IS, obj)
+                elif path is not paths[0]:
+                    self.guard(path, SAME, paths[0])
 
     def _pin_input(self, path: Path) -> None:
         self.guard(path, guards.EQUALS, self._seen[path])

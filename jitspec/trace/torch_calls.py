@@ -38,7 +38,9 @@ _READS_DATA = set(
     one_hot""".split()
 )
 _READS_ONLY_METADATA = {"to", "view_as", "reshape_as", "expand_as", "type_as", "resize_as_"}
-_RECURRENT = {"lstm": aten.lstm, "gru": aten.gru, "rnn_tanh": aten.rnn_tanh, "rnn_relu": aten.rnn_relu}
+# Composite operators that become one node. The recurrent ones would be thousands, and the others take
+# another path when a dispatch mode is on.
+_AS_ONE = {"lstm", "gru", "rnn_tanh", "rnn_relu", "max_pool1d", "one_hot"}
 _CONVERSIONS: dict[str, Any] = {"item": None, "__float__": float, "__int__": int, "__bool__": bool}
 # Operators whose only dependence on a float argument is arithmetic.
 _ARITHMETIC = set("add sub rsub mul div lt le gt ge eq ne full full_like fill".split())
@@ -68,9 +70,19 @@ class TorchCall:
         self.tensors: list[torch.Tensor] = []
         self._inspect((*args, *kwargs.values()))
         self.start = len(self.operators.nodes)
-        self.recurrent = name in _RECURRENT and not kwargs and not _torch.any_autocast()
-        if self.recurrent:  # thousands of small operators that one node describes better
+        self.as_one = self._composite() if name in _AS_ONE else None
+        if self.as_one is not None:
             self.operators.uninstall()
+
+    def _composite(self) -> _torch.Operator | None:
+        """The operator that this call amounts to, if its arguments are plain."""
+        packet, args = getattr(aten, self.name), self.args
+        if not args or self.followed or _torch.any_autocast():
+            return None
+        if hasattr(packet, "default"):
+            return packet.default if len(self.tensors) == 1 else None
+        is_packed = len(args) > 1 and is_tensor(args[1]) and not args[1].is_floating_point()
+        return None if self.kwargs else packet.data if is_packed else packet.input
 
     def _inspect(self, obj: Any) -> None:
         state = self.state
@@ -106,9 +118,9 @@ class TorchCall:
 
     def finish(self, result: Any) -> None:
         nodes = self.operators.nodes[self.start :]
-        if self.recurrent:
+        if self.as_one is not None:
             self.operators.install()
-            return self._finish_recurrent(result)
+            return self._finish_composite(self.as_one, result)
         if self.name in _CONVERSIONS and nodes and nodes[-1].op is ir.expect:
             return self._finish_conversion(result)
         if self.name in ("tolist", "numpy"):
@@ -131,6 +143,8 @@ class TorchCall:
     def _needs_whole(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
         if self.whole or any(node.op is ir.expect for node in nodes):
             return True
+        if self._has_unseen_history(nodes, returned):
+            return True
         if self.name in _READS_DATA:
             if self.name == "tensor_split":
                 return len(self.tensors) > 1
@@ -147,6 +161,16 @@ class TorchCall:
         seen.update(map(self.operators.lookup, returned))  # type: ignore[arg-type]
         integers = (t for t in self.tensors if not t.is_floating_point() and not t.is_complex())
         return not self.name.startswith("new_") and any(self.operators.value(t) not in seen for t in integers)
+
+    def _has_unseen_history(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
+        """Whether a result needs a gradient through something else than these operators.
+
+        A custom operator's own autograd function does that, and so does `requires_grad=True`.
+        """
+        made = {value for node in nodes for value in node.outputs if value.base is value}
+        if not any(tensor.requires_grad and self.operators.lookup(tensor) in made for tensor in returned):
+            return False
+        return not any(node.tracked for node in nodes) or not all(node.mode.grad for node in nodes)
 
     def _pass_float(self, nodes: list[Node]) -> bool:
         """Hand a varying float to the one arithmetic operator that received it."""
@@ -180,19 +204,18 @@ class TorchCall:
             value = self.operators.emit(convert, value, result=Value(), may_fail=convert is int)
         self.state.scalars.follow(result, value)
 
-    def _finish_recurrent(self, result: Any) -> None:
-        is_packed = is_tensor(self.args[1]) and not self.args[1].is_floating_point()
-        op = _RECURRENT[self.name].data if is_packed else _RECURRENT[self.name].input
-        named = _torch.bind(op, tuple(self.args), {})
+    def _finish_composite(self, op: _torch.Operator, result: Any) -> None:
+        named = _torch.bind(op, tuple(self.args), self.kwargs)
+        draws = named.get("train") and named.get("dropout")
+        is_unsure = "batch_sizes" in named or named.get("num_classes", 1) < 0
         self.operators.emit(
             op,
-            *self._operand(self.args),
+            *self._operand(list(named.values())),
             result=self.operators.results(result, []),
-            draws=(_torch.default_generator(self.args[0].device),)
-            * bool(named["train"] and named["dropout"]),
-            may_fail=is_packed,
-            unsure=is_packed,
-            tracked=result[0].requires_grad,
+            draws=(_torch.default_generator(self.args[0].device),) if draws else (),
+            may_fail=is_unsure or "num_classes" in named,
+            unsure=is_unsure,
+            tracked=any(tensor.requires_grad for tensor in tensors_in(result)),
         )
 
     def record_whole(self, result: Any) -> None:

@@ -160,7 +160,7 @@ class Frame:
         verdict, self.verdict = self.verdict, PLAIN
         if verdict.after is not None:
             result = self.slots[step.top - 1] if verdict.has_result else None
-            if type(result) is int and -5 <= result <= 256 and verdict.makes_number:
+            if _cpython.is_small_int(result) and verdict.makes_number:
                 result = self.slots.unshare_int(step.top - 1)
             verdict.after(result)
 
@@ -263,7 +263,11 @@ class Frame:
 
     def identity(self, _: Any, top: int) -> None:
         left, right = self.slots[top - 2], self.slots[top - 1]
-        if type(left) is type(right) and id(left) in self.state.known and id(right) in self.state.known:
+        if type(left) is type(right) and type(left) in (int, float, str, bytes):
+            self.state.use([left, right])
+            if guards.constant_key(left) == guards.constant_key(right) and not _cpython.is_small_int(left):
+                self.state.compare_constants(left, right)
+        elif type(left) is type(right) and id(left) in self.state.known and id(right) in self.state.known:
             if type(left) is tuple:
                 raise Refusal("it asks whether two tuples are the same object", "Compare their items.")
             self.state.compared.add(type(left))

@@ -181,7 +181,7 @@ def gradient_spec(spec: TensorSpec) -> TensorSpec:
 def _backward(recorder: _Recorder, walk: Walk, label: Label, exits: list[Value]) -> Backward:
     tangents = [Value(gradient_spec(value.tensor)) for value in exits]
     entries = walk.entries[label]
-    found = gradients(
+    found = _torch.gradients(
         [walk.roots[v] for v in exits], list(entries.values()), list(map(recorder.stand_in, tangents))
     )
     outputs = {
@@ -199,17 +199,6 @@ def _backward(recorder: _Recorder, walk: Walk, label: Label, exits: list[Value])
     need(made.issuperset(v.base for node in graph.nodes for v in node.writes), "it changes a saved tensor")
     graph.inputs = tangents + saved
     return Backward(label, exits, list(outputs), saved, graph)
-
-
-def gradients(
-    outputs: Sequence[torch.Tensor],
-    inputs: Sequence[torch.Tensor],
-    tangents: Sequence[Any],
-    create: bool = False,
-) -> tuple[Any, ...]:
-    """`torch.autograd.grad` without its argument checks, which import sympy."""
-    engine = torch.autograd.Variable._execution_engine
-    return engine.run_backward(tuple(outputs), tuple(tangents), create, create, tuple(inputs), True, False)
 
 
 def rebased(graph: Graph, kept: int, holders: dict[Value, tuple[Value, int]]) -> Graph:

@@ -105,7 +105,7 @@ class Piece:
         ]
         walk = Walk(self.pieces, inputs, fresh_entry, run, run)
         outputs, entries = [walk.roots[value] for value in self.exits], walk.entries[self.label]
-        return joint.gradients(outputs, [entries[value] for value in self.entries], tangents, create=True)
+        return _torch.gradients(outputs, [entries[value] for value in self.entries], tangents, create=True)
 
 
 def dense(tangent: torch.Tensor) -> torch.Tensor:

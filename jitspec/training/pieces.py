@@ -73,7 +73,8 @@ class Pieces:
 
     def _keep_used_outputs(self) -> None:
         """An output that is a view, and that the graph goes on to use, is a boundary like any other."""
-        graph, used = self.graph, set()
+        graph = self.graph
+        used: set[Value] = set()
         for node in reversed(graph.nodes):
             if (node.tracked and not self.is_free(node)) or (
                 passes_gradient(node) and used.intersection(node.outputs)

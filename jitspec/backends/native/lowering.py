@@ -16,14 +16,13 @@ from ...ir import Graph, Node, Value
 from ...spec import extent
 from . import ops  # noqa: F401
 from .builder import RULES, Builder, need
+from .draws import open_draws
 from .expressions import DTYPES, Expr, load
 from .statements import Segment, Statement, flattened
 from .views import Buffer, Home, Unsupported, View
 
 aten = torch.ops.aten
 _OVERWRITES = ("copy_", "fill_", "zero_", "masked_fill_")
-# Torch defines these as an empty tensor and a draw into it, which needs none of the input's data.
-_DRAWS = {aten.randn_like.default: aten.normal_.default, aten.rand_like.default: aten.uniform_.default}
 
 
 @dataclasses.dataclass
@@ -37,7 +36,7 @@ class Lowered:
 
 
 def lower(graph: Graph) -> Lowered:
-    return Lowering(graph).run()
+    return Lowering(open_draws(graph)).run()
 
 
 class Lowering:
@@ -102,18 +101,6 @@ class Lowering:
         if node.op is ir.constant:
             self.buffers[outputs[0]] = _constant(node.args[0])
             self.makers[outputs[0]] = node
-        elif is_aten and node.op in _DRAWS:
-            self._node(dataclasses.replace(node, op=aten.empty_like.default, draws=()))
-            self._call(
-                dataclasses.replace(
-                    node,
-                    op=_DRAWS[node.op],
-                    args=tuple(outputs),
-                    kwargs={},
-                    results=None,
-                    writes=tuple(outputs),
-                )
-            )
         else:
             try:
                 self._add(self._lower(node, is_aten), node)

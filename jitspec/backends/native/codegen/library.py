@@ -30,7 +30,7 @@ class Library:
         empty = llvm.parse_assembly(f'target triple = "{target.triple}"', context)
         # llvmlite's own memory manager keeps code and constants within reach of each other.
         engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
-        weakref.finalize(self, _close, engine, context).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _close, engine, context).atexit = False
         engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         engine.finalize_object()
         self.addresses = {item: engine.get_function_address(f"f{i}") for i, item in enumerate(items)}

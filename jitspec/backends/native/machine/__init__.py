@@ -41,5 +41,6 @@ def entry_point() -> tuple[int, library.Library]:
     for name in C_FUNCTIONS:
         if name.startswith(("Py", "_Py")):
             llvm.add_symbol(name, _cpython.symbol(name))
+    _torch.end_thread_pool_at_fork()
     found = library.load([machine], target.host())[machine]
     return found.addresses[machine], found

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..builder import Builder, need, rule
-from ..expressions import Expr, load, where
+from ..expressions import Expr, index, load, where
 from ..views import View, broadcast, same_elements
 
 
@@ -65,6 +65,14 @@ def _embedding_backward(
         where(load(indices).eq(padding), 0, load(grad)),
         True,
     )
+
+
+@rule("one_hot")
+def _one_hot(builder: Builder, out: View, labels: View, classes: int) -> None:
+    need(classes > 0, "its number of classes depends on values")
+    label = load(labels.unsqueeze(-1))
+    builder.require((label >= 0) & (label < classes))
+    builder.store(out, label.eq(index(out.shape, -1)))
 
 
 @rule("index_select")

@@ -19,6 +19,10 @@ from .movement import pad
 MAX_UNROLLED = 9  # elements of a pooling window
 
 
+def _for_each_dim(numbers: int | Sequence[int], rank: int) -> list[int]:
+    return [numbers] * rank if isinstance(numbers, int) else list(numbers) * (rank // len(numbers))
+
+
 class Windows:
     """The geometry of a sliding window over the last `len(counts)` dimensions."""
 
@@ -27,7 +31,7 @@ class Windows:
     ) -> None:
         self.counts, self.rank = tuple(counts), len(counts)
         self.size, self.stride, self.padding, self.dilation = (
-            list(part) * (self.rank // len(part)) for part in (size, stride or size, padding, dilation)
+            _for_each_dim(part, self.rank) for part in (size, stride or size, padding, dilation)
         )
         self.axes = range(-self.rank, 0)
 
