@@ -173,7 +173,7 @@ class Program:
         )
 
     def window(self, x, shape):
-        rng, rank = self.rng, max(len(shape) - 2, 1)
+        rng, rank = self.rng, min(max(len(shape) - 2, 1), 3)
         size, stride, padding = rng.randint(1, 4), rng.randint(1, 3), rng.randint(0, 1)
         if rng.random() < 0.4:
             kind, ceil = rng.choice(("max", "avg")), rng.random() < 0.5

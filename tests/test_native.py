@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +11,6 @@ from checks import assert_native, assert_same, check_native, counted, entries
 from torch import nn, randint, randn
 
 import jitspec
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 from bench import workloads
 
 pytestmark = pytest.mark.usefixtures("no_grad")

@@ -4,9 +4,7 @@ import copy
 import gc
 import os
 import pickle
-import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +16,6 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import jitspec
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 from bench import workloads
 
 

@@ -8,13 +8,10 @@ outside objects become guards, and writes are noted for the epilogue.
 from __future__ import annotations
 
 import collections
-import contextvars
 import enum
-import functools
 import gc
 import threading
 import types
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -24,6 +21,7 @@ import torch
 from .. import _cpython, guards, spec
 from ..guards import ATOMS, IS, KEYS, LENGTH, MISSING, SAME, TYPE, ClassGuard, Guard, Path, Place
 from ..ir import Assumptions, Value
+from . import c_types
 from .operators import Operators
 from .refusal import Refusal
 from .scalars import Scalars
@@ -31,36 +29,6 @@ from .scalars import Scalars
 MAX_GUARDS = 200_000
 _UNREAD = object()
 
-# C types whose whole state can be seen through their attributes or items.
-_TRANSPARENT = {
-    object,
-    *guards.CONTAINERS,
-    *ATOMS,
-    types.SimpleNamespace,
-    types.FunctionType,
-    types.MethodType,
-    types.CellType,
-    types.ModuleType,
-    functools.partial,
-    threading.local,
-    property,
-    staticmethod,
-    classmethod,
-    type,
-}
-# C types that refer to no state of their own, or whose every use is looked at separately.
-_INERT = {contextvars.ContextVar, weakref.ref, types.BuiltinFunctionType, types.MethodWrapperType}
-_VALUES = (str, bytes, int, float, complex, np.generic)
-# Special methods through which C code reaches an object's state.
-_ACCESS_HOOKS = frozenset(
-    """__getattr__ __getattribute__ __setattr__ __delattr__ __getitem__ __setitem__ __delitem__ __iter__
-    __next__ __len__ __bool__ __contains__ __missing__ __get__ __set__""".split()
-)
-_ATTRIBUTES_AS_KEYS = {
-    "__getattr__": (dict.__getitem__, dict.get),
-    "__setattr__": (dict.__setitem__,),
-    "__delattr__": (dict.__delitem__,),
-}
 # Getters that read a container or a field, which another thread could write.
 _PLAIN_READS = (
     dict.get,
@@ -69,33 +37,6 @@ _PLAIN_READS = (
     set.__contains__,
     guards.read_field,
 )
-
-
-def _borrowed_hook(cls: type) -> str | None:
-    """A special method that is some other builtin, as in `__getitem__ = object.__getattribute__`."""
-    for base in filter(_cpython.is_mutable_class, cls.__mro__):
-        for name in _ACCESS_HOOKS.intersection(vars(base)):
-            hook = vars(base)[name]
-            if hook is None or type(hook) is types.FunctionType or getattr(hook, "__name__", "") == name:
-                continue
-            if hook not in _ATTRIBUTES_AS_KEYS.get(name, ()):
-                return name
-    return None
-
-
-def looks_into_items(iterator: Any) -> bool:
-    """Whether it is a builtin such as `filter`, which examines what it draws from another iterator."""
-    cls = type(iterator)
-    if cls is zip or cls is enumerate:
-        parts = gc.get_referents(iterator)
-        parts += [item for part in parts if type(part) is tuple for item in part]
-        return any(map(looks_into_items, parts))
-    return cls is map or cls is filter or cls.__module__ == "itertools"
-
-
-def c_base(cls: type) -> type:
-    """The nearest base that is written in C."""
-    return next(base for base in cls.__mro__ if not _cpython.is_python_class(base))
 
 
 class Outside:
@@ -226,7 +167,7 @@ class State:
             self._read_fields(record, cls, "__name__", "__self__")
         elif cls is slice:
             self._read_fields(record, cls, "start", "stop", "step")
-        elif issubclass(cls, _VALUES) and path.getter is not guards.itself:  # its value lies in C
+        elif issubclass(cls, c_types.VALUES) and path.getter is not guards.itself:  # its value lies in C
             self.guard(path, IS, obj)
 
     def source(self, path: Path, is_float: bool = False) -> Value:
@@ -277,14 +218,14 @@ class State:
             if not _cpython.is_mutable_class(cls):
                 return
             self.classes[cls] = ClassGuard(cls)
-            if (hook := _borrowed_hook(cls)) is not None:
+            if (hook := c_types.borrowed_hook(cls)) is not None:
                 raise Refusal(f"{cls.__qualname__}.{hook} is a builtin that the tracer cannot see into")
         if name is not None:
             self.classes[cls].add(name)
 
     def base_of(self, cls: type) -> type:
         if cls not in self._bases:
-            self._bases[cls] = c_base(cls)
+            self._bases[cls] = c_types.c_base(cls)
         return self._bases[cls]
 
     def query(self, function: Callable[..., Any], *args: Any) -> None:
@@ -414,7 +355,7 @@ class State:
             self._open(record)
         elif record is not None:
             self.require_transparent(record)
-        elif looks_into_items(obj):
+        elif c_types.looks_into_items(obj):
             self.draws_lazily = True
 
     def behind_proxy(self, proxy: Any) -> Any:
@@ -430,7 +371,9 @@ class State:
                 f"it reads the values of the NumPy array {record.path}",
                 "Convert the array with torch.from_numpy and compute with tensors.",
             )
-        if not (base in _TRANSPARENT or base in _INERT or record.base or spec.is_tensor(record.obj)):
+        if not (
+            base in c_types.TRANSPARENT or base in c_types.INERT or record.base or spec.is_tensor(record.obj)
+        ):
             raise Refusal(f"it uses {record.path}, a {base.__qualname__} whose state cannot be guarded")
 
     def read_address(self, record: Outside) -> None:

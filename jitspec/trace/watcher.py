@@ -16,10 +16,11 @@ from .._cpython import NULL, Slots, Step
 from ..guards import ATOMS, Place
 from ..spec import is_tensor
 from . import attributes, containers
+from .c_types import looks_into_items
 from .calls import Calls
 from .listed import OPERATORS
 from .refusal import Refusal, raised
-from .state import State, looks_into_items
+from .state import State
 from .verdict import CONSUMES, HIDDEN, PLAIN, Verdict
 
 MAX_FRAMES = 400
