@@ -18,7 +18,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 VERSION = sys.version_info[:2]
 WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -82,6 +82,11 @@ def is_python_class(cls: type) -> bool:
         return False
     in_c = (types.MethodDescriptorType, types.WrapperDescriptorType)
     return not any(type(item) in in_c and item.__objclass__ is cls for item in vars(cls).values())
+
+
+def c_base(cls: type) -> type:
+    """The nearest base that is written in C. `Generic` is since Python 3.12, but adds no state."""
+    return next(base for base in cls.__mro__ if base is not Generic and not is_python_class(base))
 
 
 def class_version(cls: type) -> ctypes.c_uint32:

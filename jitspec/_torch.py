@@ -264,6 +264,12 @@ TYPED_CONSTRUCTORS = {
 InferenceGuard = _private("_C._InferenceMode")
 
 
+def is_device_probe(function: Any) -> bool:
+    """Whether a builtin only asks about an accelerator. Without a driver it may raise."""
+    probes = ("_isCurrentStreamCapturing", "_getDeviceCount", "_isInBadFork")
+    return function.__module__ == "torch._C" and function.__name__.endswith(probes)
+
+
 def is_setting_getter(function: Any) -> bool:
     """Whether a builtin only reads one of torch's global settings."""
     module, name = function.__module__ or "", function.__name__

@@ -217,6 +217,13 @@ def fixed(value: Any, label: str) -> Path:
     return Path(itself, None, (value,), label)
 
 
+def answer_or_error(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except RuntimeError as error:
+        return type(error), str(error)
+
+
 def query(function: Callable[..., Any], *args: Any) -> Path:
     """The path of an ambient setting."""
     return Path(function, None, args, f"{function.__name__}({', '.join(map(show, args))})")

@@ -432,3 +432,17 @@ def test_a_method_that_is_shadowed_on_one_tensor():
     assert jitspec.stats(fast).hits
     x.neg = lambda: 7
     assert fast(x) == 7
+
+
+def test_asking_about_an_accelerator_is_guarded():
+    def step(x):
+        try:
+            capturing = torch.cuda.is_current_stream_capturing()
+        except RuntimeError:
+            capturing = False
+        return x + capturing + torch.cuda.is_available()
+
+    fast, x = jitspec.jit(step, warmup=0), torch.ones(())
+    for _ in range(4):
+        assert fast(x) == step(x)
+    assert jitspec.stats(fast).hits

@@ -63,7 +63,7 @@ class Record:
 
 def base_of(cls: type) -> Any:
     """The builtin that holds an instance's content, or None if the class is not that plain."""
-    base = next(base for base in cls.__mro__ if not _cpython.is_python_class(base))
+    base = _cpython.c_base(cls)
     if base.__module__ == "torch.return_types":
         return tuple
     return base if base in BASES.values() and not hasattr(cls, "__del__") else None

@@ -67,8 +67,3 @@ def looks_into_items(iterator: Any) -> bool:
         parts += [item for part in parts if type(part) is tuple for item in part]
         return any(map(looks_into_items, parts))
     return cls is map or cls is filter or cls.__module__ == "itertools"
-
-
-def c_base(cls: type) -> type:
-    """The nearest base that is written in C."""
-    return next(base for base in cls.__mro__ if not _cpython.is_python_class(base))

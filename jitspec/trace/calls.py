@@ -162,6 +162,9 @@ class Calls:
         if (function in listed.QUERIES or _torch.is_setting_getter(function)) and not kwargs:
             self.state.query(function, *args)
             return PLAIN
+        if _torch.is_device_probe(function) and not args and not kwargs:
+            self.state.query(guards.answer_or_error, function)
+            return PLAIN
         if isinstance(owner, type):
             if name == "apply" and issubclass(owner, _torch.FunctionBase):
                 return self.special.custom_function(owner, args, kwargs)

@@ -225,7 +225,7 @@ class State:
 
     def base_of(self, cls: type) -> type:
         if cls not in self._bases:
-            self._bases[cls] = c_types.c_base(cls)
+            self._bases[cls] = _cpython.c_base(cls)
         return self._bases[cls]
 
     def query(self, function: Callable[..., Any], *args: Any) -> None:
