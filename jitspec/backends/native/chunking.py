@@ -9,6 +9,8 @@ import collections
 import dataclasses
 import math
 
+import torch
+
 from .codegen.target import Target
 from .expressions import COUNTING
 from .packing import simplified
@@ -74,12 +76,15 @@ class _Run:
         inside = collections.Counter(b for statement in plain for b in {*statement.reads, *statement.writes})
         local = {b for b in self.written if b.home is Home.SCRATCH and inside[b] == uses[b]}
         size = sum(buffer.nbytes for buffer in local)
-        if size < MIN_BYTES:
+        # Threads share each statement of a piece, which pays only if the piece is large.
+        threads = torch.get_num_threads()
+        most = L2 if threads == 1 else 4 * threads * L2
+        if size < max(MIN_BYTES, most):
             return plain
         count = next(
             n
             for n in range(2, self.pieces + 1)
-            if self.pieces % n == 0 and (size <= n * L2 or n == self.pieces)
+            if self.pieces % n == 0 and (size <= n * most or n == self.pieces)
         )
         loop = Loop(count, [], [])
         buffers = {

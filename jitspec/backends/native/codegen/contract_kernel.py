@@ -17,6 +17,7 @@ from .vectors import TURN, Access, Kernel, Launch, Vector, stored_type
 MAX_CHAIN = 256  # additions in a row before a sum starts afresh, which keeps the error as low as BLAS's
 MAX_UNROLLED = 72  # multiplications written out when the innermost sum is short
 PARALLEL_CYCLES = 20_000
+HANDOVER_CYCLES = 0.5  # for each byte of a result that the next kernel must fetch from another core
 
 
 class ContractKernel(NamedTuple):
@@ -35,7 +36,8 @@ class ContractKernel(NamedTuple):
 def describe(statement: Contract) -> Launch:
     accesses = tuple(Access(i, view.dtype, view.strides) for i, view in enumerate(statement.views))
     tiling = statement.tiling
-    kernel = ContractKernel(statement.out.shape, accesses, tiling, tiling.cycles >= PARALLEL_CYCLES)
+    is_large = tiling.cycles >= PARALLEL_CYCLES + HANDOVER_CYCLES * footprint(statement.out)
+    kernel = ContractKernel(statement.out.shape, accesses, tiling, is_large)
     return Launch(kernel, [view[:2] for view in statement.views], [])
 
 
