@@ -90,7 +90,11 @@ def test_c_entry_and_signal_handler():
     address, module = _cpython.c_entry(sys.getrecursionlimit)
     call = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)(address)
     assert call(module, None) == sys.getrecursionlimit() and _cpython.c_entry(len) is None
-    assert _cpython.signal_handler(int(signal.SIGINT)) is signal.getsignal(signal.SIGINT)
+    previous = signal.signal(signal.SIGINT, handler := lambda *_: None)
+    try:
+        assert _cpython.signal_handler(int(signal.SIGINT)) is handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def test_operands_are_read_from_the_value_stack():
