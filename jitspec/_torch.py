@@ -208,6 +208,7 @@ def namespace_of(op: Any) -> str:
 
 CustomOp = _private("library.CustomOpDef")
 OPERATOR_WRAPPERS = (Operator, _private("_ops.OpOverloadPacket"), CustomOp)
+RECURRENT = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}  # whole layers, with their numbers of gates
 OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 
 

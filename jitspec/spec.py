@@ -38,6 +38,11 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def significant_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The strides that make a difference: a dimension of one element may have any."""
+    return [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
+
+
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from the first of a strided view to its last."""
     return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))

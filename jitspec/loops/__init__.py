@@ -10,6 +10,7 @@ import torch
 
 from .. import _torch
 from ..cache import Cache, Options
+from ..spec import significant_strides
 from ..trace import loops as recording
 from . import checks, trees
 from .routine import Scan
@@ -152,7 +153,7 @@ def _try_step(step: Step, shape: Shape, carry: list[Any], row: list[Any], revers
 
 
 def _layout(tensor: torch.Tensor) -> list[int]:
-    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return significant_strides(tensor.shape, tensor.stride())
 
 
 def _trace_step(step: Step, shape: Shape, carried: int, reverse: bool, *leaves: torch.Tensor) -> _Loop | _Ran:

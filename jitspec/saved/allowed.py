@@ -15,10 +15,8 @@ from .. import _torch, ir
 from .errors import ProgramError, need
 
 SCAN = "jitspec.scan"
-RECURRENT = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}  # with their numbers of gates
-
 # Allowed besides those that torch tags as pointwise or as reductions. In-place forms are implied.
-_NAMES = set(RECURRENT) | set(
+_NAMES = set(_torch.RECURRENT) | set(
     """
     alias as_strided broadcast_to chunk detach diagonal expand flatten movedim narrow permute reshape select
     slice split split_with_sizes squeeze t tensor_split transpose unbind unflatten unfold unsafe_split
@@ -124,15 +122,11 @@ def find(name: str) -> Any:
         case ["aten", packet, overload] if _is_allowed(packet):
             found = getattr(getattr(torch.ops.aten, packet), overload, None)
             # TorchScript's operators on lists and strings share these names, and are not dispatched.
-            found = found if isinstance(found, _torch.Operator) and _is_dispatched(found) else None
+            found = found if isinstance(found, _torch.Operator) and _torch.is_dispatched(found) else None
         case [owner, function] if owner in _OWNERS and (function in _BINDINGS or _is_allowed(function)):
             found = getattr(_OWNERS[owner], function, None)
     need(callable(found), f"{name} is not among the operators that a saved program may call")
     return found
-
-
-def _is_dispatched(op: Any) -> bool:
-    return _torch.is_dispatched(op)
 
 
 def name_of(op: Any) -> str:

@@ -18,6 +18,7 @@ from ..backends import replay
 from ..guards import MISSING
 from ..ir import Node, Value
 from ..loops import scan
+from ..trace.listed import OPERATORS
 from . import allowed, operands
 from .checks import Attribute, Check, Route
 from .operands import Record
@@ -79,7 +80,10 @@ class _Writer(replay.Source):
         is_literal = cls is str or (cls is float and math.isfinite(operand))
         return ascii(operand) if is_literal else self.constant(operand)
 
-    def _slot(self, route: Route) -> tuple[str, str]:
+    def _item(self, route: Route) -> tuple[str, str]:
+        """The container and the key at the end of a route."""
+        if route[:-1] != ("state",):
+            return self.route(route[:-1]), self.operand(route[-1])
         home, key = self._homes[route[1]]
         return self.constant(home), self.operand(key)
 
@@ -88,12 +92,10 @@ class _Writer(replay.Source):
         if len(route) == 1:
             return route[0]
         if route not in self.variables:
-            if route[:-1] == ("state",):
-                text = "{}[{}]".format(*self._slot(route))
-            elif type(route[-1]) is Attribute:
+            if type(route[-1]) is Attribute:
                 text = f"getattr({self.route(route[:-1])}, {self.operand(route[-1].name)}, None)"
             else:
-                text = f"{self.route(route[:-1])}[{self.operand(route[-1])}]"
+                text = "{}[{}]".format(*self._item(route))
             self.add(f"{self.variable(route, 'p')} = {text}")
         return self.variables[route]
 
@@ -104,8 +106,7 @@ class _Writer(replay.Source):
         if len(route) == 1:
             return  # the cache guards the arguments' own layout
         if check.expected is MISSING and type(route[-1]) is not Attribute:
-            is_slot = route[:-1] == ("state",)
-            home, key = self._slot(route) if is_slot else (self.route(route[:-1]), self.operand(route[-1]))
+            home, key = self._item(route)
             return self.add(f"{key} in {home}")
         variable = self.route(route)
         if template := "repr({})" if type(check.expected) is float else _READS.get(check.test):
@@ -121,8 +122,7 @@ class _Writer(replay.Source):
             return self.add(
                 f"object.__setattr__({obj}, {name}, {value})" if is_set else f"vars({obj}).pop({name}, None)"
             )
-        is_slot = route[:-1] == ("state",)
-        home, key = self._slot(route) if is_slot else (self.route(route[:-1]), self.operand(route[-1]))
+        home, key = self._item(route)
         self.add(f"{home}[{key}] = {value}" if action == "set" else f"{home}.pop({key}, None)")
 
     def graph(self, nodes: list[Node], kept: list[Value]) -> None:
@@ -188,17 +188,12 @@ class _Writer(replay.Source):
 def _callable(op: Any) -> Any:
     """The tracer keeps a recurrent layer whole when it is called as `torch.nn` calls it."""
     name = _torch.signature(op).name if isinstance(op, _torch.Operator) else None
-    return getattr(torch, name) if name in allowed.RECURRENT else op
+    return getattr(torch, name) if name in _torch.RECURRENT else op
 
 
 # The tracer follows a varying number through Python's syntax, and pins one that is handed to a function.
-_SYMBOLS = dict(
-    zip(
-        "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne".split(),
-        "+ - * / // % ** & | ^ << >> < <= > >= == !=".split(),
-        strict=True,
-    )
-)
+_SYMBOLS = {op: symbol for symbol, op in OPERATORS.items() if op in allowed.ARITHMETIC.values()}
+_IN_PLACE = {op: symbol[:-1] for op, symbol in _SYMBOLS.items() if op.__name__.startswith("i")}
 _SPELLINGS: dict[Any, str] = {
     _ITEM: "{}.item()",
     ir.constant: "{}",
@@ -206,10 +201,5 @@ _SPELLINGS: dict[Any, str] = {
     ir.data_of: "{}.data",
     allowed.find("operator.neg"): "-({})",
     allowed.find("operator.setitem"): "({})[{}] = {}",
-    **{allowed.find(f"operator.{name}"): f"({{}}) {symbol} ({{}})" for name, symbol in _SYMBOLS.items()},
-}
-_IN_PLACE = {
-    op: symbol
-    for name, symbol in _SYMBOLS.items()
-    if (op := allowed.ARITHMETIC.get(f"operator.i{name.rstrip('_')}"))
+    **{op: f"({{}}) {symbol} ({{}})" for op, symbol in _SYMBOLS.items() if op not in _IN_PLACE},
 }

@@ -68,7 +68,7 @@ BLIND = {
     *_torch.CONSTANT_FUNCTIONS,
 }
 # These only read ambient state, so their answers can be guarded.
-QUERIES = {threading.get_ident, sys.getrecursionlimit, abc.get_cache_token, torch.is_autocast_enabled}
+QUERIES = {threading.get_ident, sys.getrecursionlimit, abc.get_cache_token}
 # These keep a varying float an input of the graph.
 NUMERIC = {math.sqrt, math.exp, math.log, math.sin, math.cos, math.tanh, abs, float, operator.neg}
 NEVER_FAIL = set(_from(operator, "add iadd sub isub mul imul neg lt le gt ge eq ne"))

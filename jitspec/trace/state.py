@@ -359,7 +359,7 @@ class State:
             self.draws_lazily = True
 
     def behind_proxy(self, proxy: Any) -> Any:
-        (mapping,) = gc.get_referents(proxy)
+        mapping = guards.proxied(proxy)
         if (record := self.find(proxy)) is not None:
             self.reach(mapping, record.path.then(guards.proxied))
         return mapping

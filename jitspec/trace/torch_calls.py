@@ -40,7 +40,7 @@ _READS_DATA = set(
 _READS_ONLY_METADATA = {"to", "view_as", "reshape_as", "expand_as", "type_as", "resize_as_"}
 # Composite operators that become one node. The recurrent ones would be thousands, and the others take
 # another path when a dispatch mode is on.
-_AS_ONE = {"lstm", "gru", "rnn_tanh", "rnn_relu", "max_pool1d", "one_hot"}
+_AS_ONE = {*_torch.RECURRENT, "max_pool1d", "one_hot"}
 _CONVERSIONS: dict[str, Any] = {"item": None, "__float__": float, "__int__": int, "__bool__": bool}
 # Operators whose only dependence on a float argument is arithmetic.
 _ARITHMETIC = set("add sub rsub mul div lt le gt ge eq ne full full_like fill".split())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from .. import _torch, effects, ir, passes
 from ..backends.native.builder import need
 from ..guards import Place
 from ..ir import Graph, Mode, Node, Value
-from ..spec import TensorSpec, contiguous_strides, extent
+from ..spec import TensorSpec, contiguous_strides, extent, significant_strides
 from ..trace.operators import Operators
 from .pieces import NONE, Label, Pieces, Walk, is_view, run, tracked_writes
 from .sums import merge_product_sums
@@ -22,7 +22,6 @@ MAX_BYTES = 256 << 20  # of all tensors; beyond it torch's overhead no longer ma
 MAX_NODES = 30_000
 MAX_RECURRENT_STEPS = 256  # torch's recurrent layers are recorded step by step
 NO_GRAD = Mode(grad=False, inference=False)
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 @dataclasses.dataclass
@@ -64,7 +63,7 @@ def _check(pieces: Pieces) -> None:
             need(is_aten, f"{node.name} has a backward pass of its own")
             need(not node.unsure, f"the shape of {node.name} may depend on values")
             need(all(v.spec for v in node.inputs), f"{node.name} takes a float that varies")
-            if _torch.signature(node.op).name in _RECURRENT:
+            if _torch.signature(node.op).name in _torch.RECURRENT:
                 named = _torch.bind(node.op, node.args, node.kwargs)
                 steps = named["input"].spec.shape[named["batch_first"]] * named["num_layers"]
                 need(steps * (1 + named["bidirectional"]) <= MAX_RECURRENT_STEPS, "its sequence is long")
@@ -79,10 +78,6 @@ def _unobserved() -> Iterator[None]:
             yield
     finally:
         restore()
-
-
-def _significant_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
-    return [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
 
 
 class _Recorder:
@@ -120,7 +115,7 @@ class _Recorder:
         finally:
             _torch.set_mkldnn_enabled(had_mkldnn)
         for value, tensor in ir.pair_results(node.results, result):
-            strides = (_significant_strides(tensor.shape, s) for s in (tensor.stride(), value.tensor.strides))
+            strides = (significant_strides(tensor.shape, s) for s in (tensor.stride(), value.tensor.strides))
             need(next(strides) == next(strides), f"{node.name} lays out its result in more than one way")
         return result
 
