@@ -122,3 +122,12 @@ def test_big_graphs_and_many_entries_give_a_bounded_report():
     assert "8 most recently used of 10" in text_of(fast)
     assert f"{200 - picture.MAX_STEPS} more steps" in "".join(pictures(fast)[0].itertext())
     assert len(jitspec.explain(fast).html()) < 200_000
+
+
+def test_an_old_entry_that_is_still_in_use_comes_first():
+    fast = jitspec.jit(lambda x: x + 1)
+    for size in (3, 5, 3):
+        fast(torch.ones(size))
+    assert jitspec.stats(fast).hits == 1
+    text = str(jitspec.explain(fast))
+    assert text.index("x: f32[3]") < text.index("x: f32[5]")

@@ -59,7 +59,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def summarise(cache: Cache, detail: Detail) -> TargetSummary:
-    stats, entries = cache.stats(), list(cache.entries)[::-1]
+    stats, entries = cache.stats(), sorted(cache.entries, key=lambda entry: entry.last_used)[::-1]
     counts = {
         "hit": stats.hits,
         "miss": stats.misses,
