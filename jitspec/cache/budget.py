@@ -1,6 +1,6 @@
 """When a miss is worth recording. Everything here counts calls and work, never time.
 
-Recording costs fifty to a hundred eager calls. That cost is a debt, which hits pay back. A little debt is
+Recording costs many eager calls. That cost is a debt, which hits pay back. A little debt is
 free. Beyond that a kind of call must come back, the more often the higher the debt, before it is recorded.
 """
 
