@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .. import _cpython, _torch, guards, ir
+from .. import _torch, guards, ir
 from ..guards import Place
 from ..ir import Mode, Node, Value
 from ..spec import TensorSpec
-from .refusal import Refusal, raised
+from .dispatch import Interceptor, is_dense, tensors_in
+from .refusal import Refusal
 
 aten = torch.ops.aten
 MAX_NODES = 200_000
@@ -37,21 +38,6 @@ _FIXED_SHAPES = set(
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod", "pow"}
 
 
-def tensors_in(obj: Any) -> Iterator[torch.Tensor]:
-    if isinstance(obj, torch.Tensor):
-        yield obj
-    elif isinstance(obj, (tuple, list)):
-        for item in obj:
-            yield from tensors_in(item)
-    elif type(obj) is slice:
-        yield from tensors_in((obj.start, obj.stop, obj.step))
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    """Other kinds of tensor may have a kernel of their own for a composite operator."""
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-
-
 def _risks(op: _torch.Operator, specs: list[TensorSpec]) -> tuple[bool, bool]:
     """Whether other values could make the operator raise, and could change its results' shapes."""
     known = _torch.signature(op)
@@ -72,20 +58,18 @@ def _risks(op: _torch.Operator, specs: list[TensorSpec]) -> tuple[bool, bool]:
     return True, bool(integers) and not known.written and name not in _FIXED_SHAPES
 
 
-class Operators(_torch.DispatchMode):
+class Operators(Interceptor):
     def __init__(self, place: Callable[[], Place | None], refuse: Callable[[BaseException], None]) -> None:
-        super().__init__()
+        super().__init__(refuse)
         self.nodes: list[Node] = []
         self.inputs: list[Value] = []
         self.verbatim = False
-        self.recording = True
         self.written_inputs: dict[Value, None] = {}
         self.borrowed: list[Value] = []  # tensors that live in the memory of a NumPy array
-        self._place, self._refuse = place, refuse
+        self._place = place
         self._is_input: set[Value] = set()
         # Weak, so that recording frees intermediates as early as eager does.
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
-        self._suspend, self._resume = _cpython.tracing_switches()
 
     def add_input(self, tensor: torch.Tensor, name: str) -> Value:
         spec = TensorSpec.of(tensor)
@@ -118,26 +102,6 @@ class Operators(_torch.DispatchMode):
     def emit(self, op: Any, *args: Any, result: Any = None, **facts: Any) -> Any:
         self.nodes.append(Node(op, args, {}, result, Mode.current(), self._place(), **facts))
         return result
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not self.recording or op.namespace == "profiler":  # a range's name changes no result
-            return op(*args, **kwargs)
-        self._suspend()
-        try:
-            if _torch.signature(op).is_composite and all(map(_is_dense, tensors_in(args))):
-                return _torch.run_parts(self, op, args, kwargs)
-            result = _torch.direct(op)(*args, **kwargs)
-            try:
-                self._record(op, args, kwargs, result)
-            except Exception as error:
-                self._refuse(error)
-            return result
-        except BaseException as error:
-            self._refuse(raised(str(op), type(error)))
-            raise
-        finally:
-            self._resume()
 
     def _operand(self, obj: Any) -> Any:
         if type(obj) in guards.ATOMS:
@@ -246,7 +210,7 @@ class Operators(_torch.DispatchMode):
         if spec.strides or not spec.trait:
             storage = _torch.storage_id(result)
             for operand in operands:
-                if _is_dense(operand) and _torch.storage_id(operand) == storage:
+                if is_dense(operand) and _torch.storage_id(operand) == storage:
                     shift = result.storage_offset() - operand.storage_offset()
                     value.view_of(self.value(operand), int(shift) if operand.dtype == result.dtype else None)
                     break

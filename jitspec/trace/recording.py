@@ -6,20 +6,20 @@ import contextlib
 import gc
 import logging
 import os
-import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .. import _cpython, _torch, effects, guards, ir, spec
-from ..guards import IS, Path
+from .. import _cpython, _signals, _torch, guards, ir, spec
+from ..guards import Path
 from ..invoke import invoke
-from ..ir import Assumptions, Graph, Mode, Trace
+from ..ir import Assumptions, Trace
+from . import ambient
 from .calls import Calls
-from .epilogue import Epilogue
 from .operators import Operators
+from .outcome import build_trace
 from .refusal import Refusal
 from .state import State
 from .watcher import Watcher
@@ -27,7 +27,6 @@ from .watcher import Watcher
 _logger = logging.getLogger("jitspec")
 _active: dict[int, Recording] = {}  # by thread
 _paused_collector: list[None] = []  # not empty while the collector is off for the sake of recordings
-_SIGNALS = tuple(signal.valid_signals())
 
 
 def current() -> Recording | None:
@@ -83,21 +82,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_other_threads)
 
 
-def _signal_handlers() -> list[Any]:
-    """The code of the handlers, which Python may run between any two instructions of the main thread."""
-    return [getattr(_cpython.signal_handler(number), "__code__", None) for number in _SIGNALS]
-
-
-def _autocast_settings() -> list[tuple[Any, ...]]:
-    getters = torch.is_autocast_enabled, torch.get_autocast_dtype
-    return [(getter, device) for device in _torch.AUTOCAST_DEVICES for getter in getters]
-
-
-def _modes() -> list[Any]:
-    autocast = [getter(device) for getter, device in _autocast_settings()]
-    return [Mode.current(), _torch.function_modes(), *autocast]
-
-
 class Recording:
     """One watched call. After `run`, it has either a `trace` or a `refusal`.
 
@@ -119,11 +103,11 @@ class Recording:
         self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any], parts: Sequence[spec.Part]
     ) -> Any:
         """Make the call, and return its result or let its exception through."""
-        modes, arguments = _modes(), spec.ArgumentSpec.from_parts(parts)
+        modes, arguments = ambient.modes(), spec.ArgumentSpec.from_parts(parts)
         self._attempt(self._prepare, target, parts)
         try:
             result = self._watch(target, args, kwargs)
-            if modes != _modes():
+            if modes != ambient.modes():
                 self.refuse(
                     Refusal("it leaves a mode of torch changed", "Restore the mode before returning.")
                 )
@@ -196,72 +180,12 @@ class Recording:
 
     def _prepare(self, target: Any, parts: Sequence[spec.Part]) -> None:
         state = self.state
-        for getter in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype):
-            state.query(getter)
-        for getter in (_torch.any_autocast, _torch.any_function_mode, *(m[0] for m in _torch.FOREIGN_MODES)):
-            state.query(getter)
-        if _torch.any_function_mode():
-            state.query(_torch.defaults_to_cpu)
-        namespace, key = _torch.FORWARD_AD_LEVEL
-        state.hold(namespace, "torch.autograd.forward_ad")
-        state.read_key(state.known[id(namespace)], key)
-        for setting in _autocast_settings() if _torch.any_autocast() else ():
-            state.query(*setting)
+        ambient.guard_modes(state)
         state.take_arguments(parts)
         state.hold(target, "self" if isinstance(target, torch.nn.Module) else guards.show(target))
 
     def _finish(self, result: Any, arguments: spec.ArgumentSpec) -> None:
-        state, operators = self.state, self.operators
-        if any(self._calls.special.context_depth.values()):
-            raise Refusal("it leaves a context variable changed", "Reset it before returning.")
-        state.verify()
-        if any(id(code) in state.codes for code in _signal_handlers()):
+        state = self.state
+        if any(id(code) in state.codes for code in _signals.handler_codes()):
             raise Refusal("a signal handler ran during the call", "Nothing.", passing=True)
-        for code in state.codes.values():
-            state.scalars.pin_all(code.co_consts)
-        epilogue = Epilogue(state)
-        for *warning, namespace in self._calls.special.warnings:
-            state.hold(namespace, "")
-            epilogue.emit(effects.warn, *warning, state.source(state.known[id(namespace)].path))
-        if self._calls.special.changed_filters:
-            epilogue.emit(_cpython.filters_mutated)
-        for record in list(state.written.values()):
-            epilogue.write_back(record)
-        returned = epilogue.operand(result)
-        self._guard_tensors()
-        sources = {value: path for path, value in state.sources.items()}
-        used = ir.values_in((returned, *(node.args for node in epilogue.nodes)))
-        made = {value for node in operators.nodes for value in node.outputs}
-        outputs = [value for value in dict.fromkeys(used) if value in made]
-        # What only the epilogue needs stays out, or an autograd node would keep it alive.
-        read = {value for node in operators.nodes for value in node.inputs}
-        inputs = [value for value in sources if value.spec is not None or value in read]
-        graph = Graph(
-            inputs, operators.nodes, outputs, Mode.current(), operators.verbatim, _torch.any_autocast()
-        )
-        operators.check_writes(graph)
-        self.trace = Trace(state.assumptions(arguments), sources, graph, epilogue.nodes, returned)
-
-    def _guard_tensors(self) -> None:
-        """Add the guards that only some graphs need."""
-        state, operators = self.state, self.operators
-        for query in self._calls.special.autocast_queries:
-            if query[0] is not torch.is_autocast_cache_enabled:
-                state.query(*query)
-        names = " ".join({node.name for node in operators.nodes})
-        for word, getters in _torch.OPERATOR_SETTINGS.items():
-            for getter in getters if word in names else ():
-                state.query(getter)
-        if any(node.tracked for node in operators.nodes):
-            if _torch.saved_tensor_hooks_active():
-                raise Refusal("it runs under saved-tensor hooks", "Call it outside them.", passing=True)
-            state.query(_torch.top_saved_tensor_hooks, True)
-        enables_grad = not torch.is_grad_enabled() and any(node.mode.grad for node in operators.nodes)
-        for record in list(state.known.values()):
-            if spec.is_tensor(record.obj):
-                if (state.reads_requires_grad or enables_grad) and not torch.is_grad_enabled():
-                    path = record.path.field(_torch.TensorBase, "requires_grad")
-                    state.guard(path, IS, record.obj.requires_grad)
-                if operators.value(record.obj) in operators.written_inputs:
-                    path = record.path.then(_torch.TensorBase.is_inference, label="{}.is_inference()")
-                    state.guard(path, IS, record.obj.is_inference())
+        self.trace = build_trace(state, self._calls.special, result, arguments)

@@ -14,7 +14,7 @@ import torch
 from .. import _torch, guards, ir
 from ..ir import Node, Value
 from ..spec import is_tensor
-from .operators import tensors_in
+from .dispatch import tensors_in
 from .refusal import Refusal
 from .state import State
 from .verdict import After

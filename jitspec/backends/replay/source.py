@@ -1,7 +1,4 @@
-"""The replay back end: generated Python that checks the guards and calls torch.
-
-It serves any operator on any device, also under autograd, and is the reference for the others.
-"""
+"""Writes and compiles one Python function."""
 
 from __future__ import annotations
 
@@ -13,9 +10,9 @@ from typing import Any
 
 import torch
 
-from .. import _torch, effects, guards, ir, spec
-from ..guards import Guard, Path
-from ..ir import MISS, Assumptions, Graph, Node, Trace, Value
+from ... import _torch, guards, ir, spec
+from ...guards import Path
+from ...ir import Node, Value
 
 aten = torch.ops.aten
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -158,133 +155,3 @@ def _depth(operand: Any) -> int:
 def check_layout(tensor: torch.Tensor, expected: spec.TensorSpec) -> None:
     if tensor.shape != expected.shape or (expected.strides and tensor.stride() != expected.strides):
         raise ir.Diverged
-
-
-def _failure(code: Source, guard: Guard, grad: bool) -> str:
-    """An expression that is true when the guard fails."""
-    obj, expected, constant = code.path(guard.path), guard.expected, code.constant
-    if guard.test is guards.IS:
-        return f"{obj} is not {code.name(expected) if type(expected) is int else constant(expected)}"
-    if guard.test is guards.SAME:
-        return f"{obj} is not {code.path(expected)}"
-    if guard.test is guards.TYPE:
-        return f"type({obj}) is not {constant(expected)}"
-    if guard.test is guards.EQUALS and type(expected) in (int, str):
-        return f"type({obj}) is not {type(expected).__name__} or {obj} != {constant(expected)}"
-    if guard.test is guards.EQUALS:
-        return f"{obj} is not {constant(expected)} and not {constant(guard.accepts)}({obj})"
-    if guard.test is guards.LENGTH:
-        plain = f"type({obj}) in {constant(guards.CONTAINERS)}"
-        return f"(len({obj}) if {plain} else {constant(guards.raw_length)}({obj})) != {expected}"
-    if guard.test is spec.TENSOR and expected.is_plain:
-        conditions = [
-            f"type({obj}) is not {constant(expected.type)}",
-            f"{obj}.shape != {constant(expected.shape)}",
-            f"{obj}.stride() != {constant(expected.strides)}",
-            f"{obj}.dtype is not {constant(expected.dtype)}",
-            f"not {obj}.is_cpu"
-            if expected.device.type == "cpu"
-            else f"{obj}.device != {constant(expected.device)}",
-            f"{obj}.layout is not {constant(torch.strided)}",
-            f"{obj}.is_neg()",
-            *[f"{obj}.is_conj()"] * expected.dtype.is_complex,
-            *[f"{obj}.requires_grad is not {expected.requires_grad}"] * grad,
-        ]
-        return " or ".join(conditions)
-    return f"not {constant(guard.accepts)}({obj})"
-
-
-def _write_guards(code: Source, assumptions: Assumptions, paths: Iterable[Path] = ()) -> list[str]:
-    """Returns the variables that hold `paths` once the guards have passed."""
-    code.add("try:")
-    code.indent += 1
-    for check in assumptions.classes:
-        code.add(f"if not {code.constant(check.holds)}(): return MISS", f"class {check.cls.__qualname__}")
-    for guard in assumptions.guards:
-        code.add(f"if {_failure(code, guard, assumptions.grad)}: return MISS", guard)
-    if len(assumptions.distinct) > 1:
-        identities = ", ".join(f"id({code.path(path)})" for path in assumptions.distinct)
-        code.add(f"if len({{{identities}}}) != {len(assumptions.distinct)}: return MISS", "all distinct")
-    variables = [code.path(path) for path in paths]
-    code.indent -= 1
-    code.add("except Exception: return MISS", "such as the strides of a sparse tensor")
-    code.namespace["MISS"] = MISS
-    return variables
-
-
-def compile_guards(assumptions: Assumptions, result: Any) -> Run:
-    """A function that returns `result` if the assumptions hold."""
-    code = Source("check", ["args", "kwargs"])
-    _write_guards(code, assumptions)
-    code.add(f"return {code.constant(result)}")
-    return code.build()
-
-
-def compile_probe(path: Path, observe: Callable[[Any], Any]) -> Run:
-    """A function that applies `observe` to the object at `path`."""
-    code = Source("probe", ["args", "kwargs"])
-    code.add(f"return {code.constant(observe)}({code.path(path)})")
-    return code.build()
-
-
-def _write_nodes(code: Source, nodes: list[Node], graph: Graph, last_use: dict[Value, Node]) -> None:
-    for mode, group in itertools.groupby(nodes, key=lambda node: node.mode):
-        if mode != graph.mode:
-            code.add(f"with {code.constant(effects.switched)}({code.constant(mode)}):")
-        code.indent += mode != graph.mode
-        for node in group:
-            code.node(node)
-            done = [
-                code.variables[v]
-                for v in dict.fromkeys(node.inputs + node.outputs)
-                if last_use.get(v) is node
-            ]
-            if done:
-                code.add(f"del {', '.join(done)}")
-        code.indent -= mode != graph.mode
-
-
-def _write_graph(code: Source, graph: Graph, undoes: bool = True) -> None:
-    last_use = {value: node for node in graph.nodes for value in node.inputs + node.outputs}
-    for value in graph.inputs + graph.outputs:
-        last_use.pop(value, None)
-    if graph.autocast and graph.nodes:  # the casts are already in the graph
-        code.add(f"with {code.constant(_torch.without_autocast)}():")
-        code.indent += 1
-    uncertain = graph.uncertain_part() if undoes else []
-    if uncertain:
-        tensors, generators = graph.at_stake(uncertain)
-        if tensors or generators:
-            at_stake = f"{code.operand(tensors)}, {code.operand(generators)}"
-            code.add(f"restore = {code.constant(effects.checkpoint)}({at_stake})")
-        code.add("try:")
-        code.indent += 1
-        _write_nodes(code, uncertain, graph, last_use)
-        code.indent -= 1
-        code.add("except Exception:")
-        if tensors or generators:
-            code.add("    restore()")
-        code.add(f"    raise {code.constant(ir.Diverged)} from None")
-    _write_nodes(code, graph.nodes[len(uncertain) :], graph, last_use)
-    code.indent = 1
-
-
-def compile_graph(graph: Graph, undoes: bool = True) -> Callable[..., tuple[Any, ...]]:
-    """A function from the graph's inputs to its outputs. Unless it `undoes`, errors pass through it."""
-    code = Source("compute", [f"v{i}" for i in range(len(graph.inputs))])
-    for value in graph.inputs:
-        code.variable(value)
-    _write_graph(code, graph, undoes)
-    code.add(f"return {code.operand(tuple(graph.outputs))}")
-    return code.build()
-
-
-def compile_trace(trace: Trace) -> Run:
-    code = Source("run", ["args", "kwargs"])
-    variables = _write_guards(code, trace.assumptions, trace.sources.values())
-    code.variables.update(zip(trace.sources, variables, strict=True))
-    _write_graph(code, trace.graph)
-    for node in trace.epilogue:
-        code.node(node)
-    code.add(f"return {code.operand(trace.result)}")
-    return code.build()

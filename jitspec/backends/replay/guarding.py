@@ -1,0 +1,80 @@
+"""Writes the Python that fetches paths and checks guards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from ... import guards, spec
+from ...guards import Guard, Path
+from ...ir import MISS, Assumptions
+from .source import Run, Source
+
+
+def _failure(code: Source, guard: Guard, grad: bool) -> str:
+    """An expression that is true when the guard fails."""
+    obj, expected, constant = code.path(guard.path), guard.expected, code.constant
+    if guard.test is guards.IS:
+        return f"{obj} is not {code.name(expected) if type(expected) is int else constant(expected)}"
+    if guard.test is guards.SAME:
+        return f"{obj} is not {code.path(expected)}"
+    if guard.test is guards.TYPE:
+        return f"type({obj}) is not {constant(expected)}"
+    if guard.test is guards.EQUALS and type(expected) in (int, str):
+        return f"type({obj}) is not {type(expected).__name__} or {obj} != {constant(expected)}"
+    if guard.test is guards.EQUALS:
+        return f"{obj} is not {constant(expected)} and not {constant(guard.accepts)}({obj})"
+    if guard.test is guards.LENGTH:
+        plain = f"type({obj}) in {constant(guards.CONTAINERS)}"
+        return f"(len({obj}) if {plain} else {constant(guards.raw_length)}({obj})) != {expected}"
+    if guard.test is spec.TENSOR and expected.is_plain:
+        conditions = [
+            f"type({obj}) is not {constant(expected.type)}",
+            f"{obj}.shape != {constant(expected.shape)}",
+            f"{obj}.stride() != {constant(expected.strides)}",
+            f"{obj}.dtype is not {constant(expected.dtype)}",
+            f"not {obj}.is_cpu"
+            if expected.device.type == "cpu"
+            else f"{obj}.device != {constant(expected.device)}",
+            f"{obj}.layout is not {constant(torch.strided)}",
+            f"{obj}.is_neg()",
+            *[f"{obj}.is_conj()"] * expected.dtype.is_complex,
+            *[f"{obj}.requires_grad is not {expected.requires_grad}"] * grad,
+        ]
+        return " or ".join(conditions)
+    return f"not {constant(guard.accepts)}({obj})"
+
+
+def write_guards(code: Source, assumptions: Assumptions, paths: Iterable[Path] = ()) -> list[str]:
+    """Returns the variables that hold `paths` once the guards have passed."""
+    code.add("try:")
+    code.indent += 1
+    for check in assumptions.classes:
+        code.add(f"if not {code.constant(check.holds)}(): return MISS", f"class {check.cls.__qualname__}")
+    for guard in assumptions.guards:
+        code.add(f"if {_failure(code, guard, assumptions.grad)}: return MISS", guard)
+    if len(assumptions.distinct) > 1:
+        identities = ", ".join(f"id({code.path(path)})" for path in assumptions.distinct)
+        code.add(f"if len({{{identities}}}) != {len(assumptions.distinct)}: return MISS", "all distinct")
+    variables = [code.path(path) for path in paths]
+    code.indent -= 1
+    code.add("except Exception: return MISS", "such as the strides of a sparse tensor")
+    code.namespace["MISS"] = MISS
+    return variables
+
+
+def compile_guards(assumptions: Assumptions, result: Any) -> Run:
+    """A function that returns `result` if the assumptions hold."""
+    code = Source("check", ["args", "kwargs"])
+    write_guards(code, assumptions)
+    code.add(f"return {code.constant(result)}")
+    return code.build()
+
+
+def compile_probe(path: Path, observe: Callable[[Any], Any]) -> Run:
+    """A function that applies `observe` to the object at `path`."""
+    code = Source("probe", ["args", "kwargs"])
+    code.add(f"return {code.constant(observe)}({code.path(path)})")
+    return code.build()
