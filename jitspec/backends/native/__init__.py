@@ -44,8 +44,13 @@ class Program:
     backward: list[Program] = dataclasses.field(default_factory=list)  # one for each autograd node
 
 
-def compile_trace(trace: Trace, why_tracked: str = "autograd records it") -> Program:
-    """A program that takes a call's `args` and `kwargs`. A graph that kernels cannot serve is replayed."""
+def compile_trace(
+    trace: Trace, why_tracked: str = "autograd records it", original: Trace | None = None
+) -> Program:
+    """A program that takes a call's `args` and `kwargs`. A graph that kernels cannot serve is replayed.
+
+    If `trace` was rewritten from an `original`, a call whose inputs kernels cannot take replays that.
+    """
     assembler, graph = Assembler(), trace.graph
     assembler.handler(lambda: assembler.emit("return", assembler.address(MISS)))()
     guarding.check(assembler, trace.assumptions, trace.sources.values())
@@ -66,7 +71,7 @@ def compile_trace(trace: Trace, why_tracked: str = "autograd records it") -> Pro
         assembler.node(Node(replay.compile_graph(graph), tuple(graph.inputs), results=tuple(graph.outputs)))
         finish()
         return Program(assembler.finish(0), graph, [(node, str(reason)) for node in graph.nodes])
-    replayed = functools.cache(lambda: replay.compile_trace(trace))
+    replayed = functools.cache(lambda: replay.compile_trace(original or trace))
 
     def fall_back() -> None:
         assembler.emit("return", assembler.call(lambda *call: replayed()(*call), assembler.call_arguments))
