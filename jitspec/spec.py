@@ -60,12 +60,13 @@ class TensorSpec(NamedTuple):
     trait: str = ""  # why it is not a plain strided tensor, such as "sparse_coo" or "conj"
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> TensorSpec:
-        cls = type(tensor)
+    def of(tensor: torch.Tensor, grad: bool | None = None) -> TensorSpec:
+        """`grad` is the grad mode to describe it under, if not the current one."""
+        cls, grad = type(tensor), torch.is_grad_enabled() if grad is None else grad
         if cls is torch.Tensor or cls is torch.nn.Parameter:
-            return _tensor_spec(tensor)
+            return _tensor_spec(tensor, grad)
         with _torch.without_subclass_hooks():
-            return _tensor_spec(tensor)
+            return _tensor_spec(tensor, grad)
 
     @property
     def nbytes(self) -> int:
@@ -87,7 +88,7 @@ class TensorSpec(NamedTuple):
         return f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]" + (extra and f" ({extra})")
 
 
-def _tensor_spec(t: torch.Tensor) -> TensorSpec:
+def _tensor_spec(t: torch.Tensor, grad: bool) -> TensorSpec:
     shape, strides = () if t.is_nested else tuple(t.shape), ()
     if t.is_nested or t.layout is not torch.strided:
         trait = "nested" if t.is_nested else str(t.layout).removeprefix("torch.")
@@ -95,8 +96,7 @@ def _tensor_spec(t: torch.Tensor) -> TensorSpec:
         strides = t.stride()  # type: ignore[assignment]
         trait = "conj" if t.is_conj() else "neg" if t.is_neg() else "quantized" if t.is_quantized else ""
         trait = trait or ("wrapper" if _torch.is_wrapper(t) else "")
-    tracked = t.requires_grad and torch.is_grad_enabled()
-    return TensorSpec(type(t), shape, strides, t.dtype, t.device, tracked, trait)
+    return TensorSpec(type(t), shape, strides, t.dtype, t.device, grad and t.requires_grad, trait)
 
 
 def is_tensor(obj: Any) -> bool:

@@ -86,6 +86,7 @@ class State:
         self.draws_lazily = False
         self.lent: list[np.ndarray] = []  # local arrays whose memory a tensor has taken over
         self.reads_requires_grad = False
+        self.reads_strides = False
         self._grad = torch.is_grad_enabled()
         self._varying = varying  # paths of floats that become inputs instead of guards
         self._seen: dict[Path, Any] = {}
@@ -150,8 +151,17 @@ class State:
                 self.guard(path, SAME, self.known[id(obj)].path)
         else:
             if guard_type and not (is_fixed and not _cpython.is_mutable_class(cls) and cls is not np.ndarray):
-                self.add(spec.describe(obj, path))
+                self.add(self._describe(obj, path))
             self._register(obj, path)
+
+    def _describe(self, obj: Any, path: Path) -> Guard:
+        if spec.is_tensor(obj):
+            return Guard(path, spec.TENSOR, self._spec_on_entry(obj))
+        return spec.describe(obj, path)
+
+    def _spec_on_entry(self, tensor: torch.Tensor) -> spec.TensorSpec:
+        """Guards are checked under the caller's grad mode, whichever mode the call has entered since."""
+        return spec.TensorSpec.of(tensor, self._grad)
 
     def _register(self, obj: Any, path: Path) -> None:
         record = Outside(obj, path)
@@ -159,6 +169,7 @@ class State:
         cls = type(obj)
         if spec.is_tensor(obj):
             self.sources[path] = self.operators.add_input(obj, str(path))
+            self.sources[path].spec = self._spec_on_entry(obj)
         elif record.base is tuple:
             self._open(record)
         elif cls is types.MethodType:

@@ -1,0 +1,56 @@
+"""A call that enters a mode is guarded under its caller's."""
+
+import contextlib
+
+import pytest
+import torch
+from checks import assert_native, assert_same, counted
+from torch import nn
+
+import jitspec
+
+MODES = {
+    "grad": torch.enable_grad,
+    "no_grad": torch.no_grad,
+    "inference": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu"),
+    "none": contextlib.nullcontext,
+}
+
+
+@pytest.mark.parametrize("inner", ["grad", "no_grad", "inference", "autocast"])
+@pytest.mark.parametrize("outer", ["none", "no_grad", "inference", "autocast"])
+def test_weights_first_read_under_an_inner_mode(outer, inner):
+    torch.manual_seed(0)
+    net, x = nn.Linear(3, 2), torch.randn(4, 3)
+
+    def f(x):
+        with MODES[inner]():
+            goal = net(x).tanh()
+        return goal, (net(x) - goal).square().mean()
+
+    fast = jitspec.jit(f)
+    for expect in ("miss", "hit", "hit", "hit"):
+        with MODES[outer]():
+            got, want = counted(fast, x, expect=expect), f(x)
+        assert_same(got, want)
+        for ours, theirs in zip(got, want, strict=True):
+            assert ours.is_inference() == theirs.is_inference()
+            if theirs.requires_grad:
+                gradients = [
+                    torch.autograd.grad(y.sum(), net.weight, retain_graph=True) for y in (ours, theirs)
+                ]
+                assert_same(*gradients, atol=1e-2, rtol=1e-2)  # autocast rounds them to bfloat16
+    assert_native(fast, whole=False)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_decorator_under_grad_mode_is_native(mode):
+    net, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh()), torch.randn(1, 3)
+    act = mode()(lambda x: net(x))
+    fast = jitspec.jit(act)
+    for expect in ("miss", "hit", "hit", "hit"):
+        got = counted(fast, x, expect=expect)
+        assert_same(got, act(x))
+        assert got.is_inference() == act(x).is_inference()
+    assert_native(fast)
