@@ -206,6 +206,11 @@ def namespace_of(op: Any) -> str:
     return getattr(op, "overloadpacket", op)._qualified_op_name.partition("::")[0]
 
 
+def name_of(op: Any) -> str:
+    """The name of an operator or of a packet of overloads, such as "add_"."""
+    return getattr(op, "overloadpacket", op).__name__
+
+
 CustomOp = _private("library.CustomOpDef")
 OPERATOR_WRAPPERS = (Operator, _private("_ops.OpOverloadPacket"), CustomOp)
 RECURRENT = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}  # whole layers, with their numbers of gates
@@ -288,6 +293,25 @@ def storage_id(tensor: torch.Tensor) -> int:
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether it stands for another tensor or for zeros, with no memory of its own."""
     return tensor._is_zerotensor() or not _C._has_storage(tensor)
+
+
+is_view = _private("_C.TensorBase._is_view")
+_creation_meta = _private("_C._autograd._get_creation_meta")
+_ORDINARY_VIEW = _private("_C._autograd.CreationMeta.DEFAULT")
+
+
+def write_hazard(tensor: torch.Tensor) -> str | None:
+    """Why autograd would refuse to record a write to it. This follows `can_mutate_inplace`."""
+    base = tensor._base
+    if base is None:
+        return "a leaf" if tensor.is_leaf and tensor.requires_grad else None
+    if _creation_meta(tensor) != _ORDINARY_VIEW:
+        return "a view that autograd cannot rebase"
+    return "a view of a leaf" if base.is_leaf and tensor.requires_grad else None
+
+
+# What guards ask of a tensor that matters only to autograd.
+AUTOGRAD_QUESTIONS = (_private("_C.TensorBase.is_inference"), is_view, write_hazard)
 
 
 def default_generator(device: torch.device) -> torch.Generator:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .. import effects, spec
+from .. import _torch, effects, spec
 from ..guards import Path
 from ..ir import Node, Trace, Value
 from . import operands
@@ -36,7 +36,10 @@ def writes_of(trace: Trace) -> list[Write]:
 
 
 def records_of(trace: Trace) -> dict[Value, Record]:
-    """The objects that the epilogue builds. Warnings are left out: they point into the source."""
+    """The objects that the epilogue builds.
+
+    Warnings are left out, as they point into the source, and so is `detach_`, as there are no gradients.
+    """
     records: dict[Value, Record] = {}
     for node in trace.epilogue:
         if node.op is effects.new_object:
@@ -45,6 +48,6 @@ def records_of(trace: Trace) -> dict[Value, Record]:
             records[node.args[0]].attributes += (node.args[2:],)
         elif isinstance(node.op, type) and (base := operands.base_of(node.op)):
             records[node.results] = Record(node.op, base, *node.args)
-        elif node.op is not effects.warn and not _write(node, trace.sources):
+        elif node.op not in (effects.warn, _torch.TensorBase.detach_) and not _write(node, trace.sources):
             raise ProgramError(f"it ends with a step that cannot be saved ({node.name})")
     return records

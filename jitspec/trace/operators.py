@@ -21,7 +21,7 @@ MAX_NODES = 200_000
 # Operators that update their running statistics although their schema does not say so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
 # Changes of shape in place that have the same effect as rebinding the tensor to a view.
-_AS_VIEW = {"t_", "transpose_", "squeeze_", "unsqueeze_", "detach_"}
+_AS_VIEW = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
 # Operators that no value can make fail, beyond those that torch's tags cover.
 _TOTAL = set(
     """cat stack _to_copy copy clone cumsum masked_fill fill zero mm addmm bmm baddbmm sort topk where
@@ -49,6 +49,8 @@ def _risks(op: _torch.Operator, specs: list[TensorSpec]) -> tuple[bool, bool]:
         return True, name != "index" or any(s.dtype in (torch.bool, torch.uint8) for s in specs[1:])
     if name in _DIVISIONS:
         return len(integers) == len(specs), False
+    if name == "masked_fill" and len(specs) == 3 and specs[2].dtype is not specs[0].dtype:
+        return True, False  # the value may not fit
     if not specs or known.is_view or name in _TOTAL or tags & {"pointwise", "reduction"}:
         return False, False
     if "core" in tags:
@@ -63,8 +65,11 @@ class Operators(Interceptor):
         super().__init__(refuse)
         self.nodes: list[Node] = []
         self.inputs: list[Value] = []
+        self.required_grad: dict[Value, bool] = {}  # by input, when the call first met it
+        # What the call needs of its inputs beyond their specs: the answer to each question.
+        self.facts: dict[tuple[Value, Callable[[torch.Tensor], Any]], Any] = {}
+        self.detaches: set[Node] = set()  # those that stand for `detach_`
         self.verbatim = False
-        self.written_inputs: dict[Value, None] = {}
         self.borrowed: list[Value] = []  # tensors that live in the memory of a NumPy array
         self._place = place
         self._is_input: set[Value] = set()
@@ -80,6 +85,7 @@ class Operators(Interceptor):
         self.bind(tensor, value)
         self.inputs.append(value)
         self._is_input.add(value)
+        self.required_grad[value] = tensor.requires_grad
         return value
 
     def bind(self, tensor: torch.Tensor, value: Value) -> None:
@@ -123,6 +129,8 @@ class Operators(Interceptor):
             if self.lookup(result) is None:
                 self.emit(ir.literal, result.clone(), result=self.results(result, []))
             return
+        if op is aten.detach_.default:  # it gets here only where autograd is off, and then does nothing
+            return
         known = _torch.signature(op)
         tensors = list(tensors_in((args, tuple(kwargs.values()))))
         node = Node(op, self._operand(args), {k: self._operand(v) for k, v in kwargs.items()})
@@ -143,7 +151,6 @@ class Operators(Interceptor):
             self._record_reshape(node, written)
         else:
             node.results = self.results(result, tensors)
-        self.written_inputs.update((v.base, None) for v in node.writes if v.base in self._is_input)
         if node.mode.grad and known.name != "detach" and any(t.requires_grad for t in tensors):
             kinds = [value.spec.dtype for value in (*node.outputs, *node.writes) if value.spec]
             node.tracked = any(dtype.is_floating_point or dtype.is_complex for dtype in kinds)

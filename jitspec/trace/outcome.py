@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from .. import _cpython, _torch, effects, ir, spec
+from .. import _cpython, _torch, effects, guards, ir, spec
 from ..guards import IS
-from ..ir import Graph, Mode, Trace
-from . import ambient
+from ..ir import Graph, Mode, Trace, Value
+from . import ambient, detaching
 from .epilogue import Epilogue
+from .operators import Operators
 from .refusal import Refusal
 from .special import Special
 from .state import State
@@ -24,6 +25,8 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
     for code in state.codes.values():
         state.scalars.pin_all(code.co_consts)
     epilogue = Epilogue(state)
+    for value in detaching.settle(operators):
+        epilogue.emit(_torch.TensorBase.detach_, value)
     for *warning, namespace in special.warnings:
         state.hold(namespace, "")
         epilogue.emit(effects.warn, *warning, state.source(state.known[id(namespace)].path))
@@ -50,11 +53,29 @@ def _guard_tensors(state: State) -> None:
     """Guard what a tensor's spec leaves out, where the call depends on it."""
     operators = state.operators
     enables_grad = not torch.is_grad_enabled() and any(node.mode.grad for node in operators.nodes)
-    for record in list(state.known.values()):
-        if spec.is_tensor(record.obj):
-            if (state.reads_requires_grad or enables_grad) and not torch.is_grad_enabled():
-                path = record.path.field(_torch.TensorBase, "requires_grad")
-                state.guard(path, IS, record.obj.requires_grad)
-            if operators.value(record.obj) in operators.written_inputs:
-                path = record.path.then(_torch.TensorBase.is_inference, label="{}.is_inference()")
-                state.guard(path, IS, record.obj.is_inference())
+    reads_requires_grad = (state.reads_requires_grad or enables_grad) and not torch.is_grad_enabled()
+    records = {operators.value(r.obj): r for r in state.known.values() if spec.is_tensor(r.obj)}
+    for value, record in records.items() if reads_requires_grad else ():
+        path = record.path.field(_torch.TensorBase, "requires_grad")
+        state.guard(path, IS, operators.required_grad[value])
+    _note_written_inputs(operators, {value: record.obj for value, record in records.items()})
+    for (value, question), answer in operators.facts.items():
+        path = records[value].path.then(question, label=f"{{}}.{question.__name__}()")
+        state.guard(path, IS if guards.is_singleton(answer) else guards.EQUALS, answer)
+
+
+def _note_written_inputs(operators: Operators, inputs: dict[Value, torch.Tensor]) -> None:
+    """Whether torch lets a tensor be written depends on how it was made."""
+    # An input that is detached for real is known to be no view, and no longer needs a gradient.
+    detached: set[Value] = set()
+    is_tracked = any(node.tracked for node in operators.nodes)
+    for node in operators.nodes:
+        if node.op is torch.ops.aten.detach_.default:
+            detached.add(node.args[0])
+        for base in [value.base for value in node.writes if value.base in inputs]:
+            questions = [_torch.TensorBase.is_inference]
+            # Even a write that autograd does not record makes some views unfit for later use.
+            if base not in detached and (node.tracked or (is_tracked and operators.required_grad[base])):
+                questions.append(_torch.write_hazard)
+            for question in questions:
+                operators.facts.setdefault((base, question), question(inputs[base]))

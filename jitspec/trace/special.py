@@ -124,7 +124,9 @@ class Special:
         library = "" if isinstance(op, _torch.CustomOp) else _torch.namespace_of(op)
         if library == "profiler":
             return HIDDEN
-        call = TorchCall(self.state, op, "an operator", args, kwargs)
+        call = TorchCall(
+            self.state, op, _torch.name_of(op) if library == "aten" else "an operator", args, kwargs
+        )
 
         def finish(result: Any) -> None:
             # A composite written by the user dispatches only its parts, and may have read anything.

@@ -14,6 +14,7 @@ import torch
 from .. import _torch, guards, ir
 from ..ir import Node, Value
 from ..spec import is_tensor
+from . import detaching
 from .dispatch import tensors_in
 from .refusal import Refusal
 from .state import State
@@ -48,7 +49,7 @@ _ARITHMETIC = set("add sub rsub mul div lt le gt ge eq ne full full_like fill".s
 
 def is_transparent(name: str) -> bool:
     """Whether the dispatcher sees all that the torch function of this name does."""
-    return name not in _UNSEEN and name not in _READS_DATA
+    return name not in _UNSEEN and name not in _READS_DATA and name != "detach_"
 
 
 class TorchCall:
@@ -121,6 +122,8 @@ class TorchCall:
         if self.as_one is not None:
             self.operators.install()
             return self._finish_composite(self.as_one, result)
+        if self.name == "detach_":
+            return detaching.record(self.operators, result)
         if self.name in _CONVERSIONS and nodes and nodes[-1].op is ir.expect:
             return self._finish_conversion(result)
         if self.name in ("tolist", "numpy"):
@@ -194,7 +197,8 @@ class TorchCall:
             return False
         value = self.state.scalars.value(numbers[0])
         node.args = (*node.args[: places[0]], value, *node.args[places[0] + 1 :])
-        node.may_fail |= "full" in node.name or "fill" in node.name  # the dtype may not hold it
+        is_alpha = _torch.signature(node.op).parameters[places[0]] == "alpha"
+        node.may_fail |= is_alpha or "full" in node.name or "fill" in node.name  # the dtype may not hold it
         return True
 
     def _finish_conversion(self, result: Any) -> None:
@@ -223,6 +227,8 @@ class TorchCall:
         operators = self.operators
         inner = operators.nodes[self.start :]
         del operators.nodes[self.start :]
+        if detaching.reaches_outside(operators, inner):
+            raise Refusal(f"{self.name} detaches a tensor in place")
         if _torch.any_autocast() and any(t.is_floating_point() for t in self.tensors):
             raise Refusal(f"{self.name} reads tensor values under autocast")
         made = {value for node in inner for value in node.outputs}

@@ -1,0 +1,77 @@
+"""`Tensor.detach_`, which autograd serves before the dispatcher sees it.
+
+The graph gets a plain `detach`, whose result stands for the tensor from then on. A tensor from outside
+is detached for real after the graph has run, so an abandoned hit has nothing to undo.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from .. import _torch
+from ..ir import Node, Value
+from .operators import Operators
+from .refusal import Refusal
+
+aten = torch.ops.aten
+
+
+def record(operators: Operators, tensor: torch.Tensor) -> None:
+    if torch.is_inference_mode_enabled():  # where it does nothing
+        return
+    old = operators.value(tensor)
+    if old in operators.inputs:
+        operators.facts[old, _torch.is_view] = False  # a view would raise
+    elif tensor.is_inference() and old.base in operators.inputs:
+        operators.facts[old.base, _torch.TensorBase.is_inference] = True  # or this one would be a view
+    new = Value(old.tensor._replace(type=torch.Tensor, requires_grad=False))
+    new.view_of(old, 0)
+    operators.bind(tensor, operators.emit(aten.detach.default, old, result=new))
+    operators.detaches.add(operators.nodes[-1])
+
+
+def reaches_outside(operators: Operators, nodes: list[Node]) -> bool:
+    """Whether these nodes detach in place a tensor that they did not make."""
+    made = {value for node in nodes for value in node.outputs}
+    return any(node in operators.detaches and node.args[0] not in made for node in nodes)
+
+
+def settle(operators: Operators) -> list[Value]:
+    """Bind the inputs to their own values again. Returns those that the epilogue has to detach."""
+    if not operators.detaches:
+        return []
+    nodes = operators.nodes
+    stands_for = {value: value for value in operators.inputs}
+    last_detach: dict[Value, Node] = {}
+    for position, node in enumerate(nodes):
+        if node in operators.detaches:
+            outside = stands_for.get(node.args[0])
+            if outside is not None:
+                stands_for[node.results], last_detach[outside] = outside, node
+            if _alias_would_differ(node, nodes[:position], nodes[position + 1 :], outside is not None):
+                node.op, operators.verbatim = aten.detach_.default, True
+    for value, tensor in operators.tensors().items():
+        operators.bind(tensor, stands_for.get(value, value))
+    return [value for value, node in last_detach.items() if node.op is aten.detach.default]
+
+
+def _alias_would_differ(node: Node, before: list[Node], after: list[Node], is_input: bool) -> bool:
+    """Whether a later step needs the tensor itself to be detached, and not an alias of it."""
+    (old,) = node.args
+    writes = [other for other in after if any(value.base is old.base for value in other.writes)]
+    uses = [other for other in before if old in other.inputs]
+    gains_history = any(write.tracked for write in writes)
+    has_views = any(value.base is old.base for use in uses for value in use.outputs)
+    # An earlier use may have saved it, and then its backward pass raises. An earlier view shares in
+    # the history that a later write gives it.
+    differs = any(use.tracked for use in uses) or (gains_history and has_views)
+    if not is_input:
+        return differs
+    # The epilogue would run under inference mode, where `detach_` does nothing.
+    differs |= gains_history or torch.is_inference_mode_enabled()
+    if differs and uses and any(other.may_fail for other in after):
+        raise Refusal(
+            "it uses an input and then detaches it in place, before a step that can fail",
+            "Use `h = h.detach()`.",
+        )
+    return differs
