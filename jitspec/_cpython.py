@@ -340,6 +340,11 @@ def steps(code: types.CodeType) -> dict[int, Step]:
     return _decoded[id(code)]
 
 
+def is_raise(code: types.CodeType, offset: int) -> bool:
+    """Whether an instruction raises what Python code chose to: a `raise`, or a generator's `throw`."""
+    return dis.opname[code.co_code[offset]] in ("RAISE_VARARGS", "RERAISE", "YIELD_VALUE", "RETURN_GENERATOR")
+
+
 def _decode(code: types.CodeType) -> dict[int, Step]:
     bytecode = dis.Bytecode(code)
     instructions = list(bytecode)
