@@ -12,7 +12,14 @@ from ..codegen.text import Index
 from ..codegen.vectors import FAILED, OPERANDS
 from .core import Emitter, instruction
 
-ANY = -1  # to `bind`: as a stride, any; as a size, the number of rows
+ANY = -1  # as a stride, any; as a size given to `bind`, the number of rows
+
+
+def dimensions(m: Emitter, impl: str, rank: str) -> tuple[str, str]:
+    """The addresses of a `TensorImpl`'s sizes and strides."""
+    inline, is_long = m.at(impl, m.layout.rank + 8), m.test("ugt", rank, _torch.INLINE_RANK)
+    sizes = m.either("ptr", inline, is_long, lambda: m.load("ptr", inline))
+    return sizes, m.at(sizes, m.select(is_long, rank, _torch.INLINE_RANK), "i64")
 
 
 def _described(m: Emitter, first: int, rows: str | None = None) -> tuple[str, Index]:
@@ -25,16 +32,15 @@ def _described(m: Emitter, first: int, rows: str | None = None) -> tuple[str, In
     m.check(m.test("eq", keys, layout.cpu_keys))
     m.check(m.test("eq", m.load("i16", impl, layout.dtype), m.word(first + 3, "i16"), "i16"))
     m.check(m.test("eq", m.load("i64", impl, layout.rank), rank))
-    inline, is_long = m.at(impl, layout.rank + 8), m.test("ugt", rank, _torch.INLINE_RANK)
-    sizes = m.either("ptr", inline, is_long, lambda: m.load("ptr", inline))
-    strides = m.at(sizes, m.select(is_long, rank, _torch.INLINE_RANK), "i64")
+    sizes, strides = dimensions(m, impl, rank)
 
     def compare(dim: Index) -> None:
         for part, actual in enumerate((sizes, strides)):
             expected = m.word(m.linear([(dim, 2)], first + 5 + part))
             found = m.load("i64", m.at(actual, dim, "i64"))
-            if rows is not None:
-                expected = m.select(m.test("eq", expected, ANY), found if part else rows, expected)
+            wildcard = found if part else rows
+            if wildcard is not None:
+                expected = m.select(m.test("eq", expected, ANY), wildcard, expected)
             m.check(m.test("eq", found, expected))
 
     m.each(rank, compare)
