@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .codegen import target
-from .expressions import COUNTING, Expr, constant, in_order, load, rewrite_loads
+from .expressions import COUNTING, INF, Expr, constant, in_order, load, rewrite_loads
 from .statements import Contract, Loop, Map, Statement, Window
 from .views import Buffer, Home, Unsupported, View, broadcast, may_overlap, same_elements
 
@@ -116,6 +116,18 @@ class Builder:
         condition = rewrite_loads(in_order([condition]), lambda e: load(e.detail.own(), *e.args))[condition]
         shape = shape_of(condition)
         self._add(Map(View(COUNTING, 0, shape, (0,) * len(shape)), condition, required=True))
+
+    def require_fits(self, number: View, dtype: torch.dtype) -> None:
+        """Torch raises when it reads a value as a number, and `dtype` cannot hold it (`c10::overflows`)."""
+        if dtype in (number.dtype, torch.float64, torch.bool) or number.dtype is torch.bool:
+            return
+        value = load(number).to(torch.float64)
+        if dtype.is_floating_point:
+            self.require((abs(value) <= torch.finfo(dtype).max) | ~(abs(value) < INF))
+        else:
+            limits = torch.iinfo(dtype)
+            wraps = not dtype.is_signed and not number.dtype.is_floating_point
+            self.require((value >= (-limits.max if wraps else limits.min)) & (value <= limits.max))
 
     def contract(self, out: View, a: View, b: View, init: View | None = None) -> None:
         """`out = init + sum(a * b)`, over the dimensions where `out` has size one."""

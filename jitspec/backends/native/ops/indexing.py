@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..builder import Builder, need, rule
-from ..expressions import Expr, index, load, where
-from ..views import View, broadcast, same_elements
+from ..expressions import HALVES, Expr, index, load, where
+from ..views import Buffer, View, broadcast, same_elements
 
 
 def _offset(builder: Builder, indices: View, x: View, dim: int, wraps: bool = False) -> Expr:
@@ -34,14 +34,32 @@ def _along(indices: View, x: View, dim: int) -> tuple[View, View]:
     return spread, x.replace_dim(dim, [count], [0])
 
 
-def _begin_with(builder: Builder, out: View, x: View, *others: View) -> None:
-    need(all(view.buffer is not out.buffer for view in others), "it reads the tensor that it writes")
+def _begin_with(builder: Builder, out: View, x: View, *others: Any) -> None:
+    read = [other.buffer for other in others if type(other) is View]
+    need(out.buffer not in read, "it reads the tensor that it writes")
     if not same_elements(out, x):
         builder.store(out, x)
 
 
 def _put(builder: Builder, target: View, offset: Expr, value: Any, accumulate: bool) -> None:
     builder.store(target, load(target, offset) + value if accumulate else value, at=offset)
+
+
+def _add_in_float32(builder: Builder, out: View, target: View, offset: Expr, value: Expr) -> None:
+    """Accumulate into `target`, a view of `out`, and round a half type once instead of after each term."""
+    if out.dtype not in HALVES:
+        return _put(builder, target, offset, value, accumulate=True)
+    low, high = out.span()
+    totals = Buffer(torch.float32, high - low)
+    wide_out, wide_target = (view._replace(buffer=totals, offset=view.offset - low) for view in (out, target))
+    if target.numel < out.numel:  # convert only the elements that get a term
+        builder.store(wide_target, load(target, offset), at=offset)
+        _put(builder, wide_target, offset, value, accumulate=True)
+        builder.store(target, load(wide_target, offset), at=offset)
+    else:
+        builder.store(wide_out, out)
+        _put(builder, wide_target, offset, value, accumulate=True)
+        builder.store(out, wide_out)
 
 
 @rule("embedding")
@@ -93,7 +111,11 @@ def _index_write(name: str, accumulate: bool) -> None:
         spread, target = _along(indices, out, dim)
         offset = _offset(builder, spread, out, dim)
         _begin_with(builder, out, x, source, indices)
-        _put(builder, target, offset, load(source), accumulate)
+        # Torch hands just these to `scatter_add`. Its own loop rounds after each term, as `index_put` does.
+        if accumulate and x.rank > 1 and dim % x.rank in (0, x.rank - 1) and indices.dtype is torch.int64:
+            _add_in_float32(builder, out, target, offset, load(source))
+        else:
+            _put(builder, target, offset, load(source), accumulate)
 
 
 _index_write("index_copy", accumulate=False)
@@ -118,11 +140,14 @@ def _scatter(name: str, accumulate: bool) -> None:
         need(reduce is None and type(source) is not complex, "it reduces")
         need(not (accumulate and x.dtype is torch.bool), "it adds booleans")
         target, offset = _beside(out, dim, indices), _offset(builder, indices, out, dim)
-        _begin_with(builder, out, x, indices, *[source] * (type(source) is View))
+        _begin_with(builder, out, x, indices, source)
         if type(source) is View:
             need(source.rank == indices.rank, "its source is a scalar")
             source = load(source._replace(shape=indices.shape))
-        _put(builder, target, offset, source, accumulate)
+        if accumulate:
+            _add_in_float32(builder, out, target, offset, source)
+        else:
+            builder.store(target, source, at=offset)
 
 
 _scatter("scatter", accumulate=False)
@@ -153,11 +178,13 @@ def _index_put(
     builder: Builder, out: View, x: View, indices: Any, values: View, accumulate: bool, *_: Any
 ) -> None:
     need(not (accumulate and x.dtype is torch.bool), "it adds booleans")
+    if values.dtype is not x.dtype:  # torch allows this only where it calls `masked_fill`
+        builder.require_fits(values, x.dtype)
     mask = indices[0]
     if len(indices) == 1 and mask.dtype is torch.bool and values.numel == 1 and not accumulate:
         chosen = load(mask.unsqueeze(mask.rank, x.rank - mask.rank))
-        return builder.store(out, where(chosen, load(values.with_unit_dims([])), load(x)))
+        return builder.store(out, where(chosen, load(values.with_unit_dims([])).to(x.dtype), load(x)))
     target, offset = _advanced(builder, out, indices)
     need(values.rank <= target.rank, "its values have extra dimensions")
-    _begin_with(builder, out, x, values, *filter(None, indices))
+    _begin_with(builder, out, x, values, *indices)
     _put(builder, target, offset, load(values), accumulate)

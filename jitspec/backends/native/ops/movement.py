@@ -9,7 +9,7 @@ import torch
 
 from ..builder import Builder, need, rule
 from ..expressions import constant, fma, index, load, where, working
-from ..views import View
+from ..views import Home, View
 
 
 @rule("clone", "_to_copy", "lift_fresh_copy")
@@ -32,10 +32,8 @@ def _fill(names: str, value: Any = None, position: int = 0) -> None:
     def lower(builder: Builder, out: View, *args: Any) -> None:
         filler = args[position] if value is None else value
         need(type(filler) is not complex, "it fills with a complex number")
-        if type(filler) is View and filler.dtype is torch.float64 and out.dtype is not torch.float64:
-            need(out.dtype.is_floating_point, "it must check that the number fits")
-            size = abs(load(filler))
-            builder.require((size <= torch.finfo(out.dtype).max) | ~(size < float("inf")))
+        if type(filler) is View and filler.buffer.home is Home.FLOAT:  # a tensor is copied, unchecked
+            builder.require_fits(filler, out.dtype)
         builder.store(out, filler)
 
 

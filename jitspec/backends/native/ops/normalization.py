@@ -9,7 +9,7 @@ from ..builder import Builder, need, rule
 from ..expressions import INF, Expr, fma, load, where
 from ..functions import exp, log, rsqrt
 from ..views import View
-from .reductions import axes_of, count_of, mean, store_kept
+from .reductions import axes_of, centre_of, count_of, mean, store_kept
 
 
 def softmax_parts(builder: Builder, x: Expr, axes: Sequence[int], safe: bool) -> tuple[View, Expr, Expr]:
@@ -54,7 +54,7 @@ def _log_softmax_backward(builder: Builder, out: View, grad: View, y: View, dim:
 
 
 def _moments(builder: Builder, x: View, axes: Sequence[int]) -> tuple[Expr, Expr]:
-    centre = mean(builder, load(x), axes)
+    centre = centre_of(builder, load(x), axes)
     deviation = load(x) - centre
     return centre, mean(builder, deviation * deviation, axes)
 
@@ -107,7 +107,7 @@ def _layer_norm_backward(
     if out[0]:
         pulled = _affine(load(grad), weight, None)
         slope = mean(builder, pulled * normal, inner)
-        builder.store(out[0], (pulled - mean(builder, pulled, inner) - normal * slope) * load(scale))
+        builder.store(out[0], (pulled - centre_of(builder, pulled, inner) - normal * slope) * load(scale))
     if out[1]:
         builder.reduce("sum", load(grad) * normal, outer, out[1])
     if out[2]:
@@ -155,10 +155,14 @@ def _batch_norm_backward(builder: Builder, out: Any, grad: View, x: View, *rest:
     centre = load(saved_mean if training else running_mean)
     scale = load(saved_scale if training else builder.compute(rsqrt(load(running_var) + eps)))
     axes, normal = [0, *range(2, x.rank)], (load(x) - centre) * scale
-    slope, total = (load(builder.reduce("sum", expr, axes)) for expr in (load(grad) * normal, load(grad)))
-    pulled = load(grad) - (total + normal * slope) / count_of(x, axes) if training else load(grad)
+    slope, average = (
+        load(builder.reduce("sum", load(grad) * normal, axes)),
+        centre_of(builder, load(grad), axes),
+    )
+    count = count_of(x, axes)
+    pulled = load(grad) - average - normal * (slope / count) if training else load(grad)
     builder.store(out[0], _affine(pulled * scale, weight, None))
-    for view, expr in zip(out[1:], (slope, total), strict=True):
+    for view, expr in zip(out[1:], (slope, average * count), strict=True):
         if view:
             store_kept(builder, view, expr)
 

@@ -10,83 +10,22 @@ from typing import Any
 
 import torch
 
-from ..builder import Builder, need, rule
+from ..builder import Builder, need, rule, shape_of
 from ..expressions import (
     HALVES,
     INF,
     Expr,
     at_least,
     at_most,
-    constant,
     fma,
     load,
     maximum,
     minimum,
     where,
-    working,
 )
 from ..functions import exp, function, log, rsqrt, sigmoid, tanh
-from ..views import Home, View
-
-Formula = Callable[..., Any]
-
-
-@functools.cache
-def _result_type(a: Any, b: Any, default: torch.dtype) -> torch.dtype:
-    """Each operand is a Python type, or a shape and a dtype. The answer depends on the default dtype."""
-    examples = (x(1) if isinstance(x, type) else torch.empty(x[0], dtype=x[1], device="cpu") for x in (a, b))
-    return torch.result_type(*examples)
-
-
-def _common_dtype(a: Any, b: Any) -> torch.dtype:
-    def kind(x: Any) -> Any:
-        if type(x) is not View:
-            return type(x)
-        return float if x.buffer.home is Home.FLOAT else ((1,) * min(x.rank, 1), x.dtype)
-
-    return _result_type(kind(a), kind(b), torch.get_default_dtype())
-
-
-def row(names: str, formula: Formula, dtype: str = "result", conditions: tuple[int, ...] = ()) -> None:
-    """Register `formula`, which gets tensors as expressions of one dtype, and other arguments as they are.
-
-    That dtype is the "result"'s, the "common" one of the first two arguments, or "bool". With "scaled", a
-    single number as second argument is not rounded to a half type first. `conditions` stay boolean.
-    """
-
-    def choose(out: View, args: tuple[Any, ...], in_place: bool) -> torch.dtype:
-        if dtype == "bool":
-            return torch.bool
-        is_binary = len(args) > 1 and type(args[1]) is View and 1 not in conditions
-        if dtype != "common" and not (in_place and is_binary):
-            return out.dtype
-        return _common_dtype(*args[:2])
-
-    def operand(position: int, arg: Any, chosen: torch.dtype) -> Any:
-        need(type(arg) is not complex, "it has a complex argument")
-        if type(arg) is View:
-            is_exact = dtype == "scaled" and position == 1 and arg.numel == 1
-            return load(arg).to(
-                torch.bool if position in conditions else working(chosen) if is_exact else chosen
-            )
-        if position == 0:
-            return constant(arg, chosen)
-        return (
-            constant(arg, chosen).detail if position == 1 and dtype == "common" and chosen in HALVES else arg
-        )
-
-    @rule(*names.split())
-    def lower(builder: Builder, out: View, *args: Any) -> None:
-        chosen = choose(out, args, builder.in_place)
-        operands = [operand(position, arg, chosen) for position, arg in enumerate(args)]
-        builder.store(out, formula(*[builder] * hasattr(formula, "checks"), *operands))
-
-
-def checks(formula: Formula) -> Formula:
-    """Marks a formula that takes the builder first, to require something of its arguments."""
-    formula.checks = True  # type: ignore[attr-defined]
-    return formula
-
+from ..views import View
+from .rows import Context, Dtype, Formula, Numbers, row
 
 # Arithmetic
 
@@ -109,32 +48,28 @@ def _safe_divisor(builder: Builder, a: Expr, b: Any) -> Expr:
     return where(b.eq(0) | b.eq(-1) if a.dtype.is_signed else b.eq(0), 1, b)
 
 
-@checks
-def _fmod(builder: Builder, a: Expr, b: Any) -> Expr:
-    return function("fmod", a, b) if a.is_float else a % _safe_divisor(builder, a, b)
+def _fmod(context: Context, a: Expr, b: Any) -> Expr:
+    return function("fmod", a, b) if a.is_float else a % _safe_divisor(context.builder, a, b)
 
 
 def _signs_differ(rest: Expr, b: Any) -> Expr:
     return rest.ne(0) & ((rest < 0) ^ (rest.like(b) < 0))
 
 
-@checks
-def _remainder(builder: Builder, a: Expr, b: Any) -> Expr:
-    rest = _fmod(builder, a, b)
+def _remainder(context: Context, a: Expr, b: Any) -> Expr:
+    rest = _fmod(context, a, b)
     return where(_signs_differ(rest, b), rest + b, rest)
 
 
-@checks
-def _divide(builder: Builder, a: Expr, b: Any, rounding_mode: str | None = None) -> Expr:
+def _divide(context: Context, a: Expr, b: Any, rounding_mode: str | None = None) -> Expr:
     b = a.like(b)
     if rounding_mode is None:
         return a / b
-    need(
-        not any(type(x) is View and x.dtype in HALVES for x in builder.operands),
-        "it rounds a half-precision quotient",
-    )
+    # Torch divides by a single number in float32. Otherwise its vector and scalar loops round differently.
+    is_single = math.prod(shape_of(b)) == 1
+    need(is_single or context.dtype not in HALVES, "it rounds a quotient of half-precision tensors")
     if not a.is_float:
-        divisor = _safe_divisor(builder, a, b)
+        divisor = _safe_divisor(context.builder, a, b)
         quotient = where(b.eq(-1), -a, a / divisor) if a.dtype.is_signed else a / divisor
         return quotient if rounding_mode == "trunc" else quotient - _signs_differ(a % divisor, b)
     if rounding_mode == "trunc":
@@ -146,12 +81,18 @@ def _divide(builder: Builder, a: Expr, b: Any, rounding_mode: str | None = None)
     return where(b.eq(0), a / b, floor)
 
 
-def _power(a: Expr, exponent: Any) -> Expr:
+def _power(context: Context, a: Expr, exponent: Any) -> Expr:
     if type(exponent) is not Expr and a.dtype is not torch.bool:
+        # Torch has formulas for these, except in float16. There they must give what `pow` does.
+        is_pow = context.dtype is torch.float16
+        square = a * a if is_pow else (a * a).to(context.dtype)
         if exponent in (0, 1, 2, 3):
-            return functools.reduce(operator.mul, [a] * int(exponent)) if exponent else a.like(1)
-        if a.is_float and exponent in (0.5, -0.5, -1, -2):
-            return {0.5: a.apply("sqrt"), -0.5: rsqrt(a), -1: 1 / a, -2: 1 / (a * a)}[exponent]
+            return {0: a.like(1), 1: a, 2: a * a, 3: square * a}[exponent]
+        if a.is_float and exponent in (-1, -2):
+            return 1 / (a if exponent == -1 else square)
+        if a.is_float and exponent in (0.5, -0.5):
+            root = (where(a.eq(-INF), INF, a + 0) if is_pow else a).apply("sqrt")  # -0 + 0 is 0
+            return root if exponent > 0 else 1 / root
     need(a.is_float, "it raises an integer to a general power")
     return function("pow", a, exponent)
 
@@ -187,15 +128,20 @@ def _shift(shift: Callable[[Expr, Expr], Expr], keeps_sign: bool) -> Formula:
     return formula
 
 
-row("add", _add, "common")
-row("sub", _subtract, "common")
-row("rsub", lambda a, b, alpha=1: _subtract(a.like(b), a, alpha), "common")
-row("mul", lambda a, b: a & b if a.dtype is torch.bool else a * b, "scaled")
-row("div", _divide, "scaled")
-row("floor_divide", checks(lambda builder, a, b: _divide(builder, a, b, "floor")))
-row("remainder", _remainder)
-row("fmod", _fmod)
-row("pow", _power)
+row("add", _add, dtype=Dtype.COMMON, must_fit=2)
+row("sub", _subtract, dtype=Dtype.COMMON, must_fit=2)
+row("rsub", lambda a, b, alpha=1: _subtract(a.like(b), a, alpha), dtype=Dtype.COMMON, must_fit=2)
+row("mul", lambda a, b: a & b if a.dtype is torch.bool else a * b, numbers=Numbers.EXACT_FACTOR)
+row("div", _divide, numbers=Numbers.EXACT_FACTOR, takes_context=True)
+row(
+    "floor_divide",
+    functools.partial(_divide, rounding_mode="floor"),
+    numbers=Numbers.EXACT_FACTOR,
+    takes_context=True,
+)
+row("remainder", _remainder, takes_context=True)
+row("fmod", _fmod, takes_context=True)
+row("pow", _power, takes_context=True)
 row("neg", operator.neg)
 row("abs", abs)
 row("reciprocal", lambda x: 1 / x)
@@ -214,9 +160,9 @@ row("fmax", lambda a, b: where(a.is_nan(), b, at_least(a, b)))
 row("fmin", lambda a, b: where(a.is_nan(), b, at_most(a, b)))
 row("clamp hardtanh clamp_min", _clamp)
 row("clamp_max", lambda x, high: _clamp(x, None, high))
-row("lerp", _lerp)
-row("addcmul", lambda x, a, b, value=1: x + a * value * b)
-row("addcdiv", lambda x, a, b, value=1: x + a * value / b)
+row("lerp", _lerp, numbers=Numbers.EXACT)
+row("addcmul", lambda x, a, b, value=1: fma(a * value, b, x), numbers=Numbers.EXACT)
+row("addcdiv", lambda x, a, b, value=1: x + a * value / b, numbers=Numbers.EXACT)
 row("deg2rad", lambda x: x * (math.pi / 180))
 row("rad2deg", lambda x: x * (180 / math.pi))
 
@@ -227,16 +173,16 @@ for _name, _compare in {
     "ne": Expr.ne,
     **{n: getattr(operator, n) for n in ("lt", "le", "gt", "ge")},
 }.items():
-    row(_name, _compare, "common")
+    row(_name, _compare, dtype=Dtype.COMMON)
 for _name, _combine in {"and": operator.and_, "or": operator.or_, "xor": operator.xor}.items():
     row(f"bitwise_{_name}", _combine)
-    row(f"logical_{_name}", _combine, "bool")
+    row(f"logical_{_name}", _combine, dtype=Dtype.BOOL)
 row("bitwise_not", operator.invert)
-row("logical_not", operator.invert, "bool")
+row("logical_not", operator.invert, dtype=Dtype.BOOL)
 row("bitwise_left_shift __lshift__", _shift(operator.lshift, keeps_sign=False))
 row("bitwise_right_shift __rshift__", _shift(operator.rshift, keeps_sign=True))
-row("where", lambda condition, a, b: where(condition, a, b), conditions=(0,))
-row("masked_fill", lambda x, mask, value: where(mask, value, x), conditions=(1,))
+row("where", where, mask=0)
+row("masked_fill", lambda x, mask, value: where(mask, value, x), mask=1, must_fit=2)
 
 
 def _test(name: str, formula: Formula) -> None:
@@ -274,7 +220,14 @@ row(
     "log10",
     lambda x: function("log10", x) if x.dtype is torch.float64 else log(x.to(torch.float64)) / math.log(10),
 )
-row("xlogy", lambda x, y: where(x.eq(0) & ~x.like(y).is_nan(), 0, x * log(x.like(y))))
+
+
+def _xlogy(context: Context, x: Expr, y: Any) -> Expr:
+    y = x.like(y)
+    return where(x.eq(0) & ~y.is_nan(), 0, x * log(y).to(context.dtype))
+
+
+row("xlogy", _xlogy, takes_context=True)
 
 # Activations, and the operators that autograd uses for their gradients
 
@@ -299,6 +252,11 @@ def _softplus(x: Expr, beta: float = 1, threshold: float = 20) -> Expr:
     return where(x * beta > threshold, x, function("log1p", exp(x * beta)) / beta)
 
 
+def _softplus_backward(grad: Expr, x: Expr, beta: float, threshold: float) -> Expr:
+    z = exp(x * beta)
+    return where(x * beta > threshold, grad, grad * z / (z + 1))
+
+
 def _elu(x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Expr:
     return where(x > 0, x * scale, function("expm1", x * input_scale) * (alpha * scale))
 
@@ -306,8 +264,15 @@ def _elu(x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
 def _elu_backward(
     grad: Expr, alpha: float, scale: float, input_scale: float, is_result: bool, x: Expr
 ) -> Expr:
-    slope = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
-    return where(x <= 0, grad * input_scale * slope, grad * scale)
+    inner, size = grad * input_scale, alpha * scale
+    return where(
+        x > 0, grad * scale, inner * (x + size) if is_result else inner * size * exp(x * input_scale)
+    )
+
+
+def _sigmoid_backward(context: Context, grad: Expr, y: Expr) -> Expr:
+    steps = y.dtype if context.dtype is torch.bfloat16 else context.dtype  # torch rounds each in float16
+    return (grad * (1 - y).to(steps)).to(steps) * y
 
 
 def _silu_backward(grad: Expr, x: Expr) -> Expr:
@@ -320,26 +285,34 @@ def _leaky(x: Expr, slope: Any = 0.01) -> Expr:
 
 
 row("relu", lambda x: at_least(x, 0))
-row("leaky_relu _prelu_kernel", _leaky)
+row("leaky_relu _prelu_kernel", _leaky, numbers=Numbers.EXACT)
 row("gelu", gelu)
 row("silu", lambda x: x * sigmoid(x))
 row("mish", lambda x: x * tanh(function("log1p", exp(x))))
-row("softplus", _softplus)
-row("elu", _elu)
-row("celu", lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha))
+row("softplus", _softplus, numbers=Numbers.EXACT)
+row("elu", _elu, numbers=Numbers.EXACT)
+row("celu", lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha), numbers=Numbers.EXACT)
 row("hardsigmoid", lambda x: _clamp(x + 3, 0, 6) / 6)
 row("hardswish", lambda x: x * _clamp(x + 3, 0, 6) / 6)
-row("softshrink", lambda x, limit: where(x > limit, x - limit, where(x < -limit, x + limit, x * 0)))
+row(
+    "softshrink",
+    lambda x, limit: where(x > limit, x - limit, where(x < -limit, x + limit, x * 0)),
+    numbers=Numbers.EXACT,
+)
 row("hardshrink", lambda x, limit: where(abs(x) <= limit, 0, x))
-row("threshold", lambda x, threshold, value: where(x <= threshold, value, x))
+row("threshold", lambda x, threshold, value: where(x <= threshold, value, x), numbers=Numbers.EXACT)
 row("tanh_backward", lambda grad, y: grad * (1 - y * y))
-row("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
-row("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad))
-row("leaky_relu_backward", lambda grad, x, slope, _: where(x > 0, grad, grad * slope))
-row("hardtanh_backward", lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))
-row("softplus_backward", lambda grad, x, beta, limit: where(x * beta > limit, grad, grad * sigmoid(x * beta)))
+row("sigmoid_backward", _sigmoid_backward, takes_context=True)
+row("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad), numbers=Numbers.EXACT)
+row("leaky_relu_backward", lambda grad, x, slope, _: where(x > 0, grad, grad * slope), numbers=Numbers.EXACT)
+row(
+    "hardtanh_backward",
+    lambda grad, x, low, high: where((x > low) & (x < high), grad, 0),
+    numbers=Numbers.EXACT,
+)
+row("softplus_backward", _softplus_backward, numbers=Numbers.EXACT)
 row("gelu_backward", _gelu_backward)
-row("elu_backward", _elu_backward)
+row("elu_backward", _elu_backward, numbers=Numbers.EXACT)
 row("silu_backward", _silu_backward)
 
 

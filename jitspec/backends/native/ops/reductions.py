@@ -10,7 +10,7 @@ import torch
 
 from ....spec import contiguous_strides
 from ..builder import Builder, need, rule, shape_of
-from ..expressions import COUNTING, INF, Expr, load, where, working
+from ..expressions import COUNTING, INF, Expr, in_order, load, rewrite_loads, where, working
 from ..functions import exp, log
 from ..views import View
 
@@ -28,6 +28,31 @@ def count_of(x: View, axes: Sequence[int]) -> int:
 def mean(builder: Builder, expr: Expr, axes: Sequence[int]) -> Expr:
     shape = shape_of(expr)
     return load(builder.reduce("sum", expr, axes)) / math.prod(shape[axis] for axis in axes)
+
+
+def _at_position(expr: Expr, axes: Sequence[int], position: int) -> Expr:
+    """`expr` at one position along each of `axes`, which keep a size of one."""
+    shape = shape_of(expr)
+
+    def narrowed(e: Expr) -> Expr:
+        view = e.detail.expand(shape)
+        for axis in axes:
+            view = view.narrow(axis, position % shape[axis], 1)
+        return load(view)
+
+    return rewrite_loads(in_order([expr]), narrowed)[expr]
+
+
+def centre_of(builder: Builder, expr: Expr, axes: Sequence[int]) -> Expr:
+    """A mean that is exact when the values are all equal, as that of torch's Welford algorithm is.
+
+    A norm divides by the spread, which magnifies the rounding error of a plain sum. So this sums the
+    distances from the first value, but only if the last is near it: an outlier would cost precision.
+    """
+    need(0 not in shape_of(expr), "it reduces an empty tensor")
+    first, last = _at_position(expr, axes, 0), _at_position(expr, axes, -1)
+    origin = load(builder.compute(where(abs(first - last) < abs(first) / 16, first, 0)))
+    return load(builder.compute(origin + mean(builder, expr - origin, axes)))
 
 
 def store_kept(builder: Builder, out: View, expr: Expr) -> None:
@@ -102,7 +127,7 @@ def _spread(name: str, root: bool) -> None:
         axes, wide = axes_of(x, dims), load(x).to(torch.float64)  # as torch does
         freedom = count_of(x, axes) - (1 if correction is None else correction)
         need(freedom > 0, "it has no degrees of freedom, and torch warns")
-        centre = mean(builder, wide, axes)
+        centre = centre_of(builder, wide, axes)
         variance = load(builder.reduce("sum", (wide - centre) * (wide - centre), axes)) / freedom
         store_kept(
             builder, out if type(out) is View else out[0], variance.apply("sqrt") if root else variance
