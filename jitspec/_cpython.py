@@ -10,6 +10,7 @@ import _signal
 import ctypes
 import dis
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -43,7 +44,10 @@ _METH_NOARGS, METH_FASTCALL = 0x4, 0x80
 
 _FRAME_DATA = 24
 _FRAME_FUNCTION = 0 if VERSION == (3, 11) else 16
+_FRAME_LOCALS_DICT = 24 if VERSION == (3, 11) else 40
 _FRAME_LOCALS = 72
+_THREAD_CALLS_LEFT = {(3, 11): 32, (3, 12): 28}.get(VERSION, 44)
+_THREAD_TRACING = 44 if VERSION < (3, 13) else 60
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 
@@ -141,11 +145,36 @@ def c_entry(function: Any) -> tuple[int, int] | None:
     return (definition.function, word_at(id(function) + 24)) if definition.flags == _METH_NOARGS else None
 
 
-def tracing_switches() -> tuple[Callable[[], None], Callable[[], None]]:
-    """Functions that suspend and resume trace events on this thread."""
-    state = _api("PyThreadState_Get", ctypes.c_void_p)()
+@functools.cache
+def _thread_functions() -> tuple[Callable[[], int], Callable[[int], None], Callable[[int], None]]:
     suspend, resume = (_api(f"PyThreadState_{n}Tracing", None, ctypes.c_void_p) for n in ("Enter", "Leave"))
-    return functools.partial(suspend, state), functools.partial(resume, state)
+    return _api("PyThreadState_Get", ctypes.c_void_p), suspend, resume
+
+
+class ThreadState:
+    """A live view of the interpreter's state for the thread that makes it."""
+
+    def __init__(self) -> None:
+        get_state, self._suspend, self._resume = _thread_functions()
+        self._address = get_state()
+        # What remains of the recursion limit.
+        self.calls_left = ctypes.c_int.from_address(self._address + _THREAD_CALLS_LEFT)
+        # Nonzero while no trace events are sent, as inside a trace or profile function.
+        self.suspended = ctypes.c_int.from_address(self._address + _THREAD_TRACING)
+
+    def call_untraced(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call with trace events suspended. `call_tracing` restores them in C, where nothing interrupts."""
+        if self.suspended.value:
+            return function(*args)
+        return sys.call_tracing(self._suspend_and_call, (function, args))
+
+    def _suspend_and_call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        try:
+            self._suspend(self._address)
+            return function(*args)
+        finally:
+            if self.suspended.value:  # a tool that saw this frame start must see it return
+                self._resume(self._address)
 
 
 # `signal.getsignal` without its conversion to an enum, which takes twenty times as long.
@@ -239,6 +268,24 @@ class Slots:
         except ValueError:
             return NULL
 
+    def arguments(self, code: types.CodeType) -> list[Any]:
+        """The positional arguments of a frame that has just started."""
+        found = [self[index] for index in range(code.co_argcount)]
+        if code.co_flags & inspect.CO_VARARGS:
+            found.append(self[code.co_argcount + code.co_kwonlyargcount])
+        if code.co_cellvars:
+            found = [_content(item) if type(item) is types.CellType else item for item in found]
+        if code.co_flags & inspect.CO_VARARGS and type(found[-1]) is tuple:
+            found += found.pop()
+        return found
+
+    def were_exposed(self, hook: Any) -> bool:
+        """Whether a debugger got at the locals, and may have changed them. `hook` also traced the frame."""
+        if VERSION < (3, 13):  # the dict is made when `f_locals` is first read
+            return word_at(self._address - _FRAME_LOCALS + _FRAME_LOCALS_DICT) != 0
+        is_debugger = hasattr(getattr(hook, "__self__", None), "set_step")  # as in `bdb`
+        return is_debugger or (hasattr(hook, "__code__") and "f_locals" in hook.__code__.co_names)
+
     def unshare_int(self, index: int) -> int:
         """Swap a small int for an equal one that is no singleton, so that it can be followed by id."""
         value = self[index]
@@ -248,6 +295,13 @@ class Slots:
         ctypes.c_void_p.from_address(self._address + index * WORD).value = id(fresh)
         _api("Py_DecRef", None, ctypes.py_object)(value)
         return fresh
+
+
+def _content(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return NULL
 
 
 _Objects = ctypes.py_object * (1 << 24)
@@ -329,15 +383,15 @@ _ACTIONS = {
 _LAST = {"RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS"}
 _GOTO = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
-_decoded: dict[int, dict[int, Step]] = {}
+_decoded: dict[int, tuple[dict[int, Step], weakref.ref[types.CodeType]]] = {}
 
 
 def steps(code: types.CodeType) -> dict[int, Step]:
     """The steps of `code` by the offset (`f_lasti`) at which their trace event arrives."""
     if id(code) not in _decoded:
-        _decoded[id(code)] = _decode(code)
-        weakref.finalize(code, _decoded.pop, id(code), None)
-    return _decoded[id(code)]
+        # The callback is all C, because Python would drop an interruption that came in it.
+        _decoded[id(code)] = _decode(code), weakref.ref(code, functools.partial(_decoded.pop, id(code)))
+    return _decoded[id(code)][0]
 
 
 def is_raise(code: types.CodeType, offset: int) -> bool:

@@ -44,11 +44,6 @@ def _note_handlers() -> None:
     _handler_codes.update(filter(None, map(_code_of, handlers)))
 
 
-def handler_codes() -> list[types.CodeType]:
-    _note_handlers()
-    return list(_handler_codes)
-
-
 def are_handler_arguments(arguments: Iterable[Any], caller: types.FrameType | None) -> bool:
     """Python passes a handler the signal's number and the frame that it interrupts."""
     pairs = itertools.pairwise(arguments)
@@ -58,6 +53,8 @@ def are_handler_arguments(arguments: Iterable[Any], caller: types.FrameType | No
 def _is_handler(frame: types.FrameType, caller: types.FrameType) -> bool:
     if frame.f_code in _handler_codes:
         return True
+    if frame.f_back is not caller:  # the exception was raised a second time
+        return False
     names, rest, _, values = inspect.getargvalues(frame)
     arguments = [values.get(name) for name in names]
     if rest is not None and type(values.get(rest)) is tuple:
@@ -65,11 +62,11 @@ def _is_handler(frame: types.FrameType, caller: types.FrameType) -> bool:
     return are_handler_arguments(arguments, caller)
 
 
-def is_interruption(error: BaseException, traceback: types.TracebackType | None = None) -> bool:
+def is_interruption(error: BaseException) -> bool:
     """Whether an exception has to reach the caller, wherever jitspec caught it."""
     if not isinstance(error, Exception):
         return not isinstance(error, GeneratorExit)
-    entry = traceback or error.__traceback__
+    entry = error.__traceback__
     if entry is None:
         return False
     _note_handlers()
@@ -79,6 +76,7 @@ def is_interruption(error: BaseException, traceback: types.TracebackType | None 
     while entry.tb_next is not None:
         caller, entry = entry.tb_frame, entry.tb_next
         if _is_handler(entry.tb_frame, caller):
+            _handler_codes.add(entry.tb_frame.f_code)  # its arguments may be gone when it is asked again
             return True
     # `PyThreadState_SetAsyncExc` takes a class, so its exception has no message and no `raise` statement.
     is_bare = not error.args and not isinstance(error, _BARE_ERRORS)
@@ -123,7 +121,7 @@ def without_losses(work: Callable[[], T]) -> T:
     dropped: list[BaseException] = []
 
     def hook(report: Any) -> None:
-        if report.exc_value is not None and is_interruption(report.exc_value, report.exc_traceback):
+        if report.exc_value is not None and is_interruption(report.exc_value):
             dropped.append(report.exc_value)
         else:
             previous(report)

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .. import _torch, spec, trace
+from .. import _signals, _torch, spec, trace
+from .._lock import lock
 from ..invoke import inline
 from ..ir import MISS, Diverged
-from ..trace import Recording, Refusal
+from ..trace import Recording, Refusal, detours
 from .budget import Budget
 from .counters import Counters, Stats, retired
 from .entry import EAGER, Entry, Mismatch
 from .floats import Floats
 from .history import Event, History, caller, miss_event, unsettled
-from .lock import lock
 from .options import Options
-from .switch import detour, detours, is_disabled
+from .switch import is_disabled
 from .tree import Router
 
 EARLY_ENTRIES = 8  # these go native by their third call
@@ -146,8 +146,8 @@ class Cache:
     def _compile(self, entry: Entry) -> None:
         with lock:
             if not entry.final:
-                self._compiled += 1
                 entry.compile()
+                self._compiled += 1
 
     # Calls that no entry serves
 
@@ -194,15 +194,17 @@ class Cache:
     ) -> Any:
         recording = Recording(self._floats.varying)
         try:
-            with detour():
-                result = recording.run(self.target, args, kwargs, parts)
+            result = recording.run(self.target, args, kwargs, parts)
         except BaseException as error:
             self.counters.fallbacks += 1
             self._explain(_raised(error))
             raise
         finally:
             self._budget.charge(recording.work)
-        self._keep(Entry(recording), event, is_retry)
+        if recording.assumptions is None:
+            self._count_fallback(recording.refusal or Refusal("its guards could not be gathered", "Nothing."))
+        else:  # evicting an entry runs finalizers
+            _signals.without_losses(lambda: self._keep(Entry(recording), event, is_retry))
         return result
 
     def _keep(self, entry: Entry, event: Event, is_retry: bool) -> None:

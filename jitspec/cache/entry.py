@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from typing import Any
 
-from .. import _torch, passes
+from .. import _building, _signals, passes
+from .._building import Failure
+from .._lock import lock
 from ..backends import replay
+from ..backends.replay import Run
 from ..guards import ARGS, KWARGS, SAME, TYPE, Guard, Marker, Path, all_distinct, is_constant, show
 from ..ir import MISS, Trace
-from ..trace import Recording, collector_paused
-from .lock import lock
+from ..trace import Recording, Refusal
 
 EAGER = Marker("EAGER")  # the result of an entry that stands for a call which cannot be traced
-_logger = logging.getLogger("jitspec")
 
 
 @dataclasses.dataclass
@@ -33,10 +33,13 @@ class Mismatch:
 
 def _broken(guard: Guard, found: dict[Path, Any]) -> Mismatch | None:
     try:
-        if guard.holds(found):
-            return None
+        return None if guard.holds(found) else _describe(guard, found)
     except Exception as error:
+        _signals.pass_on(error)
         return Mismatch(f"{guard.path} cannot be read: {error!r}", guard)
+
+
+def _describe(guard: Guard, found: dict[Path, Any]) -> Mismatch:
     obj, before = found[guard.path], guard.test.show(guard.expected)
     if guard.test is SAME:
         return Mismatch(f"{guard.path} is no longer {before}", guard)
@@ -47,15 +50,28 @@ def _broken(guard: Guard, found: dict[Path, Any]) -> Mismatch | None:
     return Mismatch(f"{guard.path} is {now}, was {before}", guard, guard.test.key(seen))
 
 
+def _optimise(trace: Trace) -> Trace:
+    return dataclasses.replace(trace, graph=passes.optimise(trace.graph))
+
+
+def _compile(trace: Trace) -> Any:
+    from ..compiler import compile_trace  # loads LLVM, which would slow `import jitspec`
+
+    return compile_trace(trace)
+
+
 class Entry:
-    """`run(args, kwargs)` gives the result or `MISS`. It is None until the entry is first tried."""
+    """`run(args, kwargs)` gives the result or `MISS`. It is None until the entry is first tried.
+
+    What fails to build is not tried again: the entry stays in the tier below. What was interrupted is.
+    """
 
     def __init__(self, recording: Recording) -> None:
         assert recording.assumptions is not None
         self.assumptions, self.refusal, self.work = recording.assumptions, recording.refusal, recording.work
         self._trace, self._written = recording.trace, recording.written
-        self._is_optimised = False
-        self._replay: replay.Run | None = None
+        self._is_optimised = self._is_compiling = False
+        self._replay: Run | None = None
         self._suspect: Guard | None = None  # the guard that failed last
         self.marks = [hash(guard) for guard in self.assumptions.guards]
         self.run: Any = None
@@ -71,18 +87,36 @@ class Entry:
         with lock:
             assert self._trace is not None
             if not self._is_optimised:
-                self._trace = dataclasses.replace(self._trace, graph=passes.optimise(self._trace.graph))
-                self._is_optimised = True
+                self._optimise(self._trace)
             return self._trace
 
+    def _optimise(self, trace: Trace) -> None:
+        optimised = _building.attempt("optimising", lambda: _optimise(trace))
+        if isinstance(optimised, Failure):
+            self.not_native, self.final, self._is_optimised = optimised.reason, True, True
+        else:
+            self._trace, self._is_optimised = optimised, True
+
     @property
-    def replay(self) -> replay.Run:
+    def replay(self) -> Run:
         with lock:
-            if self._replay is None and self.refusal is not None:
-                self._replay = replay.compile_guards(self.assumptions, EAGER)
-            elif self._replay is None:
-                self._replay = replay.compile_trace(self.trace)
+            if self._replay is None:
+                self._replay = self._build_guards() if self.refusal else self._build_replay()
             return self._replay
+
+    def _build_replay(self) -> Run:
+        run = _building.attempt("building a replay", lambda: replay.compile_trace(self.trace))
+        if not isinstance(run, Failure):
+            return run
+        refusal = Refusal(f"building its replay failed with {run.reason}", "Please report this.")
+        self.refusal, self.final = refusal, True
+        return self._build_guards()
+
+    def _build_guards(self) -> Run:
+        run = _building.attempt("building guards", lambda: replay.compile_guards(self.assumptions, EAGER))
+        if isinstance(run, Failure):
+            return lambda args, kwargs: MISS if self.any_mismatch(args, kwargs) else EAGER
+        return run
 
     @property
     def backend(self) -> str:
@@ -96,17 +130,19 @@ class Entry:
 
     def compile(self) -> None:
         """Move to the native back end. A failure is remembered, and the entry goes on replaying."""
-        self.final = True
-        try:
-            # Compiling makes many objects, which would set off a full collection that takes as long again.
-            with collector_paused(), _torch.without_function_modes():
-                from ..compiler import compile_trace  # loads LLVM, which would slow `import jitspec`
+        if not self._is_compiling:  # a signal handler may make the same call meanwhile
+            _signals.with_clean_up(self._compile, lambda: setattr(self, "_is_compiling", False))
 
-                self.native = compile_trace(self.trace)
-            self.run = self.native.run
-        except Exception as error:
-            _logger.info("an entry stays on the replay back end", exc_info=error)
-            self.not_native = f"{type(error).__name__}: {error}"
+    def _compile(self) -> None:
+        self._is_compiling = True
+        trace = self.trace
+        if self.not_native is not None:
+            return
+        native = _building.attempt("compiling", lambda: _compile(trace))
+        if isinstance(native, Failure):
+            self.not_native, self.final = native.reason, True
+        else:
+            self.native, self.run, self.final = native, native.run, True
 
     def changes(self, guard: Guard | None) -> bool:
         """Whether the call itself writes what a guard checks, as with a growing cache or a step counter."""

@@ -8,32 +8,34 @@ import os
 from collections.abc import Iterator
 
 from .. import trace
+from ..trace import detours
 
 _OFF_EVERYWHERE = os.environ.get("JITSPEC_DISABLE", "").lower() not in ("", "0", "false")
 _off = contextvars.ContextVar("jitspec_disabled", default=_OFF_EVERYWHERE)
 
-# Not empty while any thread records or is disabled, so that the usual hit tests one thing.
-detours: list[None] = [None] * _OFF_EVERYWHERE
+if _OFF_EVERYWHERE:
+    detours.add("JITSPEC_DISABLE")
 
 is_disabled = _off.get
-
-
-@contextlib.contextmanager
-def detour() -> Iterator[None]:
-    detours.append(None)
-    try:
-        yield
-    finally:
-        detours.pop()
 
 
 @contextlib.contextmanager
 def disable() -> Iterator[None]:
     """Run jitted calls eagerly inside the block, on this thread. Their entries stay."""
     trace.interrupt("jitspec.disable")
-    token = _off.set(True)
+    was_off, block = _off.get(), object()
+
+    def restore() -> None:
+        _off.set(was_off)
+        detours.discard(block)
+
     try:
-        with detour():
+        try:
+            detours.add(block)
+            _off.set(True)
             yield
-    finally:
-        _off.reset(token)
+        finally:
+            restore()
+    except BaseException:  # as in `_signals.with_clean_up`
+        restore()
+        raise

@@ -172,7 +172,10 @@ def _trace_step(step: Step, shape: Shape, carried: int, reverse: bool, *leaves: 
     if not is_settled:
         return _Ran(carry, ran.y_structure, ran.y, may_settle=True)
     outputs = carry + [leaf.clone(memory_format=torch.contiguous_format) for leaf in ran.y]
-    run, captured = recording.cut_step(mark, inputs, outputs, Scan, carried, len(leaves) - carried, reverse)
+    cut = recording.cut_step(mark, inputs, outputs, Scan, carried, len(leaves) - carried, reverse)
+    if cut is None:
+        return ran
+    run, captured = cut
     return _Loop(run, captured, ran.y_structure)
 
 

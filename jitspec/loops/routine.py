@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..cache.lock import lock
+from .. import _building
+from .._lock import lock
 from ..guards import Permanent
 from ..ir import Graph
 from .steps import Steps
 
 WARMUP_CALLS = 2
 WARMUP_STEPS = 4000  # a loop this long pays for its compile at once
-_logger = logging.getLogger("jitspec")
 
 
 class Scan(Steps, Permanent):
@@ -24,7 +23,9 @@ class Scan(Steps, Permanent):
     def __init__(self, body: Graph, carried: int, scanned: int, reverse: bool) -> None:
         super().__init__(body, carried, scanned, reverse)
         self.compiled: dict[tuple[bool, ...], Callable[..., Any]] = {}  # by which arguments need a gradient
+        self.not_native: dict[str, str] = {}  # why a loop replays, by what was to be compiled
         self._calls = 0
+        _ = self._replayed_step  # if this cannot be built, there must be no loop
 
     def __call__(self, length: int, *args: Any) -> tuple[torch.Tensor, ...]:
         needs_grad: tuple[bool, ...] = ()
@@ -38,13 +39,15 @@ class Scan(Steps, Permanent):
         self._calls += 1
         if self._calls <= WARMUP_CALLS and length < WARMUP_STEPS:
             return self.replay
-        loop: Callable[..., Any]
+        what = "loop with its backward pass" if needs_grad else "loop"
         with lock:
-            try:
-                from . import backward, forward  # these load LLVM
-
-                loop = backward.Differentiable(self, needs_grad) if needs_grad else forward.Forward(self)
-            except Exception as error:
-                _logger.info("a scan stays on the replay back end", exc_info=error)
+            loop = _building.attempt(f"compiling a scan's {what}", lambda: self._native_loop(needs_grad))
+            if isinstance(loop, _building.Failure):
+                self.not_native[what] = loop.reason
                 loop = self.replay
             return self.compiled.setdefault(needs_grad, loop)
+
+    def _native_loop(self, needs_grad: tuple[bool, ...]) -> Callable[..., Any]:
+        from . import backward, forward  # these load LLVM
+
+        return backward.Differentiable(self, needs_grad) if needs_grad else forward.Forward(self)

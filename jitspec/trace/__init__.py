@@ -4,8 +4,8 @@
 step into reads and writes of `state`. `operators` builds the graph, and `epilogue` what follows it.
 """
 
-from .recording import Recording, collector_paused, current, interrupt, why_not
+from .recording import Recording, current, detours, interrupt, why_not
 from .refusal import Refusal
 from .watcher import LIBRARIES
 
-__all__ = ["LIBRARIES", "Recording", "Refusal", "collector_paused", "current", "interrupt", "why_not"]
+__all__ = ["LIBRARIES", "Recording", "Refusal", "current", "detours", "interrupt", "why_not"]

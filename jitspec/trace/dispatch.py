@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .. import _cpython, _torch
-from .refusal import raised
+from .. import _cpython, _signals, _torch
+from .refusal import Disturbance, raised
 
 
 def tensors_in(obj: Any) -> Iterator[torch.Tensor]:
@@ -33,13 +33,24 @@ class Interceptor(_torch.DispatchMode):
         super().__init__()
         self.recording = True
         self._refuse = refuse
-        self._suspend, self._resume = _cpython.tracing_switches()
+        self._thread = _cpython.ThreadState()
+        self._is_busy = False  # with an operator
+        self.is_watched = False  # a trace hook must see the code that calls each operator
+
+    def uninstall(self) -> None:
+        for _ in range(_torch.dispatch_depth()):  # an interruption can leave it there twice
+            super().uninstall()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.recording and self.is_watched and self._thread.suspended.value and not self._is_busy:
+            self._refuse(Disturbance("a signal handler or a debugger used torch during the call"))
         if not self.recording or op.namespace == "profiler":  # a range's name changes no result
             return op(*args, **kwargs)
-        self._suspend()
+        return self._thread.call_untraced(self._intercept, op, args, kwargs)
+
+    def _intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        was_busy, self._is_busy = self._is_busy, True
         try:
             if _torch.signature(op).is_composite and all(map(is_dense, tensors_in(args))):
                 return _torch.run_parts(self, op, args, kwargs)
@@ -47,13 +58,14 @@ class Interceptor(_torch.DispatchMode):
             try:
                 self._record(op, args, kwargs, result)
             except Exception as error:
+                _signals.pass_on(error)
                 self._refuse(error)
             return result
         except BaseException as error:
-            self._refuse(raised(str(op), type(error)))
+            self._refuse(raised(str(op), error))
             raise
         finally:
-            self._resume()
+            self._is_busy = was_busy
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _torch.direct(op)(*args, **kwargs)

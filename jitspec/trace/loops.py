@@ -13,12 +13,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _cpython, _torch, effects, ir
+from .. import _building, _cpython, _torch, effects, ir
 from ..ir import Graph, Mode, Node, Value
-from .recording import Recording, _active, current
-from .refusal import Refusal
+from . import detaching
+from . import recording as recordings
+from .recording import Recording, _active
+from .refusal import Refusal, raised
 
 _ADVICE = "Pass what changes from step to step in the carry."
+
+
+def current() -> Recording | None:
+    """The recording of this thread, unless it cannot see this code, as inside a custom operator."""
+    recording = recordings.current()
+    return None if recording is None or _cpython.ThreadState().suspended.value else recording
 
 
 def unrecorded(function: Callable[..., Any], *args: Any) -> Any:
@@ -27,21 +35,19 @@ def unrecorded(function: Callable[..., Any], *args: Any) -> Any:
     if recording is None:
         return function(*args)
     hook = sys.gettrace()
-    sys.settrace(None)
-    del _active[threading.get_ident()]
-    recording.operators.uninstall()
-    failure = None
     try:
-        return function(*args)
+        sys.settrace(None)
+        del _active[threading.get_ident()]
+        recording.operators.uninstall()
+        result = function(*args)
+        if recording.refusal is None:
+            recording.operators.install()
+            _active[threading.get_ident()] = recording
+            _cpython.start_tracing(hook)  # type: ignore[arg-type]
+        return result
     except BaseException as error:
-        failure = f"a scan raised {type(error).__name__}"
+        recording.refuse(raised("a scan", error))
         raise
-    finally:
-        recording.operators.install()
-        _active[threading.get_ident()] = recording
-        _cpython.start_tracing(hook)  # type: ignore[arg-type]
-        if failure:
-            give_up(failure)
 
 
 def give_up(reason: str) -> None:
@@ -90,6 +96,8 @@ def _outside_values(nodes: list[Node]) -> list[Value]:
 def _obstacle(recording: Recording, mark: Mark) -> str | None:
     nodes = recording.operators.nodes[mark.nodes :]
     made = {value for node in nodes for value in node.outputs}
+    if detaching.reaches_outside(recording.operators, nodes):
+        return "detaches in place a tensor that it did not make"
     if len(recording.state.written) > mark.writes or any(v.base not in made for n in nodes for v in n.writes):
         return "changes state outside its carry"
     if recording.operators.verbatim or any(node.unsure or node.op is ir.expect for node in nodes):
@@ -104,10 +112,24 @@ def _obstacle(recording: Recording, mark: Mark) -> str | None:
 def cut_step(mark: Mark | None, inputs: Any, outputs: Any, make: Callable[..., Any], *options: Any) -> Any:
     """Take the repeatable step since `mark` out of the recording, as if it had not run.
 
-    Returns `make(graph, *options)`, and the objects that the graph takes after `inputs`.
+    Returns `make(graph, *options)`, and the objects that the graph takes after `inputs`. If that fails, the
+    step stays as it ran, the recording ends, and the result is None.
     """
-    graph, captured = unrecorded(_cut, current(), mark, inputs, outputs)
-    return unrecorded(make, graph, *options), captured
+    recording = current()
+    assert recording is not None and mark is not None
+
+    def cut() -> tuple[Any, tuple[Any, ...]]:
+        graph, captured = _cut(recording, mark, inputs, outputs)
+        return make(graph, *options), captured
+
+    made = unrecorded(_building.attempt, "making a loop", cut)
+    if isinstance(made, _building.Failure):
+        recording.refuse(
+            Refusal(f"making a loop of a scan's step failed with {made.reason}", "Please report this.")
+        )
+        return None
+    unrecorded(mark.restore_random_state)
+    return made
 
 
 def _cut(
@@ -118,7 +140,6 @@ def _cut(
     given, results = ([operators.value(tensor) for tensor in tensors] for tensors in (inputs, outputs))
     captured = [value for value in _outside_values(nodes) if value not in given]
     del operators.nodes[mark.nodes :]
-    mark.restore_random_state()
     graph = Graph(given + captured, nodes, results, Mode.current(), autocast=_torch.any_autocast())
     return graph.copy(), tuple(objects[value] for value in captured)
 

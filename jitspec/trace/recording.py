@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .. import _cpython, _signals, _torch, guards, ir, spec
+from .. import _collector, _cpython, _signals, _torch, guards, ir, spec
 from ..guards import Path
 from ..invoke import invoke
 from ..ir import Assumptions, Trace
@@ -20,13 +17,13 @@ from . import ambient
 from .calls import Calls
 from .operators import Operators
 from .outcome import build_trace
-from .refusal import Refusal
+from .refusal import Disturbance, Refusal, refusal_for
 from .state import State
-from .watcher import Watcher
+from .watcher import SPARE_CALLS, Watcher, too_deep
 
-_logger = logging.getLogger("jitspec")
 _active: dict[int, Recording] = {}  # by thread
-_paused_collector: list[None] = []  # not empty while the collector is off for the sake of recordings
+# Not empty while any thread records or has turned jitspec off, so that the usual hit tests one thing.
+detours: set[object] = set()
 
 
 def current() -> Recording | None:
@@ -46,36 +43,18 @@ def why_not() -> Refusal | None:
         return Refusal("this Python is not CPython 3.11 to 3.13", "Use a supported Python.")
     if _torch.ABSENT:
         return Refusal(f"this torch has no {_torch.ABSENT[0]}", "Use a supported version of torch.")
+    thread = _cpython.ThreadState()
+    if thread.suspended.value:
+        return Disturbance("it is called from a debugger or a trace function, where it cannot be watched")
+    if thread.calls_left.value < SPARE_CALLS:
+        return too_deep()
     mode = _torch.foreign_mode()
     return Refusal(f"it runs under {mode}", "Call it outside that mode.") if mode else None
 
 
-def _pause_collector() -> None:
-    """Finalizers of unrelated objects must not run in the middle of a trace."""
-    if gc.isenabled():
-        _paused_collector.append(None)
-        gc.disable()
-
-
-def _resume_collector() -> None:
-    if _paused_collector and not _active:
-        _paused_collector.clear()
-        gc.enable()
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    _pause_collector()
-    try:
-        yield
-    finally:
-        _resume_collector()
-
-
 def _forget_other_threads() -> None:
     for thread in _active.keys() - {threading.get_ident()}:
-        del _active[thread]
-    _resume_collector()
+        detours.discard(_active.pop(thread))
 
 
 if hasattr(os, "register_at_fork"):
@@ -85,7 +64,8 @@ if hasattr(os, "register_at_fork"):
 class Recording:
     """One watched call. After `run`, it has either a `trace` or a `refusal`.
 
-    `assumptions` are those of the trace, or those that led up to the refusal.
+    `assumptions` are those of the trace, or those that led up to the refusal. They are None if the recording
+    is of no use to later calls.
     """
 
     def __init__(self, varying: frozenset[Path] = frozenset()) -> None:
@@ -94,6 +74,7 @@ class Recording:
         self.assumptions: Assumptions | None = None
         self.written: frozenset[Path] = frozenset()  # the containers and objects that the call changed
         self.work = 0  # roughly the microseconds that recording took, but the same on every run
+        self._was_interrupted = False
         self._watcher = Watcher(self.refuse)
         self.operators = Operators(self._watcher.place, self.refuse)
         self.state = State(self.operators, varying, self._watcher.place)
@@ -103,35 +84,53 @@ class Recording:
         self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any], parts: Sequence[spec.Part]
     ) -> Any:
         """Make the call, and return its result or let its exception through."""
-        modes, arguments = ambient.modes(), spec.ArgumentSpec.from_parts(parts)
-        self._attempt(self._prepare, target, parts)
         try:
-            result = self._watch(target, args, kwargs)
-            if modes != ambient.modes():
-                self.refuse(
-                    Refusal("it leaves a mode of torch changed", "Restore the mode before returning.")
-                )
-            self._attempt(self._finish, result, arguments)
-            self.assumptions = self.trace.assumptions if self.trace else self.state.assumptions(arguments)
-            self.written = frozenset(record.path for record in self.state.written.values())
-            return result
+            return _signals.without_losses(lambda: self._record(target, args, kwargs, parts))
         finally:
             self._release()
 
+    def _record(
+        self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any], parts: Sequence[spec.Part]
+    ) -> Any:
+        modes, grad, caching = ambient.modes(), torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+
+        def restore() -> None:
+            self._stop()
+            torch.set_autocast_cache_enabled(caching)
+            if isinstance(self.refusal, Disturbance):
+                self._watcher.reinstate_previous()
+            if self._was_interrupted:  # perhaps in the hook, just as the call was leaving a `with` block
+                torch.set_grad_enabled(grad)
+
+        self._attempt(self._prepare, target, parts)
+        result = _signals.with_clean_up(lambda: self._watch(target, args, kwargs), restore)
+        if modes != ambient.modes():
+            self.refuse(Refusal("it leaves a mode of torch changed", "Restore the mode before returning."))
+        self._attempt(self._finish, result, parts)
+        if not isinstance(self.refusal, Disturbance):
+            with _signals.suppress(Exception):  # the call has run, so its result must get out
+                self._note_assumptions(parts)
+        return result
+
     def _watch(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        caching = torch.is_autocast_cache_enabled()
         try:
             self._attempt(self._start)
-            return invoke(target, args, kwargs)
-        finally:
-            if not self._stop():
-                self.refuse(Refusal("another tool took over Python's trace hook", "Nothing.", passing=True))
-            torch.set_autocast_cache_enabled(caching)
+            result = invoke(target, args, kwargs)
+        except BaseException as error:
+            self._stop()
+            if _signals.is_interruption(error):
+                self.refusal, self._was_interrupted = refusal_for(error), True
+            raise
+        if self.refusal is None and not self._watcher.saw_everything():
+            self.refuse(Disturbance("Python's trace hook did not see all of it"))
+        return result
 
     def _start(self) -> None:
+        detours.add(self)
         _active[threading.get_ident()] = self
-        _pause_collector()
+        _collector.pause(self)
         torch.set_autocast_cache_enabled(False)  # or casts from before the call would appear in it
+        self.operators.is_watched = True
         self.operators.install()
         self._watcher.start(self.state, self._calls)
 
@@ -150,29 +149,23 @@ class Recording:
             if self.refusal is None:
                 step(*args)
         except Exception as error:
+            _signals.pass_on(error)
             self.refuse(error)
 
-    def _stop(self) -> bool:
-        intact = self._watcher.stop()
-        if current() is self:
-            del _active[threading.get_ident()]
+    def _stop(self) -> None:
+        """Safe to repeat, however far `_start` got."""
+        self._watcher.stop()
         self.operators.recording = False
         self.operators.uninstall()
-        _resume_collector()
-        return intact
+        if current() is self:
+            del _active[threading.get_ident()]
+        detours.discard(self)
+        _collector.resume(self)
 
     def refuse(self, error: BaseException) -> None:
         if self.refusal is not None:
             return
-        if isinstance(error, Refusal):
-            self.refusal = Refusal(
-                error.reason, error.advice, error.passing
-            )  # no traceback, with its tensors
-        elif isinstance(error, spec.SpecError):
-            self.refusal = Refusal(str(error))
-        else:
-            _logger.debug("the tracer failed", exc_info=error)
-            self.refusal = Refusal(f"the tracer failed with {error!r}", "Please report this.")
+        self.refusal = refusal_for(error)
         self.refusal.place = self._watcher.place()
         # After a branch on a tensor's value, the guards alone do not lead here.
         self.refusal.passing |= any(node.op is ir.expect or node.unsure for node in self.operators.nodes)
@@ -184,8 +177,12 @@ class Recording:
         state.take_arguments(parts)
         state.hold(target, "self" if isinstance(target, torch.nn.Module) else guards.show(target))
 
-    def _finish(self, result: Any, arguments: spec.ArgumentSpec) -> None:
-        state = self.state
-        if any(id(code) in state.codes for code in _signals.handler_codes()):
-            raise Refusal("a signal handler ran during the call", "Nothing.", passing=True)
-        self.trace = build_trace(state, self._calls.special, result, arguments)
+    def _finish(self, result: Any, parts: Sequence[spec.Part]) -> None:
+        self.trace = build_trace(self.state, self._calls.special, result, spec.ArgumentSpec.from_parts(parts))
+
+    def _note_assumptions(self, parts: Sequence[spec.Part]) -> None:
+        self.written = frozenset(record.path for record in self.state.written.values())
+        if self.trace is not None:
+            self.assumptions = self.trace.assumptions
+        else:
+            self.assumptions = self.state.assumptions(spec.ArgumentSpec.from_parts(parts))

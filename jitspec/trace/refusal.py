@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import logging
+
+from .. import _signals, spec
 from ..guards import Place
+
+_logger = logging.getLogger("jitspec")
 
 
 class Refusal(Exception):
@@ -19,5 +24,33 @@ class Refusal(Exception):
         self.place: Place | None = None
 
 
-def raised(what: str, error: type[BaseException]) -> Refusal:
-    return Refusal(f"{what} raised {error.__name__}", "Nothing, if the error is expected.", passing=True)
+class Disturbance(Refusal):
+    """The cause came from outside the call and says nothing about it, so no entry is kept."""
+
+    def __init__(self, reason: str, advice: str = "Nothing.", passing: bool = True) -> None:
+        super().__init__(reason, advice, passing)
+
+
+def interrupted(error: BaseException) -> Disturbance:
+    return Disturbance(f"it was interrupted by {type(error).__name__}")
+
+
+def raised(what: str, error: BaseException) -> Refusal:
+    """For an exception in the user's call, which goes on to the user's code."""
+    if _signals.is_interruption(error):
+        return interrupted(error)
+    return Refusal(
+        f"{what} raised {type(error).__name__}", "Nothing, if the error is expected.", passing=True
+    )
+
+
+def refusal_for(error: BaseException) -> Refusal:
+    """For an exception in jitspec's own code. It has no traceback, which would keep tensors alive."""
+    if isinstance(error, Refusal):
+        return type(error)(error.reason, error.advice, error.passing)
+    if _signals.is_interruption(error):
+        return interrupted(error)
+    if isinstance(error, spec.SpecError):
+        return Refusal(str(error))
+    _logger.debug("the tracer failed", exc_info=error)
+    return Refusal(f"the tracer failed with {error!r}", "Please report this.")

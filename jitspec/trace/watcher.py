@@ -10,17 +10,18 @@ from typing import Any
 
 import torch
 
-from .. import _cpython, _torch
+from .. import _cpython, _signals, _torch
 from .._cpython import Step
 from ..guards import Place
 from .calls import Calls
 from .instructions import Instructions
-from .refusal import Refusal, raised
+from .refusal import Disturbance, Refusal, interrupted, raised
 from .state import State
 from .verdict import HIDDEN, PLAIN
 
 MAX_FRAMES = 400
 MAX_STEPS = 5_000_000
+SPARE_CALLS = 50  # what the tracer needs of Python's recursion limit
 _PACKAGE = __name__.partition(".")[0]
 _UNWATCHED = (f"{_PACKAGE}.trace", f"{_PACKAGE}.cache", f"{_PACKAGE}._")
 LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
@@ -28,6 +29,10 @@ LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os
 _CONVERTERS = frozenset(
     "__len__ __bool__ __index__ __int__ __float__ __hash__ __contains__ __array__".split()
 )
+
+
+def too_deep() -> Refusal:
+    return Refusal("it runs close to Python's recursion limit", "Raise that limit.", passing=True)
 
 
 class Watcher:
@@ -39,25 +44,33 @@ class Watcher:
         self.step_count = 0
         self.watching = False
         self.previous: Any = None
+        self.thread = _cpython.ThreadState()
         self.state: State
         self.calls: Calls
         self._hook = self._on_call
 
     def start(self, state: State, calls: Calls) -> None:
-        self.state, self.calls, self.watching = state, calls, True
         self.previous = sys.gettrace()
+        self.state, self.calls, self.watching = state, calls, True
         _cpython.start_tracing(self._hook)
 
-    def stop(self) -> bool:
-        """Hand the hook back. Returns whether no event was lost."""
-        intact = sys.gettrace() is self._hook and not self.frames
+    def saw_everything(self) -> bool:
+        """After the call: whether events came, and kept coming to the end of each frame."""
+        return self.step_count > 0 and not self.frames and sys.gettrace() is self._hook
+
+    def stop(self) -> None:
+        """Hand the hook back, unless another tool has taken it. Safe to repeat."""
         if self.watching:
+            self.reinstate_previous()
             self.watching = False
+        for watched in self.frames:
+            watched.release()
+        self.frames.clear()
+
+    def reinstate_previous(self) -> None:
+        """Python removes a hook that raises, and an interruption can come in ours."""
+        if sys.gettrace() is None or sys.gettrace() is self._hook:
             sys.settrace(self.previous)
-            for watched in self.frames:
-                watched.release()
-            self.frames.clear()
-        return intact
 
     def place(self) -> Place | None:
         """The line that is running, in the innermost frame that is not torch's."""
@@ -67,7 +80,14 @@ class Watcher:
         return Place(frame.f_code.co_filename, frame.f_lineno)
 
     def forward(self, hook: Any, frame: types.FrameType, event: str, arg: Any) -> Any:
-        local_hook = hook(frame, event, arg)
+        offset = frame.f_lasti
+        try:
+            local_hook = hook(frame, event, arg)
+        except BaseException:
+            self.previous = None  # as Python does with a hook that raises
+            raise
+        if frame.f_lasti != offset:
+            self.refuse(Disturbance("a debugger jumped to another line"))
         if self.watching and sys.gettrace() is not self._hook:
             self.previous = sys.gettrace()
             _cpython.start_tracing(self._hook)
@@ -75,11 +95,17 @@ class Watcher:
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         previous = self.previous and self.forward(self.previous, frame, event, arg)
-        if not self.watching or (self.frames and self.frames[-1].verdict.hides_frames):
-            return previous
-        if str(frame.f_globals.get("__name__")).startswith(_UNWATCHED) or _torch.is_device_hook(frame):
+        if not self.watching:
             return previous
         try:
+            if str(frame.f_globals.get("__name__")).startswith(_UNWATCHED) or _torch.is_device_hook(frame):
+                return previous
+            if self.thread.calls_left.value < SPARE_CALLS:
+                raise too_deep()
+            if _signals.are_handler_arguments(_cpython.Slots(frame).arguments(frame.f_code), frame.f_back):
+                raise Disturbance("a signal handler ran during the call")
+            if self.frames and self.frames[-1].verdict.hides_frames:
+                return previous
             if len(self.frames) > MAX_FRAMES:
                 raise Refusal(f"its calls nest more than {MAX_FRAMES} deep")
             watched = Frame(self, frame, previous)
@@ -87,8 +113,9 @@ class Watcher:
             watched.enter()
             frame.f_trace, frame.f_trace_lines = watched.on_event, previous is not None
             _cpython.opcode_events.start(frame)
-        except Exception as error:
+        except BaseException as error:
             self.refuse(error)
+            _signals.pass_on(error)
             return previous
         return frame.f_trace
 
@@ -131,6 +158,8 @@ class Frame(Instructions):
                         self._finish(step)
                     if step.action is not None:
                         watcher.step_count += 1
+                        if watcher.step_count > MAX_STEPS:
+                            raise Refusal(f"it runs more than {MAX_STEPS:,} Python instructions")
                         self.verdict = getattr(self, step.action)(step.argument, step.top) or PLAIN
                         if self.state.draws_lazily:
                             self.verdict, self.state.draws_lazily = (
@@ -140,12 +169,19 @@ class Frame(Instructions):
             elif event == "return":
                 self._leave(arg)
             elif event == "exception":
-                verdict, self.verdict = self.verdict, PLAIN if self.steps else self.verdict
-                if verdict.after is not None:
-                    raise raised("a call", arg[0])
-        except Exception as error:
+                self._note_exception(arg[1], arg[2])
+        except BaseException as error:
             watcher.refuse(error)
+            _signals.pass_on(error)
         return None
+
+    def _note_exception(self, error: BaseException, traceback: types.TracebackType) -> None:
+        """The call may go on to catch it."""
+        verdict, self.verdict = self.verdict, PLAIN if self.steps else self.verdict
+        if _signals.is_interruption(error.with_traceback(traceback)):
+            raise interrupted(error)
+        if verdict.after is not None:
+            raise raised("a call", error)
 
     def _finish(self, step: Step) -> None:
         verdict, self.verdict = self.verdict, PLAIN
@@ -157,15 +193,15 @@ class Frame(Instructions):
 
     def _leave(self, result: Any) -> None:
         frames = self.watcher.frames
-        if self.watcher.step_count > MAX_STEPS:
-            raise Refusal(f"it runs more than {MAX_STEPS:,} Python instructions")
+        if self.slots.were_exposed(self.previous):
+            raise Disturbance("a debugger had access to its variables")
         if len(frames) > 1 and (frames[-2].verdict.consumes or self.frame.f_code.co_name in _CONVERTERS):
             self.state.use(result)
             self.state.draws_lazily = False
         elif id(result) in self.state.known and hasattr(type(result), "__next__"):
             self.state.open(result)  # a loop may draw on an iterator that `__iter__` hands it
-        frames.pop()
         self.release()
+        frames.pop()
 
     def release(self) -> None:
         _cpython.opcode_events.stop(self.frame)

@@ -1,0 +1,54 @@
+"""The safety net under everything that jitspec builds: optimised graphs, replay code and native code."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from . import _collector, _signals, _torch
+
+T = TypeVar("T")
+_preserve_dispatch_keys = _torch._private("_C._PreserveDispatchKeyGuard")
+_logger = logging.getLogger("jitspec")
+
+
+class Failure(NamedTuple):
+    """Text only, because an exception would keep the tensors in its traceback alive."""
+
+    reason: str
+
+
+def attempt(what: str, build: Callable[[], T]) -> T | Failure:
+    """What `build` returns, or why it failed. Only an interruption is raised.
+
+    Torch's modes are as before afterwards, even if a `with` block inside was interrupted on its way out.
+    """
+    owner, grad, depth = object(), torch.is_grad_enabled(), _torch.dispatch_depth()
+
+    def run() -> T:
+        _collector.pause(owner)
+        with _preserve_dispatch_keys(), _torch.without_function_modes():
+            try:
+                return build()
+            except BaseException as error:
+                if _signals.is_interruption(error):
+                    # A context manager that missed its exit acts when it is freed, which must not be later.
+                    traceback.clear_frames(error.__traceback__)
+                raise
+
+    def restore() -> None:
+        while _torch.dispatch_depth() > depth:
+            _torch._pop_dispatch_mode(None)
+        torch.set_grad_enabled(grad)
+        _collector.resume(owner)
+
+    try:
+        return _signals.without_losses(lambda: _signals.with_clean_up(run, restore))
+    except Exception as error:
+        _signals.pass_on(error)
+        _logger.info("%s failed", what, exc_info=error)
+        return Failure(f"{type(error).__name__}: {error}")
