@@ -13,7 +13,7 @@ import torch
 
 import jitspec
 
-from . import diskcache, saved
+from . import _signals, diskcache, saved
 from .saved.program import signature
 from .wrappers import caches_of
 
@@ -48,7 +48,7 @@ def _cache_status() -> str:
     if place is None:
         return "off, because JITSPEC_CACHE_DIR is empty"
     if place.exists() and not diskcache.is_private(place.stat()):
-        return f"{place} is not used, because others can write to it"
+        return f"{place} is not used, because others may be able to write to it"
     sizes = [status.st_size for _, status in diskcache.entries(place)]
     return f"{place}: {len(sizes)} entries, {_size(sum(sizes))} of at most {_size(diskcache.MAX_BYTES)}"
 
@@ -68,6 +68,7 @@ def _backend_problem(backend: str) -> str | None:
         fast(x)
         torch.testing.assert_close(fast(x), torch.tanh(x) + 1)
     except Exception as error:
+        _signals.pass_on(error)
         return str(error)
     entries = list(caches_of(fast)[0].entries)
     return entries[0].not_native if entries else "jitspec is turned off by JITSPEC_DISABLE"
@@ -79,6 +80,7 @@ def _processor() -> str:
 
         target = host()
     except Exception as error:
+        _signals.pass_on(error)
         return f"{platform.machine()} ({error})"
     features = " ".join(feature[1:] for feature in target.features.split(",") if feature.startswith("+"))
     return f"{target.cpu} ({target.triple}), {8 * target.vector_bytes}-bit vectors\nfeatures: {features}"
@@ -117,6 +119,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         return options.run(options)
     except (saved.ProgramError, OSError) as error:
+        _signals.pass_on(error)
         print(f"error: {error}", file=sys.stderr)
         return 1
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import logging
@@ -12,7 +11,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from . import _signals
+
 MAX_BYTES = 256 << 20
+_KEPT = 0.9  # the share of that which a trim leaves
+_TRIMS = 64  # while `MAX_BYTES` are written
 _SUFFIXES = (".jitspec-code", ".jitspec-part")  # a finished entry, and one being written
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _logger = logging.getLogger("jitspec")
@@ -30,6 +33,8 @@ def folder() -> Path | None:
 
 def is_private(status: os.stat_result) -> bool:
     """Entries are executed, so nobody else may be able to write them."""
+    if not hasattr(os, "geteuid"):  # on Windows, a file's status does not tell
+        return False
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
@@ -38,7 +43,7 @@ def entries(place: Path) -> list[tuple[Path, os.stat_result]]:
     found = []
     for path in place.iterdir() if place.is_dir() else ():
         if path.suffix in _SUFFIXES:
-            with contextlib.suppress(FileNotFoundError):  # another process has just removed it
+            with _signals.suppress(FileNotFoundError):  # another process has just removed it
                 found.append((path, path.lstat()))
     return sorted(found, key=lambda entry: entry[1].st_mtime)
 
@@ -57,7 +62,9 @@ def _usable_folder() -> Path | None:
     if place is not None:
         place.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not is_private(place.stat()):
-            _logger.warning("the cache folder %s is not used, because others can write to it", place)
+            _logger.warning(
+                "the cache folder %s is not used, because others may be able to write to it", place
+            )
             return None
     return place
 
@@ -70,7 +77,7 @@ def _read(path: Path, key: bytes) -> bytes | None:
     content = data[_DIGEST_SIZE:]
     if data[:_DIGEST_SIZE] != hashlib.sha256(key + content).digest():
         return None
-    with contextlib.suppress(OSError):  # a read-only cache still serves
+    with _signals.suppress(OSError):  # a read-only cache still serves
         path.touch()
     return content
 
@@ -83,14 +90,23 @@ def _write(path: Path, key: bytes, content: bytes) -> None:
         os.replace(name, path)
     finally:
         Path(name).unlink(missing_ok=True)
-    trim(path.parent, MAX_BYTES)
+    if _is_due_a_trim(key, len(content)):
+        trim(path.parent, int(_KEPT * MAX_BYTES))
+
+
+def _is_due_a_trim(key: bytes, size: int) -> bool:
+    """A trim lists the whole folder, so few writes do it. The key, a hash, draws the lot.
+
+    That takes no counter, which processes would have to share.
+    """
+    return int.from_bytes(key, "big") % MAX_BYTES < _TRIMS * size
 
 
 def fetch(parts: dict[str, str], make: Callable[[], bytes]) -> bytes:
     """What `make` returns, from the cache if it holds an entry for these named parts."""
     key = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
     path = None
-    with contextlib.suppress(OSError, RuntimeError):  # the second is for a user with no home folder
+    with _signals.suppress(OSError, RuntimeError):  # the second is for a user with no home folder
         if place := _usable_folder():
             path = place / (key.hex() + _SUFFIXES[0])
             if (content := _read(path, key)) is not None:
@@ -100,5 +116,6 @@ def fetch(parts: dict[str, str], make: Callable[[], bytes]) -> bytes:
         try:
             _write(path, key, content)
         except OSError as error:
+            _signals.pass_on(error)
             _logger.info("machine code was not cached: %s", error)
     return content

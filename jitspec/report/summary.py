@@ -6,6 +6,8 @@ import textwrap
 from typing import Any, NamedTuple
 
 from ..cache import Cache, Entry
+from ..guards import Permanent
+from ..ir import Node
 from .steps import Step, short_place, steps_of
 
 MAX_ENTRIES = 8  # shown unless detail is asked for
@@ -92,14 +94,37 @@ def _event(event: Any, count: int) -> EventSummary:
 
 def _entry(number: int, entry: Entry, cache: Cache, detail: Detail) -> EntrySummary:
     arguments = textwrap.shorten(str(entry.assumptions.spec), MAX_ARGUMENTS, placeholder=" ...")
+    listings = _listings(entry, detail)  # first, because it may build the replay, and that may fail
+    passes, loops = _passes(entry), _why_loops_replay(entry)
+    has_kernels = entry.native is not None and bool(entry.native.groups)
     return EntrySummary(
         f"Entry {number}",
-        entry.backend,
+        "replay" if loops and not has_kernels else entry.backend,
         arguments or "no arguments",
-        _why_not_native(entry, cache),
-        _passes(entry),
-        _listings(entry, detail),
+        " ".join([_why_not_native(entry, cache), *loops]).strip(),
+        passes,
+        listings,
     )
+
+
+def _why_loops_replay(entry: Entry) -> list[str]:
+    """A scan's loop is compiled apart from the entry that runs or returns it, and may hold further loops."""
+    if entry.refusal:
+        return []
+    pending: list[Any] = [entry.trace.graph.nodes, entry.trace.epilogue, entry.trace.result]
+    notes: dict[str, None] = {}
+    while pending:
+        item = pending.pop()
+        if isinstance(item, (tuple, list)):
+            pending += item
+        elif isinstance(item, Node):
+            pending += [item.op, item.args]
+        elif isinstance(item, Permanent) and hasattr(item, "not_native"):
+            loop: Any = item
+            pending.append(loop.body.nodes)
+            for what, reason in loop.not_native.items():
+                notes[f"A scan's {what} could not be compiled, so torch runs its operators: {reason}"] = None
+    return list(notes)
 
 
 def _why_not_native(entry: Entry, cache: Cache) -> str:
@@ -152,7 +177,7 @@ def _listings(entry: Entry, detail: Detail) -> dict[str, str]:
             lines.append(f"{len(assumptions.distinct)} of these objects are distinct from each other")
         listings["Guards"] = "\n".join(lines)
     if detail.code and not entry.refusal:
-        listings["Replay code"] = entry.replay.source  # type: ignore[attr-defined]
+        listings["Replay code"] = getattr(entry.replay, "source", "")
         for title, program in programs.items():
             if program.code:
                 listings[f"{title} LLVM IR".strip()] = "\n".join(program.code)

@@ -1,15 +1,18 @@
-"""A program's two files. Renaming the description into place publishes both at once."""
+"""A program's two files. Renaming the description into place publishes both at once.
+
+There is no lock, which not every system has and a killed process could leave behind. A save prepares its
+files in a staging folder. Once it has published them, it cancels the saves that began before it by removing
+their staging folders, and then removes their weights. A load that finds its weights gone starts again.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import json
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from .. import _signals
 from .errors import ProgramError, at, need, typed
 from .weights import ALIGNMENT, Blocks
 
@@ -65,22 +69,10 @@ def _description(folder: Path) -> dict[str, Any]:
         return from_text(file.read(min(os.fstat(file.fileno()).st_size, MAX_DESCRIPTION_BYTES + 1)))
 
 
-@contextlib.contextmanager
-def _locked(folder: Path, kind: int) -> Iterator[int]:
-    """Keeps one save from removing the weights that another save, or a load, is about to use."""
-    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
-            fcntl.flock(handle, kind)
-        yield handle
-    finally:
-        os.close(handle)
-
-
 def read(folder: Path) -> tuple[dict[str, Any], Blocks]:
     """The description, and the blocks mapped copy-on-write, so that no write reaches the file."""
     need(folder.is_dir(), "it is not a folder. Pass the path that jitspec.save was given")
-    with _locked(folder, fcntl.LOCK_SH):
+    while True:
         document = _description(folder)
         with at("format"):
             version = typed(document["format"], int)
@@ -89,37 +81,77 @@ def read(folder: Path) -> tuple[dict[str, Any], Blocks]:
         )
         need(version >= 1, f"there is no format {version}")
         name = typed(document["weights"], str)
-        with (
-            at(name),
-            torch.inference_mode(False),
-            safetensors.safe_open(_member(folder, name), "pt") as file,
-        ):
-            return document, {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        try:
+            return document, _read_blocks(folder, name)
+        except ProgramError:
+            if _description(folder).get("weights") == name:  # or else a save has just replaced them
+                raise
+
+
+def _read_blocks(folder: Path, name: str) -> Blocks:
+    with at(name), torch.inference_mode(False), safetensors.safe_open(_member(folder, name), "pt") as file:
+        return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
 
 
 def write(folder: Path, document: dict[str, Any], blocks: Blocks) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder, fcntl.LOCK_EX) as handle:
-        if os.path.lexists(folder / DESCRIPTION):
-            try:
-                _description(folder)
-            except ProgramError as error:
-                raise ProgramError(f"{error}. Move that file away, or save elsewhere") from None
-        stem = f"jitspec-{secrets.token_hex(16)}"
-        staging, weights = folder / f"{stem}.part", f"{stem}.safetensors"
-        staging.mkdir()
+    stem = f"jitspec-{secrets.token_hex(16)}"
+    staging, weights = folder / f"{stem}.part", f"{stem}.safetensors"
+    try:
+        previous = _published(folder)
+    except ProgramError as error:
+        raise ProgramError(f"{error}. Move that file away, or save elsewhere") from None
+    old_description = _status(folder, DESCRIPTION)
+    old_weights = _status(folder, previous) or old_description
+
+    def publish() -> set[str]:
+        """Returns the stems of the saves that began before this one was published."""
+        staging.mkdir(mode=0o700)
+        (staging / DESCRIPTION).write_bytes(to_text({**document, "weights": weights}))
+        _write_blocks(blocks, staging / weights)
+        shutil.copymode(staging / DESCRIPTION, staging / weights)  # safetensors ignores the umask
+        _move(staging / weights, folder, old_weights)
+        earlier = {path.stem for path in folder.iterdir() if _OWN.fullmatch(path.name)}
+        _move(staging / DESCRIPTION, folder, old_description)
+        return earlier
+
+    def publish_unless_cancelled() -> set[str]:
         try:
-            (staging / DESCRIPTION).write_bytes(to_text({**document, "weights": weights}))
-            _write_blocks(blocks, staging / weights)
-            shutil.copymode(staging / DESCRIPTION, staging / weights)  # safetensors ignores the umask
-            for name in (weights, DESCRIPTION):
-                with (staging / name).open("rb") as file:
-                    os.fsync(file.fileno())
-                os.replace(staging / name, folder / name)
-                os.fsync(handle)
+            return publish()
+        except (OSError, safetensors.SafetensorError) as error:
+            _signals.pass_on(error)
+            if staging.exists() or _published(folder) in (previous, None):
+                raise
+            return set()  # as if this save had come first, and the other had replaced it
+
+    earlier = _signals.with_clean_up(publish_unless_cancelled, lambda: _remove(folder, stem))
+    for other in earlier:
+        _remove(folder, other)
+
+
+def _status(folder: Path, name: object) -> os.stat_result | None:
+    with _signals.suppress(OSError, ProgramError, ValueError):
+        return _member(folder, typed(name, str)).stat()
+    return None
+
+
+def _move(path: Path, folder: Path, replaced: os.stat_result | None) -> None:
+    """Move a file into the folder for good, with the permissions of the file that it replaces."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+    if replaced is not None:
+        mode = stat.S_IMODE(replaced.st_mode)
+        if path.stat().st_gid != replaced.st_gid:
+            with _signals.suppress(PermissionError):
+                os.chown(path, -1, replaced.st_gid)
+        path.chmod(mode if path.stat().st_gid == replaced.st_gid else mode & ~stat.S_IRWXG)
+    os.replace(path, folder / path.name)
+    with _signals.suppress(PermissionError):  # Windows cannot open a folder
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
-        _remove_leftovers(folder, weights)
+            os.close(handle)
 
 
 def _write_blocks(blocks: Blocks, path: Path) -> None:
@@ -132,9 +164,17 @@ def _write_blocks(blocks: Blocks, path: Path) -> None:
         safetensors.torch.save_file(blocks, path, {"padding": " " * lacking})
 
 
-def _remove_leftovers(folder: Path, weights: str) -> None:
-    """Earlier weights, and what killed saves left. Processes that have them mapped keep their data."""
-    for path in folder.iterdir():
-        if _OWN.fullmatch(path.name) and path.name != weights:
-            with contextlib.suppress(OSError):
-                shutil.rmtree(path) if path.suffix == ".part" else path.unlink()
+def _published(folder: Path) -> object:
+    """The name of the weights that are in use, if any."""
+    return _description(folder).get("weights") if os.path.lexists(folder / DESCRIPTION) else None
+
+
+def _remove(folder: Path, stem: str) -> None:
+    """Cancel a save, and remove its weights unless they are in use. Mappings of them stay valid."""
+    cancelled = folder / f"jitspec-{secrets.token_hex(16)}.part"
+    with _signals.suppress(OSError, ProgramError):
+        with _signals.suppress(FileNotFoundError):
+            (folder / f"{stem}.part").rename(cancelled)  # in one step, after which it cannot publish
+            shutil.rmtree(cancelled)
+        if _published(folder) != f"{stem}.safetensors":
+            (folder / f"{stem}.safetensors").unlink(missing_ok=True)

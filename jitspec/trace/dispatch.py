@@ -34,7 +34,7 @@ class Interceptor(_torch.DispatchMode):
         self.recording = True
         self._refuse = refuse
         self._thread = _cpython.ThreadState()
-        self._is_busy = False  # with an operator
+        self.is_busy = False  # with an operator
         self.is_watched = False  # a trace hook must see the code that calls each operator
 
     def uninstall(self) -> None:
@@ -43,14 +43,14 @@ class Interceptor(_torch.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.recording and self.is_watched and self._thread.suspended.value and not self._is_busy:
+        if self.recording and self.is_watched and self._thread.suspended.value and not self.is_busy:
             self._refuse(Disturbance("a signal handler or a debugger used torch during the call"))
         if not self.recording or op.namespace == "profiler":  # a range's name changes no result
             return op(*args, **kwargs)
         return self._thread.call_untraced(self._intercept, op, args, kwargs)
 
     def _intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        was_busy, self._is_busy = self._is_busy, True
+        was_busy, self.is_busy = self.is_busy, True
         try:
             if _torch.signature(op).is_composite and all(map(is_dense, tensors_in(args))):
                 return _torch.run_parts(self, op, args, kwargs)
@@ -65,7 +65,7 @@ class Interceptor(_torch.DispatchMode):
             self._refuse(raised(str(op), error))
             raise
         finally:
-            self._is_busy = was_busy
+            self.is_busy = was_busy
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _torch.direct(op)(*args, **kwargs)

@@ -24,9 +24,9 @@ _ADVICE = "Pass what changes from step to step in the carry."
 
 
 def current() -> Recording | None:
-    """The recording of this thread, unless it cannot see this code, as inside a custom operator."""
+    """The recording of this thread, unless it does not see operators here, inside a custom operator."""
     recording = recordings.current()
-    return None if recording is None or _cpython.ThreadState().suspended.value else recording
+    return None if recording is None or recording.operators.is_busy else recording
 
 
 def unrecorded(function: Callable[..., Any], *args: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import llvmlite
 import llvmlite.binding as llvm
 
-from .... import diskcache
+from .... import _signals, diskcache
 from .target import Target
 from .text import Code
 
@@ -25,7 +25,13 @@ class Library:
     def __init__(self, items: list[Compilable], target: Target) -> None:
         self.text = module_text([item.emit() for item in items])
         parts = {"ir": self.text, "target": repr(target), "llvmlite": llvmlite.__version__}
-        machine_code = diskcache.fetch(parts, lambda: compile_object(self.text, target))
+        llvm.check_jit_execution()  # where memory may not be executable, the first call would crash
+        # llvmlite frees objects twice if it is interrupted while it hands them to LLVM.
+        compile_text = functools.partial(compile_object, self.text, target)
+        machine_code = diskcache.fetch(parts, lambda: _signals.uninterrupted(compile_text))
+        self.addresses = _signals.uninterrupted(lambda: self._link(items, machine_code, target))
+
+    def _link(self, items: list[Compilable], machine_code: bytes, target: Target) -> dict[Compilable, int]:
         context = llvm.create_context()
         empty = llvm.parse_assembly(f'target triple = "{target.triple}"', context)
         # llvmlite's own memory manager keeps code and constants within reach of each other.
@@ -33,7 +39,7 @@ class Library:
         weakref.finalize(self, _close, engine, context).atexit = False
         engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         engine.finalize_object()
-        self.addresses = {item: engine.get_function_address(f"f{i}") for i, item in enumerate(items)}
+        return {item: engine.get_function_address(f"f{i}") for i, item in enumerate(items)}
 
 
 def _close(engine: Any, context: Any) -> None:
