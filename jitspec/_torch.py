@@ -148,6 +148,13 @@ def run_parts(mode: DispatchMode, op: Operator, args: Any, kwargs: Any) -> Any:
         mode.uninstall()
 
 
+def run_kernel(op: Operator, args: Any, kwargs: Any) -> Any:
+    """Run an operator's kernel directly, so that a dispatch mode sees only the operators that it calls."""
+    device = next((arg.device.type for arg in args if isinstance(arg, torch.Tensor)), "cpu")
+    backend = getattr(_C.DispatchKey, _C._dispatch_key_for_device(device))
+    return op.redispatch(_C.DispatchKeySet(backend), *args, **kwargs)
+
+
 # Operators
 
 
@@ -344,6 +351,12 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
+
+
+def lower_version(tensor: torch.Tensor, count: int) -> None:
+    """Python switches threads only after a call, so not between reading the version and setting it."""
+    if count > 0:
+        _C._autograd._unsafe_set_version_counter((tensor,), (tensor._version - count,))
 
 
 def set_version(tensor: torch.Tensor, count: int | None) -> None:

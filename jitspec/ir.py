@@ -151,8 +151,6 @@ class Graph:
     # Set when tensors change shape in place or are not plain, so that nothing may be rearranged.
     verbatim: bool = False
     autocast: bool = False  # it runs inside `torch.autocast`
-    # Inputs whose old content the recorded call never looked at before it wrote over part of it.
-    overwritten: frozenset[Value] = frozenset()
 
     @property
     def tracked(self) -> bool:

@@ -15,33 +15,13 @@ from .ir import Graph, Node, Value
 MAX_FOLDED = 1 << 16  # elements
 # Cheaper to make in place than to load.
 _FILLS = {"zeros", "ones", "full", "scalar_tensor"}
-_BLIND_WRITES = {"copy_", "fill_", "zero_", "masked_fill_", "index_copy_", "index_put_"}
 
 
 def optimise(graph: Graph) -> Graph:
     if not graph.verbatim:
-        for step in (find_overwritten, drop_unused, merge_duplicates, fold_constants, drop_unused):
+        for step in (drop_unused, merge_duplicates, fold_constants, drop_unused):
             graph = step(graph)
     return graph
-
-
-def find_overwritten(graph: Graph) -> Graph:
-    """Note the writes that an abandoned hit need not undo, because the eager call would just repeat them.
-
-    This comes first: a read that is dead on the recorded branch may be live on another.
-    """
-    read: set[Value] = set()
-    lost: set[Value] = set()
-    for node in graph.nodes:
-        if node.outputs and all(value.base is not value for value in node.outputs) and not node.has_effect:
-            continue
-        is_operator = isinstance(node.op, _torch.Operator)
-        is_blind = is_operator and _torch.signature(node.op).name in _BLIND_WRITES
-        is_blind = is_blind and not _torch.bind(node.op, node.args, node.kwargs).get("accumulate")
-        read.update(value.base for value in node.inputs[is_blind:])
-        lost.update(value.base for value in node.writes if value.base in read)
-    written, _ = graph.at_stake(graph.nodes)
-    return dataclasses.replace(graph, overwritten=frozenset(written) - lost)
 
 
 def drop_unused(graph: Graph) -> Graph:

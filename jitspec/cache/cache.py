@@ -14,13 +14,14 @@ from .._lock import lock
 from ..invoke import inline
 from ..ir import MISS, Diverged
 from ..trace import Recording, Refusal, detours
+from ..undo import draws
 from .budget import Budget
 from .counters import Counters, Stats, retired
 from .entry import EAGER, Entry, Mismatch
 from .floats import Floats
 from .history import Event, History, caller, miss_event, unsettled
 from .options import Options
-from .switch import is_disabled
+from .switch import disable, is_disabled
 from .tree import Router
 
 EARLY_ENTRIES = 8  # these go native by their third call
@@ -94,40 +95,59 @@ class Cache:
         if entry is not None:
             try:
                 result = entry.run(args, kwargs)
+                if result is not MISS:
+                    counters, self._last = self.counters, entry
+                    entry.last_used = counters.hits = counters.hits + 1
+                    return result
             except Diverged:
-                result = MISS
-            if result is not MISS:
-                counters, self._last = self.counters, entry
-                entry.last_used = counters.hits = counters.hits + 1
-                return result
+                has_draws = bool(draws.waiting)
+            except BaseException:
+                draws.discard()
+                raise
+            else:
+                has_draws = False
+            if has_draws:
+                return self._look_up(args, kwargs, entry, abandoned=True)
         if self._rest > 0:
             self._rest -= 1
             self.counters.fallbacks += 1
             return self.target(*args, **kwargs)
         return self._look_up(args, kwargs, entry)
 
-    def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any], failed: Entry | None) -> Any:
-        candidates = self._router.find(args, kwargs)
-        for entry in reversed(candidates):
-            if entry is failed:
-                continue
-            if not entry.final and entry.hits >= self._warmup() and entry.any_mismatch(args, kwargs) is None:
-                self._compile(entry)
-            try:
-                result = entry.attempt(args, kwargs)
-            except Diverged:
-                continue
-            if result is MISS:
-                continue
-            entry.hits += 1
-            if result is not EAGER:
-                self._count_hit(entry)
-                return result
-            entry.last_used = self.counters.hits
-            if not entry.is_due_another_try:
-                return self._fall_back(args, kwargs, entry.refusal, len(entry.marks))
-            return self._miss(args, kwargs, candidates, retrying=entry)
-        return self._miss(args, kwargs, candidates)
+    def _look_up(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], failed: Entry | None, abandoned: bool = False
+    ) -> Any:
+        """An `abandoned` hit may have left its random draws for the attempts that follow."""
+        try:
+            candidates = self._router.find(args, kwargs)
+            for entry in reversed(candidates):
+                if entry is failed:
+                    continue
+                is_due = not entry.final and entry.hits >= self._warmup()
+                if is_due and entry.any_mismatch(args, kwargs) is None:
+                    self._compile(entry)
+                try:
+                    result = entry.attempt(args, kwargs)
+                except Diverged:
+                    abandoned = True
+                    continue
+                if result is MISS:
+                    continue
+                entry.hits += 1
+                if result is not EAGER:
+                    self._count_hit(entry)
+                    return result
+                entry.last_used = self.counters.hits
+                if not entry.is_due_another_try:
+                    return self._fall_back(args, kwargs, entry.refusal, len(entry.marks))
+                return self._miss(args, kwargs, candidates, retrying=entry)
+            return self._miss(args, kwargs, candidates)
+        except BaseException:
+            abandoned = True
+            raise
+        finally:
+            if abandoned:
+                draws.discard()
 
     def _count_hit(self, entry: Entry) -> None:
         counters, successors = self.counters, self._successors
@@ -241,7 +261,11 @@ class Cache:
     def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Any, guards: int = 0) -> Any:
         self._count_fallback(refusal)
         self._rest = self._budget.rest(self.counters.hits, guards)
-        return self.target(*args, **kwargs)
+        if not draws.is_waiting():
+            return self.target(*args, **kwargs)
+        self._successors.pop(self._last, None)  # taking draws from a tape is slow, so avoid a repeat
+        with disable():
+            return draws.taped(self.target, *args, **kwargs)
 
     def _count_fallback(self, refusal: Refusal) -> None:
         event = Event("fallback", refusal.reason, refusal.advice, refusal.place or caller())

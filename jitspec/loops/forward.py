@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from .. import _torch, effects, ir
+from .. import _torch, ir
 from ..backends import native
 from ..spec import extent
+from ..undo import draws
 from .steps import Steps
 
 
@@ -28,14 +29,14 @@ class Forward:
     def __call__(self, length: int, *args: Any) -> tuple[torch.Tensor, ...]:
         steps = self.steps
         stacks = [_torch.empty_strided((length, *shape), *layout) for shape, *layout in self._rows]
-        restore = effects.checkpoint((), steps.draws) if steps.draws else None
+        mark = draws.Mark(steps.draws) if steps.draws else None
         try:
             if self.is_loop:
                 return *self.program.run((length, *args, *stacks), None), *stacks
             results = steps.run(lambda *inputs: self.program.run(inputs, None), length, args)
         except ir.Diverged:  # torch raises the right error, or copes with a tensor that kernels cannot take
-            if restore:
-                restore()
+            if mark is not None:
+                mark.rewind()
             results = steps.replay(length, *args)
         # A backward pass reads the stacks in the layout that the step gave them.
         pairs = zip(stacks, results[steps.carried :], strict=True)

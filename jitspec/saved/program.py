@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import effects, guards
+from .. import guards, undo
 from ..cache import Cache, Options
 from ..guards import MISSING
 from ..ir import Diverged
+from ..undo import draws
 from ..wrappers import take_positional
 from . import checks, source
 from .errors import ProgramError
@@ -61,13 +62,14 @@ class _Runner:
             return True
         inputs = [checks.fetch(route, roots) for route in self.entry.inputs.values()]
         generators = torch.default_generator, *(obj for obj in inputs if isinstance(obj, torch.Generator))
-        restore = effects.checkpoint(tuple(checks.fetch(r, roots) for r in self.entry.written), generators)
+        written = [checks.fetch(route, roots) for route in self.entry.written]
+        probe, log = functools.partial(self._probe, *roots["args"], **roots["kwargs"]), undo.Log(*generators)
         try:
-            self._probe(*roots["args"], **roots["kwargs"])
+            draws.under(undo.writes.Spy(written, log.before), probe) if written else draws.taped(probe)
         except Diverged:
             return False
         finally:
-            restore()
+            log.roll_back()
         return True
 
 
@@ -90,14 +92,21 @@ class _Dispatcher(Cache):
         pass
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._choose(args, kwargs)(*args, **kwargs)
+        function = self._choose(args, kwargs)
+        if not draws.waiting:
+            return function(*args, **kwargs)
+        try:
+            return draws.taped(function, *args, **kwargs)
+        finally:
+            draws.discard()
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], *details: Any, **more: Any) -> Any:
-        self._recording.function = self._choose(args, kwargs)
         try:
+            self._recording.function = self._choose(args, kwargs)
             return super()._miss(args, kwargs, *details, **more)
         finally:
             self._recording.function = None
+            draws.discard()
 
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
         state = {name: home.get(key, MISSING) for name, (home, key) in self._homes.items()}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import _cpython, _signals, _torch
+from ..undo import draws
 from .refusal import Disturbance, raised
 
 
@@ -68,7 +69,7 @@ class Interceptor(_torch.DispatchMode):
             self.is_busy = was_busy
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _torch.direct(op)(*args, **kwargs)
+        return draws.run(op, args, kwargs)
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         raise NotImplementedError

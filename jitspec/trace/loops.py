@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _building, _cpython, _torch, effects, ir
+from .. import _building, _cpython, _torch, ir
 from ..ir import Graph, Mode, Node, Value
+from ..undo import draws
 from . import detaching
 from . import recording as recordings
 from .recording import Recording, _active
@@ -62,7 +63,7 @@ class Mark(NamedTuple):
 
 
 def _mark(recording: Recording) -> Mark:
-    restore = effects.checkpoint((), (torch.default_generator,))
+    restore = draws.Mark([torch.default_generator]).rewind
     return Mark(len(recording.operators.nodes), len(recording.state.written), restore)
 
 

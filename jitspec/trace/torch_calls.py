@@ -14,6 +14,7 @@ import torch
 from .. import _torch, guards, ir
 from ..ir import Node, Value
 from ..spec import is_tensor
+from ..undo.draws import has_tape
 from . import detaching
 from .dispatch import tensors_in
 from .refusal import Refusal
@@ -83,7 +84,11 @@ class TorchCall:
         if hasattr(packet, "default"):
             return packet.default if len(self.tensors) == 1 else None
         is_packed = len(args) > 1 and is_tensor(args[1]) and not args[1].is_floating_point()
-        return None if self.kwargs else packet.data if is_packed else packet.input
+        op = packet.data if is_packed else packet.input
+        # A tape of random draws gets to see a layer's dropout only through the recorder.
+        if self.kwargs or (has_tape() and _has_dropout(_torch.bind(op, tuple(args), {}))):
+            return None
+        return op
 
     def _inspect(self, obj: Any) -> None:
         state = self.state
@@ -210,7 +215,7 @@ class TorchCall:
 
     def _finish_composite(self, op: _torch.Operator, result: Any) -> None:
         named = _torch.bind(op, tuple(self.args), self.kwargs)
-        draws = named.get("train") and named.get("dropout")
+        draws = _has_dropout(named)
         is_unsure = "batch_sizes" in named or named.get("num_classes", 1) < 0
         self.operators.emit(
             op,
@@ -282,6 +287,10 @@ class TorchCall:
         if (record := self.state.find(obj)) is None:
             raise Refusal(f"it passes a {type(obj).__name__} to {self.name}")
         return self.state.source(record.path)
+
+
+def _has_dropout(named: dict[str, Any]) -> bool:
+    return bool(named.get("train") and named.get("dropout"))
 
 
 def _as_tuple(key: Any) -> tuple[Any, ...]:

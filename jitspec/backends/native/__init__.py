@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ... import _building
 from ...guards import ARGS
 from ...ir import MISS, Graph, Node, Trace
 from .. import replay
@@ -23,7 +24,8 @@ from .fusion import fuse
 from .looping import lower_loop
 from .lowering import Lowered, lower
 from .packing import plan_products
-from .schedule import Schedule, abandon
+from .saving import protect_inputs
+from .schedule import Schedule, diverge
 from .statements import blocks
 from .views import Unsupported
 
@@ -71,10 +73,15 @@ def compile_trace(
         assembler.node(Node(replay.compile_graph(graph), tuple(graph.inputs), results=tuple(graph.outputs)))
         finish()
         return Program(assembler.finish(0), graph, [(node, str(reason)) for node in graph.nodes])
-    replayed = functools.cache(lambda: replay.compile_trace(original or trace))
+    build = functools.partial(replay.compile_trace, original or trace)
+    replayed = functools.cache(lambda: _building.attempt("generating the replay", build))
+
+    def run_replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        run = replayed()
+        return diverge() if isinstance(run, _building.Failure) else run(args, kwargs)
 
     def fall_back() -> None:
-        assembler.emit("return", assembler.call(lambda *call: replayed()(*call), assembler.call_arguments))
+        assembler.emit("return", assembler.call(run_replay, assembler.call_arguments))
 
     return _assemble(assembler, lowered, fall_back, finish)
 
@@ -93,7 +100,7 @@ def _compile_plain(lowered: Lowered) -> Program:
     assembler, graph = Assembler(), lowered.graph
 
     def refuse() -> None:
-        assembler.call(abandon, [])
+        assembler.call(diverge, [])
 
     assembler.handler(refuse)()
     for position, value in enumerate(graph.inputs):
@@ -112,9 +119,11 @@ def _assemble(
     for segment in lowered.segments:
         segment.statements = plan_products(segment.statements, target.host())
     fuse(lowered.segments)
-    chunk_batches(lowered.segments, target.host())
-    forward_copies(lowered.segments, set(lowered.input_buffers.values()))
-    schedule = Schedule(assembler, lowered, target.host())
+    inputs = set(lowered.input_buffers.values())
+    saved = protect_inputs(lowered.segments, inputs)
+    chunk_batches(lowered.segments, target.host(), {s for w in saved for s in (*saved[w].save, w)})
+    forward_copies(lowered.segments, inputs)
+    schedule = Schedule(assembler, lowered, target.host(), saved)
     schedule.emit(assembler.handler(fall_back))
     finish()
     return Program(

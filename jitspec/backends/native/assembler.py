@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ... import _cpython, _torch, guards, ir, spec
+from ... import _cpython, _torch, guards, ir, spec, undo
 from ...ir import Node, Value
 from ..replay import callable_for
 from .machine import ANY, HEADER, OPCODES, entry_point
@@ -72,7 +72,7 @@ class Assembler:
             slots,
             arguments,
             scratch,
-            self.address(Exception),
+            self.address(undo.is_failure),
         )
         address, library = entry_point()
         return _cpython.builtin(address, (bytearray(array.array("q", self.words)), self.kept, library))

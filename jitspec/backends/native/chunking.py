@@ -127,7 +127,8 @@ def _is_small(statement: Statement) -> bool:
     return all(buffer.home is Home.SCRATCH and buffer.nbytes < L2 for buffer in statement.writes)
 
 
-def chunk_batches(segments: list[Segment], target: Target) -> None:
+def chunk_batches(segments: list[Segment], target: Target, whole: set[Statement]) -> None:
+    """The statements in `whole` stay as they are."""
     statements = [statement for segment in segments for statement in segment.statements]
     uses = collections.Counter(b for statement in statements for b in {*statement.reads, *statement.writes})
     if sum(buffer.nbytes for buffer in uses if buffer.home is Home.SCRATCH) < MIN_BYTES:
@@ -137,9 +138,9 @@ def chunk_batches(segments: list[Segment], target: Target) -> None:
         for statement in segment.statements:
             if run.is_independent_of(statement) and not can_fail(statement) and _is_small(statement):
                 done.append(statement)  # it can go first, as the packing of a weight can
-            elif not run.add(statement):
+            elif statement in whole or not run.add(statement):
                 done += run.finish(uses, target)
                 run = _Run()
-                if not run.add(statement):
+                if statement in whole or not run.add(statement):
                     done.append(statement)
         segment.statements = done + run.finish(uses, target)

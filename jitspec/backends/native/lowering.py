@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -18,8 +19,8 @@ from . import ops  # noqa: F401
 from .builder import RULES, Builder, need
 from .draws import open_draws
 from .expressions import DTYPES, Expr, load
-from .statements import Segment, Statement, flattened
-from .views import Buffer, Home, Unsupported, View
+from .statements import Segment, Statement, can_fail, flattened
+from .views import Buffer, Home, Unsupported, View, may_overlap, same_elements
 
 aten = torch.ops.aten
 _OVERWRITES = ("copy_", "fill_", "zero_", "masked_fill_")
@@ -56,6 +57,7 @@ class Lowering:
         self.scalars: dict[Value, Expr] = {}
         self.read: set[Buffer] = set()  # by the statements of the last segment
         self.written: set[Buffer] = set()
+        self.has_check = False
         self.users: dict[Value, list[Node]] = collections.defaultdict(list)
         for node in graph.nodes:
             for value in node.inputs:
@@ -93,7 +95,7 @@ class Lowering:
 
     def _node(self, node: Node) -> None:
         outputs = node.outputs
-        is_aten = isinstance(node.op, _torch.Operator) and _torch.signature(node.op).is_aten
+        is_aten = _is_aten(node)
         is_view = outputs and all(value.base is not value and value.offset is not None for value in outputs)
         if is_view and not node.writes and (is_aten or node.op in (ir.data_of, _torch.reinterpret)):
             self.makers.update(dict.fromkeys(outputs, node))
@@ -183,6 +185,10 @@ class Lowering:
                 "it writes to an expanded tensor",
             )
             overwrites = "pointwise" in known.tags or known.name in _OVERWRITES
+            for other in _views_in(builder.operands[1:]):
+                # Torch lets some overlaps pass, and its result then depends on the order of its loops.
+                is_same = overwrites and other.shape == out.shape and same_elements(other, out)
+                need(is_same or not may_overlap(other, out), "it reads memory that it also writes")
             if overwrites and out.buffer.home is Home.SCRATCH and out.covers_buffer():
                 # A new buffer keeps each one written once, so that the write can be fused.
                 fresh[target.base] = Buffer(out.dtype, out.buffer.size)
@@ -224,6 +230,7 @@ class Lowering:
                 part.origin = (node,)
             self.read.update(statement.reads)
             self.written.update(statement.writes)
+            self.has_check |= can_fail(statement)
         self.segments[-1].statements += statements
 
     # Calls
@@ -239,12 +246,24 @@ class Lowering:
         """Leave a node to torch. It moves ahead of the statements so far if it does not depend on them."""
         for value in node.inputs:
             self._expose(value)
+        if self._must_wait(node):
+            self.segments.append(Segment())
+            self.read, self.written, self.has_check = set(), set(), False
+        self.segments[-1].calls.append(node)
+
+    def _must_wait(self, node: Node) -> bool:
         reads = [self.buffers.get(value.base) for value in node.inputs]
         writes = [self.buffers.get(value.base) for value in node.writes]
         if not (self.written.isdisjoint(reads) and self.read.isdisjoint(writes)):
-            self.segments.append(Segment())
-            self.read, self.written = set(), set()
-        self.segments[-1].calls.append(node)
+            return True
+        if node.draws and self.has_check:  # the next attempt might not make this draw, and so not take it
+            return True
+        if _is_aten(node) or not any(value.spec for value in (*node.inputs, *node.outputs)):
+            return False
+        if isinstance(node.op, _torch.OPERATOR_WRAPPERS):  # a custom operator may touch anything
+            return bool(self.segments[-1].statements)
+        # It may read an input's memory through another object, such as a NumPy array.
+        return any(buffer.home is Home.TENSOR for buffer in self.written)
 
     def _plan_allocation(self, base: Value, values: set[Value]) -> None:
         buffer, mode = self.buffers[base], self.made_here[base].mode
@@ -263,6 +282,15 @@ class Lowering:
         self.makers[buffer.source] = Node(
             _torch.empty_strided, args, results=buffer.source, mode=mode._replace(grad=self.graph.mode.grad)
         )
+
+
+def _is_aten(node: Node) -> bool:
+    return isinstance(node.op, _torch.Operator) and _torch.signature(node.op).is_aten
+
+
+def _views_in(operands: list[Any]) -> list[View]:
+    groups = [operand if type(operand) in (list, tuple) else [operand] for operand in operands]
+    return [item for group in groups for item in group if type(item) is View]
 
 
 def _constant(tensor: torch.Tensor) -> Buffer:

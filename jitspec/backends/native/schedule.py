@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
+import operator
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-from ... import _torch, effects, ir
+import torch
+
+from ... import _torch, ir, undo
 from ...ir import Node, Value
 from ...spec import TensorSpec
 from ..replay import callable_for, check_layout
@@ -16,30 +20,38 @@ from .codegen import contract_kernel, library, map_kernel
 from .codegen.target import Target
 from .lowering import Lowered
 from .machine import ANY, ONE, SCRATCH
-from .statements import Count, Loop, Map, Statement, can_fail, flattened
+from .saving import Saved, uncertain_steps
+from .statements import Count, Loop, Map, Statement, flattened
+from .unwinding import Unwinder
 from .views import Buffer, Home
 
 UNLOCK_WORK = 8_000_000  # about 100 µs; below it, waiting to get the interpreter back would cost more
+POLL_WORK = 2_000_000  # between two looks at the clock, in a call that may be long
+LAUNCH_WORK = 500  # what starting a kernel is worth
+MAX_PAIRED = 16  # written inputs that are compared with every other. With more, sorting is quicker.
 DROP_BYTES = 1 << 14  # larger tensors are freed after their last use
 
 
-def abandon(restore: Callable[[], None] | None = None) -> None:
-    if restore is not None:
-        restore()
+def diverge() -> NoReturn:
     raise ir.Diverged
 
 
 def _in_mode(mode: ir.Mode, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with effects.switched(mode), _torch.without_autocast():
+    with _torch.InferenceGuard(mode.inference), _torch.without_autocast():  # it restores grad mode too
+        torch.set_grad_enabled(mode.grad)
         return function(*args, **kwargs)
 
 
 class Schedule:
     """`fall_back` is the handler for inputs that kernels cannot take: it runs before any effect."""
 
-    def __init__(self, assembler: Assembler, lowered: Lowered, target: Target) -> None:
+    def __init__(
+        self, assembler: Assembler, lowered: Lowered, target: Target, saved: dict[Statement, Saved]
+    ) -> None:
         self.assembler, self.lowered, self.graph = assembler, lowered, lowered.graph
         statements = [statement for segment in lowered.segments for statement in segment.statements]
+        self._restores = {write: parts.restore for write, parts in saved.items() if parts.restore}
+        statements += [statement for restore in self._restores.values() for statement in restore]
         self.offsets, self.scratch_bytes = scratch.place(statements)
         self.launches = {
             s: map_kernel.describe(s, target) if isinstance(s, Map) else contract_kernel.describe(s)
@@ -49,6 +61,9 @@ class Schedule:
         self.written = {buffer.holder for statement in statements for buffer in statement.writes}
         self.slots: dict[Buffer | Value, int] = {}
         self._bound: set[Buffer] = set()  # whose slots are current
+        self._undo, self._on_error = Unwinder(assembler, "on_failure"), Unwinder(assembler, "on_error")
+        self._unpinned: list[Value] | None = None  # in a run that polls, the inputs that a poll must pin
+        self._work = 0  # since the last poll
         assembler.kept += self.libraries.values()
         assembler.make = lambda value: self._call(lowered.makers[value])
 
@@ -58,32 +73,30 @@ class Schedule:
         if not segments[0].calls:
             self._allocate(segments[0].statements)
         self._check_inputs()
-        tensors, generators = self._at_stake()
-        restore = assembler.address(None)
-        if tensors or generators:
-            restore = assembler.call(
-                effects.checkpoint, [assembler.operand(tensors), assembler.operand(generators)]
-            )
-            self._bound.clear()
-
-        def give_up() -> None:
-            assembler.emit("lock")
-            assembler.call(abandon, [restore])
-
-        assembler.handler(give_up)()
+        writes, log = self._begin_undo()
         steps: list[Any] = [
             step for segment in segments for step in (*segment.calls, segment.statements) if step
         ]
         last_use = {base: step for step in steps for base in self._bases(step)}
         for value in (*self.graph.inputs, *self.graph.outputs):
             last_use.pop(value.base, None)
+        unbumped = dict(self.lowered.bumps)
         for step in steps:
-            self._call(step) if isinstance(step, Node) else self._run(step)
+            if isinstance(step, Node):
+                self._log_writes(writes.get(step, []), step, log)
+                self._call(step)
+                if step.outputs or step.writes:
+                    assembler.emit("signals")
+            else:
+                if step is not steps[-1] or _may_be_long(step):
+                    self._bump_on_error(step, unbumped)
+                self._run(step)
             self._drop({base for base in self._bases(step) if last_use.get(base) is step})
         for value in self.graph.outputs:
             assembler.operand(value)
-        for value, count in self.lowered.bumps.items():
-            assembler.emit("bump", assembler.operand(value), count)
+        self._bump(self.lowered.bumps)
+        if not self._on_error.is_empty:
+            assembler.emit("on_error", 0)
 
     # Before any effect
 
@@ -100,22 +113,67 @@ class Schedule:
         ]
         for buffer in written + others:
             self._bind(buffer)
-        if written and len(written + others) > 1:
-            spans = [word for buffer in written + others for word in (self.slots[buffer], buffer.nbytes)]
-            self.assembler.emit("apart", len(written), len(written + others), *spans)
+        if len(written) > MAX_PAIRED:
+            spans = [(0, self.slots[b], b.nbytes, i < len(written)) for i, b in enumerate(written + others)]
+            self.assembler.emit("apart_many", len(spans), *[word for span in spans for word in span])
+        elif written and len(written + others) > 1:
+            pairs = [word for buffer in written + others for word in (self.slots[buffer], buffer.nbytes)]
+            self.assembler.emit("apart", len(written), len(written + others), *pairs)
 
-    def _at_stake(self) -> tuple[tuple[Value, ...], tuple[Any, ...]]:
-        """What to save for the case that the hit is abandoned. Kernels bump versions only at the end."""
-        steps = [step for segment in self.lowered.segments for step in (*segment.calls, *segment.statements)]
-        risky = [
-            i for i, step in enumerate(steps) if (step.may_fail if isinstance(step, Node) else can_fail(step))
-        ]
-        steps = steps[: max(risky, default=-1) + 1]
-        tensors, generators = self.graph.at_stake([step for step in steps if isinstance(step, Node)])
-        inputs = {buffer: value for value, buffer in self.lowered.input_buffers.items()}
-        written = [inputs[b] for s in steps if not isinstance(s, Node) for b in s.writes if b in inputs]
-        lost = [value for value in written if value not in self.graph.overwritten]
-        return tuple(dict.fromkeys([*tensors, *lost])), generators
+    # Ending early
+
+    def _begin_undo(self) -> tuple[dict[Node, list[undo.writes.Write]], int]:
+        """The writes that calls make before a step that can fail, and the object word of their log."""
+        assembler, planner = self.assembler, undo.writes.Planner(self.graph)
+        calls = [step for step in uncertain_steps(self.lowered.segments) if isinstance(step, Node)]
+        writes = {node: planner.writes(node) for node in calls}
+        _, generators = self.graph.at_stake(calls)
+        log = 0
+        if generators or any(writes.values()):
+            log = assembler.call(undo.Log, [assembler.operand(generator) for generator in generators])
+            self._bound.clear()
+
+        def give_up() -> None:
+            assembler.emit("lock")
+            assembler.emit("on_error", 0)
+            assembler.call(undo.Log.abandon, [log]) if log else assembler.call(diverge, [])
+
+        self._undo.push(give_up)
+        return writes, log
+
+    def _log_writes(self, writes: list[undo.writes.Write], node: Node, log: int) -> None:
+        assembler = self.assembler
+
+        def restore() -> None:  # in its turn among the restores that kernels do
+            assembler.emit("lock")
+            assembler.call(operator.call, [assembler.call(list.pop, [log])])
+
+        for write in writes:
+            operands = [assembler.operand(operand) for operand in write.operands]
+            assembler.call(undo.Log.before, [log, assembler.address(write), *operands], may_fail=True)
+            if write.save is not None:
+                self._undo.push(restore)
+
+    def _restore(self, statements: list[Statement]) -> None:
+        self.assembler.emit("lock")
+        self._bound.clear()
+        for buffer in self._external(statements):
+            self._bind(buffer)
+        self._launch(statements)
+
+    def _bump(self, bumps: dict[Value, int]) -> None:
+        for value, count in bumps.items():
+            self.assembler.emit("bump", self.assembler.operand(value), count)
+
+    def _bump_on_error(self, statements: list[Statement], unbumped: dict[Value, int]) -> None:
+        """Versions are bumped at the end of a hit, which an exception would skip."""
+        inputs = self.lowered.input_buffers
+        written = [buffer.source for s in statements for buffer in s.writes if buffer.home is Home.TENSOR]
+        bumps = {v: unbumped.pop(v) for v in dict.fromkeys(written) if v in inputs and v in unbumped}
+        if bumps:
+            if self._on_error.is_empty:
+                self._on_error.push(lambda: self.assembler.emit("reraise"))
+            self._on_error.push(lambda: self._bump(bumps))
 
     # Calls
 
@@ -199,13 +257,13 @@ class Schedule:
     def _run(self, statements: list[Statement]) -> None:
         assembler, external = self.assembler, self._external(statements)
         self._allocate(statements)
-        unlocks = sum(statement.work for statement in statements) >= UNLOCK_WORK
-        if unlocks:  # another thread may then replace a weight's storage, which must outlive the kernels
-            inputs = set(self.graph.inputs)
-            for buffer in external:
-                value = buffer.source.row if buffer.home is Home.SEQUENCE else buffer.source
-                if value in inputs and value.spec:
-                    assembler.call(_torch.TensorBase.untyped_storage, [assembler.operand(value)])
+        unlocks, polls = _is_long(statements), _may_be_long(statements)
+        sources = [b.source.row if b.home is Home.SEQUENCE else b.source for b in external] if polls else []
+        inputs = set(self.graph.inputs) if polls else set()
+        unpinned = [value for value in sources if value in inputs and value.spec]
+        if unlocks:
+            self._pin(unpinned)
+            unpinned = []
         for buffer in external:
             self._bind(buffer)
         for statement in statements:
@@ -213,9 +271,29 @@ class Schedule:
                 self._length(statement.count.length)
         if unlocks:
             assembler.emit("unlock")
+        self._unpinned, self._work = unpinned if polls else None, 0
         self._launch(statements)
-        if unlocks:
+        self._unpinned = None
+        if polls:
             assembler.emit("lock")
+
+    def _pin(self, tensors: list[Value]) -> None:
+        """Other Python code may replace a weight's storage, which must outlive the kernels."""
+        for value in tensors:
+            storage_of = self.assembler.address(_torch.TensorBase.untyped_storage)
+            self.assembler.produce("pin", storage_of, self.assembler.operand(value))
+
+    def _poll(self) -> None:
+        """Now and then, run signal handlers. The call is long by then, so it goes on without the GIL."""
+        assembler = self.assembler
+        assembler.emit("unless_due", threading.main_thread().ident or 0, 0)
+        reference = len(assembler.words) - 1
+        assembler.emit("lock")
+        self._pin(self._unpinned or [])
+        assembler.emit("signals")
+        assembler.emit("unlock")
+        assembler.words[reference] = len(assembler.words)
+        self._work = 0
 
     def _location(self, buffer: Buffer, offset: int) -> tuple[int, int]:
         """A slot, and the bytes from the address in it."""
@@ -228,6 +306,11 @@ class Schedule:
 
     def _launch(self, statements: list[Statement]) -> None:
         for statement in statements:
+            if self._unpinned is not None and self._work >= POLL_WORK:
+                self._poll()
+            self._work += statement.work + LAUNCH_WORK
+            if statement in self._restores:
+                self._undo.push(functools.partial(self._restore, self._restores[statement]))
             if isinstance(statement, Loop):
                 self._loop(statement)
                 continue
@@ -251,14 +334,31 @@ class Schedule:
             assembler.emit("count", counter, self._length(loop.count.length), *loop.count[1:], 0)
         else:
             assembler.emit("set", counter, loop.count)
-        start = len(assembler.words)
+        start, work_after = len(assembler.words), self._work
+        self._work = 0
         self._launch(loop.body)
         for window in windows:
             slot = self.slots[window.buffer]
             assembler.emit("offset", slot, slot, window.step * window.buffer.dtype.itemsize, ONE)
-        assembler.emit("repeat", counter, start)
+        trips_per_poll = POLL_WORK // sum([LAUNCH_WORK, *(s.work + LAUNCH_WORK for s in loop.body)])
+        mask = -1 if self._unpinned is None else (1 << max(trips_per_poll.bit_length() - 1, 0)) - 1
+        assembler.emit("repeat", counter, mask, start, 0)
+        reference = len(assembler.words) - 1
+        if self._unpinned is not None:
+            self._poll()
+            assembler.emit("jump", start)
+        assembler.words[reference] = len(assembler.words)
         if isinstance(loop.count, Count):
             assembler.words[start - 1] = len(assembler.words)
+        self._work = work_after
+
+
+def _is_long(statements: list[Statement]) -> bool:
+    return sum(statement.work for statement in statements) >= UNLOCK_WORK
+
+
+def _may_be_long(statements: list[Statement]) -> bool:
+    return _is_long(statements) or any(isinstance(s, Loop) and isinstance(s.count, Count) for s in statements)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,7 +9,9 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from ... import _torch, effects, ir
+import torch
+
+from ... import _torch, ir, undo
 from ...ir import Graph, Node, Trace, Value
 from .guarding import compile_guards, compile_probe, write_guards
 from .source import Run, Source, callable_for, check_layout
@@ -25,12 +27,24 @@ __all__ = [
 ]
 
 
-def _write_nodes(code: Source, nodes: list[Node], graph: Graph, last_use: dict[Value, Node]) -> None:
+def _write_nodes(
+    code: Source,
+    nodes: list[Node],
+    graph: Graph,
+    last_use: dict[Value, Node],
+    writes: dict[Node, list[undo.writes.Write]],
+) -> None:
     for mode, group in itertools.groupby(nodes, key=lambda node: node.mode):
         if mode != graph.mode:
-            code.add(f"with {code.constant(effects.switched)}({code.constant(mode)}):")
+            # This guard restores grad mode too, and in C++, where no signal handler can cut it short.
+            code.add(f"with {code.constant(_torch.InferenceGuard)}({mode.inference}):")
+            code.add(f"    {code.constant(torch.set_grad_enabled)}({mode.grad})")
         code.indent += mode != graph.mode
         for node in group:
+            for write in writes.get(node, ()):
+                code.add(
+                    f"log.before({code.constant(write)}, {', '.join(map(code.operand, write.operands))})"
+                )
             code.node(node)
             done = [
                 code.variables[v]
@@ -51,19 +65,21 @@ def _write_graph(code: Source, graph: Graph, undoes: bool = True) -> None:
         code.indent += 1
     uncertain = graph.uncertain_part() if undoes else []
     if uncertain:
-        tensors, generators = graph.at_stake(uncertain)
-        if tensors or generators:
-            at_stake = f"{code.operand(tensors)}, {code.operand(generators)}"
-            code.add(f"restore = {code.constant(effects.checkpoint)}({at_stake})")
+        planner, (_, generators) = undo.writes.Planner(graph), graph.at_stake(uncertain)
+        writes = {node: planner.writes(node) for node in uncertain}
+        has_log = bool(generators) or any(writes.values())
+        if has_log:
+            code.add(f"log = {code.constant(undo.Log)}({', '.join(map(code.operand, generators))})")
         code.add("try:")
         code.indent += 1
-        _write_nodes(code, uncertain, graph, last_use)
+        _write_nodes(code, uncertain, graph, last_use, writes)
         code.indent -= 1
-        code.add("except Exception:")
-        if tensors or generators:
-            code.add("    restore()")
-        code.add(f"    raise {code.constant(ir.Diverged)} from None")
-    _write_nodes(code, graph.nodes[len(uncertain) :], graph, last_use)
+        code.add("except Exception as error:")
+        code.add(f"    if not {code.constant(undo.is_failure)}(error): raise")
+        code.add("    log.abandon()" if has_log else f"    raise {code.constant(ir.Diverged)} from None")
+        if has_log:
+            code.add("del log")
+    _write_nodes(code, graph.nodes[len(uncertain) :], graph, last_use, {})
     code.indent = 1
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ... import _torch, guards, ir, spec
+from ... import _torch, guards, ir, spec, undo
 from ...guards import Path
 from ...ir import Node, Value
 
@@ -45,7 +45,8 @@ def callable_for(node: Node) -> Any:
     """The quickest way to run a node's operator."""
     first = node.args[0] if node.args and isinstance(node.op, _torch.Operator) else None
     takes_tensor = type(first) is list or (type(first) is Value and first.spec is not None)
-    return (takes_tensor and _BINDINGS.get(node.op)) or _torch.direct(node.op)
+    function = (takes_tensor and _BINDINGS.get(node.op)) or _torch.direct(node.op)
+    return undo.draws.callable_for(node, function) if node.draws else function
 
 
 class Source:

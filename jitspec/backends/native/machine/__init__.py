@@ -18,7 +18,7 @@ import llvmlite.binding as llvm
 from .... import _cpython, _torch
 from ..codegen import library, target
 from ..codegen.text import Code
-from . import kernels, objects  # noqa: F401  # they define the instructions
+from . import kernels, objects, signals  # noqa: F401  # they define the instructions
 from .core import C_FUNCTIONS, HEADER, ONE, OPCODES, SCRATCH, Emitter
 from .kernels import ANY
 

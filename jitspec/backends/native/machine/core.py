@@ -9,7 +9,7 @@ from ..codegen.text import UNLIKELY, Code, Function, Index
 from ..codegen.vectors import FAILED, SLOTS, TURN
 
 # The words that begin a program. Offsets are into the call's private memory, which the registers begin.
-HEADER = ("registers", "size", "slots_offset", "arguments_offset", "scratch_offset", "exception")
+HEADER = ("registers", "size", "slots_offset", "arguments_offset", "scratch_offset", "is_failure")
 SCRATCH, ONE = 0, 1  # the slots that hold the address of the scratch memory, and the number one
 MAX_SPARE = 64 << 20  # bytes of private memory kept for the next call
 
@@ -18,9 +18,11 @@ C_FUNCTIONS = {
     "PyByteArray_AsString": "ptr ptr",
     "PyDict_GetItem": "ptr ptr ptr",
     "PyDict_Next": "i32 ptr ptr ptr ptr",
-    "PyErr_Clear": "void",
-    "PyErr_ExceptionMatches": "i32 ptr",
+    "PyErr_CheckSignals": "i32",
+    "PyErr_Fetch": "void ptr ptr ptr",
     "PyErr_NoMemory": "ptr",
+    "PyErr_NormalizeException": "void ptr ptr ptr",
+    "PyErr_Restore": "void ptr ptr ptr",
     "PyEval_RestoreThread": "void ptr",
     "PyEval_SaveThread": "ptr",
     "PyLong_AsLongLong": "i64 ptr",
@@ -30,11 +32,14 @@ C_FUNCTIONS = {
     "PyObject_IsTrue": "i32 ptr",
     "PyObject_RichCompareBool": "i32 ptr ptr i32",
     "PyObject_Vectorcall": "ptr ptr ptr i64 ptr",
+    "PyThread_get_thread_ident": "i64",
     "PyTuple_New": "ptr i64",
     "_Py_Dealloc": "void ptr",
     "aligned_alloc": "ptr i64 i64",
+    "clock_gettime": "i32 i32 ptr",
     "free": "void ptr",
     "memset": "ptr ptr i32 i64",
+    "qsort": "void ptr i64 i64 ptr",
     "jitspec_parallel_for": "i32 i64 i64 i64 ptr ptr",
     "jitspec_requires_grad": "i8 ptr",
 }
@@ -59,6 +64,7 @@ class Emitter(Function):
         self.program = self.c("PyByteArray_AsString", self.load("ptr", "%owner", _cpython.ITEMS))
         self.header = {name: self.load("i64", self.program, 8 * i) for i, name in enumerate(HEADER)}
         self.result, self.handler, self.thread = (self.stack("ptr") for _ in range(3))
+        self.clean_up, self.deadline = self.stack("i64"), self.stack("i64")
         self.context = self.stack("[4 x i64]")
         self.registers, self._size = self._take_memory()
         self.slots = self.at(self.registers, self.header["slots_offset"])
@@ -73,11 +79,10 @@ class Emitter(Function):
             with self.scope():
                 if (length := emit(self)) is not None:
                     self._jump(self.place(length))
-        self.start("failed")
-        self._jump(self.load("ptr", self.handler))
-        self.start("leave")
-        with self.scope():
-            self._leave()
+        for label, emit_block in (("raised", self._raised), ("failed", self._failed), ("leave", self._leave)):
+            self.start(label)
+            with self.scope():
+                emit_block()
         self.start("no_memory")
         self.add(f"ret ptr {self.c('PyErr_NoMemory')}")
         self.start("dispatch")
@@ -117,11 +122,42 @@ class Emitter(Function):
         self.store("i64", 1, self.slots, 8 * ONE)
         self.store("ptr", "null", self.result)
         self.store("ptr", "null", self.thread)
+        self.store("i64", 0, self.clean_up)
+        self.store("i64", 0, self.deadline)
         self.store("ptr", self.slots, self.context, SLOTS)
         self.store("i64", 0, self.context, FAILED)
         self.store("i64", 0, self.context, TURN)
 
+    def _raised(self) -> None:
+        """Ask whether the exception is a failed check, or has to reach the caller."""
+        parts = self.stack("[3 x ptr]")
+        places = [self.at(parts, offset) for offset in (0, 8, 16)]  # type, exception and traceback
+        self.c("PyErr_Fetch", *places)
+        self.c("PyErr_NormalizeException", *places)
+        kind, error, traceback = (self.load("ptr", place) for place in places)
+        predicate = self.pure(f"inttoptr i64 {self.header['is_failure']} to ptr")
+        count = self.select(self.is_set(traceback), 2, 1)
+        answer = self.c("PyObject_Vectorcall", predicate, places[1], count, "null")
+        with self.when(self.is_set(answer)):
+            is_failure = self.test("ne", self.c("PyObject_IsTrue", answer), 0, "i32")
+            self.release(answer)
+            with self.when(self.pure(f"xor i1 {is_failure}, true")):
+                self.c("PyErr_Restore", kind, error, traceback)
+                self.check("false", "leave")
+        for part in (kind, error, traceback):
+            self.release(part)
+        self.add(f"br i1 {self.is_set(answer)}, label %failed, label %leave")
+
+    def _failed(self) -> None:
+        self.store("i64", 0, self.context, FAILED)  # the handler may run kernels
+        self._jump(self.load("ptr", self.handler))
+
     def _leave(self) -> None:
+        position = self.load("i64", self.clean_up)
+        with self.when(self.test("ne", position, 0), rarely=True):
+            self.store("i64", 0, self.clean_up)
+            self.go_to(position)
+            self.start(self.label())  # never reached
         self.each(self.header["registers"], lambda i: self.release(self.load("ptr", self.register(i))))
         is_wanted = self.same(self.load("ptr", "@spare"), "null")
         is_kept = self.pure(f"and i1 {is_wanted}, {self.test('ule', self._size, MAX_SPARE)}")
@@ -146,6 +182,9 @@ class Emitter(Function):
     def _jump(self, address: str) -> None:
         self._jumps.append(f"[{address}, %{self.block}]")
         self.add("br label %dispatch")
+
+    def go_to(self, position: Index) -> None:
+        self._jump(self.at(self.program, position, "i64"))
 
     def branch(self, condition: str, number: int) -> None:
         """Go to the position in word `number`, which is the instruction's last, or else carry on."""
@@ -217,11 +256,8 @@ class Emitter(Function):
                 self.c("_Py_Dealloc", obj)
 
     def returned(self, obj: str, may_fail: str = "true") -> str:
-        """After a call into Python. With `may_fail`, an ordinary exception counts as a failed check."""
+        """After a call into Python. With `may_fail`, an exception of the call's own is a failed check."""
         with self.when(self.same(obj, "null"), rarely=True):
             self.check(may_fail, "leave")
-            exception = self.pure(f"inttoptr i64 {self.header['exception']} to ptr")
-            self.check(self.test("ne", self.c("PyErr_ExceptionMatches", exception), 0, "i32"), "leave")
-            self.c("PyErr_Clear")
-            self.check("false")
+            self.check("false", "raised")
         return obj

@@ -105,6 +105,49 @@ def apart(m: Emitter) -> Index:
     return m.linear([(count, 2)], 2)
 
 
+_BY_ADDRESS = """define internal i32 @by_address(ptr %a, ptr %b) nounwind {
+  %x = load i64, ptr %a
+  %y = load i64, ptr %b
+  %above = icmp ugt i64 %x, %y
+  %below = icmp ult i64 %x, %y
+  %rest = sext i1 %below to i32
+  %order = select i1 %above, i32 1, i32 %rest
+  ret i32 %order
+}
+@address.by_address = internal global ptr @by_address"""
+
+
+@instruction
+def apart_many(m: Emitter) -> Index:
+    """count, (address, slot, bytes, whether written): as `apart`, in one sweep over the sorted spans
+
+    The spans are sorted in place, under the GIL, and so are mostly in order for the next call.
+    """
+    count = m.word(0)
+
+    def field(index: Index, number: int) -> Index:
+        return m.linear([(index, 4)], 1 + number)
+
+    def locate(index: Index, carried: list[str]) -> list[str]:
+        previous, is_unsorted = carried
+        start = m.load("i64", m.slot(field(index, 1)))
+        m.store("i64", start, m.place(field(index, 0)))
+        return [start, m.pure(f"or i1 {is_unsorted}, {m.test('ult', start, previous)}")]
+
+    def sweep(index: Index, ends: list[str]) -> list[str]:
+        of_any, of_written = ends
+        start, is_written = m.word(field(index, 0)), m.flag(field(index, 3))
+        m.check(m.test("uge", start, m.select(is_written, of_any, of_written)))
+        end = m.linear([(m.word(field(index, 2)), 1)], start)
+        return [m.select(m.test("ugt", end, of_any), end, of_any), m.select(is_written, end, of_written)]
+
+    with m.when(m.loop(0, count, locate, [("i64", "0"), ("i1", "false")])[1]):
+        m.declare(_BY_ADDRESS)
+        m.c("qsort", m.place(1), count, 32, m.load("ptr", "@address.by_address"))
+    m.loop(0, count, sweep, [("i64", "0"), ("i64", "0")])
+    return field(count, 0)
+
+
 @instruction
 def kernel(m: Emitter) -> Index:
     """address, parallel tasks or 0, how many words follow, operands and parameters"""
@@ -182,7 +225,19 @@ def count(m: Emitter) -> None:
 
 @instruction
 def repeat(m: Emitter) -> None:
-    """slot that counts down, position to go back to until it is zero"""
+    """slot that counts down, mask, position to go back to, position to go to at zero
+
+    Whenever the count has none of the mask's bits, it carries on to the next instruction instead.
+    """
     left = m.linear([(m.load("i64", m.slot(0)), 1)], -1)
     m.store("i64", left, m.slot(0))
-    m.branch(m.test("sgt", left, 0), 1)
+    with m.when(m.test("ne", m.pure(f"and i64 {left}, {m.word(1)}"), 0)):
+        m.go_to(m.word(2))
+        m.start(m.label())  # never reached
+    m.branch(m.test("eq", left, 0), 3)
+
+
+@instruction
+def jump(m: Emitter) -> None:
+    """position"""
+    m.go_to(m.word(0))

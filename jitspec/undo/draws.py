@@ -1,0 +1,196 @@
+"""Lets the next attempt at a call have the random numbers of an attempt that was given up.
+
+Drawing again would bias a sample whenever the failed check depended on the draw. In a process with one
+thread, the generator is simply set back. With more it never is, because torch draws without the GIL, and
+so nothing can tell that no other thread has drawn meanwhile. Instead the results go on a *tape*, from which
+the next attempt takes them. That attempt makes the same draws first, as no draw runs ahead of a check.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _signals, _torch
+from ..ir import Node
+
+aten = torch.ops.aten
+_tapes: dict[int, weakref.ref[_Tape]] = {}  # by thread, while a mark or `waiting` holds them
+waiting: dict[int, _Tape] = {}  # by thread, the tapes with draws that the next attempt has yet to take
+
+
+def is_only_thread() -> bool:
+    return threading.active_count() == 1
+
+
+class _Draw(NamedTuple):
+    op: _torch.Operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    written: list[torch.Tensor]  # copies of the arguments that it wrote
+    result: Any  # a copy, or None if it is the first argument
+
+
+def _copied(result: Any) -> Any:
+    return result.clone() if isinstance(result, torch.Tensor) else tuple(map(_copied, result))
+
+
+def _written(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    known = _torch.signature(op)
+    return [args[i] if i < len(args) else kwargs[known.parameters[i]] for i in known.written]
+
+
+def _request(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """What a draw asks for."""
+    named = _torch.bind(op, args, kwargs)
+    named.pop("generator", None)
+    return [op, *((x.shape, x.dtype) if isinstance(x, torch.Tensor) else _listed(x) for x in named.values())]
+
+
+def _listed(operand: Any) -> Any:
+    return list(operand) if isinstance(operand, tuple) else operand
+
+
+class _Tape:
+    def __init__(self) -> None:
+        self.draws: list[_Draw] = []
+        self.position = 0  # of the next draw
+
+    def register(self) -> None:
+        thread = threading.get_ident()
+        # The callback runs no bytecode, in which a signal handler's exception would be lost.
+        _tapes[thread] = weakref.ref(self, functools.partial(_tapes.pop, thread))
+
+    def move_to(self, position: int) -> None:
+        self.position = position
+        if position < len(self.draws):
+            waiting[threading.get_ident()] = self
+        else:
+            waiting.pop(threading.get_ident(), None)
+
+    def draw(self, op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        targets = _written(op, args, kwargs)
+        if self.position < len(self.draws):
+            old = self.draws[self.position]
+            if _request(old.op, old.args, old.kwargs) == _request(op, args, kwargs):
+                self.move_to(self.position + 1)
+                for target, content in zip(targets, old.written, strict=True):
+                    target.copy_(content)
+                return targets[0] if old.result is None else _copied(old.result)
+            del self.draws[self.position :]  # rounding has led this attempt another way
+        result = _torch.direct(op)(*args, **kwargs)
+        copy = None if targets and result is targets[0] else _copied(result)
+        self.draws.append(_Draw(op, args, kwargs, list(map(_copied, targets)), copy))
+        self.move_to(len(self.draws))
+        return result
+
+
+def _current_tape() -> _Tape | None:
+    reference = _tapes.get(threading.get_ident())
+    return None if reference is None else reference()
+
+
+def has_tape() -> bool:
+    return _current_tape() is not None
+
+
+class Mark:
+    """A place in this thread's random streams. On a tape, draws are kept for as long as it lives."""
+
+    __slots__ = ("_position", "_states", "_tape")
+
+    def __init__(self, generators: Iterable[torch.Generator]) -> None:
+        tape = _current_tape() if _tapes else None
+        if tape is None and not is_only_thread():
+            tape = _Tape()
+            tape.register()
+        self._tape = tape
+        if tape is None:
+            self._states = [(generator, generator.get_state()) for generator in generators]
+        else:
+            self._position = tape.position
+
+    def rewind(self) -> None:
+        """Have the draws since the mark come again. Afterwards, `discard` any that nothing has taken."""
+        if self._tape is not None:
+            self._tape.register()
+            self._tape.move_to(self._position)
+        elif is_only_thread():
+            for generator, state in self._states:
+                generator.set_state(state)
+
+
+def is_waiting() -> bool:
+    return threading.get_ident() in waiting
+
+
+def discard() -> None:
+    """Forget this thread's tape, since the call is over."""
+    _tapes.pop(threading.get_ident(), None)
+    waiting.pop(threading.get_ident(), None)
+
+
+# Every draw passes through one of the following.
+
+
+def _has_draws_inside(op: _torch.Operator, args: tuple[Any, ...]) -> bool:
+    """Whether the tape holds an operator's inner draws, which is how native code makes some of them."""
+    known = _torch.signature(op)
+    if op is aten.multinomial.default:
+        return args[1] == 1
+    return known.is_composite or not known.is_aten or known.name in ("rand_like", "randn_like")
+
+
+def run(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run any operator that has reached a dispatch mode."""
+    tape = _current_tape() if _tapes else None
+    if tape is not None:
+        known = _torch.signature(op)
+        may_draw = "nondeterministic_seeded" in known.tags or not known.is_aten
+        if may_draw and _has_draws_inside(op, args):
+            return taped(_torch.run_kernel, op, args, kwargs)
+        if may_draw and _torch.bind(op, args, kwargs).get("dropout_p") != 0:
+            return tape.draw(op, args, kwargs)
+    return _torch.direct(op)(*args, **kwargs)
+
+
+class _Taping(_torch.DispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return run(op, args, kwargs or {})
+
+
+def taped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call any function so that its draws go through this thread's tape, if it has one."""
+    if not has_tape():
+        return function(*args, **kwargs)
+    return under(_Taping(), functools.partial(function, *args, **kwargs))
+
+
+def under(mode: _torch.DispatchMode, work: Callable[[], Any]) -> Any:
+    def install_and_work() -> Any:
+        mode.install()
+        return work()
+
+    return _signals.with_clean_up(install_and_work, mode.uninstall)
+
+
+def callable_for(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
+    """What an entry calls in place of `function`, for a node that draws."""
+    op = node.op
+    if not (isinstance(op, _torch.OPERATOR_WRAPPERS) or hasattr(aten, node.name)):
+        return function  # a graph of ours, whose own nodes come here
+    is_bare = isinstance(op, _torch.Operator) and not node.tracked and not _has_draws_inside(op, node.args)
+
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        if not _tapes or (tape := _current_tape()) is None or _torch.dispatch_depth():
+            return function(*args, **kwargs)
+        if is_bare and tape.position == len(tape.draws):  # quicker than going through a mode
+            return tape.draw(op, args, kwargs)
+        return taped(function, *args, **kwargs)
+
+    return draw
