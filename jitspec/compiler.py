@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from . import training
+from . import _signals, training
 from .backends import native
 from .ir import Trace
 
@@ -17,8 +17,9 @@ def compile_trace(trace: Trace) -> native.Program:
     try:
         forward, backward = training.differentiable(trace)
     except Exception as error:  # autograd then goes through the replayed operators
+        _signals.pass_on(error)
         _logger.info("a backward pass is left to autograd", exc_info=error)
         return native.compile_trace(trace, f"its backward pass is not compiled: {error}")
-    program = native.compile_trace(forward)
+    program = native.compile_trace(forward, original=trace)
     program.backward = backward
     return program

@@ -59,7 +59,7 @@ def test_models_train_natively(name):
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_torch_recurrent_layers_train_natively(kind):
     layer = kind(3, 4, 2, batch_first=True, bidirectional=True, dropout=0.2)
-    compare(layer, gradients, (2, 5, 3), nodes=1)
+    compare(layer, gradients, (2, 5, 3), nodes=4 if kind is nn.LSTM else 3)  # the steps, and each result
 
 
 def test_a_hook_on_an_output_sees_the_gradient_from_another():
@@ -95,7 +95,7 @@ def test_writes_through_data_and_a_replaced_weight():
         out.sum().backward()
         return x.grad, w.grad, w._version
 
-    compare(function, scenario, (2, 3), (3, 3), nodes=0)
+    compare(function, scenario, (2, 3), (3, 3), nodes=1)
     compare(lambda x, w: F.linear(x, w).tanh(), scenario, (2, 3), (3, 3), nodes=1)
 
 

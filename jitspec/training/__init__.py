@@ -1,9 +1,10 @@
 """Compiled backward passes.
 
-`pieces` decides where the autograd nodes begin and end. `joint` records what torch's autograd does in
-each. `nodes` puts them behind autograd functions, which an entry attaches after its native forward pass.
+`tape` has torch build its autograd graph for a trace, and `partition` groups that graph's nodes into
+parts. `backward` records what the nodes of a part compute. At run time each part is one autograd node,
+from `function`, which `attach` has the entry give to its results after the native forward pass.
 """
 
-from .nodes import differentiable
+from .attach import differentiable
 
 __all__ = ["differentiable"]

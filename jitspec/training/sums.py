@@ -79,9 +79,8 @@ def _write_product(nodes: list[Node], total: Node, products: list[tuple[Value, V
     product = emit(aten.mm.default, left, right, shape=(left.tensor.shape[0], right.tensor.shape[1]))
     result, spec = transposed(product) if products[0][2] else product, total.results.spec
     # The sum had storage of its own, in this layout. Fusion writes the product straight into it.
-    nodes.append(
-        Node(aten.empty_strided.default, spec[1:3], {"dtype": spec.dtype}, total.results, total.mode)
-    )
+    layout = spec.shape, spec.strides
+    nodes.append(Node(aten.empty_strided.default, layout, {"dtype": spec.dtype}, total.results, total.mode))
     nodes.append(
         Node(aten.copy_.default, (total.results, result), {}, None, total.mode, total.place, (total.results,))
     )

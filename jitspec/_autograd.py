@@ -1,0 +1,126 @@
+"""The private parts of torch's autograd that compiled backward passes rely on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge
+
+from . import _cpython, _torch
+
+Node = Any  # a `grad_fn`
+
+# Whether the running pass retains its graph.
+keeps_graph = _torch._private("_C._autograd._get_current_graph_task_keep_graph")
+# Whether the running pass visits every node that it can reach, as one without `inputs=` does.
+visits_everything = _torch._private("autograd.Variable._execution_engine.is_checkpoint_valid")
+after_this_pass = _torch._private("autograd.Variable._execution_engine.queue_callback")
+_run_backward = _torch._private("autograd.Variable._execution_engine.run_backward")
+_will_execute = _torch._private("_C._will_engine_execute_node")
+_unsafe_view = _torch.direct(torch.ops.aten._unsafe_view.default)
+_push_hooks = _torch._private("_C._autograd._push_saved_tensors_default_hooks")
+_pop_hooks = _torch._private("_C._autograd._pop_saved_tensors_default_hooks")
+_FORWARD_AD, _LEVEL = _torch.FORWARD_AD_LEVEL
+_NO_DATA = torch.empty(0, device="cpu")
+
+
+def is_wanted(node: Node) -> bool:
+    """Whether the running pass needs a gradient to reach this node."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # its way of saying that `autograd.grad` asks for this leaf
+        return True
+
+
+def gradients(
+    outputs: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor | GradientEdge],
+    tangents: Sequence[torch.Tensor],
+    keep: bool,
+    create: bool,
+) -> tuple[Any, ...]:
+    """`torch.autograd.grad` with unused inputs allowed, without its argument checks, which import sympy."""
+    return _run_backward(tuple(outputs), tuple(tangents), keep, create, tuple(inputs), True, False)
+
+
+def in_a_pass_of_its_own(function: Callable[[], None], nodes: Sequence[Node]) -> None:
+    """Call `function`, with grad mode off, where it can call these nodes by hand.
+
+    A node computes only the gradients that the running pass wants, so this pass wants them all.
+    """
+    with torch.inference_mode(False):
+        leaf = torch.empty((), device="cpu", requires_grad=True)
+    leaf.register_hook(lambda _: function())
+    edges = [GradientEdge(*edge) for node in nodes for edge in node.next_functions if edge[0] is not None]
+    gradients([leaf], [leaf, *edges], [leaf.detach()], keep=False, create=False)
+
+
+def push_saved_tensor_hook(hook: Callable[[Any], Any]) -> None:
+    """Have `hook` both pack and unpack the tensors that are saved from now on."""
+    _push_hooks(hook, hook)
+
+
+def pop_saved_tensor_hook(hook: Callable[[Any], Any]) -> None:
+    """Does nothing unless `hook` is on top."""
+    if hook in (_torch.top_saved_tensor_hooks(True) or ()):
+        _pop_hooks()
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python wrapper that looks for `torch.func` transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def node_class(function: type[torch.autograd.Function]) -> Any:
+    """The class of the function's `grad_fn`s, which are also its `ctx` objects."""
+    return function._backward_cls
+
+
+def with_own_node(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory behind a node that passes its gradient on. Autograd does not take it for a view."""
+    return _unsafe_view(tensor, tensor.shape)
+
+
+def history_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor whose gradient goes where this one's goes now. It keeps no data of a non-leaf alive."""
+    if tensor.is_leaf:
+        return tensor
+    history = with_own_node(tensor)
+    history.data = _NO_DATA
+    return history
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def version_counter(tensor: torch.Tensor) -> int:
+    """Equal for living tensors that count their writes together."""
+    return _cpython.word_at(tensor._cdata + _torch.layout().version)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def creation_order(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def expected_gradients(node: Node) -> Sequence[Any]:
+    """The `shape` and `dtype` of each gradient that a node takes."""
+    return node._input_metadata
+
+
+def runs_only_once(node: Node) -> bool:
+    """Whether a second pass through the node raises, unless the first retained the graph."""
+    saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    holds_tensor = any(type(item) is tuple or item.data is not None for item in saved)
+    return holds_tensor or node.name() == "torch::autograd::CopySlices"
+
+
+def is_observed() -> bool:
+    """Whether something watches the operators of this pass: a dispatch mode, anomaly or forward mode."""
+    return _torch.dispatch_depth() or torch.is_anomaly_enabled() or _FORWARD_AD[_LEVEL] >= 0

@@ -1,0 +1,144 @@
+"""A scan's backward pass through autograd nodes for each step, made from what the forward loop saved.
+
+It serves what one native loop cannot: second derivatives, batched tangents, and a pass over a loop that
+has been freed or changed in part.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _autograd, _torch
+from ..ir import Value
+from ..spec import TensorSpec
+from ..training import function
+from ..training.partition import partition
+from ..training.piece import Piece
+from ..training.saved import STALE, Layout, Saved
+from ..training.tape import linked
+from .steps import Steps
+
+
+class Pass(NamedTuple):
+    """A backward pass: the positions of the results that it came through, and of the arguments it wants."""
+
+    results: list[int]
+    arguments: list[int]
+
+
+class _Step(NamedTuple):
+    """What one piece saved in one step, and the loop's holder that each of its holders is part of."""
+
+    saved: Saved
+    sources: list[int]
+
+
+class Unrolled:
+    """The loop has a holder for each of `bases`, then one for each part of the first carry that is saved."""
+
+    def __init__(self, steps: Steps, inputs: list[Value], layout: Layout, bases: list[Value]) -> None:
+        self.steps, self.inputs, self.layout, self.bases = steps, inputs, layout, bases
+        self.saved_carry = [i for i, value in enumerate(inputs[: steps.carried]) if value in bases]
+        self._edges = [layout.tape.histories[value].edge for value in layout.tape.outputs]
+
+    @functools.cached_property
+    def _pieces(self) -> list[Piece]:
+        parts = partition(list(filter(None, self._edges)), set(self.layout.tape.starts.values()), {})
+        return [Piece(part, self.layout) for part in parts]
+
+    def gradients(
+        self,
+        length: int,
+        saved: Saved,
+        histories: dict[int, torch.Tensor],
+        earlier: list[Pass],
+        this: Pass,
+        tangents: Sequence[Any],
+    ) -> dict[int, Any]:
+        """The `earlier` passes are made again, to free what they freed."""
+        create = torch.is_grad_enabled()
+        with torch.enable_grad():
+            arguments = [self._argument(i, length, histories.get(i)) for i in range(len(self.inputs))]
+            results, steps = self._attach(length, arguments, saved.holders)
+        for done in earlier:
+            _run(done, arguments, results, [torch.zeros_like(result) for result in results], False, False)
+        changed = saved.changed()
+        for step in steps:
+            for index, source in enumerate(step.sources if step.saved.holders else ()):
+                if source in changed:
+                    step.saved.versions[index] = STALE
+        return _run(this, arguments, results, tangents, True, create)
+
+    def _argument(self, position: int, length: int, history: torch.Tensor | None) -> Any:
+        """A tensor without data, whose gradient is the argument's."""
+        spec = self.inputs[position].spec
+        if spec is None:
+            return None
+        if 0 <= position - self.steps.carried < self.steps.scanned:
+            spec = spec._replace(shape=(length, *spec.shape))
+        if history is None:
+            return _placeholder(spec)
+        return (
+            linked(_placeholder(spec), history)
+            if history.requires_grad
+            else _placeholder(spec).requires_grad_()
+        )
+
+    def _attach(
+        self, length: int, arguments: list[Any], holders: Sequence[torch.Tensor]
+    ) -> tuple[list[torch.Tensor], list[_Step]]:
+        tape, carried, split = self.layout.tape, self.steps.carried, self.steps.carried + self.steps.scanned
+        carry, sequences = arguments[:carried], [sequence.unbind(0) for sequence in arguments[carried:split]]
+        times = range(length)[::-1] if self.steps.reverse else range(length)
+        rows: list[Any] = [None] * length
+        steps = []
+        for time in times:
+            inputs = [*carry, *(sequence[time] for sequence in sequences), *arguments[split:]]
+            tensors = {
+                tape.starts[v]: t for v, t in zip(self.inputs, inputs, strict=True) if v in tape.starts
+            }
+            sources, own = self._holders(holders, time, is_first=time == times[0])
+            for piece in self._pieces:
+                entries = [tensors[edge] for edge in piece.part.entries]
+                exits = tuple(_torch.empty_strided(*function.placeholder(edge)) for edge in piece.part.exits)
+                exits = function.attach(piece, exits, own, entries)
+                tensors.update(zip(piece.part.exits, exits, strict=True))
+                if exits[0].grad_fn is not None:
+                    steps.append(_Step(exits[0].grad_fn.saved, sources))  # type: ignore[attr-defined]
+            outputs = [
+                tensors[edge] if edge else _placeholder(value.tensor)
+                for value, edge in zip(tape.outputs, self._edges, strict=True)
+            ]
+            carry, rows[time] = outputs[:carried], outputs[carried:]
+        return [*carry, *map(torch.stack, zip(*rows, strict=True))], steps
+
+    def _holders(
+        self, holders: Sequence[torch.Tensor], time: int, is_first: bool
+    ) -> tuple[list[int], list[torch.Tensor]]:
+        """One step's holders, and the loop's holder behind each."""
+        captured = self.inputs[self.steps.carried + self.steps.scanned :]
+        first = {self.inputs[i]: len(self.bases) + n for n, i in enumerate(self.saved_carry) if is_first}
+        sources = [first.get(base, index) for index, base in enumerate(self.bases)]
+        return sources, [
+            holders[source].detach() if base in captured or base in first else holders[source].detach()[time]
+            for base, source in zip(self.bases, sources, strict=True)
+        ]
+
+
+def _placeholder(spec: TensorSpec) -> torch.Tensor:
+    return _torch.empty_strided(spec.shape, (0,) * len(spec.shape), spec.dtype)
+
+
+def _run(
+    which: Pass, arguments: list[Any], results: list[Any], tangents: Sequence[Any], keep: bool, create: bool
+) -> dict[int, Any]:
+    live = [i for i in which.results if results[i].requires_grad]
+    if not live or not which.arguments:
+        return {}
+    outputs, inputs = [results[i] for i in live], [arguments[i] for i in which.arguments]
+    grads = _autograd.gradients(outputs, inputs, [tangents[i] for i in live], keep, create)
+    return dict(zip(which.arguments, grads, strict=True))

@@ -1,0 +1,162 @@
+"""Rewrites a trace so that autograd does not see its graph, and its epilogue gives the results history."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from typing import Any
+
+import torch
+
+from .. import _autograd, _torch, ir, passes
+from ..backends import native
+from ..backends.native.builder import need
+from ..ir import Node, Trace, Value
+from ..spec import TensorSpec
+from . import backward, function
+from .backward import Backward
+from .holders import Holders, Keeping
+from .partition import Part, partition
+from .piece import Piece
+from .tape import Edge, Tape, record
+
+
+def differentiable(trace: Trace) -> tuple[Trace, list[native.Program]]:
+    """The new trace, and the backward program of each autograd node that it attaches."""
+    graph, tape = trace.graph, record(trace.graph)
+    results = _Results(tape, graph.inputs)
+    parts = partition(results.ends, {*tape.starts.values(), *results.views}, tape.layers)
+    tape.check([node for part in parts for node in part.nodes])
+    recordings = _record_all(tape, parts)
+    saved = [index for _, recorded in recordings for index in recorded.saved]
+    holders = Holders(tape, graph.inputs, results.computed, saved)
+    epilogue, programs = _Epilogue(tape, results, parts), []
+    for part, (tangents, recorded) in zip(parts, recordings, strict=True):
+        layout, kept = holders.place(part, recorded)
+        piece = Piece(part, layout)
+        programs.append(piece.everything.compile(tangents, recorded))
+        epilogue.attach(piece, kept)
+    final = {old: epilogue.final(new) for old, new in zip(graph.outputs, tape.outputs, strict=True)}
+    for node in trace.epilogue:
+        args, kwargs = ir.substitute((node.args, node.kwargs), lambda value: final.get(value, value))
+        epilogue.nodes.append(dataclasses.replace(node, args=args, kwargs=kwargs))
+    nodes = tape.untracked_nodes() + holders.packing()
+    forward = passes.drop_unused(dataclasses.replace(graph, nodes=nodes, outputs=holders.outputs))
+    result = ir.substitute(trace.result, lambda value: final.get(value, value))
+    return dataclasses.replace(trace, graph=forward, epilogue=epilogue.nodes, result=result), programs
+
+
+def _record_all(tape: Tape, parts: list[Part]) -> list[tuple[list[TensorSpec], Backward]]:
+    """Each part's likeliest tangents and its graph for them: contiguous, or as the next part makes them."""
+    made: dict[Edge, TensorSpec] = {}
+    found = []
+    for part in reversed(parts):
+        tangents = [(part.is_inner and made.get(edge)) or backward.tangent_spec(edge) for edge in part.exits]
+        recorded = backward.record(tape, part, tangents)
+        for entry, gradient in zip(recorded.entries, recorded.graph.outputs, strict=True):
+            made.setdefault(part.entries[entry], gradient.tensor)
+        found.append((tangents, recorded))
+    return found[::-1]
+
+
+class _Results:
+    """The tensors that the caller can see, by how each gets its history.
+
+    `ends` get it from a piece. `views` are taken again from those or from inputs, so that autograd knows
+    them as views. `computed` are all that the forward graph has to return.
+    """
+
+    def __init__(self, tape: Tape, inputs: list[Value]) -> None:
+        self.ends: dict[Edge, Value] = {}
+        self.views: dict[Edge, Value] = {}
+        self.computed: list[Value] = []
+        sharers = collections.Counter(value.base for value in (*inputs, *tape.outputs))
+        for value in tape.outputs:
+            history = tape.histories.get(value)
+            if history and history.edge and history.view_of and sharers[value.base] > 1:
+                self.views[history.edge], value = value, history.view_of
+            if value not in inputs:
+                self.computed.append(value)
+        for value in (*self.computed, *inputs):
+            history = tape.histories.get(value)
+            if history and history.edge and history.edge != tape.starts.get(value):
+                self.ends[history.edge] = value
+        self.changed_inputs = [value for value in inputs if value in self.ends.values()]
+
+
+class _Epilogue:
+    def __init__(self, tape: Tape, results: _Results, parts: list[Part]) -> None:
+        self.tape, self.results = tape, results
+        self.nodes: list[Node] = []
+        self._tensors: dict[Edge, Value] = {edge: value for value, edge in tape.starts.items()}
+        self._final: dict[Value, Value] = {}  # the tensor with history for a value of the forward graph
+        self._makers = {value: node for node in tape.nodes for value in node.outputs}
+        is_changed: set[Edge] = set()
+        for part in parts:  # a piece may still need the history that an input had before it got a new one
+            for edge in is_changed.intersection(part.entries):
+                self._tensors[edge] = self._emit(_autograd.history_of, self._tensors[edge])
+            is_changed.difference_update(part.entries)
+            changed = [v for v in results.changed_inputs if tape.histories[v].edge in part.exits]
+            is_changed.update(tape.starts[value] for value in changed if value in tape.starts)
+
+    def _emit(self, op: Any, *args: Any, spec: TensorSpec | None = None) -> Value:
+        self.nodes.append(Node(op, args, results=Value(spec)))
+        return self.nodes[-1].results
+
+    def attach(self, piece: Piece, kept: list[Keeping]) -> None:
+        part = piece.part
+        entries = tuple(self._tensors.get(e) or self.final(self.results.views[e]) for e in part.entries)
+        holders = tuple(self._emit(k.how, k.value) if k.how else self.final(k.value) for k in kept)
+        late_writes = tuple((index, value) for index, k in enumerate(kept) for value in k.late_writes)
+        exits = tuple(map(self._exit, part.exits))
+        attached = tuple(Value(backward.tangent_spec(edge)) for edge in part.exits)
+        self.nodes.append(Node(function.attach, (piece, exits, holders, entries, late_writes), {}, attached))
+        for edge, tensor in zip(part.exits, attached, strict=True):
+            value = self.results.ends.get(edge)
+            if value in self.results.changed_inputs:
+                self._emit(_take_history, value, tensor)
+                tensor = value
+            elif value is not None:
+                self._final[value] = tensor
+            self._tensors[edge] = tensor
+
+    def _exit(self, edge: Edge) -> Value:
+        value = self.results.ends.get(edge)
+        if value is None:
+            return self._emit(_torch.empty_strided, *function.placeholder(edge))
+        # The result of an autograd.Function must be neither an input nor a view, or it cannot be written.
+        is_alias = value in self.results.changed_inputs or self.tape.histories[value].view_of
+        return self._emit(torch.Tensor.detach, value) if is_alias else value
+
+    def final(self, value: Value) -> Value:
+        """The tensor that the caller gets for a value."""
+        history = self.tape.histories.get(value)
+        if history and history.view_of and history.edge in self.results.views:
+            self._take_view(value, history.view_of)
+        return self._final.get(value, value)
+
+    def _take_view(self, value: Value, base: Value) -> None:
+        if value is base or value in self._final:
+            return
+        history, spec = self.tape.histories.get(value), value.tensor
+        if history and history.is_rebased:  # its gradient then goes straight to the base
+            offset = (value.offset or 0) - (base.offset or 0)
+            args = self.final(base), spec.shape, spec.strides, offset
+            self._final[value] = self._emit(_strided_view, *args, spec=spec)
+            return
+        node = self._makers[value]
+        need(node.mode.grad, "it returns a view that was taken under no_grad")
+        self._take_view(node.args[0], base)
+        self._final.update({output: Value(output.spec) for output in node.outputs})
+        args, results = ir.substitute((node.args, node.results), lambda v: self._final.get(v, v))
+        self.nodes.append(dataclasses.replace(node, args=args, results=results))
+
+
+def _strided_view(base: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def _take_history(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Tell autograd of a write that kernels have made. The two are the same memory, so nothing is copied."""
+    _torch.set_version(target, _autograd.versions([target])[0] - 1)  # the write has been counted
+    target.copy_(source)
