@@ -27,8 +27,9 @@ class Library:
         parts = {"ir": self.text, "target": repr(target), "llvmlite": llvmlite.__version__}
         llvm.check_jit_execution()  # where memory may not be executable, the first call would crash
         # llvmlite frees objects twice if it is interrupted while it hands them to LLVM.
-        compile_text = functools.partial(compile_object, self.text, target)
-        machine_code = diskcache.fetch(parts, lambda: _signals.uninterrupted(compile_text))
+        machine_code = diskcache.fetch(
+            parts, lambda: _signals.uninterrupted(lambda: compile_object(self.text, target))
+        )
         self.addresses = _signals.uninterrupted(lambda: self._link(items, machine_code, target))
 
     def _link(self, items: list[Compilable], machine_code: bytes, target: Target) -> dict[Compilable, int]:
