@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._writes import Habit
 from .casts import Casts
 from .nests import Nests
 from .shadows import Shadow, ShadowClasses, Shadows
@@ -48,23 +49,37 @@ def under_policy(target: Callable[..., Any], precision: Precision) -> Callable[.
     """`target` under the policy, which covers its own module and any that it gets as an argument."""
     dtype, output_dtype, cast_inputs = precision.param_dtype, precision.output_dtype, precision.cast_inputs
     classes = ShadowClasses(target.__self__ if type(target) is types.MethodType else target)
+    habit = Habit()
+
+    def enter(casts: Casts, args: Any, kwargs: Any) -> tuple[Shadows, Nests, Any]:
+        """Casts all that the call can reach. The last result is the target, `args` and `kwargs` to use."""
+        shadows, inputs = Shadows(classes, casts), Nests()
+
+        def convert(leaf: Any) -> Any:
+            return casts.of(leaf) if cast_inputs and _is_floating(leaf) else shadows.around(leaf)
+
+        return (
+            shadows,
+            inputs,
+            (shadows.around(target), inputs.map(convert, args), inputs.map(convert, kwargs)),
+        )
+
+    def leave(leaf: Any) -> Any:
+        return leaf.to(output_dtype) if _is_floating(leaf) else leaf
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Shadow):  # a decorated method of a child: the root's policy rules
             return target(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():  # it cannot follow shadows
             return torch.compiler.disable(call)(*args, **kwargs)
-        casts = Casts(dtype)
-        shadows, inputs = Shadows(classes, casts), Nests()
-
-        def enter(leaf: Any) -> Any:
-            return casts.of(leaf) if cast_inputs and _is_floating(leaf) else shadows.around(leaf)
-
-        def leave(leaf: Any) -> Any:
-            return leaf.to(output_dtype) if _is_floating(leaf) else leaf
-
+        casts = Casts(dtype, habit)
+        shadows, inputs, entered = enter(casts, args, kwargs)
+        if casts.join_aliases():  # some casts have been replaced
+            shadows.release()
+            shadows, inputs, entered = enter(casts, args, kwargs)
+        function, cast_args, cast_kwargs = entered
         try:
-            result = shadows.around(target)(*inputs.map(enter, args), **inputs.map(enter, kwargs))
+            result = casts.writes.watch(lambda: function(*cast_args, **cast_kwargs))
         finally:
             shadows.release()
             casts.write_back()

@@ -33,6 +33,8 @@ class Interceptor(_torch.DispatchMode):
     def __init__(self, refuse: Callable[[BaseException], None]) -> None:
         super().__init__()
         self.recording = True
+        # Each is called with `(op, args, kwargs)` after an operator, even once the recording is refused.
+        self.observers: list[Callable[..., None]] = []
         self._refuse = refuse
         self._thread = _cpython.ThreadState()
         self.is_busy = False  # with an operator
@@ -47,7 +49,9 @@ class Interceptor(_torch.DispatchMode):
         if self.recording and self.is_watched and self._thread.suspended.value and not self.is_busy:
             self._refuse(Disturbance("a signal handler or a debugger used torch during the call"))
         if not self.recording or op.namespace == "profiler":  # a range's name changes no result
-            return op(*args, **kwargs)
+            result = op(*args, **kwargs)
+            self._notify(op, args, kwargs)
+            return result
         return self._thread.call_untraced(self._intercept, op, args, kwargs)
 
     def _intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -61,12 +65,22 @@ class Interceptor(_torch.DispatchMode):
             except Exception as error:
                 _signals.pass_on(error)
                 self._refuse(error)
+            if self.observers:
+                self.install()  # so that the operators which they call are recorded
+                try:
+                    self._notify(op, args, kwargs)
+                finally:
+                    self.uninstall()
             return result
         except BaseException as error:
             self._refuse(raised(str(op), error))
             raise
         finally:
             self.is_busy = was_busy
+
+    def _notify(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for observer in self.observers:
+            observer(op, args, kwargs)
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return draws.run(op, args, kwargs)

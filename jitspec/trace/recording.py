@@ -142,6 +142,7 @@ class Recording:
         for part in (self._watcher, self.operators, state.scalars, state, calls.special, calls):
             vars(part).clear()
         self.operators.recording = self._watcher.watching = False
+        self.operators.observers = []
         self._watcher.previous = None
 
     def _attempt(self, step: Callable[..., None], *args: Any) -> None:
@@ -152,11 +153,12 @@ class Recording:
             _signals.pass_on(error)
             self.refuse(error)
 
-    def _stop(self) -> None:
+    def _stop(self, keep_observers: bool = False) -> None:
         """Safe to repeat, however far `_start` got."""
         self._watcher.stop()
         self.operators.recording = False
-        self.operators.uninstall()
+        if not (keep_observers and self.operators.observers):
+            self.operators.uninstall()
         if current() is self:
             del _active[threading.get_ident()]
         detours.discard(self)
@@ -169,7 +171,7 @@ class Recording:
         self.refusal.place = self._watcher.place()
         # After a branch on a tensor's value, the guards alone do not lead here.
         self.refusal.passing |= any(node.op is ir.expect or node.unsure for node in self.operators.nodes)
-        self._stop()
+        self._stop(keep_observers=True)
 
     def _prepare(self, target: Any, parts: Sequence[spec.Part]) -> None:
         state = self.state

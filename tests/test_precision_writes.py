@@ -1,0 +1,192 @@
+"""In-place writes under a precision policy: those that round to the old value, and those through aliases."""
+
+import contextlib
+
+import pytest
+import torch
+from checks import assert_native, counted
+from torch import nn, tensor
+from torch.testing import assert_close
+
+import jitspec
+from jitspec import Precision
+
+BF16 = torch.bfloat16
+PATHS = ["replay", "native", "disabled", "refused half way"]
+CALLS = 4
+
+
+class Holder(nn.Module):
+    def __init__(self, body, **buffers):
+        super().__init__()
+        self.body = body
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer)
+
+    def forward(self, *args):
+        return self.body(self, *args)
+
+
+def on_path(path, body, dtype=BF16, **buffers):
+    """A model, and a function that calls it under the policy."""
+
+    def refused(*args):
+        tensor(0).data_ptr()
+        return body(*args)
+
+    model = Holder(refused if path == "refused half way" else body, **buffers)
+    backend = "replay" if path == "replay" else "native"
+    fast = jitspec.jit(model, precision=Precision(dtype), backend=backend, warmup=0)
+
+    def call(*args):
+        with jitspec.disable() if path == "disabled" else contextlib.nullcontext():
+            return fast(*args)
+
+    return model, fast, call
+
+
+def assert_path(fast, path):
+    if path in ("replay", "native"):
+        assert jitspec.stats(fast).hits and not jitspec.stats(fast).fallbacks, str(jitspec.explain(fast))
+    if path == "native":
+        assert_native(fast, whole=False)
+
+
+def assign(level, index, value):
+    level[index] = value
+
+
+def add_nothing(level, x):
+    level[1:] += x[1:] * 0
+    level[0].round_()
+
+
+# Each sets 1.003 to 1, which is the same in bfloat16, and leaves the other elements alone.
+OVERWRITES = {
+    "copy_": lambda level, x: level[:1].copy_(x[:1]),
+    "fill_": lambda level, x: level[0].fill_(1),
+    "item": lambda level, x: assign(level, 0, 1.0),
+    "mask": lambda level, x: assign(level, x > 0.5, 1.0),
+    "indices": lambda level, x: assign(level, x.argmax()[None], x[:1]),
+    "masked_fill_": lambda level, x: level.masked_fill_(x > 0.5, 1),
+    "index_copy_": lambda level, x: level.index_copy_(0, x.argmax()[None], x[:1]),
+    "clamp_": lambda level, x: level.clamp_(max=1),
+    "through data": lambda level, x: level.data[:1].copy_(x[:1]),
+    "out": lambda level, x: torch.abs(x[:1], out=level[:1]),
+    "random": lambda level, x: level[:1].bernoulli_(1.0),
+    "beside an addition of zero": add_nothing,
+}
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", OVERWRITES)
+def test_a_write_that_rounds_to_the_old_value_lands(name, path):
+    def body(self, argument, x):
+        OVERWRITES[name](self.level, x)
+        OVERWRITES[name](argument, x)
+
+    start = tensor([1.003, 0.1, 0.3])
+    model, fast, call = on_path(path, body, level=start.clone())
+    for _ in range(CALLS):
+        argument = start.clone()
+        model.level.copy_(start)
+        call(argument, tensor([1.0, 0, 0]))
+        assert model.level.tolist() == argument.tolist() == [1, *start[1:].tolist()]
+    assert_path(fast, path)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("path", PATHS)
+def test_a_place_that_comes_from_a_tensor(path, mode):
+    model, _, call = on_path(
+        path, lambda self, at: assign(self.level, at, 1.0), level=torch.full((4,), 1.003)
+    )
+    for position in range(3):
+        with mode():
+            call(tensor(position))
+    assert torch.equal(model.level, tensor([1, 1, 1, 1.003]))
+
+
+def test_a_reset_after_many_eager_calls_that_wrote_nothing():
+    model, _, call = on_path(
+        "disabled", lambda self, reset: reset and self.level.fill_(1), level=tensor([1.003])
+    )
+    for reset in [False] * 20 + [True]:
+        call(reset)
+    assert model.level == 1
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_gradient_flows_through_a_write_that_changes_nothing(path):
+    _, _, call = on_path(path, lambda self, h, branch: h.add_(branch))
+    for _ in range(CALLS):
+        start, branch = torch.ones(2, requires_grad=True), torch.full((2,), 1e-5, requires_grad=True)
+        h = start * 1
+        call(h, branch)
+        assert_close(torch.autograd.grad(h.sum(), [start, branch]), (torch.ones(2),) * 2)
+
+
+def write_and_read(self, x):
+    self.k.add_(x)
+    self.kv.mul_(2)
+    return self.kv.sum(0) + self.k + self.wide
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float64])
+@pytest.mark.parametrize("path", PATHS)
+def test_buffers_that_are_views_of_each_other(path, dtype):
+    def views():
+        kv = torch.zeros(2, 3)
+        return {"k": kv[1], "kv": kv, "wide": kv[1, :1].expand(3)}
+
+    (model, fast, call), reference = (
+        on_path(path, write_and_read, dtype, **views()),
+        Holder(write_and_read, **views()),
+    )
+    for _ in range(CALLS):
+        assert torch.equal(call(torch.ones(3)).float(), reference(torch.ones(3)))
+        assert torch.equal(model.kv, reference.kv)
+    assert_path(fast, path)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("path", PATHS)
+def test_arguments_that_overlap_a_buffer_only_at_times(path, grad):
+    def body(self, first, second, gain):
+        first.add_(1)
+        return (self.memory[:2] + second) * gain
+
+    (model, _, call), reference = (
+        on_path(path, body, memory=torch.zeros(4)),
+        Holder(body, memory=torch.zeros(4)),
+    )
+    gain = torch.ones(2, requires_grad=grad)
+    for first, second in [(None, None)] * CALLS + [(0, None), (1, 0), (1, 2), (None, None), (1, 0)] * 2:
+        results = [
+            f(*(torch.zeros(2) if at is None else m.memory[at : at + 2] for at in (first, second)), gain)
+            for f, m in ((call, model), (reference, reference))
+        ]
+        assert torch.equal(results[0].float(), results[1]) and torch.equal(model.memory, reference.memory)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_parameter_that_is_written_through_a_buffer(path):
+    def body(self, x):
+        self.first.add_(1)
+        return (self.weight * x).sum()
+
+    weight = nn.Parameter(tensor([0.0, 0.1]))
+    model, _, call = on_path(path, body, first=weight.detach()[:1])
+    model.weight = weight
+    for calls in range(1, CALLS + 1):
+        loss = call(tensor([1.0, 0]))
+        assert loss == calls and torch.equal(weight, tensor([calls, 0.1]))
+        assert torch.autograd.grad(loss, weight)[0].tolist() == [1, 0]
+
+
+def test_overlapping_arguments_each_get_their_own_gradient():
+    fast = jitspec.jit(lambda a, b: (a * b).sum(), precision=Precision(BF16), warmup=0)
+    for expect in ("miss", "hit", "hit"):
+        x = torch.arange(4.0, requires_grad=True)
+        a, b = x[:-1], x[1:]
+        assert_close(torch.autograd.grad(counted(fast, a, b, expect=expect), [a, b]), (b, a))
