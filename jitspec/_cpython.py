@@ -7,6 +7,7 @@ Layouts follow `Include/internal/pycore_frame.h` and `Include/cpython/*.h` of 3.
 from __future__ import annotations
 
 import _signal
+import _thread
 import ctypes
 import dis
 import functools
@@ -50,6 +51,8 @@ _THREAD_CALLS_LEFT = {(3, 11): 32, (3, 12): 28}.get(VERSION, 44)
 _THREAD_TRACING = 44 if VERSION < (3, 13) else 60
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
+
+count_threads = _thread._count  # those that Python has started and that still run, without the main one
 
 
 def _api(name: str, result: Any, *parameters: Any) -> Any:

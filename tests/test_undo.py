@@ -101,14 +101,17 @@ def test_branches_leave_the_values_and_versions_of_eager(name, backend):
 
 
 @BACKENDS
-@pytest.mark.parametrize("name", sorted(set(WRITES) - {"masked_fill", "masked_scatter", "mask_as_index"}))
+@pytest.mark.parametrize("name", WRITES)
 def test_saving_costs_what_the_write_costs(name, backend):
+    if backend == "native" and name in ("masked_fill", "mask_as_index"):
+        pytest.skip("the kernel goes through the whole tensor, and so does the one that saves it")
     fast, x, table = jit(branching(WRITES[name]), backend), torch.rand(2, 4), torch.rand(2000, 4) + 1
     for _ in range(2):
         fast(table.clone(), ROWS, x, YES)
     with torch.profiler.profile(profile_memory=True) as profile:
         counted(fast, table, ROWS, x, YES, expect="hit")
-    assert max(event.cpu_memory_usage for event in profile.events()) < 1000
+    most = table.nbytes if name.startswith("mask") else 1000  # a mask is smaller than the table
+    assert max(event.cpu_memory_usage for event in profile.events()) < most
     assert backend == "replay" or entries(fast)[0].native.scratch_bytes < 1000
 
 

@@ -11,21 +11,21 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .. import _signals, _torch
+from .. import _cpython, _signals, _torch
 from ..ir import Node
 
 aten = torch.ops.aten
-_tapes: dict[int, weakref.ref[_Tape]] = {}  # by thread, while a mark or `waiting` holds them
+tapes: dict[int, weakref.ref[_Tape]] = {}  # by thread, while a mark or `waiting` holds them
 waiting: dict[int, _Tape] = {}  # by thread, the tapes with draws that the next attempt has yet to take
 
 
 def is_only_thread() -> bool:
-    return threading.active_count() == 1
+    return not _cpython.count_threads() and threading.get_ident() == threading.main_thread().ident
 
 
 class _Draw(NamedTuple):
@@ -64,7 +64,7 @@ class _Tape:
     def register(self) -> None:
         thread = threading.get_ident()
         # The callback runs no bytecode, in which a signal handler's exception would be lost.
-        _tapes[thread] = weakref.ref(self, functools.partial(_tapes.pop, thread))
+        tapes[thread] = weakref.ref(self, functools.partial(tapes.pop, thread))
 
     def move_to(self, position: int) -> None:
         self.position = position
@@ -83,15 +83,16 @@ class _Tape:
                     target.copy_(content)
                 return targets[0] if old.result is None else _copied(old.result)
             del self.draws[self.position :]  # rounding has led this attempt another way
+            self.move_to(self.position)
         result = _torch.direct(op)(*args, **kwargs)
         copy = None if targets and result is targets[0] else _copied(result)
-        self.draws.append(_Draw(op, args, kwargs, list(map(_copied, targets)), copy))
-        self.move_to(len(self.draws))
+        self.draws.append(_Draw(op, args, kwargs, [*map(torch.Tensor.clone, targets)], copy))
+        self.position += 1
         return result
 
 
 def _current_tape() -> _Tape | None:
-    reference = _tapes.get(threading.get_ident())
+    reference = tapes.get(threading.get_ident())
     return None if reference is None else reference()
 
 
@@ -102,16 +103,16 @@ def has_tape() -> bool:
 class Mark:
     """A place in this thread's random streams. On a tape, draws are kept for as long as it lives."""
 
-    __slots__ = ("_position", "_states", "_tape")
+    __slots__ = ("_generators", "_position", "_states", "_tape")
 
-    def __init__(self, generators: Iterable[torch.Generator]) -> None:
-        tape = _current_tape() if _tapes else None
+    def __init__(self, generators: Sequence[torch.Generator]) -> None:
+        tape = _current_tape() if tapes else None
         if tape is None and not is_only_thread():
             tape = _Tape()
             tape.register()
         self._tape = tape
         if tape is None:
-            self._states = [(generator, generator.get_state()) for generator in generators]
+            self._generators, self._states = generators, [*map(torch.Generator.get_state, generators)]
         else:
             self._position = tape.position
 
@@ -121,7 +122,7 @@ class Mark:
             self._tape.register()
             self._tape.move_to(self._position)
         elif is_only_thread():
-            for generator, state in self._states:
+            for generator, state in zip(self._generators, self._states, strict=True):
                 generator.set_state(state)
 
 
@@ -131,7 +132,7 @@ def is_waiting() -> bool:
 
 def discard() -> None:
     """Forget this thread's tape, since the call is over."""
-    _tapes.pop(threading.get_ident(), None)
+    tapes.pop(threading.get_ident(), None)
     waiting.pop(threading.get_ident(), None)
 
 
@@ -148,7 +149,7 @@ def _has_draws_inside(op: _torch.Operator, args: tuple[Any, ...]) -> bool:
 
 def run(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run any operator that has reached a dispatch mode."""
-    tape = _current_tape() if _tapes else None
+    tape = _current_tape() if tapes else None
     if tape is not None:
         known = _torch.signature(op)
         may_draw = "nondeterministic_seeded" in known.tags or not known.is_aten
@@ -187,7 +188,7 @@ def callable_for(node: Node, function: Callable[..., Any]) -> Callable[..., Any]
     is_bare = isinstance(op, _torch.Operator) and not node.tracked and not _has_draws_inside(op, node.args)
 
     def draw(*args: Any, **kwargs: Any) -> Any:
-        if not _tapes or (tape := _current_tape()) is None or _torch.dispatch_depth():
+        if not tapes or (tape := _current_tape()) is None or _torch.dispatch_depth():
             return function(*args, **kwargs)
         if is_bare and tape.position == len(tape.draws):  # quicker than going through a mode
             return tape.draw(op, args, kwargs)

@@ -71,8 +71,14 @@ def _save_scattered(target: torch.Tensor, dim: int, index: torch.Tensor) -> Rest
 
 
 def _save_masked(target: torch.Tensor, mask: torch.Tensor) -> Restore:
-    mask = mask.clone()
-    return functools.partial(target.masked_scatter_, mask, target.masked_select(mask))
+    """It looks only at the mask's own elements, which are few if it picks whole rows."""
+    if target.dim() == 0 or target.numel() == 0:
+        return _save_all(target)
+    mask = mask.expand(target.shape)
+    dims = [dim for dim in range(mask.dim()) if mask.stride(dim)] or [0]
+    own = mask[tuple(slice(None) if dim in dims else 0 for dim in range(mask.dim()))]
+    positions = dict(zip(dims, own.nonzero(as_tuple=True), strict=True))
+    return _save_indexed(target, [positions.get(dim) for dim in range(dims[-1] + 1)])
 
 
 def _save_flat(target: torch.Tensor, index: torch.Tensor) -> Restore:

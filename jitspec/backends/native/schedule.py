@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 import threading
@@ -85,8 +86,9 @@ class Schedule:
             if isinstance(step, Node):
                 self._log_writes(writes.get(step, []), step, log)
                 self._call(step)
-                if step.outputs or step.writes:
-                    assembler.emit("signals")
+                self._work += _guessed_work(step)
+                if self._work >= POLL_WORK:
+                    self._poll(in_run=False)
             else:
                 if step is not steps[-1] or _may_be_long(step):
                     self._bump_on_error(step, unbumped)
@@ -178,10 +180,15 @@ class Schedule:
     # Calls
 
     def _call(self, node: Node) -> None:
-        assembler, function = self.assembler, callable_for(node)
+        assembler, function, call = self.assembler, callable_for(node), node
+        if node.draws:  # go straight to torch while no thread has a tape
+            choices = undo.draws.tapes, callable_for(dataclasses.replace(node, draws=())), function
+            chosen = Value()
+            assembler.objects[chosen] = assembler.produce("if_empty", *map(assembler.address, choices))
+            function, call = operator.call, dataclasses.replace(node, args=(chosen, *node.args))
         if self._needs_switch(node):
             function = functools.partial(_in_mode, node.mode, function)
-        assembler.node(node, function)
+        assembler.node(call, function)
         self._bound.clear()  # Python has run, so another thread may have moved a tensor's data
         for value in node.outputs if node.unsure else ():
             if value.spec is not None:
@@ -271,7 +278,7 @@ class Schedule:
                 self._length(statement.count.length)
         if unlocks:
             assembler.emit("unlock")
-        self._unpinned, self._work = unpinned if polls else None, 0
+        self._unpinned = unpinned if polls else None
         self._launch(statements)
         self._unpinned = None
         if polls:
@@ -283,15 +290,16 @@ class Schedule:
             storage_of = self.assembler.address(_torch.TensorBase.untyped_storage)
             self.assembler.produce("pin", storage_of, self.assembler.operand(value))
 
-    def _poll(self) -> None:
-        """Now and then, run signal handlers. The call is long by then, so it goes on without the GIL."""
+    def _poll(self, in_run: bool = True) -> None:
+        """Now and then, run signal handlers. A run of kernels is long by then, and gives up the GIL."""
         assembler = self.assembler
         assembler.emit("unless_due", threading.main_thread().ident or 0, 0)
         reference = len(assembler.words) - 1
         assembler.emit("lock")
         self._pin(self._unpinned or [])
         assembler.emit("signals")
-        assembler.emit("unlock")
+        if in_run:
+            assembler.emit("unlock")
         assembler.words[reference] = len(assembler.words)
         self._work = 0
 
@@ -351,6 +359,12 @@ class Schedule:
         if isinstance(loop.count, Count):
             assembler.words[start - 1] = len(assembler.words)
         self._work = work_after
+
+
+def _guessed_work(call: Node) -> int:
+    """A generous guess, as nothing says what an operator of torch's costs."""
+    size = sum(value.tensor.nbytes for value in (*call.inputs, *call.outputs) if value.spec)
+    return POLL_WORK // 16 + 16 * size
 
 
 def _is_long(statements: list[Statement]) -> bool:

@@ -171,6 +171,14 @@ def bump(m: Emitter) -> int:
 
 
 @instruction
+def if_empty(m: Emitter) -> int:
+    """register, dict, what the register gets if that is empty, and what otherwise"""
+    is_empty = m.test("eq", m.load("i64", m.pointer(1), _cpython.SIZE), 0)
+    m.put(m.keep(m.select(is_empty, m.pointer(2), m.pointer(3), "ptr")))
+    return 4
+
+
+@instruction
 def unlock(m: Emitter) -> int:
     """Lets other threads run Python until `lock`."""
     m.store("ptr", m.c("PyEval_SaveThread"), m.thread)
