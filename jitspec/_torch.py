@@ -79,10 +79,6 @@ FOREIGN_MODES: list[tuple[Callable[[], Any], Any, str]] = [
 FORWARD_AD_LEVEL = _global("autograd.forward_ad", "_current_level", -1)
 PROFILER_FLAG = _global("autograd.profiler", "_is_profiler_enabled", False)
 
-# Settings that decide which operators a composite one turns into, by a word in the operator's name.
-_ATTENTION_SETTINGS = [_private(f"_C._get_{kind}_sdp_enabled") for kind in ("flash", "math", "mem_efficient")]
-OPERATOR_SETTINGS = {"scaled_dot_product": _ATTENTION_SETTINGS, "safe_softmax": _ATTENTION_SETTINGS}
-
 
 def defaults_to_cpu() -> bool:
     """Whether each function mode is that of `torch.set_default_device("cpu")` or its `with` block."""
@@ -241,32 +237,6 @@ def is_operator_binding(function: Any) -> bool:
     )
 
 
-def _functions(names: str) -> frozenset[Any]:
-    return frozenset(getattr(_C, name) for name in names.split() if hasattr(_C, name))
-
-
-# Answers that follow from the ambient guards and the types of the arguments.
-CONSTANT_FUNCTIONS = _functions(
-    """is_grad_enabled is_inference_mode_enabled get_default_dtype _has_torch_function
-    _has_torch_function_unary _has_torch_function_variadic _get_tracing_state _is_tracing
-    _are_functorch_transforms_active _is_torch_function_mode_enabled _len_torch_function_stack
-    _is_torch_function_all_disabled
-    _log_api_usage_once _infer_size _is_autocast_available _get_privateuse1_backend_name
-    _get_dispatch_mode _is_torch_function_enabled _get_cudnn_enabled _get_default_device"""
-) | {
-    _private("_C._functorch.unwrap_if_dead"),
-    _private("_C._functorch.is_functorch_wrapped_tensor"),
-    _private("_C._nn._parse_to"),
-}
-# A call may flip these as long as it puts them back.
-MODE_SETTERS = _functions(
-    """_set_grad_enabled set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled
-    autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache"""
-)
-AUTOCAST_GETTERS = _functions(
-    "is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled _is_any_autocast_enabled"
-)
-AUTOCAST_DEVICES = ("cpu", "cuda")
 TYPED_CONSTRUCTORS = {
     torch.FloatTensor,
     torch.DoubleTensor,
@@ -281,13 +251,6 @@ def is_device_probe(function: Any) -> bool:
     """Whether a builtin only asks about an accelerator. Without a driver it may raise."""
     probes = ("_isCurrentStreamCapturing", "_getDeviceCount", "_isInBadFork")
     return function.__module__ == "torch._C" and function.__name__.endswith(probes)
-
-
-def is_setting_getter(function: Any) -> bool:
-    """Whether a builtin only reads one of torch's global settings."""
-    module, name = function.__module__ or "", function.__name__
-    prefixes = ("_get_", "get_num_", "is_anomaly_", "_is_mkldnn_")
-    return module in ("torch", "torch._C") and name.startswith(prefixes) and not is_operator_binding(function)
 
 
 # Tensors
@@ -401,7 +364,7 @@ INLINE_RANK = 5
 _OMP_PAUSE_SOFT = 1
 
 
-def _function_address(library: str, name: str) -> int:
+def function_address(library: str, name: str) -> int:
     suffix = ".dylib" if sys.platform == "darwin" else ".so"
     handle = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / (library + suffix)))
     return ctypes.cast(getattr(handle, name), ctypes.c_void_p).value or 0
@@ -411,7 +374,7 @@ def end_thread_pool_at_fork() -> None:
     """GNU OpenMP hangs in a forked child if its pool was running, and kernels start it sooner than eager."""
     with contextlib.suppress(AttributeError):  # another OpenMP, or none
         pause = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(
-            _function_address("libtorch_cpu", "omp_pause_resource_all")
+            function_address("libtorch_cpu", "omp_pause_resource_all")
         )
         os.register_at_fork(before=functools.partial(pause, _OMP_PAUSE_SOFT))
 
@@ -465,8 +428,8 @@ def layout() -> Layout:
         shared_flag=flag,
         key_mask=~(keys ^ frozen_keys),
         cpu_keys=keys & frozen_keys,
-        requires_grad=_function_address("libc10", "_ZNK3c1010TensorImpl13requires_gradEv"),
-        parallel_for=_function_address("libtorch_cpu", "torch_parallel_for"),
+        requires_grad=function_address("libc10", "_ZNK3c1010TensorImpl13requires_gradEv"),
+        parallel_for=function_address("libtorch_cpu", "torch_parallel_for"),
     )
 
 

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from . import _cpython, _torch
+from . import _cpython, _settings, _torch
 
 
 class Marker:
@@ -75,7 +75,15 @@ _BY_IDENTITY: set[type] = {
     types.MemberDescriptorType,
     types.ClassMethodDescriptorType,
 }
-_SINGLETON_BASES = (type, types.ModuleType, Permanent, enum.Enum, np.ufunc, *_torch.OPERATOR_WRAPPERS)
+_SINGLETON_BASES = (
+    type,
+    types.ModuleType,
+    Permanent,
+    enum.Enum,
+    np.ufunc,
+    _settings.AttentionBackend,
+    *_torch.OPERATOR_WRAPPERS,
+)
 _NUMPY_SCALARS = {t for t in np.sctypeDict.values() if issubclass(t, (np.number, np.bool_))}
 ATOMS: frozenset[type] = frozenset(_BY_VALUE | _BY_IDENTITY | _NUMPY_SCALARS | {float, complex, range})
 

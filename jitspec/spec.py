@@ -43,6 +43,22 @@ def significant_strides(shape: Sequence[int], strides: Sequence[int]) -> list[in
     return [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
 
 
+# The dimensions from the innermost to the outermost, by rank.
+_CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}
+
+
+def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """The memory format that torch infers: `is_channels_last_strides_2d` in `c10/core/MemoryFormat.h`."""
+    if len(strides) not in _CHANNELS_LAST or strides[1] == 0 or 0 in shape:
+        return False
+    least = 0
+    for dim in _CHANNELS_LAST[len(strides)]:
+        if strides[dim] < least or (dim == 0 and least == strides[1]):
+            return False
+        least = strides[dim] * shape[dim]
+    return True
+
+
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from the first of a strided view to its last."""
     return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
@@ -71,6 +87,35 @@ class TensorSpec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def has_free_strides(self) -> bool:
+        """Whether it has a dimension of size 1, whose stride addresses nothing."""
+        return 1 in self.shape and bool(self.strides)
+
+    @property
+    def has_ambiguous_format(self) -> bool:
+        """Whether other strides in its dimensions of size 1 could give it another memory format."""
+        if not self.has_free_strides:
+            return False
+        order = _CHANNELS_LAST.get(len(self.shape), ())
+        strides = [self.strides[dim] for dim in order if self.shape[dim] != 1]
+        return bool(order) and strides == sorted(strides)
+
+    def key(self) -> tuple[Any, ...]:
+        """Equal for tensors that one trace serves. Free strides count only through the memory format."""
+        if not self.has_free_strides:
+            return self
+        pairs = zip(self.shape, self.strides, strict=True)
+        strides = tuple([0 if size == 1 else stride for size, stride in pairs])
+        return self._replace(strides=strides), is_channels_last(self.shape, self.strides)
+
+    def is_strided_like(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor of this shape has the same strides, as far as the key holds them."""
+        strides = tensor.stride()
+        return strides == self.strides or (
+            self.has_free_strides and self._replace(strides=strides).key() == self.key()
+        )
 
     @property
     def is_plain(self) -> bool:
@@ -107,7 +152,32 @@ def _array_key(array: Any) -> Any:
     return (array.dtype.str, array.shape, array.strides) if type(array) is np.ndarray else None
 
 
-TENSOR = define_test("TENSOR", lambda t: TensorSpec.of(t) if is_tensor(t) else None, guards.itself, str)
+def _observe_tensor(obj: Any) -> TensorSpec | None:
+    return TensorSpec.of(obj) if is_tensor(obj) else None
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Geometry:
+        return Geometry(tensor.shape, tensor.stride())
+
+    def order_key(self) -> tuple[int, ...]:
+        """Equal for tensors whose views agree in memory format: strides beyond the data count as one."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        outermost = max((size * stride for size, stride in pairs if size != 1), default=2)
+        return tuple([min(stride, outermost) for stride in self.strides])
+
+    def __str__(self) -> str:
+        return f"strided {self.strides}"
+
+
+TENSOR = define_test("TENSOR", _observe_tensor, lambda spec: spec and spec.key(), str)
+# These follow `TENSOR` where a call depends on the strides that it leaves free.
+STRIDES = define_test("STRIDES", Geometry.of, guards.itself, str)
+STRIDE_ORDER = define_test("STRIDE_ORDER", Geometry.of, Geometry.order_key, str)
 ARRAY = define_test(
     "ARRAY", _array_key, guards.itself, lambda key: f"an array {np.dtype(key[0])}{list(key[1])}"
 )

@@ -182,9 +182,6 @@ def test_signatures():
 def test_functions_are_classified():
     assert all(map(_torch.is_operator_binding, [torch.add, torch.nn.functional.linear, torch.linalg.norm]))
     assert not _torch.is_operator_binding(torch.set_num_threads)
-    assert _torch.is_setting_getter(torch.get_num_threads) and not _torch.is_setting_getter(torch.add)
-    assert (len(_torch.MODE_SETTERS), len(_torch.AUTOCAST_GETTERS)) == (7, 4)
-    assert all(type(get()) is bool for getters in _torch.OPERATOR_SETTINGS.values() for get in getters)
     assert dict in _torch.PYTREE_NODES
 
 

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from .. import guards, spec
+from .. import _signals, guards, spec
 from ..backends import replay
 from ..guards import Guard, Path
 from .entry import Entry
@@ -28,17 +29,31 @@ class Fork(NamedTuple):
 Tree = Fork | list[Entry]
 _TENSOR_FIELDS: dict[str, Any] = {
     "shape": operator.attrgetter("shape"),
-    "strides": operator.methodcaller("stride"),
     "dtype": operator.attrgetter("dtype"),
     "requires_grad": operator.attrgetter("requires_grad"),
     "device": operator.attrgetter("device"),
 }
-_OBSERVERS = {guards.EQUALS: guards.constant_key, guards.IS: id, guards.LENGTH: guards.raw_length}
 _DESCRIPTIONS = (guards.IS, guards.EQUALS, guards.TYPE, spec.TENSOR, spec.ARRAY)
 
 
 def _key_order(obj: Any) -> Any:
     return guards.constant_key(guards.raw_keys(obj))
+
+
+def _tensor_key(tensor: torch.Tensor) -> Any:
+    return spec.TensorSpec.of(tensor).key()
+
+
+# For each test, a function from an object to the key of the guard that it passes.
+_OBSERVERS: dict[guards.Test, Callable[[Any], Any]] = {
+    guards.EQUALS: guards.constant_key,
+    guards.IS: id,
+    guards.LENGTH: guards.raw_length,
+    guards.KEYS: _key_order,
+    spec.ARRAY: spec.ARRAY.observe,
+    spec.STRIDES: spec.Geometry.of,
+    spec.STRIDE_ORDER: lambda tensor: spec.Geometry.of(tensor).order_key(),
+}
 
 
 def _class_of(guard: Guard) -> type:
@@ -64,10 +79,12 @@ def _telling(group: list[Guard]) -> tuple[Callable[[Any], Any], list[Any]] | Non
             options += [
                 (read, [getattr(g.expected, name) for g in group]) for name, read in _TENSOR_FIELDS.items()
             ]
-        options.append((spec.TensorSpec.of, [guard.expected for guard in group]))
+            if not any(guard.expected.has_free_strides for guard in group):
+                options.append((torch.Tensor.stride, [guard.expected.strides for guard in group]))
+        options.append((_tensor_key, [guard.key for guard in group]))
     elif len(tests) == 1:
         test = group[0].test
-        observe = {**_OBSERVERS, guards.KEYS: _key_order, spec.ARRAY: test.observe}.get(test)
+        observe = _OBSERVERS.get(test)
         options += [(observe, [guard.key for guard in group])] if observe else []
     return next((option for option in options if len(set(option[1])) > 1), None)
 
@@ -111,7 +128,11 @@ class Router:
         try:
             while isinstance(node, Fork):
                 node = node.branches[node.read(args, kwargs)]
-        except Exception:  # a new value, or the call differs earlier, where all entries agree
+        except KeyError:  # a new value
+            return []
+        except Exception as error:  # the call differs earlier, where all entries agree
+            if _signals.is_interruption(error):
+                raise
             return []
         return node
 
@@ -122,6 +143,8 @@ class Router:
             latest = next(reversed(node.branches.values()))
             try:
                 node = node.branches.get(node.read(args, kwargs), latest)
-            except Exception:
+            except Exception as error:
+                if _signals.is_interruption(error):
+                    raise
                 node = latest
         return node[-1] if node else None

@@ -1,54 +1,186 @@
-"""Guards on torch's modes and settings."""
+"""Guards on torch's modes and settings. `_settings` has the tables."""
 
 from __future__ import annotations
 
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .. import _torch
-from ..ir import Mode
+from .. import _settings, _torch, guards, spec
+from .._settings import Rule, Setting
+from ..ir import Graph, Mode, Node, Value
 from .refusal import Refusal
-from .special import Special
 from .state import State
+from .strides import guard_free_strides
 
-
-def _autocast_settings() -> list[tuple[Any, ...]]:
-    getters = torch.is_autocast_enabled, torch.get_autocast_dtype
-    return [(getter, device) for device in _torch.AUTOCAST_DEVICES for getter in getters]
+aten = torch.ops.aten
+_EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
 
 def modes() -> list[Any]:
-    autocast = [getter(device) for getter, device in _autocast_settings()]
-    return [Mode.current(), _torch.function_modes(), *autocast]
+    return [Mode.current(), _torch.function_modes()]
 
 
 def guard_modes(state: State) -> None:
     """The guards that every call needs."""
     for getter in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype):
         state.query(getter)
-    for getter in (_torch.any_autocast, _torch.any_function_mode, *(m[0] for m in _torch.FOREIGN_MODES)):
+    for getter in (_torch.any_autocast, _torch.any_function_mode, _torch.dispatch_depth):
         state.query(getter)
     if _torch.any_function_mode():
         state.query(_torch.defaults_to_cpu)
     namespace, key = _torch.FORWARD_AD_LEVEL
     state.hold(namespace, "torch.autograd.forward_ad")
     state.read_key(state.known[id(namespace)], key)
-    for setting in _autocast_settings() if _torch.any_autocast() else ():
-        state.query(*setting)
+    if _torch.any_autocast():
+        _guard(state, _settings.AUTOCAST)
+    state.query(_settings.dispatch_keys)
+    if (key_state := _settings.unusual_dispatch_key()) is not None:
+        raise Refusal(f"it runs with the dispatch key {key_state}", "Call it outside that guard.")
 
 
-def guard_settings(state: State, special: Special) -> None:
-    """The guards that only some graphs need."""
-    operators = state.operators
-    for query in special.autocast_queries:
-        if query[0] is not torch.is_autocast_cache_enabled:
-            state.query(*query)
-    names = " ".join({node.name for node in operators.nodes})
-    for word, getters in _torch.OPERATOR_SETTINGS.items():
-        for getter in getters if word in names else ():
-            state.query(getter)
-    if any(node.tracked for node in operators.nodes):
-        if _torch.saved_tensor_hooks_active():
-            raise Refusal("it runs under saved-tensor hooks", "Call it outside them.", passing=True)
-        state.query(_torch.top_saved_tensor_hooks, True)
+def _guard(state: State, settings: Iterable[Setting]) -> None:
+    for getter, args in settings:
+        state.query(getter, *args)
+
+
+class Settings:
+    """The settings that a call reads and changes.
+
+    They are guarded at its end. By then it must have put them back, so they have their callers' values.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._read: dict[Setting, None] = {}
+        self._before: dict[Setting, Any] = {}  # the caller's value of each that may have changed
+        self._checked = 0  # how many nodes ran before the last change
+
+    def read(self, getter: Any, args: tuple[Any, ...]) -> None:
+        self._state.use(args)
+        if getter is not torch.is_autocast_cache_enabled:  # a recording turns it off
+            setting = _settings.read_by(getter, args)
+            self._read[setting] = None
+            self._state.note_question(guards.query(setting.getter, *setting.args))
+
+    def change(self, setter: Any) -> None:
+        self._check_nodes()
+        for setting in _settings.SETTERS[setter]:
+            if setting not in self._before:
+                self._before[setting] = setting.read()
+
+    def _changed(self) -> set[Setting]:
+        return {setting for setting, before in self._before.items() if setting.read() != before}
+
+    def _check_nodes(self) -> None:
+        """A hit runs its operators under the caller's settings, except for the modes that nodes carry."""
+        nodes = self._state.operators.nodes
+        ran, self._checked = list(_with_bodies(nodes[self._checked :])), len(nodes)
+        changed = self._changed() - {Setting(torch.is_grad_enabled), *_settings.AUTOCAST} if ran else set()
+        for setting in changed:
+            if setting in _kernel_settings(ran) or any(map(_is_opaque, ran)):
+                raise Refusal(
+                    f"it changes {guards.query(setting.getter, *setting.args)} for some of its operators",
+                    "Change that setting outside the jitted function.",
+                )
+
+    def guard(self) -> None:
+        """The guards that only some calls need."""
+        state = self._state
+        if self._changed():
+            raise Refusal("it leaves a mode of torch changed", "Restore the mode before returning.")
+        _guard(state, [*self._read, *self._before])
+        nodes = [*state.operators.nodes, *state.step_nodes]
+        if any(node.tracked for node in nodes):
+            _guard_autograd(state)
+        if nodes:
+            _guard_operators(state, nodes)
+        guard_free_strides(state, nodes)
+
+
+def _with_bodies(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        if (body := getattr(node.op, "body", None)) is not None:  # a scan
+            yield from _with_bodies(body.nodes)
+
+
+def _is_opaque(node: Node) -> bool:
+    """Whether it is a custom operator, or a call that was recorded whole. Either may read anything."""
+    return node.unsure and not (isinstance(node.op, _torch.Operator) and _torch.signature(node.op).is_aten)
+
+
+def _is_accelerated(nodes: list[Node]) -> bool:
+    return any(value.spec and value.spec.device.type != "cpu" for node in nodes for value in node.outputs)
+
+
+def _matching(rules: Iterable[Rule], nodes: list[Node]) -> list[Setting]:
+    names = " ".join({node.name for node in nodes})
+    return [setting for rule in rules if re.search(rule.pattern, names) for setting in rule.settings]
+
+
+def _roundings(nodes: list[Node]) -> list[Setting]:
+    settings = _matching(_settings.ROUNDINGS, nodes)
+    return settings if settings and _settings.can_round_to_bfloat16() else []
+
+
+def _kernel_settings(nodes: list[Node]) -> list[Setting]:
+    accelerated = _settings.ACCELERATOR_KERNELS if _is_accelerated(nodes) else ()
+    return [*_matching(_settings.KERNELS, nodes), *_roundings(nodes), *accelerated]
+
+
+def _guard_autograd(state: State) -> None:
+    state.query(torch.is_anomaly_enabled)
+    if torch.is_anomaly_enabled():
+        raise Refusal("autograd records it under anomaly detection", "Nothing, while you debug.")
+    if _settings.is_below_autograd():
+        raise Refusal(
+            "it runs under grad mode with autograd's keys excluded", "Call it under torch.no_grad()."
+        )
+    if _torch.saved_tensor_hooks_active():
+        raise Refusal("it runs under saved-tensor hooks", "Call it outside them.", passing=True)
+    state.query(_torch.top_saved_tensor_hooks, True)
+
+
+def _guard_operators(state: State, nodes: list[Node]) -> None:
+    state.query(_settings.flushes_denormals)
+    _guard(
+        state, [_settings.WARN_ALWAYS, *_matching(_settings.DECOMPOSITIONS, nodes), *_kernel_settings(nodes)]
+    )
+    if _is_accelerated(nodes):
+        _guard(state, _settings.ACCELERATOR_DECOMPOSITIONS)
+    if torch.backends.cuda.is_built() and not all(node.inputs for node in nodes):
+        _guard(state, [_settings.DEFAULT_DEVICE])
+
+
+def apply_settings(graph: Graph) -> None:
+    """Make a graph say what the settings do to its operators, which kernels would not know."""
+    graph.verbatim |= any(setting.read() == "bf16" for setting in _roundings(graph.nodes))
+    if _settings.DETERMINISTIC.read() and _settings.FILLS_EMPTY.read():
+        graph.verbatim |= any(_has_gaps(node.results.tensor) for node in graph.nodes if _is_empty(node))
+        graph.nodes = [part for node in graph.nodes for part in _filled(node)]
+
+
+def _is_empty(node: Node) -> bool:
+    is_operator = isinstance(node.op, _torch.Operator) and type(node.results) is Value
+    return is_operator and _torch.signature(node.op).name in _EMPTY
+
+
+def _has_gaps(tensor: spec.TensorSpec) -> bool:
+    return spec.extent(tensor.shape, tensor.strides) * tensor.dtype.itemsize != tensor.nbytes
+
+
+def _filled(node: Node) -> list[Node]:
+    """Spell out what torch puts into a new tensor in deterministic mode, so that kernels do the same."""
+    if not _is_empty(node) or node.results.tensor.trait or _has_gaps(node.results.tensor):
+        return [node]
+    blank, dtype = Value(node.results.tensor), node.results.tensor.dtype
+    if dtype.is_floating_point or dtype.is_complex:
+        content: Any = torch.nan
+    else:
+        content = True if dtype is torch.bool else torch.iinfo(dtype).max
+    fill = Node(aten.full_like.default, (blank, content), {}, node.results, node.mode, node.place)
+    return [dataclasses.replace(node, results=blank), fill]

@@ -10,6 +10,7 @@ import types
 from typing import Any
 
 import numpy as np
+import torch
 
 from .. import _cpython, _torch, guards, spec
 from ..guards import ATOMS, MISSING
@@ -117,6 +118,7 @@ def _read_field(state: State, obj: Any, owner: type, name: str) -> None:
     if owner is _torch.TensorBase:
         if name == "requires_grad":
             state.reads_requires_grad = True
+            state.note_question(guards.query(torch.is_grad_enabled))
         elif name not in _TENSOR_ATTRIBUTES or (name == "nbytes" and obj.is_nested):
             raise Refusal(f"it reads Tensor.{name}")
     elif isinstance(obj, type):

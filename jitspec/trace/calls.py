@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _cpython, _torch, guards
+from .. import _cpython, _settings, _torch, guards
 from ..guards import MISSING
 from ..ir import Value
 from ..spec import is_tensor
@@ -154,12 +154,15 @@ class Calls:
         name, owner = function.__name__, getattr(function, "__self__", None)
         if _torch.is_operator_binding(function):
             return self.torch_call(function, name, args, kwargs)
-        if function in _torch.MODE_SETTERS or (args and type(args[0]) is _torch.InferenceGuard):
+        if function in _settings.SETTERS:
+            self.special.settings.change(function)
             return self._pure(args, kwargs)
-        if function in _torch.AUTOCAST_GETTERS and not kwargs:  # guarded once the call has restored them
-            self.special.autocast_queries[function, *args] = None
+        if args and type(args[0]) is _torch.InferenceGuard:
+            return self._pure(args, kwargs)
+        if _settings.is_getter(function) and not kwargs:
+            self.special.settings.read(function, args)
             return PLAIN
-        if (function in listed.QUERIES or _torch.is_setting_getter(function)) and not kwargs:
+        if function in listed.QUERIES and not kwargs:
             self.state.query(function, *args)
             return PLAIN
         if _torch.is_device_probe(function) and not args and not kwargs:

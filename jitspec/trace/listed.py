@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _torch, guards
+from .. import _settings, _torch, guards
 
 
 def _from(module: Any, names: str) -> list[Any]:
@@ -65,7 +65,7 @@ BLIND = {
     weakref.ref,
     object.__new__,
     _torch.without_subclass_hooks,  # no subclass is traced, so it changes nothing
-    *_torch.CONSTANT_FUNCTIONS,
+    *_settings.CONSTANT_FUNCTIONS,
 }
 # These only read ambient state, so their answers can be guarded.
 QUERIES = {threading.get_ident, sys.getrecursionlimit, abc.get_cache_token}

@@ -35,7 +35,7 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
     for record in list(state.written.values()):
         epilogue.write_back(record)
     returned = epilogue.operand(result)
-    ambient.guard_settings(state, special)
+    special.settings.guard()
     _guard_tensors(state)
     sources = {value: path for path, value in state.sources.items()}
     used = ir.values_in((returned, *(node.args for node in epilogue.nodes)))
@@ -45,6 +45,7 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
     read = {value for node in operators.nodes for value in node.inputs}
     inputs = [value for value in sources if value.spec is not None or value in read]
     graph = Graph(inputs, operators.nodes, outputs, Mode.current(), operators.verbatim, _torch.any_autocast())
+    ambient.apply_settings(graph)
     operators.check_writes(graph)
     return Trace(state.assumptions(arguments), sources, graph, epilogue.nodes, returned)
 

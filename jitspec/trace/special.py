@@ -13,6 +13,7 @@ import torch
 
 from .. import _torch, guards
 from ..spec import is_tensor
+from .ambient import Settings
 from .refusal import Refusal
 from .state import State
 from .torch_calls import TorchCall
@@ -26,7 +27,7 @@ class Special:
         self.warnings: list[tuple[Any, ...]] = []
         self.changed_filters = False
         self.context_depth: collections.Counter[int] = collections.Counter()  # sets less resets
-        self.autocast_queries: dict[tuple[Any, ...], None] = {}
+        self.settings = Settings(state)
 
     def check_class(self, obj: Any, classes: Any) -> Verdict:
         self.state.note_class(obj if isinstance(obj, type) else type(obj))

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import enum
 import gc
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -20,7 +21,7 @@ import torch
 
 from .. import _cpython, guards, spec
 from ..guards import ATOMS, IS, KEYS, LENGTH, MISSING, SAME, TYPE, ClassGuard, Guard, Path, Place
-from ..ir import Assumptions, Value
+from ..ir import Assumptions, Node, Value
 from . import c_types
 from .operators import Operators
 from .refusal import Refusal
@@ -87,6 +88,8 @@ class State:
         self.lent: list[np.ndarray] = []  # local arrays whose memory a tensor has taken over
         self.reads_requires_grad = False
         self.reads_strides = False
+        self.step_nodes: list[Node] = []  # those that were cut out to become the steps of scans
+        self.questions: dict[Path, Place | None] = {}  # the settings that the user's code asked for
         self._grad = torch.is_grad_enabled()
         self._varying = varying  # paths of floats that become inputs instead of guards
         self._seen: dict[Path, Any] = {}
@@ -245,6 +248,14 @@ class State:
         if not guards.is_constant((args, answer)):
             raise Refusal(f"it calls {function.__name__}, whose answer cannot be guarded")
         self.reach(answer, guards.query(function, *args))
+
+    def note_question(self, path: Path) -> None:
+        """The running code asks for a setting. Torch's own questions, as in `no_grad`, choose no result."""
+        frame: Any = sys._getframe()
+        while frame.f_globals.get("__package__") == __package__:
+            frame = frame.f_back
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "jitspec"):
+            self.questions.setdefault(path, self.place())
 
     # Functions
 
@@ -474,6 +485,8 @@ class State:
         distinct = [
             record.path for record in records if type(record.obj) in kinds or spec.is_tensor(record.obj)
         ]
+        for guard in self.guards if self.questions else ():
+            guard.place = self.questions.get(guard.path, guard.place)
         return Assumptions(arguments, list(self.guards), list(self.classes.values()), distinct, self._grad)
 
     def confirm(self, paths: Iterable[Path]) -> None:

@@ -123,8 +123,8 @@ class Assembler:
         self.emit("drop", word // 2)
 
     def description(self, word: int, tensor: spec.TensorSpec, exact: bool) -> list[int]:
-        """Unless `exact`, it leaves open what makes no difference to a kernel."""
+        """Unless `exact`, a tensor and a parameter pass for each other, as they do in a kernel."""
         types = (tensor.type, tensor.type) if exact else (torch.Tensor, torch.nn.Parameter)
         pairs = zip(tensor.shape, tensor.strides, strict=True)
-        dims = [number for size, stride in pairs for number in (size, stride if exact or size != 1 else ANY)]
+        dims = [number for size, stride in pairs for number in (size, ANY if size == 1 else stride)]
         return [word, *map(self.address, types), _torch.dtype_code(tensor.dtype), len(tensor.shape), *dims]

@@ -8,7 +8,7 @@ import struct
 import types
 from collections.abc import Iterable
 
-from ... import _cpython, guards, spec
+from ... import _cpython, _settings, guards, spec
 from ...guards import EQUALS, IS, KEYS, LENGTH, MISSING, SAME, TYPE, Guard, Path
 from ...ir import Assumptions
 from .assembler import Assembler
@@ -84,11 +84,25 @@ def _check_in_passing(code: Assembler, path: Path, group: list[Guard]) -> bool:
         code.emit("key_is_empty" if is_empty else "key_is", code.address(expected), *_lookup(code, path))
     elif path.parent is not None and is_stored and (offset := _field_offset(path)):
         code.emit("field_is", fetch(code, path.parent), offset, code.address(expected))
+    elif path.getter is _settings.dispatch_keys:
+        layout = _settings.key_layout()
+        stored = [keys ^ default for keys, default in zip(expected, layout.defaults, strict=True)]
+        code.emit("dispatch_keys", layout.locate, *map(_signed, stored))
+    elif path.getter is _settings.flushes_denormals:
+        code.emit("flushes", _bits(_settings.DENORMAL), expected)
     elif path.parent is None and not path.extra and is_identity and (entry := _cpython.c_entry(path.getter)):
         code.emit("setting", *entry, code.address(expected))
     else:
         return False
     return True
+
+
+def _signed(word: int) -> int:
+    return ctypes.c_int64(word).value
+
+
+def _bits(number: float) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]
 
 
 def _class_of(first: Guard) -> type:
@@ -114,9 +128,18 @@ def _check(code: Assembler, guard: Guard, cls: type, grad: bool) -> None:
         code.emit("equals", obj, code.address(expected))
     elif test is EQUALS and type(expected) is float and expected == expected:
         code.emit("field_is", obj, _cpython.TYPE, code.address(float))
-        code.emit("field_is", obj, _cpython.FLOAT_VALUE, *struct.unpack("q", struct.pack("d", expected)))
+        code.emit("field_is", obj, _cpython.FLOAT_VALUE, _bits(expected))
     elif test is spec.TENSOR and expected.is_plain and expected.device.type == "cpu":
         code.emit("tensor", expected.requires_grad if grad else -1, *code.description(obj, expected, True))
+        if expected.has_ambiguous_format:
+            _check_strides(code, obj, guard)
+    elif test is spec.STRIDES or test is spec.STRIDE_ORDER:
+        _check_strides(code, obj, guard)
     else:
         passes = code.address(expected) if test is EQUALS else 0
         code.emit("accepts", obj, passes, code.address(guard.accepts))
+
+
+def _check_strides(code: Assembler, tensor: int, guard: Guard) -> None:
+    strides = guard.expected.strides
+    code.emit("strides", tensor, code.address(guard.accepts), len(strides), *strides)

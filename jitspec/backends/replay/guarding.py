@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ... import guards, spec
+from ... import _settings, _signals, guards, spec
 from ...guards import Guard, Path
 from ...ir import MISS, Assumptions
 from .source import Run, Source
@@ -24,26 +24,33 @@ def _failure(code: Source, guard: Guard, grad: bool) -> str:
         return f"type({obj}) is not {constant(expected)}"
     if guard.test is guards.EQUALS and type(expected) in (int, str):
         return f"type({obj}) is not {type(expected).__name__} or {obj} != {constant(expected)}"
+    if guard.path.getter is _settings.dispatch_keys:
+        return f"{obj} != {constant(expected)}"
     if guard.test is guards.EQUALS:
         return f"{obj} is not {constant(expected)} and not {constant(guard.accepts)}({obj})"
     if guard.test is guards.LENGTH:
         plain = f"type({obj}) in {constant(guards.CONTAINERS)}"
         return f"(len({obj}) if {plain} else {constant(guards.raw_length)}({obj})) != {expected}"
     if guard.test is spec.TENSOR and expected.is_plain:
+        strides = f"{obj}.stride() != {constant(expected.strides)}"
         conditions = [
             f"type({obj}) is not {constant(expected.type)}",
             f"{obj}.shape != {constant(expected.shape)}",
-            f"{obj}.stride() != {constant(expected.strides)}",
+            f"({strides} and not {constant(guard.accepts)}({obj}))" if expected.has_free_strides else strides,
             f"{obj}.dtype is not {constant(expected.dtype)}",
             f"not {obj}.is_cpu"
             if expected.device.type == "cpu"
             else f"{obj}.device != {constant(expected.device)}",
             f"{obj}.layout is not {constant(torch.strided)}",
             f"{obj}.is_neg()",
-            *[f"{obj}.is_conj()"] * expected.dtype.is_complex,
-            *[f"{obj}.requires_grad is not {expected.requires_grad}"] * grad,
         ]
+        if expected.dtype.is_complex:
+            conditions.append(f"{obj}.is_conj()")
+        if grad:
+            conditions.append(f"{obj}.requires_grad is not {expected.requires_grad}")
         return " or ".join(conditions)
+    if guard.test is spec.STRIDES or guard.test is spec.STRIDE_ORDER:
+        return f"{obj}.stride() != {constant(expected.strides)} and not {constant(guard.accepts)}({obj})"
     return f"not {constant(guard.accepts)}({obj})"
 
 
@@ -60,7 +67,9 @@ def write_guards(code: Source, assumptions: Assumptions, paths: Iterable[Path] =
         code.add(f"if len({{{identities}}}) != {len(assumptions.distinct)}: return MISS", "all distinct")
     variables = [code.path(path) for path in paths]
     code.indent -= 1
-    code.add("except Exception: return MISS", "such as the strides of a sparse tensor")
+    code.add("except Exception as error:", "such as the strides of a sparse tensor")
+    code.add(f"    if {code.constant(_signals.is_interruption)}(error): raise")
+    code.add("    return MISS")
     code.namespace["MISS"] = MISS
     return variables
 

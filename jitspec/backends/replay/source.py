@@ -154,5 +154,5 @@ def _depth(operand: Any) -> int:
 
 
 def check_layout(tensor: torch.Tensor, expected: spec.TensorSpec) -> None:
-    if tensor.shape != expected.shape or (expected.strides and tensor.stride() != expected.strides):
+    if tensor.shape != expected.shape or (expected.strides and not expected.is_strided_like(tensor)):
         raise ir.Diverged

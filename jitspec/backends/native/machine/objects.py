@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...._cpython import DICT_VERSION, ITEMS, SIZE, TYPE
 from ..codegen.text import Index
 from .core import Emitter, instruction
+from .kernels import dimensions
 
 _PY_EQ = 2
 _GOLDEN_RATIO = -7046029254386353131  # times 2**64, for hashing
@@ -150,6 +151,21 @@ def keys(m: Emitter) -> Index:
 
 
 @instruction
+def strides(m: Emitter) -> Index:
+    """tensor of a known rank, predicate for when it has other strides, rank, the strides"""
+    tensor, rank = m.obj(0), m.word(2)
+    _, actual = dimensions(m, m.load("ptr", tensor, m.layout.impl), rank)
+
+    def compare(dim: Index, differs: list[str]) -> list[str]:
+        is_other = m.test("ne", m.load("i64", m.at(actual, dim, "i64")), m.word(_after(m, dim, 3)))
+        return [m.pure(f"or i1 {differs[0]}, {is_other}")]
+
+    with m.when(m.loop(0, rank, compare, [("i1", "false")])[0], rarely=True):
+        _ask(m, m.pointer(1), tensor)
+    return _after(m, rank, 3)
+
+
+@instruction
 def class_(m: Emitter) -> int:
     """address of its version, address of the version last checked, predicate"""
     version = m.pure(f"zext i32 {m.load('i32', m.pointer(0))} to i64")
@@ -165,6 +181,25 @@ def setting(m: Emitter) -> int:
     m.release(answer)
     m.check(m.same(answer, m.pointer(2)))
     return 3
+
+
+@instruction
+def dispatch_keys(m: Emitter) -> int:
+    """`KeyLayout.locate`, the two words that are expected there"""
+    guard = m.stack("[4 x i64]")
+    m.add(f"call void {m.pointer(0)}(ptr {guard}, i64 0)")
+    stored = m.load("ptr", guard)
+    for index in (0, 1):
+        m.check(m.test("eq", m.load("i64", stored, 8 * index), m.word(1 + index)))
+    return 3
+
+
+@instruction
+def flushes(m: Emitter) -> int:
+    """a denormal double, whether the processor should take it for zero"""
+    is_zero = m.pure(f"fcmp oeq double {m.word(0, 'double')}, 0.0")
+    m.check(m.test("eq", is_zero, m.flag(1), "i1"))
+    return 2
 
 
 @instruction
