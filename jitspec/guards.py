@@ -9,6 +9,7 @@ import contextvars
 import ctypes
 import enum
 import gc
+import itertools
 import math
 import re
 import reprlib
@@ -17,13 +18,17 @@ import threading
 import types
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from . import _cpython, _settings, _torch
+from . import _cpython, _settings, _signals, _torch
+
+
+MAX_DEPTH = 128  # of nested arguments, constants and results, which are walked by recursion
+_MAX_SHOWN = 3 * MAX_DEPTH  # a path with more steps is shown by its last few
 
 
 class Marker:
@@ -97,29 +102,29 @@ def is_singleton(value: Any) -> bool:
     return cls in _BY_IDENTITY or issubclass(cls, _SINGLETON_BASES)
 
 
-def is_constant(value: Any) -> bool:
-    """Whether it cannot change and refers to nothing that can."""
+def is_constant(value: Any, room: int = MAX_DEPTH) -> bool:
+    """Whether it cannot change, refers to nothing that can, and nests no more than `room` levels deep."""
     cls = type(value)
     if cls is tuple or cls is frozenset:
-        return all(map(is_constant, value))
+        return room > 0 and all(map(is_constant, value, itertools.repeat(room - 1)))
     if cls is slice:
-        return is_constant((value.start, value.stop, value.step))
+        return is_constant((value.start, value.stop, value.step), room)
     return cls in ATOMS or is_singleton(value) or issubclass(cls, np.dtype)
 
 
-def constant_key(value: Any) -> Any:
+def constant_key(value: Any, room: int = MAX_DEPTH) -> Any:
     """A hashable that tells 1 from 1.0 from True and 0.0 from -0.0, and equates NaNs."""
     cls = type(value)
     if cls in _BY_VALUE or cls in _BY_IDENTITY:
         return cls, value
     if cls is float:
         return cls, None if math.isnan(value) else struct.pack("d", value)
-    if cls is tuple or cls is frozenset:
-        return cls, *map(constant_key, value)
+    if (cls is tuple or cls is frozenset) and room >= 0:
+        return cls, *map(constant_key, value, itertools.repeat(room - 1))
     if cls is complex:
         return cls, constant_key((value.real, value.imag))
     if cls is slice or cls is range:
-        return cls, constant_key((value.start, value.stop, value.step))
+        return cls, constant_key((value.start, value.stop, value.step), room)
     if cls in _NUMPY_SCALARS:
         return cls, value.tobytes()
     return cls, value if issubclass(cls, np.dtype) else id(value)
@@ -140,28 +145,40 @@ class Path:
     """How to fetch an object: `getter(parent, *extra)`, or `getter(*extra)` without a parent.
 
     Getters bypass the hooks of user classes, so fetching has no effect. `label` is for people;
-    `{}` at its start stands for the parent.
+    `{}` at its start stands for the parent. A linked list makes a path of any length, so nothing recurses.
     """
 
-    __slots__ = ("_hash", "_key", "extra", "getter", "label", "parent")
+    __slots__ = ("_hash", "_step", "depth", "extra", "getter", "label", "parent")
 
     def __init__(self, getter: Any, parent: Path | None, extra: tuple[Any, ...], label: str) -> None:
         self.getter, self.parent, self.extra, self.label = getter, parent, extra, label
         is_key = getter is dict.get and type(extra[0]) is str  # by far the most common
-        self._key = getter, parent, extra[0] if is_key else constant_key(extra)
-        self._hash = hash(self._key)
+        self._step = getter, extra[0] if is_key else constant_key(extra)
+        self._hash: int = hash((self._step, parent and parent._hash))
+        self.depth: int = 0 if parent is None else parent.depth + 1
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Path) and self._hash == other._hash and self._key == other._key
+        mine: Any = self
+        while mine is not other:
+            if not (isinstance(other, Path) and mine and mine._hash == other._hash and mine._step == other._step):
+                return False
+            mine, other = mine.parent, other.parent
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Path, (self.getter, self.parent, self.extra, self.label)
 
     def __str__(self) -> str:
-        return str(self.parent) + self.label[2:] if self.label.startswith("{}") else self.label
+        path, steps = self, []
+        while path.parent is not None and path.label.startswith("{}"):
+            if self.depth > _MAX_SHOWN and len(steps) == 8:
+                return f"({path.depth:,} steps)" + "".join(reversed(steps))
+            steps.append(path.label[2:])
+            path = path.parent
+        return path.label + "".join(reversed(steps))
 
     __repr__ = __str__
 
@@ -172,11 +189,20 @@ class Path:
         """An attribute that is stored in a C struct, such as a slot or a function's code."""
         return self.then(read_field, owner, name, label="{}." + name)
 
+    def lineage(self, known: Container[Path] = ()) -> list[Path]:
+        """The paths that lead here, from the root or from below the last that is `known`, and this one."""
+        paths: list[Path] = []
+        path: Path | None = self
+        while path is not None and path not in known:
+            paths.append(path)
+            path = path.parent
+        return paths[::-1]
+
     def fetch(self, found: dict[Path, Any]) -> Any:
         """The object at this path. `found` holds the roots, and remembers each step."""
-        if self not in found:
-            parents = () if self.parent is None else (self.parent.fetch(found),)
-            found[self] = self.getter(*parents, *self.extra)
+        for path in self.lineage(found):
+            parents = () if path.parent is None else (found[path.parent],)
+            found[path] = path.getter(*parents, *path.extra)
         return found[self]
 
 
@@ -229,6 +255,7 @@ def answer_or_error(function: Callable[[], Any]) -> Any:
     try:
         return function()
     except RuntimeError as error:
+        _signals.pass_on(error)
         return type(error), str(error)
 
 

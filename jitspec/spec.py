@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import types
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +13,8 @@ import numpy as np
 import torch
 
 from . import _torch, guards
-from .guards import ARGS, EQUALS, IS, KEYS, KWARGS, LENGTH, MISSING, TYPE, Guard, Path, define_test
+from .guards import ARGS, EQUALS, IS, KEYS, KWARGS, LENGTH, MAX_DEPTH, MISSING, TYPE, Guard, Path, define_test
 
-MAX_DEPTH = 128
 MAX_SIZE = 100_000
 
 
@@ -214,7 +213,8 @@ def item_path(parent: Path, base: Any, key: Any) -> Path:
 def attribute_path(obj: Any, path: Path, name: str) -> Path:
     """Where an instance stores an attribute: in a slot or in its dict."""
     owner = next((cls for cls in type(obj).__mro__ if name in vars(cls)), None)
-    if owner is not None and type(vars(owner)[name]) is types.MemberDescriptorType:
+    is_maxlen = owner is deque and name == "maxlen"
+    if owner is not None and (is_maxlen or type(vars(owner)[name]) is types.MemberDescriptorType):
         return path.field(owner, name)
     return item_path(path.then(guards.instance_dict), dict, name)
 

@@ -127,12 +127,9 @@ class Router:
         node = self._tree
         try:
             while isinstance(node, Fork):
-                node = node.branches[node.read(args, kwargs)]
-        except KeyError:  # a new value
-            return []
+                node = node.branches.get(node.read(args, kwargs), [])
         except Exception as error:  # the call differs earlier, where all entries agree
-            if _signals.is_interruption(error):
-                raise
+            _signals.pass_on(error)
             return []
         return node
 
@@ -144,7 +141,6 @@ class Router:
             try:
                 node = node.branches.get(node.read(args, kwargs), latest)
             except Exception as error:
-                if _signals.is_interruption(error):
-                    raise
+                _signals.pass_on(error)
                 node = latest
         return node[-1] if node else None

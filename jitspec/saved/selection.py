@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import types
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from .. import _torch, guards, ir, spec
+from .. import _signals, _torch, guards, ir, spec
 from ..cache import Cache
 from ..guards import ARGS, KWARGS, Guard, Path
 from ..ir import Trace
 from ..wrappers import JittedModule, caches_of
 from .epilogue import writes_of
 from .errors import ProgramError, need
-from .slots import Slots, lineage
+from .slots import Slots
 
 
 class Target(NamedTuple):
@@ -64,7 +63,7 @@ def current_traces(target: Target, slots: Slots) -> list[Trace]:
     for trace in traces:
         for write in writes_of(trace):
             if any(v.spec or v.is_float or v not in trace.sources for v in ir.values_in(write.value)):
-                with contextlib.suppress(Exception):  # the place is gone, so the trace is stale
+                with _signals.suppress(Exception):  # the place is gone, so the trace is stale
                     slots.make_live(write.path)
     # Entries that wait for another value of live state are kept, but one must be able to take the next call.
     reasons = [_stale(trace, slots, also_live=True) for trace in traces]
@@ -78,7 +77,7 @@ def current_traces(target: Target, slots: Slots) -> list[Trace]:
 
 def is_about_modes(guard: Guard) -> bool:
     """Whether it concerns the caller's modes or autograd, and not the state of the target."""
-    root, path = lineage(guard.path)[0], guard.path
+    root, path = guard.path.lineage()[0], guard.path
     is_setting = root not in (ARGS, KWARGS) and root.getter not in (guards.itself, guards.call_again)
     return (
         is_setting or path.getter is _torch.TensorBase.is_inference or path.extra[:1] == (_torch.TensorBase,)
@@ -103,7 +102,7 @@ def _stale(trace: Trace, slots: Slots, also_live: bool) -> str | None:
                 guard = Guard(guard.path, guard.test, guard.expected._replace(requires_grad=False))
             if slots.holds(guard):
                 continue
-        except Exception:  # an object on the way has changed its type
-            pass
+        except Exception as error:  # an object on the way has changed its type
+            _signals.pass_on(error)
         return f"{guard.path} is no longer {guard.test.show(guard.expected)}"
     return None

@@ -29,10 +29,6 @@ class Slot:
     value: Any
 
 
-def lineage(path: Path) -> list[Path]:
-    return [path] if path.parent is None else [*lineage(path.parent), path]
-
-
 def _step(path: Path) -> Any:
     """How a route spells a path's last step, or MISSING if it cannot."""
     if path.getter is guards.read_field:
@@ -77,7 +73,7 @@ class Slots:
         return guard.holds(self._found)
 
     def is_argument(self, path: Path) -> bool:
-        root, *rest = lineage(path)
+        root, *rest = path.lineage()
         return root == KWARGS or (root == ARGS and not (self.bound and rest and rest[0].extra == (0,)))
 
     def _place(self, path: Path) -> Any:
@@ -88,7 +84,7 @@ class Slots:
         return id(self.fetch(path.parent)), guards.constant_key(key)
 
     def _live_ancestor(self, path: Path) -> Path | None:
-        return next((p for p in lineage(path) if self._place(p) in self._live), None)
+        return next((p for p in path.lineage() if self._place(p) in self._live), None)
 
     def make_live(self, path: Path) -> None:
         if not self.is_argument(path) and not self._live_ancestor(path):
@@ -100,7 +96,7 @@ class Slots:
 
     def route(self, path: Path) -> Route:
         """The route to a path's object. Outside the arguments, this gives it a slot."""
-        paths = lineage(path)
+        paths = path.lineage()
         if self.is_argument(path):
             steps = _steps(paths[1:])
             if paths[0] == KWARGS:
@@ -109,11 +105,11 @@ class Slots:
         owner = self._live_ancestor(path) or path
         if (place := self._place(owner)) not in self.slots:
             self.slots[place] = self._new_slot(owner)
-        return ("state", self.slots[place].name, *_steps(paths[len(lineage(owner)) :]))
+        return ("state", self.slots[place].name, *_steps(paths[len(owner.lineage()) :]))
 
     def _new_slot(self, path: Path) -> Slot:
         """Named as in the target's `state_dict`, where that is possible."""
-        paths = lineage(path)
+        paths = path.lineage()
         steps = [paths[0].label if paths[0].label.isidentifier() else MISSING, *map(_step, paths[1:])]
         start = max((i for i, p in enumerate(paths) if self.fetch(p) is self._namespace), default=0)
         words = [str(w.name if type(w) is Attribute else w) for w in steps[start:] if w is not MISSING]

@@ -23,6 +23,7 @@ class Epilogue:
         self.nodes: list[Node] = []
         self._built: dict[int, Value | None] = {}  # None while it is being built
         self._alive: list[Any] = []
+        self._depth = 0
 
     def emit(self, function: Any, *args: Any) -> Value:
         self.nodes.append(Node(function, args, results=Value()))
@@ -30,6 +31,17 @@ class Epilogue:
 
     def operand(self, obj: Any) -> Any:
         """An operand that yields an object like `obj`, or `obj` itself if it came from outside."""
+        if self._depth > guards.MAX_DEPTH:
+            raise Refusal(
+                f"it returns or stores objects that nest more than {guards.MAX_DEPTH} levels deep",
+                "Collect them in a list.",
+            )
+        self._depth += 1
+        operand = self._operand(obj)
+        self._depth -= 1
+        return operand
+
+    def _operand(self, obj: Any) -> Any:
         state = self.state
         if is_tensor(obj):
             return self._tensor(obj)
@@ -59,8 +71,9 @@ class Epilogue:
         return value
 
     def _items(self, obj: Any, base: Any) -> tuple[Any, ...]:
-        items = base.items(obj) if issubclass(base, dict) else base.__iter__(obj)
-        return tuple(map(self.operand, items))
+        if issubclass(base, dict):
+            return tuple([(self.operand(key), self.operand(item)) for key, item in base.items(obj)])
+        return tuple(map(self.operand, base.__iter__(obj)))
 
     def _build(self, obj: Any) -> Value:
         cls = type(obj)

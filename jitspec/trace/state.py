@@ -13,6 +13,7 @@ import gc
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ _PLAIN_READS = (
     set.__contains__,
     guards.read_field,
 )
+_HIDDEN_FIELDS = ((collections.deque, "maxlen"), (collections.defaultdict, "default_factory"))
+_METHODS = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)
 
 
 class Outside:
@@ -95,6 +98,7 @@ class State:
         self._seen: dict[Path, Any] = {}
         self._constant_paths: dict[int, list[Path]] = {}
         self._cells: dict[int, list[Path]] = {}
+        self._tuple_depth = 0
         self._bases: dict[type, type] = {}
 
     # Registering
@@ -174,7 +178,11 @@ class State:
             self.sources[path] = self.operators.add_input(obj, str(path))
             self.sources[path].spec = self._spec_on_entry(obj)
         elif record.base is tuple:
-            self._open(record)
+            self._open_tuple(record)
+        elif issubclass(cls, property) and path.getter is not guards.itself:
+            self._read_fields(record, property, "fget", "fset", "fdel")
+        elif cls in (staticmethod, classmethod) and path.getter is not guards.itself:
+            self._read_fields(record, cls, "__func__")
         elif cls is types.MethodType:
             self._read_fields(record, cls, "__func__", "__self__")
         elif cls is types.BuiltinFunctionType or cls is types.MethodWrapperType:
@@ -366,6 +374,20 @@ class State:
             for path, child in children:
                 self.reach(child, path)
 
+    def _open_tuple(self, record: Outside) -> None:
+        """A tuple is opened as soon as it is reached, and so are the tuples in it."""
+        if self._tuple_depth > guards.MAX_DEPTH:
+            raise Refusal(f"it reads tuples that nest more than {guards.MAX_DEPTH} levels deep", "Use a list.")
+        self._tuple_depth += 1
+        self._open(record)
+        self._tuple_depth -= 1
+
+    def _read_hidden_fields(self, record: Outside) -> None:
+        """What a container holds besides its items. It decides what a write keeps, and what a copy is."""
+        for owner, name in _HIDDEN_FIELDS:
+            if issubclass(type(record.obj), owner):
+                self.read_field(record, owner, name)
+
     def open(self, obj: Any) -> None:
         """C code goes through the items of `obj`, but does not look into them."""
         cls = type(obj)
@@ -375,6 +397,7 @@ class State:
         record = self.find(obj)
         if record is not None and record.base is not None:
             self._open(record)
+            self._read_hidden_fields(record)
         elif record is not None:
             self.require_transparent(record)
         elif c_types.looks_into_items(obj):
@@ -385,6 +408,12 @@ class State:
         if (record := self.find(proxy)) is not None:
             self.reach(mapping, record.path.then(guards.proxied))
         return mapping
+
+    def behind_reference(self, reference: weakref.ref[Any]) -> Any:
+        referent = weakref.ref.__call__(reference)
+        if (record := self.find(reference)) is not None:
+            self.reach(referent, record.path.then(weakref.ref.__call__, label="{}()"))
+        return referent
 
     def require_transparent(self, record: Outside) -> None:
         base = self.base_of(type(record.obj))
@@ -431,6 +460,16 @@ class State:
         if base is types.SimpleNamespace:
             self.namespace(obj)
             return [vars(obj)]
+        if base in _METHODS and not guards.is_singleton(obj):  # equal if function and receiver are the same
+            self.compared.update([type(obj.__self__), type(getattr(obj, "__func__", obj))])
+        if base is weakref.ref:  # equal if the referents are
+            return [self.behind_reference(obj)]
+        if base is types.CellType:
+            if (record := self.find_cell(obj)) is not None:
+                self.read_field(record, base, "cell_contents")
+            return [guards.read_field(obj, base, "cell_contents")]
+        if base is slice:
+            return [obj.start, obj.stop, obj.step]
         if issubclass(base, dict):
             return [*dict.keys(obj), *dict.values(obj)]
         if issubclass(base, (*guards.CONTAINERS, frozenset)):
@@ -473,6 +512,7 @@ class State:
 
     def rewrite(self, record: Outside) -> None:
         self._open(record)
+        self._read_hidden_fields(record)
         self._will_write(record)
         record.rewritten = True
 

@@ -18,8 +18,8 @@ _SIZED = (tuple, list, dict)  # these keep their length at the same offset
 
 def fetch(code: Assembler, path: Path) -> int:
     """The object word for a path, which is fetched here if this is its first use."""
-    if path not in code.objects:
-        code.objects[path] = _fetch(code, path)
+    for step in path.lineage(code.objects):
+        code.objects[step] = _fetch(code, step)
     return code.objects[path]
 
 

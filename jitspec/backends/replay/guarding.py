@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +12,8 @@ from ... import _settings, _signals, guards, spec
 from ...guards import Guard, Path
 from ...ir import MISS, Assumptions
 from .source import Run, Source
+
+PIECE = 2000  # the most guards that are compiled at once
 
 
 def _failure(code: Source, guard: Guard, grad: bool) -> str:
@@ -60,15 +63,18 @@ def write_guards(code: Source, assumptions: Assumptions, paths: Iterable[Path] =
     code.indent += 1
     for check in assumptions.classes:
         code.add(f"if not {code.constant(check.holds)}(): return MISS", f"class {check.cls.__qualname__}")
-    for guard in assumptions.guards:
-        code.add(f"if {_failure(code, guard, assumptions.grad)}: return MISS", guard)
+    is_long = len(assumptions.guards) > PIECE
+    for start in range(0, len(assumptions.guards), PIECE):
+        with code.piece() if is_long else contextlib.nullcontext():
+            for guard in assumptions.guards[start : start + PIECE]:
+                code.add(f"if {_failure(code, guard, assumptions.grad)}: return MISS", guard)
     if len(assumptions.distinct) > 1:
         identities = ", ".join(f"id({code.path(path)})" for path in assumptions.distinct)
         code.add(f"if len({{{identities}}}) != {len(assumptions.distinct)}: return MISS", "all distinct")
     variables = [code.path(path) for path in paths]
     code.indent -= 1
     code.add("except Exception as error:", "such as the strides of a sparse tensor")
-    code.add(f"    if {code.constant(_signals.is_interruption)}(error): raise")
+    code.add(f"    {code.constant(_signals.pass_on)}(error)")
     code.add("    return MISS")
     code.namespace["MISS"] = MISS
     return variables

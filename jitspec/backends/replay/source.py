@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import linecache
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ _BINDINGS: dict[Any, Any] = {
         for name in names.split()
     },
 }
+_SHARED_PATH = "found[{}]"
 _serial = itertools.count()
 
 
@@ -58,6 +60,8 @@ class Source:
         self.namespace: dict[str, Any] = {}
         self.indent = 1
         self.variables: dict[Any, str] = {}
+        self.paths = {guards.ARGS: "args", guards.KWARGS: "kwargs"}  # the expression for each that is fetched
+        self._path_template = "p{}"
         self._constants: dict[int, str] = {}
 
     def add(self, line: str, note: object = None) -> None:
@@ -99,15 +103,31 @@ class Source:
 
     def path(self, path: Path) -> str:
         """A variable that holds the object at `path`, fetched here if this is its first use."""
-        if path.getter is guards.itself:
-            return self.constant(path.extra[0])
-        if path is guards.ARGS or path is guards.KWARGS:
-            return path.label
-        if path not in self.variables:
-            parents = [] if path.parent is None else [self.path(path.parent)]
-            arguments = ", ".join(parents + [self.constant(extra) for extra in path.extra])
-            self.add(f"{self.variable(path, 'p')} = {self.constant(path.getter)}({arguments})")
-        return self.variables[path]
+        for step in path.lineage(self.paths):
+            if step.getter is guards.itself:
+                self.paths[step] = self.constant(step.extra[0])
+                continue
+            parents = [] if step.parent is None else [self.paths[step.parent]]
+            arguments = ", ".join(parents + [self.constant(extra) for extra in step.extra])
+            self.paths[step] = self._path_template.format(len(self.paths))
+            self.add(f"{self.paths[step]} = {self.constant(step.getter)}({arguments})")
+        return self.paths[path]
+
+    @contextlib.contextmanager
+    def piece(self) -> Iterator[None]:
+        """Compile the guards that are written inside as a function of their own.
+
+        Python's compiler takes kilobytes for each line of a function. Pieces hand paths on in a dict.
+        """
+        if self._path_template != _SHARED_PATH:
+            self._path_template = _SHARED_PATH
+            self.add("found = {}")
+        lines, indent = self.lines, self.indent
+        self.lines, self.indent = ["def piece(args, kwargs, found):"], 1
+        yield
+        function = self._compile("piece")
+        self.lines, self.indent = lines, indent
+        self.add(f"if {self.name(function)}(args, kwargs, found) is MISS: return MISS")
 
     def pattern(self, results: Any) -> str:
         if type(results) is tuple:
@@ -135,10 +155,13 @@ class Source:
                 )
 
     def build(self) -> Any:
+        return self._compile(self._name)
+
+    def _compile(self, name: str) -> Any:
         text = "\n".join(self.lines) + "\n"
-        filename = f"<jitspec {self._name} {next(_serial)}>"
+        filename = f"<jitspec {name} {next(_serial)}>"
         exec(compile(text, filename, "exec"), self.namespace)
-        function = self.namespace.pop(self._name)  # or it would sit in a cycle with its own globals
+        function = self.namespace.pop(name)  # or it would sit in a cycle with its own globals
         function.source = text
         linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
         weakref.finalize(function, linecache.cache.pop, filename, None)
