@@ -232,6 +232,19 @@ _GETTERS = frozenset(
 )
 
 
+# The settings that a saved program can check, by their names in the file.
+SAVED = {
+    setting.getter.__name__: setting.getter
+    for setting in (
+        *_flags(
+            "is_grad_enabled is_inference_mode_enabled is_anomaly_enabled _check_sparse_tensor_invariants"
+        ),
+        *_flags("_get_float32_matmul_precision _get_mem_efficient_sdp_enabled _get_cudnn_sdp_enabled"),
+        *(DETERMINISTIC, FILLS_EMPTY, *_WARN_ONLY, *_ATTENTION, *_CUDNN, *_MKLDNN),
+    )
+}
+
+
 def is_getter(function: Any) -> bool:
     """Whether a builtin only reads one of torch's settings."""
     if function in _GETTERS:

@@ -26,7 +26,6 @@ import torch
 
 from . import _cpython, _settings, _signals, _torch
 
-
 MAX_DEPTH = 128  # of nested arguments, constants and results, which are walked by recursion
 _MAX_SHOWN = 3 * MAX_DEPTH  # a path with more steps is shown by its last few
 
@@ -163,7 +162,9 @@ class Path:
     def __eq__(self, other: object) -> bool:
         mine: Any = self
         while mine is not other:
-            if not (isinstance(other, Path) and mine and mine._hash == other._hash and mine._step == other._step):
+            if not (mine and isinstance(other, Path) and mine._hash == other._hash):
+                return False
+            if mine._step != other._step:
                 return False
             mine, other = mine.parent, other.parent
         return True
@@ -172,7 +173,8 @@ class Path:
         return Path, (self.getter, self.parent, self.extra, self.label)
 
     def __str__(self) -> str:
-        path, steps = self, []
+        path = self
+        steps: list[str] = []
         while path.parent is not None and path.label.startswith("{}"):
             if self.depth > _MAX_SHOWN and len(steps) == 8:
                 return f"({path.depth:,} steps)" + "".join(reversed(steps))

@@ -110,7 +110,9 @@ def test_long_linked_list_is_native():
 
 
 @pytest.mark.parametrize("depth", [100, 400, 3000])
-@pytest.mark.parametrize("wrap", [lambda x, rest: (x, rest), lambda x, rest: {0: x, 1: rest}, lambda x, rest: (1, rest)])
+@pytest.mark.parametrize(
+    "wrap", [lambda x, rest: (x, rest), lambda x, rest: {0: x, 1: rest}, lambda x, rest: (1, rest)]
+)
 def test_deep_results_and_state(wrap, depth):
     state = types.SimpleNamespace(trail=())
 

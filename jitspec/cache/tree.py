@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import _signals, guards, spec
+from .. import _building, _signals, guards, spec
 from ..backends import replay
 from ..guards import Guard, Path
 from .entry import Entry
@@ -97,7 +97,12 @@ class Router:
     def rebuild(self, entries: list[Entry]) -> None:
         readers, self._readers = self._readers, {}
         # An eager entry's guards stop early, so it must not stand before a trace that they also admit.
-        self._tree = self._build(sorted(entries, key=lambda entry: entry.refusal is None), 0, readers)
+        entries = sorted(entries, key=lambda entry: entry.refusal is None)
+        if len(entries) < 2:
+            self._tree = entries
+            return
+        tree = _building.attempt("building the router", lambda: self._build(entries, 0, readers))
+        self._tree = entries if isinstance(tree, _building.Failure) else tree
 
     def _build(self, entries: list[Entry], start: int, readers: dict[Probe, replay.Run]) -> Tree:
         if len(entries) < 2:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import guards, spec
+from .. import _settings, guards, spec
 from ..guards import MISSING, constant_key, show
 from ..spec import TensorSpec
 from .errors import limited, need, typed
@@ -21,7 +21,7 @@ class Attribute(NamedTuple):
     name: str
 
 
-# "args", "kwargs" or "state", then indices, keys and attributes.
+# "args", "kwargs" or "state", then indices, keys and attributes. Or "settings", then the name of one.
 Route = tuple[Any, ...]
 
 
@@ -32,6 +32,11 @@ def decode_route(data: Any) -> Route:
     steps = decode(rest, {"attribute": lambda name: Attribute(attribute_name(name))})
     need(all(type(s) is Attribute or guards.is_constant(s) for s in steps), "a key is not a constant")
     return (root, *steps)
+
+
+def _setting_route(data: list[Any]) -> Route:
+    need(len(data) == 2 and typed(data[1], str) in _settings.SAVED, f"{data[1:]} is not a known setting")
+    return tuple(data)
 
 
 def show_route(route: Route, parameters: Sequence[str | None] = ()) -> str:
@@ -45,6 +50,8 @@ def show_route(route: Route, parameters: Sequence[str | None] = ()) -> str:
 
 def fetch(route: Route, roots: dict[str, Any]) -> Any:
     """The object at the end of a route, or `MISSING`. No hook of a user's class runs."""
+    if route[0] == "settings":
+        return _settings.SAVED[route[1]]()
     obj = roots[route[0]]
     for step in route[1:]:
         base: Any = guards.container_base(obj)
@@ -80,9 +87,9 @@ def same_layout(tensor: Any, expected: TensorSpec) -> bool:
 
 def _is_tensor(obj: Any, expected: TensorSpec) -> bool:
     found = TensorSpec.of(obj) if spec.is_tensor(obj) else None
-    return bool(found and found.is_plain and obj.is_cpu and not found.requires_grad) and same_layout(
-        obj, expected
-    )
+    if not (found and found.is_plain and obj.is_cpu and not found.requires_grad):
+        return False
+    return same_layout(obj, expected) and (0 in expected.shape or expected.is_strided_like(obj))
 
 
 def _is_kind(obj: Any, kind: str) -> bool:
@@ -119,6 +126,11 @@ class Test(NamedTuple):
 _BUILTIN_KINDS = {"float", "Generator", *map(kind_of, guards.CONTAINERS)}
 TESTS = {
     "tensor": Test(decode_layout, _is_tensor, str),
+    "strides": Test(
+        lambda strides: tuple(map(size, typed(strides, list))),
+        lambda obj, strides: spec.is_tensor(obj) and obj.stride() == strides,
+        "strided {}".format,
+    ),
     "array": Test(_array, lambda obj, key: spec.ARRAY.observe(obj) == key, spec.ARRAY.show),
     "equals": Test(_constant, _equals, show),
     "kind": Test(lambda name: typed(name, str), _is_kind, "a {}".format),
@@ -146,7 +158,12 @@ class Check(NamedTuple):
 
     @staticmethod
     def decode(data: dict[str, Any]) -> Check:
-        return Check(decode_route(data["path"]), data["test"], TESTS[data["test"]].decode(data["expected"]))
+        test = data["test"]
+        # Only a check may name a setting, so that nothing can write to one or compute with it.
+        route = (
+            _setting_route(data["path"]) if data["path"][:1] == ["settings"] else decode_route(data["path"])
+        )
+        return Check(route, test, TESTS[test].decode(data["expected"]))
 
     def holds(self, roots: dict[str, Any]) -> bool:
         expected = fetch(self.expected, roots) if self.test == "same" else self.expected

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch, guards, ir, spec
+from .. import _settings, _torch, guards, ir, spec
 from .._aliases import expect_overlaps
 from ..guards import ARGS, KWARGS, MISSING, Guard, Path
 from ..ir import Graph, Node, Trace, Value
@@ -22,7 +22,7 @@ from .checks import Attribute, Route
 from .epilogue import Write, records_of, writes_of
 from .errors import ProgramError, at, need
 from .operands import Record
-from .selection import Target, current_traces, is_about_modes, paths_of
+from .selection import Target, current_traces, is_about_modes, paths_of, questions
 from .slots import Slots, kind_at
 from .weights import Blocks, Collector
 
@@ -34,7 +34,7 @@ def export(jitted: Any) -> tuple[dict[str, Any], Blocks]:
         target = Target.of(jitted)
         owner = getattr(inspect.unwrap(jitted), "__self__", getattr(jitted, "__self__", jitted))
         slots, tensors = Slots(target.bound, owner), Collector()
-        entries = _entries(current_traces(target, slots), target, slots, tensors)
+        entries = _entries(*current_traces(target, slots), target, slots, tensors)
         state = {}
         for slot in slots.slots.values():
             with at(slot.name):
@@ -53,22 +53,37 @@ def _stored(obj: Any, name: str, tensors: Collector) -> Any:
     return {"tensor": tensors.add(obj, name)} if spec.is_tensor(obj) else None
 
 
-def _entries(traces: list[Trace], target: Target, slots: Slots, tensors: Collector) -> list[dict[str, Any]]:
+def _entries(
+    recorded: list[Trace], rehearsed: list[Trace], target: Target, slots: Slots, tensors: Collector
+) -> list[dict[str, Any]]:
     """One entry for each spec and outcome. What was recorded without autograd is preferred."""
     entries: dict[str, dict[str, Any]] = {}
-    for trace in sorted(traces, key=lambda trace: trace.graph.tracked):
+    failures = []
+    for trace in [*sorted(recorded, key=lambda trace: trace.graph.tracked), *rehearsed]:
         try:
             entry = _Exporter(trace, target, slots, tensors).entry()
         except ProgramError as error:
-            if not trace.graph.tracked:
+            if not trace.graph.tracked and trace in recorded:
                 raise
-            need(entries, f"{error}. That call was recorded with gradients: try it under torch.no_grad()")
+            advice = ". That call was recorded with gradients: try it under torch.no_grad()"
+            failures.append(f"{error}{advice if trace in recorded else ''}")
             continue
         outcomes = [node.args[1] for node in trace.graph.nodes if node.op is ir.expect]
         shapes = [v.spec.shape for node in trace.graph.nodes if node.unsure for v in node.outputs if v.spec]
         assumed = sorted(map(json.dumps, entry["checks"]))
         entries.setdefault(repr((entry["modes"], assumed, outcomes, shapes)), entry)
-    return list(entries.values())
+    if not entries:
+        raise ProgramError(failures[0])
+    return _merge_grad_modes(list(entries.values()))
+
+
+def _merge_grad_modes(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Two entries that differ only in the grad mode that they check become one that checks none."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for entry in entries:
+        others = [check for check in entry["checks"] if check["path"] != ["settings", "is_grad_enabled"]]
+        groups.setdefault(json.dumps({**entry, "checks": others}), []).append(entry)
+    return [group[0] if len(group) == 1 else json.loads(text) for text, group in groups.items()]
 
 
 def _modes(trace: Trace) -> dict[str, str | None]:
@@ -127,10 +142,15 @@ class _Exporter:
             {"path": ["args"], "test": "length", "expected": self.count},
             {"path": ["kwargs"], "test": "keywords" if any_order else "keys", "expected": keywords},
         ]
+        for guard in questions(self.trace):
+            if (name := guard.path.getter.__name__) in _settings.SAVED:
+                found.append({"path": ["settings", name], "test": "equals", "expected": guard.expected})
         inputs = set(self.inputs.values())
         for guard in self.trace.assumptions.guards:
             if guard.path in (ARGS, KWARGS) or is_about_modes(guard):
                 continue
+            if guard.test in (spec.STRIDES, spec.STRIDE_ORDER) and guard.place is None:
+                continue  # only operators depend on them, and the loaded program runs those again
             is_input = guard.path in inputs
             if guard.test is guards.SAME:  # a tied weight keeps both its names
                 is_input = guard.expected in inputs and kind_at(guard.path) != "attribute"
@@ -144,6 +164,8 @@ class _Exporter:
         test, expected = guard.test, guard.expected
         if test is spec.TENSOR:
             return "tensor", operands.encode_layout(expected)
+        if test is spec.STRIDES:
+            return "strides", list(expected.strides)
         if test is spec.ARRAY:
             return "array", {"dtype": expected[0], "shape": list(expected[1]), "strides": list(expected[2])}
         if test is guards.TYPE:

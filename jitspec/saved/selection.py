@@ -6,15 +6,17 @@ import inspect
 import types
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
-from .. import _signals, _torch, guards, ir, spec
+from .. import _settings, _signals, _torch, effects, guards, ir, spec
 from ..cache import Cache
 from ..guards import ARGS, KWARGS, Guard, Path
 from ..ir import Trace
 from ..wrappers import JittedModule, caches_of
 from .epilogue import writes_of
 from .errors import ProgramError, need
+from .rehearsal import rehearse
 from .slots import Slots
 
 
@@ -50,16 +52,22 @@ def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def current_traces(target: Target, slots: Slots) -> list[Trace]:
-    entries = [entry for cache in target.caches for entry in list(cache.entries)]
-    traces = [entry.trace for entry in reversed(entries) if entry.refusal is None]
-    if not traces:
+def current_traces(target: Target, slots: Slots) -> tuple[list[Trace], list[Trace]]:
+    """Those that were recorded, latest first, and those that had to be rehearsed."""
+    entries = [(cache, entry) for cache in target.caches for entry in list(cache.entries)]
+    recorded = {entry.trace: cache for cache, entry in reversed(entries) if entry.refusal is None}
+    if not recorded:
         events = [event for cache in target.caches for event in cache.history.counts]
         raise ProgramError(
             f"it has no recorded call. Its last call {events[-1]}"
             if events
             else "it has no recorded call. Call it once with each kind of input, then save it"
         )
+    traces = list(recorded)
+    for trace, cache in recorded.items():
+        if questions(trace) and not trace.graph.autocast:
+            fresh = [other for other in traces if _stale_state(other, slots, also_live=True) is None]
+            traces += _other_branches(trace, cache, target.bound, fresh) if trace in fresh else []
     for trace in traces:
         for write in writes_of(trace):
             if any(v.spec or v.is_float or v not in trace.sources for v in ir.values_in(write.value)):
@@ -72,7 +80,46 @@ def current_traces(target: Target, slots: Slots) -> list[Trace]:
         f"none of its recorded calls fits it now: {reasons[0]}. Call it again as it is now, then save it. "
         "Python state that changes on every call has to be kept in a tensor",
     )
-    return [trace for trace in traces if _stale(trace, slots, also_live=False) is None]
+    fitting = [trace for trace in traces if _stale(trace, slots, also_live=False) is None]
+    return [t for t in fitting if t in recorded], [t for t in fitting if t not in recorded]
+
+
+def questions(trace: Trace) -> list[Guard]:
+    """The guards on settings that the call's own Python asked for, and so may have branched on."""
+    asked = (guard for guard in trace.assumptions.guards if guard.place and guard.path.parent is None)
+    return [g for g in asked if type(g.path.getter) is types.BuiltinFunctionType and _is_setting(g.path)]
+
+
+def _is_setting(path: Path) -> bool:
+    is_in_modes = path.getter in (
+        torch.get_default_dtype,
+        torch.is_autocast_enabled,
+        torch.get_autocast_dtype,
+    )
+    return _settings.is_getter(path.getter) and not is_in_modes
+
+
+def _other_branches(trace: Trace, cache: Cache, bound: tuple[Any, ...], known: list[Trace]) -> list[Trace]:
+    """Traces of the same call for each of autograd's modes, with the other settings as they are now."""
+    arguments = trace.assumptions.spec
+    alike = [other for other in known if _same_call(other.assumptions.spec, arguments)]
+    found: list[Trace] = []
+    for mode in (ir.Mode(False, False), ir.Mode(False, True), ir.Mode(True, False)):
+        with effects.switched(mode):
+            is_covered = any(all(guard.holds({}) for guard in questions(other)) for other in alike + found)
+            if not is_covered and (rehearsed := rehearse(cache.target, bound, trace)) is not None:
+                found.append(rehearsed)
+    return found
+
+
+def _same_call(a: spec.ArgumentSpec, b: spec.ArgumentSpec) -> bool:
+    return list(map(_without_grad, a.guards)) == list(map(_without_grad, b.guards))
+
+
+def _without_grad(guard: Guard) -> Guard:
+    if guard.test is not spec.TENSOR:
+        return guard
+    return Guard(guard.path, guard.test, guard.expected._replace(requires_grad=False))
 
 
 def is_about_modes(guard: Guard) -> bool:
@@ -89,7 +136,14 @@ def paths_of(guard: Guard) -> list[Path]:
 
 
 def _stale(trace: Trace, slots: Slots, also_live: bool) -> str | None:
-    """How the target differs from what a trace assumes."""
+    """How the target, or a setting, differs from what a trace assumes."""
+    for guard in questions(trace):  # a setting that a program cannot check is fixed in it, like Python state
+        if guard.path.getter not in _settings.SAVED.values() and not guard.holds({}):
+            return f"{guard.path} is no longer {guard.test.show(guard.expected)}"
+    return _stale_state(trace, slots, also_live)
+
+
+def _stale_state(trace: Trace, slots: Slots, also_live: bool) -> str | None:
     for check in trace.assumptions.classes:
         if not check.holds():
             return f"the class attribute {check.cls.__qualname__}.{check.changed()} has changed"
@@ -98,9 +152,7 @@ def _stale(trace: Trace, slots: Slots, also_live: bool) -> str | None:
         try:
             if is_about_modes(guard) or any(map(is_left_out, paths_of(guard))):
                 continue
-            if guard.test is spec.TENSOR:
-                guard = Guard(guard.path, guard.test, guard.expected._replace(requires_grad=False))
-            if slots.holds(guard):
+            if slots.holds(_without_grad(guard)):
                 continue
         except Exception as error:  # an object on the way has changed its type
             _signals.pass_on(error)

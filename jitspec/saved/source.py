@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch, effects, guards, ir
+from .. import _settings, _torch, effects, guards, ir
 from ..backends import replay
 from ..guards import MISSING
 from ..ir import Node, Value
@@ -27,7 +27,7 @@ from .reader import Loop, SavedEntry
 Homes = dict[str, tuple[dict[str, Any], str]]  # for each slot, the dict and the key that hold its value
 _ITEM = torch.ops.aten._local_scalar_dense.default
 # The tracer guards what is read, so reading is all that these checks need. `repr` pins a varying float.
-_READS = {"length": "len({})", "keys": "tuple({})", "keywords": "tuple({})"}
+_READS = {"strides": "{}.stride()", "length": "len({})", "keys": "tuple({})", "keywords": "tuple({})"}
 
 
 def function(entry: SavedEntry, homes: Homes, probe: bool = False) -> Callable[..., Any]:
@@ -101,6 +101,8 @@ class _Writer(replay.Source):
 
     def read(self, check: Check) -> None:
         route = check.route
+        if route[0] == "settings":
+            return self.add(f"{self.constant(_settings.SAVED[route[1]])}()")
         if check.test == "same":
             self.route(check.expected)
         if len(route) == 1:

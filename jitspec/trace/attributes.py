@@ -26,6 +26,7 @@ _TENSOR_ATTRIBUTES = set(
     """shape dtype device layout ndim nbytes itemsize T H mT mH real imag data is_cpu is_cuda is_mps is_xpu
     is_xla is_meta is_mtia is_sparse is_sparse_csr is_mkldnn is_quantized is_nested""".split()
 )
+_COPYING_METHODS = {"copy", "__copy__", "__add__", "__mul__"}
 _ARRAY_ATTRIBUTES = {"shape", "dtype", "ndim", "size", "strides", "itemsize", "nbytes"}
 
 
@@ -73,6 +74,8 @@ def read(state: State, obj: Any, name: str, raw: bool = False) -> None:
     if cls is super:
         return read_through_super(state, obj.__thisclass__, obj.__self__, name)
     state.note_class(cls, name)
+    if name in _COPYING_METHODS:
+        state.read_hidden_fields(obj)
     if not raw and type(type.__getattribute__(cls, "__getattribute__")) is types.FunctionType:
         return
     owner, found = lookup(cls.__mro__, name)

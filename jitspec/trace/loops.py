@@ -16,7 +16,7 @@ import torch
 from .. import _building, _cpython, _torch, ir
 from ..ir import Graph, Mode, Node, Value
 from ..undo import draws
-from . import detaching
+from . import ambient, detaching
 from . import recording as recordings
 from .recording import Recording, _active
 from .refusal import Refusal, raised
@@ -142,6 +142,8 @@ def _cut(
     captured = [value for value in _outside_values(nodes) if value not in given]
     del operators.nodes[mark.nodes :]
     graph = Graph(given + captured, nodes, results, Mode.current(), autocast=_torch.any_autocast())
+    recording.state.step_nodes += nodes
+    ambient.apply_settings(graph)
     return graph.copy(), tuple(objects[value] for value in captured)
 
 

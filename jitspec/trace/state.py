@@ -90,9 +90,10 @@ class State:
         self.draws_lazily = False
         self.lent: list[np.ndarray] = []  # local arrays whose memory a tensor has taken over
         self.reads_requires_grad = False
-        self.reads_strides = False
+        self.strides_read_at: Place | None = None
         self.step_nodes: list[Node] = []  # those that were cut out to become the steps of scans
         self.questions: dict[Path, Place | None] = {}  # the settings that the user's code asked for
+        self.on_first_use: Callable[[Any], None] | None = None  # is told of each outside object
         self._grad = torch.is_grad_enabled()
         self._varying = varying  # paths of floats that become inputs instead of guards
         self._seen: dict[Path, Any] = {}
@@ -173,6 +174,8 @@ class State:
     def _register(self, obj: Any, path: Path) -> None:
         record = Outside(obj, path)
         self.known.setdefault(id(obj), record)
+        if self.on_first_use is not None:
+            self.on_first_use(obj)
         cls = type(obj)
         if spec.is_tensor(obj):
             self.sources[path] = self.operators.add_input(obj, str(path))
@@ -259,11 +262,17 @@ class State:
 
     def note_question(self, path: Path) -> None:
         """The running code asks for a setting. Torch's own questions, as in `no_grad`, choose no result."""
-        frame: Any = sys._getframe()
-        while frame.f_globals.get("__package__") == __package__:
-            frame = frame.f_back
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "jitspec"):
+        frame = _running_frame()
+        # Most settings are read through a small function of torch's, but autograd's modes are builtins.
+        if path.getter not in (torch.is_grad_enabled, torch.is_inference_mode_enabled):
+            frame = frame.f_back if _package_of(frame) == "torch" and frame.f_back else frame
+        if _package_of(frame) not in ("torch", "jitspec", "contextlib"):
             self.questions.setdefault(path, self.place())
+
+    def note_strides(self) -> None:
+        """The running code reads a tensor's strides. `scan` does too, but ignores those that are free."""
+        if _package_of(_running_frame()) != "jitspec":
+            self.strides_read_at = self.strides_read_at or self.place()
 
     # Functions
 
@@ -377,15 +386,17 @@ class State:
     def _open_tuple(self, record: Outside) -> None:
         """A tuple is opened as soon as it is reached, and so are the tuples in it."""
         if self._tuple_depth > guards.MAX_DEPTH:
-            raise Refusal(f"it reads tuples that nest more than {guards.MAX_DEPTH} levels deep", "Use a list.")
+            raise Refusal(
+                f"it reads tuples that nest more than {guards.MAX_DEPTH} levels deep", "Use a list."
+            )
         self._tuple_depth += 1
         self._open(record)
         self._tuple_depth -= 1
 
-    def _read_hidden_fields(self, record: Outside) -> None:
+    def read_hidden_fields(self, obj: Any) -> None:
         """What a container holds besides its items. It decides what a write keeps, and what a copy is."""
         for owner, name in _HIDDEN_FIELDS:
-            if issubclass(type(record.obj), owner):
+            if issubclass(type(obj), owner) and (record := self.known.get(id(obj))) is not None:
                 self.read_field(record, owner, name)
 
     def open(self, obj: Any) -> None:
@@ -397,7 +408,6 @@ class State:
         record = self.find(obj)
         if record is not None and record.base is not None:
             self._open(record)
-            self._read_hidden_fields(record)
         elif record is not None:
             self.require_transparent(record)
         elif c_types.looks_into_items(obj):
@@ -447,6 +457,7 @@ class State:
             elif id(obj) not in visited:
                 visited.add(id(obj))
                 self.open(obj)
+                self.read_hidden_fields(obj)
                 if (record := self.known.get(id(obj))) is not None and record.base is None:
                     self.compared.add(cls)  # such objects are equal only to themselves
                     if by_address:
@@ -512,7 +523,7 @@ class State:
 
     def rewrite(self, record: Outside) -> None:
         self._open(record)
-        self._read_hidden_fields(record)
+        self.read_hidden_fields(record.obj)
         self._will_write(record)
         record.rewritten = True
 
@@ -559,6 +570,18 @@ class State:
         for cls, check in self.classes.items():
             if not check.holds():
                 raise _changed(f"{cls.__qualname__}.{check.changed()}")
+
+
+def _running_frame() -> types.FrameType:
+    """The frame that is being watched."""
+    frame: Any = sys._getframe()
+    while frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame
+
+
+def _package_of(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _changed(what: object) -> Refusal:

@@ -5,24 +5,27 @@ from __future__ import annotations
 import re
 
 from .. import spec
+from ..guards import Guard
 from ..ir import Node, Value
 from .state import State
 
 # Operators that look at every stride, if only to raise.
-_READERS = re.compile(r"as_strided|view\.dtype|view_as_complex|is_set_to")
+_READERS = re.compile(r"as_strided|view\.dtype|view_as_complex|is_set_to|numpy")
 # Operators that lay their result out by the memory format of an operand.
 _BY_FORMAT = re.compile(r"conv|pool|norm|sample|pad|shuffle|\.cat\.|\.roll\.")
 
 
 def guard_free_strides(state: State, nodes: list[Node]) -> None:
-    if state.reads_strides or any(_READERS.search(node.name) for node in nodes):
+    if state.strides_read_at or any(_READERS.search(node.name) for node in nodes):
         test, sources = spec.STRIDES, set(state.sources.values())
     else:
         test, sources = spec.STRIDE_ORDER, _format_sources(nodes)
     for record in list(state.known.values()):
         value = state.sources.get(record.path)
         if value in sources and value.spec is not None and value.spec.has_free_strides:
-            state.guard(record.path, test, spec.Geometry(value.spec.shape, value.spec.strides))
+            guard = Guard(record.path, test, spec.Geometry(value.spec.shape, value.spec.strides))
+            state.add(guard)
+            guard.place = state.strides_read_at
 
 
 def _format_sources(nodes: list[Node]) -> set[Value]:

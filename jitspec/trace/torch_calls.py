@@ -65,8 +65,8 @@ class TorchCall:
         self.generators: list[torch.Generator] = []
         if name in _UNSEEN:
             raise Refusal(f"it calls {name}, which torch's dispatcher does not see")
-        if name in ("stride", "numpy"):
-            state.reads_strides = True
+        if name == "stride":
+            state.note_strides()
         if name == "requires_grad_":
             state.reads_requires_grad = True
             if args[0].requires_grad != (*args[1:], *kwargs.values(), True)[0]:

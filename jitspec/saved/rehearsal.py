@@ -1,0 +1,114 @@
+"""Records a call again under other modes, for `save`, and leaves none of its effects behind.
+
+A call that asks `torch.is_grad_enabled()` has a branch that its recording did not take. A loaded program
+may be called under either mode, and has no source to find that branch in.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _signals, _torch, effects, guards, passes, spec, trace
+from ..ir import Trace
+from ..trace.state import Outside
+
+
+class _Stop(BaseException):
+    """Ends a call before it does what cannot be taken back. The call's own `except` lets it through."""
+
+
+class _Rehearsal(trace.Recording):
+    def refuse(self, error: BaseException) -> None:
+        if self.refusal is None:
+            super().refuse(error)
+            _signals.pass_on(error)
+            raise _Stop
+
+
+def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace) -> Trace | None:
+    """The trace of a call like `recorded`, on zeros and under the current modes. None if there is none."""
+    if trace.why_not() is not None:
+        return None
+    recording = _Rehearsal(frozenset(path for value, path in recorded.sources.items() if value.is_float))
+    written, restores = recording.state.written, [_snapshot(torch.default_generator)]
+    recording.state.on_first_use = lambda obj: restores.append(_snapshot(obj))
+
+    def run() -> None:
+        arguments = recorded.assumptions.spec
+        blanks = [_blank(guard) for guard in arguments.guards if guard.test in (spec.TENSOR, spec.ARRAY)]
+        args, kwargs = arguments.rebuild([*bound, *blanks])
+        with warnings.catch_warnings(action="ignore"):
+            recording.run(target, args, kwargs, spec.flatten(args, kwargs, pytrees=False))
+
+    def undo() -> None:
+        for restore in reversed(restores):
+            restore()
+        for record in written.values():
+            _undo_writes(record)
+
+    try:
+        _signals.with_clean_up(run, undo)
+    except _Stop:
+        return None
+    except Exception as error:  # zeros are not valid input, or an argument cannot be made up
+        _signals.pass_on(error)
+        return None
+    found = recording.trace
+    return found and dataclasses.replace(found, graph=passes.optimise(found.graph))
+
+
+def _blank(guard: guards.Guard) -> Any:
+    if guard.test is spec.ARRAY:
+        dtype, shape, strides = guard.expected
+        return np.ndarray(shape, dtype, bytearray(spec.extent(shape, strides) + 16), strides=strides)
+    tensor = guard.expected
+    memory = torch.zeros(spec.extent(tensor.shape, tensor.strides), dtype=tensor.dtype, device=tensor.device)
+    return memory.as_strided(tensor.shape, tensor.strides)
+
+
+def _snapshot(obj: Any) -> Callable[[], object]:
+    """A function that puts back the content of an object that torch can write to."""
+    if isinstance(obj, torch.Generator):
+        with _torch.outside_transforms():
+            return functools.partial(obj.set_state, obj.get_state())
+    if type(obj) is np.ndarray and obj.flags.writeable:
+        return functools.partial(np.copyto, obj, obj.copy())
+    if not spec.is_tensor(obj) or not spec.TensorSpec.of(obj).is_plain:
+        return lambda: None
+    with _torch.outside_transforms():
+        memory = torch.empty(0, dtype=torch.uint8, device=obj.device).set_(obj.untyped_storage())
+        before, version = memory.clone(), _torch.version(obj)
+
+    def restore() -> None:
+        if not torch.equal(memory, before):
+            memory.copy_(before)
+        _torch.set_version(obj, version)
+
+    return restore
+
+
+def _undo_writes(record: Outside) -> None:
+    for (owner, name), before in record.fields.items():
+        if before is not guards.MISSING:
+            effects.write_field(record.obj, owner, name, before)
+        elif guards.read_field(record.obj, owner, name) is not guards.MISSING:
+            vars(owner)[name].__delete__(record.obj)
+    if isinstance(record.before, dict):  # key by key, since it may be a namespace that is in use
+        for key in dict.keys(record.obj) - record.before.keys():
+            record.base.__delitem__(record.obj, key)
+        for key, item in record.before.items():
+            record.base.__setitem__(record.obj, key, item)
+    if record.before is not None and not _has_same_order(record):
+        items = record.before.items() if isinstance(record.before, dict) else record.before
+        effects.replace_items(record.obj, record.base, tuple(items))
+
+
+def _has_same_order(record: Outside) -> bool:
+    return list(map(id, record.base.__iter__(record.obj))) == list(map(id, record.before))

@@ -1,0 +1,131 @@
+"""A saved program keeps what its Python asked about torch's modes, settings and strides."""
+
+import json
+
+import pytest
+import torch
+from checks import assert_same
+from torch import nn
+
+import jitspec
+
+
+def reloaded(fast, folder):
+    jitspec.save(fast, folder)
+    return jitspec.load(folder)
+
+
+MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
+
+
+@pytest.mark.parametrize("recorded_under", MODES)
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda y: torch.is_grad_enabled(),
+        lambda y: torch.is_inference_mode_enabled(),
+        lambda y: y.requires_grad,
+    ],
+)
+def test_each_mode_takes_its_own_branch(question, recorded_under, tmp_path):
+    layer, x = nn.Linear(2, 2), torch.randn(2)
+
+    def f(x):
+        y = layer(x)
+        return y if question(y) else y.softmax(-1)
+
+    fast = jitspec.jit(f)
+    with recorded_under():
+        fast(x)
+    loaded = reloaded(fast, tmp_path)
+    for mode in MODES * 2:
+        with mode():
+            for _ in range(4):
+                assert_same(loaded(x), f(x).detach())
+    assert jitspec.stats(loaded).hits > 12
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+        self.last, self.generator = torch.zeros(2), torch.Generator()
+
+    @jitspec.jit
+    def forward(self, x):
+        if not torch.is_grad_enabled():
+            self.calls += 1
+            self.last = x + torch.randn(2, generator=self.generator) + 0 * torch.rand(2)
+        return self.last + self.calls
+
+
+def test_saving_has_no_effects(tmp_path):
+    model, x = Stateful(), torch.ones(2)
+    model(x)
+    last, streams = model.last, (torch.get_rng_state(), model.generator.get_state())
+    loaded = reloaded(model, tmp_path)
+    assert model.last is last and model.calls == 0 and model.calls._version == 0
+    assert_same((torch.get_rng_state(), model.generator.get_state()), streams)
+    with torch.no_grad():
+        for _ in range(3):
+            assert_same(loaded(x), model(x))
+
+
+def test_branch_that_cannot_be_traced_is_turned_down(tmp_path, capsys):
+    log = []
+
+    def f(x):
+        if not torch.is_grad_enabled():
+            log.append(x)
+            print("inference")
+        return x + 1
+
+    fast = jitspec.jit(f)
+    fast(torch.ones(1))
+    loaded = reloaded(fast, tmp_path)
+    assert not log and not capsys.readouterr().out and torch.is_grad_enabled()
+    assert loaded(torch.ones(1)) == 2
+    with torch.no_grad(), pytest.raises(jitspec.ProgramError, match="is_grad_enabled is False"):
+        loaded(torch.ones(1))
+
+
+def test_question_that_changes_nothing_leaves_no_check(tmp_path):
+    def f(x):
+        with torch.no_grad():
+            x = x * 2
+        return x + 1 if x.requires_grad else x
+
+    fast = jitspec.jit(f)
+    fast(torch.ones(1))
+    jitspec.save(fast, tmp_path)
+    (entry,) = json.loads((tmp_path / "program.json").read_text())["entries"]
+    assert all(check["path"][0] != "settings" for check in entry["checks"])
+
+
+def test_flag_that_changes(tmp_path):
+    def f(x):
+        return x * 2 if torch.backends.cudnn.enabled else x * 3
+
+    fast, x = jitspec.jit(f), torch.ones(1)
+    fast(x)
+    early = reloaded(fast, tmp_path / "early")
+    for _ in range(4):
+        assert early(x) == 2
+    with torch.backends.cudnn.flags(enabled=False):
+        with pytest.raises(jitspec.ProgramError, match="cudnn"):
+            early(x)
+        late = reloaded(fast, tmp_path / "late")
+        assert late(x) == 3
+    assert late(x) == 2
+
+
+def test_free_strides(tmp_path):
+    chunks = [torch.ones(1, length)[:, :4] for length in (4, 9)]
+    blind, reader = jitspec.jit(lambda x: x + 1), jitspec.jit(lambda x: x * x.stride(0))
+    blind(chunks[0]), reader(chunks[0])
+    assert_same(reloaded(blind, tmp_path / "blind")(chunks[1]), chunks[1] + 1)
+    loaded = reloaded(reader, tmp_path / "reader")
+    for _ in range(4):
+        assert_same(loaded(chunks[0]), chunks[0] * 4)
+    with pytest.raises(jitspec.ProgramError, match="strided"):
+        loaded(chunks[1])
