@@ -162,13 +162,15 @@ class Noise(TorchDispatchMode):
     def __init__(self, size, seed):
         super().__init__()
         self._size, self._generator = size, torch.Generator().manual_seed(seed)
-        self.saw_undefined_write = False
+        self.saw_undefined_write = self.summed_unlike_gradients = False
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         results = operator(*args, **kwargs or {})
         if operator.is_view:
             return results
         operands = _tensors_in((args, kwargs))
+        if operator is torch.ops.aten.add.Tensor and torch._C._current_graph_task_id() >= 0:
+            self.summed_unlike_gradients |= len({operand.stride() for operand in operands}) > 1
         for result in _tensors_in(results):
             if any(result is operand for operand in operands):
                 self.saw_undefined_write |= _is_undefined_write(result, operands)
@@ -205,6 +207,8 @@ def is_allowed(finding):
     # Torch takes some other paths under a dispatch mode, so the answer to compare with is got under one too.
     silence = Noise(size=0, seed=0)
     exact = answer(silence)
+    if finding.kind == "gradient strides" and silence.summed_unlike_gradients:
+        return True  # a sum is laid out like its first term, and the order of a sum's terms is free
     noisy = (answer(Noise(NOISE[program.dtype], seed)) for seed in range(NOISY_RUNS))
     return silence.saw_undefined_write or not all(_agree(exact, each, program.dtype) for each in noisy)
 

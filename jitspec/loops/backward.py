@@ -70,6 +70,7 @@ class Differentiable:
         # The holders' positions among the arguments and results. Eager would also check the first carry.
         positions = {value: i for i, value in enumerate([*body.inputs, *body.outputs, *stacked])}
         self.holders = [positions[base] for base in bases] + self.unrolled.saved_carry
+        self._carry_stacks = [bases.index(body.inputs[i]) for i in self.unrolled.saved_carry]
 
         graph = merge_product_sums(backward.on_holders(recorded, layout))
         exits = [value for value, edge in zip(body.outputs, edges, strict=True) if edge]
@@ -98,8 +99,12 @@ class Differentiable:
         reached = self.backward.reached(set(live), length)
         if not reached:
             return {}
+        count, first = len(self.unrolled.bases), -1 if self.steps.reverse else 0
+        # Eager saves the first carry itself, and so sees a later write through `.data` or NumPy.
+        for stack, start in zip(self._carry_stacks, saved.holders[count:], strict=True):
+            saved.holders[stack].data[first] = start
         with _torch.without_autocast():
-            grads = self.backward(length, tangents, saved.holders[: len(self.unrolled.bases)])
+            grads = self.backward(length, tangents, saved.holders[:count])
         # Zeros stood in for the outputs without a gradient. Eager skips them, and 0 * inf would show it.
         if len(live) < sum(self.has_history) and math.isnan(sum(g.sum().item() for g in grads.values())):
             return None
@@ -114,7 +119,8 @@ class ScanFunction(torch.autograd.Function):
         loop, length, histories = call
         results = loop.forward(length, *args)
         everything = *args, *results
-        ctx.loop, ctx.length, ctx.passes = loop, length, []  # those that have freed a part of the loop
+        ctx.loop, ctx.length, ctx.graph = loop, length, None
+        ctx.passes = []  # the native ones that eager would have freed a part of the loop in
         ctx.saved = Saved([everything[i] for i in loop.holders], loop.single_use, histories)
         ctx.set_materialize_grads(False)
         if not all(loop.has_history):
@@ -132,17 +138,20 @@ class ScanFunction(torch.autograd.Function):
         if not _autograd.visits_everything():
             wanted = [position for position, edge in loop.edges.items() if is_wanted(ctx, edge)]
         this = Pass([i for i, tangent in enumerate(tangents) if tangent is not None], wanted)
-        grads = None
-        if not (torch.is_grad_enabled() or _autograd.is_observed() or ctx.passes or saved.changed()):
+        keep, create, grads = _autograd.keeps_graph(), torch.is_grad_enabled(), None
+        if not (create or ctx.graph or ctx.passes or _autograd.is_observed() or saved.changed()):
             grads = loop.native_gradients(length, tangents, saved)
         if grads is None:
-            histories = dict(zip(loop.edges, saved.histories, strict=True))
-            grads = loop.unrolled.gradients(length, saved, histories, ctx.passes, this, tangents)
-        if loop.single_use and not _autograd.keeps_graph():
-            if len(wanted) == len(loop.edges):
-                saved.free(loop.single_use)
-            else:
-                ctx.passes.append(this)
+            if ctx.graph is None:
+                histories = dict(zip(loop.edges, saved.histories, strict=True))
+                ctx.graph = loop.unrolled.graph(length, saved, histories, ctx.passes)
+            grads = ctx.graph.gradients(this, tangents, keep, create)
+        elif loop.single_use and not keep and len(wanted) < len(loop.edges):
+            ctx.passes.append(this)
+        elif loop.single_use and not keep:
+            saved.free(loop.single_use)
+        if ctx.graph:  # from now on its nodes keep, check and free what was saved
+            saved.holders, saved.histories = (), []
         return None, *[grads.get(i) if needed else None for i, needed in enumerate(loop.needs_grad)]
 
 

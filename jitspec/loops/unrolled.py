@@ -30,6 +30,21 @@ class Pass(NamedTuple):
     arguments: list[int]
 
 
+class UnrolledGraph(NamedTuple):
+    """The autograd graph of one call, between tensors without data."""
+
+    arguments: list[Any]
+    results: list[torch.Tensor]
+
+    def gradients(self, which: Pass, tangents: Sequence[Any], keep: bool, create: bool) -> dict[int, Any]:
+        live = [i for i in which.results if self.results[i].requires_grad]
+        if not live or not which.arguments:
+            return {}
+        outputs, inputs = [self.results[i] for i in live], [self.arguments[i] for i in which.arguments]
+        grads = _autograd.gradients(outputs, inputs, [tangents[i] for i in live], keep, create)
+        return dict(zip(which.arguments, grads, strict=True))
+
+
 class _Step(NamedTuple):
     """What one piece saved in one step, and the loop's holder that each of its holders is part of."""
 
@@ -50,28 +65,24 @@ class Unrolled:
         parts = partition(list(filter(None, self._edges)), set(self.layout.tape.starts.values()), {})
         return [Piece(part, self.layout) for part in parts]
 
-    def gradients(
-        self,
-        length: int,
-        saved: Saved,
-        histories: dict[int, torch.Tensor],
-        earlier: list[Pass],
-        this: Pass,
-        tangents: Sequence[Any],
-    ) -> dict[int, Any]:
+    def graph(
+        self, length: int, saved: Saved, histories: dict[int, torch.Tensor], earlier: list[Pass]
+    ) -> UnrolledGraph:
         """The `earlier` passes are made again, to free what they freed."""
-        create = torch.is_grad_enabled()
         with torch.enable_grad():
             arguments = [self._argument(i, length, histories.get(i)) for i in range(len(self.inputs))]
             results, steps = self._attach(length, arguments, saved.holders)
+        graph = UnrolledGraph(arguments, results)
+        for step in steps:
+            step.saved.is_shared = True  # a pass may meet these nodes both here and in a second derivative
         for done in earlier:
-            _run(done, arguments, results, [torch.zeros_like(result) for result in results], False, False)
+            graph.gradients(done, [torch.zeros_like(result) for result in results], keep=False, create=False)
         changed = saved.changed()
         for step in steps:
             for index, source in enumerate(step.sources if step.saved.holders else ()):
                 if source in changed:
                     step.saved.versions[index] = STALE
-        return _run(this, arguments, results, tangents, True, create)
+        return graph
 
     def _argument(self, position: int, length: int, history: torch.Tensor | None) -> Any:
         """A tensor without data, whose gradient is the argument's."""
@@ -131,14 +142,3 @@ class Unrolled:
 
 def _placeholder(spec: TensorSpec) -> torch.Tensor:
     return _torch.empty_strided(spec.shape, (0,) * len(spec.shape), spec.dtype)
-
-
-def _run(
-    which: Pass, arguments: list[Any], results: list[Any], tangents: Sequence[Any], keep: bool, create: bool
-) -> dict[int, Any]:
-    live = [i for i in which.results if results[i].requires_grad]
-    if not live or not which.arguments:
-        return {}
-    outputs, inputs = [results[i] for i in live], [arguments[i] for i in which.arguments]
-    grads = _autograd.gradients(outputs, inputs, [tangents[i] for i in live], keep, create)
-    return dict(zip(which.arguments, grads, strict=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -25,7 +26,9 @@ def differentiable(trace: Trace) -> tuple[Trace, list[native.Program]]:
     """The new trace, and the backward program of each autograd node that it attaches."""
     graph, tape = trace.graph, record(trace.graph)
     results = _Results(tape, graph.inputs)
-    parts = partition(results.ends, {*tape.starts.values(), *results.views}, tape.layers)
+    parts = _oldest_first(
+        partition(results.ends, {*tape.starts.values(), *results.views}, tape.layers), results
+    )
     tape.check([node for part in parts for node in part.nodes])
     recordings = _record_all(tape, parts)
     saved = [index for _, recorded in recordings for index in recorded.saved]
@@ -36,6 +39,7 @@ def differentiable(trace: Trace) -> tuple[Trace, list[native.Program]]:
         piece = Piece(part, layout)
         programs.append(piece.everything.compile(tangents, recorded))
         epilogue.attach(piece, kept)
+    epilogue.take_views()
     final = {old: epilogue.final(new) for old, new in zip(graph.outputs, tape.outputs, strict=True)}
     for node in trace.epilogue:
         args, kwargs = ir.substitute((node.args, node.kwargs), lambda value: final.get(value, value))
@@ -44,6 +48,20 @@ def differentiable(trace: Trace) -> tuple[Trace, list[native.Program]]:
     forward = passes.drop_unused(dataclasses.replace(graph, nodes=nodes, outputs=holders.outputs))
     result = ir.substitute(trace.result, lambda value: final.get(value, value))
     return dataclasses.replace(trace, graph=forward, epilogue=epilogue.nodes, result=result), programs
+
+
+def _oldest_first(parts: list[Part], results: _Results) -> list[Part]:
+    """The engine runs the newest node first, and a sum of gradients is laid out like its first term."""
+    orders: dict[Edge, int] = {}
+    for part in parts:
+        sources = [results.bases.get(edge, edge) for edge in part.entries]
+        order = max([_newest(part), *(orders.get(edge, 0) for edge in sources)])
+        orders.update(dict.fromkeys(part.exits, order))
+    return sorted(parts, key=lambda part: orders[part.exits[0]])
+
+
+def _newest(part: Part) -> int:
+    return max(map(_autograd.creation_order, part.nodes))
 
 
 def _record_all(tape: Tape, parts: list[Part]) -> list[tuple[list[TensorSpec], Backward]]:
@@ -69,12 +87,14 @@ class _Results:
     def __init__(self, tape: Tape, inputs: list[Value]) -> None:
         self.ends: dict[Edge, Value] = {}
         self.views: dict[Edge, Value] = {}
+        self.bases: dict[Edge, Any] = {}  # the edge of each view's base
         self.computed: list[Value] = []
         sharers = collections.Counter(value.base for value in (*inputs, *tape.outputs))
         for value in tape.outputs:
             history = tape.histories.get(value)
             if history and history.edge and history.view_of and sharers[value.base] > 1:
                 self.views[history.edge], value = value, history.view_of
+                self.bases[history.edge] = tape.histories[value].edge
             if value not in inputs:
                 self.computed.append(value)
         for value in (*self.computed, *inputs):
@@ -91,6 +111,7 @@ class _Epilogue:
         self._tensors: dict[Edge, Value] = {edge: value for value, edge in tape.starts.items()}
         self._final: dict[Value, Value] = {}  # the tensor with history for a value of the forward graph
         self._makers = {value: node for node in tape.nodes for value in node.outputs}
+        self._views = sorted(results.views, key=lambda edge: -_autograd.creation_order(edge.node))  # to take
         is_changed: set[Edge] = set()
         for part in parts:  # a piece may still need the history that an input had before it got a new one
             for edge in is_changed.intersection(part.entries):
@@ -105,6 +126,7 @@ class _Epilogue:
 
     def attach(self, piece: Piece, kept: list[Keeping]) -> None:
         part = piece.part
+        self.take_views(_newest(part))
         entries = tuple(self._tensors.get(e) or self.final(self.results.views[e]) for e in part.entries)
         holders = tuple(self._emit(k.how, k.value) if k.how else self.final(k.value) for k in kept)
         late_writes = tuple((index, value) for index, k in enumerate(kept) for value in k.late_writes)
@@ -119,6 +141,13 @@ class _Epilogue:
             elif value is not None:
                 self._final[value] = tensor
             self._tensors[edge] = tensor
+
+    def take_views(self, before: float = math.inf) -> None:
+        """Take the views that eager had taken by then, in its order."""
+        while self._views and _autograd.creation_order(self._views[-1].node) < before:
+            if self.results.bases[self._views[-1]] not in self._tensors:
+                return
+            self.final(self.results.views[self._views.pop()])
 
     def _exit(self, edge: Edge) -> Value:
         value = self.results.ends.get(edge)
