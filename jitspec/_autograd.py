@@ -92,8 +92,9 @@ def history_of(tensor: torch.Tensor) -> torch.Tensor:
     return history
 
 
-def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
+def versions(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    """What changes when a saved tensor is written, or loses its history to `detach_`."""
+    return [(tensor._version, tensor.is_leaf) for tensor in tensors]
 
 
 def version_counter(tensor: torch.Tensor) -> int:

@@ -1,6 +1,5 @@
 """Every kind of backward pass through a compiled entry or scan does what eager's does, the first time."""
 
-import contextlib
 import gc
 import warnings
 import weakref
@@ -15,6 +14,10 @@ from torch.autograd import forward_ad, grad
 
 import jitspec
 from jitspec.training import piece
+
+
+class Warm(Exception):
+    """Ends a scenario after its forward pass."""
 
 
 def outcome(function, *args, **kwargs):
@@ -43,8 +46,13 @@ def leaves(*shapes):
 def agree(function, scenario, *shapes, whole=True):
     """Only forward passes warm the entry, so the scenario's backward passes are the first of their kind."""
     fast = jitspec.jit(function, warmup=0, strict=True)
-    with contextlib.suppress(StopIteration):
-        scenario(lambda *args: (fast(*args), next(iter(()))), *leaves(*shapes))
+
+    def warm_up(*args):
+        fast(*args)
+        raise Warm
+
+    with pytest.raises(Warm):
+        scenario(warm_up, *leaves(*shapes))
     sides = []
     for f in (fast, function):
         torch.manual_seed(1)
@@ -254,6 +262,16 @@ def test_a_partial_pass_checks_only_what_it_runs(wanted):
 @pytest.mark.parametrize("function", [lambda x: x + 1, lambda x: x * 2, lambda x: (x + 1)[1:].add_(1)])
 def test_a_second_pass_raises_only_where_eager_has_freed_something(function):
     agree(function, lambda f, x: [grad(y := f(x).sum(), x), outcome(grad, y, x)], 3)
+
+
+def test_a_saved_input_that_is_detached_in_place_raises():
+    def scenario(f, x):
+        h = x + 1
+        out = f(h).sum()
+        h.detach_()
+        return type(outcome(grad, out, x))
+
+    assert agree(torch.sin, scenario, 3) is str
 
 
 def test_a_tensor_read_through_data_is_saved_without_its_version():

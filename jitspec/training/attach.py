@@ -187,5 +187,5 @@ def _strided_view(base: torch.Tensor, shape: Any, strides: Any, offset: int) -> 
 
 def _take_history(target: torch.Tensor, source: torch.Tensor) -> None:
     """Tell autograd of a write that kernels have made. The two are the same memory, so nothing is copied."""
-    _torch.set_version(target, _autograd.versions([target])[0] - 1)  # the write has been counted
+    _torch.set_version(target, (_torch.version(target) or 1) - 1)  # the write has been counted
     target.copy_(source)

@@ -17,7 +17,7 @@ from .. import _autograd
 from ..spec import TensorSpec
 from .tape import Tape
 
-STALE = -1  # a version that no tensor has
+STALE = None  # a version that no tensor has
 
 
 class Location(NamedTuple):
@@ -88,7 +88,7 @@ class Saved:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace "
                     f"operation: a jitted call saved {TensorSpec.of(self.holders[index])}, which has been "
-                    "written since"
+                    "written or detached since"
                 )
 
     def free(self, nodes: frozenset[_autograd.Node]) -> None:
