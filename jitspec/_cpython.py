@@ -74,6 +74,11 @@ def is_small_int(value: object) -> bool:
     return type(value) is int and -5 <= value <= 256
 
 
+def shared_int(value: Any) -> Any:
+    """CPython's one object for a small int, or else `value` itself."""
+    return value + 0 if is_small_int(value) else value
+
+
 def is_mutable_class(cls: type) -> bool:
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
@@ -294,10 +299,18 @@ class Slots:
         value = self[index]
         fresh = _api("_PyLong_New", ctypes.py_object, ctypes.c_ssize_t)(1)
         ctypes.memmove(id(fresh) + SIZE, id(value) + SIZE, WORD + 4)  # sign, size and one digit
-        _api("Py_IncRef", None, ctypes.py_object)(fresh)
-        ctypes.c_void_p.from_address(self._address + index * WORD).value = id(fresh)
-        _api("Py_DecRef", None, ctypes.py_object)(value)
+        self._replace(index, fresh)
         return fresh
+
+    def share_int(self, index: int) -> None:
+        """The inverse of `unshare_int`. Any other int stays as it is."""
+        self._replace(index, shared_int(self[index]))
+
+    def _replace(self, index: int, new: Any) -> None:
+        old = self[index]
+        _api("Py_IncRef", None, ctypes.py_object)(new)
+        ctypes.c_void_p.from_address(self._address + index * WORD).value = id(new)
+        _api("Py_DecRef", None, ctypes.py_object)(old)
 
 
 def _content(cell: types.CellType) -> Any:
@@ -336,7 +349,7 @@ _ACTIONS = {
         LIST_TO_TUPLE JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE
         POP_JUMP_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE
         POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE RETURN_VALUE RETURN_GENERATOR
-        YIELD_VALUE END_FOR END_SEND CLEANUP_THROW PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE
+        END_FOR END_SEND CLEANUP_THROW PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE
         RAISE_VARARGS LOAD_ASSERTION_ERROR WITH_EXCEPT_START INTRINSIC_LIST_TO_TUPLE
         INTRINSIC_STOPITERATION_ERROR""",
     ),
@@ -364,6 +377,7 @@ _ACTIONS = {
     **_each("enter_context", "BEFORE_WITH"),
     **_each("next_item", "FOR_ITER", 1),
     **_each("next_item", "SEND", 2),
+    **_each("suspend", "YIELD_VALUE"),
     **_each("build_map", "BUILD_MAP"),
     **_each("map_add", "MAP_ADD"),
     **_each("match_class", "MATCH_CLASS"),
@@ -400,6 +414,14 @@ def steps(code: types.CodeType) -> dict[int, Step]:
 def is_raise(code: types.CodeType, offset: int) -> bool:
     """Whether an instruction raises what Python code chose to: a `raise`, or a generator's `throw`."""
     return dis.opname[code.co_code[offset]] in ("RAISE_VARARGS", "RERAISE", "YIELD_VALUE", "RETURN_GENERATOR")
+
+
+def has_handler(code: types.CodeType, offset: int) -> bool:
+    """Whether an instruction is inside a `try` or `with` block."""
+    handlers = dis.Bytecode(code).exception_entries if code.co_exceptiontable else []  # type: ignore[attr-defined]
+    targets = [handler.target for handler in handlers if handler.start <= offset < handler.end]
+    # From 3.12 each generator has a handler of its own, which turns StopIteration into an error.
+    return any(dis.opname[code.co_code[target]] != "CALL_INTRINSIC_1" for target in targets)
 
 
 def _decode(code: types.CodeType) -> dict[int, Step]:

@@ -163,7 +163,7 @@ class Signature(NamedTuple):
     defaults: tuple[Any, ...]
     written: tuple[int, ...]
     tags: frozenset[str]
-    is_composite: bool
+    is_composite: bool  # one of ATen's, which only calls others
     is_view: bool
 
 
@@ -176,15 +176,15 @@ def is_dispatched(op: Operator) -> bool:
 def signature(op: Operator) -> Signature:
     schema = op._schema
     has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-    known = is_dispatched(op)
+    known, is_aten = is_dispatched(op), op.namespace == "aten"
     return Signature(
         name=schema.name.partition("::")[2],
-        is_aten=op.namespace == "aten",
+        is_aten=is_aten,
         parameters=tuple(a.name for a in schema.arguments),
         defaults=tuple(a.default_value for a in schema.arguments),
         written=tuple(i for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write),
         tags=frozenset(tag.name for tag in op.tags),
-        is_composite=known and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
+        is_composite=is_aten and known and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
         is_view=op.is_view,
     )
 
@@ -193,6 +193,13 @@ def bind(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[st
     """All arguments of a call by name, with defaults filled in."""
     known = signature(op)
     return {**dict(zip(known.parameters, args + known.defaults[len(args) :], strict=True)), **kwargs}
+
+
+def may_draw(name: str) -> bool:
+    """Whether the ATen operator of this name draws random numbers for some arguments."""
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else []
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in overloads)
 
 
 def overload_name(op: Operator) -> str:
@@ -207,6 +214,11 @@ def direct(op: Any) -> Any:
 def namespace_of(op: Any) -> str:
     """The library of an operator or of a packet of overloads, such as "aten"."""
     return getattr(op, "overloadpacket", op)._qualified_op_name.partition("::")[0]
+
+
+def unwrap_custom(op: Any) -> Any:
+    """The operator behind a function that `torch.library.custom_op` has decorated."""
+    return op._opoverload if isinstance(op, CustomOp) else op
 
 
 def name_of(op: Any) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from . import _torch
 from .guards import ClassGuard, Guard, Marker, Path, Place, constant_key, show
-from .spec import ArgumentSpec, TensorSpec
+from .spec import ArgumentSpec, TensorSpec, extent
 
 MISS = Marker("MISS")  # returned by an entry whose guards failed
 
@@ -91,7 +91,7 @@ class Node:
 
     @property
     def has_effect(self) -> bool:
-        return bool(self.writes or self.draws or self.may_fail)
+        return bool(self.writes or self.draws or self.may_fail or self.unsure)
 
     def copy(self, new: dict[Value, Value]) -> Node:
         """The same node on other values. `new` maps its inputs, and gains its outputs."""
@@ -151,6 +151,7 @@ class Graph:
     # Set when tensors change shape in place or are not plain, so that nothing may be rearranged.
     verbatim: bool = False
     autocast: bool = False  # it runs inside `torch.autocast`
+    apart: tuple[tuple[Value, Value], ...] = ()  # pairs of inputs. An operator may raise if they overlap.
 
     @property
     def tracked(self) -> bool:
@@ -160,7 +161,8 @@ class Graph:
         """The same graph on values of its own. Its inputs are views of nothing."""
         new = {value: Value(value.spec, value.name, value.is_float) for value in self.inputs}
         inputs, nodes = list(new.values()), [node.copy(new) for node in self.nodes]
-        return dataclasses.replace(self, inputs=inputs, nodes=nodes, outputs=[new[v] for v in self.outputs])
+        outputs, apart = substitute((self.outputs, self.apart), new.__getitem__)
+        return dataclasses.replace(self, inputs=inputs, nodes=nodes, outputs=outputs, apart=apart)
 
     def uncertain_part(self) -> list[Node]:
         """The nodes up to the last that can fail. If one does, their effects are undone."""
@@ -243,6 +245,22 @@ def expect(actual: Any, expected: Any) -> None:
 
 def _frozen(value: Any) -> Any:
     return [_frozen(item) for item in value] if type(value) is list else constant_key(value)
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether they lie in one storage, and neither ends before the other starts."""
+    if _torch.storage_id(first) != _torch.storage_id(second):
+        return False
+    return first.data_ptr() < _end(second) and second.data_ptr() < _end(first)
+
+
+def _end(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() + extent(tensor.shape, tensor.stride()) * tensor.element_size()
+
+
+def expect_apart(first: torch.Tensor, second: torch.Tensor) -> None:
+    if overlap(first, second):
+        raise Diverged
 
 
 def literal(tensor: torch.Tensor) -> torch.Tensor:

@@ -46,6 +46,7 @@ _NAMES = set(_torch.RECURRENT) | set(
     linalg_eig linalg_householder_product linalg_inv_ex linalg_lstsq linalg_lu linalg_lu_factor_ex
     linalg_matrix_exp linalg_pinv linalg_qr linalg_solve_triangular triangular_solve _linalg_check_errors
     _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd _fft_c2c _fft_c2r _fft_r2c
+    linalg_cond linalg_eigvals linalg_eigvalsh linalg_matrix_rank linalg_svdvals nanquantile
     corrcoef cov geqrf histogram linalg_lu_solve lu_unpack ormqr _conj_physical
 
     abs celu clamp complex conj_physical elu floor_divide gelu glu hardshrink hardsigmoid hardswish hardtanh
@@ -97,12 +98,19 @@ ARITHMETIC = {
 _FUNCTIONS = {
     **ARITHMETIC,
     **_table(ir, "jitspec", "expect literal constant data_of"),
-    **_table(operator, "operator", "getitem setitem"),
+    **_table(operator, "operator", "getitem setitem is_"),
     **_table(torch, "torch", "Tensor FloatTensor DoubleTensor LongTensor IntTensor BoolTensor"),
     "python.slice": slice,
 }
 ARITY: dict[Any, int] = {op: 2 if name.startswith("operator.") else 1 for name, op in ARITHMETIC.items()}
-ARITY |= {operator.neg: 1, ir.data_of: 1, ir.expect: 2, operator.getitem: 2, operator.setitem: 3}
+ARITY |= {
+    operator.neg: 1,
+    ir.data_of: 1,
+    ir.expect: 2,
+    operator.is_: 2,
+    operator.getitem: 2,
+    operator.setitem: 3,
+}
 
 
 def _is_allowed(name: str) -> bool:

@@ -16,6 +16,7 @@ from .._aliases import expect_overlaps
 from ..guards import ARGS, KWARGS, MISSING, Guard, Path
 from ..ir import Graph, Node, Trace, Value
 from ..loops.routine import Scan
+from ..trace.sites import CallFrom
 from ..wrappers import caches_of
 from . import allowed, checks, folder, operands
 from .checks import Attribute, Route
@@ -89,6 +90,11 @@ def _merge_grad_modes(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _modes(trace: Trace) -> dict[str, str | None]:
     settings = {guard.path: guard.expected for guard in trace.assumptions.guards}
     return checks.modes(lambda getter, *args: settings.get(guards.query(getter, *args)))
+
+
+def _function(node: Node) -> Any:
+    """A saved program has no line of source to book a warning on."""
+    return node.op.function if type(node.op) is CallFrom else node.op
 
 
 class _Exporter:
@@ -208,7 +214,7 @@ class _Exporter:
     def _node(self, node: Node, used: Container[Value]) -> dict[str, Any]:
         with at(str(node.place or node.name)):
             return {
-                "op": allowed.SCAN if type(node.op) is Scan else allowed.name_of(node.op),
+                "op": allowed.SCAN if type(node.op) is Scan else allowed.name_of(_function(node)),
                 "args": self._operand(list(node.args)),
                 "kwargs": {key: self._operand(arg) for key, arg in node.kwargs.items()},
                 "results": self._results(node.results, used),

@@ -126,9 +126,7 @@ def is_about_modes(guard: Guard) -> bool:
     """Whether it concerns the caller's modes or autograd, and not the state of the target."""
     root, path = guard.path.lineage()[0], guard.path
     is_setting = root not in (ARGS, KWARGS) and root.getter not in (guards.itself, guards.call_again)
-    return (
-        is_setting or path.getter is _torch.TensorBase.is_inference or path.extra[:1] == (_torch.TensorBase,)
-    )
+    return is_setting or path.getter in _torch.AUTOGRAD_QUESTIONS or path.extra[:1] == (_torch.TensorBase,)
 
 
 def paths_of(guard: Guard) -> list[Path]:

@@ -22,7 +22,7 @@ from .. import _cpython, _settings, _torch, guards
 from ..guards import MISSING
 from ..ir import Value
 from ..spec import is_tensor
-from . import attributes, containers, listed
+from . import attributes, containers, listed, memoized
 from .listed import BLIND, PURE, SHALLOW, VALUE_TYPES
 from .refusal import Refusal
 from .special import Special
@@ -60,6 +60,9 @@ class Calls:
             issubclass: special.check_class,
             type: special.take_type,
             id: special.take_id,
+            operator.is_: special.identity,
+            operator.is_not: special.identity,
+            weakref.ref: special.weak_reference,
             warnings.warn: special.warn,
             _cpython.filters_mutated: special.change_filters,
             vars(abc)["_abc_instancecheck"]: special.abstract_check,
@@ -107,7 +110,7 @@ class Calls:
             self._partial(function)
             return self.call(function.func, (*function.args, *args), {**function.keywords, **kwargs})
         if base is _LRU_CACHE:
-            return self.special.memoized(function, args, kwargs)
+            return memoized.call(state, function, args, kwargs)
         if base is weakref.ref:
             if record is not None:
                 state.reach(
@@ -144,11 +147,16 @@ class Calls:
                 return verdict
             if function is np.asarray and type(args[0]) is np.ndarray:
                 return PLAIN
-        if function in PURE or type(function) is np.ufunc:
+        if function in PURE or type(function) is np.ufunc or self._is_numpy_in_kernel(function):
             if function in listed.NEVER_CALL:
                 return self._inspects(args, kwargs, by_address=function in listed.BY_ADDRESS)
             return self._pure(args, kwargs)
         return self._torch_builtin(function, args, kwargs)
+
+    def _is_numpy_in_kernel(self, function: Any) -> bool:
+        """A custom operator's kernel runs on each hit, so it only has to be free of effects."""
+        module = getattr(function, "__module__", None) or ""
+        return self.state.operators.in_kernel and (module == "numpy" or module.startswith("numpy._core"))
 
     def _torch_builtin(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         name, owner = function.__name__, getattr(function, "__self__", None)
@@ -177,6 +185,7 @@ class Calls:
                 self.state.note_class(owner)
                 return PLAIN
             if name == "__new__" and args:
+                self._check_finalizer(args[0])
                 return self._initialise(owner, args[1:], kwargs)
             if issubclass(owner, (*VALUE_TYPES, dict, itertools.chain)):
                 return self._pure(args, kwargs)
@@ -185,7 +194,7 @@ class Calls:
         raise Refusal(f"it calls {shown}, which may read or change state that the tracer cannot see")
 
     def torch_call(self, function: Any, name: str, args: Any, kwargs: Any = None) -> Verdict:
-        call = TorchCall(self.state, function, name, args, kwargs or {})
+        call = TorchCall(self.state, self.special.frame, function, name, args, kwargs or {})
         return Verdict(call.finish, makes_number=name in ("item", "tolist", "__int__"), consumes=True)
 
     def _pure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
@@ -270,8 +279,16 @@ class Calls:
     def _is_local(self, obj: Any) -> bool:
         return self.state.find(obj) is None and not guards.is_constant(obj)
 
-    def _construct(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
+    def _check_finalizer(self, cls: Any) -> None:
+        """A hit makes no such object, and the recording may keep it alive for longer than eager."""
         self.state.note_class(cls)
+        owner, finalizer = attributes.lookup(cls.__mro__, "__del__")
+        # That of a stand-in is empty.
+        if type(finalizer) is types.FunctionType and not owner.__module__.startswith("jitspec."):
+            raise Refusal(f"it creates a {cls.__qualname__}, which has a __del__ method", "Use a with block.")
+
+    def _construct(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
+        self._check_finalizer(cls)
         base = self.state.base_of(cls)
         if base is cls and any(cls in table for table in (self._rules, PURE, SHALLOW, BLIND)):
             return self._builtin(cls, args, kwargs)
@@ -297,6 +314,8 @@ class Calls:
         if base is functools.partial:
             self._partial(args[0] if args else None)
             return PLAIN
+        if base is weakref.ref:
+            self.special.weak_reference(*args[:2])
         if base in BLIND or base is _torch.FunctionBase:
             return PLAIN
         if base in PURE or base is _torch.InferenceGuard or issubclass(base, BaseException):
@@ -316,7 +335,10 @@ class Calls:
         return PLAIN
 
     def truth(self, tensor: torch.Tensor) -> Verdict:
-        call, nodes = TorchCall(self.state, bool, "__bool__", (tensor,), {}), self.state.operators.nodes
+        call, nodes = (
+            TorchCall(self.state, self.special.frame, bool, "__bool__", (tensor,), {}),
+            self.state.operators.nodes,
+        )
         return Verdict(lambda _: call.finish(bool(nodes[-1].args[1])), has_result=False)
 
     def arithmetic(self, function: Any, operands: tuple[Any, ...]) -> Verdict | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import types
 from typing import Any
 
@@ -60,6 +61,8 @@ def contains(state: State, obj: Any, item: Any) -> None:
     elif type(obj) is set and type(item) is str and (record := state.find(obj)) and record.before is None:
         state.read_membership(record, item)
     elif _is_in_c(type(obj), "__contains__"):
+        if type(item) is float and math.isnan(item):  # which is found only by its identity
+            raise Refusal("it looks for NaN in a container", "Use math.isnan.")
         state.use([obj, item])
 
 
@@ -99,6 +102,10 @@ def method(state: State, obj: Any, name: str, args: tuple[Any, ...], kwargs: dic
         store_item(state, obj, args[0], delete=name == "__delitem__", raw=True)
         if type(args[0]) is slice and len(args) == 2:
             state.open(args[1])
+    elif isinstance(obj, collections.defaultdict) and name in ("__getitem__", "__missing__") and record:
+        if name == "__missing__":
+            raise Refusal(f"it adds a default to {record.path}")
+        load_item(state, obj, args[0])
     elif is_dict and name in ("get", "__getitem__", "__contains__", "pop", "setdefault") and args:
         state.read_key(record, args[0]) if record else state.use(args[0])
         if record and name in ("pop", "setdefault") and dict.__contains__(obj, args[0]) == (name == "pop"):

@@ -63,6 +63,10 @@ class Epilogue:
             self._built[id(obj)] = self.emit(object.__new__, type(obj))  # `_build` fills it in
         return self._built[id(obj)]
 
+    def builds(self, obj: Any) -> bool:
+        """Whether an object that the call made is part of its result or of what it stores."""
+        return id(obj) in self._built
+
     def _tensor(self, tensor: Any) -> Value:
         value = self.state.operators.value(tensor)
         if id(tensor) not in self._built and self.state.find(tensor) is None and vars(tensor):

@@ -7,6 +7,7 @@ import sys
 import types
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import _cpython, _torch, guards
@@ -29,12 +30,22 @@ def _is_reflected_in_python(symbol: str, tensor: torch.Tensor) -> bool:
     return type(getattr(type(tensor), _REFLECTED.get(symbol, ""), None)) is types.FunctionType
 
 
+def _suits_tensor(operand: Any) -> bool:
+    """For any other operand a tensor's operators return NotImplemented, and Python's own rules apply."""
+    cls = type(operand)
+    numeric = (torch.Tensor, int, float, complex, np.generic, np.ndarray)
+    return issubclass(cls, numeric) or hasattr(cls, "__torch_function__")
+
+
 class Instructions:
     """The instructions of one running frame. It has a method for each action in `_cpython.Step`."""
 
     def __init__(self, frame: types.FrameType, state: State, calls: Calls) -> None:
         self.frame, self.slots = frame, Slots(frame)
         self.state, self.calls = state, calls
+        waiting = calls.special.waiting
+        if waiting and frame.f_lasti >= waiting.get(id(frame), sys.maxsize):  # a new frame starts earlier
+            del waiting[id(frame)]
 
     # Names
 
@@ -87,6 +98,7 @@ class Instructions:
         attributes.write(self.state, self.slots[top - 1], name, delete=True)
 
     def _subscript(self, count: int, top: int) -> tuple[Any, Any]:
+        self.calls.special.frame = self.frame
         key = self.slots[top - 1] if count == 1 else slice(self.slots[top - 2], self.slots[top - 1])
         if count == 2:
             self.state.use([key.start, key.stop])
@@ -118,15 +130,15 @@ class Instructions:
     # Operators
 
     def identity(self, _: Any, top: int) -> None:
-        left, right = self.slots[top - 2], self.slots[top - 1]
-        if type(left) is type(right) and type(left) in (int, float, str, bytes):
-            self.state.use([left, right])
-            if guards.constant_key(left) == guards.constant_key(right) and not _cpython.is_small_int(left):
-                self.state.compare_constants(left, right)
-        elif type(left) is type(right) and id(left) in self.state.known and id(right) in self.state.known:
-            if type(left) is tuple:
-                raise Refusal("it asks whether two tuples are the same object", "Compare their items.")
-            self.state.compared.add(type(left))
+        self._share_ints(top)
+        self.calls.special.identity(self.slots[top - 2], self.slots[top - 1])
+
+    def _share_ints(self, top: int) -> None:
+        """Two ints are about to be compared by identity, so neither can be followed by its own any longer."""
+        if type(self.slots[top - 2]) is int and type(self.slots[top - 1]) is int:
+            for index in (top - 2, top - 1):
+                self.state.use(self.slots[index])
+                self.slots.share_int(index)
 
     def binary(self, symbol: str, top: int) -> Verdict | None:
         state, function = self.state, OPERATORS[symbol]
@@ -136,7 +148,8 @@ class Instructions:
         if type(left) in (float, int) and is_tensor(right) and _is_reflected_in_python(symbol, right):
             state.note_class(type(right))
             return None
-        if is_tensor(left) or is_tensor(right):
+        if (is_tensor(left) and _suits_tensor(right)) or (is_tensor(right) and _suits_tensor(left)):
+            self.calls.special.frame = self.frame
             return self.calls.torch_call(function, function.__name__, operands)._replace(consumes=False)
         if verdict := self.calls.arithmetic(function, operands):
             return verdict
@@ -158,8 +171,10 @@ class Instructions:
         if type(obj) is bool:
             return None
         if is_tensor(obj):
+            self.calls.special.frame = self.frame
             return self.calls.truth(obj)
         if type(obj).__module__ == "numpy":
+            self.state.operators.array_branches += 1
             self.state.use(obj)
         return self.calls.length(obj)
 
@@ -179,6 +194,11 @@ class Instructions:
     def next_item(self, count: int, top: int) -> Verdict | None:
         # A generator hands its items straight to this frame, but `map` and the like look at them first.
         return CONSUMES if looks_into_items(self.slots[top - count]) else None
+
+    def suspend(self, _: Any, top: int) -> None:
+        frame = self.frame
+        if _cpython.has_handler(frame.f_code, frame.f_lasti):
+            self.calls.special.waiting[id(frame)] = frame.f_lasti
 
     def build_map(self, count: int, top: int) -> None:
         self.state.use([self.slots[top - 2 - 2 * i] for i in range(count)])
@@ -219,6 +239,8 @@ class Instructions:
         ]
         if type(function) is types.FunctionType:
             return PLAIN
+        if function is operator.is_ or function is operator.is_not:
+            self._share_ints(top)
         split = len(args) - len(keywords)
         self.calls.special.frame = self.frame
         return self.calls.call(function, tuple(args[:split]), dict(zip(keywords, args[split:], strict=True)))

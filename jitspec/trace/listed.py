@@ -63,7 +63,6 @@ BLIND = {
     *_from(builtins, "super object property staticmethod classmethod"),
     *_from(types, "MethodType MappingProxyType"),
     weakref.ref,
-    object.__new__,
     _torch.without_subclass_hooks,  # no subclass is traced, so it changes nothing
     *_settings.CONSTANT_FUNCTIONS,
 }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,7 @@ from .. import _torch, guards, ir
 from ..guards import Place
 from ..ir import Mode, Node, Value
 from ..spec import TensorSpec
+from . import sites
 from .dispatch import Interceptor, is_dense, tensors_in
 from .refusal import Refusal
 
@@ -71,6 +74,13 @@ class Operators(Interceptor):
         self.detaches: set[Node] = set()  # those that stand for `detach_`
         self.verbatim = False
         self.borrowed: list[Value] = []  # tensors that live in the memory of a NumPy array
+        self.site: sites.Site | None = None  # the line that last called torch
+        # What concerns custom operators and `autograd.Function`s.
+        self.in_kernel = False
+        self.array_branches = 0  # how often the code has branched on a NumPy value
+        self.hides_inputs = False  # a node may use inputs that are not among its operands
+        self.run_once: dict[Node, str] = {}  # nodes with an effect that cannot be undone, and what it is
+        self.copied_lists: list[tuple[list[Any], list[Any]]] = []  # that a hit builds anew, and their items
         self._place = place
         self._is_input: set[Value] = set()
         # Weak, so that recording frees intermediates as early as eager does.
@@ -106,8 +116,13 @@ class Operators(Interceptor):
         return value
 
     def emit(self, op: Any, *args: Any, result: Any = None, **facts: Any) -> Any:
-        self.nodes.append(Node(op, args, {}, result, Mode.current(), self._place(), **facts))
+        self._append(Node(op, args, {}, result, Mode.current(), self._place(), **facts))
         return result
+
+    def _append(self, node: Node) -> None:
+        if len(self.nodes) > MAX_NODES:
+            raise Refusal(f"it runs more than {MAX_NODES:,} operators", "Write long loops with jitspec.scan.")
+        self.nodes.append(node)
 
     def _operand(self, obj: Any) -> Any:
         if type(obj) in guards.ATOMS:
@@ -122,9 +137,23 @@ class Operators(Interceptor):
             raise Refusal(f"it passes a {type(obj).__name__} to an operator")
         return obj
 
+    def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        known = _torch.signature(op)
+        if not known.is_aten:
+            return sys.call_tracing(self._run_watched, (_torch.direct(op), args, kwargs))
+        if self.site is None or "nondeterministic_seeded" in known.tags:
+            return super()._run(op, args, kwargs)
+        return sites.call_from(self.site, _torch.direct(op), args, kwargs)
+
+    def _run_watched(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Let the watcher see a custom operator's kernel. If there is one, it puts this mode back on."""
+        sys.settrace(sys.gettrace())  # or Python 3.11 would go on sending no events
+        try:
+            return op(*args, **kwargs)
+        finally:
+            self.uninstall()
+
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        if len(self.nodes) > MAX_NODES:
-            raise Refusal(f"it runs more than {MAX_NODES:,} operators", "Write long loops with jitspec.scan.")
         if op is aten.lift_fresh.default:
             if self.lookup(result) is None:
                 self.emit(ir.literal, result.clone(), result=self.results(result, []))
@@ -146,7 +175,7 @@ class Operators(Interceptor):
             if draws and named.get("dropout_p", 1) != 0:
                 node.draws = (_torch.default_generator(next(tensors_in(result)).device),)
         node.writes = tuple(map(self.value, written))
-        self.nodes.append(node)
+        self._append(node)
         if "inplace_view" in known.tags or any(self._reshaped(t) for t in written):
             self._record_reshape(node, written)
         else:
@@ -177,6 +206,29 @@ class Operators(Interceptor):
                 )
         written = {value.base for node in graph.nodes for value in node.writes}
         graph.verbatim |= bool(self.borrowed and written & {*self.borrowed, *self._is_input})
+        graph.verbatim |= self.hides_inputs and bool(written & self._is_input)
+
+    def check_run_once(self, graph: ir.Graph) -> None:
+        """Refuse a graph that could be abandoned after an effect which the next attempt would repeat."""
+        for node in graph.uncertain_part()[:-1]:
+            if node in self.run_once:
+                raise Refusal(f"{self.run_once[node]}, before a step that can fail", "Do that last.")
+
+    def note_overlaps(self, graph: ir.Graph) -> None:
+        """Torch refuses most writes that overlap another operand, and no spec says where a tensor lies."""
+        tensors = self.tensors()
+        apart: dict[tuple[Value, Value], None] = {}
+        for node in graph.nodes:
+            targets = [value.base for value in node.writes if value.base in self._is_input]
+            sources = [value.base for value in node.inputs if value.base in self._is_input] if targets else []
+            for target, source in itertools.product(targets, sources):
+                if target is source or node.may_fail:
+                    continue
+                if ir.overlap(tensors[target], tensors[source]):
+                    node.may_fail = True
+                else:
+                    apart[target, source] = None
+        graph.apart = tuple(apart)
 
     def _reshaped(self, tensor: torch.Tensor) -> bool:
         now = TensorSpec.of(tensor)

@@ -21,6 +21,8 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
     operators = state.operators
     if any(special.context_depth.values()):
         raise Refusal("it leaves a context variable changed", "Reset it before returning.")
+    if special.waiting:
+        raise Refusal("it leaves a generator waiting inside a try or with block", "Exhaust or close it.")
     state.verify()
     for code in state.codes.values():
         state.scalars.pin_all(code.co_consts)
@@ -36,6 +38,7 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
         epilogue.write_back(record)
     returned = epilogue.operand(result)
     special.settings.guard()
+    _check_copied_lists(operators, epilogue)
     _guard_tensors(state)
     sources = {value: path for path, value in state.sources.items()}
     used = ir.values_in((returned, *(node.args for node in epilogue.nodes)))
@@ -46,8 +49,18 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
     inputs = [value for value in sources if value.spec is not None or value in read]
     graph = Graph(inputs, operators.nodes, outputs, Mode.current(), operators.verbatim, _torch.any_autocast())
     ambient.apply_settings(graph)
+    operators.note_overlaps(graph)
     operators.check_writes(graph)
+    operators.check_run_once(graph)
     return Trace(state.assumptions(arguments), sources, graph, epilogue.nodes, returned)
+
+
+def _check_copied_lists(operators: Operators, epilogue: Epilogue) -> None:
+    """An `autograd.Function` gets a copy of a list that the call made, so nobody else may use the list."""
+    lists = [original for original, _ in operators.copied_lists]
+    is_changed = any(list(map(id, now)) != list(map(id, then)) for now, then in operators.copied_lists)
+    if is_changed or any(map(epilogue.builds, lists)):
+        raise Refusal("it shares a list that it made with an autograd.Function", "Pass a tuple.")
 
 
 def _guard_tensors(state: State) -> None:
@@ -59,18 +72,21 @@ def _guard_tensors(state: State) -> None:
     for value, record in records.items() if reads_requires_grad else ():
         path = record.path.field(_torch.TensorBase, "requires_grad")
         state.guard(path, IS, operators.required_grad[value])
-    _note_written_inputs(operators, {value: record.obj for value, record in records.items()})
+    _note_restrictions(operators, {value: record.obj for value, record in records.items()})
     for (value, question), answer in operators.facts.items():
         path = records[value].path.then(question, label=f"{{}}.{question.__name__}()")
         state.guard(path, IS if guards.is_singleton(answer) else guards.EQUALS, answer)
 
 
-def _note_written_inputs(operators: Operators, inputs: dict[Value, torch.Tensor]) -> None:
-    """Whether torch lets a tensor be written depends on how it was made."""
+def _note_restrictions(operators: Operators, inputs: dict[Value, torch.Tensor]) -> None:
+    """Whether torch lets a tensor be written or saved depends on how it was made."""
     # An input that is detached for real is known to be no view, and no longer needs a gradient.
     detached: set[Value] = set()
     is_tracked = any(node.tracked for node in operators.nodes)
     for node in operators.nodes:
+        for base in [value.base for value in node.inputs if value.base in inputs] if node.tracked else ():
+            if not operators.required_grad[base]:  # autograd refuses to save an inference tensor
+                operators.facts[base, _torch.TensorBase.is_inference] = inputs[base].is_inference()
         if node.op is torch.ops.aten.detach_.default:
             detached.add(node.args[0])
         for base in [value.base for value in node.writes if value.base in inputs]:

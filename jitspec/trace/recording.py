@@ -110,6 +110,8 @@ class Recording:
         if not isinstance(self.refusal, Disturbance):
             with _signals.suppress(Exception):  # the call has run, so its result must get out
                 self._note_assumptions(parts)
+                written = [record.obj for record in self.state.written.values()]
+                result = self.state.scalars.share_ints(result, written)
         return result
 
     def _watch(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -7,12 +7,13 @@ serves every value. Any other use *pins* it to the value that it has now.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import ir
+from .. import _cpython, ir
 from ..guards import Path
 from ..ir import Value
 from .operators import Operators
@@ -31,6 +32,7 @@ class Scalars:
         self._followed: dict[int, Followed] = {}
         self._inputs: dict[int, Path] = {}
         self._constants: set[int] = set()
+        self._has_unshared_ints = False
 
     def __bool__(self) -> bool:
         return bool(self._followed)
@@ -56,6 +58,7 @@ class Scalars:
             self._operators.emit(ir.expect, value, obj, may_fail=True)
             return
         value.is_float = type(obj) is float
+        self._has_unshared_ints |= _cpython.is_small_int(obj)
         parents = [self._followed[id(x)].roots for x in operands if id(x) in self._followed]
         from_inputs = parents and None not in parents
         roots = (
@@ -87,5 +90,26 @@ class Scalars:
             for item in constant:
                 self.pin_all(item)
 
+    def share_ints(self, result: Any, written: Iterable[Any]) -> Any:
+        """A small int is followed as an object of its own. Give the caller CPython's, as eager would."""
+        if not self._has_unshared_ints:
+            return result
+        seen: set[int] = set()
+        for obj in written:
+            _share_ints(obj, seen)
+        return _share_ints(result, seen)
+
     def is_new(self, number: float) -> bool:
         return id(number) not in self._followed and id(number) not in self._constants
+
+
+def _share_ints(obj: Any, seen: set[int]) -> Any:
+    if type(obj) is tuple:
+        items = tuple(_share_ints(item, seen) for item in obj)
+        return obj if all(map(operator.is_, items, obj)) else items
+    if type(obj) in (list, dict) and id(obj) not in seen:
+        seen.add(id(obj))
+        for key, item in list(obj.items() if type(obj) is dict else enumerate(obj)):
+            if (shared := _share_ints(item, seen)) is not item:
+                obj[key] = shared
+    return _cpython.shared_int(obj)

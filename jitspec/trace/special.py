@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from .. import _torch, guards
+from .. import _cpython, _torch, guards
 from ..spec import is_tensor
 from .ambient import Settings
+from .custom import FunctionCall, OperatorCall
 from .refusal import Refusal
 from .state import State
 from .torch_calls import TorchCall
@@ -26,6 +27,8 @@ class Special:
         self.frame: Any = None  # the frame that makes the call
         self.warnings: list[tuple[Any, ...]] = []
         self.changed_filters = False
+        # By the id of its frame, the offset at which a generator waits inside a `try` or `with` block.
+        self.waiting: dict[int, int] = {}
         self.context_depth: collections.Counter[int] = collections.Counter()  # sets less resets
         self.settings = Settings(state)
 
@@ -43,6 +46,20 @@ class Special:
     def abstract_check(self, cls: type, obj: Any) -> Verdict:
         self.state.query(abc.get_cache_token)  # changes with every `register`
         return HIDDEN
+
+    def identity(self, left: Any, right: Any) -> None:
+        """`left is right`."""
+        state = self.state
+        if type(left) is not type(right) or guards.is_singleton(left):
+            return
+        if guards.is_constant((left, right)):
+            state.use([left, right])
+            if guards.constant_key(left) == guards.constant_key(right) and not _cpython.is_small_int(left):
+                state.compare_constants(left, right)
+        elif id(left) in state.known and id(right) in state.known:
+            if type(left) is tuple:
+                raise Refusal("it asks whether two tuples are the same object", "Compare their items.")
+            state.compared.add(type(left))
 
     def take_type(self, *args: Any) -> None:
         if len(args) != 1:
@@ -67,26 +84,13 @@ class Special:
         if not self.context_depth[id(variable)]:
             path = record.path.then(guards.context_value, label="{}.get()")
             self.state.reach(guards.context_value(variable), path)
+        if self.context_depth[id(variable)] or method != "get":
+            self.state.own_writes_met += 1
         self.context_depth[id(variable)] += {"set": 1, "reset": -1}.get(method, 0)
 
-    def memoized(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
-        """An `lru_cache` call is guarded by making it again, which is what the eager call would do."""
-        state, arguments = self.state, (*args, *kwargs.values())
-        state.use(arguments)
-        outside = [state.find(obj) for obj in arguments if not guards.is_constant(obj)]
-        if None in outside or any(map(is_tensor, arguments)) or function.cache_info().maxsize == 0:
-            raise Refusal(f"it calls the cached {function.__name__} with an object made during the call")
-        for record in (state.find(function), *outside):
-            if record is not None and record.path.getter is not guards.itself:
-                state.guard(record.path, guards.IS, record.obj)
-        state.operators.uninstall()
-
-        def finish(result: Any) -> None:
-            state.operators.install()
-            extra = function, args, tuple(kwargs.items())
-            state.reach(result, guards.Path(guards.call_again, None, extra, f"{function.__name__}(...)"))
-
-        return Verdict(finish, hides_frames=True)
+    def weak_reference(self, obj: Any = None, callback: Any = None) -> None:
+        if callback is not None:
+            raise Refusal("it makes a weak reference with a callback")
 
     def warn(self, message: Any, category: Any = None, stacklevel: int = 1, source: Any = None) -> Verdict:
         if isinstance(message, Warning):
@@ -122,21 +126,15 @@ class Special:
 
     def operator(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         """A call through `torch.ops`."""
-        library = "" if isinstance(op, _torch.CustomOp) else _torch.namespace_of(op)
+        op = _torch.unwrap_custom(op)
+        library = _torch.namespace_of(op)
         if library == "profiler":
             return HIDDEN
-        call = TorchCall(
-            self.state, op, _torch.name_of(op) if library == "aten" else "an operator", args, kwargs
-        )
-
-        def finish(result: Any) -> None:
-            # A composite written by the user dispatches only its parts, and may have read anything.
-            nodes = self.state.operators.nodes[call.start :]
-            if library not in ("", "aten") and not any(node.name.startswith(f"{library}.") for node in nodes):
-                return call.record_whole(result)
-            call.finish(result)
-
-        return Verdict(finish, hides_frames=True)
+        if library == "aten":
+            call = TorchCall(self.state, self.frame, op, _torch.name_of(op), args, kwargs)
+            return Verdict(call.finish, hides_frames=True)
+        custom = OperatorCall(self.state, self.frame, self.warnings, op, "a custom operator", args, kwargs)
+        return Verdict(custom.finish, hides_frames=True, shows=custom.shows)
 
     def custom_function(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         """`autograd.Function.apply`. Where a gradient is needed, the trace calls it again."""
@@ -146,13 +144,5 @@ class Special:
         state.reads_requires_grad = True
         if not (torch.is_grad_enabled() and any(is_tensor(arg) and arg.requires_grad for arg in args)):
             return PLAIN
-        call = TorchCall(state, cls.apply, f"{cls.__name__}.apply", args, kwargs)
-        warned = len(self.warnings)
-
-        def finish(result: Any) -> None:
-            if state.written:
-                raise Refusal(f"it changes Python state before or inside {call.name}")
-            del self.warnings[warned:]  # calling it again issues them
-            call.record_whole(result)
-
-        return Verdict(finish)
+        name = f"{cls.__name__}.apply"
+        return Verdict(FunctionCall(state, self.frame, self.warnings, cls.apply, name, args, kwargs).finish)

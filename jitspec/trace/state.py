@@ -89,6 +89,7 @@ class State:
         # Whether the running instruction has C code look into what a generator or callback gives it.
         self.draws_lazily = False
         self.lent: list[np.ndarray] = []  # local arrays whose memory a tensor has taken over
+        self.own_writes_met = 0  # how often the call wrote outside state, or read what it had written
         self.reads_requires_grad = False
         self.strides_read_at: Place | None = None
         self.step_nodes: list[Node] = []  # those that were cut out to become the steps of scans
@@ -97,7 +98,6 @@ class State:
         self._grad = torch.is_grad_enabled()
         self._varying = varying  # paths of floats that become inputs instead of guards
         self._seen: dict[Path, Any] = {}
-        self._constant_paths: dict[int, list[Path]] = {}
         self._cells: dict[int, list[Path]] = {}
         self._tuple_depth = 0
         self._bases: dict[type, type] = {}
@@ -153,7 +153,6 @@ class State:
             self.scalars.pin_all(obj)
             if not is_fixed:
                 self.guard(path, IS if guards.is_singleton(obj) else guards.EQUALS, obj)
-                self._constant_paths.setdefault(id(obj), []).append(path)
         elif id(obj) in self.known and cls is not tuple:
             if not (is_fixed and self.known[id(obj)].path.getter is guards.itself):
                 self.guard(path, SAME, self.known[id(obj)].path)
@@ -203,13 +202,16 @@ class State:
 
     def compare_constants(self, left: Any, right: Any) -> None:
         """Guard the answer of `left is right`, which guards on their equal values leave open."""
-        for obj in (left, right):
-            paths = self._constant_paths.get(id(obj), [])
-            for path in paths:
-                if left is not right:
-                    self.guard(path, IS, obj)
-                elif path is not paths[0]:
-                    self.guard(path, SAME, paths[0])
+        found = {path: obj for path, obj in self._seen.items() if _holds(obj, left) or _holds(obj, right)}
+        is_literal = any(_holds(code.co_consts, left) for code in self.codes.values())
+        # One object that came by several paths may be any other, as long as they all lead to it.
+        may_vary = left is right and not is_literal and all(obj is left for obj in found.values())
+        first = next(iter(found), None)
+        for path, obj in found.items():
+            if not may_vary:
+                self.guard(path, IS, obj)
+            elif path is not first:
+                self.guard(path, SAME, first)
 
     def _pin_input(self, path: Path) -> None:
         self.guard(path, guards.EQUALS, self._seen[path])
@@ -317,6 +319,8 @@ class State:
             if owner is types.CellType:
                 path.label = "{}"
             self.reach(guards.read_field(record.obj, owner, name), path)
+        else:
+            self.own_writes_met += 1
 
     def namespace(self, obj: Any) -> Outside | None:
         """The record of an outside object's `__dict__`."""
@@ -347,6 +351,7 @@ class State:
             if not guards.is_constant(key):
                 return self._open(record)
         if record.rewritten or key in record.keys:
+            self.own_writes_met += 1
             return
         path = record.reads.get(key) or spec.item_path(record.path, dict, key)
         if type(key) is str:
@@ -375,6 +380,8 @@ class State:
             self.guard(record.path, LENGTH, record.base.__len__(record.obj))
 
     def _open(self, record: Outside) -> None:
+        if record.before is not None:
+            self.own_writes_met += 1
         if not record.opened:
             record.opened = True
             content = record.obj if record.before is None else record.before
@@ -493,6 +500,7 @@ class State:
     # Writing
 
     def _will_write(self, record: Outside) -> None:
+        self.own_writes_met += 1
         self.written[id(record.obj)] = record
         if record.before is None and record.base is not None:
             items = (
@@ -514,6 +522,7 @@ class State:
         record.keys[key] = delete or record.keys.get(key, False)
 
     def write_field(self, record: Outside, owner: type, name: str) -> None:
+        self.own_writes_met += 1
         self.written[id(record.obj)] = record
         record.fields.setdefault((owner, name), guards.read_field(record.obj, owner, name))
 
@@ -582,6 +591,13 @@ def _running_frame() -> types.FrameType:
 
 def _package_of(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _holds(constant: Any, obj: Any) -> bool:
+    """Whether `obj` is this constant or a part of it."""
+    if type(constant) in (tuple, frozenset) and constant is not obj:
+        return guards.is_constant(constant) and any(_holds(item, obj) for item in constant)
+    return constant is obj
 
 
 def _changed(what: object) -> Refusal:

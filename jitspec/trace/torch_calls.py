@@ -6,6 +6,9 @@ Python objects on the way, they are replaced by one node that makes the same cal
 
 from __future__ import annotations
 
+import collections
+import operator
+import types
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,7 @@ from .. import _torch, guards, ir
 from ..ir import Node, Value
 from ..spec import is_tensor
 from ..undo.draws import has_tape
-from . import detaching
+from . import composites, detaching, sites
 from .dispatch import tensors_in
 from .refusal import Refusal
 from .state import State
@@ -40,9 +43,7 @@ _READS_DATA = set(
     one_hot""".split()
 )
 _READS_ONLY_METADATA = {"to", "view_as", "reshape_as", "expand_as", "type_as", "resize_as_"}
-# Composite operators that become one node. The recurrent ones would be thousands, and the others take
-# another path when a dispatch mode is on.
-_AS_ONE = {*_torch.RECURRENT, "max_pool1d", "one_hot"}
+_SEQUENCES = (tuple, list, collections.deque)
 _CONVERSIONS: dict[str, Any] = {"item": None, "__float__": float, "__int__": int, "__bool__": bool}
 # Operators whose only dependence on a float argument is arithmetic.
 _ARITHMETIC = set("add sub rsub mul div lt le gt ge eq ne full full_like fill".split())
@@ -50,13 +51,17 @@ _ARITHMETIC = set("add sub rsub mul div lt le gt ge eq ne full full_like fill".s
 
 def is_transparent(name: str) -> bool:
     """Whether the dispatcher sees all that the torch function of this name does."""
-    return name not in _UNSEEN and name not in _READS_DATA and name != "detach_"
+    return name not in {*_UNSEEN, *_READS_DATA, *composites.NAMES, "detach_"}
 
 
 class TorchCall:
-    """One call, from just before it runs to `finish`."""
+    """One call that `frame` makes, from just before it runs to `finish`."""
 
-    def __init__(self, state: State, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    may_warn = True  # from C++, where no instruction shows it
+
+    def __init__(
+        self, state: State, frame: Any, function: Any, name: str, args: Any, kwargs: dict[str, Any]
+    ) -> None:
         self.state, self.operators = state, state.operators
         self.function, self.name, self.args, self.kwargs = function, name, args, kwargs
         self.whole = False  # record the call itself
@@ -72,11 +77,21 @@ class TorchCall:
             if args[0].requires_grad != (*args[1:], *kwargs.values(), True)[0]:
                 raise Refusal("it changes requires_grad")
         self.tensors: list[torch.Tensor] = []
-        self._inspect((*args, *kwargs.values()))
+        self.has_foreign_sequence = False
+        self._inspect_arguments()
+        composites.check_added_term(name, args, kwargs)
         self.start = len(self.operators.nodes)
-        self.as_one = self._composite() if name in _AS_ONE else None
-        if self.as_one is not None:
+        self.as_one = self._composite() if name in composites.AS_ONE else None
+        self.is_unseen = self.as_one is not None or composites.runs_unseen(name, self.tensors, kwargs)
+        if self.is_unseen:
             self.operators.uninstall()
+        self.probe = None
+        if self.may_warn and name not in _METADATA:
+            self.operators.site = sites.Site.of(frame)
+            self.probe = sites.WarningProbe(self.operators.site)
+
+    def _inspect_arguments(self) -> None:
+        self._inspect((*self.args, *self.kwargs.values()))
 
     def _composite(self) -> _torch.Operator | None:
         """The operator that this call amounts to, if its arguments are plain."""
@@ -99,8 +114,9 @@ class TorchCall:
             self.tensors.append(obj)
         elif type(obj) in (float, int) and state.scalars.value(obj) is not None:
             self.followed.append(obj)
-        elif isinstance(obj, (tuple, list)):
+        elif isinstance(obj, _SEQUENCES):
             state.open(obj)
+            self.has_foreign_sequence |= _yields_in_python(type(obj))
             for item in obj:
                 self._inspect(item)
         elif type(obj) is slice:
@@ -114,21 +130,32 @@ class TorchCall:
             self._inspect_array(obj)
         else:
             state.use(obj)
+            self.has_foreign_sequence |= not guards.is_constant(obj) and _yields_in_python(type(obj))
 
     def _inspect_array(self, array: np.ndarray) -> None:
         shares = self.function is not torch.tensor and self.name != "new_tensor"
         if self.state.find(array) is not None:
             self.whole, self.borrows = True, shares
-        elif shares:  # the trace gets a copy, which is the same as long as nothing else touches the array
+        elif shares and not self.operators.in_kernel:
+            # The trace gets a copy, which is the same as long as nothing else touches the array.
             if not array.flags.c_contiguous:
                 raise Refusal(f"it makes a strided array and hands it to {self.name}", "Use torch.tensor.")
             self.state.lent.append(array)
 
     def finish(self, result: Any) -> None:
         nodes = self.operators.nodes[self.start :]
-        if self.as_one is not None:
+        if self.is_unseen:
             self.operators.install()
+        if self.has_foreign_sequence and _has_literal(nodes):
+            # Torch turns the dispatcher off while it collects the items, which may be tensors.
+            raise Refusal(f"it hands {self.name} a sequence that is written in Python", "Pass a list.")
+        if self.probe is not None and self.probe.finish() and self._warns_again(nodes):
+            return self._record_warning(self.probe.site, result)
+        if self.as_one is not None:
             return self._finish_composite(self.as_one, result)
+        if self.is_unseen:
+            self.record_whole(result).unsure = False
+            return None
         if self.name == "detach_":
             return detaching.record(self.operators, result)
         if self.name in _CONVERSIONS and nodes and nodes[-1].op is ir.expect:
@@ -137,11 +164,13 @@ class TorchCall:
             del self.operators.nodes[self.start :]
             value = self.operators.emit(self.function, *self._operand(self.args), result=Value())
             self.operators.nodes[-1].kwargs = self.kwargs
+            if self.name == "numpy" and self.operators.in_kernel:  # which runs again, so it may compute
+                return None
             return self.state.scalars.follow(result, value)
         returned = list(tensors_in(result))
         if returned or self.name == "__setitem__":
             if self._needs_whole(nodes, returned) or (self.followed and not self._pass_float(nodes)):
-                self.record_whole(result)
+                self._record_for_any_number(nodes, returned, result)
             return None
         self.state.use(self.followed)
         if not nodes and self.name != "dim" and any(tensor.is_nested for tensor in self.tensors):
@@ -149,6 +178,51 @@ class TorchCall:
         if not nodes and self.name not in _METADATA and result is not NotImplemented and result != ():
             raise Refusal(f"it calls {self.name}, which torch's dispatcher does not see")
         return None
+
+    def _warns_again(self, nodes: list[Node]) -> bool:
+        """Torch issues many of its warnings only once in a process. Only another call can tell."""
+        named = {} if self.as_one is None else _torch.bind(self.as_one, tuple(self.args), self.kwargs)
+        if _has_dropout(named) or any(node.writes or node.draws for node in nodes):
+            return True  # as far as is known
+        self.operators.uninstall()
+        warns = sites.warns(self.function, self.args, self.kwargs)
+        self.operators.install()
+        return warns
+
+    def _record_warning(self, site: sites.Site, result: Any) -> None:
+        """Have each hit make the call from the same line, so that it warns as in eager."""
+        if self.as_one is not None or not (
+            any(True for _ in tensors_in(result)) or self.name == "__setitem__"
+        ):
+            raise Refusal(f"{self.name} issues a warning", "Do as the warning says.", passing=True)
+        node = self.record_whole(result)
+        node.op = sites.CallFrom(site, self.function, self.name)
+        self.operators.run_once[node] = f"{self.name} issues a warning"
+
+    def _record_for_any_number(self, nodes: list[Node], returned: list[torch.Tensor], result: Any) -> None:
+        """Record the call whole, unless it took a short cut that other numbers would not take.
+
+        `dropout` at a rate of 0 is one: it draws nothing, and returns its argument.
+        """
+        operators = self.operators
+        reads_values = any(node.op is ir.expect for node in nodes)
+        if self.whole or not (self.followed or reads_values) or self._is_dropout_turned_off():
+            self.record_whole(result)
+            return
+        made_or_written = {value for node in nodes for value in (*node.outputs, *node.writes)}
+        values = [operators.lookup(tensor) for tensor in returned]
+        returns_argument = any(value is not None and value not in made_or_written for value in values)
+        draws = any(node.draws for node in nodes)
+        if returns_argument or (not draws and _torch.may_draw(self.name)):
+            self.state.use(self.followed)
+            return
+        node = self.record_whole(result)
+        if "dropout" in self.name and type(node.results) is Value:  # a later rate may be 0
+            is_same = operators.emit(operator.is_, node.results, node.inputs[0], result=Value())
+            operators.emit(ir.expect, is_same, False, may_fail=True)
+
+    def _is_dropout_turned_off(self) -> bool:
+        return "dropout" in self.name and any(arg is False for arg in (*self.args, *self.kwargs.values()))
 
     def _needs_whole(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
         if self.whole or any(node.op is ir.expect for node in nodes):
@@ -158,12 +232,13 @@ class TorchCall:
         if self.name in _READS_DATA:
             if self.name == "tensor_split":
                 return len(self.tensors) > 1
-            if self.name in ("tensor", "as_tensor", "asarray", "from_numpy", "new_tensor", "new"):
-                data = self.tensors[1:] if self.name.startswith("new") else self.tensors
-                return bool(data) and any(node.op is ir.literal for node in nodes)
+            if self.name not in ("tensor", "as_tensor", "asarray", "from_numpy", "new_tensor", "new"):
+                return True
+        # Torch copies the tensors in a sequence into one without dispatching.
+        if _has_literal(nodes) and self._lists_tensors():
             return True
-        if self.name in ("__getitem__", "__setitem__") and any(node.op is ir.literal for node in nodes):
-            return any(_lists_tensors(index) for index in _as_tuple(self.args[1]))
+        if self.name in _READS_DATA or (self.name in ("__getitem__", "__setitem__") and _has_literal(nodes)):
+            return False
         if not nodes or self.name in _READS_ONLY_METADATA:
             return False
         # An integer tensor that no operator received was read by the C++ around them.
@@ -171,6 +246,12 @@ class TorchCall:
         seen.update(map(self.operators.lookup, returned))  # type: ignore[arg-type]
         integers = (t for t in self.tensors if not t.is_floating_point() and not t.is_complex())
         return not self.name.startswith("new_") and any(self.operators.value(t) not in seen for t in integers)
+
+    def _lists_tensors(self) -> bool:
+        parts = [*self.args, *self.kwargs.values()]
+        if self.name in ("__getitem__", "__setitem__") and type(self.args[1]) is tuple:
+            parts[1:2] = self.args[1]  # that tuple only separates the dimensions
+        return any(_holds_tensors(part) for part in parts if isinstance(part, _SEQUENCES))
 
     def _has_unseen_history(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
         """Whether a result needs a gradient through something else than these operators.
@@ -229,7 +310,7 @@ class TorchCall:
             tracked=any(tensor.requires_grad for tensor in tensors_in(result)),
         )
 
-    def record_whole(self, result: Any) -> None:
+    def record_whole(self, result: Any) -> Node:
         """Replace the operators that the call dispatched with the call itself."""
         operators = self.operators
         inner = operators.nodes[self.start :]
@@ -239,6 +320,8 @@ class TorchCall:
         if _torch.any_autocast() and any(t.is_floating_point() for t in self.tensors):
             raise Refusal(f"{self.name} reads tensor values under autocast")
         made = {value for node in inner for value in node.outputs}
+        # A number that was pinned on the way is passed as a constant, so its check has to stay.
+        operators.nodes += [node for node in inner if node.op is ir.expect and node.args[0] not in made]
         args, kwargs = self._operand(self.args), {k: self._operand(v) for k, v in self.kwargs.items()}
         results = self._adopt(result, made, {})
         operators.emit(
@@ -246,19 +329,27 @@ class TorchCall:
             *args,
             result=results,
             writes=tuple(value.base for node in inner for value in node.writes if value.base not in made),
-            draws=tuple(self._operand(self.generators)) or tuple({g for node in inner for g in node.draws}),
+            draws=tuple(map(self._operand, self.generators))
+            or tuple({g for node in inner for g in node.draws}),
             tracked=any(node.tracked for node in inner) or any(t.requires_grad for t in tensors_in(result)),
             may_fail=True,
             unsure=True,
         )
-        operators.nodes[-1].kwargs = kwargs
+        node = operators.nodes[-1]
+        node.kwargs = kwargs
         if self.borrows:
             operators.borrowed += [value.base for value in ir.values_in(results)]
+        for value, actual in ir.pair_results(results, result):
+            if value.spec is None:
+                operators.emit(ir.expect, value, actual, may_fail=True)
+        return node
 
     def _adopt(self, result: Any, made: set[Value], owners: dict[Value, Value]) -> Any:
         """Make the call's results independent of the values that were removed with its operators."""
         if isinstance(result, (tuple, list)):
             return tuple(self._adopt(item, made, owners) for item in result)
+        if type(result) in (bool, int, float) and self.state.scalars.value(result) is None:
+            return Value()
         if not is_tensor(result):
             if result is not None:
                 raise Refusal(f"{self.name} returns a {type(result).__name__} that depends on tensor values")
@@ -280,7 +371,7 @@ class TorchCall:
             return self.operators.value(obj)
         if (value := self.state.scalars.value(obj)) is not None:
             return value
-        if isinstance(obj, (tuple, list)) and type(obj) is not torch.Size:
+        if isinstance(obj, _SEQUENCES) and type(obj) is not torch.Size:
             return (tuple if isinstance(obj, tuple) else list)(map(self._operand, obj))
         if guards.is_constant(obj):
             return obj
@@ -295,13 +386,17 @@ def _has_dropout(named: dict[str, Any]) -> bool:
     return bool(named.get("train") and named.get("dropout"))
 
 
-def _as_tuple(key: Any) -> tuple[Any, ...]:
-    return key if type(key) is tuple else (key,)
+def _has_literal(nodes: list[Node]) -> bool:
+    """Whether torch made a tensor from Python data."""
+    return any(node.op is ir.literal for node in nodes)
 
 
-def _lists_tensors(index: Any) -> bool:
-    """Whether an index is a sequence of tensors, which torch copies into one without dispatching."""
-    return isinstance(index, (tuple, list)) and any(True for _ in tensors_in(index))
+def _holds_tensors(obj: Any) -> bool:
+    return is_tensor(obj) or (isinstance(obj, _SEQUENCES) and any(map(_holds_tensors, obj)))
+
+
+def _yields_in_python(cls: type) -> bool:
+    return any(type(getattr(cls, name, None)) is types.FunctionType for name in ("__getitem__", "__iter__"))
 
 
 def read_data(state: State, tensor: torch.Tensor) -> After:

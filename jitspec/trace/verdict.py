@@ -14,6 +14,10 @@ class Verdict(NamedTuple):
     has_result: bool = True
     makes_number: bool = False  # `after` follows the result by its identity
     consumes: bool = False  # C code looks into what the Python code beneath it returns
+    shows: Callable[[Any], bool] | None = None  # picks the frames that `hides_frames` does not apply to
+
+    def hides(self, frame: Any) -> bool:
+        return self.hides_frames and not (self.shows is not None and self.shows(frame))
 
 
 PLAIN, CONSUMES, HIDDEN = Verdict(), Verdict(consumes=True), Verdict(hides_frames=True)

@@ -104,7 +104,7 @@ class Watcher:
                 raise too_deep()
             if _signals.are_handler_arguments(_cpython.Slots(frame).arguments(frame.f_code), frame.f_back):
                 raise Disturbance("a signal handler ran during the call")
-            if self.frames and self.frames[-1].verdict.hides_frames:
+            if self.frames and self.frames[-1].verdict.hides(frame):
                 return previous
             if len(self.frames) > MAX_FRAMES:
                 raise Refusal(f"its calls nest more than {MAX_FRAMES} deep")

@@ -60,6 +60,8 @@ def _write_graph(code: Source, graph: Graph, undoes: bool = True) -> None:
     last_use = {value: node for node in graph.nodes for value in node.inputs + node.outputs}
     for value in graph.inputs + graph.outputs:
         last_use.pop(value, None)
+    for pair in graph.apart:
+        code.add(f"{code.constant(ir.expect_apart)}(*{code.operand(pair)})")
     if graph.autocast and graph.nodes:  # the casts are already in the graph
         code.add(f"with {code.constant(_torch.without_autocast)}():")
         code.indent += 1

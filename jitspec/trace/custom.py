@@ -1,0 +1,176 @@
+"""Custom operators and `autograd.Function`s: Python code that a hit runs again.
+
+A hit that is abandoned has then run that code for nothing, and a hit writes Python state only at its
+end. So the recording watches the code like any other, and keeps the call only if neither can show.
+"""
+
+from __future__ import annotations
+
+import sys
+import types
+from typing import Any
+
+import torch
+
+from .. import _cpython, _torch, guards, ir
+from ..invoke import invoke
+from ..ir import Node, Value
+from ..spec import is_tensor
+from .refusal import Refusal
+from .state import State
+from .torch_calls import TorchCall
+
+_ADVICE = "Do that outside it."
+
+
+def _package(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_machinery(frame: types.FrameType) -> bool:
+    return _package(frame) in ("torch", "jitspec")
+
+
+def _is_inside_handler(frame: Any) -> bool:
+    """Whether a `try` or `with` block of the recorded call would see an exception from this frame."""
+    while frame.f_code is not invoke.__code__:
+        if not _is_machinery(frame) and _cpython.has_handler(frame.f_code, frame.f_lasti):
+            return True
+        frame = frame.f_back
+    return False
+
+
+class CustomCall(TorchCall):
+    """One call, made by `frame`. `warnings` is the list of those that the recording has seen."""
+
+    may_warn = False  # the calls inside it are probed
+
+    def __init__(
+        self, state: State, frame: Any, warnings: list[Any], function: Any, name: str, args: Any, kwargs: Any
+    ) -> None:
+        super().__init__(state, frame, function, name, args, kwargs)
+        self._frame, self._warnings, self._warned = frame, warnings, len(warnings)
+        self._writes_met, self._branches = state.own_writes_met, self.operators.array_branches
+        self._is_inside_handler = _is_inside_handler(frame)
+        self._was_in_kernel = self.operators.in_kernel
+        self._random_state = torch.default_generator.get_state()
+
+    def _check_body(self, inner: list[Node]) -> None:
+        """Look at what the Python code did, before its operators are replaced by the call."""
+        operators = self.operators
+        if self.state.own_writes_met != self._writes_met:
+            raise Refusal(f"{self.name} changes Python state, or reads what the call has changed", _ADVICE)
+        own = {*map(operators.value, self.tensors), *(value for node in inner for value in node.outputs)}
+        unlisted = {value for node in inner for value in node.inputs if value.spec and value not in own}
+        if not unlisted.issubset(operators.inputs):
+            raise Refusal(f"{self.name} uses a tensor that the call made and did not pass to it")
+        operators.hides_inputs |= bool(unlisted)
+
+    def _record_call(self, result: Any) -> None:
+        operators = self.operators
+        inner = operators.nodes[self.start :]
+        self._check_body(inner)
+        branches = operators.array_branches != self._branches or any(node.op is ir.expect for node in inner)
+        warns = len(self._warnings) > self._warned or not operators.run_once.keys().isdisjoint(inner)
+        node = self.record_whole(result)
+        self._note_draws(node)
+        if warns:
+            del self._warnings[self._warned :]  # calling it again issues them
+            operators.run_once[node] = f"{self.name} issues a warning"
+        if branches:
+            self._never_abandon(node)
+
+    def _note_draws(self, node: Node) -> None:
+        """A kernel in C++ draws without dispatching."""
+        self.operators.uninstall()
+        has_drawn = not torch.equal(self._random_state, torch.default_generator.get_state())
+        self.operators.install()
+        if has_drawn and torch.default_generator not in node.draws:
+            node.draws += (torch.default_generator,)
+
+    def _never_abandon(self, node: Node) -> None:
+        """Its other branches may have any effect, so its errors have to go straight to the caller."""
+        operators = self.operators
+        written = {value.base for other in operators.nodes for value in other.writes}
+        has_effects = (
+            self.state.written
+            or self._warnings
+            or not written.isdisjoint(operators.inputs)
+            or any(other.draws for other in operators.nodes)
+        )
+        if has_effects or self._is_inside_handler:
+            raise Refusal(
+                f"{self.name} branches on tensor values, after an effect or inside a try or with block",
+                "Use torch.where.",
+            )
+        node.may_fail, operators.hides_inputs = False, True
+        operators.run_once[node] = f"{self.name} branches on tensor values"
+
+
+class OperatorCall(CustomCall):
+    """A call through `torch.ops` of an operator that is not ATen's."""
+
+    _runs_python = False
+
+    def shows(self, frame: types.FrameType) -> bool:
+        """Whether a frame is the user's kernel. Torch's wrappers around it are not watched."""
+        if _is_machinery(frame) or _package(frame) in sys.stdlib_module_names:
+            return False
+        caller: Any = frame.f_back
+        while caller is not self._frame and _is_machinery(caller):
+            caller = caller.f_back
+        if caller is not self._frame:  # such as a module that torch imports
+            return False
+        self._runs_python = self.operators.in_kernel = True
+        slots = _cpython.Slots(frame)
+        if frame.f_code.co_argcount and not self._is_passed(slots[0]):  # the `self` of a bound method
+            self.state.hold(slots[0], type(slots[0]).__qualname__)
+        if not _torch.dispatch_depth():  # the recorder is off the stack while it runs an operator
+            self.operators.install()
+        return True
+
+    def _is_passed(self, obj: Any) -> bool:
+        is_torch_object = isinstance(obj, (torch.Generator, _torch.FunctionBase))
+        return is_tensor(obj) or guards.is_constant(obj) or is_torch_object or type(obj) is list
+
+    def finish(self, result: Any) -> None:
+        self.operators.in_kernel = self._was_in_kernel
+        nodes = self.operators.nodes[self.start :]
+        own = [n for n in nodes if isinstance(n.op, _torch.Operator) and not _torch.signature(n.op).is_aten]
+        # A composite dispatches only its parts, and may have read anything.
+        if self._runs_python or not own:
+            return self._record_call(result)
+        for node in own:
+            self._note_draws(node)
+        return super().finish(result)
+
+
+class FunctionCall(CustomCall):
+    """`autograd.Function.apply`, which hands its arguments on as they are."""
+
+    def _inspect_arguments(self) -> None:
+        for obj in (*self.args, *self.kwargs.values()):
+            self._inspect_passed(obj)
+
+    def _inspect_passed(self, obj: Any) -> None:
+        if is_tensor(obj) or guards.is_constant(obj):
+            self._inspect(obj)
+        elif type(obj) is tuple or (type(obj) is list and self.state.find(obj) is None):
+            for item in obj:
+                self._inspect_passed(item)
+            if type(obj) is list:
+                self.operators.copied_lists.append((obj, list(obj)))
+
+    def _operand(self, obj: Any) -> Any:
+        if type(obj) is tuple or not isinstance(obj, (tuple, list)) or guards.is_constant(obj):
+            return super()._operand(obj)
+        if (record := self.state.find(obj)) is not None:
+            return self.state.source(record.path)
+        if type(obj) is not list:
+            raise Refusal(f"it passes a {type(obj).__name__} to {self.name}")
+        items = super()._operand(obj)
+        # A list of constants would be one object for all hits, and the backward pass may change it.
+        return items if ir.values_in(items) else self.operators.emit(list, tuple(items), result=Value())
+
+    def finish(self, result: Any) -> None:
+        self._record_call(result)

@@ -1,0 +1,228 @@
+"""Custom operators and autograd.Functions, whose Python code a hit runs again."""
+
+import contextvars
+import itertools
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import assert_native, assert_same, counted
+from torch import ones
+
+import jitspec
+
+_names = (f"op{n}" for n in itertools.count())
+_library = torch.library.Library("custom", "FRAGMENT")
+
+
+def decorated(body):
+    return torch.library.custom_op(
+        f"custom::{next(_names)}", body, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+
+
+def registered(body, key="CPU"):
+    name = next(_names)
+    _library.define(f"{name}(Tensor x) -> Tensor")
+    _library.impl(name, body, key)
+    return getattr(torch.ops.custom, name)
+
+
+def composite(body):
+    return registered(body, "CompositeImplicitAutograd")
+
+
+def function(body):
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: body(x))
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    w = ones((), requires_grad=True)
+    return lambda x: Custom.apply(x * w).detach()
+
+
+kinds = pytest.mark.parametrize("kind", [decorated, registered, composite, function])
+SIGNS = (1, 1, 1, 1, -1, -1, -1, 1)
+
+
+def before_a_branch(op):
+    def call(x):
+        y = op(x)
+        return y + 1 if x.sum() > 0 else y - 1
+
+    return call
+
+
+def run(f):
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+    return [f(sign * ones(2)) for sign in SIGNS]
+
+
+@kinds
+@pytest.mark.parametrize("body", [lambda x: x * 2, lambda x: x + torch.rand(2)])
+def test_one_without_effects_hits_before_a_branch(kind, body):
+    eager = before_a_branch(kind(body))
+    fast = jitspec.jit(eager)
+    assert_same(run(fast), run(eager))
+    assert jitspec.stats(fast).hits == 6, str(jitspec.explain(fast))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", [decorated, registered, composite])
+def test_a_kernel_may_compute_with_numpy(kind, mode):
+    op = kind(lambda x: torch.from_numpy(np.cumsum(np.sin(x.numpy()) + np.empty(0).size)))
+    eager = before_a_branch(op)
+    fast = jitspec.jit(eager)
+    with mode():
+        assert_same(run(fast), run(eager))
+    assert jitspec.stats(fast).hits == 6, str(jitspec.explain(fast))
+
+
+@kinds
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_other_generators_draw_once(kind, draw):
+    eager = before_a_branch(kind(lambda x: x + draw()))
+    assert_same(run(jitspec.jit(eager)), run(eager))
+
+
+@kinds
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("only_if_negative", [False, True])
+def test_an_effect_happens_once(kind, mode, only_if_negative):
+    log = []
+
+    def body(x):
+        if not only_if_negative or x.sum() < 0:
+            log.append(None)
+        return x.clone()
+
+    fast = jitspec.jit(before_a_branch(kind(body)))
+    with mode():
+        run(fast)
+    assert len(log) == (3 if only_if_negative else 8)
+
+
+def test_an_effect_on_the_object_of_a_kernel_happens_once():
+    class Counter:
+        calls = 0
+
+        def kernel(self, x):
+            self.calls += 1
+            return x.clone()
+
+    counter = Counter()
+    run(jitspec.jit(before_a_branch(registered(counter.kernel))))
+    assert counter.calls == 8
+
+
+@kinds
+def test_a_write_to_a_tensor_that_is_not_an_argument_happens_once(kind):
+    calls = torch.zeros(())
+    op = kind(lambda x: x + calls.add_(1))
+    fast = jitspec.jit(before_a_branch(lambda x: op(x) + calls.mul_(1)))
+    assert run(fast)[-1][0] == 18 and calls == 8
+
+
+@kinds
+@pytest.mark.parametrize("caught", [False, True])
+def test_one_that_raises_runs_once(kind, caught):
+    log = []
+
+    def body(x):
+        if x.sum() < 0:
+            log.append(None)
+            raise ValueError
+        return x.clone()
+
+    op = kind(body)
+
+    def catching(x):
+        try:
+            return op(x)
+        except ValueError:
+            raise KeyError from None
+
+    fast = jitspec.jit(catching if caught else lambda x: op(x + 0) * 2)
+    for _ in range(4):
+        fast(ones(2))
+    assert caught or jitspec.stats(fast).hits == 3
+    with pytest.raises(KeyError if caught else ValueError):
+        fast(-ones(2))
+    assert len(log) == 1
+
+
+@kinds
+def test_it_sees_what_the_call_has_set(kind):
+    options, variable, scale = {"gain": 1}, contextvars.ContextVar("gain", default=1), ones(())
+
+    def by_dict(x, op=kind(lambda x: x * options["gain"])):  # noqa: B008
+        options["gain"] = 2
+        y = op(x)
+        options["gain"] = 1
+        return y
+
+    def by_variable(x, op=kind(lambda x: x * variable.get())):  # noqa: B008
+        token = variable.set(2)
+        y = op(x)
+        variable.reset(token)
+        return y
+
+    def by_tensor(x, op=kind(lambda x: x * scale)):  # noqa: B008
+        scale.fill_(2)
+        y = op(x)
+        scale.fill_(1)
+        return y
+
+    for eager in (by_dict, by_variable, by_tensor):
+        assert_same(run(jitspec.jit(eager)), run(eager))
+
+
+@kinds
+def test_it_hits_after_a_write_that_it_does_not_see(kind):
+    state, op = types.SimpleNamespace(), kind(torch.nn.Tanh().forward if kind is function else lambda x: -x)
+
+    @jitspec.jit
+    def call(x):
+        state.last = x + 1
+        return F.nll_loss(op(state.last), torch.tensor(0))
+
+    run(call)
+    counted(call, ones(2), expect="hit")
+    assert_native(call, whole=False)
+
+
+class Probe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, log):
+        ctx.log = log
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.log.append(gradient.sum())
+        return gradient, None
+
+
+def test_a_function_gets_the_list_itself():
+    log, w = [], ones(2, requires_grad=True)
+    fast = jitspec.jit(lambda: Probe.apply(w, log).sum())
+    for _ in range(5):
+        fast().backward()
+    assert len(log) == 5 and jitspec.stats(fast).hits == 4
+
+
+def test_a_function_shares_a_list_that_the_call_made():
+    @jitspec.jit
+    def call(w):
+        log = []
+        return Probe.apply(w, log).sum(), log
+
+    for _ in range(5):
+        loss, log = call(ones(2, requires_grad=True))
+        loss.backward()
+        assert len(log) == 1
