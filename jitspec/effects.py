@@ -1,15 +1,14 @@
-"""What an entry does besides computing: building objects, writing state back, and undoing writes."""
+"""What an entry does besides computing: building objects, and writing Python state back."""
 
 from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from . import _torch
 from .guards import instance_dict
 from .ir import Mode
 
@@ -54,28 +53,3 @@ def switched(mode: Mode) -> Iterator[None]:
         torch.set_grad_enabled(mode.grad),
     ):
         yield
-
-
-def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of each element once, which can be written to."""
-    tensor = tensor.detach()
-    if 0 not in tensor.stride():
-        return tensor
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
-
-
-def checkpoint(tensors: tuple[torch.Tensor, ...], generators: tuple[Any, ...]) -> Callable[[], None]:
-    """A function that puts tensors and random generators back as they are now."""
-    tensors = tuple(map(_unexpanded, tensors))
-    copies = [(tensor, tensor.clone(), _torch.version(tensor)) for tensor in tensors]
-    states = [(generator, generator.get_state()) for generator in generators]
-
-    def restore() -> None:
-        for tensor, copy, version in copies:
-            with torch.inference_mode():
-                tensor.copy_(copy)
-            _torch.set_version(tensor, version)
-        for generator, state in states:
-            generator.set_state(state)
-
-    return restore

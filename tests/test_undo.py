@@ -235,7 +235,22 @@ def test_a_loaded_program_that_turns_a_call_down_changes_nothing(tmp_path):
 
 GENERATOR = torch.Generator()
 LSTM = torch.nn.LSTM(3, 3, num_layers=2, dropout=0.5).requires_grad_(False)
+
+
+class Noisy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x + torch.rand(3)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+WEIGHT = torch.ones(3, requires_grad=True)
 DRAWS = {
+    "function": lambda x: Noisy.apply(x * WEIGHT).detach(),
+    "trained": lambda x: (F.dropout(WEIGHT * torch.rand(3), 0.2) / 2).detach(),
     "rand": lambda x: torch.rand(3),
     "rand_like": lambda x: torch.rand_like(x) * torch.randn_like(x).sign().abs(),
     "dropout": lambda x: F.dropout(x + torch.rand(3), 0.2) / 2,

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _cpython, _signals, _torch
+from ..guards import Permanent
 from ..ir import Node
 
 aten = torch.ops.aten
@@ -183,8 +184,8 @@ def under(mode: _torch.DispatchMode, work: Callable[[], Any]) -> Any:
 def callable_for(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
     """What an entry calls in place of `function`, for a node that draws."""
     op = node.op
-    if not (isinstance(op, _torch.OPERATOR_WRAPPERS) or hasattr(aten, node.name)):
-        return function  # a graph of ours, whose own nodes come here
+    if isinstance(op, Permanent):
+        return function  # a scan, whose own nodes come here
     is_bare = isinstance(op, _torch.Operator) and not node.tracked and not _has_draws_inside(op, node.args)
 
     def draw(*args: Any, **kwargs: Any) -> Any:

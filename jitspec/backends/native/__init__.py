@@ -25,8 +25,9 @@ from .looping import lower_loop
 from .lowering import Lowered, lower
 from .packing import plan_products
 from .saving import protect_inputs
-from .schedule import Schedule, diverge
+from .schedule import Schedule
 from .statements import blocks
+from .unwinding import diverge
 from .views import Unsupported
 
 __all__ = ["Program", "Unsupported", "compile_graph", "compile_loop", "compile_trace"]

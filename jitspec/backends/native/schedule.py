@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -21,20 +20,14 @@ from .codegen import contract_kernel, library, map_kernel
 from .codegen.target import Target
 from .lowering import Lowered
 from .machine import ANY, ONE, SCRATCH
-from .saving import Saved, uncertain_steps
+from .polling import Poller, is_long, may_be_long
+from .saving import Saved
 from .statements import Count, Loop, Map, Statement, flattened
 from .unwinding import Unwinder
 from .views import Buffer, Home
 
-UNLOCK_WORK = 8_000_000  # about 100 µs; below it, waiting to get the interpreter back would cost more
-POLL_WORK = 2_000_000  # between two looks at the clock, in a call that may be long
-LAUNCH_WORK = 500  # what starting a kernel is worth
 MAX_PAIRED = 16  # written inputs that are compared with every other. With more, sorting is quicker.
 DROP_BYTES = 1 << 14  # larger tensors are freed after their last use
-
-
-def diverge() -> NoReturn:
-    raise ir.Diverged
 
 
 def _in_mode(mode: ir.Mode, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -62,9 +55,7 @@ class Schedule:
         self.written = {buffer.holder for statement in statements for buffer in statement.writes}
         self.slots: dict[Buffer | Value, int] = {}
         self._bound: set[Buffer] = set()  # whose slots are current
-        self._undo, self._on_error = Unwinder(assembler, "on_failure"), Unwinder(assembler, "on_error")
-        self._unpinned: list[Value] | None = None  # in a run that polls, the inputs that a poll must pin
-        self._work = 0  # since the last poll
+        self._unwinder, self._poller = Unwinder(assembler, lowered), Poller(assembler)
         assembler.kept += self.libraries.values()
         assembler.make = lambda value: self._call(lowered.makers[value])
 
@@ -74,31 +65,28 @@ class Schedule:
         if not segments[0].calls:
             self._allocate(segments[0].statements)
         self._check_inputs()
-        writes, log = self._begin_undo()
+        self._unwinder.begin()
+        if self._unwinder.has_log:
+            self._bound.clear()
         steps: list[Any] = [
             step for segment in segments for step in (*segment.calls, segment.statements) if step
         ]
         last_use = {base: step for step in steps for base in self._bases(step)}
         for value in (*self.graph.inputs, *self.graph.outputs):
             last_use.pop(value.base, None)
-        unbumped = dict(self.lowered.bumps)
         for step in steps:
             if isinstance(step, Node):
-                self._log_writes(writes.get(step, []), step, log)
+                self._unwinder.before_call(step)
                 self._call(step)
-                self._work += _guessed_work(step)
-                if self._work >= POLL_WORK:
-                    self._poll(in_run=False)
+                self._poller.after_call(step)
             else:
-                if step is not steps[-1] or _may_be_long(step):
-                    self._bump_on_error(step, unbumped)
+                if step is not steps[-1] or may_be_long(step):  # nothing else can raise
+                    self._unwinder.before_run(step)
                 self._run(step)
             self._drop({base for base in self._bases(step) if last_use.get(base) is step})
         for value in self.graph.outputs:
             assembler.operand(value)
-        self._bump(self.lowered.bumps)
-        if not self._on_error.is_empty:
-            assembler.emit("on_error", 0)
+        self._unwinder.end()
 
     # Before any effect
 
@@ -121,61 +109,6 @@ class Schedule:
         elif written and len(written + others) > 1:
             pairs = [word for buffer in written + others for word in (self.slots[buffer], buffer.nbytes)]
             self.assembler.emit("apart", len(written), len(written + others), *pairs)
-
-    # Ending early
-
-    def _begin_undo(self) -> tuple[dict[Node, list[undo.writes.Write]], int]:
-        """The writes that calls make before a step that can fail, and the object word of their log."""
-        assembler, planner = self.assembler, undo.writes.Planner(self.graph)
-        calls = [step for step in uncertain_steps(self.lowered.segments) if isinstance(step, Node)]
-        writes = {node: planner.writes(node) for node in calls}
-        _, generators = self.graph.at_stake(calls)
-        log = 0
-        if generators or any(writes.values()):
-            log = assembler.call(undo.Log, [assembler.operand(generator) for generator in generators])
-            self._bound.clear()
-
-        def give_up() -> None:
-            assembler.emit("lock")
-            assembler.emit("on_error", 0)
-            assembler.call(undo.Log.abandon, [log]) if log else assembler.call(diverge, [])
-
-        self._undo.push(give_up)
-        return writes, log
-
-    def _log_writes(self, writes: list[undo.writes.Write], node: Node, log: int) -> None:
-        assembler = self.assembler
-
-        def restore() -> None:  # in its turn among the restores that kernels do
-            assembler.emit("lock")
-            assembler.call(operator.call, [assembler.call(list.pop, [log])])
-
-        for write in writes:
-            operands = [assembler.operand(operand) for operand in write.operands]
-            assembler.call(undo.Log.before, [log, assembler.address(write), *operands], may_fail=True)
-            if write.save is not None:
-                self._undo.push(restore)
-
-    def _restore(self, statements: list[Statement]) -> None:
-        self.assembler.emit("lock")
-        self._bound.clear()
-        for buffer in self._external(statements):
-            self._bind(buffer)
-        self._launch(statements)
-
-    def _bump(self, bumps: dict[Value, int]) -> None:
-        for value, count in bumps.items():
-            self.assembler.emit("bump", self.assembler.operand(value), count)
-
-    def _bump_on_error(self, statements: list[Statement], unbumped: dict[Value, int]) -> None:
-        """Versions are bumped at the end of a hit, which an exception would skip."""
-        inputs = self.lowered.input_buffers
-        written = [buffer.source for s in statements for buffer in s.writes if buffer.home is Home.TENSOR]
-        bumps = {v: unbumped.pop(v) for v in dict.fromkeys(written) if v in inputs and v in unbumped}
-        if bumps:
-            if self._on_error.is_empty:
-                self._on_error.push(lambda: self.assembler.emit("reraise"))
-            self._on_error.push(lambda: self._bump(bumps))
 
     # Calls
 
@@ -264,44 +197,25 @@ class Schedule:
     def _run(self, statements: list[Statement]) -> None:
         assembler, external = self.assembler, self._external(statements)
         self._allocate(statements)
-        unlocks, polls = _is_long(statements), _may_be_long(statements)
-        sources = [b.source.row if b.home is Home.SEQUENCE else b.source for b in external] if polls else []
-        inputs = set(self.graph.inputs) if polls else set()
-        unpinned = [value for value in sources if value in inputs and value.spec]
-        if unlocks:
-            self._pin(unpinned)
-            unpinned = []
+        if may_be_long(statements):
+            inputs = set(self.graph.inputs)
+            sources = [b.source.row if b.home is Home.SEQUENCE else b.source for b in external]
+            self._poller.prepare_run(statements, [v for v in sources if v in inputs and v.spec])
         for buffer in external:
             self._bind(buffer)
         for statement in statements:
             if isinstance(statement, Loop) and isinstance(statement.count, Count):
                 self._length(statement.count.length)
-        if unlocks:
+        if is_long(statements):
             assembler.emit("unlock")
-        self._unpinned = unpinned if polls else None
         self._launch(statements)
-        self._unpinned = None
-        if polls:
-            assembler.emit("lock")
+        self._poller.end_run()
 
-    def _pin(self, tensors: list[Value]) -> None:
-        """Other Python code may replace a weight's storage, which must outlive the kernels."""
-        for value in tensors:
-            storage_of = self.assembler.address(_torch.TensorBase.untyped_storage)
-            self.assembler.produce("pin", storage_of, self.assembler.operand(value))
-
-    def _poll(self, in_run: bool = True) -> None:
-        """Now and then, run signal handlers. A run of kernels is long by then, and gives up the GIL."""
-        assembler = self.assembler
-        assembler.emit("unless_due", threading.main_thread().ident or 0, 0)
-        reference = len(assembler.words) - 1
-        assembler.emit("lock")
-        self._pin(self._unpinned or [])
-        assembler.emit("signals")
-        if in_run:
-            assembler.emit("unlock")
-        assembler.words[reference] = len(assembler.words)
-        self._work = 0
+    def _restore(self, statements: list[Statement]) -> None:
+        self._bound.clear()
+        for buffer in self._external(statements):
+            self._bind(buffer)
+        self._launch(statements)
 
     def _location(self, buffer: Buffer, offset: int) -> tuple[int, int]:
         """A slot, and the bytes from the address in it."""
@@ -314,11 +228,9 @@ class Schedule:
 
     def _launch(self, statements: list[Statement]) -> None:
         for statement in statements:
-            if self._unpinned is not None and self._work >= POLL_WORK:
-                self._poll()
-            self._work += statement.work + LAUNCH_WORK
+            self._poller.before(statement)
             if statement in self._restores:
-                self._undo.push(functools.partial(self._restore, self._restores[statement]))
+                self._unwinder.undo_with(functools.partial(self._restore, self._restores[statement]))
             if isinstance(statement, Loop):
                 self._loop(statement)
                 continue
@@ -342,37 +254,17 @@ class Schedule:
             assembler.emit("count", counter, self._length(loop.count.length), *loop.count[1:], 0)
         else:
             assembler.emit("set", counter, loop.count)
-        start, work_after = len(assembler.words), self._work
-        self._work = 0
-        self._launch(loop.body)
-        for window in windows:
-            slot = self.slots[window.buffer]
-            assembler.emit("offset", slot, slot, window.step * window.buffer.dtype.itemsize, ONE)
-        trips_per_poll = POLL_WORK // sum([LAUNCH_WORK, *(s.work + LAUNCH_WORK for s in loop.body)])
-        mask = -1 if self._unpinned is None else (1 << max(trips_per_poll.bit_length() - 1, 0)) - 1
-        assembler.emit("repeat", counter, mask, start, 0)
-        reference = len(assembler.words) - 1
-        if self._unpinned is not None:
-            self._poll()
-            assembler.emit("jump", start)
-        assembler.words[reference] = len(assembler.words)
+        start = len(assembler.words)
+
+        def body() -> None:
+            self._launch(loop.body)
+            for window in windows:
+                slot = self.slots[window.buffer]
+                assembler.emit("offset", slot, slot, window.step * window.buffer.dtype.itemsize, ONE)
+
+        self._poller.repeat(loop, counter, body)
         if isinstance(loop.count, Count):
             assembler.words[start - 1] = len(assembler.words)
-        self._work = work_after
-
-
-def _guessed_work(call: Node) -> int:
-    """A generous guess, as nothing says what an operator of torch's costs."""
-    size = sum(value.tensor.nbytes for value in (*call.inputs, *call.outputs) if value.spec)
-    return POLL_WORK // 16 + 16 * size
-
-
-def _is_long(statements: list[Statement]) -> bool:
-    return sum(statement.work for statement in statements) >= UNLOCK_WORK
-
-
-def _may_be_long(statements: list[Statement]) -> bool:
-    return _is_long(statements) or any(isinstance(s, Loop) and isinstance(s.count, Count) for s in statements)
 
 
 @functools.lru_cache(maxsize=1024)
