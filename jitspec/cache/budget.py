@@ -36,6 +36,9 @@ class Budget:
         """The next recording is likely to serve many more calls than the earlier ones could."""
         self._debt = min(self._debt, 1 - 1 / MIN_FREE_RECORDINGS)
 
+    def forget_sightings(self) -> None:
+        self._sightings, self._latest = {}, None
+
     def allows(self, novelty: Any, hits: int, self_made: bool = False) -> bool:
         """Whether to record a call. `novelty` identifies how it differs from every entry.
 

@@ -15,6 +15,7 @@ from ..invoke import inline
 from ..ir import MISS, Diverged
 from ..trace import Recording, Refusal, detours
 from ..undo import draws
+from . import orphans
 from .budget import Budget
 from .counters import Counters, Stats, retired
 from .entry import EAGER, Entry, Mismatch
@@ -251,6 +252,13 @@ class Cache:
             entry.last_used = self.counters.hits
             self.entries = {**self.entries, entry: None}
             self._drop(surplus.__contains__)
+            orphans.watch(self, entry)
+
+    def forget(self, is_orphan: Callable[[Entry], bool]) -> None:
+        """Drop entries, and the paths that the policies remember, which lead to the same objects."""
+        self._drop(is_orphan)
+        self._budget.forget_sightings()
+        self._floats.keep_only(self.entries)
 
     def _drop(self, is_unwanted: Callable[[Entry], bool]) -> None:
         with lock:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable
 
-from ..guards import EQUALS, Path
+from ..guards import ARGS, EQUALS, KWARGS, Path
 from .entry import Entry, Mismatch
 
 MISSES = 3  # the misses that one float must cause
@@ -32,6 +32,12 @@ class Floats:
                     values[other.path].add(other.key)
         self.varying |= {guard.path, *(path for path, seen in values.items() if len(seen) > 1)}
         return True
+
+    def keep_only(self, entries: Iterable[Entry]) -> None:
+        """Forget the floats that these entries do not read, unless they lie in the arguments."""
+        read = {guard.path for entry in entries for guard in entry.assumptions.guards}
+        self.varying = frozenset(p for p in self.varying if p in read or p.lineage()[0] in (ARGS, KWARGS))
+        self._misses = collections.Counter()
 
     def outdates(self, entry: Entry) -> bool:
         """Whether an entry is tied to one value of a varying float."""

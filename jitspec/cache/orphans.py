@@ -1,0 +1,181 @@
+"""Drops the entries of classes and functions that nothing but entries keeps alive.
+
+Guards compare classes by address, so an entry has to hold them. A class that was made in a function, as
+`parametrize` makes one for each module, holds that function's tensors in turn. So before each full
+collection this does what the collector does, but takes an entry's references for weak ones: whatever has no
+reference from outside, and cannot be reached from something that has, is dead.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import gc
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+
+from .. import _cpython, guards
+from .._lock import lock
+from .budget import Budget
+from .entry import Entry
+from .floats import Floats
+from .tree import Router
+
+MAX_OBJECTS = 1_000_000  # what lies beyond counts as outside, which can only keep more alive
+HOLDER_LEVELS, MAX_HOLDERS = 3, 200  # each level of the search for holders scans the whole heap
+_LIBRARIES = ("torch.", "jitspec.", "contextlib")
+_OLDEST = 2  # the generation of a full collection
+_HOLD_WEAKLY = (Entry, Router, Budget, Floats)
+
+
+class Owner(Protocol):
+    entries: dict[Entry, None]
+
+    @property
+    def target(self) -> Any: ...
+
+    def forget(self, is_orphan: Callable[[Entry], bool]) -> None: ...
+
+
+_owners: weakref.WeakSet[Owner] = weakref.WeakSet()
+
+
+def watch(owner: Owner, entry: Entry) -> None:
+    """Look after a cache from now on, if its new entry holds something that may die."""
+    if owner not in _owners and any(True for _ in _mortals(entry)):
+        _owners.add(owner)
+        if _CALLBACKS[0] not in gc.callbacks:
+            gc.callbacks.extend(_CALLBACKS)
+
+
+def _is_importable(cls: type) -> bool:
+    found: Any = sys.modules.get(str(cls.__module__))
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is cls
+
+
+def _is_mortal(obj: Any) -> bool:
+    """Whether it is a class, a closure or a function's globals, and no module is known to hold it."""
+    if type(obj) is types.FunctionType:
+        return bool(obj.__closure__) and not str(obj.__globals__.get("__name__")).startswith(_LIBRARIES)
+    if type(obj) is dict:
+        return obj is not getattr(sys.modules.get(str(obj.get("__name__"))), "__dict__", None)
+    if not issubclass(type(obj), type) or not _cpython.is_mutable_class(obj):
+        return False
+    # Torch hides some classes behind the objects that stand for its modules. It makes only layers' anew.
+    is_torchs = str(obj.__module__).startswith(_LIBRARIES) and not issubclass(obj, torch.nn.Module)
+    return not is_torchs and not _is_importable(obj)
+
+
+def _mortals(entry: Entry) -> Iterator[Any]:
+    held = [check.cls for check in entry.assumptions.classes]
+    for guard in entry.assumptions.guards:
+        if guard.test is guards.IS or guard.test is guards.TYPE:
+            held.append(guard.expected)
+        parent = guard.path.parent
+        if guard.path.getter is guards.read_field and parent and parent.getter is guards.itself:
+            held.append(parent.extra[0])  # such as a function that was found through a class
+    return filter(_is_mortal, {id(obj): obj for obj in held}.values())
+
+
+class _Heap:
+    """A part of the heap. It ends at modules and their classes, which are alive and lead to everything."""
+
+    def __init__(self, ends: set[int]) -> None:
+        self.objects: dict[int, Any] = {}  # by id. While `dead` counts, nothing else here may hold them.
+        self._ends = ends
+
+    def _add(self, objects: list[Any]) -> list[Any]:
+        """Returns those that are new."""
+        by_id = {id(obj): obj for obj in filter(gc.is_tracked, objects)}
+        by_id.pop(id(self.objects), None)
+        new = [obj for key, obj in by_id.items() if key not in self.objects and key not in self._ends]
+        new = [obj for obj in new if not (issubclass(type(obj), type) and _is_importable(obj))]
+        self.objects.update(zip(map(id, new), new, strict=True))
+        return new
+
+    def add_reachable(self, level: list[Any], skipped: tuple[type, ...] = ()) -> None:
+        while level and len(self.objects) < MAX_OBJECTS:
+            new = self._add(level)
+            level = gc.get_referents(*[obj for obj in new if not issubclass(type(obj), skipped)])
+
+    def add_possible_garbage(self, keys: set[int]) -> None:
+        """References from garbage must not count: add young objects, and what holds those with `keys`."""
+        for _ in range(HOLDER_LEVELS):
+            holders = self._add(gc.get_referrers(*map(self.objects.get, keys)))
+            self.add_reachable(gc.get_referents(*holders))
+            keys = set(map(id, holders))
+            if not 0 < len(keys) <= MAX_HOLDERS:
+                break
+        self._add(gc.get_objects(0) + gc.get_objects(1))
+
+    def dead(self) -> set[int]:
+        """The ids of the objects that only entries and garbage keep alive."""
+        objects = self.objects
+        objects[0] = []  # shows how many references the counting itself adds
+        counts = dict(zip(objects, map(sys.getrefcount, objects.values()), strict=True))
+        inside = collections.Counter(map(id, gc.get_referents(*objects.values())))
+        level = {key for key, count in counts.items() if count - inside[key] > counts[0]}
+        dead = set(objects)
+        while level:
+            dead -= level
+            holders = [objects[key] for key in level if not issubclass(type(objects[key]), _HOLD_WEAKLY)]
+            level = dead.intersection(map(id, gc.get_referents(*holders)))
+        return dead
+
+
+def _in_doubt(owner: Owner, ends: set[int]) -> set[int]:
+    """The ids of the mortal objects in a cache's entries, except for those that its target holds."""
+    own = _Heap(ends)
+    own.add_reachable([owner.target], skipped=_HOLD_WEAKLY)
+    return {id(obj) for entry in owner.entries for obj in _mortals(entry)} - own.objects.keys()
+
+
+def _dead() -> set[int]:
+    modules = [module for module in list(sys.modules.values()) if type(module) is types.ModuleType]
+    ends = {*map(id, modules), *map(id, map(vars, modules))}
+    doubts = {owner: keys for owner in list(_owners) if (keys := _in_doubt(owner, ends))}
+    if not doubts:
+        return set()
+    heap, keys = _Heap(ends), set().union(*doubts.values())
+    heap.add_reachable(list(doubts))
+    doubts.clear()
+    heap.add_possible_garbage(keys & heap.objects.keys())
+    return heap.dead() & keys
+
+
+def drop_orphans() -> None:
+    dead = _dead()
+    for owner in list(_owners) if dead else ():
+        orphans = {entry for entry in owner.entries if not dead.isdisjoint(map(id, _mortals(entry)))}
+        if orphans:
+            owner.forget(orphans.__contains__)
+
+
+class _Phases:
+    """Python drops an exception that a signal handler raises in a callback of the collector.
+
+    Such a signal is likeliest to come during a collection, so no Python code may run at its "stop".
+    """
+
+    def __init__(self) -> None:
+        self.details: dict[str, Any] = {}
+
+    @property
+    def start(self) -> None:
+        if self.details["start"]["generation"] == _OLDEST and _owners and lock.acquire(blocking=False):
+            try:
+                drop_orphans()
+            finally:
+                lock.release()
+
+
+_phases = _Phases()
+# Each is called with the phase and its details. `getattr` finds only "start"; the details are its default.
+_CALLBACKS: list[Any] = [_phases.details.__setitem__, functools.partial(getattr, _phases)]
