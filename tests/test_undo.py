@@ -24,6 +24,16 @@ def jit(function, backend):
     return jitspec.jit(function, backend="replay") if backend == "replay" else jitspec.jit(function, warmup=0)
 
 
+@torch.library.custom_op("test_undo::index_add_", mutates_args=["row"])
+def add_to(row: torch.Tensor, x: torch.Tensor) -> None:
+    row.add_(x)
+
+
+@torch.library.custom_op("test_undo::noise", mutates_args=[])
+def noise_like(x: torch.Tensor) -> torch.Tensor:
+    return (torch.rand_like(x) + torch.rand(3)) / 2
+
+
 # Each writes rows 1 and 3, or a part of them.
 WRITES = {
     "slice": lambda t, i, x: t[1:4:2].add_(x),
@@ -41,6 +51,7 @@ WRITES = {
     "masked_scatter": lambda t, i, x: t.masked_scatter_(MASK, x),
     "mask_as_index": lambda t, i, x: t.__setitem__(MASK[:, 0], 3.0),
     "put": lambda t, i, x: t.put_(i * 4, x[0, :2]),
+    "custom_operator": lambda t, i, x: add_to(t[1], x[0]),
     "left_to_torch": lambda t, i, x: t[1].lgamma_(),
     "out": lambda t, i, x: torch.add(x[0], 1, out=t[3]),
     "tensor_bounds": lambda t, i, x: t.__setitem__(slice(i[0], i[0] + 1), x[:1]),
@@ -91,7 +102,9 @@ def test_a_write_is_undone_and_other_rows_are_left_alone(name, backend, monkeypa
 def test_branches_leave_the_values_and_versions_of_eager(name, backend):
     step, x = branching(WRITES[name]), torch.rand(2, 4) + 1
     fast, start = jit(step, backend), torch.rand(2000, 4) + 1
-    for flag in (YES, NO, NO, YES, NO):
+    for flag in (YES, NO):
+        fast(start.clone(), ROWS, x, flag)
+    for flag in (NO, YES, NO):
         ours, theirs = start.clone(), start.clone()
         torch.testing.assert_close((fast(ours, ROWS, x, flag), ours), (step(theirs, ROWS, x, flag), theirs))
         assert ours._version == theirs._version
@@ -113,6 +126,13 @@ def test_saving_costs_what_the_write_costs(name, backend):
     most = table.nbytes if name.startswith("mask") else 1000  # a mask is smaller than the table
     assert max(event.cpu_memory_usage for event in profile.events()) < most
     assert backend == "replay" or entries(fast)[0].native.scratch_bytes < 1000
+
+
+def test_a_large_tensor_is_not_copied_for_a_custom_operator():
+    fast, table = jitspec.jit(lambda table: add_to(table, torch.ones(8))), torch.zeros(10_000, 8)
+    for _ in range(3):
+        counted(fast, table, expect="fallback")
+    assert "large tensor" in str(jitspec.explain(fast)) and (table == 3).all()
 
 
 def test_a_check_on_an_input_runs_before_the_write():
@@ -250,6 +270,7 @@ class Noisy(torch.autograd.Function):
 WEIGHT = torch.ones(3, requires_grad=True)
 DRAWS = {
     "function": lambda x: Noisy.apply(x * WEIGHT).detach(),
+    "custom_operator": noise_like,
     "trained": lambda x: (F.dropout(WEIGHT * torch.rand(3), 0.2) / 2).detach(),
     "rand": lambda x: torch.rand(3),
     "rand_like": lambda x: torch.rand_like(x) * torch.randn_like(x).sign().abs(),

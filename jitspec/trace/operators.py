@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch, guards, ir
+from .. import _torch, guards, ir, undo
 from ..guards import Place
 from ..ir import Mode, Node, Value
 from ..spec import TensorSpec
@@ -203,6 +203,11 @@ class Operators(Interceptor):
                 raise Refusal(
                     "it changes an input in a way that cannot be undone, before a step that can fail",
                     "Do the in-place write last.",
+                )
+            if undo.writes.is_costly_to_undo(node, self._is_input):
+                raise Refusal(
+                    f"{node.name} writes into a large tensor, which each hit would first have to copy",
+                    "Pass it only the part that it writes.",
                 )
         written = {value.base for node in graph.nodes for value in node.writes}
         graph.verbatim |= bool(self.borrowed and written & {*self.borrowed, *self._is_input})

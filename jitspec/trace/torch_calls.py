@@ -324,11 +324,13 @@ class TorchCall:
         operators.nodes += [node for node in inner if node.op is ir.expect and node.args[0] not in made]
         args, kwargs = self._operand(self.args), {k: self._operand(v) for k, v in self.kwargs.items()}
         results = self._adopt(result, made, {})
+        operands = ir.values_in((args, tuple(kwargs.values())))
+        written = [value for node in inner for value in node.writes if value.base not in made]
         operators.emit(
             self.function,
             *args,
             result=results,
-            writes=tuple(value.base for node in inner for value in node.writes if value.base not in made),
+            writes=tuple(value if value in operands else value.base for value in written),
             draws=tuple(map(self._operand, self.generators))
             or tuple({g for node in inner for g in node.draws}),
             tracked=any(node.tracked for node in inner) or any(t.requires_grad for t in tensors_in(result)),

@@ -18,6 +18,7 @@ from ..ir import Graph, Node, Value
 from . import draws
 
 aten = torch.ops.aten
+MAX_BLIND_SAVE = 1 << 18  # bytes, which take about as long to copy as a custom operator does to call
 Restore = Callable[[], object]
 Save = Callable[..., Restore]  # takes the tensor that is written, then the operands that say where
 
@@ -108,9 +109,11 @@ _PARTIAL: dict[str, tuple[Save, tuple[str, ...]]] = {
 
 
 def _name(op: Any) -> str:
+    """The name of one of torch's own functions, which says what it writes. Any other has none."""
     if isinstance(op, _torch.Operator):
         return _torch.signature(op).name if _torch.signature(op).is_aten else ""
-    return op.__name__
+    is_custom = isinstance(op, _torch.OPERATOR_WRAPPERS) or isinstance(getattr(op, "__self__", None), type)
+    return "" if is_custom else op.__name__
 
 
 def _write_to(target: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any], bumps: int) -> Write:
@@ -127,13 +130,20 @@ def _targets(node: Node) -> list[Value]:
     if isinstance(node.op, _torch.Operator):
         return list(node.writes)
     views = ir.values_in(node.kwargs.get("out", node.args[:1]))
+    name = _name(node.op)
     is_in_place = (
-        "out" in node.kwargs or node.name.endswith("_") or getattr(operator, node.name, 0) is node.op
+        name.endswith("_") or getattr(operator, name, None) is node.op or (name and "out" in node.kwargs)
     )
     by_base = {view.base: view for view in views}
     if is_in_place and len(by_base) == len(views):
         return [by_base.get(value.base, value) for value in node.writes]
     return list(node.writes)
+
+
+def is_costly_to_undo(node: Node, inputs: set[Value]) -> bool:
+    """Whether it is a custom function that writes a large input. It may be only a row, but nothing says."""
+    targets = [value for value in node.writes if value.base in inputs]
+    return any(value.tensor.nbytes > MAX_BLIND_SAVE for value in targets) and not _name(node.op)
 
 
 def _in_inference_mode(save: Save, *operands: Any) -> Restore:
