@@ -212,11 +212,18 @@ def itself(value: Any) -> Any:
     return value
 
 
+def _missing(error: Exception) -> Marker:
+    """For an error that C code raised. One that came through a Python frame may be a signal handler's."""
+    if error.__traceback__ and error.__traceback__.tb_next:
+        _signals.pass_on(error)
+    return MISSING
+
+
 def read_field(obj: Any, owner: type, name: str) -> Any:
     try:
         return vars(owner)[name].__get__(obj)
-    except (AttributeError, ValueError):  # an empty slot or cell
-        return MISSING
+    except (AttributeError, ValueError) as error:  # an empty slot or cell
+        return _missing(error)
 
 
 def instance_dict(obj: Any) -> dict[str, Any]:
@@ -235,8 +242,8 @@ def proxied(proxy: Any) -> Any:
 def context_value(variable: contextvars.ContextVar[Any]) -> Any:
     try:
         return variable.get()
-    except LookupError:
-        return MISSING
+    except LookupError as error:
+        return _missing(error)
 
 
 def error_filters() -> tuple[Any, ...]:

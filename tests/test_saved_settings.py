@@ -45,6 +45,17 @@ def test_each_mode_takes_its_own_branch(question, recorded_under, tmp_path):
     assert jitspec.stats(loaded).hits > 12
 
 
+@pytest.mark.parametrize("recorded_under", MODES[:2])
+def test_branch_on_an_argument_that_required_grad(recorded_under, tmp_path):
+    fast = jitspec.jit(lambda x: x * 2 if x.requires_grad else x * 3)
+    with recorded_under():
+        fast(torch.ones(1, requires_grad=True))
+    loaded = reloaded(fast, tmp_path)
+    for mode in MODES:
+        with mode():
+            assert loaded(torch.ones(1)) == 3
+
+
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()

@@ -23,7 +23,7 @@ from .checks import Attribute, Route
 from .epilogue import Write, records_of, writes_of
 from .errors import ProgramError, at, need
 from .operands import Record
-from .selection import Target, current_traces, is_about_modes, paths_of, questions
+from .selection import Target, current_traces, is_about_modes, paths_of, questions, saw_argument_with_grad
 from .slots import Slots, kind_at
 from .weights import Blocks, Collector
 
@@ -60,7 +60,8 @@ def _entries(
     """One entry for each spec and outcome. What was recorded without autograd is preferred."""
     entries: dict[str, dict[str, Any]] = {}
     failures = []
-    for trace in [*sorted(recorded, key=lambda trace: trace.graph.tracked), *rehearsed]:
+    traces = [*sorted(recorded, key=lambda trace: trace.graph.tracked), *rehearsed]
+    for trace in sorted(traces, key=saw_argument_with_grad):
         try:
             entry = _Exporter(trace, target, slots, tensors).entry()
         except ProgramError as error:

@@ -90,6 +90,14 @@ def questions(trace: Trace) -> list[Guard]:
     return [g for g in asked if type(g.path.getter) is types.BuiltinFunctionType and _is_setting(g.path)]
 
 
+def saw_argument_with_grad(trace: Trace) -> bool:
+    """Whether the call may have branched on an argument that requires grad, as no loaded program's does."""
+    arguments = trace.assumptions.spec
+    paths = {guard.path.field(_torch.TensorBase, "requires_grad") for guard in arguments.guards}
+    flags = [guard.expected for guard in trace.assumptions.guards if guard.path in paths]  # under no_grad
+    return bool(questions(trace)) and any([*flags, *(tensor.requires_grad for tensor in arguments.tensors)])
+
+
 def _is_setting(path: Path) -> bool:
     is_in_modes = path.getter in (
         torch.get_default_dtype,
@@ -103,6 +111,7 @@ def _other_branches(trace: Trace, cache: Cache, bound: tuple[Any, ...], known: l
     """Traces of the same call for each of autograd's modes, with the other settings as they are now."""
     arguments = trace.assumptions.spec
     alike = [other for other in known if _same_call(other.assumptions.spec, arguments)]
+    alike = [other for other in alike if not saw_argument_with_grad(other)]
     found: list[Trace] = []
     for mode in (ir.Mode(False, False), ir.Mode(False, True), ir.Mode(True, False)):
         with effects.switched(mode):
