@@ -150,7 +150,11 @@ def _cut(
 def record_call(loop: Any, *args: Any) -> tuple[torch.Tensor, ...]:
     """Call a loop, which returns new tensors, and record that as one node."""
     recording = current()
-    return loop(*args) if recording is None else unrecorded(_record_call, recording, loop, args)
+    try:
+        return loop(*args) if recording is None else unrecorded(_record_call, recording, loop, args)
+    except BaseException:
+        draws.discard()  # what a trial step left for this loop must not reach a later call
+        raise
 
 
 def _record_call(recording: Recording, loop: Any, args: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
