@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import traceback
 from collections.abc import Callable
@@ -22,6 +23,14 @@ class Failure(NamedTuple):
     reason: str
 
 
+def _free_locals(error: BaseException) -> None:
+    """A context manager that missed its exit acts when it is freed, which must not be at some later time."""
+    for frame, _line in reversed(list(traceback.walk_tb(error.__traceback__))[1:]):
+        with contextlib.suppress(RuntimeError):  # it is still running
+            frame.clear()
+            _ = frame.f_locals  # refreshes the copy that Python keeps once they have been read
+
+
 def attempt(what: str, build: Callable[[], T]) -> T | Failure:
     """What `build` returns, or why it failed. Only an interruption is raised.
 
@@ -36,8 +45,7 @@ def attempt(what: str, build: Callable[[], T]) -> T | Failure:
                 return build()
             except BaseException as error:
                 if _signals.is_interruption(error):
-                    # A context manager that missed its exit acts when it is freed, which must not be later.
-                    traceback.clear_frames(error.__traceback__)
+                    _free_locals(error)
                 raise
 
     def restore() -> None:

@@ -86,7 +86,10 @@ def is_interruption(error: BaseException) -> bool:
 def pass_on(error: BaseException) -> None:
     """The first line of an `except` block that is meant for failures only."""
     if is_interruption(error):
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame, and the cycle would keep the caller's tensors alive
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -303,25 +303,7 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 increment_version = torch.autograd.graph.increment_version
-# Whether this backward pass retains the graph.
-keeps_graph = _private("_C._autograd._get_current_graph_task_keep_graph")
 set_mkldnn_enabled = _private("_C._set_mkldnn_enabled")
-
-
-def gradients(
-    outputs: Sequence[torch.Tensor],
-    inputs: Sequence[torch.Tensor],
-    tangents: Sequence[Any],
-    create: bool = False,
-) -> tuple[Any, ...]:
-    """`torch.autograd.grad` with unused inputs allowed, without its argument checks, which import sympy."""
-    engine = torch.autograd.Variable._execution_engine
-    return engine.run_backward(tuple(outputs), tuple(tangents), create, create, tuple(inputs), True, False)
-
-
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the Python wrapper that looks for `torch.func` transforms."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def version(tensor: torch.Tensor) -> int | None:

@@ -129,12 +129,25 @@ def constant_key(value: Any, room: int = MAX_DEPTH) -> Any:
     return cls, value if issubclass(cls, np.dtype) else id(value)
 
 
+class _ShortRepr(reprlib.Repr):
+    """The base class and a module's `repr` would swallow an exception from a signal handler."""
+
+    def repr_module(self, module: types.ModuleType, level: int) -> str:
+        return f"<module {vars(module).get('__name__')!r}>"
+
+    def repr_instance(self, obj: Any, level: int) -> str:
+        with _signals.suppress(Exception):
+            text = repr(obj)
+            return text if len(text) <= self.maxother else f"{text[: self.maxother - 3]}..."
+        return f"a {type(obj).__qualname__}"
+
+
 def show(value: Any) -> str:
     if isinstance(value, types.CodeType):
         return f"the code of {value.co_qualname} ({value.co_filename}:{value.co_firstlineno})"
     if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)):
         return value.__qualname__
-    return reprlib.repr(value) if is_constant(value) else f"a {type(value).__qualname__}"
+    return _ShortRepr().repr(value) if is_constant(value) else f"a {type(value).__qualname__}"
 
 
 # Paths

@@ -14,7 +14,7 @@ from checks import counted
 from torch import ones
 
 import jitspec
-from jitspec import _cpython, _torch
+from jitspec import _autograd, _cpython, _torch
 from jitspec._cpython import word_at
 
 aten = torch.ops.aten
@@ -221,9 +221,9 @@ def test_a_backward_pass_says_whether_it_keeps_the_graph():
 
     class Probe(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, gradient: seen.append(_torch.keeps_graph()) or gradient)
+        backward = staticmethod(lambda ctx, gradient: seen.append(_autograd.keeps_graph()) or gradient)
 
-    y = _torch.direct_apply(Probe)(ones((), requires_grad=True))
+    y = _autograd.direct_apply(Probe)(ones((), requires_grad=True))
     y.backward(retain_graph=True)
     y.backward()
     assert seen == [True, False]

@@ -7,6 +7,7 @@ their staging folders, and then removes their weights. A load that finds its wei
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -20,7 +21,6 @@ import safetensors
 import safetensors.torch
 import torch
 
-from .. import _signals
 from .errors import ProgramError, at, need, typed
 from .weights import ALIGNMENT, Blocks
 
@@ -103,34 +103,26 @@ def write(folder: Path, document: dict[str, Any], blocks: Blocks) -> None:
         raise ProgramError(f"{error}. Move that file away, or save elsewhere") from None
     old_description = _status(folder, DESCRIPTION)
     old_weights = _status(folder, previous) or old_description
-
-    def publish() -> set[str]:
-        """Returns the stems of the saves that began before this one was published."""
-        staging.mkdir(mode=0o700)
+    staging.mkdir(mode=0o700)
+    try:
         (staging / DESCRIPTION).write_bytes(to_text({**document, "weights": weights}))
         _write_blocks(blocks, staging / weights)
         shutil.copymode(staging / DESCRIPTION, staging / weights)  # safetensors ignores the umask
         _move(staging / weights, folder, old_weights)
         earlier = {path.stem for path in folder.iterdir() if _OWN.fullmatch(path.name)}
         _move(staging / DESCRIPTION, folder, old_description)
-        return earlier
-
-    def publish_unless_cancelled() -> set[str]:
-        try:
-            return publish()
-        except (OSError, safetensors.SafetensorError) as error:
-            _signals.pass_on(error)
-            if staging.exists() or _published(folder) in (previous, None):
-                raise
-            return set()  # as if this save had come first, and the other had replaced it
-
-    earlier = _signals.with_clean_up(publish_unless_cancelled, lambda: _remove(folder, stem))
+    except (OSError, safetensors.SafetensorError):
+        if staging.exists() or _published(folder) in (previous, None):
+            raise
+        return  # it was cancelled, which is as if the other save had replaced it
+    finally:
+        _remove(folder, stem)
     for other in earlier:
         _remove(folder, other)
 
 
 def _status(folder: Path, name: object) -> os.stat_result | None:
-    with _signals.suppress(OSError, ProgramError, ValueError):
+    with contextlib.suppress(OSError, ProgramError, ValueError):
         return _member(folder, typed(name, str)).stat()
     return None
 
@@ -142,11 +134,11 @@ def _move(path: Path, folder: Path, replaced: os.stat_result | None) -> None:
     if replaced is not None:
         mode = stat.S_IMODE(replaced.st_mode)
         if path.stat().st_gid != replaced.st_gid:
-            with _signals.suppress(PermissionError):
+            with contextlib.suppress(PermissionError):
                 os.chown(path, -1, replaced.st_gid)
         path.chmod(mode if path.stat().st_gid == replaced.st_gid else mode & ~stat.S_IRWXG)
     os.replace(path, folder / path.name)
-    with _signals.suppress(PermissionError):  # Windows cannot open a folder
+    with contextlib.suppress(PermissionError):  # Windows cannot open a folder
         handle = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(handle)
@@ -172,8 +164,8 @@ def _published(folder: Path) -> object:
 def _remove(folder: Path, stem: str) -> None:
     """Cancel a save, and remove its weights unless they are in use. Mappings of them stay valid."""
     cancelled = folder / f"jitspec-{secrets.token_hex(16)}.part"
-    with _signals.suppress(OSError, ProgramError):
-        with _signals.suppress(FileNotFoundError):
+    with contextlib.suppress(OSError, ProgramError):
+        with contextlib.suppress(FileNotFoundError):
             (folder / f"{stem}.part").rename(cancelled)  # in one step, after which it cannot publish
             shutil.rmtree(cancelled)
         if _published(folder) != f"{stem}.safetensors":

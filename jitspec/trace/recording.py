@@ -107,11 +107,11 @@ class Recording:
         if modes != ambient.modes():
             self.refuse(Refusal("it leaves a mode of torch changed", "Restore the mode before returning."))
         self._attempt(self._finish, result, parts)
-        if not isinstance(self.refusal, Disturbance):
-            with _signals.suppress(Exception):  # the call has run, so its result must get out
+        with _signals.suppress(Exception):  # the call has run, so its result must get out
+            written = [record.obj for record in self.state.written.values()]
+            result = self.state.scalars.share_ints(result, written)
+            if not isinstance(self.refusal, Disturbance):
                 self._note_assumptions(parts)
-                written = [record.obj for record in self.state.written.values()]
-                result = self.state.scalars.share_ints(result, written)
         return result
 
     def _watch(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -24,15 +24,13 @@ class Library:
 
     def __init__(self, items: list[Compilable], target: Target) -> None:
         self.text = module_text([item.emit() for item in items])
-        parts = {"ir": self.text, "target": repr(target), "llvmlite": llvmlite.__version__}
-        llvm.check_jit_execution()  # where memory may not be executable, the first call would crash
-        # llvmlite frees objects twice if it is interrupted while it hands them to LLVM.
-        machine_code = diskcache.fetch(
-            parts, lambda: _signals.uninterrupted(lambda: compile_object(self.text, target))
-        )
-        self.addresses = _signals.uninterrupted(lambda: self._link(items, machine_code, target))
+        # If they are interrupted, llvmlite frees objects twice and pathlib swallows a `TimeoutError`.
+        self.addresses = _signals.uninterrupted(lambda: self._link(items, target))
 
-    def _link(self, items: list[Compilable], machine_code: bytes, target: Target) -> dict[Compilable, int]:
+    def _link(self, items: list[Compilable], target: Target) -> dict[Compilable, int]:
+        llvm.check_jit_execution()  # where memory may not be executable, the first call would crash
+        parts = {"ir": self.text, "target": repr(target), "llvmlite": llvmlite.__version__}
+        machine_code = diskcache.fetch(parts, lambda: compile_object(self.text, target))
         context = llvm.create_context()
         empty = llvm.parse_assembly(f'target triple = "{target.triple}"', context)
         # llvmlite's own memory manager keeps code and constants within reach of each other.
