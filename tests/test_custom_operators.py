@@ -226,3 +226,22 @@ def test_a_function_shares_a_list_that_the_call_made():
         loss, log = call(ones(2, requires_grad=True))
         loss.backward()
         assert len(log) == 1
+
+
+def test_autocast_reaches_a_kernel():
+    op = decorated(lambda x: x[None] @ x[:, None])
+    fast = jitspec.jit(lambda x: op(x))
+    with torch.autocast("cpu"):
+        assert_same(run(fast), run(op))
+
+
+def test_one_that_writes_to_its_argument_and_returns_a_number():
+    @torch.library.custom_op("custom::advance", mutates_args=["total"])
+    def advance(total: torch.Tensor, steps: list[int]) -> int:
+        total.numpy()[:] += sum(steps)
+        return len(steps)
+
+    total = torch.zeros(2)
+    fast = jitspec.jit(before_a_branch(lambda x: x * advance(total, [1, 2]) + total))
+    assert run(fast)[-1][0] == 27 and total[0] == 24
+    assert jitspec.stats(fast).hits == 6, str(jitspec.explain(fast))

@@ -376,3 +376,13 @@ def test_an_attention_mask_that_does_not_fit():
         return F.scaled_dot_product_attention(q, q, q, mask)
 
     agree(function, [(ones(3, 4), ones(2, 3, 3))] * 3)
+
+
+def test_quantiles_keep_their_gradient():
+    def gradient(x, q):
+        return torch.autograd.grad(fast(x, q).sum(), x)
+
+    fast = jitspec.jit(lambda x, q: (x * 2).quantile(q).tanh())
+    for _ in range(5):
+        x, q = randn(8, requires_grad=True), torch.rand(2)
+        assert_same(gradient(x, q), torch.autograd.grad(fast.__wrapped__(x, q).sum(), x))

@@ -31,6 +31,10 @@ def _is_machinery(frame: types.FrameType) -> bool:
     return _package(frame) in ("torch", "jitspec")
 
 
+def _is_custom(node: Node) -> bool:
+    return isinstance(node.op, _torch.Operator) and not _torch.signature(node.op).is_aten
+
+
 def _is_inside_handler(frame: Any) -> bool:
     """Whether a `try` or `with` block of the recorded call would see an exception from this frame."""
     while frame.f_code is not invoke.__code__:
@@ -70,7 +74,9 @@ class CustomCall(TorchCall):
         operators = self.operators
         inner = operators.nodes[self.start :]
         self._check_body(inner)
-        branches = operators.array_branches != self._branches or any(node.op is ir.expect for node in inner)
+        returned = {value for node in inner if _is_custom(node) for value in node.outputs}
+        checks = [node for node in inner if node.op is ir.expect and node.args[0] not in returned]
+        branches = checks or operators.array_branches != self._branches
         warns = len(self._warnings) > self._warned or not operators.run_once.keys().isdisjoint(inner)
         node = self.record_whole(result)
         self._note_draws(node)
@@ -136,7 +142,7 @@ class OperatorCall(CustomCall):
     def finish(self, result: Any) -> None:
         self.operators.in_kernel = self._was_in_kernel
         nodes = self.operators.nodes[self.start :]
-        own = [n for n in nodes if isinstance(n.op, _torch.Operator) and not _torch.signature(n.op).is_aten]
+        own = list(filter(_is_custom, nodes))
         # A composite dispatches only its parts, and may have read anything.
         if self._runs_python or not own:
             return self._record_call(result)

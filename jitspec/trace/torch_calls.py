@@ -6,12 +6,9 @@ Python objects on the way, they are replaced by one node that makes the same cal
 
 from __future__ import annotations
 
-import collections
 import operator
-import types
 from typing import Any
 
-import numpy as np
 import torch
 
 from .. import _torch, guards, ir
@@ -23,6 +20,7 @@ from .dispatch import tensors_in
 from .refusal import Refusal
 from .state import State
 from .verdict import After
+from .whole_calls import READS_DATA, SEQUENCES, WholeCall
 
 aten = torch.ops.aten
 
@@ -37,13 +35,7 @@ _UNSEEN = set(
     """apply_ map_ map2_ share_memory_ as_subclass _make_subclass _make_wrapper_subclass frombuffer
     from_file from_dlpack register_hook retain_grad record_stream rename_ _view_func pin_memory""".split()
 )
-# These read their arguments' data directly.
-_READS_DATA = set(
-    """tensor as_tensor asarray from_numpy new_tensor new tensor_split ctc_loss _pad_packed_sequence
-    one_hot""".split()
-)
 _READS_ONLY_METADATA = {"to", "view_as", "reshape_as", "expand_as", "type_as", "resize_as_"}
-_SEQUENCES = (tuple, list, collections.deque)
 _CONVERSIONS: dict[str, Any] = {"item": None, "__float__": float, "__int__": int, "__bool__": bool}
 # Operators whose only dependence on a float argument is arithmetic.
 _ARITHMETIC = set("add sub rsub mul div lt le gt ge eq ne full full_like fill".split())
@@ -51,10 +43,10 @@ _ARITHMETIC = set("add sub rsub mul div lt le gt ge eq ne full full_like fill".s
 
 def is_transparent(name: str) -> bool:
     """Whether the dispatcher sees all that the torch function of this name does."""
-    return name not in {*_UNSEEN, *_READS_DATA, *composites.NAMES, "detach_"}
+    return name not in {*_UNSEEN, *READS_DATA, *composites.NAMES, "detach_"}
 
 
-class TorchCall:
+class TorchCall(WholeCall):
     """One call that `frame` makes, from just before it runs to `finish`."""
 
     may_warn = True  # from C++, where no instruction shows it
@@ -62,12 +54,6 @@ class TorchCall:
     def __init__(
         self, state: State, frame: Any, function: Any, name: str, args: Any, kwargs: dict[str, Any]
     ) -> None:
-        self.state, self.operators = state, state.operators
-        self.function, self.name, self.args, self.kwargs = function, name, args, kwargs
-        self.whole = False  # record the call itself
-        self.borrows = False  # its result may lie in the memory of an array from outside
-        self.followed: list[Any] = []
-        self.generators: list[torch.Generator] = []
         if name in _UNSEEN:
             raise Refusal(f"it calls {name}, which torch's dispatcher does not see")
         if name == "stride":
@@ -76,11 +62,8 @@ class TorchCall:
             state.reads_requires_grad = True
             if args[0].requires_grad != (*args[1:], *kwargs.values(), True)[0]:
                 raise Refusal("it changes requires_grad")
-        self.tensors: list[torch.Tensor] = []
-        self.has_foreign_sequence = False
-        self._inspect_arguments()
+        super().__init__(state, function, name, args, kwargs)
         composites.check_added_term(name, args, kwargs)
-        self.start = len(self.operators.nodes)
         self.as_one = self._composite() if name in composites.AS_ONE else None
         self.is_unseen = self.as_one is not None or composites.runs_unseen(name, self.tensors, kwargs)
         if self.is_unseen:
@@ -89,9 +72,6 @@ class TorchCall:
         if self.may_warn and name not in _METADATA:
             self.operators.site = sites.Site.of(frame)
             self.probe = sites.WarningProbe(self.operators.site)
-
-    def _inspect_arguments(self) -> None:
-        self._inspect((*self.args, *self.kwargs.values()))
 
     def _composite(self) -> _torch.Operator | None:
         """The operator that this call amounts to, if its arguments are plain."""
@@ -106,41 +86,6 @@ class TorchCall:
         if self.kwargs or (has_tape() and _has_dropout(_torch.bind(op, tuple(args), {}))):
             return None
         return op
-
-    def _inspect(self, obj: Any) -> None:
-        state = self.state
-        if is_tensor(obj):
-            state.note_class(type(obj))
-            self.tensors.append(obj)
-        elif type(obj) in (float, int) and state.scalars.value(obj) is not None:
-            self.followed.append(obj)
-        elif isinstance(obj, _SEQUENCES):
-            state.open(obj)
-            self.has_foreign_sequence |= _yields_in_python(type(obj))
-            for item in obj:
-                self._inspect(item)
-        elif type(obj) is slice:
-            self._inspect((obj.start, obj.stop, obj.step))
-        elif isinstance(obj, torch.Generator):
-            if state.find(obj) is None:
-                raise Refusal("it makes a Generator", "Make the generator outside the jitted function.")
-            self.whole = True
-            self.generators.append(obj)
-        elif type(obj) is np.ndarray and self.name in _READS_DATA:
-            self._inspect_array(obj)
-        else:
-            state.use(obj)
-            self.has_foreign_sequence |= not guards.is_constant(obj) and _yields_in_python(type(obj))
-
-    def _inspect_array(self, array: np.ndarray) -> None:
-        shares = self.function is not torch.tensor and self.name != "new_tensor"
-        if self.state.find(array) is not None:
-            self.whole, self.borrows = True, shares
-        elif shares and not self.operators.in_kernel:
-            # The trace gets a copy, which is the same as long as nothing else touches the array.
-            if not array.flags.c_contiguous:
-                raise Refusal(f"it makes a strided array and hands it to {self.name}", "Use torch.tensor.")
-            self.state.lent.append(array)
 
     def finish(self, result: Any) -> None:
         nodes = self.operators.nodes[self.start :]
@@ -169,9 +114,7 @@ class TorchCall:
             return self.state.scalars.follow(result, value)
         returned = list(tensors_in(result))
         if returned or self.name == "__setitem__":
-            if self._needs_whole(nodes, returned) or (self.followed and not self._pass_float(nodes)):
-                self._record_for_any_number(nodes, returned, result)
-            return None
+            return self._finish_tensors(nodes, returned, result)
         self.state.use(self.followed)
         if not nodes and self.name != "dim" and any(tensor.is_nested for tensor in self.tensors):
             raise Refusal(f"it calls {self.name} on a nested tensor")
@@ -191,45 +134,43 @@ class TorchCall:
 
     def _record_warning(self, site: sites.Site, result: Any) -> None:
         """Have each hit make the call from the same line, so that it warns as in eager."""
-        if self.as_one is not None or not (
-            any(True for _ in tensors_in(result)) or self.name == "__setitem__"
-        ):
+        gives_tensors = any(True for _ in tensors_in(result)) or self.name == "__setitem__"
+        if self.as_one is not None or not gives_tensors:
             raise Refusal(f"{self.name} issues a warning", "Do as the warning says.", passing=True)
         node = self.record_whole(result)
         node.op = sites.CallFrom(site, self.function, self.name)
         self.operators.run_once[node] = f"{self.name} issues a warning"
 
-    def _record_for_any_number(self, nodes: list[Node], returned: list[torch.Tensor], result: Any) -> None:
-        """Record the call whole, unless it took a short cut that other numbers would not take.
-
-        `dropout` at a rate of 0 is one: it draws nothing, and returns its argument.
-        """
-        operators = self.operators
-        reads_values = any(node.op is ir.expect for node in nodes)
-        if self.whole or not (self.followed or reads_values) or self._is_dropout_turned_off():
-            self.record_whole(result)
-            return
-        made_or_written = {value for node in nodes for value in (*node.outputs, *node.writes)}
-        values = [operators.lookup(tensor) for tensor in returned]
-        returns_argument = any(value is not None and value not in made_or_written for value in values)
-        draws = any(node.draws for node in nodes)
-        if returns_argument or (not draws and _torch.may_draw(self.name)):
+    def _finish_tensors(self, nodes: list[Node], returned: list[torch.Tensor], result: Any) -> None:
+        needs_whole = self._needs_whole(nodes, returned)
+        varies = any(node.op is ir.expect for node in nodes)  # C++ took a number from a tensor
+        if self.followed and (needs_whole or varies or not self._pass_float(nodes)):
+            varies = True
+        if varies and self._took_short_cut(nodes, returned):
             self.state.use(self.followed)
-            return
-        node = self.record_whole(result)
-        if "dropout" in self.name and type(node.results) is Value:  # a later rate may be 0
-            is_same = operators.emit(operator.is_, node.results, node.inputs[0], result=Value())
-            operators.emit(ir.expect, is_same, False, may_fail=True)
+            varies = False
+        if needs_whole or varies:
+            node = self.record_whole(result)
+            if varies and "dropout" in self.name and type(node.results) is Value:  # a later rate may be 0
+                is_same = self.operators.emit(operator.is_, node.results, node.inputs[0], result=Value())
+                self.operators.emit(ir.expect, is_same, False, may_fail=True)
 
-    def _is_dropout_turned_off(self) -> bool:
-        return "dropout" in self.name and any(arg is False for arg in (*self.args, *self.kwargs.values()))
+    def _took_short_cut(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
+        """Whether it drew nothing or returned an argument, as `dropout` does only at a rate of 0."""
+        if "dropout" in self.name and any(arg is False for arg in (*self.args, *self.kwargs.values())):
+            return False  # outside training, it does so at any rate
+        made = {value for node in nodes for value in node.outputs}
+        written = {value.base for node in nodes for value in node.writes}
+        for value in map(self.operators.lookup, returned):
+            if value is not None and value not in made and value.base not in written:
+                return True
+        return not any(node.draws for node in nodes) and _torch.may_draw(self.name)
 
     def _needs_whole(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
-        if self.whole or any(node.op is ir.expect for node in nodes):
+        """Whether its operators leave out something that the call depends on."""
+        if self.whole or self._has_unseen_history(nodes, returned):
             return True
-        if self._has_unseen_history(nodes, returned):
-            return True
-        if self.name in _READS_DATA:
+        if self.name in READS_DATA:
             if self.name == "tensor_split":
                 return len(self.tensors) > 1
             if self.name not in ("tensor", "as_tensor", "asarray", "from_numpy", "new_tensor", "new"):
@@ -237,7 +178,7 @@ class TorchCall:
         # Torch copies the tensors in a sequence into one without dispatching.
         if _has_literal(nodes) and self._lists_tensors():
             return True
-        if self.name in _READS_DATA or (self.name in ("__getitem__", "__setitem__") and _has_literal(nodes)):
+        if self.name in READS_DATA or (self.name in ("__getitem__", "__setitem__") and _has_literal(nodes)):
             return False
         if not nodes or self.name in _READS_ONLY_METADATA:
             return False
@@ -251,7 +192,7 @@ class TorchCall:
         parts = [*self.args, *self.kwargs.values()]
         if self.name in ("__getitem__", "__setitem__") and type(self.args[1]) is tuple:
             parts[1:2] = self.args[1]  # that tuple only separates the dimensions
-        return any(_holds_tensors(part) for part in parts if isinstance(part, _SEQUENCES))
+        return any(_holds_tensors(part) for part in parts if isinstance(part, SEQUENCES))
 
     def _has_unseen_history(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
         """Whether a result needs a gradient through something else than these operators.
@@ -310,79 +251,6 @@ class TorchCall:
             tracked=any(tensor.requires_grad for tensor in tensors_in(result)),
         )
 
-    def record_whole(self, result: Any) -> Node:
-        """Replace the operators that the call dispatched with the call itself."""
-        operators = self.operators
-        inner = operators.nodes[self.start :]
-        del operators.nodes[self.start :]
-        if detaching.reaches_outside(operators, inner):
-            raise Refusal(f"{self.name} detaches a tensor in place")
-        if _torch.any_autocast() and any(t.is_floating_point() for t in self.tensors):
-            raise Refusal(f"{self.name} reads tensor values under autocast")
-        made = {value for node in inner for value in node.outputs}
-        # A number that was pinned on the way is passed as a constant, so its check has to stay.
-        operators.nodes += [node for node in inner if node.op is ir.expect and node.args[0] not in made]
-        args, kwargs = self._operand(self.args), {k: self._operand(v) for k, v in self.kwargs.items()}
-        results = self._adopt(result, made, {})
-        operands = ir.values_in((args, tuple(kwargs.values())))
-        written = [value for node in inner for value in node.writes if value.base not in made]
-        operators.emit(
-            self.function,
-            *args,
-            result=results,
-            writes=tuple(value if value in operands else value.base for value in written),
-            draws=tuple(map(self._operand, self.generators))
-            or tuple({g for node in inner for g in node.draws}),
-            tracked=any(node.tracked for node in inner) or any(t.requires_grad for t in tensors_in(result)),
-            may_fail=True,
-            unsure=True,
-        )
-        node = operators.nodes[-1]
-        node.kwargs = kwargs
-        if self.borrows:
-            operators.borrowed += [value.base for value in ir.values_in(results)]
-        for value, actual in ir.pair_results(results, result):
-            if value.spec is None:
-                operators.emit(ir.expect, value, actual, may_fail=True)
-        return node
-
-    def _adopt(self, result: Any, made: set[Value], owners: dict[Value, Value]) -> Any:
-        """Make the call's results independent of the values that were removed with its operators."""
-        if isinstance(result, (tuple, list)):
-            return tuple(self._adopt(item, made, owners) for item in result)
-        if type(result) in (bool, int, float) and self.state.scalars.value(result) is None:
-            return Value()
-        if not is_tensor(result):
-            if result is not None:
-                raise Refusal(f"{self.name} returns a {type(result).__name__} that depends on tensor values")
-            return None
-        old = self.operators.lookup(result)
-        if old is None:
-            return self.operators.results(result, [])
-        if old not in made:
-            return None
-        value = Value(old.spec)
-        owner = owners.setdefault(old.base, value) if old.base in made else old.base
-        if owner is not value:
-            value.view_of(owner, None)
-        self.operators.bind(result, value)
-        return value
-
-    def _operand(self, obj: Any) -> Any:
-        if is_tensor(obj):
-            return self.operators.value(obj)
-        if (value := self.state.scalars.value(obj)) is not None:
-            return value
-        if isinstance(obj, _SEQUENCES) and type(obj) is not torch.Size:
-            return (tuple if isinstance(obj, tuple) else list)(map(self._operand, obj))
-        if guards.is_constant(obj):
-            return obj
-        if type(obj) is slice:
-            return self.operators.emit(slice, *self._operand((obj.start, obj.stop, obj.step)), result=Value())
-        if (record := self.state.find(obj)) is None:
-            raise Refusal(f"it passes a {type(obj).__name__} to {self.name}")
-        return self.state.source(record.path)
-
 
 def _has_dropout(named: dict[str, Any]) -> bool:
     return bool(named.get("train") and named.get("dropout"))
@@ -394,11 +262,7 @@ def _has_literal(nodes: list[Node]) -> bool:
 
 
 def _holds_tensors(obj: Any) -> bool:
-    return is_tensor(obj) or (isinstance(obj, _SEQUENCES) and any(map(_holds_tensors, obj)))
-
-
-def _yields_in_python(cls: type) -> bool:
-    return any(type(getattr(cls, name, None)) is types.FunctionType for name in ("__getitem__", "__iter__"))
+    return is_tensor(obj) or (isinstance(obj, SEQUENCES) and any(map(_holds_tensors, obj)))
 
 
 def read_data(state: State, tensor: torch.Tensor) -> After:
