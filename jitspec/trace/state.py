@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import enum
 import gc
+import operator
 import sys
 import threading
 import types
@@ -202,7 +203,11 @@ class State:
 
     def compare_constants(self, left: Any, right: Any) -> None:
         """Guard the answer of `left is right`, which guards on their equal values leave open."""
-        found = {path: obj for path, obj in self._seen.items() if _holds(obj, left) or _holds(obj, right)}
+        found = {}
+        for path, obj in self._seen.items():
+            holds = operator.is_ if id(obj) in self.known else _holds  # its items have paths of their own
+            if holds(obj, left) or holds(obj, right):
+                found[path] = obj
         is_literal = any(_holds(code.co_consts, left) for code in self.codes.values())
         # One object that came by several paths may be any other, as long as they all lead to it.
         may_vary = left is right and not is_literal and all(obj is left for obj in found.values())
