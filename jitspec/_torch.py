@@ -163,7 +163,7 @@ class Signature(NamedTuple):
     defaults: tuple[Any, ...]
     written: tuple[int, ...]
     tags: frozenset[str]
-    is_composite: bool  # one of ATen's, which only calls others
+    is_composite: bool
     is_view: bool
 
 
@@ -176,15 +176,15 @@ def is_dispatched(op: Operator) -> bool:
 def signature(op: Operator) -> Signature:
     schema = op._schema
     has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-    known, is_aten = is_dispatched(op), op.namespace == "aten"
+    known = is_dispatched(op)
     return Signature(
         name=schema.name.partition("::")[2],
-        is_aten=is_aten,
+        is_aten=op.namespace == "aten",
         parameters=tuple(a.name for a in schema.arguments),
         defaults=tuple(a.default_value for a in schema.arguments),
         written=tuple(i for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write),
         tags=frozenset(tag.name for tag in op.tags),
-        is_composite=is_aten and known and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
+        is_composite=known and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
         is_view=op.is_view,
     )
 
@@ -214,6 +214,16 @@ def direct(op: Any) -> Any:
 def namespace_of(op: Any) -> str:
     """The library of an operator or of a packet of overloads, such as "aten"."""
     return getattr(op, "overloadpacket", op)._qualified_op_name.partition("::")[0]
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator, or any overload in a packet, declares that it writes."""
+    overloads = [op] if isinstance(op, Operator) else [getattr(op, name) for name in op.overloads()]
+    return [
+        args[index] if index < len(args) else kwargs.get(known.parameters[index])
+        for known in map(signature, overloads)
+        for index in known.written
+    ]
 
 
 def unwrap_custom(op: Any) -> Any:

@@ -4,6 +4,7 @@ import contextvars
 import itertools
 import random
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -245,3 +246,31 @@ def test_one_that_writes_to_its_argument_and_returns_a_number():
     fast = jitspec.jit(before_a_branch(lambda x: x * advance(total, [1, 2]) + total))
     assert run(fast)[-1][0] == 27 and total[0] == 24
     assert jitspec.stats(fast).hits == 6, str(jitspec.explain(fast))
+
+
+def test_a_recorded_kernel_runs_with_autograd_as_in_eager():
+    @torch.library.custom_op("custom::bump", mutates_args=["x"])
+    def bump(x: torch.Tensor) -> None:
+        x.add_(1)
+
+    square = registered(lambda x: x * x)
+
+    def call(x, w):
+        bump(x)
+        return square(w * x)
+
+    def observe(f):
+        x, w = ones(2), ones(2, requires_grad=True)
+        with warnings.catch_warnings(action="ignore"):  # that it has no autograd kernel
+            return torch.autograd.grad(f(x, w).sum(), w), x._version
+
+    fast = jitspec.jit(call)
+    for _ in range(4):
+        assert_same(observe(fast), observe(call))
+
+
+def test_an_operator_that_is_written_in_cpp_hits():
+    op = torch.ops.inductor._reinterpret_tensor
+    fast = jitspec.jit(lambda x: op(x * 2, [1], [1], 1) + x)
+    assert_same(run(fast), run(fast.__wrapped__))
+    assert jitspec.stats(fast).hits == 7

@@ -16,9 +16,10 @@ from .. import _cpython, _torch, guards, ir
 from ..invoke import invoke
 from ..ir import Node, Value
 from ..spec import is_tensor
+from .dispatch import tensors_in
 from .refusal import Refusal
 from .state import State
-from .torch_calls import TorchCall
+from .whole_calls import WholeCall
 
 _ADVICE = "Do that outside it."
 
@@ -31,10 +32,6 @@ def _is_machinery(frame: types.FrameType) -> bool:
     return _package(frame) in ("torch", "jitspec")
 
 
-def _is_custom(node: Node) -> bool:
-    return isinstance(node.op, _torch.Operator) and not _torch.signature(node.op).is_aten
-
-
 def _is_inside_handler(frame: Any) -> bool:
     """Whether a `try` or `with` block of the recorded call would see an exception from this frame."""
     while frame.f_code is not invoke.__code__:
@@ -44,19 +41,16 @@ def _is_inside_handler(frame: Any) -> bool:
     return False
 
 
-class CustomCall(TorchCall):
+class CustomCall(WholeCall):
     """One call, made by `frame`. `warnings` is the list of those that the recording has seen."""
-
-    may_warn = False  # the calls inside it are probed
 
     def __init__(
         self, state: State, frame: Any, warnings: list[Any], function: Any, name: str, args: Any, kwargs: Any
     ) -> None:
-        super().__init__(state, frame, function, name, args, kwargs)
+        super().__init__(state, function, name, args, kwargs)
         self._frame, self._warnings, self._warned = frame, warnings, len(warnings)
         self._writes_met, self._branches = state.own_writes_met, self.operators.array_branches
         self._is_inside_handler = _is_inside_handler(frame)
-        self._was_in_kernel = self.operators.in_kernel
         self._random_state = torch.default_generator.get_state()
 
     def _check_body(self, inner: list[Node]) -> None:
@@ -70,13 +64,11 @@ class CustomCall(TorchCall):
             raise Refusal(f"{self.name} uses a tensor that the call made and did not pass to it")
         operators.hides_inputs |= bool(unlisted)
 
-    def _record_call(self, result: Any) -> None:
+    def finish(self, result: Any) -> None:
         operators = self.operators
         inner = operators.nodes[self.start :]
         self._check_body(inner)
-        returned = {value for node in inner if _is_custom(node) for value in node.outputs}
-        checks = [node for node in inner if node.op is ir.expect and node.args[0] not in returned]
-        branches = checks or operators.array_branches != self._branches
+        branches = operators.array_branches != self._branches or any(node.op is ir.expect for node in inner)
         warns = len(self._warnings) > self._warned or not operators.run_once.keys().isdisjoint(inner)
         node = self.record_whole(result)
         self._note_draws(node)
@@ -114,9 +106,18 @@ class CustomCall(TorchCall):
 
 
 class OperatorCall(CustomCall):
-    """A call through `torch.ops` of an operator that is not ATen's."""
+    """A call through `torch.ops` of an operator that is not ATen's.
 
-    _runs_python = False
+    It runs without the recorder, beneath which its kernel would have no autograd and no autocast.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._written = list(tensors_in(_torch.written_arguments(self.function, self.args, self.kwargs)))
+        if self._written and self.operators.observers:
+            raise Refusal(f"{self.name} writes in place under a precision policy")
+        self._was_in_kernel = self.operators.in_kernel
+        self.operators.uninstall()
 
     def shows(self, frame: types.FrameType) -> bool:
         """Whether a frame is the user's kernel. Torch's wrappers around it are not watched."""
@@ -127,11 +128,11 @@ class OperatorCall(CustomCall):
             caller = caller.f_back
         if caller is not self._frame:  # such as a module that torch imports
             return False
-        self._runs_python = self.operators.in_kernel = True
+        self.operators.in_kernel = True
         slots = _cpython.Slots(frame)
         if frame.f_code.co_argcount and not self._is_passed(slots[0]):  # the `self` of a bound method
             self.state.hold(slots[0], type(slots[0]).__qualname__)
-        if not _torch.dispatch_depth():  # the recorder is off the stack while it runs an operator
+        if not _torch.dispatch_depth():
             self.operators.install()
         return True
 
@@ -140,15 +141,14 @@ class OperatorCall(CustomCall):
         return is_tensor(obj) or guards.is_constant(obj) or is_torch_object or type(obj) is list
 
     def finish(self, result: Any) -> None:
-        self.operators.in_kernel = self._was_in_kernel
-        nodes = self.operators.nodes[self.start :]
-        own = list(filter(_is_custom, nodes))
-        # A composite dispatches only its parts, and may have read anything.
-        if self._runs_python or not own:
-            return self._record_call(result)
-        for node in own:
-            self._note_draws(node)
-        return super().finish(result)
+        operators = self.operators
+        operators.in_kernel = self._was_in_kernel
+        if any(map(operators.is_reshaped, self._written)):
+            raise Refusal(f"{self.name} changes the shape of an argument")
+        # Its kernel may write without dispatching. This node makes way for the call, like the others.
+        writes = tuple(map(operators.value, self._written))
+        operators.emit(self.function, *writes, writes=writes)
+        super().finish(result)
 
 
 class FunctionCall(CustomCall):
@@ -177,6 +177,3 @@ class FunctionCall(CustomCall):
         items = super()._operand(obj)
         # A list of constants would be one object for all hits, and the backward pass may change it.
         return items if ir.values_in(items) else self.operators.emit(list, tuple(items), result=Value())
-
-    def finish(self, result: Any) -> None:
-        self._record_call(result)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -138,20 +137,9 @@ class Operators(Interceptor):
         return obj
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        known = _torch.signature(op)
-        if not known.is_aten:
-            return sys.call_tracing(self._run_watched, (_torch.direct(op), args, kwargs))
-        if self.site is None or "nondeterministic_seeded" in known.tags:
+        if self.site is None or "nondeterministic_seeded" in _torch.signature(op).tags:
             return super()._run(op, args, kwargs)
         return sites.call_from(self.site, _torch.direct(op), args, kwargs)
-
-    def _run_watched(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Let the watcher see a custom operator's kernel. If there is one, it puts this mode back on."""
-        sys.settrace(sys.gettrace())  # or Python 3.11 would go on sending no events
-        try:
-            return op(*args, **kwargs)
-        finally:
-            self.uninstall()
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         if op is aten.lift_fresh.default:
@@ -176,7 +164,7 @@ class Operators(Interceptor):
                 node.draws = (_torch.default_generator(next(tensors_in(result)).device),)
         node.writes = tuple(map(self.value, written))
         self._append(node)
-        if "inplace_view" in known.tags or any(self._reshaped(t) for t in written):
+        if "inplace_view" in known.tags or any(self.is_reshaped(t) for t in written):
             self._record_reshape(node, written)
         else:
             node.results = self.results(result, tensors)
@@ -235,7 +223,7 @@ class Operators(Interceptor):
                     apart[target, source] = None
         graph.apart = tuple(apart)
 
-    def _reshaped(self, tensor: torch.Tensor) -> bool:
+    def is_reshaped(self, tensor: torch.Tensor) -> bool:
         now = TensorSpec.of(tensor)
         return now[1:3] != self.value(tensor).tensor[1:3]
 

@@ -133,8 +133,6 @@ class Special:
         if library == "aten":
             call = TorchCall(self.state, self.frame, op, _torch.name_of(op), args, kwargs)
             return Verdict(call.finish, hides_frames=True)
-        if _torch.any_autocast():  # which would be off in its kernel, beneath the recorder
-            raise Refusal("it calls a custom operator under autocast", "Turn autocast off around it.")
         custom = OperatorCall(self.state, self.frame, self.warnings, op, "a custom operator", args, kwargs)
         return Verdict(custom.finish, hides_frames=True, shows=custom.shows)
 

@@ -49,8 +49,6 @@ def is_transparent(name: str) -> bool:
 class TorchCall(WholeCall):
     """One call that `frame` makes, from just before it runs to `finish`."""
 
-    may_warn = True  # from C++, where no instruction shows it
-
     def __init__(
         self, state: State, frame: Any, function: Any, name: str, args: Any, kwargs: dict[str, Any]
     ) -> None:
@@ -69,7 +67,7 @@ class TorchCall(WholeCall):
         if self.is_unseen:
             self.operators.uninstall()
         self.probe = None
-        if self.may_warn and name not in _METADATA:
+        if name not in _METADATA:
             self.operators.site = sites.Site.of(frame)
             self.probe = sites.WarningProbe(self.operators.site)
 

@@ -126,7 +126,9 @@ class WholeCall:
             return None
         old = self.operators.lookup(result)
         if old is None:
-            return self.operators.results(result, [])
+            value = self.operators.results(result, self.tensors)
+            value.offset = 0 if value.base is value else None
+            return value
         if old not in made:
             return None
         value = Value(old.spec)
