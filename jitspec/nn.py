@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .loops import scan
+from .loops import run_scan
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
@@ -86,7 +86,7 @@ class _Recurrent(nn.RNNBase):
                 step = self._step(self._flat_weights[slot * each : (slot + 1) * each])
                 state, reverse = tuple([s[slot] for s in states]), slot % directions == 1
                 if batch_sizes is None:
-                    state, output = scan(step, state, x, reverse=reverse)
+                    state, output = _scan(step, state, x, reverse)
                 else:
                     state, output = _scan_packed(step, state, x, batch_sizes, reverse)
                 finals.append(state)
@@ -108,6 +108,11 @@ class _Recurrent(nn.RNNBase):
         return step
 
 
+def _scan(step: Any, state: State, xs: Any, reverse: bool) -> tuple[State, Tensor]:
+    """As in torch's layers, the final state is a copy, and the last output does not depend on it."""
+    return run_scan(step, state, xs, None, reverse, copies_carry=True)
+
+
 def _reordered(state: Tensor, order: Tensor | None) -> Tensor:
     return state if order is None else state.index_select(1, order)
 
@@ -124,7 +129,7 @@ def _scan_packed(
         new, y = step(state, row[0])
         return tuple([torch.where(row[1], a, b) for a, b in zip(new, state, strict=True)]), y
 
-    final, ys = scan(masked, initial, (padded, is_live[..., None]), reverse=reverse)
+    final, ys = _scan(masked, initial, (padded, is_live[..., None]), reverse)
     return final, ys[is_live]
 
 

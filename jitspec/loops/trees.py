@@ -10,6 +10,8 @@ from typing import Any
 # None, LEAF, or (type, keys or None, children). It holds only constants, so it can be part of a key.
 Structure = Any
 LEAF = "leaf"
+Path = tuple[Any, ...]  # indices, keys and field names
+Paths = tuple[Path, ...]
 
 
 def flatten(tree: Any, leaves: list[Any], model: Structure = None) -> Structure:
@@ -47,6 +49,52 @@ def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
     for name, item in zip(keys, items, strict=True):
         object.__setattr__(record, name, item)
     return record
+
+
+def reordered(structure: Structure, leaves: list[Any], model: Structure) -> tuple[Structure, list[Any]]:
+    """The same tree, with each dict's keys in the order that `model` has them in."""
+    if structure == model:
+        return structure, leaves
+    moved: list[Any] = []
+    return flatten(rebuild(structure, iter(leaves)), moved, model), moved
+
+
+def _parts(tree: Any, structure: Structure) -> list[tuple[Any, Any, Structure]]:
+    """The key, the object and the structure of each item in a container."""
+    cls, keys, children = structure
+    is_record = keys is not None and not issubclass(cls, dict)
+    pairs: Any = zip(keys or range(len(children)), children, strict=True)
+    return [(key, getattr(tree, key) if is_record else tree[key], child) for key, child in pairs]
+
+
+def mutable_parts(tree: Any, structure: Structure, path: Path = ()) -> dict[Path, Any]:
+    """The lists, dicts and dataclasses in a tree."""
+    if type(structure) is not tuple:
+        return {}
+    found = {} if isinstance(tree, tuple) else {path: tree}
+    for key, item, child in _parts(tree, structure):
+        found.update(mutable_parts(item, child, (*path, key)))
+    return found
+
+
+def refilled(tree: Any, structure: Structure, containers: dict[Path, Any], path: Path = ()) -> Any:
+    """An equal tree, which has these containers at their paths. They are changed to hold its items."""
+    if type(structure) is not tuple:
+        return tree
+    cls, keys, _ = structure
+    items = [refilled(item, child, containers, (*path, key)) for key, item, child in _parts(tree, structure)]
+    if path not in containers:
+        return rebuild((cls, keys, (LEAF,) * len(items)), iter(items))
+    container = containers[path]
+    if keys is None:
+        container[:] = items
+    elif issubclass(cls, dict):
+        container.clear()
+        container.update(zip(keys, items, strict=True))
+    else:
+        for name, item in zip(keys, items, strict=True):
+            object.__setattr__(container, name, item)
+    return container
 
 
 def _children(structure: Structure, path: str) -> list[tuple[Structure, str]]:

@@ -17,7 +17,7 @@ from .. import _settings, _torch, effects, guards, ir
 from ..backends import replay
 from ..guards import MISSING
 from ..ir import Node, Value
-from ..loops import scan
+from ..loops import run_scan
 from ..trace.listed import OPERATORS
 from . import allowed, operands
 from .checks import Attribute, Check, Route
@@ -184,7 +184,9 @@ class _Writer(replay.Source):
             f"{step}, {self.operand(tuple(args[:carried]))}, {self.operand(tuple(args[carried:split]))}"
         )
         results = self.pattern((node.results[:carried], node.results[carried:]))
-        self.add(f"{results} = {self.constant(scan)}({operands}, length={length}, reverse={loop.reverse})")
+        self.add(
+            f"{results} = {self.constant(run_scan)}({operands}, {length}, {loop.reverse}, copies_carry=True)"
+        )
 
 
 def _callable(op: Any) -> Any:
