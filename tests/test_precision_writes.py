@@ -190,3 +190,12 @@ def test_overlapping_arguments_each_get_their_own_gradient():
         x = torch.arange(4.0, requires_grad=True)
         a, b = x[:-1], x[1:]
         assert_close(torch.autograd.grad(counted(fast, a, b, expect=expect), [a, b]), (b, a))
+
+
+@torch.no_grad()
+def test_a_program_that_writes_through_a_view_can_be_saved(tmp_path):
+    kv = torch.zeros(2, 3)
+    _, fast, _ = on_path("native", write_and_read, k=kv[1], kv=kv, wide=torch.ones(3))
+    fast(torch.ones(3))
+    jitspec.save(fast, tmp_path / "program")
+    assert torch.equal(jitspec.load(tmp_path / "program")(torch.ones(3)), fast(torch.ones(3)))
