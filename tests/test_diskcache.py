@@ -97,6 +97,21 @@ def test_the_least_recently_used_go_first(folder, monkeypatch):
     assert [compiles("a"), compiles("c"), compiles("b")] == [False, False, True]
 
 
+def test_few_writes_list_the_folder_and_it_stays_within_its_size(folder, monkeypatch):
+    listings, list_entries = [], diskcache.entries
+    monkeypatch.setattr(diskcache, "MAX_BYTES", 200_000)
+    monkeypatch.setattr(diskcache, "entries", lambda place: listings.append(place) or list_entries(place))
+    for number in range(2000):
+        diskcache.fetch({"ir": str(number)}, lambda: bytes(100))
+    assert 0 < len(listings) < 100
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= 200_000
+
+
+def test_it_is_not_used_where_owners_are_unknown(folder, monkeypatch):
+    monkeypatch.delattr(os, "geteuid")
+    assert compiles() and compiles()
+
+
 def test_the_command_shows_and_clears_only_its_own_files(folder, capsys):
     compiles()
     (folder / "notes.txt").write_text("mine")

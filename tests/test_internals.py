@@ -97,6 +97,23 @@ def test_c_entry_and_signal_handler():
         signal.signal(signal.SIGINT, previous)
 
 
+def test_thread_state():
+    thread, seen, previous = _cpython.ThreadState(), [], sys.getprofile()
+    assert (lambda: thread.calls_left.value)() == thread.calls_left.value - 1 < sys.getrecursionlimit()
+    assert thread.call_untraced(lambda: thread.suspended.value) == 1
+    sys.setprofile(lambda *_: seen.append(thread.suspended.value))
+    sys.setprofile(previous)
+    assert set(seen) == {1} and thread.suspended.value == 0
+
+
+def test_the_arguments_of_a_frame():
+    def function(a, b, *rest, keyword=0):
+        frame = sys._getframe()
+        return _cpython.Slots(frame).arguments(frame.f_code), lambda: b
+
+    assert function(1, 2, 3, 4)[0] == [1, 2, 3, 4]
+
+
 def test_operands_are_read_from_the_value_stack():
     def function(a, b):
         try:

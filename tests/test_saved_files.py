@@ -1,5 +1,6 @@
 """The files of a saved program: damaged, hostile, huge, or half written. And the command line."""
 
+import itertools
 import json
 import os
 import signal
@@ -157,6 +158,56 @@ def test_saving_again_replaces_only_its_own_files(tmp_path):
     with pytest.raises(ProgramError, match="Move that file away"):
         save(tmp_path)
     assert (tmp_path / "program.json").read_text() == '{"mine": true}'
+
+
+def test_saving_again_keeps_each_files_permissions(tmp_path):
+    save(tmp_path)
+    (tmp_path / "program.json").chmod(0o640), weights_of(tmp_path).chmod(0o400)
+    save(tmp_path)
+    modes = [path.stat().st_mode & 0o777 for path in (tmp_path / "program.json", weights_of(tmp_path))]
+    assert modes == [0o640, 0o400]
+
+
+@pytest.mark.parametrize("step", ["_write_blocks", "_move", "_remove"])
+@pytest.mark.parametrize("calls", [0, 1])
+def test_a_save_in_the_middle_of_another(tmp_path, monkeypatch, step, calls):
+    models, original, count = [save(tmp_path)], getattr(files, step), itertools.count()
+
+    def overtaken(*args):
+        if next(count) == calls:
+            models.append(save(tmp_path))
+        return original(*args)
+
+    monkeypatch.setattr(files, step, overtaken)
+    models.append(save(tmp_path))
+    assert any(torch.allclose(jitspec.load(tmp_path)(X), model(X)) for model in models[1:])
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_save_in_the_middle_of_a_load(tmp_path, monkeypatch):
+    models, read_blocks = [save(tmp_path)], files._read_blocks
+
+    def overtaken(*args):
+        if len(models) == 1:
+            models.append(save(tmp_path))
+        return read_blocks(*args)
+
+    monkeypatch.setattr(files, "_read_blocks", overtaken)
+    assert_same(jitspec.load(tmp_path)(X), models[1](X))
+
+
+def test_saving_and_loading_without_posix(tmp_path):
+    script = """
+import os, sys, torch
+sys.modules["fcntl"] = None
+del os.geteuid, os.getuid, os.O_DIRECTORY, os.chown, os.register_at_fork
+from jitspec import *
+fast = jit(torch.nn.Linear(2, 2).requires_grad_(False), warmup=0)
+want = fast(torch.ones(2))
+save(fast, sys.argv[1]), save(fast, sys.argv[1])
+torch.testing.assert_close(load(sys.argv[1])(torch.ones(2)), want)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 
 
 def test_a_failed_save_leaves_the_previous_program(tmp_path, monkeypatch):

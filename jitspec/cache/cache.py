@@ -13,7 +13,7 @@ from .. import _signals, _torch, spec, trace
 from .._lock import lock
 from ..invoke import inline
 from ..ir import MISS, Diverged
-from ..trace import Recording, Refusal, detours
+from ..trace import Recording, Refusal, detours, refusal_for
 from ..undo import draws
 from . import orphans
 from .budget import Budget
@@ -179,23 +179,32 @@ class Cache:
         candidates: list[Entry],
         retrying: Entry | None = None,
     ) -> Any:
-        if (refusal := trace.why_not()) is not None:
-            return self._fall_back(args, kwargs, refusal)
+        try:
+            plan = trace.why_not() or self._plan(args, kwargs, candidates, retrying)
+        except Exception as error:
+            _signals.pass_on(error)
+            plan = refusal_for(error)
+        if isinstance(plan, Refusal):
+            return self._fall_back(args, kwargs, plan)
+        parts, event = plan
+        return self._record(args, kwargs, parts, event, retrying is not None)
+
+    def _plan(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], candidates: list[Entry], retrying: Entry | None
+    ) -> tuple[list[spec.Part], Event] | Refusal:
+        """The call's arguments and why it is recorded, or else why it is not."""
         nearest = self._router.nearest(args, kwargs)
         mismatch = nearest.any_mismatch(args, kwargs) if nearest else None
         if self._floats.note(mismatch, self.entries):
             self._drop(self._floats.outdates)
             self._budget.forgive()
         if not (self.options.strict or self._is_worth_recording(nearest, mismatch, candidates)):
-            return self._fall_back(
-                args, kwargs, retrying.refusal if retrying else unsettled(nearest, mismatch)
-            )
+            return (retrying and retrying.refusal) or unsettled(nearest, mismatch)
         try:
             parts = spec.flatten(args, kwargs, self._names, pytrees=False)
         except spec.SpecError as error:
-            return self._fall_back(args, kwargs, Refusal(str(error), "Pass fewer, flatter arguments."))
-        event = miss_event(nearest, nearest.mismatch(args, kwargs) if nearest and mismatch else None)
-        return self._record(args, kwargs, parts, event, retrying is not None)
+            return Refusal(str(error), "Pass fewer, flatter arguments.")
+        return parts, miss_event(nearest, nearest.mismatch(args, kwargs) if nearest and mismatch else None)
 
     def _is_worth_recording(
         self, nearest: Entry | None, mismatch: Mismatch | None, candidates: list[Entry]
@@ -222,10 +231,15 @@ class Cache:
             raise
         finally:
             self._budget.charge(recording.work)
-        if recording.assumptions is None:
-            self._count_fallback(recording.refusal or Refusal("its guards could not be gathered", "Nothing."))
-        else:  # evicting an entry runs finalizers
-            _signals.without_losses(lambda: self._keep(Entry(recording), event, is_retry))
+        refusal = recording.refusal
+        try:
+            if recording.assumptions is not None:  # evicting an entry runs finalizers
+                _signals.without_losses(lambda: self._keep(Entry(recording), event, is_retry))
+        except Exception as error:  # the call has run, so its result must get out
+            _signals.pass_on(error)
+            refusal = refusal_for(error)
+        if refusal is not None:
+            self._count_fallback(refusal)
         return result
 
     def _keep(self, entry: Entry, event: Event, is_retry: bool) -> None:
@@ -236,10 +250,10 @@ class Cache:
             if (refusal.reason, refusal.place) in self._refused and not is_retry:
                 self._insert(entry)
             self._refused.add((refusal.reason, refusal.place))
-            return self._count_fallback(refusal)
+            return
+        self._insert(entry)
         self.counters.misses += 1
         self.history.add(event)
-        self._insert(entry)
         if self.options.warmup == 0:
             self._compile(entry)
 

@@ -5,7 +5,7 @@ step into reads and writes of `state`. `operators` builds the graph, and `epilog
 """
 
 from .recording import Recording, current, detours, interrupt, why_not
-from .refusal import Refusal
+from .refusal import Refusal, refusal_for
 from .watcher import LIBRARIES
 
-__all__ = ["LIBRARIES", "Recording", "Refusal", "current", "detours", "interrupt", "why_not"]
+__all__ = ["LIBRARIES", "Recording", "Refusal", "current", "detours", "interrupt", "refusal_for", "why_not"]

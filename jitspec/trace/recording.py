@@ -107,11 +107,14 @@ class Recording:
         if modes != ambient.modes():
             self.refuse(Refusal("it leaves a mode of torch changed", "Restore the mode before returning."))
         self._attempt(self._finish, result, parts)
-        with _signals.suppress(Exception):  # the call has run, so its result must get out
+        try:
             written = [record.obj for record in self.state.written.values()]
             result = self.state.scalars.share_ints(result, written)
             if not isinstance(self.refusal, Disturbance):
                 self._note_assumptions(parts)
+        except Exception as error:  # the call has run, so its result must get out
+            _signals.pass_on(error)
+            self.refuse(error)
         return result
 
     def _watch(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
