@@ -1,6 +1,5 @@
 """Runs every case twice from the same seeds: eagerly, and with jitspec on each back end."""
 
-import functools
 import importlib
 import pkgutil
 import random
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from checks import assert_native, entries
 
 import jitspec
 
@@ -58,9 +58,21 @@ def compare(got, want, path="observation"):
 @pytest.mark.parametrize("backend", ["auto", "replay"])
 @pytest.mark.parametrize("case", list(cases()))
 def test_case(case, backend):
-    want = observe(case, lambda target: target)
-    hits = jitspec.stats().hits
-    compare(observe(case, functools.partial(jitspec.jit, backend=backend)), want)
+    want = observe(case, kit.eager)
+    hits, jitted = jitspec.stats().hits, []
+
+    def jit(target):
+        jitted.append(jitspec.jit(target, backend=backend))
+        return jitted[-1]
+
+    compare(observe(case, jit), want)
+    if case.expectation == "mostly_hits":
+        for fast in jitted:
+            stats = jitspec.stats(fast)
+            assert stats.hits > stats.misses + stats.fallbacks
+            if backend == "auto":
+                assert_native(fast, whole=False)
+                assert any(entry.native.groups and not entry.native.left_to_torch for entry in entries(fast))
     if case.expectation == "must_hit":
         assert jitspec.stats().hits > hits
         # Each round follows a perturbation, and hits must have resumed by its end.
