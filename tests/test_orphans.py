@@ -1,8 +1,13 @@
 """An entry keeps no dead model's class, closure or tensors alive beyond a collection."""
 
+import _thread
 import dataclasses
+import functools
 import gc
+import operator
+import signal
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +16,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import jitspec
+from jitspec._lock import lock
+from jitspec.cache import orphans
 
 
 def class_from_a_factory(table):
@@ -148,3 +155,61 @@ def test_replaced_method():
     gc.collect()
     assert first() is None
     counted(fast, x, expect="hit")
+
+
+@pytest.fixture
+def doubtful():
+    """A live model that each full collection has to look into."""
+    evaluate, model = jitspec.jit(lambda model, x: model(x)), class_from_a_factory(torch.ones(3))
+    evaluate(model, torch.ones(2))
+    yield evaluate
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs a spare signal")
+@pytest.mark.parametrize("moment", ["before a young collection", "before a full one", "during the search"])
+def test_exception_from_a_handler_outlives_the_collection(moment, doubtful, monkeypatch):
+    error = TimeoutError("late")
+
+    def handler(number, frame):
+        raise error
+
+    trip = functools.partial(_thread.interrupt_main, signal.SIGUSR1)
+    steps = [trip, functools.partial(gc.collect, 0 if "young" in moment else 2)]
+    if moment == "during the search":
+        monkeypatch.setattr(orphans, "_dead", steps.pop(0))
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(TimeoutError) as caught:
+            list(map(operator.call, steps))  # no Python code runs in between
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert caught.value is error and not lock._is_owned()
+
+
+def test_exception_from_another_thread_outlives_the_collection(doubtful, monkeypatch):
+    def interrupt():
+        raise SystemExit
+
+    monkeypatch.setattr(orphans, "_dead", interrupt)
+    with ThreadPoolExecutor(1) as pool:
+        assert type(pool.submit(gc.collect).exception()) is SystemExit
+
+
+def test_heap_is_not_searched_for_ever(doubtful, monkeypatch):
+    for _ in range(orphans.MAX_SEARCHES):
+        gc.collect()
+    scans = []
+    monkeypatch.setattr(orphans, "_scan", lambda *args: scans.append(args) or [])
+    gc.collect()
+    assert not scans
+
+
+def test_scan_leaves_an_unfinished_tuple_alone():
+    held = []
+
+    def items():
+        yield []
+        held.extend(orphans._scan(gc.get_objects))
+
+    assert tuple(items()) == ([],)
+    held.clear()

@@ -9,8 +9,9 @@ reference from outside, and cannot be reached from something that has, is dead.
 from __future__ import annotations
 
 import collections
-import functools
 import gc
+import itertools
+import operator
 import sys
 import types
 import weakref
@@ -19,8 +20,9 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import _cpython, guards
+from .. import _cpython, _signals, guards
 from .._lock import lock
+from . import gc_hook
 from .budget import Budget
 from .entry import Entry
 from .floats import Floats
@@ -28,8 +30,10 @@ from .tree import Router
 
 MAX_OBJECTS = 1_000_000  # what lies beyond counts as outside, which can only keep more alive
 HOLDER_LEVELS, MAX_HOLDERS = 3, 200  # each level of the search for holders scans the whole heap
+# After this many collections without a new entry, the search stops. A model that then dies in a cycle of its
+# own goes with the next collection, and its class with the one after.
+MAX_SEARCHES = 3
 _LIBRARIES = ("torch.", "jitspec.", "contextlib")
-_OLDEST = 2  # the generation of a full collection
 _HOLD_WEAKLY = (Entry, Router, Budget, Floats)
 
 
@@ -42,15 +46,14 @@ class Owner(Protocol):
     def forget(self, is_orphan: Callable[[Entry], bool]) -> None: ...
 
 
-_owners: weakref.WeakSet[Owner] = weakref.WeakSet()
+_owners: weakref.WeakKeyDictionary[Owner, int] = weakref.WeakKeyDictionary()  # with the searches left
 
 
 def watch(owner: Owner, entry: Entry) -> None:
     """Look after a cache from now on, if its new entry holds something that may die."""
-    if owner not in _owners and any(True for _ in _mortals(entry)):
-        _owners.add(owner)
-        if _CALLBACKS[0] not in gc.callbacks:
-            gc.callbacks.extend(_CALLBACKS)
+    if any(True for _ in _mortals(entry)):
+        _owners[owner] = MAX_SEARCHES
+        _hook.install()
 
 
 def _is_importable(cls: type) -> bool:
@@ -84,6 +87,18 @@ def _mortals(entry: Entry) -> Iterator[Any]:
     return filter(_is_mortal, {id(obj): obj for obj in held}.values())
 
 
+def _scan(find: Callable[..., list[Any]], *args: Any) -> list[Any]:
+    """`find(*args)` without tuples, in one step of C code, which no other thread can interrupt.
+
+    A tuple that another thread is still filling makes that thread raise if it has a second reference.
+    """
+    found: list[Any] = []
+    fill = map(found.extend, itertools.starmap(find, [args]))
+    others = itertools.compress(found, map(operator.is_not, map(type, found), itertools.repeat(tuple)))
+    clear = map(list.clear, [found])
+    return list(itertools.chain(fill, others, clear))
+
+
 class _Heap:
     """A part of the heap. It ends at modules and their classes, which are alive and lead to everything."""
 
@@ -100,20 +115,24 @@ class _Heap:
         self.objects.update(zip(map(id, new), new, strict=True))
         return new
 
-    def add_reachable(self, level: list[Any], skipped: tuple[type, ...] = ()) -> None:
-        while level and len(self.objects) < MAX_OBJECTS:
+    def add_reachable(
+        self, level: list[Any], skipped: tuple[type, ...] = (), goals: set[int] | None = None
+    ) -> None:
+        """Stops early once it has all `goals`."""
+        while level and len(self.objects) < MAX_OBJECTS and not (goals and goals <= self.objects.keys()):
             new = self._add(level)
             level = gc.get_referents(*[obj for obj in new if not issubclass(type(obj), skipped)])
 
     def add_possible_garbage(self, keys: set[int]) -> None:
         """References from garbage must not count: add young objects, and what holds those with `keys`."""
         for _ in range(HOLDER_LEVELS):
-            holders = self._add(gc.get_referrers(*map(self.objects.get, keys)))
+            holders = self._add(_scan(gc.get_referrers, *map(self.objects.get, keys)))
             self.add_reachable(gc.get_referents(*holders))
             keys = set(map(id, holders))
             if not 0 < len(keys) <= MAX_HOLDERS:
                 break
-        self._add(gc.get_objects(0) + gc.get_objects(1))
+        young = self._add(_scan(gc.get_objects, 0) + _scan(gc.get_objects, 1))
+        self._add([obj for obj in gc.get_referents(*young) if type(obj) is tuple])
 
     def dead(self) -> set[int]:
         """The ids of the objects that only entries and garbage keep alive."""
@@ -132,9 +151,9 @@ class _Heap:
 
 def _in_doubt(owner: Owner, ends: set[int]) -> set[int]:
     """The ids of the mortal objects in a cache's entries, except for those that its target holds."""
-    own = _Heap(ends)
-    own.add_reachable([owner.target], skipped=_HOLD_WEAKLY)
-    return {id(obj) for entry in owner.entries for obj in _mortals(entry)} - own.objects.keys()
+    own, keys = _Heap(ends), {id(obj) for entry in owner.entries for obj in _mortals(entry)}
+    own.add_reachable([owner.target] if keys else [], skipped=_HOLD_WEAKLY, goals=keys)
+    return keys.difference(own.objects)
 
 
 def _dead() -> set[int]:
@@ -145,12 +164,15 @@ def _dead() -> set[int]:
         return set()
     heap, keys = _Heap(ends), set().union(*doubts.values())
     heap.add_reachable(list(doubts))
+    searched = set().union(*(doubts[owner] for owner in doubts if _owners[owner] > 0))
+    _owners.update({owner: _owners[owner] - 1 for owner in doubts})
     doubts.clear()
-    heap.add_possible_garbage(keys & heap.objects.keys())
+    if searched:
+        heap.add_possible_garbage(searched & heap.objects.keys())
     return heap.dead() & keys
 
 
-def drop_orphans() -> None:
+def _drop_orphans() -> None:
     dead = _dead()
     for owner in list(_owners) if dead else ():
         orphans = {entry for entry in owner.entries if not dead.isdisjoint(map(id, _mortals(entry)))}
@@ -158,24 +180,20 @@ def drop_orphans() -> None:
             owner.forget(orphans.__contains__)
 
 
-class _Phases:
-    """Python drops an exception that a signal handler raises in a callback of the collector.
+def _before_collection() -> None:
+    """A collection may start anywhere, so this neither waits for the lock nor works inside it."""
+    is_mine = lock._is_owned  # type: ignore[attr-defined]
 
-    Such a signal is likeliest to come during a collection, so no Python code may run at its "stop".
-    """
+    def work() -> None:
+        if lock.acquire(blocking=False):
+            _drop_orphans()
 
-    def __init__(self) -> None:
-        self.details: dict[str, Any] = {}
+    def release() -> None:
+        if is_mine():
+            lock.release()
 
-    @property
-    def start(self) -> None:
-        if self.details["start"]["generation"] == _OLDEST and _owners and lock.acquire(blocking=False):
-            try:
-                drop_orphans()
-            finally:
-                lock.release()
+    if _owners and not is_mine():
+        _signals.with_clean_up(work, release)
 
 
-_phases = _Phases()
-# Each is called with the phase and its details. `getattr` finds only "start"; the details are its default.
-_CALLBACKS: list[Any] = [_phases.details.__setitem__, functools.partial(getattr, _phases)]
+_hook = gc_hook.Hook(_before_collection)
