@@ -150,3 +150,17 @@ def test_many_guards_are_compiled_in_pieces(monkeypatch, backend):
     rows[400][0] = 0
     assert counted(fast, rows, x, expect="miss") == 124350
     assert max(lengths) < 150
+
+
+@pytest.mark.parametrize(
+    "ask", [lambda a, b: [a] == [b], lambda a, b: len({a, b}), lambda a, b: {a: 2}.get(b, 3)]
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_containers_find_a_nan_by_its_identity(ask, order):
+    fast, x = jitspec.jit(lambda x, a, b: x * ask(a, b)), torch.ones(1)
+    for is_same in [True, False][::order]:
+        for _ in range(4):
+            a = float("nan")
+            b = a if is_same else float("nan")
+            assert fast(x, a, b) == ask(a, b)
+    assert jitspec.stats(fast).hits >= 5

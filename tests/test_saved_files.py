@@ -54,7 +54,7 @@ OUTSIDE["results"] = {"name": "v1", "dtype": "float32", "shape": [4, 2], "stride
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        ("format", 2, "format 2, newer .* Upgrade jitspec"),
+        ("format", 3, "format 3, newer .* Upgrade jitspec"),
         ("weights", "../other.safetensors", "not a plain file name"),
         ("weights", "/other.safetensors", "not a plain file name"),
         ("weights", "absent.safetensors", "No such file"),

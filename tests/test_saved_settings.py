@@ -1,6 +1,7 @@
 """A saved program keeps what its Python asked about torch's modes, settings and strides."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -140,3 +141,52 @@ def test_free_strides(tmp_path):
         assert_same(loaded(chunks[0]), chunks[0] * 4)
     with pytest.raises(jitspec.ProgramError, match="strided"):
         loaded(chunks[1])
+
+
+@pytest.mark.parametrize("asked", [lambda x: x, lambda x: x[0]])
+def test_argument_that_requires_grad_without_grad_mode(asked, tmp_path):
+    fast = jitspec.jit(lambda x: x * 2 if asked(x).requires_grad else x * 3)
+    plain, tracked = torch.ones(1), torch.ones(1, requires_grad=True)
+    with torch.no_grad():
+        fast(plain)
+        early = reloaded(fast, tmp_path / "early")
+        fast(tracked)
+        late = reloaded(fast, tmp_path / "late")
+        for _ in range(4):
+            assert (early(plain), late(plain), late(tracked)) == (3, 3, 2)
+        with pytest.raises(jitspec.ProgramError, match="requires_grad=True"):
+            early(tracked)
+
+
+@pytest.mark.parametrize(
+    ("function", "version"),
+    [
+        (nn.Linear(4, 2), 1),
+        (nn.TransformerEncoderLayer(4, 2, 8).eval(), 1),
+        (torch.no_grad()(lambda x: x + 1), 1),
+        (lambda x: x * torch.is_grad_enabled(), 2),
+        (lambda x: x * x.stride(0), 2),
+        (lambda x: x * x.requires_grad, 2),
+    ],
+)
+def test_only_a_program_with_a_new_check_has_format_2(function, version, tmp_path):
+    fast = jitspec.jit(function)
+    with torch.no_grad():
+        fast(torch.ones(1, 4))
+    jitspec.save(fast, tmp_path)
+    assert json.loads((tmp_path / "program.json").read_text())["format"] == version
+
+
+def test_format_2_still_opens():
+    """Never save this program again: every later release must open it as it is.
+
+    It is `x * weight * x.stride(0) + 10 * torch.is_grad_enabled() + 100 * x.requires_grad`.
+    """
+    loaded, x = jitspec.load(Path(__file__).parent / "data/format2"), torch.ones(1, 2)
+    for _ in range(4):
+        assert loaded(x).tolist() == [[12, 14]]
+        with torch.no_grad():
+            assert loaded(x).tolist() == [[2, 4]]
+            assert loaded(x.clone().requires_grad_()).tolist() == [[102, 104]]
+    with pytest.raises(jitspec.ProgramError, match="strided"):
+        loaded(torch.ones(1, 3)[:, :2])

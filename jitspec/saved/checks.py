@@ -131,6 +131,11 @@ TESTS = {
         lambda obj, strides: spec.is_tensor(obj) and obj.stride() == strides,
         "strided {}".format,
     ),
+    "requires_grad": Test(
+        lambda flag: typed(flag, bool),
+        lambda obj, flag: spec.is_tensor(obj) and obj.requires_grad is flag,
+        "a tensor with requires_grad={}".format,
+    ),
     "array": Test(_array, lambda obj, key: spec.ARRAY.observe(obj) == key, spec.ARRAY.show),
     "equals": Test(_constant, _equals, show),
     "kind": Test(lambda name: typed(name, str), _is_kind, "a {}".format),
@@ -149,6 +154,11 @@ TESTS = {
         decode_route, lambda obj, other: obj is other, lambda r: f"the same object as {show_route(r)}"
     ),
 }
+
+
+def format_of(check: dict[str, Any]) -> int:
+    """The first format that has such a check."""
+    return 2 if check["path"][:1] == ["settings"] or check["test"] in ("strides", "requires_grad") else 1
 
 
 class Check(NamedTuple):
@@ -177,7 +187,9 @@ class Check(NamedTuple):
         found, advice = show(obj), ""
         if spec.is_tensor(obj):
             found = "another tensor" if self.test == "same" else str(TensorSpec.of(obj))
-            if TensorSpec.of(obj).requires_grad:
+            if self.test == "requires_grad":
+                found = TESTS[self.test].show(obj.requires_grad)
+            elif TensorSpec.of(obj).requires_grad:
                 advice = " (a loaded program has no gradients: detach it, or call under torch.no_grad())"
         elif (key := spec.ARRAY.observe(obj)) is not None:
             found = spec.ARRAY.show(key)

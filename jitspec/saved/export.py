@@ -23,7 +23,15 @@ from .checks import Attribute, Route
 from .epilogue import Write, records_of, writes_of
 from .errors import ProgramError, at, need
 from .operands import Record
-from .selection import Target, current_traces, is_about_modes, paths_of, questions, saw_argument_with_grad
+from .selection import (
+    Target,
+    asked_for_grad,
+    current_traces,
+    is_about_modes,
+    paths_of,
+    questions,
+    saw_argument_with_grad,
+)
 from .slots import Slots, kind_at
 from .weights import Blocks, Collector
 
@@ -43,7 +51,8 @@ def export(jitted: Any) -> tuple[dict[str, Any], Blocks]:
             is_tensor = spec.is_tensor(slot.value) or slot.value is None
             state[slot.name] = {"kind": slot.kind if is_tensor else "attribute", "value": value}
         views, blocks = tensors.finish()
-    header = {"producer": folder.PRODUCER, "format": folder.FORMAT, "torch": str(torch.__version__)}
+    version = max(checks.format_of(check) for entry in entries for check in entry["checks"])
+    header = {"producer": folder.PRODUCER, "format": version, "torch": str(torch.__version__)}
     body = {"parameters": target.parameters, "tensors": views, "state": state, "entries": entries}
     return {**header, "name": name, "weights": "", **body}, blocks
 
@@ -154,6 +163,10 @@ class _Exporter:
                 found.append({"path": ["settings", name], "test": "equals", "expected": guard.expected})
         inputs = set(self.inputs.values())
         for guard in self.trace.assumptions.guards:
+            if (tensor := asked_for_grad(guard)) is not None and self.slots.is_argument(tensor):
+                found.append(
+                    {"path": self._route(tensor), "test": "requires_grad", "expected": guard.expected}
+                )
             if guard.path in (ARGS, KWARGS) or is_about_modes(guard):
                 continue
             if guard.test in (spec.STRIDES, spec.STRIDE_ORDER) and guard.place is None:

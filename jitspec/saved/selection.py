@@ -90,6 +90,15 @@ def questions(trace: Trace) -> list[Guard]:
     return [g for g in asked if type(g.path.getter) is types.BuiltinFunctionType and _is_setting(g.path)]
 
 
+def asked_for_grad(guard: Guard) -> Path | None:
+    """The tensor whose `requires_grad` this guards, if the call's own Python asked for that."""
+    return (
+        guard.path.parent
+        if guard.place and guard.path.extra == (_torch.TensorBase, "requires_grad")
+        else None
+    )
+
+
 def saw_argument_with_grad(trace: Trace) -> bool:
     """Whether the call may have branched on an argument that requires grad, as no loaded program's does."""
     arguments = trace.assumptions.spec

@@ -27,7 +27,13 @@ from .reader import Loop, SavedEntry
 Homes = dict[str, tuple[dict[str, Any], str]]  # for each slot, the dict and the key that hold its value
 _ITEM = torch.ops.aten._local_scalar_dense.default
 # The tracer guards what is read, so reading is all that these checks need. `repr` pins a varying float.
-_READS = {"strides": "{}.stride()", "length": "len({})", "keys": "tuple({})", "keywords": "tuple({})"}
+_READS = {
+    "requires_grad": "{}.requires_grad",
+    "strides": "{}.stride()",
+    "length": "len({})",
+    "keys": "tuple({})",
+    "keywords": "tuple({})",
+}
 
 
 def function(entry: SavedEntry, homes: Homes, probe: bool = False) -> Callable[..., Any]:

@@ -10,7 +10,6 @@ import types
 from typing import Any
 
 import numpy as np
-import torch
 
 from .. import _cpython, _torch, guards, spec
 from ..guards import ATOMS, MISSING
@@ -120,8 +119,7 @@ def _read_field(state: State, obj: Any, owner: type, name: str) -> None:
         return
     if owner is _torch.TensorBase:
         if name == "requires_grad":
-            state.reads_requires_grad = True
-            state.note_question(guards.query(torch.is_grad_enabled))
+            state.read_requires_grad(obj)
         elif name not in _TENSOR_ATTRIBUTES or (name == "nbytes" and obj.is_nested):
             raise Refusal(f"it reads Tensor.{name}")
     elif isinstance(obj, type):

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _cpython, guards, spec
+from .. import _cpython, _torch, guards, spec
 from ..guards import ATOMS, IS, KEYS, LENGTH, MISSING, SAME, TYPE, ClassGuard, Guard, Path, Place
 from ..ir import Assumptions, Node, Value
 from . import c_types
@@ -31,6 +31,7 @@ from .scalars import Scalars
 
 MAX_GUARDS = 200_000
 _UNREAD = object()
+_LIBRARIES = ("torch", "jitspec", "contextlib")
 
 # Getters that read a container or a field, which another thread could write.
 _PLAIN_READS = (
@@ -99,6 +100,7 @@ class State:
         self._grad = torch.is_grad_enabled()
         self._varying = varying  # paths of floats that become inputs instead of guards
         self._seen: dict[Path, Any] = {}
+        self._asked_for_grad: dict[Value, Place | None] = {}
         self._cells: dict[int, list[Path]] = {}
         self._tuple_depth = 0
         self._bases: dict[type, type] = {}
@@ -273,8 +275,16 @@ class State:
         # Most settings are read through a small function of torch's, but autograd's modes are builtins.
         if path.getter not in (torch.is_grad_enabled, torch.is_inference_mode_enabled):
             frame = frame.f_back if _package_of(frame) == "torch" and frame.f_back else frame
-        if _package_of(frame) not in ("torch", "jitspec", "contextlib"):
+        if _package_of(frame) not in _LIBRARIES:
             self.questions.setdefault(path, self.place())
+
+    def read_requires_grad(self, tensor: torch.Tensor) -> None:
+        """The answer follows from the grad mode, and for an input or its view from that input's flag."""
+        self.reads_requires_grad = True
+        self.note_question(guards.query(torch.is_grad_enabled))
+        value = self.operators.lookup(tensor)
+        if value is not None and _package_of(_running_frame()) not in _LIBRARIES:
+            self._asked_for_grad.setdefault(value.base, self.place())
 
     def note_strides(self) -> None:
         """The running code reads a tensor's strides. `scan` does too, but ignores those that are free."""
@@ -466,6 +476,8 @@ class State:
             cls = type(obj)
             if cls in ATOMS and not callable(obj):
                 self.scalars.pin(obj)
+                if _is_nan(obj):
+                    self.compared.add(float)
             elif id(obj) not in visited:
                 visited.add(id(obj))
                 self.open(obj)
@@ -550,9 +562,22 @@ class State:
         distinct = [
             record.path for record in records if type(record.obj) in kinds or spec.is_tensor(record.obj)
         ]
+        if float in self.compared:
+            distinct += self._tie_nans()
+        for path, value in self.sources.items():
+            if value in self._asked_for_grad:
+                self.questions[path.field(_torch.TensorBase, "requires_grad")] = self._asked_for_grad[value]
         for guard in self.guards if self.questions else ():
             guard.place = self.questions.get(guard.path, guard.place)
         return Assumptions(arguments, list(self.guards), list(self.classes.values()), distinct, self._grad)
+
+    def _tie_nans(self) -> list[Path]:
+        """Guard which NaNs are one object, and return a path to each. A container finds one by identity."""
+        firsts: dict[int, Path] = {}
+        for path, obj in self._seen.items():
+            if _is_nan(obj) and (first := firsts.setdefault(id(obj), path)) is not path:
+                self.guard(path, SAME, first)
+        return list(firsts.values())
 
     def confirm(self, paths: Iterable[Path]) -> None:
         """Refuse if one of these was read, and has changed although the call did not write it."""
@@ -596,6 +621,10 @@ def _running_frame() -> types.FrameType:
 
 def _package_of(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_nan(obj: Any) -> bool:
+    return type(obj) in (float, np.float64, np.float32) and obj != obj
 
 
 def _holds(constant: Any, obj: Any) -> bool:
