@@ -51,6 +51,7 @@ _THREAD_CALLS_LEFT = {(3, 11): 32, (3, 12): 28}.get(VERSION, 44)
 _THREAD_TRACING = 44 if VERSION < (3, 13) else 60
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 count_threads = _thread._count  # those that Python has started and that still run, without the main one
 
@@ -278,12 +279,14 @@ class Slots:
 
     def arguments(self, code: types.CodeType) -> list[Any]:
         """The positional arguments of a frame that has just started."""
-        found = [self[index] for index in range(code.co_argcount)]
+        if code.co_flags & _RESUMABLE:  # it may have started long ago, and deleted some
+            return []
+        found = self._objects[: code.co_argcount]
         if code.co_flags & inspect.CO_VARARGS:
-            found.append(self[code.co_argcount + code.co_kwonlyargcount])
+            found.append(self._objects[code.co_argcount + code.co_kwonlyargcount])
         if code.co_cellvars:
             found = [_content(item) if type(item) is types.CellType else item for item in found]
-        if code.co_flags & inspect.CO_VARARGS and type(found[-1]) is tuple:
+        if code.co_flags & inspect.CO_VARARGS:
             found += found.pop()
         return found
 

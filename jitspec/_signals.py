@@ -16,7 +16,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from . import _cpython
@@ -44,10 +44,11 @@ def _note_handlers() -> None:
     _handler_codes.update(filter(None, map(_code_of, handlers)))
 
 
-def are_handler_arguments(arguments: Iterable[Any], caller: types.FrameType | None) -> bool:
+def are_handler_arguments(arguments: list[Any], caller: types.FrameType | None) -> bool:
     """Python passes a handler the signal's number and the frame that it interrupts."""
-    pairs = itertools.pairwise(arguments)
-    return caller is not None and any(frame is caller and type(number) is int for number, frame in pairs)
+    if types.FrameType not in map(type, arguments):
+        return False
+    return any(frame is caller and type(number) is int for number, frame in itertools.pairwise(arguments))
 
 
 def _is_handler(frame: types.FrameType, caller: types.FrameType) -> bool:
@@ -161,7 +162,11 @@ def uninterrupted(work: Callable[[], T]) -> T:
 
     def start_and_wait() -> None:
         finished.acquire()
-        _thread.start_new_thread(run, ())  # `Thread.start` can deadlock if it is interrupted
+        try:
+            _thread.start_new_thread(run, ())  # `Thread.start` can deadlock if it is interrupted
+        except RuntimeError as error:  # at exit, or at the system's limit on threads
+            pass_on(error)
+            run()
         finished.acquire()
 
     def cancel_or_wait() -> None:

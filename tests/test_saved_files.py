@@ -210,6 +210,15 @@ torch.testing.assert_close(load(sys.argv[1])(torch.ones(2)), want)
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 
 
+def test_saving_where_no_thread_can_start(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("_thread.start_new_thread", refuse)
+    model = save(tmp_path)
+    assert_same(jitspec.load(tmp_path)(X), model(X))
+
+
 def test_a_failed_save_leaves_the_previous_program(tmp_path, monkeypatch):
     def disk_full(blocks, path, metadata):
         path.write_bytes(b"half")

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from .... import _signals
+
 
 class Target(NamedTuple):
     triple: str
@@ -32,6 +34,10 @@ class Target(NamedTuple):
 
 @functools.cache
 def host() -> Target:
+    return _signals.uninterrupted(_ask_llvm)  # an interruption can leave llvmlite's lock held
+
+
+def _ask_llvm() -> Target:
     return Target.of(
         llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     )
