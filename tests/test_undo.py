@@ -274,6 +274,7 @@ DRAWS = {
     "trained": lambda x: (F.dropout(WEIGHT * torch.rand(3), 0.2) / 2).detach(),
     "rand": lambda x: torch.rand(3),
     "rand_like": lambda x: torch.rand_like(x) * torch.randn_like(x).sign().abs(),
+    "resized_out": lambda x: torch.rand(3, out=torch.empty(0)),
     "dropout": lambda x: F.dropout(x + torch.rand(3), 0.2) / 2,
     "multinomial": lambda x: torch.multinomial(x + 1, 1) / 2,
     "replacement": lambda x: torch.multinomial(x + 1, 3, True) / 2,

@@ -93,30 +93,28 @@ class Cache:
             with torch.profiler.record_function(f"jitspec: {self.name}"):
                 return Cache.call(self, args, kwargs, profiled=True)
         entry = self._successors.get(self._last)
-        if entry is not None:
-            try:
-                result = entry.run(args, kwargs)
-                if result is not MISS:
-                    counters, self._last = self.counters, entry
-                    entry.last_used = counters.hits = counters.hits + 1
-                    return result
-            except Diverged:
-                has_draws = bool(draws.waiting)
-            except BaseException:
-                draws.discard()
-                raise
-            else:
-                has_draws = False
-            if has_draws:
-                return self._look_up(args, kwargs, entry, abandoned=True)
-        if self._rest > 0:
-            self._rest -= 1
-            self.counters.fallbacks += 1
-            return self.target(*args, **kwargs)
-        return self._look_up(args, kwargs, entry)
+        abandoned = False
+        try:
+            if entry is not None:
+                try:
+                    result = entry.run(args, kwargs)
+                    if result is not MISS:
+                        counters, self._last = self.counters, entry
+                        entry.last_used = counters.hits = counters.hits + 1
+                        return result
+                except Diverged:
+                    abandoned = bool(draws.waiting)
+            if abandoned or self._rest <= 0:
+                return self._look_up(args, kwargs, entry, abandoned)
+        except BaseException:  # an interruption can come anywhere, and no later call may get these draws
+            draws.discard()
+            raise
+        self._rest -= 1
+        self.counters.fallbacks += 1
+        return self.target(*args, **kwargs)
 
     def _look_up(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], failed: Entry | None, abandoned: bool = False
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], failed: Entry | None, abandoned: bool
     ) -> Any:
         """An `abandoned` hit may have left its random draws for the attempts that follow."""
         try:
@@ -143,9 +141,6 @@ class Cache:
                     return self._fall_back(args, kwargs, entry.refusal, len(entry.marks))
                 return self._miss(args, kwargs, candidates, retrying=entry)
             return self._miss(args, kwargs, candidates)
-        except BaseException:
-            abandoned = True
-            raise
         finally:
             if abandoned:
                 draws.discard()
@@ -167,7 +162,7 @@ class Cache:
     def _compile(self, entry: Entry) -> None:
         with lock:
             if not entry.final:
-                entry.compile()
+                draws.without_tape(entry.compile)
                 self._compiled += 1
 
     # Calls that no entry serves

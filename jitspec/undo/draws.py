@@ -12,7 +12,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -29,12 +29,8 @@ def is_only_thread() -> bool:
     return not _cpython.count_threads() and threading.get_ident() == threading.main_thread().ident
 
 
-class _Draw(NamedTuple):
-    op: _torch.Operator
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    written: list[torch.Tensor]  # copies of the arguments that it wrote
-    result: Any  # a copy, or None if it is the first argument
+# An operator, its args and kwargs, and a copy of what it produced. A named tuple would be slow to make.
+_Draw = tuple[_torch.Operator, tuple[Any, ...], dict[str, Any], Any]
 
 
 def _copied(result: Any) -> Any:
@@ -49,7 +45,8 @@ def _written(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
 def _request(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """What a draw asks for."""
     named = _torch.bind(op, args, kwargs)
-    named.pop("generator", None)
+    for name in ("generator", "out"):  # the draw may have resized `out`
+        named.pop(name, None)
     return [op, *((x.shape, x.dtype) if isinstance(x, torch.Tensor) else _listed(x) for x in named.values())]
 
 
@@ -77,19 +74,34 @@ class _Tape:
     def draw(self, op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         targets = _written(op, args, kwargs)
         if self.position < len(self.draws):
-            old = self.draws[self.position]
-            if _request(old.op, old.args, old.kwargs) == _request(op, args, kwargs):
+            old_op, old_args, old_kwargs, products = self.draws[self.position]
+            if _request(old_op, old_args, old_kwargs) == _request(op, args, kwargs):
                 self.move_to(self.position + 1)
-                for target, content in zip(targets, old.written, strict=True):
-                    target.copy_(content)
-                return targets[0] if old.result is None else _copied(old.result)
+                return _hand_over(products, op, targets)
             del self.draws[self.position :]  # rounding has led this attempt another way
             self.move_to(self.position)
         result = _torch.direct(op)(*args, **kwargs)
-        copy = None if targets and result is targets[0] else _copied(result)
-        self.draws.append(_Draw(op, args, kwargs, [*map(torch.Tensor.clone, targets)], copy))
+        self.draws.append((op, args, kwargs, _copied((result, *targets) if _has_noise(op) else result)))
         self.position += 1
         return result
+
+
+def _has_noise(op: _torch.Operator) -> bool:
+    """Whether it writes an argument besides its result. Any other draw returns what it writes."""
+    known = _torch.signature(op)
+    return bool(known.written) and "noise" in known.parameters
+
+
+def _hand_over(products: Any, op: _torch.Operator, targets: list[torch.Tensor]) -> Any:
+    """Have the effect of an earlier draw, and return its result."""
+    if not targets:
+        return _copied(products)
+    result, *contents = products if _has_noise(op) else (products, products)
+    for target, content in zip(targets, contents, strict=True):
+        if target.shape != content.shape:
+            target.resize_(content.shape)
+        target.copy_(content)
+    return result.clone() if op is aten.rrelu_with_noise.default else targets[0]
 
 
 def _current_tape() -> _Tape | None:
@@ -135,6 +147,20 @@ def discard() -> None:
     """Forget this thread's tape, since the call is over."""
     tapes.pop(threading.get_ident(), None)
     waiting.pop(threading.get_ident(), None)
+
+
+def without_tape(work: Callable[[], object]) -> None:
+    """For work between two attempts whose draws are not the call's, such as those on stand-ins."""
+    tape = _current_tape()
+    if tape is None:
+        work()
+        return
+
+    def hide_and_work() -> None:
+        del tapes[threading.get_ident()]
+        work()
+
+    _signals.with_clean_up(hide_and_work, tape.register)
 
 
 # Every draw passes through one of the following.
@@ -187,12 +213,17 @@ def callable_for(node: Node, function: Callable[..., Any]) -> Callable[..., Any]
     if isinstance(op, Permanent):
         return function  # a scan, whose own nodes come here
     is_bare = isinstance(op, _torch.Operator) and not node.tracked and not _has_draws_inside(op, node.args)
+    is_bare = is_bare and not _has_noise(op)
 
     def draw(*args: Any, **kwargs: Any) -> Any:
-        if not tapes or (tape := _current_tape()) is None or _torch.dispatch_depth():
+        reference = tapes.get(threading.get_ident())
+        if reference is None or (tape := reference()) is None or _torch.dispatch_depth():
             return function(*args, **kwargs)
-        if is_bare and tape.position == len(tape.draws):  # quicker than going through a mode
-            return tape.draw(op, args, kwargs)
-        return taped(function, *args, **kwargs)
+        if not is_bare or tape.position < len(tape.draws):
+            return taped(function, *args, **kwargs)
+        result = function(*args, **kwargs)  # the usual case, spelled out since each hit pays for it
+        tape.draws.append((op, args, kwargs, _copied(result)))
+        tape.position += 1
+        return result
 
     return draw

@@ -146,6 +146,13 @@ def is_costly_to_undo(node: Node, inputs: set[Value]) -> bool:
     return any(value.tensor.nbytes > MAX_BLIND_SAVE for value in targets) and not _name(node.op)
 
 
+def hidden_writes(call: Node, body: Sequence[Node]) -> list[Value]:
+    """What a custom function may write only a part of, given the nodes that its body was seen to run."""
+    plain = [node for node in body if _name(node.op) and _name(node.op) not in _PARTIAL]
+    whole = {_elements(value) for node in plain for value in _targets(node)}
+    return [value for value in call.writes if _elements(value) not in whole]
+
+
 def _in_inference_mode(save: Save, *operands: Any) -> Restore:
     return torch.inference_mode()(functools.partial(save(*operands)))
 
@@ -189,7 +196,8 @@ class Spy(_torch.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         known, named = _torch.signature(op), _torch.bind(op, args, kwargs)
-        declared = [named[known.parameters[position]] for position in known.written]
+        written = [named[known.parameters[position]] for position in known.written]
+        declared = [item for arg in written for item in (arg if isinstance(arg, (list, tuple)) else [arg])]
         statistics = [named.get("running_mean"), named.get("running_var")]  # batch norm's schema omits them
         for targets, bumps in ((declared, 1), (statistics, 0)):
             for target in targets:
