@@ -287,6 +287,11 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor() or not _C._has_storage(tensor)
 
 
+def has_other_owner(tensor: torch.Tensor) -> bool:
+    """Whether C++ holds this very tensor, as an autograd node that saved it does, or a view of it."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
 is_view = _private("_C.TensorBase._is_view")
 _creation_meta = _private("_C._autograd._get_creation_meta")
 _ORDINARY_VIEW = _private("_C._autograd.CreationMeta.DEFAULT")

@@ -151,6 +151,7 @@ class Graph:
     # Set when tensors change shape in place or are not plain, so that nothing may be rearranged.
     verbatim: bool = False
     autocast: bool = False  # it runs inside `torch.autocast`
+    detached: tuple[Value, ...] = ()  # inputs whose first use is `detach_`, if only that makes it verbatim
     apart: tuple[tuple[Value, Value], ...] = ()  # pairs of inputs. An operator may raise if they overlap.
 
     @property

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checks import assert_native, assert_same, counted
+from checks import assert_native, assert_same, counted, entries
 from torch import nn, ones, randn
 from torch.autograd import grad
 
@@ -157,3 +157,60 @@ def test_a_write_that_autograd_refuses_is_no_hit(unfit):
     with pytest.raises(RuntimeError, match=r"in-?place"):
         scale(h)
     assert (h._version, calls, jitspec.stats(scale).hits) == (0, 5, hits)
+
+
+def used_without_being_saved(h, w):
+    out = h * 2 + w
+    return out + h.detach_() * w, h
+
+
+def a_result_that_is_kept_as_state(h, w):
+    state = (h * w).tanh()
+    return state * 2, state.detach_()
+
+
+def a_result_that_is_written_afterwards(h, w):
+    state = h * w
+    out = state + 1
+    state.detach_()
+    state += w
+    return out * state, state
+
+
+def written_and_viewed_afterwards(h, w):
+    h.detach_()
+    h[1:] += w[:1]
+    return h.sin(), h[:1]
+
+
+@pytest.mark.parametrize("has_history", [True, False])
+@pytest.mark.parametrize(
+    "function",
+    [
+        used_without_being_saved,
+        a_result_that_is_kept_as_state,
+        a_result_that_is_written_afterwards,
+        written_afterwards,
+        written_and_viewed_afterwards,
+        written_then_detached,
+    ],
+)
+def test_detach_in_place_of_a_tensor_that_is_not_saved_stays_compiled(function, has_history):
+    def observe(f):
+        a, w = (torch.tensor([n, 3.0], requires_grad=True) for n in (1.0, 2.0))
+        h = a * 2 if has_history else ones(2)
+        out, state = f(h, w)
+        wanted = [tensor for tensor in (a, w, h) if tensor.requires_grad]
+        gradients = grad(out.sum() + state.sum(), wanted, allow_unused=True)
+        return out, state, h, h._version, gradients
+
+    fast = jitspec.jit(function, strict=True)
+    for _ in range(4):
+        assert_same(observe(fast), observe(function))
+    assert assert_native(fast, whole=False).backward
+
+
+def test_the_statistics_of_batch_norm_need_no_guard_in_python():
+    fast = jitspec.jit(nn.BatchNorm1d(2))
+    fast(randn(3, 2))
+    assert not any("write_hazard" in str(guard.path) for guard in entries(fast)[0].trace.assumptions.guards)

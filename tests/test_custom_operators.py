@@ -1,5 +1,6 @@
 """Custom operators and autograd.Functions, whose Python code a hit runs again."""
 
+import contextlib
 import contextvars
 import itertools
 import random
@@ -274,3 +275,42 @@ def test_an_operator_that_is_written_in_cpp_hits():
     fast = jitspec.jit(lambda x: op(x * 2, [1], [1], 1) + x)
     assert_same(run(fast), run(fast.__wrapped__))
     assert jitspec.stats(fast).hits == 7
+
+
+@kinds
+@pytest.mark.parametrize("inside", [False, True])
+def test_one_under_autocast_hits(kind, inside):
+    op = kind(lambda x: x[None] @ x[:, None])
+
+    def eager(x):
+        with torch.autocast("cpu", torch.bfloat16) if inside else contextlib.nullcontext():
+            y = op(x)
+        return y, x[None] @ x[:, None]
+
+    fast = jitspec.jit(eager)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        with torch.autocast("cpu", dtype, enabled=dtype is not torch.float32):
+            assert_same(run(fast), run(eager))
+    assert jitspec.stats(fast).hits >= 21, str(jitspec.explain(fast))
+
+
+def test_a_kernel_may_use_the_transforms_and_linear_algebra_of_numpy():
+    op = decorated(lambda x: torch.from_numpy(np.linalg.svd(np.fft.fft(x.numpy())[None])[1]))
+    fast = jitspec.jit(before_a_branch(op))
+    assert_same(run(fast), run(fast.__wrapped__))
+    assert jitspec.stats(fast).hits == 6, str(jitspec.explain(fast))
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda op, x: F.nll_loss(op(x), torch.tensor(0)),
+        lambda op, x: op(x + torch.rand(2) / 2),
+        lambda op, x: F.nll_loss(op(op(x)), torch.tensor(0)),
+    ],
+)
+def test_a_function_that_branches_hits_among_draws_and_steps_that_can_fail(around):
+    op = function(lambda x: x * 2 if x.sum() > 0 else x * 3)
+    fast = jitspec.jit(lambda x: around(op, x))
+    assert_same(run(fast), run(fast.__wrapped__))
+    assert jitspec.stats(fast).hits == 6, str(jitspec.explain(fast))

@@ -386,3 +386,9 @@ def test_quantiles_keep_their_gradient():
     for _ in range(5):
         x, q = randn(8, requires_grad=True), torch.rand(2)
         assert_same(gradient(x, q), torch.autograd.grad(fast.__wrapped__(x, q).sum(), x))
+
+
+def test_identity_asked_through_a_builtin():
+    first, second = (float(text) for text in ("1.5", "1.5"))
+    calls = [(first, first)] * 3 + [(first, second)]
+    agree(lambda a, b: ones(1) * all(map(operator.is_, [a], [b])), calls)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -80,9 +79,8 @@ def try_step(step: Step, shape: Shape, carry: list[Any], row: list[Any], reverse
     recording.unrecorded(mark.restore_random_state)
     inside = _trace_step(*arguments)
     if isinstance(alone, Loop) and isinstance(inside, Loop) and len(alone.captured) == len(inside.captured):
-        return (
-            alone if all(map(operator.is_, alone.captured, inside.captured)) else inside
-        )  # it may be compiled
+        is_same = all(a is b for a, b in zip(alone.captured, inside.captured, strict=True))
+        return alone if is_same else inside  # the first may be compiled
     return inside
 
 

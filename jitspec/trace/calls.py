@@ -28,7 +28,7 @@ from .refusal import Refusal
 from .special import Special
 from .state import State
 from .torch_calls import TorchCall, is_transparent, read_data
-from .verdict import CONSUMES, PLAIN, Verdict
+from .verdict import CONSUMES, HIDDEN, PLAIN, Verdict
 
 _LRU_CACHE = type(functools.lru_cache(lambda: None))
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
@@ -120,7 +120,10 @@ class Calls:
         if base is operator.itemgetter and record is None:
             return self._pure(args, kwargs)
         if hasattr(function, "_implementation") and base.__module__ == "numpy":  # a Python function beneath
-            return self._pure(args, kwargs)
+            verdict = self._pure(args, kwargs)
+            # These have no effects, which is all that matters in a kernel.
+            is_harmless = state.operators.in_kernel and function.__module__ in ("numpy.fft", "numpy.linalg")
+            return HIDDEN if is_harmless else verdict
         if base.__name__ == "instancemethod":
             return self.call(function.__func__, args, kwargs)
         raise Refusal(f"it calls a {base.__qualname__}, which the tracer cannot see into")

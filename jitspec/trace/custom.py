@@ -6,6 +6,7 @@ end. So the recording watches the code like any other, and keeps the call only i
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import types
 from typing import Any
@@ -41,6 +42,21 @@ def _is_inside_handler(frame: Any) -> bool:
     return False
 
 
+class _UnderAutocast:
+    """`function` under the autocast of now. A graph runs without, as it holds the casts of other calls."""
+
+    def __init__(self, function: Any, name: str, tensors: list[torch.Tensor]) -> None:
+        self.function, self.__name__ = function, name
+        devices = filter(torch.amp.is_autocast_available, {"cpu", *(t.device.type for t in tensors)})
+        self.dtypes = {d: torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for device, dtype in self.dtypes.items():
+                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            return self.function(*args, **kwargs)
+
+
 class CustomCall(WholeCall):
     """One call, made by `frame`. `warnings` is the list of those that the recording has seen."""
 
@@ -70,13 +86,23 @@ class CustomCall(WholeCall):
         self._check_body(inner)
         branches = operators.array_branches != self._branches or any(node.op is ir.expect for node in inner)
         warns = len(self._warnings) > self._warned or not operators.run_once.keys().isdisjoint(inner)
+        checks = self._branch_checks(inner) if branches and not warns else []
         node = self.record_whole(result)
+        if _torch.any_autocast():
+            node.op = _UnderAutocast(self.function, self.name, self.tensors)
         self._note_draws(node)
         if warns:
             del self._warnings[self._warned :]  # calling it again issues them
             operators.run_once[node] = f"{self.name} issues a warning"
         if branches:
-            self._never_abandon(node)
+            self._note_branches(node, checks)
+
+    def _branch_checks(self, inner: list[Node]) -> list[Node]:
+        """Nodes without effects that fail unless the code would branch as it has, if there are such."""
+        return []
+
+    def _check_autocast(self) -> None:
+        """The node turns it on again."""
 
     def _note_draws(self, node: Node) -> None:
         """A kernel in C++ draws without dispatching."""
@@ -86,8 +112,8 @@ class CustomCall(WholeCall):
         if has_drawn and torch.default_generator not in node.draws:
             node.draws += (torch.default_generator,)
 
-    def _never_abandon(self, node: Node) -> None:
-        """Its other branches may have any effect, so its errors have to go straight to the caller."""
+    def _note_branches(self, node: Node, checks: list[Node]) -> None:
+        """Its other branches may have any effect. So rule them out first, or never abandon the hit."""
         operators = self.operators
         written = {value.base for other in operators.nodes for value in other.writes}
         has_effects = (
@@ -96,13 +122,19 @@ class CustomCall(WholeCall):
             or not written.isdisjoint(operators.inputs)
             or any(other.draws for other in operators.nodes)
         )
-        if has_effects or self._is_inside_handler:
+        if not (has_effects or self._is_inside_handler):
+            node.may_fail, operators.hides_inputs = False, True
+            operators.run_once[node] = f"{self.name} branches on tensor values"
+            if checks:
+                operators.branch_checks[node] = checks
+        elif checks:
+            position = operators.nodes.index(node)
+            operators.nodes[position:position] = checks
+        else:
             raise Refusal(
                 f"{self.name} branches on tensor values, after an effect or inside a try or with block",
                 "Use torch.where.",
             )
-        node.may_fail, operators.hides_inputs = False, True
-        operators.run_once[node] = f"{self.name} branches on tensor values"
 
 
 class OperatorCall(CustomCall):
@@ -157,6 +189,16 @@ class FunctionCall(CustomCall):
     def _inspect_arguments(self) -> None:
         for obj in (*self.args, *self.kwargs.values()):
             self._inspect_passed(obj)
+
+    def _branch_checks(self, inner: list[Node]) -> list[Node]:
+        tests = [node for node in inner if node.op is ir.expect]
+        if self.operators.array_branches != self._branches or self.operators.in_kernel:
+            return []
+        checks = inner[: inner.index(tests[-1]) + 1]
+        made = {value for node in checks for value in node.outputs}
+        has_effects = any(node.draws or any(v.base not in made for v in node.writes) for node in checks)
+        pins_numbers = any(type(node.args[1]) is not bool for node in tests)  # which would seldom come again
+        return [] if has_effects or pins_numbers else checks
 
     def _inspect_passed(self, obj: Any) -> None:
         if is_tensor(obj) or guards.is_constant(obj):

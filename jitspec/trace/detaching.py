@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 
 from .. import _torch
-from ..ir import Node, Value
+from ..ir import Graph, Node, Value
 from .operators import Operators
 from .refusal import Refusal
 
@@ -27,7 +27,7 @@ def record(operators: Operators, tensor: torch.Tensor) -> None:
     new = Value(old.tensor._replace(type=torch.Tensor, requires_grad=False))
     new.view_of(old, 0)
     operators.bind(tensor, operators.emit(aten.detach.default, old, result=new))
-    operators.detaches.add(operators.nodes[-1])
+    operators.detaches[operators.nodes[-1]] = _torch.has_other_owner(tensor)
 
 
 def reaches_outside(operators: Operators, nodes: list[Node]) -> bool:
@@ -48,23 +48,38 @@ def settle(operators: Operators) -> list[Value]:
             outside = stands_for.get(node.args[0])
             if outside is not None:
                 stands_for[node.results], last_detach[outside] = outside, node
-            if _alias_would_differ(node, nodes[:position], nodes[position + 1 :], outside is not None):
-                node.op, operators.verbatim = aten.detach_.default, True
+            if _alias_would_differ(operators, position, outside is not None):
+                node.op = aten.detach_.default
     for value, tensor in operators.tensors().items():
         operators.bind(tensor, stands_for.get(value, value))
     return [value for value, node in last_detach.items() if node.op is aten.detach.default]
 
 
-def _alias_would_differ(node: Node, before: list[Node], after: list[Node], is_input: bool) -> bool:
+def mark(operators: Operators, graph: Graph) -> None:
+    """A graph that calls `detach_` itself runs as it is, unless a compiled backward pass can stand in."""
+    real = [node for node in graph.nodes if node.op is aten.detach_.default]
+    tensors = tuple(node.args[0] for node in real)
+    uses = [value for node in graph.nodes for value in node.inputs if value in tensors]
+    are_unused_inputs = len(uses) == len(tensors) and all(value in operators.inputs for value in tensors)
+    if are_unused_inputs and not graph.verbatim:
+        graph.detached = tensors
+    graph.verbatim |= bool(real)
+
+
+def _alias_would_differ(operators: Operators, position: int, is_input: bool) -> bool:
     """Whether a later step needs the tensor itself to be detached, and not an alias of it."""
+    before, (node, *after) = operators.nodes[:position], operators.nodes[position:]
     (old,) = node.args
     writes = [other for other in after if any(value.base is old.base for value in other.writes)]
     uses = [other for other in before if old in other.inputs]
     gains_history = any(write.tracked for write in writes)
     has_views = any(value.base is old.base for use in uses for value in use.outputs)
-    # An earlier use may have saved it, and then its backward pass raises. An earlier view shares in
-    # the history that a later write gives it.
-    differs = any(use.tracked for use in uses) or (gains_history and has_views)
+    # The backward pass of an earlier use that saved it raises. An earlier view shares in the history
+    # that a later write gives it.
+    may_be_saved = any(
+        use.tracked and (operators.detaches[node] or not isinstance(use.op, _torch.Operator)) for use in uses
+    )
+    differs = may_be_saved or (gains_history and has_views)
     if not is_input:
         return differs
     # The epilogue would run under inference mode, where `detach_` does nothing.

@@ -46,7 +46,7 @@ PURE = {
     *_from(builtins, "hex int map max min oct ord pow range round set slice sorted sum"),
     *(function for function in vars(math).values() if type(function) is types.BuiltinFunctionType),
     *(function for function in OPERATORS.values() if not function.__name__.startswith("i")),
-    *_from(operator, "neg pos abs not_ truth index invert is_ is_not contains getitem itemgetter"),
+    *_from(operator, "neg pos abs not_ truth index invert contains getitem itemgetter"),
     *_from(itertools, "accumulate chain combinations count cycle groupby islice pairwise permutations"),
     *_from(itertools, "compress dropwhile filterfalse product repeat starmap takewhile zip_longest"),
     *_from(torch, "Size device finfo iinfo"),

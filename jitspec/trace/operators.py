@@ -70,7 +70,7 @@ class Operators(Interceptor):
         self.required_grad: dict[Value, bool] = {}  # by input, when the call first met it
         # What the call needs of its inputs beyond their specs: the answer to each question.
         self.facts: dict[tuple[Value, Callable[[torch.Tensor], Any]], Any] = {}
-        self.detaches: set[Node] = set()  # those that stand for `detach_`
+        self.detaches: dict[Node, bool] = {}  # those for `detach_`, and whether the tensor may be saved
         self.verbatim = False
         self.borrowed: list[Value] = []  # tensors that live in the memory of a NumPy array
         self.site: sites.Site | None = None  # the line that last called torch
@@ -79,6 +79,7 @@ class Operators(Interceptor):
         self.array_branches = 0  # how often the code has branched on a NumPy value
         self.hides_inputs = False  # a node may use inputs that are not among its operands
         self.run_once: dict[Node, str] = {}  # nodes with an effect that cannot be undone, and what it is
+        self.branch_checks: dict[Node, list[Node]] = {}  # what shows beforehand how such a node branches
         self.copied_lists: list[tuple[list[Any], list[Any]]] = []  # that a hit builds anew, and their items
         self._place = place
         self._is_input: set[Value] = set()
@@ -200,6 +201,16 @@ class Operators(Interceptor):
         written = {value.base for node in graph.nodes for value in node.writes}
         graph.verbatim |= bool(self.borrowed and written & {*self.borrowed, *self._is_input})
         graph.verbatim |= self.hides_inputs and bool(written & self._is_input)
+
+    def check_branches_first(self) -> None:
+        """A call that is known to branch as it did has no effects, so a step that can fail may follow it."""
+        can_fail = False
+        for position, node in reversed(list(enumerate(self.nodes))):
+            if can_fail and node in self.branch_checks:
+                self.nodes[position:position] = self.branch_checks[node]
+                node.may_fail = True
+                del self.run_once[node]
+            can_fail |= node.may_fail
 
     def check_run_once(self, graph: ir.Graph) -> None:
         """Refuse a graph that could be abandoned after an effect which the next attempt would repeat."""

@@ -26,6 +26,7 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
     state.verify()
     for code in state.codes.values():
         state.scalars.pin_all(code.co_consts)
+    operators.check_branches_first()
     epilogue = Epilogue(state)
     for value in detaching.settle(operators):
         epilogue.emit(_torch.TensorBase.detach_, value)
@@ -52,6 +53,7 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
     operators.note_overlaps(graph)
     operators.check_writes(graph)
     operators.check_run_once(graph)
+    detaching.mark(operators, graph)
     return Trace(state.assumptions(arguments), sources, graph, epilogue.nodes, returned)
 
 
@@ -91,8 +93,10 @@ def _note_restrictions(operators: Operators, inputs: dict[Value, torch.Tensor]) 
             detached.add(node.args[0])
         for base in [value.base for value in node.writes if value.base in inputs]:
             questions = [_torch.TensorBase.is_inference]
-            # Even a write that autograd does not record makes some views unfit for later use.
-            if base not in detached and (node.tracked or (is_tracked and operators.required_grad[base])):
+            # Batch norm's statistics never get history. Even a write that autograd does not record makes
+            # some views unfit for later use.
+            gets_history = node.tracked and (inputs[base].requires_grad or bool(operators.detaches))
+            if base not in detached and (gets_history or (is_tracked and operators.required_grad[base])):
                 questions.append(_torch.write_hazard)
             for question in questions:
                 operators.facts.setdefault((base, question), question(inputs[base]))

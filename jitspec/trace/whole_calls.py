@@ -85,8 +85,7 @@ class WholeCall:
         del operators.nodes[self.start :]
         if detaching.reaches_outside(operators, inner):
             raise Refusal(f"{self.name} detaches a tensor in place")
-        if _torch.any_autocast() and any(tensor.is_floating_point() for tensor in self.tensors):
-            raise Refusal(f"{self.name} would have to be made again under autocast")
+        self._check_autocast()
         made = {value for node in inner for value in node.outputs}
         # A number that was pinned on the way is passed as a constant, so its check has to stay.
         operators.nodes += [node for node in inner if node.op is ir.expect and node.args[0] not in made]
@@ -113,6 +112,10 @@ class WholeCall:
             if value.spec is None:
                 operators.emit(ir.expect, value, actual, may_fail=True)
         return node
+
+    def _check_autocast(self) -> None:
+        if _torch.any_autocast() and any(tensor.is_floating_point() for tensor in self.tensors):
+            raise Refusal(f"{self.name} would have to be made again under autocast")
 
     def _adopt(self, result: Any, made: set[Value], owners: dict[Value, Value]) -> Any:
         """Make the call's results independent of the values that were removed with its operators."""

@@ -34,6 +34,7 @@ def differentiable(trace: Trace) -> tuple[Trace, list[native.Program]]:
     saved = [index for _, recorded in recordings for index in recorded.saved]
     holders = Holders(tape, graph.inputs, results.computed, saved)
     epilogue, programs = _Epilogue(tape, results, parts), []
+    epilogue.nodes += [Node(_torch.TensorBase.detach_, (value,)) for value in graph.detached]
     for part, (tangents, recorded) in zip(parts, recordings, strict=True):
         layout, kept = holders.place(part, recorded)
         piece = Piece(part, layout)
@@ -45,7 +46,8 @@ def differentiable(trace: Trace) -> tuple[Trace, list[native.Program]]:
         args, kwargs = ir.substitute((node.args, node.kwargs), lambda value: final.get(value, value))
         epilogue.nodes.append(dataclasses.replace(node, args=args, kwargs=kwargs))
     nodes = tape.untracked_nodes() + holders.packing()
-    forward = passes.drop_unused(dataclasses.replace(graph, nodes=nodes, outputs=holders.outputs))
+    forward = dataclasses.replace(graph, nodes=nodes, outputs=holders.outputs, verbatim=False, detached=())
+    forward = passes.drop_unused(forward)
     result = ir.substitute(trace.result, lambda value: final.get(value, value))
     return dataclasses.replace(trace, graph=forward, epilogue=epilogue.nodes, result=result), programs
 

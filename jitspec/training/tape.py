@@ -107,7 +107,8 @@ def record(graph: Graph) -> Tape:
 
 
 def _check(graph: Graph) -> None:
-    need(not graph.verbatim and graph.mode == Mode(True, False), "it is not a plain graph under grad mode")
+    is_plain = bool(graph.detached) or not graph.verbatim
+    need(is_plain and graph.mode == Mode(True, False), "it is not a plain graph under grad mode")
     owners = [*graph.inputs, *(v for node in graph.nodes for v in node.outputs if v.base is v)]
     specs = [value.spec for value in owners if value.spec]
     need(all(spec.device.type == "cpu" for spec in specs), "it does not run on the CPU")
@@ -177,7 +178,7 @@ class _Run:
         graph, recorder, starts = self.graph, self.recorder, {}
         for value in graph.inputs:
             self.tensors[value] = recorder.stand_in(value)
-            if value.spec and value.spec.requires_grad:
+            if value.spec and value.spec.requires_grad and value not in graph.detached:
                 starts[value] = self._give_history(self.tensors[value])
         for node in graph.nodes:
             recorder.place = node.place
@@ -213,6 +214,8 @@ class _Run:
         )
 
     def _step(self, node: Node) -> Any:
+        if node.op is torch.ops.aten.detach_.default:  # of an input, whose stand-in got no history
+            return self.tensors[node.args[0]]
         if node.op is ir.data_of:  # the dispatcher would take it for `detach`
             with self.recorder.paused():
                 data = self.tensors[node.args[0]].data
