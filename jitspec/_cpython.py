@@ -281,7 +281,7 @@ class Slots:
         """The positional arguments of a frame that has just started."""
         if code.co_flags & _RESUMABLE:  # it may have started long ago, and deleted some
             return []
-        found = self._objects[: code.co_argcount]
+        found: Any = self._objects[: code.co_argcount]
         if code.co_flags & inspect.CO_VARARGS:
             found.append(self._objects[code.co_argcount + code.co_kwonlyargcount])
         if code.co_cellvars:

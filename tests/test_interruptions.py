@@ -161,12 +161,12 @@ def test_explaining():
 
 def test_saving_and_loading(tmp_path):
     model = nn.Linear(2, 2).requires_grad_(False)
-    fast = jitspec.jit(model)
+    fast, loaded = jitspec.jit(model), []
     fast(ones(2))
 
     def action():
         jitspec.save(fast, tmp_path)
-        jitspec.load(tmp_path)
+        loaded.append(jitspec.load(tmp_path))  # freeing it is no part of loading
 
     sweep(lambda: (action, lambda: assert_same(jitspec.load(tmp_path)(ones(2)), model(ones(2)))))
     action()
