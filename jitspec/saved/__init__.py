@@ -25,7 +25,7 @@ def save(target: Callable[..., Any], path: str | os.PathLike[str]) -> None:
     Only entries that fit the target as it is now are saved, with its current weights. Raises
     `ProgramError` if there is none, or if one does something that a saved program cannot.
     """
-    document, blocks = _signals.without_losses(lambda: export.export(target))  # it makes and frees caches
+    document, blocks = export.export(target)
     with at(f"cannot save {document['name']}"):
         text = folder.to_text(document)
         reader.read(folder.from_text(text), blocks)  # never publish what `load` would turn down
