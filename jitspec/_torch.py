@@ -211,6 +211,23 @@ def direct(op: Any) -> Any:
     return op._op if isinstance(op, Operator) else op
 
 
+@functools.cache
+def below_mode(op: Operator) -> Any:
+    """What a dispatch mode calls to run an operator.
+
+    A mode runs with version counting off. Most operators have counted their writes by then, but
+    `_foreach_add_` and its kind leave that to the operators that they call.
+    """
+    if not (signature(op).name.startswith("_foreach_") and signature(op).written):
+        return direct(op)
+
+    def counting(*args: Any, **kwargs: Any) -> Any:
+        with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+            return op(*args, **kwargs)
+
+    return counting
+
+
 def namespace_of(op: Any) -> str:
     """The library of an operator or of a packet of overloads, such as "aten"."""
     return getattr(op, "overloadpacket", op)._qualified_op_name.partition("::")[0]

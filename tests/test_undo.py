@@ -52,6 +52,7 @@ WRITES = {
     "mask_as_index": lambda t, i, x: t.__setitem__(MASK[:, 0], 3.0),
     "put": lambda t, i, x: t.put_(i * 4, x[0, :2]),
     "custom_operator": lambda t, i, x: add_to(t[1], x[0]),
+    "foreach": lambda t, i, x: torch._foreach_add_([t[1], t[3]], 1),
     "left_to_torch": lambda t, i, x: t[1].lgamma_(),
     "out": lambda t, i, x: torch.add(x[0], 1, out=t[3]),
     "tensor_bounds": lambda t, i, x: t.__setitem__(slice(i[0], i[0] + 1), x[:1]),
@@ -102,9 +103,7 @@ def test_a_write_is_undone_and_other_rows_are_left_alone(name, backend, monkeypa
 def test_branches_leave_the_values_and_versions_of_eager(name, backend):
     step, x = branching(WRITES[name]), torch.rand(2, 4) + 1
     fast, start = jit(step, backend), torch.rand(2000, 4) + 1
-    for flag in (YES, NO):
-        fast(start.clone(), ROWS, x, flag)
-    for flag in (NO, YES, NO):
+    for flag in (YES, NO, NO, YES, NO):
         ours, theirs = start.clone(), start.clone()
         torch.testing.assert_close((fast(ours, ROWS, x, flag), ours), (step(theirs, ROWS, x, flag), theirs))
         assert ours._version == theirs._version
@@ -226,6 +225,32 @@ def test_threads_keep_their_rows(backend):
 
     in_threads(serve)
     assert (states == 2).all() and jitspec.stats(fast).hits > 100
+
+
+@torch.library.custom_op("test_undo::count_", mutates_args=["table"])
+def count_in(table: torch.Tensor, slot: torch.Tensor) -> None:
+    table.index_add_(0, slot, torch.ones(1, 8))
+
+
+@pytest.mark.filterwarnings("ignore:.*other threads are running")
+def test_threads_keep_the_rows_that_a_custom_operator_writes():
+    def step(states, slot):
+        count_in(states, slot)
+        return 1 if states[slot].sum() > 12 else 2
+
+    fast, states = jitspec.jit(step), torch.zeros(200, 8)
+    for expect in ("miss", "hit"):
+        counted(fast, states.clone(), torch.tensor([0]), expect=expect)
+    in_threads(lambda k: [fast(states, torch.tensor([slot])) for slot in [*range(50 * k, 50 * k + 50)] * 2])
+    assert (states == 2).all() and "other threads" in str(jitspec.explain(fast))
+
+
+def test_a_custom_operator_that_writes_all_of_its_argument_hits_among_threads():
+    fast, table = jitspec.jit(lambda table: add_to(table[1], torch.ones(8))), torch.zeros(4, 8)
+    with idle_thread():
+        for expect in ("miss", "hit", "hit"):
+            counted(fast, table, expect=expect)
+    assert table.sum() == 24
 
 
 def test_a_loaded_program_that_turns_a_call_down_changes_nothing(tmp_path):

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .. import _cpython, _torch, guards, ir
+from .. import _cpython, _torch, guards, ir, undo
 from ..invoke import invoke
 from ..ir import Node, Value
 from ..spec import is_tensor
@@ -91,6 +91,7 @@ class CustomCall(WholeCall):
         if _torch.any_autocast():
             node.op = _UnderAutocast(self.function, self.name, self.tensors)
         self._note_draws(node)
+        self._check_hidden_writes(node, inner)
         if warns:
             del self._warnings[self._warned :]  # calling it again issues them
             operators.run_once[node] = f"{self.name} issues a warning"
@@ -103,6 +104,16 @@ class CustomCall(WholeCall):
 
     def _check_autocast(self) -> None:
         """The node turns it on again."""
+
+    def _check_hidden_writes(self, node: Node, inner: list[Node]) -> None:
+        """Undo would put back the whole tensor, and with it the rows that other threads are writing."""
+        if any(value.base in self.operators.inputs for value in undo.writes.hidden_writes(node, inner)):
+            self.state.query(undo.draws.is_only_thread)
+            if not undo.draws.is_only_thread():
+                raise Refusal(
+                    f"{self.name} may write only part of a tensor, and other threads are running",
+                    "Pass it only the part that it writes.",
+                )
 
     def _note_draws(self, node: Node) -> None:
         """A kernel in C++ draws without dispatching."""

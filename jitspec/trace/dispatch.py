@@ -49,7 +49,7 @@ class Interceptor(_torch.DispatchMode):
         if self.recording and self.is_watched and self._thread.suspended.value and not self.is_busy:
             self._refuse(Disturbance("a signal handler or a debugger used torch during the call"))
         if not self.recording or op.namespace == "profiler":  # a range's name changes no result
-            result = op(*args, **kwargs)
+            result = _torch.below_mode(op)(*args, **kwargs)
             self._notify(op, args, kwargs)
             return result
         return self._thread.call_untraced(self._intercept, op, args, kwargs)

@@ -140,7 +140,7 @@ class Operators(Interceptor):
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.site is None or "nondeterministic_seeded" in _torch.signature(op).tags:
             return super()._run(op, args, kwargs)
-        return sites.call_from(self.site, _torch.direct(op), args, kwargs)
+        return sites.call_from(self.site, _torch.below_mode(op), args, kwargs)
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         if op is aten.lift_fresh.default:

@@ -184,7 +184,7 @@ def run(op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             return taped(_torch.run_kernel, op, args, kwargs)
         if may_draw and _torch.bind(op, args, kwargs).get("dropout_p") != 0:
             return tape.draw(op, args, kwargs)
-    return _torch.direct(op)(*args, **kwargs)
+    return _torch.below_mode(op)(*args, **kwargs)
 
 
 class _Taping(_torch.DispatchMode):
