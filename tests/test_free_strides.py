@@ -96,3 +96,16 @@ def test_memory_format_decides_the_layout_of_a_result(shape, layouts, view, back
         for _ in range(4):
             x = strided(shape, strides)
             assert_same(fast(x), conv(view(x)))
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: x[:, torch.tensor([0, 0])], lambda x: x.unsqueeze(1).expand(2, 2, 3, 1, 1) * 2]
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_free_strides_order_the_dimensions_of_an_indexed_or_expanded_result(f, order):
+    fast = jitspec.jit(f)
+    for strides in [(3, 1, 1, 1), (3, 1, 7, 2), (3, 1, 100, 100)][::order]:
+        for _ in range(4):
+            x = strided((2, 3, 1, 1), strides)
+            assert_same(fast(x), f(x))
+    assert jitspec.stats(fast).hits >= 9

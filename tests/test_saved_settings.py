@@ -1,6 +1,7 @@
 """A saved program keeps what its Python asked about torch's modes, settings and strides."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from checks import assert_same
 from torch import nn
 
 import jitspec
+from jitspec.saved import rehearsal
 
 
 def reloaded(fast, folder):
@@ -167,9 +169,11 @@ def test_argument_that_requires_grad_without_grad_mode(asked, tmp_path):
         (lambda x: x * torch.is_grad_enabled(), 2),
         (lambda x: x * x.stride(0), 2),
         (lambda x: x * x.requires_grad, 2),
+        (lambda x: torch.linalg.svdvals(x), 2),
+        (lambda x: x.nanquantile(x[0]), 2),
     ],
 )
-def test_only_a_program_with_a_new_check_has_format_2(function, version, tmp_path):
+def test_only_a_program_that_needs_it_has_format_2(function, version, tmp_path):
     fast = jitspec.jit(function)
     with torch.no_grad():
         fast(torch.ones(1, 4))
@@ -190,3 +194,25 @@ def test_format_2_still_opens():
             assert loaded(x.clone().requires_grad_()).tolist() == [[102, 104]]
     with pytest.raises(jitspec.ProgramError, match="strided"):
         loaded(torch.ones(1, 3)[:, :2])
+
+
+def test_saving_keeps_what_another_thread_writes_and_draws(tmp_path, monkeypatch):
+    weight, calls, streams = torch.zeros(1), torch.zeros(1), []
+
+    def f(x):
+        if not torch.is_grad_enabled():
+            calls.add_(1)
+        return x * weight
+
+    def train():
+        weight.add_(1 + 0 * torch.rand(1))
+        streams.append(torch.get_rng_state())
+
+    fast, run = jitspec.jit(f), rehearsal._Rehearsal.run
+    fast(torch.ones(1))
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(
+            rehearsal._Rehearsal, "run", lambda *args: (run(*args), pool.submit(train).result())
+        )
+        jitspec.save(fast, tmp_path)
+    assert weight == len(streams) > 0 and calls == 0 and torch.equal(torch.get_rng_state(), streams[-1])

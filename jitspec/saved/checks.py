@@ -156,11 +156,6 @@ TESTS = {
 }
 
 
-def format_of(check: dict[str, Any]) -> int:
-    """The first format that has such a check."""
-    return 2 if check["path"][:1] == ["settings"] or check["test"] in ("strides", "requires_grad") else 1
-
-
 class Check(NamedTuple):
     route: Route
     test: str

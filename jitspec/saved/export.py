@@ -18,7 +18,7 @@ from ..ir import Graph, Node, Trace, Value
 from ..loops.routine import Scan
 from ..trace.sites import CallFrom
 from ..wrappers import caches_of
-from . import allowed, checks, folder, operands
+from . import allowed, checks, folder, formats, operands
 from .checks import Attribute, Route
 from .epilogue import Write, records_of, writes_of
 from .errors import ProgramError, at, need
@@ -51,7 +51,7 @@ def export(jitted: Any) -> tuple[dict[str, Any], Blocks]:
             is_tensor = spec.is_tensor(slot.value) or slot.value is None
             state[slot.name] = {"kind": slot.kind if is_tensor else "attribute", "value": value}
         views, blocks = tensors.finish()
-    version = max(checks.format_of(check) for entry in entries for check in entry["checks"])
+    version = formats.oldest_for(entries)
     header = {"producer": folder.PRODUCER, "format": version, "torch": str(torch.__version__)}
     body = {"parameters": target.parameters, "tensors": views, "state": state, "entries": entries}
     return {**header, "name": name, "weights": "", **body}, blocks

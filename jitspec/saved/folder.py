@@ -24,7 +24,7 @@ import torch
 from .errors import ProgramError, at, need, typed
 from .weights import ALIGNMENT, Blocks
 
-FORMAT = 2  # the newest. A program is saved in the oldest that can describe it.
+FORMAT = 2  # the newest
 PRODUCER = "jitspec"
 DESCRIPTION = "program.json"
 MAX_DESCRIPTION_BYTES = 256 << 20

@@ -18,6 +18,7 @@ import torch
 from .. import _signals, _torch, effects, guards, passes, spec, trace
 from ..ir import Trace
 from ..trace.state import Outside
+from ..undo import draws
 
 
 class _Stop(BaseException):
@@ -37,8 +38,12 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
     if trace.why_not() is not None:
         return None
     recording = _Rehearsal(frozenset(path for value, path in recorded.sources.items() if value.is_float))
-    written, restores = recording.state.written, [_snapshot(torch.default_generator)]
-    recording.state.on_first_use = lambda obj: restores.append(_snapshot(obj))
+    state = recording.state  # which lets go of its parts at the end
+    written, known, sources, nodes = state.written, state.known, state.sources, state.operators.nodes
+    snapshots: list[tuple[Any, Callable[[], object]]] = [
+        (torch.default_generator, _snapshot(torch.default_generator))
+    ]
+    state.on_first_use = lambda obj: snapshots.append((obj, _snapshot(obj)))
 
     def run() -> None:
         arguments = recorded.assumptions.spec
@@ -48,8 +53,12 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
             recording.run(target, args, kwargs, spec.flatten(args, kwargs, pytrees=False))
 
     def undo() -> None:
-        for restore in reversed(restores):
-            restore()
+        writes = {value.base for node in nodes for value in node.writes}
+        for obj, restore in reversed(snapshots):
+            # Other threads' writes and draws are never taken back.
+            is_written = spec.is_tensor(obj) and sources.get(known[id(obj)].path) in writes
+            if draws.is_only_thread() or is_written or (writes and type(obj) is np.ndarray):
+                restore()
         for record in written.values():
             _undo_writes(record)
 

@@ -29,13 +29,29 @@ def guard_free_strides(state: State, nodes: list[Node]) -> None:
 
 
 def _format_sources(nodes: list[Node]) -> set[Value]:
-    """The values whose free strides may decide another's memory format, as in `x.permute(0, 3, 1, 2)`."""
+    """The values whose free strides may decide another's layout, as in `x.permute(0, 3, 1, 2)`."""
     sources: set[Value] = set()
     for node in reversed(nodes):
-        if not sources.isdisjoint(node.outputs):
+        if not sources.isdisjoint(node.outputs) or _sorts_by_free_strides(node):
             sources.update(value for value in node.inputs if value.spec and value.spec.has_free_strides)
         if _BY_FORMAT.search(node.name):
             ambiguous = [value for value in node.inputs if value.spec and value.spec.has_ambiguous_format]
             # The key of an input already holds its own format.
             sources.update(value for value in ambiguous if not value.name)
     return sources
+
+
+def _sorts_by_free_strides(node: Node) -> bool:
+    """Torch lays a result out by its operands' strides. Free ones settle what others leave open."""
+    made = [v.spec for v in node.outputs if v.spec and v.base is v and v.spec.has_free_strides]
+    results = [strides for strides in map(_significant, made) if len(strides) > 1]
+    if not results:
+        return False
+    operands = [_significant(value.spec) for value in node.inputs if value.spec]
+    is_permuted = any(strides != sorted(strides, reverse=True) for strides in results)
+    is_expanded = any(0 in strides for strides in operands) or node.name == "aten.index.Tensor"
+    return is_expanded or (is_permuted and len(operands) > 1)
+
+
+def _significant(tensor: spec.TensorSpec) -> list[int]:
+    return spec.significant_strides(tensor.shape, tensor.strides) if tensor.strides else []
