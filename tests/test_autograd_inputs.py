@@ -59,9 +59,20 @@ def written_then_detached(h, w):
     return out, h.detach_()
 
 
+def detached_twice(h, w):
+    out = h.detach_() * w
+    return out, h.detach_()
+
+
 @pytest.mark.parametrize(
     "function",
-    [used_before_and_after, written_afterwards, written_through_an_earlier_view, written_then_detached],
+    [
+        detached_twice,
+        used_before_and_after,
+        written_afterwards,
+        written_through_an_earlier_view,
+        written_then_detached,
+    ],
 )
 def test_detach_in_place_cuts_what_eager_cuts(function):
     def observe(f):
@@ -214,3 +225,16 @@ def test_the_statistics_of_batch_norm_need_no_guard_in_python():
     fast = jitspec.jit(nn.BatchNorm1d(2))
     fast(randn(3, 2))
     assert not any("write_hazard" in str(guard.path) for guard in entries(fast)[0].trace.assumptions.guards)
+
+
+def test_native_guards_tell_an_inference_tensor():
+    w = ones(2, requires_grad=True)
+    with torch.inference_mode():
+        frozen = ones(2)
+    scale, shift = jitspec.jit(lambda x: x * w), jitspec.jit(lambda x: x + w)
+    for _ in range(4):
+        scale(ones(2)), shift(frozen)
+    assert_native(scale, whole=False)
+    counted(shift, frozen, expect="hit")
+    with pytest.raises(RuntimeError, match="Inference tensors"):
+        scale(frozen)

@@ -42,17 +42,19 @@ def settle(operators: Operators) -> list[Value]:
         return []
     nodes = operators.nodes
     stands_for = {value: value for value in operators.inputs}
-    last_detach: dict[Value, Node] = {}
+    later: dict[Value, None] = {}
     for position, node in enumerate(nodes):
         if node in operators.detaches:
             outside = stands_for.get(node.args[0])
             if outside is not None:
-                stands_for[node.results], last_detach[outside] = outside, node
+                stands_for[node.results] = outside
             if _alias_would_differ(operators, position, outside is not None):
                 node.op = aten.detach_.default
+            elif outside is not None:
+                later[outside] = None
     for value, tensor in operators.tensors().items():
         operators.bind(tensor, stands_for.get(value, value))
-    return [value for value, node in last_detach.items() if node.op is aten.detach.default]
+    return list(later)
 
 
 def mark(operators: Operators, graph: Graph) -> None:

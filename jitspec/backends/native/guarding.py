@@ -8,7 +8,7 @@ import struct
 import types
 from collections.abc import Iterable
 
-from ... import _cpython, _settings, guards, spec
+from ... import _cpython, _settings, _torch, guards, spec
 from ...guards import EQUALS, IS, KEYS, LENGTH, MISSING, SAME, TYPE, Guard, Path
 from ...ir import Assumptions
 from .assembler import Assembler
@@ -84,6 +84,8 @@ def _check_in_passing(code: Assembler, path: Path, group: list[Guard]) -> bool:
         code.emit("key_is_empty" if is_empty else "key_is", code.address(expected), *_lookup(code, path))
     elif path.parent is not None and is_stored and (offset := _field_offset(path)):
         code.emit("field_is", fetch(code, path.parent), offset, code.address(expected))
+    elif path.parent is not None and path.getter is _torch.TensorBase.is_inference:
+        code.emit("is_inference", fetch(code, path.parent), expected)
     elif path.getter is _settings.dispatch_keys:
         layout = _settings.key_layout()
         stored = [keys ^ default for keys, default in zip(expected, layout.defaults, strict=True)]

@@ -166,6 +166,15 @@ def strides(m: Emitter) -> Index:
 
 
 @instruction
+def is_inference(m: Emitter) -> int:
+    """tensor, whether it should be an inference tensor"""
+    keys = m.load("i64", m.load("ptr", m.obj(0), m.layout.impl), m.layout.keys)
+    lacks_autograd = m.test("eq", m.pure(f"and i64 {keys}, {~m.layout.key_mask}"), 0)
+    m.check(m.test("eq", lacks_autograd, m.flag(1), "i1"))
+    return 2
+
+
+@instruction
 def class_(m: Emitter) -> int:
     """address of its version, address of the version last checked, predicate"""
     version = m.pure(f"zext i32 {m.load('i32', m.pointer(0))} to i64")
