@@ -61,6 +61,9 @@ def expect_overlaps(sizes: tuple[int, ...], expected: tuple[Group, ...], *tensor
     """An operator: the rest of the graph is right only if the tensors overlap as they did."""
     if _groups(tensors, sizes) != expected:
         raise ir.Diverged
+    if (recording := trace.current()) is not None:
+        operators = recording.operators
+        operators.emit(expect_overlaps, sizes, expected, *map(operators.value, tensors), may_fail=True)
 
 
 def guard_overlaps(tensors: Sequence[Tensor]) -> None:
@@ -70,10 +73,8 @@ def guard_overlaps(tensors: Sequence[Tensor]) -> None:
     operators = recording.operators
     bases = {value.base for tensor in tensors if (value := operators.lookup(tensor))}
     alive = operators.tensors()
-    inputs = [
-        value for value in operators.inputs if value in bases and value in alive and has_memory(alive[value])
-    ]
-    if len(inputs) > 1:
-        owners = [alive[value] for value in inputs]
+    inputs = [alive[value] for value in operators.inputs if value in bases and value in alive]
+    owners = [tensor for tensor in inputs if has_memory(tensor)]
+    if len(owners) > 1:
         sizes = _sizes(owners)
-        operators.emit(expect_overlaps, sizes, _groups(owners, sizes), *inputs, may_fail=True)
+        expect_overlaps(sizes, _groups(owners, sizes), *owners)

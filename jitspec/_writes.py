@@ -13,23 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _signals, _torch, trace
+from . import _mirroring, _signals, _torch, trace
 from ._aliases import fill, has_memory
 from .trace import Refusal
 from .trace.dispatch import tensors_in
-
-QUIET_CALLS = 8
-
-
-class Habit:
-    """Watching slows an eager call down, so it pauses for a target that has not been seen to write."""
-
-    def __init__(self) -> None:
-        self.calls, self.writes = 0, False
-
-    def needs_watching(self) -> bool:
-        self.calls += 1
-        return self.writes or self.calls <= QUIET_CALLS or torch.is_inference_mode_enabled()
+from .trace.loops import unrecorded
+from .trace.recording import Recording
 
 
 class _Observed(_torch.DispatchMode):
@@ -38,15 +27,15 @@ class _Observed(_torch.DispatchMode):
         self._observer = observer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        self._observer(op, args, kwargs or {})
+        kwargs = kwargs or {}
+        result = _torch.direct(op)(*args, **kwargs)
+        self._observer(op, args, kwargs)
         return result
 
 
 class Writes:
-    def __init__(self, habit: Habit) -> None:
-        self._habit, self._recording = habit, trace.current()
-        self._first_node, self._was_watched = 0, True
+    def __init__(self) -> None:
+        self._recording, self._first_node = trace.current(), 0
         self._versions: dict[Tensor, int | None] = {}  # by cast, from before the call
         # By the id of a cast's storage:
         self._narrowed: dict[int, list[tuple[Tensor, Tensor]]] = collections.defaultdict(list)
@@ -67,8 +56,7 @@ class Writes:
                 return call()
             finally:
                 operators.observers.remove(self._observe)
-        self._was_watched = bool(self._narrowed) and self._habit.needs_watching()
-        if not self._was_watched:
+        if not self._narrowed:
             return call()
         mode = _Observed(self._observe)
 
@@ -83,36 +71,50 @@ class Writes:
         if not known.written or "inplace_view" in known.tags:
             return
         named = _torch.bind(op, args, kwargs)
-        can_repeat = known.is_aten and known.written == (0,) and "nondeterministic_seeded" not in known.tags
         for target in tensors_in([named[known.parameters[i]] for i in known.written]):
-            if not has_memory(target) or _torch.storage_id(target) not in self._narrowed:
-                continue
-            with torch.no_grad():
-                mirror = self._mirror_of(_torch.storage_id(target))
-                if not target.is_floating_point():  # a view of its bits
-                    mirror.fill_(torch.nan)
-                elif can_repeat and target is args[0]:
-                    _repeat(op, _like(target, mirror), args, kwargs)
-                else:
-                    _like(target, mirror).fill_(torch.nan)  # which differs from every stored value
+            if self._is_narrowed(target):
+                with torch.no_grad():
+                    self._repeat(target, op, args, kwargs)
 
-    def _mirror_of(self, storage: int) -> Tensor:
+    def _is_narrowed(self, tensor: Tensor) -> bool:
+        """Whether it is a view of a cast that has lost precision. A view of its bits does not count."""
+        pairs = self._narrowed.get(_torch.storage_id(tensor)) if has_memory(tensor) else None
+        return pairs is not None and tensor.dtype is pairs[0][1].dtype
+
+    def _repeat(
+        self, target: Tensor, op: _torch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        storage = _torch.storage_id(target)
         if storage not in self._mirrors:
-            stored, cast = self._narrowed[storage][0]
-            size = cast.untyped_storage().nbytes() // cast.itemsize
-            dtype = torch.float64 if stored.dtype is torch.float64 else torch.float32
-            mirror = self._mirrors[storage] = torch.empty(size, dtype=dtype, device=cast.device)
-            for stored, cast in self._narrowed[storage]:
-                fill(_like(cast, mirror), stored)
-        return self._mirrors[storage]
+            self._mirrors[storage] = self._new_mirror(storage)
+        mirror = self._mirrors[storage]
+
+        def widened(arg: Any) -> Any:
+            if not isinstance(arg, Tensor) or arg.dtype is not target.dtype:
+                return arg
+            is_view = has_memory(arg) and _torch.storage_id(arg) == storage
+            return _like(arg, mirror) if is_view else arg.to(mirror.dtype)
+
+        if _mirroring.can_repeat(op) and target is args[0]:
+            op(*map(widened, args), **{name: widened(arg) for name, arg in kwargs.items()})
+        else:
+            _like(target, mirror).fill_(torch.nan)  # which differs from every stored value
+
+    def _new_mirror(self, storage: int) -> Tensor:
+        stored, cast = self._narrowed[storage][0]
+        size = cast.untyped_storage().nbytes() // cast.itemsize
+        dtype = torch.float64 if stored.dtype is torch.float64 else torch.float32
+        mirror = torch.empty(size, dtype=dtype, device=cast.device)
+        for stored, cast in self._narrowed[storage]:
+            fill(_like(cast, mirror), stored)
+        return mirror
 
     def written(self, casts: list[Tensor], befores: list[Tensor]) -> list[bool]:
         """Whether the call has written to each cast. `befores` are their values from before it."""
         found = self._recorded(casts)
-        if found is None:
-            found = [self._has_changed(cast, before) for cast, before in zip(casts, befores, strict=True)]
-        self._habit.writes |= any(found)
-        return found
+        if found is not None:
+            return found
+        return [self._has_changed(cast, before) for cast, before in zip(casts, befores, strict=True)]
 
     def _recorded(self, casts: list[Tensor]) -> list[bool] | None:
         """The answer that follows from the graph, and so holds for every hit."""
@@ -122,17 +124,26 @@ class Writes:
         values = [value for cast in casts if (value := recording.operators.lookup(cast)) is not None]
         if len(values) != len(casts):
             return None
-        pairs = zip(casts, values, strict=True)
-        mirrored = {value.base for cast, value in pairs if self._is_mirrored(cast)}
-        written = set()
-        for node in recording.operators.nodes[self._first_node :]:
-            for value in node.writes:
-                written.add(value.base)
-                is_fixed = isinstance(node.op, _torch.Operator) and value.offset is not None
-                if value.base in mirrored and not is_fixed:
-                    reason = "under a precision policy, an in-place write depends on a number that varies"
-                    recording.refuse(Refusal(reason, "Index with a tensor that has a dimension."))
+        written = {v.base for node in recording.operators.nodes[self._first_node :] for v in node.writes}
+        for storage in self._mirrors:
+            if recording.refusal is None:
+                self._record_mirror(recording, storage)
         return [value.base in written for value in values]
+
+    def _record_mirror(self, recording: Recording, storage: int) -> None:
+        """The recording has seen nothing of the mirror so far."""
+        operators = recording.operators
+        nodes, end = operators.nodes, len(operators.nodes)
+        with torch.no_grad():
+            mirror = operators.value(self._new_mirror(storage))
+        operators.bind(self._mirrors[storage], mirror)
+        memory = operators.value(self._narrowed[storage][0][1]).base
+        call, setup = nodes[self._first_node : end], nodes[end:]
+        result = unrecorded(_mirroring.with_mirror, call, memory, mirror, setup)
+        if isinstance(result, Refusal):
+            recording.refuse(result)
+        else:
+            nodes[self._first_node :] = result
 
     def _is_mirrored(self, cast: Tensor) -> bool:
         return bool(self._mirrors) and has_memory(cast) and _torch.storage_id(cast) in self._mirrors
@@ -152,26 +163,9 @@ class Writes:
         """Which elements of a written cast still stand for what is stored."""
         if self._is_mirrored(cast):
             return (cast == before) & (_like(cast, self._mirrors[_torch.storage_id(cast)]) == stored)
-        if not self._was_watched and cast.itemsize <= stored.itemsize:
-            return torch.zeros_like(cast, dtype=torch.bool)  # nobody watched, and no write may be lost
         return cast == before
 
 
 def _like(view: Tensor, mirror: Tensor) -> Tensor:
     """The elements of the mirror that stand for a view of the cast."""
     return mirror.as_strided(view.shape, view.stride(), view.storage_offset())
-
-
-def _repeat(op: _torch.Operator, mirror: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    target = args[0]
-    if op is torch.ops.aten.copy_.default and has_memory(args[1]) and _place(args[1]) == _place(target):
-        return  # the second half of `total[1:] += x`
-
-    def widen(arg: Any) -> Any:
-        return arg.to(mirror.dtype) if isinstance(arg, Tensor) and arg.dtype is target.dtype else arg
-
-    op(mirror, *map(widen, args[1:]), **{name: widen(arg) for name, arg in kwargs.items()})
-
-
-def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride()

@@ -95,25 +95,89 @@ def test_a_write_that_rounds_to_the_old_value_lands(name, path):
     assert_path(fast, path)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def add_at(level, at, one):
+    level[at] += one * 0
+    level[at].round_()
+
+
+def through_an_earlier_view(level, at, one):
+    at = at.clone()
+    element = level[at]
+    at += 1
+    element.copy_(one)
+
+
+AT_A_TENSOR = {
+    "a number": lambda level, at, one: assign(level, at, 1.0),
+    "a tensor": assign,
+    "a slice": lambda level, at, one: assign(level, slice(at, at + 1), one),
+    "a view of a view": lambda level, at, one: level[at][None].fill_(1),
+    "an item": lambda level, at, one: assign(level, at.item(), one),
+    "an addition": add_at,
+    "an earlier view": through_an_earlier_view,
+    "random": lambda level, at, one: level[at].bernoulli_(1.0),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("path", PATHS)
-def test_a_place_that_comes_from_a_tensor(path, mode):
-    model, _, call = on_path(
-        path, lambda self, at: assign(self.level, at, 1.0), level=torch.full((4,), 1.003)
+@pytest.mark.parametrize("name", AT_A_TENSOR)
+def test_a_place_that_comes_from_a_tensor(name, path, mode):
+    model, fast, call = on_path(
+        path, lambda self, *args: AT_A_TENSOR[name](self.level, *args), level=torch.full((6,), 1.003)
     )
-    for position in range(3):
+    for position in (0, 1, 4, 3):
         with mode():
-            call(tensor(position))
-    assert torch.equal(model.level, tensor([1, 1, 1, 1.003]))
+            call(tensor(position), tensor(1.0))
+    assert torch.equal(model.level, tensor([1, 1, 1.003, 1, 1, 1.003]))
+    assert_path(fast, path)
 
 
-def test_a_reset_after_many_eager_calls_that_wrote_nothing():
-    model, _, call = on_path(
-        "disabled", lambda self, reset: reset and self.level.fill_(1), level=tensor([1.003])
+BY_A_FLOAT = {
+    "fill_": lambda level, number: level[0].fill_(number),
+    "item": lambda level, number: assign(level, 0, number),
+    "clamp_": lambda level, number: level.clamp_(max=number),
+    "mul_": lambda level, number: level[:1].mul_(number).round_(),
+}
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", BY_A_FLOAT)
+def test_a_float_that_varies(name, path):
+    model, fast, call = on_path(
+        path, lambda self, number: BY_A_FLOAT[name](self.level, number), level=torch.zeros(2)
     )
+    for step in range(10):
+        model.level.copy_(tensor([1.003, 0.1]))
+        call(1 + step * 1e-5)
+        assert torch.equal(model.level, tensor([1, 0.1]))
+    assert_path(fast, path)
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_write_after_many_eager_calls_that_wrote_nothing(through_data):
+    def body(self, reset):
+        if reset:
+            (self.level.data if through_data else self.level)[0] = 1
+
+    model, _, call = on_path("disabled", body, level=tensor([1.003, 0.1]))
     for reset in [False] * 20 + [True]:
         call(reset)
-    assert model.level == 1
+    assert torch.equal(model.level, tensor([1, 0.1]))
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_gradient_flows_through_a_write_at_a_tensor(path):
+    def body(self, h, at, row):
+        h[at] = row * 2
+        return (h * h).sum()
+
+    _, _, call = on_path(path, body)
+    for position in range(CALLS):
+        row = tensor(1.0, requires_grad=True)
+        h = torch.full((CALLS,), 0.1)
+        assert torch.autograd.grad(call(h, tensor(position), row), row) == (8,)
+        assert torch.equal(h, torch.full((CALLS,), 0.1).index_fill(0, tensor(position), 2))
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -199,3 +263,66 @@ def test_a_program_that_writes_through_a_view_can_be_saved(tmp_path):
     fast(torch.ones(3))
     jitspec.save(fast, tmp_path / "program")
     assert torch.equal(jitspec.load(tmp_path / "program")(torch.ones(3)), fast(torch.ones(3)))
+
+
+@torch.no_grad()
+def test_a_program_that_writes_at_a_tensor_can_be_saved(tmp_path):
+    _, fast, _ = on_path(
+        "native", lambda self, *args: assign(self.level, *args), level=torch.full((3,), 1.003)
+    )
+    fast(tensor(0), tensor(1.0))
+    jitspec.save(fast, tmp_path / "program")
+    program = jitspec.load(tmp_path / "program")
+    program(tensor(2), tensor(1.0))
+    assert torch.equal(program.level, tensor([1, 1.003, 1]))
+
+
+@torch.no_grad()
+def test_a_saved_program_checks_how_its_arguments_overlap(tmp_path):
+    def apart():
+        return torch.zeros(2), torch.zeros(2)
+
+    def shifted(by):
+        memory = torch.zeros(4 + by)
+        return memory[:2], memory[by : by + 2]
+
+    fast = jitspec.jit(lambda a, b: a.add_(1) + b, precision=Precision(BF16), warmup=0)
+    fast(*apart())
+    fast(*shifted(1))
+    jitspec.save(fast, tmp_path / "program")
+    program = jitspec.load(tmp_path / "program")
+    for _ in range(CALLS):
+        assert program(*apart()).tolist() == [1, 1]
+    assert jitspec.stats(program).hits
+    for _ in range(CALLS):
+        assert program(*shifted(1)).tolist() == [2, 1]
+    a, b = shifted(0)
+    with pytest.raises(jitspec.ProgramError):
+        program(a, b)
+    assert not a.any()
+
+
+def test_an_autograd_function_that_writes():
+    class Reset(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, level, x):
+            level[0] = 1
+            return x * 2
+
+    model, _, call = on_path("native", lambda self, x: Reset.apply(self.level, x), level=torch.zeros(2))
+    for _ in range(CALLS):
+        model.level.copy_(tensor([1.003, 0.1]))
+        call(torch.ones(2, requires_grad=True))
+        assert torch.equal(model.level, tensor([1, 0.1]))
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_one_operator_that_writes_a_cast_and_another_tensor(path):
+    def body(self):
+        self.level[0] = 0
+        torch._foreach_add_([self.level[:1], self.count], 1)
+
+    model, _, call = on_path(path, body, level=tensor([1.003, 0.1]), count=tensor([0]))
+    for calls in range(1, CALLS + 1):
+        call()
+        assert model.count == calls and torch.equal(model.level, tensor([1, 0.1]))

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from .._writes import Habit
 from .casts import Casts
 from .nests import Nests
 from .shadows import Shadow, ShadowClasses, Shadows
@@ -49,7 +48,6 @@ def under_policy(target: Callable[..., Any], precision: Precision) -> Callable[.
     """`target` under the policy, which covers its own module and any that it gets as an argument."""
     dtype, output_dtype, cast_inputs = precision.param_dtype, precision.output_dtype, precision.cast_inputs
     classes = ShadowClasses(target.__self__ if type(target) is types.MethodType else target)
-    habit = Habit()
 
     def enter(casts: Casts, args: Any, kwargs: Any) -> tuple[Shadows, Nests, Any]:
         """Casts all that the call can reach. The last result is the target, `args` and `kwargs` to use."""
@@ -58,11 +56,10 @@ def under_policy(target: Callable[..., Any], precision: Precision) -> Callable[.
         def convert(leaf: Any) -> Any:
             return casts.of(leaf) if cast_inputs and _is_floating(leaf) else shadows.around(leaf)
 
-        return (
-            shadows,
-            inputs,
-            (shadows.around(target), inputs.map(convert, args), inputs.map(convert, kwargs)),
-        )
+        # One by one, since a float in a container that is rebuilt cannot vary.
+        function, cast_args = shadows.around(target), [inputs.map(convert, arg) for arg in args]
+        cast_kwargs = {name: inputs.map(convert, arg) for name, arg in kwargs.items()}
+        return shadows, inputs, (function, cast_args, cast_kwargs)
 
     def leave(leaf: Any) -> Any:
         return leaf.to(output_dtype) if _is_floating(leaf) else leaf
@@ -72,7 +69,7 @@ def under_policy(target: Callable[..., Any], precision: Precision) -> Callable[.
             return target(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():  # it cannot follow shadows
             return torch.compiler.disable(call)(*args, **kwargs)
-        casts = Casts(dtype, habit)
+        casts = Casts(dtype)
         shadows, inputs, entered = enter(casts, args, kwargs)
         if casts.join_aliases():  # some casts have been replaced
             shadows.release()

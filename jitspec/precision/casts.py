@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import _aliases
-from .._writes import Habit, Writes
+from .._writes import Writes
 
 
 class Casts:
-    def __init__(self, dtype: torch.dtype, habit: Habit) -> None:
-        self.dtype, self.writes = dtype, Writes(habit)
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype, self.writes = dtype, Writes()
         self._grad = torch.is_grad_enabled()
         self._copies: dict[Tensor, Tensor] = {}  # by stored tensor
         self._before: dict[Tensor, Tensor] = {}  # a trace drops those that nothing writes to

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import _torch, ir
+from .._aliases import expect_overlaps
 from .errors import ProgramError, need
 
 SCAN = "jitspec.scan"
@@ -101,6 +102,7 @@ _FUNCTIONS = {
     **_table(operator, "operator", "getitem setitem is_"),
     **_table(torch, "torch", "Tensor FloatTensor DoubleTensor LongTensor IntTensor BoolTensor"),
     "python.slice": slice,
+    "jitspec.expect_overlaps": expect_overlaps,
 }
 ARITY: dict[Any, int] = {op: 2 if name.startswith("operator.") else 1 for name, op in ARITHMETIC.items()}
 ARITY |= {

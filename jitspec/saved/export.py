@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from .. import _settings, _torch, guards, ir, spec
-from .._aliases import expect_overlaps
 from ..guards import ARGS, KWARGS, MISSING, Guard, Path
 from ..ir import Graph, Node, Trace, Value
 from ..loops.routine import Scan
@@ -221,9 +220,8 @@ class _Exporter:
         return {"name": self._name(results), **(operands.encode_layout(results.spec) if results.spec else {})}
 
     def _nodes(self, graph: Graph) -> list[dict[str, Any]]:
-        nodes = [node for node in graph.nodes if node.op is not expect_overlaps]  # the format cannot say it
-        used = {*graph.outputs, *(value for node in nodes for value in node.inputs)}
-        return [self._node(node, node.outputs if node.unsure else used) for node in nodes]
+        used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+        return [self._node(node, node.outputs if node.unsure else used) for node in graph.nodes]
 
     def _node(self, node: Node, used: Container[Value]) -> dict[str, Any]:
         with at(str(node.place or node.name)):

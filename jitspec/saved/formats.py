@@ -8,7 +8,7 @@ from typing import Any
 _TESTS_OF_2 = ("strides", "requires_grad")
 # As an aten operator or as its binding.
 _OPERATORS_OF_2 = re.compile(
-    r"\b(linalg[._](cond|eigvals|eigvalsh|matrix_rank|svdvals)|nanquantile|operator\.is_)\b"
+    r"\b(linalg[._](cond|eigvals|eigvalsh|matrix_rank|svdvals)|nanquantile|expect_overlaps|operator\.is_)\b"
 )
 
 

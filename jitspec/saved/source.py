@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .. import _settings, _torch, effects, guards, ir
+from .._aliases import expect_overlaps
 from ..backends import replay
 from ..guards import MISSING
 from ..ir import Node, Value
@@ -55,7 +56,8 @@ def function(entry: SavedEntry, homes: Homes, probe: bool = False) -> Callable[.
 
 def decisive_length(nodes: list[Node]) -> int:
     """How many nodes must run before it is clear that an entry serves a call."""
-    return max((i for i, node in enumerate(nodes, 1) if node.unsure or node.op is ir.expect), default=0)
+    checks = ir.expect, expect_overlaps
+    return max((i for i, node in enumerate(nodes, 1) if node.unsure or node.op in checks), default=0)
 
 
 def _replace(container: Any, items: tuple[Any, ...]) -> None:

@@ -34,6 +34,7 @@ class Interceptor(_torch.DispatchMode):
         super().__init__()
         self.recording = True
         # Each is called with `(op, args, kwargs)` after an operator, even once the recording is refused.
+        # The operators that it calls are not recorded.
         self.observers: list[Callable[..., None]] = []
         self._refuse = refuse
         self._thread = _cpython.ThreadState()
@@ -65,12 +66,7 @@ class Interceptor(_torch.DispatchMode):
             except Exception as error:
                 _signals.pass_on(error)
                 self._refuse(error)
-            if self.observers:
-                self.install()  # so that the operators which they call are recorded
-                try:
-                    self._notify(op, args, kwargs)
-                finally:
-                    self.uninstall()
+            self._notify(op, args, kwargs)
             return result
         except BaseException as error:
             self._refuse(raised(str(op), error))
