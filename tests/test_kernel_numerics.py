@@ -149,3 +149,15 @@ def test_writes_around_a_value_that_does_not_fit_happen_as_in_eager():
     with pytest.raises(RuntimeError, match="overflow"):
         fast(calls, randn(4).half(), torch.tensor(-1e9))
     assert calls.tolist() == [4, 3]
+
+
+@pytest.mark.parametrize("size", [3, 64])
+def test_gradients_of_activations_at_nan(size):
+    def gradients(grad, x):
+        aten = torch.ops.aten
+        return aten.hardtanh_backward(grad, x, -1, 1), aten.elu_backward(grad, 1, 1, 1, False, x)
+
+    fast, args = jitspec.jit(gradients, warmup=0), (torch.ones(size), torch.full((size,), torch.nan))
+    for _ in range(3):
+        torch.testing.assert_close(fast(*args), gradients(*args), equal_nan=True)
+    assert_native(fast)

@@ -261,13 +261,23 @@ def _elu(x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
     return where(x > 0, x * scale, function("expm1", x * input_scale) * (alpha * scale))
 
 
+def _is_short(x: Expr) -> bool:
+    """Whether torch's scalar loop takes all of it. Some kernels' vector loops treat a NaN differently."""
+    return math.prod(shape_of(x)) * x.dtype.itemsize < 64
+
+
 def _elu_backward(
     grad: Expr, alpha: float, scale: float, input_scale: float, is_result: bool, x: Expr
 ) -> Expr:
     inner, size = grad * input_scale, alpha * scale
-    return where(
-        x > 0, grad * scale, inner * (x + size) if is_result else inner * size * exp(x * input_scale)
-    )
+    negative = inner * (x + size) if is_result else inner * size * exp(x * input_scale)
+    return where(x <= 0 if _is_short(x) else ~(x > 0), negative, grad * scale)
+
+
+def _hardtanh_backward(grad: Expr, x: Expr, low: float, high: float) -> Expr:
+    if _is_short(x):
+        return where((x <= low) | (x >= high), 0, grad)
+    return where((x > low) & (x < high), grad, 0)
 
 
 def _sigmoid_backward(context: Context, grad: Expr, y: Expr) -> Expr:
@@ -305,11 +315,7 @@ row("tanh_backward", lambda grad, y: grad * (1 - y * y))
 row("sigmoid_backward", _sigmoid_backward, takes_context=True)
 row("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad), numbers=Numbers.EXACT)
 row("leaky_relu_backward", lambda grad, x, slope, _: where(x > 0, grad, grad * slope), numbers=Numbers.EXACT)
-row(
-    "hardtanh_backward",
-    lambda grad, x, low, high: where((x > low) & (x < high), grad, 0),
-    numbers=Numbers.EXACT,
-)
+row("hardtanh_backward", _hardtanh_backward, numbers=Numbers.EXACT)
 row("softplus_backward", _softplus_backward, numbers=Numbers.EXACT)
 row("gelu_backward", _gelu_backward)
 row("elu_backward", _elu_backward, numbers=Numbers.EXACT)
