@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
+
 # None, LEAF, or (type, keys or None, children). It holds only constants, so it can be part of a key.
 Structure = Any
 LEAF = "leaf"
@@ -16,9 +18,12 @@ Paths = tuple[Path, ...]
 
 def flatten(tree: Any, leaves: list[Any], model: Structure = None) -> Structure:
     """Append the leaves of `tree` to `leaves`. A dict's keys come in the order that `model` has them in."""
+    cls = type(tree)
+    if cls is Tensor:
+        leaves.append(tree)
+        return LEAF
     if tree is None:
         return None
-    cls = type(tree)
     items: Any
     if isinstance(tree, (tuple, list)):
         keys, items = None, tree
@@ -32,8 +37,9 @@ def flatten(tree: Any, leaves: list[Any], model: Structure = None) -> Structure:
     else:
         leaves.append(tree)
         return LEAF
-    models = model[2] if type(model) is tuple and len(model[2]) == len(items) else [None] * len(items)
-    return cls, keys, tuple([flatten(item, leaves, each) for item, each in zip(items, models, strict=True)])
+    if type(model) is not tuple or len(model[2]) != len(items):
+        return cls, keys, tuple([flatten(item, leaves) for item in items])
+    return cls, keys, tuple([flatten(item, leaves, each) for item, each in zip(items, model[2], strict=True)])
 
 
 def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
@@ -42,7 +48,7 @@ def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
     cls, keys, children = structure
     items = [rebuild(child, leaves) for child in children]
     if keys is None:
-        return cls(*items) if hasattr(cls, "_fields") else cls(items)
+        return cls(*items) if cls is not tuple and hasattr(cls, "_fields") else cls(items)
     if issubclass(cls, dict):
         return cls(zip(keys, items, strict=True))
     record = object.__new__(cls)
