@@ -195,7 +195,8 @@ def test_inside_a_jitted_function(native_loops, grad):
             randn(30, 2, 3, requires_grad=grad),
         )
     counted(fast, randn(30, 2, 3, requires_grad=grad), expect="hit")
-    assert native_loops and len(entries(fast)[0].trace.graph.nodes) < 12
+    last_step = 18 if grad else 0  # under autograd its operators follow the loop
+    assert native_loops and len(entries(fast)[0].trace.graph.nodes) < 12 + last_step
 
 
 def test_it_hits_when_its_caller_falls_back_on_new_lengths():

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import jitspec
 from jitspec import scan
+from jitspec.loops import tracing
 
 
 def is_the_row(c, x, w):
@@ -114,12 +115,29 @@ def test_training_stays_native(native_loops, name):  # noqa: F811
     assert len(native_loops) == 2  # forward and backward
 
 
-def test_torchs_cells_end_without_a_whole_step_in_torch():
-    gru, xs = torch.nn.GRUCell(3, 3), randn(5, 2, 3)
-    for _ in range(4):
-        h, _ = scan(lambda h, x: (h := gru(x, h), h), torch.zeros(2, 3), xs)
-    assert "Scan" in h.grad_fn.name()
+@pytest.mark.parametrize("jitted", [False, True])
+def test_the_last_step_saves_the_final_carry(jitted):
+    w, xs = randn(3, requires_grad=True), randn(5, 3)
 
+    def through(runner):
+        return lambda: runner(lambda h, x: ((h * w + x).tanh(), h * x), torch.ones(3), xs)[0]
+
+    def gradients(run):
+        h = run()
+        h.data.mul_(0.5)
+        (first,) = torch.autograd.grad(h.sum(), w, create_graph=True)
+        second = torch.autograd.grad(first.sum(), [w, h], retain_graph=True)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            h.mul_(2).sum().backward()
+        return first, second
+
+    run = jitspec.jit(through(scan)) if jitted else through(scan)
+    for _ in range(5):
+        assert_close(gradients(run), gradients(through(loop)))
+
+
+def test_the_last_step_of_an_lstm_is_a_hit():
+    xs, hits = randn(5, 2, 3), tracing._single_steps.stats().hits
     cell, zeros = torch.nn.LSTMCell(3, 3), torch.zeros(2, 3)
 
     def step(state, x):
@@ -130,7 +148,7 @@ def test_torchs_cells_end_without_a_whole_step_in_torch():
         (_, c), ys = scan(step, (zeros, zeros), xs)
     (_, want), rows = loop(step, (zeros, zeros), xs)
     assert_close(torch.autograd.grad(ys.sum(), c), torch.autograd.grad(rows.sum(), want))
-    assert "Scan" in c.grad_fn.name()
+    assert tracing._single_steps.stats().hits > hits
 
 
 def test_a_constant_carry_is_returned_even_after_a_step_that_ran_singly():

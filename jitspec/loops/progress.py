@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from .. import _torch
 from ..trace import loops as recording
 from . import checks, trees
-from .tracing import Loop, Ran, Step, run_step, try_step
+from .tracing import Loop, Ran, Step, run_repeatable_step, run_step, try_step
 from .trees import Paths, Structure
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -25,7 +26,7 @@ def run_scan(
     if loop := progress.find_loop():
         progress.run_loop(loop, copies_carry)
     while progress.remaining:
-        progress.run_single_step()
+        progress.run_single_step(run_repeatable_step if loop else run_step)
     return progress.result()
 
 
@@ -70,8 +71,8 @@ class _Progress:
                 original.copy_(copy)
         return None
 
-    def run_single_step(self) -> None:
-        self._advance(run_step(self.step, self.shape, self.carry, self._next_row(self.given)))
+    def run_single_step(self, run: Callable[..., Ran]) -> None:
+        self._advance(run(self.step, self.shape, self.carry, self._next_row(self.given)))
 
     def _advance(self, ran: Ran) -> None:
         if self.remaining == self.count:
@@ -84,24 +85,20 @@ class _Progress:
         self.remaining -= 1
 
     def run_loop(self, loop: Loop, copies_carry: bool) -> None:
-        length, tail = self.remaining, None
+        length = self.remaining
         if not copies_carry and (loop.ending.has_aliases or torch.is_grad_enabled()):
             operands = [*self.start, *self.sequences, *loop.captured]
-            length, tail = recording.unrecorded(loop.ending.plan, length, operands)
+            length = recording.unrecorded(loop.ending.loop_length, length, operands)
         if not length:
             return
         sequences = self.sequences
         if length < self.count:
             first = self.remaining - length if self.reverse else self.count - self.remaining
             sequences = [sequence[first : first + length] for sequence in sequences]
-        run, start = (tail.loop, self.start + tail.placeholders()) if tail else (loop.run, self.start)
-        results = recording.record_call(run, length, *start, *sequences, *loop.captured)
-        carry, ys = list(results[: len(start)]), list(results[len(start) :])
+        results = recording.record_call(loop.run, length, *self.start, *sequences, *loop.captured)
+        carry, ys = list(results[: len(self.start)]), list(results[len(self.start) :])
         for position in () if copies_carry else loop.ending.constant:
             carry[position] = self.carry[position]
-        if tail:
-            last = 0 if self.reverse else -1
-            carry, ys = tail.finish(carry, [*[x[last] for x in sequences], *loop.captured], ys, last)
         if self.remaining == self.count:
             self.y_structure = loop.y_structure
             self.first_y = [stack[0] for stack in ys] if length < self.remaining else []

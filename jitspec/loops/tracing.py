@@ -64,6 +64,13 @@ def run_step(step: Step, shape: Shape, carry: list[Any], row: list[Any]) -> Ran:
     return Ran(structure, new, y_structure, y, reused)
 
 
+def run_repeatable_step(step: Step, shape: Shape, carry: list[Any], row: list[Any]) -> Ran:
+    """`run_step` for a step that a loop stands for. It is a jitted call, or a part of the one around it."""
+    if recording.current() is not None:
+        return run_step(step, shape, carry, row)
+    return _single_steps.call((step, shape, carry, row), {})
+
+
 def try_step(step: Step, shape: Shape, carry: list[Any], row: list[Any], reverse: bool) -> Loop | Ran:
     arguments: tuple[Any, ...] = step, shape, len(carry), reverse, *carry, *row
     mark = recording.begin_step()
@@ -113,8 +120,9 @@ def _trace_step(step: Step, shape: Shape, carried: int, reverse: bool, *leaves: 
 
 def _make_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> tuple[Scan, Ending]:
     loop = Scan(body.copy(), carried, scanned, reverse)  # a copy, since it is optimised
-    return loop, Ending(body, loop)
+    return loop, Ending(body, carried)
 
 
 # Keyed, like any call, on what the step reads: its code, its captured values, and the specs of one row.
 step_cache = Cache(_trace_step, "scan", Options(maxsize=512), ("step", "structure", "carried", "reverse"))
+_single_steps = Cache(run_step, "scan", Options(maxsize=512), ("step", "structure", "carry", "x"))
