@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge
 
-from . import _cpython, _torch
+from . import _cpython, _signals, _torch
 
 Node = Any  # a `grad_fn`
 
@@ -17,9 +18,13 @@ keeps_graph = _torch._private("_C._autograd._get_current_graph_task_keep_graph")
 # Whether the running pass visits every node that it can reach, as one without `inputs=` does.
 visits_everything = _torch._private("autograd.Variable._execution_engine.is_checkpoint_valid")
 after_this_pass = _torch._private("autograd.Variable._execution_engine.queue_callback")
+current_pass = _torch._private("_C._current_graph_task_id")
+_AccumulateGrad = _torch._private("_C._functions.AccumulateGrad")
+_WANTED_IN = "jitspec: wanted in pass"
 _run_backward = _torch._private("autograd.Variable._execution_engine.run_backward")
 _will_execute = _torch._private("_C._will_engine_execute_node")
 _unsafe_view = _torch.direct(torch.ops.aten._unsafe_view.default)
+_clear_func_transforms = _torch._private("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")
 _push_hooks = _torch._private("_C._autograd._push_saved_tensors_default_hooks")
 _pop_hooks = _torch._private("_C._autograd._pop_saved_tensors_default_hooks")
 _FORWARD_AD, _LEVEL = _torch.FORWARD_AD_LEVEL
@@ -28,10 +33,16 @@ _NO_DATA = torch.empty(0, device="cpu")
 
 def is_wanted(node: Node) -> bool:
     """Whether the running pass needs a gradient to reach this node."""
-    try:
+    if type(node) is not _AccumulateGrad:
         return _will_execute(node)
-    except RuntimeError:  # its way of saying that `autograd.grad` asks for this leaf
-        return True
+    # For a leaf that `autograd.grad` asks for, the engine answers by raising, which is slow. So remember it.
+    if node.metadata.get(_WANTED_IN) != current_pass():
+        try:
+            return _will_execute(node)
+        except RuntimeError as error:
+            _signals.pass_on(error)
+            node.metadata[_WANTED_IN] = current_pass()
+    return True
 
 
 def gradients(
@@ -45,16 +56,36 @@ def gradients(
     return _run_backward(tuple(outputs), tuple(tangents), keep, create, tuple(inputs), True, False)
 
 
-def in_a_pass_of_its_own(function: Callable[[], None], nodes: Sequence[Node]) -> None:
-    """Call `function`, with grad mode off, where it can call these nodes by hand.
+def in_a_pass_of_its_own(function: Callable[[], None], wanted: Sequence[Node]) -> None:
+    """Call `function`, with grad mode off, where it can call nodes by hand.
 
-    A node computes only the gradients that the running pass wants, so this pass wants them all.
+    A node computes only the gradients that the running pass wants, which here are those that go to `wanted`.
     """
     with torch.inference_mode(False):
         leaf = torch.empty((), device="cpu", requires_grad=True)
     leaf.register_hook(lambda _: function())
-    edges = [GradientEdge(*edge) for node in nodes for edge in node.next_functions if edge[0] is not None]
+    edges = [GradientEdge(node, 0) for node in wanted]
     gradients([leaf], [leaf, *edges], [leaf.detach()], keep=False, create=False)
+
+
+@contextlib.contextmanager
+def outside_func_transforms() -> Iterator[None]:
+    """For building nodes on plain tensors in a pass that runs under `torch.func`, or in inference mode."""
+    with _clear_func_transforms(), torch.inference_mode(False):
+        yield
+
+
+@contextlib.contextmanager
+def unfrozen(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """New nodes get edges to these leaves even if they have been frozen since the call, as eager's have."""
+    frozen = [tensor for tensor in tensors if not tensor.requires_grad]
+    try:
+        for tensor in frozen:
+            tensor.requires_grad_(True)
+        yield
+    finally:
+        for tensor in frozen:
+            tensor.requires_grad_(False)
 
 
 def push_saved_tensor_hook(hook: Callable[[Any], Any]) -> None:
@@ -100,10 +131,6 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[Any]:
 def version_counter(tensor: torch.Tensor) -> int:
     """Equal for living tensors that count their writes together."""
     return _cpython.word_at(tensor._cdata + _torch.layout().version)
-
-
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
 
 
 def creation_order(node: Node) -> int:

@@ -314,6 +314,10 @@ _creation_meta = _private("_C._autograd._get_creation_meta")
 _ORDINARY_VIEW = _private("_C._autograd.CreationMeta.DEFAULT")
 
 
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
 def write_hazard(tensor: torch.Tensor) -> str | None:
     """Why autograd would refuse to record a write to it. This follows `can_mutate_inplace`."""
     base = tensor._base

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from .guards import instance_dict
-from .ir import Mode
 
 
 def new_object(cls: type, base: Any, items: tuple[Any, ...], attributes: tuple[Any, ...]) -> Any:
@@ -43,13 +38,3 @@ def write_field(obj: Any, owner: type, name: str, item: Any) -> None:
 def warn(message: str, category: type[Warning], file: str, line: int, namespace: dict[str, Any]) -> None:
     registry = namespace.setdefault("__warningregistry__", {})
     warnings.warn_explicit(message, category, file, line, namespace.get("__name__"), registry)
-
-
-@contextlib.contextmanager
-def switched(mode: Mode) -> Iterator[None]:
-    same = mode.inference == torch.is_inference_mode_enabled()
-    with (
-        contextlib.nullcontext() if same else torch.inference_mode(mode.inference),
-        torch.set_grad_enabled(mode.grad),
-    ):
-        yield

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from . import _torch
-from .guards import ClassGuard, Guard, Marker, Path, Place, constant_key, show
+from .guards import ClassGuard, Guard, Marker, Path, Permanent, Place, constant_key, show
 from .spec import ArgumentSpec, TensorSpec, extent
 
 MISS = Marker("MISS")  # returned by an entry whose guards failed
@@ -38,10 +39,6 @@ class Value:
     def tensor(self) -> TensorSpec:
         assert self.spec is not None
         return self.spec
-
-    def move_to(self, base: Value) -> None:
-        """Its base has been replaced by an equal one."""
-        self._base = self._base and base
 
     def view_of(self, source: Value, shift: int | None) -> None:
         self._base, self.versioned = source.base, source.versioned
@@ -185,7 +182,54 @@ class Graph:
             left = ", ".join(map(names.declare, node.outputs))
             place = f"   # {node.place}" if node.place else ""
             lines.append(f"  {left}{left and ' = '}{node.name}({', '.join(words)}){place}")
+            if type(node.op) is Scan:
+                roles = f"carried={node.op.carried}, scanned={node.op.scanned}, reverse={node.op.reverse}"
+                lines.append(textwrap.indent(f"{roles}, body={node.op.body}", "      "))
         return "\n".join([*lines, f"  return {', '.join(map(names.operand, self.outputs))}"])
+
+
+@dataclasses.dataclass(eq=False)
+class Scan(Permanent):
+    """An operator that repeats a graph.
+
+    `body` takes the carry, a row of each scanned tensor, then what it captures. It returns the carry, then
+    its outputs. The node takes `(length, *carry, *scanned, *captured)`, and returns the final carry, then
+    the stacked outputs.
+    """
+
+    body: Graph
+    carried: int
+    scanned: int
+    reverse: bool
+    # What runs it, by the name of the back end. A changed copy of the scan starts without any.
+    loops: dict[str, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    __name__ = "scan"
+
+    @property
+    def first_captured(self) -> int:
+        return self.carried + self.scanned
+
+    @property
+    def draws(self) -> tuple[Any, ...]:
+        return self.body.at_stake(self.body.nodes)[1]
+
+    def stack_specs(self, length: int) -> list[TensorSpec]:
+        """The stacked outputs, if each row is laid out as the body returns it."""
+        rows = [value.tensor for value in self.body.outputs[self.carried :]]
+        return [
+            row._replace(shape=(length, *row.shape), strides=(extent(row.shape, row.strides), *row.strides))
+            for row in rows
+        ]
+
+    def run(self, step: Callable[..., Any], length: int, *args: Any) -> tuple[torch.Tensor, ...]:
+        """The loop, given a function that runs the body."""
+        carry, captured = args[: self.carried], args[self.first_captured :]
+        sequences = [sequence.unbind(0) for sequence in args[self.carried : self.first_captured]]
+        rows: list[Any] = [None] * length
+        for index in reversed(range(length)) if self.reverse else range(length):
+            results = step(*carry, *[sequence[index] for sequence in sequences], *captured)
+            carry, rows[index] = results[: self.carried], results[self.carried :]
+        return *carry, *(torch.stack(column) for column in zip(*rows, strict=True))
 
 
 class Names:
@@ -235,6 +279,15 @@ class Diverged(Exception):
     """A hit was abandoned and its effects undone: an operator raised, or a value or shape differed."""
 
 
+class Unsupported(Exception):
+    """This cannot be compiled, and so is left to torch. The message says why."""
+
+
+def need(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
 # Operators that torch does not have.
 
 
@@ -261,6 +314,13 @@ def _end(tensor: torch.Tensor) -> int:
 
 def expect_apart(first: torch.Tensor, second: torch.Tensor) -> None:
     if overlap(first, second):
+        raise Diverged
+
+
+def expect_no_sibling(view: torch.Tensor, others: list[torch.Tensor]) -> None:
+    """Autograd takes none of the others for a view of the same tensor."""
+    base = _torch.view_base(view)
+    if base is not None and any(_torch.view_base(other) is base for other in others):
         raise Diverged
 
 

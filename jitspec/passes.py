@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from . import _torch, ir
+from . import _torch, evaluator, ir
 from .guards import constant_key
-from .ir import Graph, Node, Value
+from .ir import Graph, Mode, Node, Value
 
 MAX_FOLDED = 1 << 16  # elements
 # Cheaper to make in place than to load.
 _FILLS = {"zeros", "ones", "full", "scalar_tensor"}
 
 
+def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
+    """The graph as it is given, and after each pass."""
+    yield "recorded", graph
+    for step in () if graph.verbatim else PASSES:
+        graph = step(graph)
+        yield step.__name__, graph
+
+
 def optimise(graph: Graph) -> Graph:
-    if not graph.verbatim:
-        for step in (drop_unused, merge_duplicates, fold_constants, drop_unused):
-            graph = step(graph)
-    return graph
+    *_, (_, optimised) = stages(graph)
+    return optimised
 
 
 def drop_unused(graph: Graph) -> Graph:
@@ -60,6 +65,17 @@ def _operand_key(operand: Any) -> Any:
     return operand if type(operand) is Value else constant_key(operand)
 
 
+def _reading(node: Node, renamed: dict[Value, Value]) -> Node:
+    """The node with its inputs renamed. Its views of a renamed base are renamed too, to new values."""
+    for value in node.outputs:
+        if value.base in renamed:
+            view = renamed[value] = Value(value.spec)
+            view.view_of(renamed[value.base], value.offset)
+            view.versioned = value.versioned
+    args, kwargs, results = ir.substitute((node.args, node.kwargs, node.results), lambda v: renamed.get(v, v))
+    return dataclasses.replace(node, args=args, kwargs=kwargs, results=results)
+
+
 def merge_duplicates(graph: Graph) -> Graph:
     """Compute once what was computed several times."""
     written, escaping = _written(graph), _escaping(graph)
@@ -67,11 +83,9 @@ def merge_duplicates(graph: Graph) -> Graph:
     renamed: dict[Value, Value] = {}
     nodes = []
     for node in graph.nodes:
+        outputs = node.outputs
         if not renamed.keys().isdisjoint(node.inputs):
-            args, kwargs = ir.substitute((node.args, node.kwargs), lambda v: renamed.get(v, v))
-            node = dataclasses.replace(node, args=args, kwargs=kwargs)
-            for value in node.outputs:
-                value.move_to(renamed.get(value.base, value.base))
+            node = _reading(node, renamed)
         made = [value.base for value in node.outputs]
         if (
             _is_functional(node)
@@ -80,7 +94,7 @@ def merge_duplicates(graph: Graph) -> Graph:
         ):
             key = node.op, _operand_key((node.args, *node.kwargs.items())), node.mode
             if (original := first.setdefault(key, node)) is not node:
-                renamed.update(zip(node.outputs, original.outputs, strict=True))
+                renamed.update(zip(outputs, original.outputs, strict=True))
                 continue
         nodes.append(node)
     return dataclasses.replace(graph, nodes=nodes)
@@ -89,23 +103,32 @@ def merge_duplicates(graph: Graph) -> Graph:
 def fold_constants(graph: Graph) -> Graph:
     """Compute ahead of time what depends on no input. Weights are inputs, so they are never folded."""
     excluded = _written(graph) | _escaping(graph)
-    known: dict[Value, torch.Tensor] = {}
+
+    def fold(node: Node, known: evaluator.Known) -> Any:
+        is_small = all(
+            v.spec and math.prod(v.spec.shape) <= MAX_FOLDED and v.base not in excluded for v in node.outputs
+        )
+        is_known = node.op is ir.literal or (_is_functional(node) and all(v in known for v in node.inputs))
+        if not (node.outputs and is_small and is_known):
+            return evaluator.UNKNOWN
+        with _torch.outside_transforms():
+            return evaluator.run_node(dataclasses.replace(node, mode=Mode(False, False)), known)
+
+    known: evaluator.Known = {}
+    evaluator.run_nodes(graph.nodes, known, fold)
     nodes = []
     for node in graph.nodes:
         outputs = node.outputs
-        is_small = all(
-            v.spec and math.prod(v.spec.shape) <= MAX_FOLDED and v.base not in excluded for v in outputs
-        )
-        is_known = node.op is ir.literal or (_is_functional(node) and all(v in known for v in node.inputs))
-        if not (outputs and is_small and is_known):
-            nodes.append(node)
-            continue
-        args, kwargs = ir.substitute((node.args, node.kwargs), known.__getitem__)
-        with _torch.outside_transforms():
-            known.update(ir.pair_results(node.results, node.op(*args, **kwargs)))
-        is_view = any(value.base is not value for value in outputs)
-        if is_view or (node.op is not ir.literal and _torch.signature(node.op).name in _FILLS):
-            nodes.append(node)
-        else:
+        if outputs and outputs[0] in known and not _is_cheaper_than_a_load(node):
             nodes += [Node(ir.constant, (known[v],), {}, v, graph.mode, node.place) for v in outputs]
+        else:
+            nodes.append(node)
     return dataclasses.replace(graph, nodes=nodes)
+
+
+def _is_cheaper_than_a_load(node: Node) -> bool:
+    is_view = any(value.base is not value for value in node.outputs)
+    return is_view or (node.op is not ir.literal and _torch.signature(node.op).name in _FILLS)
+
+
+PASSES = (drop_unused, merge_duplicates, fold_constants, drop_unused)

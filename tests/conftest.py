@@ -3,6 +3,9 @@ import os
 import pytest
 import torch
 
+from jitspec import passes
+from jitspec.verifier import verify
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_disk_cache(tmp_path_factory):
@@ -13,3 +16,21 @@ def private_disk_cache(tmp_path_factory):
 def seeded_on_one_thread():
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def graphs_are_valid_after_each_pass(monkeypatch):
+    """Noted and raised at the end, since jitspec takes an error in a pass for a reason to fall back."""
+    stages, problems = passes.stages, []
+
+    def verified(graph):
+        for name, result in stages(graph):
+            try:
+                verify(result)
+            except AssertionError as error:
+                problems.append(f"after {name}: {error}")
+            yield name, result
+
+    monkeypatch.setattr(passes, "stages", verified)
+    yield
+    assert not problems, problems[0]

@@ -154,6 +154,29 @@ def test_a_tracked_operator_that_leads_to_no_output_does_not_stop_compiling():
     agree(function, lambda f, x: grad(f(x)[0].sum(), x), 4, whole=False)
 
 
+def test_a_saved_tensor_that_no_gradient_needs_may_change():
+    def function(x):
+        h = x * 2
+        active = h.abs() > 0.1
+        h += x
+        return h, active
+
+    agree(function, lambda f, x: grad(f(x)[0].sum(), x), 4)
+
+
+def test_a_write_into_a_view_gives_history_to_its_sibling():
+    def function(first, second, x):
+        first += x
+        return second * 2
+
+    fast, (x,) = jitspec.jit(function, warmup=0), leaves(3)
+    for _ in range(2):
+        assert not fast(torch.zeros_like(x), torch.zeros_like(x), x).requires_grad
+    assert assert_native(fast).backward
+    both = x.new_zeros(2, 3)
+    assert fast(both[0], both[1], x).requires_grad
+
+
 # Outputs
 
 
@@ -330,6 +353,17 @@ def test_a_graph_that_is_dropped_needs_no_collector(function):
         gc.enable()
 
 
+def test_an_output_keeps_only_what_its_own_backward_pass_needs():
+    fast, (w,) = jitspec.jit(lambda x: ((h := x.sin().tanh() * 2).sum(), h.abs().sum()), warmup=0), leaves(3)
+    fast(w)
+    loss, metric = fast(w)
+    packs = [
+        weakref.ref(holder) for holder in loss.grad_fn.next_functions[0][0].saved.holders if holder is not w
+    ]
+    loss.backward()
+    assert packs and not any(pack() is not None for pack in packs) and metric.grad_fn.saved.holders
+
+
 def test_an_evicted_entry_frees_its_tape():
     fast = jitspec.jit(lambda x: x.tanh().sin(), warmup=0)
     fast(*leaves(3))
@@ -440,6 +474,35 @@ def test_anomaly_mode_around_the_backward_pass_alone():
     assert agree(lambda x: x.relu().sqrt() * 0, scenario, 3) == "nan"
 
 
+def test_anomaly_mode_ignores_a_gradient_that_is_not_wanted():
+    def scenario(f, x, power):
+        y = f(-x.abs(), power - power.detach() + 2).sum()
+        with warnings.catch_warnings(action="ignore"), torch.autograd.detect_anomaly():
+            return grad(y, x)
+
+    agree(torch.pow, scenario, 3, 3, whole=False)
+
+
+def test_a_weight_that_is_frozen_only_during_the_first_derivative():
+    def scenario(f, x, w):
+        y = f(x, w).sum()
+        w.requires_grad_(False)
+        (slope,) = grad(y, x, create_graph=True)
+        w.requires_grad_(True)
+        return grad(slope.sum(), w)
+
+    agree(lambda x, w: (x + w).sin(), scenario, 3, 3)
+
+
+def test_torch_func_around_the_backward_pass():
+    def scenario(f, x):
+        y, tangents = f(x), torch.eye(3, dtype=x.dtype)
+        batched = torch.func.vmap(lambda t: grad(y, x, t, create_graph=True)[0])(tangents)
+        return batched, torch.func.grad(lambda t: grad(y, x, t, create_graph=True)[0].sum())(tangents[0])
+
+    agree(lambda x: x.sin().exp(), scenario, 3)
+
+
 def test_compiling_never_moves_the_generator(monkeypatch):
     layer = nn.GRU(3, 3, 2, dropout=0.5)
     fast = jitspec.jit(lambda x: torch.bernoulli(layer(F.rrelu(x, training=True))[0].sigmoid()))
@@ -493,6 +556,25 @@ def test_partial_passes_through_a_scan():
         h, xs, first, second = leaves(3, (5, 3), 3, 3)
         ys = scan(lambda h, x: (h + (x * first).sin() + (x * second).cos(), h + 1), h, xs.detach())[1]
         return [outcome(grad, ys.sum(), wanted) for wanted in (first, second, h, first)]
+
+    for _ in range(4):
+        assert_equal(run(jitspec.scan), run(plain_scan))
+
+
+def test_a_scans_rows_may_be_detached_and_its_weight_laid_out_anew():
+    def scenario(loss, h, xs, w, bias):
+        w.data = w.data.t().contiguous().t()
+        return grad(loss, (h, w))
+
+    agree_in_scan(scenario)
+
+
+def test_two_heads_on_a_carry_that_saves_nothing():
+    def run(scan):
+        torch.manual_seed(1)
+        (xs,) = leaves((5, 3))
+        last, ys = scan(lambda h, x: (h + x, h.sin()), xs.new_zeros(3), xs)
+        return grad(last.sum(), xs), grad(ys.sum(), xs), outcome(grad, ys.sum(), xs)
 
     for _ in range(4):
         assert_equal(run(jitspec.scan), run(plain_scan))

@@ -86,16 +86,21 @@ def loop(xs):
 
 
 @pytest.mark.parametrize("is_jitted", [False, True])
-@pytest.mark.parametrize("name", ["forward.Forward", "backward.Differentiable", "routine.Scan.__init__"])
+@pytest.mark.parametrize(
+    "name", ["compiler.loops.CompiledLoop", "training.scan.Differentiable", "compiler.loops.Loop.__init__"]
+)
 def test_a_scan_that_fails_to_build(monkeypatch, name, is_jitted):
     jitspec.clear(jitspec.scan)
-    calls = break_it(monkeypatch, f"jitspec.loops.{name}")
-    function, xs = jitspec.jit(loop) if is_jitted else loop, ones(2, 2, requires_grad="backward" in name)
+    calls = break_it(monkeypatch, f"jitspec.{name}")
+    function, xs = (
+        jitspec.jit(loop) if is_jitted else loop,
+        ones(2, 2, requires_grad="Differentiable" in name),
+    )
     for _ in range(20):
         assert_same(function(xs), (xs[0].tanh() + xs[1]).tanh())
     text = explained(jitspec.scan)
     assert "out of order" in text and ": native" not in text and len(calls) <= 4
-    if is_jitted and "routine" not in name:
+    if is_jitted and "__init__" not in name:
         assert "out of order" in explained(function)
     jitspec.clear(jitspec.scan)
 

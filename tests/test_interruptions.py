@@ -17,7 +17,7 @@ from torch import nn, ones
 
 import jitspec
 from jitspec import _cpython, _signals
-from jitspec.loops import routine
+from jitspec.compiler import loops
 
 POINTS = int(os.environ.get("JITSPEC_TEST_POINTS", "12"))  # tried in each stage; 0 stands for all
 pytestmark = pytest.mark.filterwarnings("ignore:jitspec")
@@ -116,7 +116,7 @@ def test_recording_a_scan():
 
 
 def test_compiling_a_scan(monkeypatch):
-    monkeypatch.setattr(routine, "WARMUP_CALLS", 1)
+    monkeypatch.setattr(loops, "WARMUP_CALLS", 1)
     function = looping(types.SimpleNamespace(gain=2))
 
     def check():
@@ -273,7 +273,7 @@ def test_any_kind_of_handler_interrupts_a_compile(name, monkeypatch):
     fast = jitspec.jit(lambda x: x + 1)
     fast(ones(2)), fast(ones(2))
     with monkeypatch.context() as patch, handled(HANDLERS[name]), pytest.raises(TimeoutError):
-        patch.setattr("jitspec.compiler.compile_trace", lambda _: signal.raise_signal(signal.SIGINT))
+        patch.setattr("jitspec.compiler.compile_trace", lambda *_: signal.raise_signal(signal.SIGINT))
         fast(ones(2))
     fast(ones(2))
     assert_native(fast)

@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 
 import jitspec
-from jitspec.loops import forward, routine
+from jitspec.backends.loop import CompiledLoop
+from jitspec.compiler import loops
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 KINDS = [
@@ -25,11 +26,9 @@ KINDS = [
 
 @pytest.fixture(autouse=True)
 def compile_at_once(monkeypatch):
-    ran, original = [], forward.Forward.__call__
-    monkeypatch.setattr(
-        forward.Forward, "__call__", lambda self, *args: ran.append(1) or original(self, *args)
-    )
-    monkeypatch.setattr(routine, "WARMUP_CALLS", 0)
+    ran, original = [], CompiledLoop.__call__
+    monkeypatch.setattr(CompiledLoop, "__call__", lambda self, *args: ran.append(1) or original(self, *args))
+    monkeypatch.setattr(loops, "WARMUP_CALLS", 0)
     jitspec.clear(jitspec.scan)
     return ran
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import jitspec
 from jitspec import scan
-from jitspec.loops import forward
+from jitspec.backends.loop import CompiledLoop
 
 State = namedtuple("State", "h c")
 
@@ -31,9 +31,9 @@ def loop(step, init, xs=None, *, length=None, reverse=False):
 @pytest.fixture(autouse=True)
 def native_loops(monkeypatch):
     """The compiled loops that ran."""
-    ran, original = [], forward.Forward.__call__
+    ran, original = [], CompiledLoop.__call__
     monkeypatch.setattr(
-        forward.Forward, "__call__", lambda self, *args: ran.append(self) or original(self, *args)
+        CompiledLoop, "__call__", lambda self, *args: ran.append(self) or original(self, *args)
     )
     jitspec.clear(scan)
     return ran

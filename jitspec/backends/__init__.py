@@ -1,4 +1,57 @@
-"""Back ends turn a `Trace` into a function `run(args, kwargs)`.
+"""Back ends turn traces and graphs into functions.
 
-It returns the call's result, or `MISS` if a guard fails. It raises `Diverged` if it stopped half way.
+`replay` serves every graph, and every entry starts there. `choose` gives the back end that a hot entry
+moves on to.
 """
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from ..ir import Graph, Node, Scan, Trace
+
+# The module behind each value of `backend=`. It is imported on first use, since loading LLVM takes time.
+NAMES = {"auto": "native", "replay": None, "native": "native"}
+
+
+@dataclasses.dataclass
+class Program:
+    """Compiled code, and what `explain` says about it."""
+
+    run: Callable[[tuple[Any, ...], Any], Any]
+    graph: Graph
+    left_to_torch: list[tuple[Node, str]]
+    groups: list[tuple[Node, ...]] = dataclasses.field(default_factory=list)  # by kernel call
+    distinct_kernels: int = 0
+    scratch_bytes: int = 0
+    code: tuple[str, ...] = ()  # LLVM IR
+    backward: list[Program] = dataclasses.field(default_factory=list)  # one for each autograd node
+    loops: list[Program] = dataclasses.field(default_factory=list)  # those of its scans
+
+
+class Backend(Protocol):
+    """A module with these functions. A program that stops half way undoes its effects.
+
+    It then raises `Diverged`, as it does for inputs that it cannot take.
+    """
+
+    def compile_trace(self, trace: Trace, original: Trace, why_tracked: str) -> Program:
+        """`run(args, kwargs)` returns the call's result, or `MISS` if a guard fails.
+
+        `trace` may have been rewritten, so a call that the back end cannot take replays the `original`.
+        """
+
+    def compile_graph(self, graph: Graph) -> Program:
+        """`run(inputs, None)` returns the outputs. Raises `Unsupported` if it has no code for the graph."""
+
+    def compile_loop(self, scan: Scan) -> Program:
+        """`run((length, *inputs, *stacks), None)` fills the stacks and returns the final carry."""
+
+
+def choose(name: str) -> Backend | None:
+    """The back end for a value of `backend=`, or None to stay on replay."""
+    module = NAMES[name]
+    return None if module is None else importlib.import_module(f".{module}", __package__)

@@ -217,7 +217,7 @@ class Cache:
         event: Event,
         is_retry: bool,
     ) -> Any:
-        recording = Recording(self._floats.varying)
+        recording = Recording(self._floats.varying, self.options.backend)
         try:
             result = recording.run(self.target, args, kwargs, parts)
         except BaseException as error:
@@ -239,7 +239,6 @@ class Cache:
 
     def _keep(self, entry: Entry, event: Event, is_retry: bool) -> None:
         refusal = entry.refusal
-        entry.final = refusal is not None or self.options.backend == "replay"
         if refusal is not None:
             # What stops a first call is often done once, like an import. So try a second time.
             if (refusal.reason, refusal.place) in self._refused and not is_retry:

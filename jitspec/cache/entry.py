@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from .. import _building, _signals, passes
+from .. import _building, _signals, backends, compiler, passes
 from .._building import Failure
 from .._lock import lock
 from ..backends import replay
@@ -54,12 +54,6 @@ def _optimise(trace: Trace) -> Trace:
     return dataclasses.replace(trace, graph=passes.optimise(trace.graph))
 
 
-def _compile(trace: Trace) -> Any:
-    from ..compiler import compile_trace  # loads LLVM, which would slow `import jitspec`
-
-    return compile_trace(trace)
-
-
 class Entry:
     """`run(args, kwargs)` gives the result or `MISS`. It is None until the entry is first tried.
 
@@ -69,7 +63,9 @@ class Entry:
     def __init__(self, recording: Recording) -> None:
         assert recording.assumptions is not None
         self.assumptions, self.refusal, self.work = recording.assumptions, recording.refusal, recording.work
-        self._trace, self._written = recording.trace, recording.written
+        self.recorded = self._trace = recording.trace
+        self._written = recording.written
+        self._backend_name = recording.backend_name
         self._is_optimised = self._is_compiling = False
         self._replay: Run | None = None
         self._suspect: Guard | None = None  # the guard that failed last
@@ -77,7 +73,9 @@ class Entry:
         self.run: Any = None
         self.native: Any = None  # the compiled program
         self.not_native: str | None = None  # why there is none
-        self.final = False  # it stays in its tier
+        self.final = (
+            self.refusal is not None or backends.NAMES[self._backend_name] is None
+        )  # it stays in its tier
         self.hits = 0  # counted only while it is found by lookup, which is enough to choose its tier
         self.last_used = 0  # the cache's count of hits at the time
 
@@ -105,7 +103,9 @@ class Entry:
             return self._replay
 
     def _build_replay(self) -> Run:
-        run = _building.attempt("building a replay", lambda: replay.compile_trace(self.trace))
+        run = _building.attempt(
+            "building a replay", lambda: compiler.compile_replay(self.trace, self._backend_name)
+        )
         if not isinstance(run, Failure):
             return run
         refusal = Refusal(f"building its replay failed with {run.reason}", "Please report this.")
@@ -138,7 +138,7 @@ class Entry:
         trace = self.trace
         if self.not_native is not None:
             return
-        native = _building.attempt("compiling", lambda: _compile(trace))
+        native = _building.attempt("compiling", lambda: compiler.compile_trace(trace, self._backend_name))
         if isinstance(native, Failure):
             self.not_native, self.final = native.reason, True
         else:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
-BACKENDS = ("auto", "replay", "native")
+from ..backends import NAMES
+
 DEFAULT_MAXSIZE = 128
 
 
@@ -16,8 +17,8 @@ class Options:
     strict: bool = False
 
     def __post_init__(self) -> None:
-        if self.backend not in BACKENDS:
-            raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {self.backend!r}")
+        if self.backend not in NAMES:
+            raise ValueError(f"backend must be one of {', '.join(map(repr, NAMES))}, not {self.backend!r}")
         for name, least in (("warmup", 0), ("maxsize", 1)):
             value = getattr(self, name)
             if name == "warmup" and value is None:

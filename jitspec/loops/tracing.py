@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import compiler, passes
 from ..cache import Cache, Options
-from ..ir import Graph
+from ..ir import Graph, Scan
 from ..spec import significant_strides
 from ..trace import loops as recording
 from . import checks, trees
 from .ending import Ending
-from .routine import Scan
 from .trees import Paths, Structure
 
 Step = Callable[[Any, Any], Any]
@@ -119,7 +119,8 @@ def _trace_step(step: Step, shape: Shape, carried: int, reverse: bool, *leaves: 
 
 
 def _make_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> tuple[Scan, Ending]:
-    loop = Scan(body.copy(), carried, scanned, reverse)  # a copy, since it is optimised
+    loop = Scan(passes.optimise(body), carried, scanned, reverse)
+    compiler.Loop.of(loop, "auto")  # if its replay cannot be built, there must be no loop
     return loop, Ending(body, carried)
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import textwrap
 from typing import Any, NamedTuple
 
+from ..backends import Program
 from ..cache import Cache, Entry
-from ..guards import Permanent
-from ..ir import Node
+from ..ir import Node, Scan
 from .steps import Step, short_place, steps_of
 
 MAX_ENTRIES = 8  # shown unless detail is asked for
@@ -96,7 +96,7 @@ def _entry(number: int, entry: Entry, cache: Cache, detail: Detail) -> EntrySumm
     arguments = textwrap.shorten(str(entry.assumptions.spec), MAX_ARGUMENTS, placeholder=" ...")
     listings = _listings(entry, detail)  # first, because it may build the replay, and that may fail
     passes, loops = _passes(entry), _why_loops_replay(entry)
-    has_kernels = entry.native is not None and bool(entry.native.groups)
+    has_kernels = entry.native is not None and bool(entry.native.groups or entry.native.loops)
     return EntrySummary(
         f"Entry {number}",
         "replay" if loops and not has_kernels else entry.backend,
@@ -119,10 +119,9 @@ def _why_loops_replay(entry: Entry) -> list[str]:
             pending += item
         elif isinstance(item, Node):
             pending += [item.op, item.args]
-        elif isinstance(item, Permanent) and hasattr(item, "not_native"):
-            loop: Any = item
-            pending.append(loop.body.nodes)
-            for what, reason in loop.not_native.items():
+        elif isinstance(item, Scan):
+            pending.append(item.body.nodes)
+            for what, reason in (pair for loop in item.loops.values() for pair in loop.not_compiled.items()):
                 notes[f"A scan's {what} could not be compiled, so torch runs its operators: {reason}"] = None
     return list(notes)
 
@@ -151,9 +150,13 @@ def _passes(entry: Entry) -> list[Pass]:
 
 def _programs(entry: Entry) -> dict[str, Any]:
     """The native programs of an entry, by title."""
-    backward = entry.native.backward
-    titles = ["Backward"] if len(backward) == 1 else [f"Backward {n + 1}" for n in range(len(backward))]
-    return {"Forward" if backward else "": entry.native, **dict(zip(titles, backward, strict=True))}
+    program = entry.native
+    numbered = {**_numbered("Loop", program.loops), **_numbered("Backward", program.backward)}
+    return {"Forward" if program.backward else "": program, **numbered}
+
+
+def _numbered(title: str, programs: list[Program]) -> dict[str, Program]:
+    return {f"{title} {n}" if len(programs) > 1 else title: each for n, each in enumerate(programs, 1)}
 
 
 def _native_pass(title: str, program: Any) -> Pass:

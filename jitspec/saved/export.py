@@ -13,8 +13,7 @@ from torch import nn
 
 from .. import _settings, _torch, guards, ir, spec
 from ..guards import ARGS, KWARGS, MISSING, Guard, Path
-from ..ir import Graph, Node, Trace, Value
-from ..loops.routine import Scan
+from ..ir import Graph, Node, Scan, Trace, Value
 from ..trace.sites import CallFrom
 from ..wrappers import caches_of
 from . import allowed, checks, folder, formats, operands

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _torch, guards, ir
-from ..ir import Graph, Mode, Node, Value
+from ..ir import Graph, Mode, Node, Scan, Value
 from . import allowed, operands, shapes, weights
 from .checks import Check, Route, decode_route, show_route
 from .errors import at, limited, need, typed
@@ -21,17 +21,6 @@ MAX_ITEMS = 500_000  # tensors or slots in a program; checks, inputs, nodes or w
 MAX_LOOP_DEPTH = 8
 _MODE = Mode(grad=False, inference=False)
 _ACTIONS = ("set", "delete", "replace", "extend")
-
-
-@dataclasses.dataclass(eq=False)
-class Loop:
-    """The operator of a scan node, as the file has it. It never runs: the loaded program calls `scan`."""
-
-    body: Graph
-    carried: int
-    scanned: int
-    reverse: bool
-    __name__ = "scan"
 
 
 @dataclasses.dataclass
@@ -216,7 +205,7 @@ class _EntryReader:
         self.shapes.enter_loop(operands.size(length), args, inputs, carried, scanned)
         nodes = _each(body, "nodes", MAX_ITEMS, inner._node)
         outputs = _each(body, "outputs", MAX_ITEMS, lambda output: typed(inner._operand(output), Value))
-        loop = Loop(Graph(inputs, nodes, outputs, _MODE), carried, scanned, typed(data["reverse"], bool))
+        loop = Scan(Graph(inputs, nodes, outputs, _MODE), carried, scanned, typed(data["reverse"], bool))
         node = Node(loop, (length, *args), results=self._results(typed(data["results"], list)))
         self.shapes.leave_loop(node, loop.body, carried)
         return node

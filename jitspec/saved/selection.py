@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import _settings, _signals, _torch, effects, guards, ir, spec
+from .. import _settings, _signals, _torch, evaluator, guards, ir, spec
 from ..cache import Cache
 from ..guards import ARGS, KWARGS, Guard, Path
 from ..ir import Trace
@@ -123,7 +123,7 @@ def _other_branches(trace: Trace, cache: Cache, bound: tuple[Any, ...], known: l
     alike = [other for other in alike if not saw_argument_with_grad(other)]
     found: list[Trace] = []
     for mode in (ir.Mode(False, False), ir.Mode(False, True), ir.Mode(True, False)):
-        with effects.switched(mode):
+        with evaluator.switched(mode):
             is_covered = any(all(guard.holds({}) for guard in questions(other)) for other in alike + found)
             if not is_covered and (rehearsed := rehearse(cache.target, bound, trace)) is not None:
                 found.append(rehearsed)

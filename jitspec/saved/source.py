@@ -17,13 +17,13 @@ from .. import _settings, _torch, effects, guards, ir
 from .._aliases import expect_overlaps
 from ..backends import replay
 from ..guards import MISSING
-from ..ir import Node, Value
+from ..ir import Node, Scan, Value
 from ..loops import run_scan
 from ..trace.listed import OPERATORS
 from . import allowed, operands
 from .checks import Attribute, Check, Route
 from .operands import Record
-from .reader import Loop, SavedEntry
+from .reader import SavedEntry
 
 Homes = dict[str, tuple[dict[str, Any], str]]  # for each slot, the dict and the key that hold its value
 _ITEM = torch.ops.aten._local_scalar_dense.default
@@ -158,7 +158,7 @@ class _Writer(replay.Source):
             done += [self.variables[value] for value in values if last_use.get(value) is node]
 
     def node(self, node: Node) -> None:
-        if type(node.op) is Loop:
+        if type(node.op) is Scan:
             return self._scan(node, node.op)
         words = [self.operand(arg) for arg in node.args]
         for key, arg in node.kwargs.items():
@@ -178,7 +178,7 @@ class _Writer(replay.Source):
                 name, stated = self.variables[value], f"{value.spec.shape}, {self.constant(value.spec.dtype)}"
                 self.add(f"if ({name}.shape, {name}.dtype) != ({stated}): raise {self.constant(ir.Diverged)}")
 
-    def _scan(self, node: Node, loop: Loop) -> None:
+    def _scan(self, node: Node, loop: Scan) -> None:
         (length, *args), body = node.args, loop.body
         carried, split, step = loop.carried, loop.carried + loop.scanned, self.variable(loop, "step")
         self.variables.update(zip(body.inputs[split:], map(self.operand, args[split:]), strict=True))

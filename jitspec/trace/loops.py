@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _building, _cpython, _torch, ir
-from ..ir import Graph, Mode, Node, Value
+from ..ir import Graph, Mode, Node, Scan, Value
 from ..undo import draws
 from . import ambient, detaching
 from . import recording as recordings
@@ -147,27 +147,32 @@ def _cut(
     return graph.copy(), tuple(objects[value] for value in captured)
 
 
-def record_call(loop: Any, *args: Any) -> tuple[torch.Tensor, ...]:
-    """Call a loop, which returns new tensors, and record that as one node."""
+def record_call(scan: Scan, loop_of: Callable[[Scan, str], Any], *args: Any) -> tuple[torch.Tensor, ...]:
+    """Run a scan, and record it as one node. `loop_of` gives the function that runs it on a back end."""
     recording = current()
     try:
-        return loop(*args) if recording is None else unrecorded(_record_call, recording, loop, args)
+        if recording is None:
+            return loop_of(scan, "auto")(*args)
+        return unrecorded(_record_call, recording, scan, loop_of, args)
     except BaseException:
         draws.discard()  # what a trial step left for this loop must not reach a later call
         raise
 
 
-def _record_call(recording: Recording, loop: Any, args: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
-    operators, scalars, results = recording.operators, recording.state.scalars, loop(*args)
+def _record_call(
+    recording: Recording, scan: Scan, loop_of: Callable[[Scan, str], Any], args: tuple[Any, ...]
+) -> tuple[torch.Tensor, ...]:
+    operators, scalars = recording.operators, recording.state.scalars
+    results = loop_of(scan, recording.backend_name)(*args)
     operators.emit(
-        loop,
+        scan,
         *(
             operators.value(arg) if isinstance(arg, torch.Tensor) else scalars.value(arg) or arg
             for arg in args
         ),
         result=operators.results(results, []),
-        draws=loop.draws,
-        may_fail=loop.may_fail,
+        draws=scan.draws,
+        may_fail=any(node.may_fail for node in scan.body.nodes),
         tracked=any(result.requires_grad for result in results),
     )
     return results

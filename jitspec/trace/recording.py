@@ -68,7 +68,8 @@ class Recording:
     is of no use to later calls.
     """
 
-    def __init__(self, varying: frozenset[Path] = frozenset()) -> None:
+    def __init__(self, varying: frozenset[Path] = frozenset(), backend_name: str = "auto") -> None:
+        self.backend_name = backend_name  # which the scans in the call run on
         self.trace: Trace | None = None
         self.refusal: Refusal | None = None
         self.assumptions: Assumptions | None = None

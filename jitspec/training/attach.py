@@ -5,51 +5,66 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import _autograd, _torch, ir, passes
-from ..backends import native
-from ..backends.native.builder import need
-from ..ir import Node, Trace, Value
+from ..backends import Backend, Program
+from ..ir import Graph, Node, Trace, Value, need
 from ..spec import TensorSpec
 from . import backward, function
 from .backward import Backward
 from .holders import Holders, Keeping
-from .partition import Part, partition
+from .partition import Part, edges_from, partition
 from .piece import Piece
-from .tape import Edge, Tape, record
+from .saved import Layout
+from .tape import Edge, FindLoop, LoopCall, Tape, record
 
 
-def differentiable(trace: Trace) -> tuple[Trace, list[native.Program]]:
+def differentiable(trace: Trace, backend: Backend, find_loop: FindLoop) -> tuple[Trace, list[Program]]:
     """The new trace, and the backward program of each autograd node that it attaches."""
-    graph, tape = trace.graph, record(trace.graph)
+    graph, tape = trace.graph, record(trace.graph, find_loop)
     results = _Results(tape, graph.inputs)
-    parts = _oldest_first(
-        partition(results.ends, {*tape.starts.values(), *results.views}, tape.layers), results
-    )
+    starts = {*tape.starts.values(), *results.views}
+    parts = _oldest_first(partition(results.ends, starts, tape.layers, tape.loops), results)
     tape.check([node for part in parts for node in part.nodes])
-    recordings = _record_all(tape, parts)
-    saved = [index for _, recorded in recordings for index in recorded.saved]
+    recordings = _record_all(tape, [part for part in parts if part.nodes[0] not in tape.loops])
+    saved = [recorded.saved for _, recorded in recordings.values()]
     holders = Holders(tape, graph.inputs, results.computed, saved)
     epilogue, programs = _Epilogue(tape, results, parts), []
     epilogue.nodes += [Node(_torch.TensorBase.detach_, (value,)) for value in graph.detached]
-    for part, (tangents, recorded) in zip(parts, recordings, strict=True):
-        layout, kept = holders.place(part, recorded)
-        piece = Piece(part, layout)
-        programs.append(piece.everything.compile(tangents, recorded))
-        epilogue.attach(piece, kept)
+    for part in parts:
+        if call := tape.loops.get(part.nodes[0]):
+            tape.check_saved(call.saved)
+            layout = Layout(tape, backend, {})
+            epilogue.attach_loop(part, call, layout, holders.place(part, call.saved, layout))
+            programs.append(call.loop.backward.loop.program)
+        else:
+            tangents, recorded = recordings[part]
+            layout = Layout(tape, backend, recorded.saved_by)
+            kept = holders.place(part, recorded.saved, layout)
+            piece = Piece(part, layout)
+            programs.append(piece.everything.compile(tangents, recorded))
+            epilogue.attach_piece(piece, kept)
     epilogue.take_views()
     final = {old: epilogue.final(new) for old, new in zip(graph.outputs, tape.outputs, strict=True)}
     for node in trace.epilogue:
         args, kwargs = ir.substitute((node.args, node.kwargs), lambda value: final.get(value, value))
         epilogue.nodes.append(dataclasses.replace(node, args=args, kwargs=kwargs))
-    nodes = tape.untracked_nodes() + holders.packing()
+    nodes = [*_sibling_checks(graph, results), *tape.untracked_nodes(), *holders.packing()]
     forward = dataclasses.replace(graph, nodes=nodes, outputs=holders.outputs, verbatim=False, detached=())
     forward = passes.drop_unused(forward)
     result = ir.substitute(trace.result, lambda value: final.get(value, value))
     return dataclasses.replace(trace, graph=forward, epilogue=epilogue.nodes, result=result), programs
+
+
+def _sibling_checks(graph: Graph, results: _Results) -> list[Node]:
+    """A write into one view gives history to all the views of its base, which the tape could not know of."""
+    others = [value for value in graph.inputs if value.spec and not value.spec.requires_grad]
+    pairs = [(value, [other for other in others if other is not value]) for value in results.changed_inputs]
+    return [Node(ir.expect_no_sibling, pair, mode=graph.mode, may_fail=True) for pair in pairs if pair[1]]
 
 
 def _oldest_first(parts: list[Part], results: _Results) -> list[Part]:
@@ -66,17 +81,17 @@ def _newest(part: Part) -> int:
     return max(map(_autograd.creation_order, part.nodes))
 
 
-def _record_all(tape: Tape, parts: list[Part]) -> list[tuple[list[TensorSpec], Backward]]:
+def _record_all(tape: Tape, parts: list[Part]) -> dict[Part, tuple[list[TensorSpec], Backward]]:
     """Each part's likeliest tangents and its graph for them: contiguous, or as the next part makes them."""
     made: dict[Edge, TensorSpec] = {}
-    found = []
+    found = {}
     for part in reversed(parts):
         tangents = [(part.is_inner and made.get(edge)) or backward.tangent_spec(edge) for edge in part.exits]
         recorded = backward.record(tape, part, tangents)
         for entry, gradient in zip(recorded.entries, recorded.graph.outputs, strict=True):
             made.setdefault(part.entries[entry], gradient.tensor)
-        found.append((tangents, recorded))
-    return found[::-1]
+        found[part] = tangents, recorded
+    return found
 
 
 class _Results:
@@ -126,16 +141,39 @@ class _Epilogue:
         self.nodes.append(Node(op, args, results=Value(spec)))
         return self.nodes[-1].results
 
-    def attach(self, piece: Piece, kept: list[Keeping]) -> None:
+    def attach_piece(self, piece: Piece, kept: list[Keeping]) -> None:
         part = piece.part
         self.take_views(_newest(part))
-        entries = tuple(self._tensors.get(e) or self.final(self.results.views[e]) for e in part.entries)
-        holders = tuple(self._emit(k.how, k.value) if k.how else self.final(k.value) for k in kept)
-        late_writes = tuple((index, value) for index, k in enumerate(kept) for value in k.late_writes)
-        exits = tuple(map(self._exit, part.exits))
-        attached = tuple(Value(backward.tangent_spec(edge)) for edge in part.exits)
-        self.nodes.append(Node(function.attach, (piece, exits, holders, entries, late_writes), {}, attached))
-        for edge, tensor in zip(part.exits, attached, strict=True):
+        late_writes = [(index, value) for index, k in enumerate(kept) for value in k.late_writes]
+        self._attach(function.attach, piece, part.exits, self._holders(kept), part.entries, late_writes)
+
+    def attach_loop(self, part: Part, call: LoopCall, layout: Layout, kept: list[Keeping]) -> None:
+        (node,) = part.nodes
+        self.take_views(_newest(part))
+        holders = self._holders(kept)
+        unpacked = tuple(self._emit(layout.unpack, holders, index) for index in call.saved)
+        own = [kept[layout.locations[index].holder] for index in call.saved]
+        late_writes = [(index, value) for index, k in enumerate(own) for value in k.late_writes]
+        exits = [Edge(node, number) for number in range(len(call.loop.exits))]
+        self._attach(call.loop.attach, call.length, exits, unpacked, list(edges_from(node)), late_writes)
+
+    def _holders(self, kept: list[Keeping]) -> tuple[Value, ...]:
+        return tuple(self._emit(k.how, k.value) if k.how else self.final(k.value) for k in kept)
+
+    def _attach(
+        self,
+        attach: Callable[..., Any],
+        first_argument: object,
+        exits: list[Edge],
+        holders: tuple[Value, ...],
+        entries: list[Edge],
+        late_writes: list[tuple[int, Value]],
+    ) -> None:
+        inputs = tuple(self._tensors.get(edge) or self.final(self.results.views[edge]) for edge in entries)
+        attached = tuple(Value(backward.tangent_spec(edge)) for edge in exits)
+        args = first_argument, tuple(map(self._exit, exits)), holders, inputs, tuple(late_writes)
+        self.nodes.append(Node(attach, args, {}, attached))
+        for edge, tensor in zip(exits, attached, strict=True):
             value = self.results.ends.get(edge)
             if value in self.results.changed_inputs:
                 self._emit(_take_history, value, tensor)

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from .. import _autograd, _torch, ir, passes
-from ..backends.native.builder import need
-from ..ir import Graph, Mode, Node, Value
+from ..ir import Graph, Mode, Node, Value, need
 from ..spec import TensorSpec, contiguous_strides
 from .partition import Part
 from .recorder import Recorder, with_hook
@@ -43,8 +42,12 @@ def run(part: Part, tangents: Sequence[Any], unpack: Unpack) -> list[Any]:
         for node in part.nodes:
             _visit(node, gradients, torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled())
 
-    _autograd.in_a_pass_of_its_own(lambda: with_hook(unpack, visit_all), part.nodes)
+    _autograd.in_a_pass_of_its_own(lambda: with_hook(unpack, visit_all), _wanted_nodes(part))
     return [gradients.get(edge) for edge in part.entries]
+
+
+def _wanted_nodes(part: Part) -> list[_autograd.Node]:
+    return [*part.nodes, *(edge.node for edge in part.entries if edge.node is not None)]
 
 
 def _visit(node: _autograd.Node, gradients: dict[Edge, Any], checks_nan: bool) -> None:
@@ -116,9 +119,11 @@ def record(
                 current.clear()
                 alive.clear()
 
-    _autograd.in_a_pass_of_its_own(lambda: with_hook(stand_in, visit_all), part.nodes)
+    with _autograd.outside_func_transforms():
+        _autograd.in_a_pass_of_its_own(lambda: with_hook(stand_in, visit_all), _wanted_nodes(part))
     found = {i: recorder.value(gradients[edge]) for i, edge in enumerate(part.entries) if edge in gradients}
     nodes = recorder.take()
+    tape.check_saved(list(saved))
     inputs = [*given, *saved.values()]
     need({v.base for node in nodes for v in node.writes}.isdisjoint(inputs), "it changes a saved tensor")
     graph = Graph(inputs, nodes, list(found.values()), Mode(grad=create, inference=False), autocast=True)

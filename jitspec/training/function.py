@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ class JitspecFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *entries: torch.Tensor) -> Any:
         piece, exits, ctx.saved = call
-        ctx.piece = piece
+        ctx.piece, ctx.wanted = piece, {}  # by exit, the last pass that asked `is_wanted`, and the answer
         ctx.set_materialize_grads(False)
         if piece.history_exits:  # the only way to get at an output's history without a cycle
             ctx.save_for_backward(*[exits[index] for index in piece.history_exits])
@@ -32,10 +32,7 @@ class JitspecFunction(torch.autograd.Function):
         piece = ctx.piece
         if torch.is_grad_enabled():
             return None, *_differentiable_gradients(ctx, tangents)
-        if _autograd.visits_everything() or all(is_wanted(ctx, index) for index in piece.cover):
-            plan = piece.everything
-        else:
-            plan = _plan(ctx)
+        plan = piece.everything if _autograd.visits_everything() else _plan(ctx, _autograd.is_observed())
         return None, *plan.gradients(tangents, ctx.saved.use(plan.single_use, plan.checked))
 
 
@@ -49,13 +46,23 @@ def attach(
     entries: Sequence[torch.Tensor],
     late_writes: Sequence[tuple[int, torch.Tensor]] = (),
 ) -> tuple[torch.Tensor, ...]:
-    """Give `exits` their history. `late_writes` pairs holders with other inputs that were written later."""
-    histories = [_autograd.history_of(entries[index]) for index in piece.history_entries]
-    saved = Saved(holders, piece.single_use, histories)
+    """Give `exits` their history."""
+    saved = save(holders, piece.single_use, [entries[index] for index in piece.history_entries], late_writes)
+    return _apply((piece, exits, saved), *entries)
+
+
+def save(
+    holders: Sequence[torch.Tensor],
+    nodes: frozenset[_autograd.Node],
+    entries: Sequence[torch.Tensor],
+    late_writes: Sequence[tuple[int, torch.Tensor]],
+) -> Saved:
+    """`late_writes` pairs a holder's position with another input that was written after it was saved."""
+    saved = Saved(holders, nodes, list(map(_autograd.history_of, entries)))
     for index, written in late_writes:
         if _autograd.version_counter(written) == _autograd.version_counter(holders[index]):
             saved.versions[index] = STALE
-    return _apply((piece, exits, saved), *entries)
+    return saved
 
 
 def placeholder(edge: Edge) -> tuple[Any, ...]:
@@ -67,28 +74,43 @@ def placeholder(edge: Edge) -> tuple[Any, ...]:
 # Passes for some of the inputs
 
 
-def _plan(ctx: Any) -> Plan:
-    entries = range(len(ctx.piece.part.entries))
-    return ctx.piece.plan(frozenset([index for index in entries if is_wanted(ctx, index)]))
+def _plan(ctx: Any, exact: bool) -> Plan:
+    """Unless `exact`, the plan may also compute gradients that nobody wants, which saves asking for each."""
+    piece, edges = ctx.piece, ctx.next_functions
+    if not exact and all(is_wanted(*edges[index]) for index in piece.cover):
+        return piece.everything
+    return piece.plan(frozenset([index for index, edge in enumerate(edges) if is_wanted(*edge)]))
 
 
-def is_wanted(ctx: Any, index: int) -> bool:
-    """Whether the pass needs an entry's gradient.
+def is_wanted(node: _autograd.Node, number: int) -> bool:
+    """Whether the running pass needs the gradient that goes to an edge.
 
     The engine answers for a whole node. For an inner piece that is too coarse, so look at what lies
     beneath the one exit that leads there.
     """
-    pending, seen = [ctx.next_functions[index]], set()
-    while pending:
-        node, number = edge = pending.pop()
-        if node is None or edge in seen or not _autograd.is_wanted(node):
+    path = [(node, number)]
+    while (answer := _known(*path[-1])) is None or len(path) > 1:
+        if answer is not None:
+            path.pop()
             continue
-        if not isinstance(node, _Node) or not node.piece.part.is_inner:
-            return True
-        seen.add(edge)
-        piece, edges = node.piece, node.next_functions
-        pending += [edges[entry] for entry in piece.reach[piece.part.exits[number].node]]
-    return False
+        inner, position = path[-1]
+        piece, edges = inner.piece, inner.next_functions
+        below = [edges[entry] for entry in piece.reach[piece.part.exits[position].node]]
+        answers = [_known(*edge) for edge in below]
+        if True in answers or None not in answers:
+            inner.wanted[position] = _autograd.current_pass(), True in answers
+        else:
+            path.append(below[answers.index(None)])
+    return answer
+
+
+def _known(node: _autograd.Node, number: int) -> bool | None:
+    if node is None or not _autograd.is_wanted(node):
+        return False
+    if not isinstance(node, _Node) or not node.piece.part.is_inner:
+        return True
+    asked_in, answer = node.wanted.get(number, (None, None))
+    return answer if asked_in == _autograd.current_pass() else None
 
 
 _Node = _autograd.node_class(JitspecFunction)
@@ -98,17 +120,19 @@ _Node = _autograd.node_class(JitspecFunction)
 
 
 def _differentiable_gradients(ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
-    plan = ctx.piece.everything if _autograd.visits_everything() else _plan(ctx)
+    plan = ctx.piece.everything if _autograd.visits_everything() else _plan(ctx, exact=True)
     ctx.saved.is_shared = True
     holders = ctx.saved.use(plan.single_use, plan.checked)
     if torch.is_anomaly_enabled():
         plan.by_torch(tangents, holders)  # raises at the first NaN
     if all(tangent is None for tangent in tangents):
         return [None] * len(plan.part.entries)
-    return plan.differentiable_gradients(tangents, _saved_with_history(ctx, plan))
+    with _autograd.outside_func_transforms(), _autograd.unfrozen(ctx.saved.histories):
+        saved = _saved_with_history(ctx, plan)
+    return plan.differentiable_gradients(tangents, saved.__getitem__)
 
 
-def _saved_with_history(ctx: Any, plan: Plan) -> Callable[[int], torch.Tensor]:
+def _saved_with_history(ctx: Any, plan: Plan) -> dict[int, torch.Tensor]:
     """The saved tensors as eager's nodes would unpack them. Nothing is computed again."""
     piece, saved, layout = ctx.piece, ctx.saved, ctx.piece.layout
     parent, unpack = piece.parent or piece, functools.partial(layout.unpack, saved.holders)
@@ -134,4 +158,4 @@ def _saved_with_history(ctx: Any, plan: Plan) -> Callable[[int], torch.Tensor]:
             return unpack(index)
         return tensors[edge] if edge in tensors else linked(unpack(index), histories[edge])
 
-    return functools.cache(with_history)
+    return {index: with_history(index) for index in layout.saved_in(plan.part.nodes)}

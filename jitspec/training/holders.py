@@ -1,7 +1,8 @@
 """Chooses the tensors that hold what a backward pass needs.
 
 Memory that the caller can reach is held through a tensor that shares its version counter, so that a later
-write is noticed. All other intermediates are packed into one tensor for each dtype.
+write is noticed. Other intermediates are packed into one tensor if the same parts need them, so that they
+are freed as early as in eager.
 """
 
 from __future__ import annotations
@@ -14,10 +15,9 @@ from typing import Any
 import torch
 
 from .. import ir
-from ..backends.native.builder import need
-from ..ir import Node, Value
+from ..ir import Node, Value, need
 from ..spec import extent
-from .backward import Backward, gradient_spec, untracked
+from .backward import gradient_spec, untracked
 from .partition import Part
 from .recorder import NO_GRAD
 from .saved import Layout, Location
@@ -50,9 +50,14 @@ class _Pack:
 
 
 class Holders:
-    """`outputs` begins with the tensors that the caller can see, and grows by those that are only held."""
+    """`outputs` begins with the tensors that the caller can see, and grows by those that are only held.
 
-    def __init__(self, tape: Tape, inputs: list[Value], computed: list[Value], saved: list[int]) -> None:
+    `saved` has each part's saved tensors. They are packed where they can be. A loop allocates its own.
+    """
+
+    def __init__(
+        self, tape: Tape, inputs: list[Value], computed: list[Value], saved: list[list[int]]
+    ) -> None:
         self.tape, self._inputs = tape, set(inputs)
         self.outputs = list(dict.fromkeys(computed))
         self._visible: dict[Value, list[Value]] = collections.defaultdict(list)  # by base
@@ -64,11 +69,17 @@ class Holders:
             for value in versioned_writes(node)
             if value.base in self._inputs
         }
-        self._packs: dict[torch.dtype, _Pack] = {}
-        for base in (tape.saved[index].value.base for index in saved):
-            if base not in self._visible:
-                self._packs.setdefault(base.tensor.dtype, _Pack(Value())).add(base)
-        self.outputs += [pack.value for pack in self._packs.values()]
+        users: dict[Value, set[int]] = collections.defaultdict(set)
+        for part, indices in enumerate(saved):
+            for base in (tape.saved[index].value.base for index in indices):
+                if base not in self._visible:
+                    users[base].add(part)
+        packs: dict[Any, _Pack] = collections.defaultdict(lambda: _Pack(Value()))
+        self._pack_of = {base: packs[base.tensor.dtype, frozenset(parts)] for base, parts in users.items()}
+        for base, pack in self._pack_of.items():
+            pack.add(base)
+        self._packs = list(packs.values())
+        self.outputs += [pack.value for pack in self._packs]
 
     def packing(self) -> list[Node]:
         return [
@@ -79,14 +90,14 @@ class Holders:
                 pack.value,
                 NO_GRAD,
             )
-            for pack in self._packs.values()
+            for pack in self._packs
         ]
 
-    def place(self, part: Part, recorded: Backward) -> tuple[Layout, list[Keeping]]:
-        layout = Layout(self.tape, recorded.saved_by)
+    def place(self, part: Part, indices: list[int], layout: Layout) -> list[Keeping]:
+        """Fill in where a part's saved tensors lie. Returns their holders."""
         positions: dict[Any, int] = {}
         kept: list[Keeping] = []
-        for index in recorded.saved:
+        for index in indices:
             saved = self.tape.saved[index]
             keeping, offset = self._holder(saved, part)
             position = positions.setdefault((keeping.value, keeping.how), len(kept))
@@ -99,13 +110,12 @@ class Holders:
             if saved.value.base in self._inputs:  # they may be views of one tensor
                 later = [value for value, last in self._last_writes.items() if last >= saved.position]
                 kept[position].late_writes.update((v, None) for v in later if v is not saved.value.base)
-        return layout, kept
+        return kept
 
     def _holder(self, saved: SavedTensor, part: Part) -> tuple[Keeping, int]:
         value, histories = saved.value, self.tape.histories
-        offset, visible = value.offset or 0, self._visible.get(value.base)
-        if visible is None:
-            pack = self._packs[value.tensor.dtype]
+        offset, visible = value.offset or 0, self._visible.get(value.base, [])
+        if pack := self._pack_of.get(value.base):
             return Keeping(pack.value, None), pack.offsets[value.base] + offset
         # A tensor whose history leads to this node would keep it alive in a cycle.
         if value in visible and histories[value].edge == saved.edge and saved.edge not in part.exits:
@@ -118,7 +128,7 @@ class Holders:
             return Keeping(value.base, ir.data_of), offset
         if value not in self.outputs:
             self.outputs.append(value)
-        return Keeping(value, torch.Tensor.detach), 0
+        return Keeping(value, torch.Tensor.detach if visible else None), 0
 
 
 def _extent(value: Value) -> int:

@@ -70,21 +70,30 @@ def whole(ends: Collection[Edge], starts: Collection[Edge]) -> Part:
 
 
 def partition(
-    ends: Collection[Edge], starts: Collection[Edge], layers: Mapping[_autograd.Node, list[Edge]]
+    ends: Collection[Edge],
+    starts: Collection[Edge],
+    layers: Mapping[_autograd.Node, list[Edge]],
+    loops: Collection[_autograd.Node] = (),
 ) -> list[Part]:
-    """The parts between `ends` and `starts`, each after those whose exits it takes."""
+    """The parts between `ends` and `starts`, each after those whose exits it takes.
+
+    The steps of each of a tape's `layers` stay together, and each of its `loops` is a part by itself.
+    """
     end_nodes = {edge.node for edge in ends}
     labels: dict[_autograd.Node, int] = collections.defaultdict(int)  # one bit for each end, the last lowest
     parts: dict[int, Part] = {}
     bit = 1
     for node in backward_order(ends, starts):
-        if node in end_nodes:
+        if node in end_nodes or node in loops:
             labels[node], bit = bit, bit << 1
         part = parts.setdefault(labels[node], Part([], [], [], is_inner=node not in end_nodes))
         part.nodes.append(node)
+        label = labels[node]
+        if node in loops:
+            label, bit = bit, bit << 1
         for edge in layers.get(node) or edges_from(node):
             if edge not in starts:
-                labels[edge.node] |= labels[node]
+                labels[edge.node] |= label
     exits = dict.fromkeys(ends)
     for label, part in parts.items():
         edges = dict.fromkeys(edge for node in part.nodes for edge in edges_from(node))

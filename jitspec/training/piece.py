@@ -11,8 +11,8 @@ import torch
 
 from .. import _autograd, _building, _torch, ir, passes
 from .._lock import lock
-from ..backends import native, replay
-from ..backends.native.builder import need
+from ..backends import Program, replay
+from ..ir import need
 from ..spec import TensorSpec, significant_strides
 from . import backward
 from .backward import Backward
@@ -28,7 +28,7 @@ Tangents = Sequence[torch.Tensor | None]
 
 
 class Compiled(NamedTuple):
-    program: native.Program
+    program: Program
     entries: list[int]  # the position among the part's entries of each result
 
 
@@ -56,10 +56,10 @@ class Plan:
         self._by_strides: dict[Any, Compiled | None] = {}  # the same under a key that is quicker to make
         self._replayed: dict[Any, Replayed] = {}
 
-    def compile(self, specs: Sequence[TensorSpec | None], recorded: Backward) -> native.Program:
+    def compile(self, specs: Sequence[TensorSpec | None], recorded: Backward) -> Program:
         need(not recorded.depends_on_values, "it reads values")
         graph = merge_product_sums(backward.on_holders(recorded, self.layout))
-        program = native.compile_graph(passes.optimise(graph))
+        program = self.layout.backend.compile_graph(passes.optimise(graph))
         self._compiled[_layouts(specs)] = Compiled(program, recorded.entries)
         return program
 

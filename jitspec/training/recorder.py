@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from .. import _torch
-from ..backends.native.builder import need
 from ..guards import Place
-from ..ir import Mode, Node, Value
+from ..ir import Mode, Node, Value, need
 from ..spec import extent
 from ..trace.operators import Operators
 

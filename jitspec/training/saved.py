@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from .. import _autograd
+from ..backends import Backend
 from ..spec import TensorSpec
 from .tape import Tape
 
@@ -30,6 +31,7 @@ class Layout:
     """Where saved tensors lie, by their index on the tape: each is a view of a *holder*."""
 
     tape: Tape
+    backend: Backend  # compiles the programs that read them
     saved_by: dict[_autograd.Node, list[int]]
     holders: list[TensorSpec] = dataclasses.field(default_factory=list)
     locations: dict[int, Location] = dataclasses.field(default_factory=dict)

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _autograd, _signals, _torch, effects, ir
-from ..backends.native.builder import need
-from ..ir import Graph, Mode, Node, Value
+from .. import _autograd, _signals, _torch, evaluator, ir
+from ..ir import Graph, Mode, Node, Value, need
 from ..spec import significant_strides
 from .recorder import MAX_NODES, NO_GRAD, Recorder, saved_tensor_hook, with_hook
 
@@ -46,6 +45,18 @@ class SavedTensor(NamedTuple):
     position: int  # how many nodes of the forward graph had run
 
 
+class LoopCall(NamedTuple):
+    """A scan in the graph. It brings an autograd node of its own."""
+
+    loop: Any  # a `Differentiable`
+    length: int
+    saved: list[int]  # its holders, by their index on the tape
+
+
+# Given a node and which of its arguments need a gradient, a `Differentiable` if it is a scan that has one.
+FindLoop = Callable[[Node, tuple[bool, ...]], Any]
+
+
 @dataclasses.dataclass
 class Tape:
     """`nodes` are the graph's, with composite operators opened. They take the graph's own inputs."""
@@ -55,14 +66,20 @@ class Tape:
     starts: dict[Value, Edge]  # the history that inputs came with
     histories: dict[Value, History]  # of the inputs, the outputs, and what those are views of
     saved: list[SavedTensor]  # a node unpacks them by their index
+    changed: set[int]  # those that the call wrote after saving them
     obstacles: dict[_autograd.Node, str]  # nodes that only stand for an operator's own, and why
     layers: dict[_autograd.Node, list[Edge]]  # for each result of a recurrent layer, all of that layer's
+    loops: dict[_autograd.Node, LoopCall]
 
     def check(self, nodes: list[_autograd.Node]) -> None:
         """Make sure that these nodes are the ones that eager would have."""
         for node in nodes:
             need(node not in self.obstacles, self.obstacles.get(node, ""))
         need(all(node.next_functions for node in nodes), "it makes a leaf that requires grad")
+
+    def check_saved(self, indices: list[int]) -> None:
+        """Eager would raise when its backward pass got to a changed one."""
+        need(self.changed.isdisjoint(indices), "it changes a saved tensor")
 
     def untracked_nodes(self) -> list[Node]:
         return [
@@ -85,6 +102,14 @@ class _Link(torch.autograd.Function):
 _link = _autograd.direct_apply(_Link)
 
 
+class _Results(torch.autograd.Function):
+    """Stands for an autograd node with several results. It is never run."""
+
+    @staticmethod
+    def forward(ctx: Any, results: tuple[torch.Tensor, ...], *inputs: torch.Tensor) -> Any:
+        return results
+
+
 def linked(data: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
     """`data`, which has no history yet, with its gradient passed on to `history`."""
     return _link((data,), history)
@@ -94,9 +119,9 @@ def edge_of(tensor: torch.Tensor) -> Edge | None:
     return Edge(tensor.grad_fn, tensor.output_nr) if tensor.grad_fn is not None else None
 
 
-def record(graph: Graph) -> Tape:
+def record(graph: Graph, find_loop: FindLoop = lambda *_: None) -> Tape:
     _check(graph)
-    run = _Run(graph)
+    run = _Run(graph, find_loop)
 
     def hooked() -> Tape:
         _autograd.push_saved_tensor_hook(saved_tensor_hook)
@@ -157,13 +182,14 @@ def _step_by_step(layer: Callable[[], Any]) -> Any:
 class _Run:
     """One run of a graph on stand-ins."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.recorder = graph, Recorder()
+    def __init__(self, graph: Graph, find_loop: FindLoop) -> None:
+        self.graph, self.find_loop, self.recorder = graph, find_loop, Recorder()
         self.tensors: dict[Value, Any] = {}  # by the graph's own values
         self.saved: list[SavedTensor] = []
         self.versions: list[tuple[torch.Tensor, int | None]] = []  # of the saved tensors
         self.obstacles: dict[_autograd.Node, str] = {}
         self.layers: dict[_autograd.Node, list[Edge]] = {}
+        self.loops: dict[_autograd.Node, LoopCall] = {}
         self.first_edges: dict[int, Edge | None] = {}  # of views, by id
         with _torch.outside_transforms():
             self.leaf = torch.empty((), device="cpu", requires_grad=True)
@@ -180,20 +206,21 @@ class _Run:
             self.tensors[value] = recorder.stand_in(value)
             if value.spec and value.spec.requires_grad and value not in graph.detached:
                 starts[value] = self._give_history(self.tensors[value])
-        for node in graph.nodes:
-            recorder.place = node.place
-            self.tensors.update(ir.pair_results(node.results, self._step(node)))
+        evaluator.run_nodes(graph.nodes, self.tensors, lambda node, _: self._step(node))
         histories: dict[Value, History] = {}
         for value in (*graph.inputs, *graph.outputs):
             if value.spec:
                 self._note_history(self.tensors[value], histories)
-        # Eager raises when its backward pass gets there.
-        need(all(_torch.version(t) == version for t, version in self.versions), "it changes a saved tensor")
+        changed = {
+            i for i, (tensor, version) in enumerate(self.versions) if _torch.version(tensor) != version
+        }
         nodes = recorder.take()
         checks = [sum(node.op is ir.expect for node in each) for each in (nodes, graph.nodes)]
         need(checks[0] == checks[1], "an operator reads tensor values")
         outputs = [self._recorded(value) for value in graph.outputs]
-        return Tape(nodes, outputs, starts, histories, self.saved, self.obstacles, self.layers)
+        return Tape(
+            nodes, outputs, starts, histories, self.saved, changed, self.obstacles, self.layers, self.loops
+        )
 
     def _recorded(self, value: Value) -> Value:
         return self.recorder.value(self.tensors[value]) if value.spec else self.tensors[value]
@@ -202,7 +229,7 @@ class _Run:
         return Edge(linked(tensor, self.leaf).grad_fn, 0)
 
     def _note_history(self, tensor: torch.Tensor, histories: dict[Value, History]) -> None:
-        edge, base = edge_of(tensor), _autograd.view_base(tensor)
+        edge, base = edge_of(tensor), _torch.view_base(tensor)
         need(edge or not tensor.requires_grad, "it returns a view that was taken under no_grad")
         if base is not None:
             self._note_history(base, histories)
@@ -216,6 +243,7 @@ class _Run:
     def _step(self, node: Node) -> Any:
         if node.op is torch.ops.aten.detach_.default:  # of an input, whose stand-in got no history
             return self.tensors[node.args[0]]
+        self.recorder.place = node.place
         if node.op is ir.data_of:  # the dispatcher would take it for `detach`
             with self.recorder.paused():
                 data = self.tensors[node.args[0]].data
@@ -226,6 +254,8 @@ class _Run:
         is_tracked = node.tracked
         if _is_aten(node):
             is_tracked = node.mode.grad and bool(changed) and any(t.requires_grad for t in tensors)
+        elif is_tracked and (results := self._loop(node)):
+            return results
         obstacle = _obstacle(node)
         if obstacle is None and (is_tracked or any(value.base is not value for value in node.outputs)):
             return self._run(node)
@@ -237,17 +267,34 @@ class _Run:
                 self.obstacles[self._give_history(tensor).node] = obstacle or ""
         return results
 
+    def _loop(self, node: Node) -> tuple[torch.Tensor, ...] | None:
+        """Record a scan as its forward loop, which also returns what its backward pass needs."""
+        args = ir.substitute(node.args[1:], self.tensors.__getitem__)
+        self.recorder.uninstall()  # compiling the loop makes a tape of its own
+        loop = self.find_loop(node, tuple([getattr(arg, "requires_grad", False) for arg in args]))
+        self.recorder.install()
+        if loop is None or (length := node.args[0]) < loop.min_length:
+            return None
+        scan = loop.forward.scan
+        specs = [value.tensor for value in node.outputs[: scan.carried]] + scan.stack_specs(length)
+        values = tuple(Value(spec) for spec in specs)
+        operands = ir.substitute(node.args, self._recorded)
+        self.recorder.nodes.append(dataclasses.replace(node, op=loop.forward, args=operands, results=values))
+        results = tuple(map(self.recorder.stand_in, values))
+        saved = [self.pack((*args, *results)[position]) for position in loop.holders]
+        exits = _Results.apply(tuple(results[i] for i in loop.exits), *(args[i] for i in loop.entries))
+        self.loops[exits[0].grad_fn] = LoopCall(loop, length, saved)
+        return results[: len(node.outputs)]
+
     def _copy(self, node: Node) -> Node:
         """Record a node as it is, without running it."""
         self.recorder.nodes.append(node.copy({value: self._recorded(value) for value in node.inputs}))
         return self.recorder.nodes[-1]
 
     def _run(self, node: Node) -> Any:
-        args, kwargs = ir.substitute((node.args, node.kwargs), self.tensors.__getitem__)
-        self.recorder.answers = self._answers(node, args)
-        call = functools.partial(node.op, *args, **kwargs)
-        with effects.switched(node.mode):
-            result = _step_by_step(call) if node.op is torch.ops.aten.lstm.input else call()
+        self.recorder.answers = self._answers(node)
+        call = functools.partial(evaluator.run_node, node, self.tensors)
+        result = _step_by_step(call) if node.op is torch.ops.aten.lstm.input else call()
         self.recorder.answers = {}
         if _torch.signature(node.op).name in _torch.RECURRENT:
             result = self._as_one_layer(result)
@@ -265,11 +312,11 @@ class _Run:
         self.layers.update((result.grad_fn, edges) for result in results)
         return results
 
-    def _answers(self, node: Node, args: Any) -> dict[Any, Any]:
+    def _answers(self, node: Node) -> dict[Any, Any]:
         """An operator's results, where the trace tells what they look like. Zeros would make some raise."""
         known, outputs = _torch.signature(node.op), node.outputs
         if known.written == (0,) and type(node.args[0]) is Value and not outputs:
-            return {node.op: args[0]}
+            return {node.op: self.tensors[node.args[0]]}
         if not known.written and outputs and all(value.base is value for value in outputs):
             return {node.op: ir.substitute(node.results, self.recorder.zeros)}
         return {}

@@ -5,15 +5,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from ... import _building
 from ...guards import ARGS
-from ...ir import MISS, Graph, Node, Trace
-from .. import replay
+from ...ir import MISS, Graph, Node, Scan, Trace, Unsupported
+from .. import Program, replay
 from . import guarding
 from .assembler import Assembler
 from .batching import batch_products
@@ -28,32 +27,12 @@ from .saving import protect_inputs
 from .schedule import Schedule
 from .statements import blocks
 from .unwinding import diverge
-from .views import Unsupported
 
-__all__ = ["Program", "Unsupported", "compile_graph", "compile_loop", "compile_trace"]
-
-
-@dataclasses.dataclass
-class Program:
-    """Compiled code, and what `explain` says about it."""
-
-    run: Callable[[tuple[Any, ...], Any], Any]
-    graph: Graph
-    left_to_torch: list[tuple[Node, str]]
-    groups: list[tuple[Node, ...]] = dataclasses.field(default_factory=list)  # by kernel call
-    distinct_kernels: int = 0
-    scratch_bytes: int = 0
-    code: tuple[str, ...] = ()  # LLVM IR
-    backward: list[Program] = dataclasses.field(default_factory=list)  # one for each autograd node
+__all__ = ["compile_graph", "compile_loop", "compile_trace"]
 
 
-def compile_trace(
-    trace: Trace, why_tracked: str = "autograd records it", original: Trace | None = None
-) -> Program:
-    """A program that takes a call's `args` and `kwargs`. A graph that kernels cannot serve is replayed.
-
-    If `trace` was rewritten from an `original`, a call whose inputs kernels cannot take replays that.
-    """
+def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> Program:
+    """A graph that kernels cannot serve is replayed, between native guards and a native epilogue."""
     assembler, graph = Assembler(), trace.graph
     assembler.handler(lambda: assembler.emit("return", assembler.address(MISS)))()
     guarding.check(assembler, trace.assumptions, trace.sources.values())
@@ -74,7 +53,7 @@ def compile_trace(
         assembler.node(Node(replay.compile_graph(graph), tuple(graph.inputs), results=tuple(graph.outputs)))
         finish()
         return Program(assembler.finish(0), graph, [(node, str(reason)) for node in graph.nodes])
-    build = functools.partial(replay.compile_trace, original or trace)
+    build = functools.partial(replay.compile_trace, original)
     replayed = functools.cache(lambda: _building.attempt("generating the replay", build))
 
     def run_replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -88,13 +67,11 @@ def compile_trace(
 
 
 def compile_graph(graph: Graph) -> Program:
-    """A program from the graph's inputs, as `args`, to its outputs. Other inputs raise `Diverged`."""
     return _compile_plain(lower(graph))
 
 
-def compile_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Program:
-    """A program that runs `body` any number of times. `looping.lower_loop` describes its arguments."""
-    return _compile_plain(lower_loop(body, carried, scanned, reverse))
+def compile_loop(scan: Scan) -> Program:
+    return _compile_plain(lower_loop(scan.body, scan.carried, scan.scanned, scan.reverse))
 
 
 def _compile_plain(lowered: Lowered) -> Program:

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from ...ir import need
 from .codegen import target
 from .expressions import COUNTING, INF, Expr, constant, in_order, load, rewrite_loads
 from .statements import Contract, Loop, Map, Statement, Window
-from .views import Buffer, Home, Unsupported, View, broadcast, may_overlap, same_elements
+from .views import Buffer, Home, View, broadcast, may_overlap, same_elements
 
 # `rule(builder, out, *arguments)` by operator name. Tensors arrive as views, and every argument in the
 # order of the schema. `out` is a view, or a tuple of them. The rule also serves the in-place variant.
@@ -28,11 +29,6 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
-
-
-def need(condition: object, reason: str) -> None:
-    if not condition:
-        raise Unsupported(reason)
 
 
 def _is_faster_in_torch(a: View, b: View, work: int) -> bool:

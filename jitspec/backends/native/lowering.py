@@ -13,14 +13,14 @@ from typing import Any
 import torch
 
 from ... import _torch, ir
-from ...ir import Graph, Node, Value
+from ...ir import Graph, Node, Unsupported, Value
 from ...spec import extent
 from . import ops  # noqa: F401
 from .builder import RULES, Builder, need
 from .draws import open_draws
 from .expressions import DTYPES, Expr, load
 from .statements import Segment, Statement, can_fail, flattened
-from .views import Buffer, Home, Unsupported, View, may_overlap, same_elements
+from .views import Buffer, Home, View, may_overlap, same_elements
 
 aten = torch.ops.aten
 _OVERWRITES = ("copy_", "fill_", "zero_", "masked_fill_")

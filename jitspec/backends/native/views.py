@@ -12,10 +12,6 @@ import torch
 from ...spec import contiguous_strides, extent
 
 
-class Unsupported(Exception):
-    """This use of an operator is left to torch. The message says why."""
-
-
 class Home(enum.Enum):
     SCRATCH = enum.auto()  # private to the call, so it may be fused away
     TENSOR = enum.auto()  # a real tensor; `source` is its value

@@ -5,6 +5,7 @@ It serves any operator on any device, also under autograd, and is the reference 
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from ... import _torch, ir, undo
-from ...ir import Graph, Node, Trace, Value
+from ...ir import Graph, Node, Scan, Trace, Value
 from .guarding import compile_guards, compile_probe, write_guards
 from .source import Run, Source, callable_for, check_layout
 
@@ -22,6 +23,7 @@ __all__ = [
     "check_layout",
     "compile_graph",
     "compile_guards",
+    "compile_loop",
     "compile_probe",
     "compile_trace",
 ]
@@ -93,6 +95,10 @@ def compile_graph(graph: Graph, undoes: bool = True) -> Callable[..., tuple[Any,
     _write_graph(code, graph, undoes)
     code.add(f"return {code.operand(tuple(graph.outputs))}")
     return code.build()
+
+
+def compile_loop(scan: Scan) -> Callable[..., tuple[torch.Tensor, ...]]:
+    return functools.partial(scan.run, compile_graph(scan.body, undoes=False))
 
 
 def compile_trace(trace: Trace) -> Run:

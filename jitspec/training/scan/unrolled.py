@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _autograd, _torch
-from ..ir import Value
-from ..spec import TensorSpec
-from ..training import function
-from ..training.partition import partition
-from ..training.piece import Piece
-from ..training.saved import STALE, Layout, Saved
-from ..training.tape import linked
-from .steps import Steps
+from ... import _autograd, _torch
+from ...ir import Scan, Value
+from ...spec import TensorSpec
+from .. import function
+from ..partition import partition
+from ..piece import Piece
+from ..saved import STALE, Layout, Saved
+from ..tape import linked
 
 
 class Pass(NamedTuple):
@@ -55,9 +54,10 @@ class _Step(NamedTuple):
 class Unrolled:
     """The loop has a holder for each of `bases`, then one for each part of the first carry that is saved."""
 
-    def __init__(self, steps: Steps, inputs: list[Value], layout: Layout, bases: list[Value]) -> None:
-        self.steps, self.inputs, self.layout, self.bases = steps, inputs, layout, bases
-        self.saved_carry = [i for i, value in enumerate(inputs[: steps.carried]) if value in bases]
+    def __init__(self, scan: Scan, inputs: list[Value], layout: Layout, bases: list[Value]) -> None:
+        self.scan, self.inputs, self.layout, self.bases = scan, inputs, layout, bases
+        self.saved_carry = [i for i, value in enumerate(inputs[: scan.carried]) if value in bases]
+        self._captured = [i for i, base in enumerate(bases) if base in inputs[scan.first_captured :]]
         self._edges = [layout.tape.histories[value].edge for value in layout.tape.outputs]
 
     @functools.cached_property
@@ -69,9 +69,9 @@ class Unrolled:
         self, length: int, saved: Saved, histories: dict[int, torch.Tensor], earlier: list[Pass]
     ) -> UnrolledGraph:
         """The `earlier` passes are made again, to free what they freed."""
-        with torch.enable_grad():
+        with _autograd.outside_func_transforms(), _autograd.unfrozen(histories.values()), torch.enable_grad():
             arguments = [self._argument(i, length, histories.get(i)) for i in range(len(self.inputs))]
-            results, steps = self._attach(length, arguments, saved.holders)
+            results, steps = self._attach(length, arguments, self.in_recorded_layout(saved.holders))
         graph = UnrolledGraph(arguments, results)
         for step in steps:
             step.saved.is_shared = True  # a pass may meet these nodes both here and in a second derivative
@@ -84,27 +84,32 @@ class Unrolled:
                     step.saved.versions[index] = STALE
         return graph
 
+    def in_recorded_layout(self, holders: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """A captured tensor may have been given `.data` with other strides since the call."""
+        found = list(holders)
+        for index in self._captured:
+            spec, holder = self.layout.holders[index], holders[index]
+            if not spec.is_strided_like(holder):
+                found[index] = _torch.empty_strided(spec.shape, spec.strides, spec.dtype).copy_(
+                    holder.detach()
+                )
+        return found
+
     def _argument(self, position: int, length: int, history: torch.Tensor | None) -> Any:
         """A tensor without data, whose gradient is the argument's."""
         spec = self.inputs[position].spec
         if spec is None:
             return None
-        if 0 <= position - self.steps.carried < self.steps.scanned:
+        if 0 <= position - self.scan.carried < self.scan.scanned:
             spec = spec._replace(shape=(length, *spec.shape))
-        if history is None:
-            return _placeholder(spec)
-        return (
-            linked(_placeholder(spec), history)
-            if history.requires_grad
-            else _placeholder(spec).requires_grad_()
-        )
+        return _placeholder(spec) if history is None else linked(_placeholder(spec), history)
 
     def _attach(
         self, length: int, arguments: list[Any], holders: Sequence[torch.Tensor]
     ) -> tuple[list[torch.Tensor], list[_Step]]:
-        tape, carried, split = self.layout.tape, self.steps.carried, self.steps.carried + self.steps.scanned
+        tape, carried, split = self.layout.tape, self.scan.carried, self.scan.first_captured
         carry, sequences = arguments[:carried], [sequence.unbind(0) for sequence in arguments[carried:split]]
-        times = range(length)[::-1] if self.steps.reverse else range(length)
+        times = range(length)[::-1] if self.scan.reverse else range(length)
         rows: list[Any] = [None] * length
         steps = []
         for time in times:
@@ -131,7 +136,7 @@ class Unrolled:
         self, holders: Sequence[torch.Tensor], time: int, is_first: bool
     ) -> tuple[list[int], list[torch.Tensor]]:
         """One step's holders, and the loop's holder behind each."""
-        captured = self.inputs[self.steps.carried + self.steps.scanned :]
+        captured = self.inputs[self.scan.first_captured :]
         first = {self.inputs[i]: len(self.bases) + n for n, i in enumerate(self.saved_carry) if is_first}
         sources = [first.get(base, index) for index, base in enumerate(self.bases)]
         return sources, [

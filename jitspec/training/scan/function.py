@@ -5,23 +5,22 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .. import _autograd, _torch
-from ..backends.native.builder import need
-from ..ir import Graph
-from ..training import backward, tape
-from ..training.function import is_wanted
-from ..training.partition import whole
-from ..training.recorder import NO_GRAD
-from ..training.saved import Layout, Location, Saved, freed_error
-from ..training.sums import merge_product_sums
-from .forward import Forward
+from ... import _autograd, _torch, passes
+from ...backends import Backend
+from ...backends.loop import CompiledLoop
+from ...ir import Graph, Scan, need
+from .. import backward, tape
+from ..function import is_wanted, save
+from ..partition import whole
+from ..recorder import NO_GRAD
+from ..saved import Layout, Location, Saved, freed_error
+from ..sums import merge_product_sums
 from .gradients import BackwardLoop
-from .steps import Steps
 from .unrolled import Pass, Unrolled
 
 
@@ -36,11 +35,13 @@ def _with_gradients(body: Graph, needs_grad: Sequence[bool]) -> Graph:
 
 
 class Differentiable:
-    def __init__(self, steps: Steps, needs_grad: tuple[bool, ...]) -> None:
-        self.steps, self.needs_grad = steps, needs_grad
-        carried, flags, self.min_length = steps.carried, list(needs_grad), 1
+    def __init__(
+        self, scan: Scan, needs_grad: tuple[bool, ...], backend: Backend, replay: Callable[..., Any]
+    ) -> None:
+        self.scan, self._replay = scan, replay
+        carried, flags, self.min_length = scan.carried, list(needs_grad), 1
         while True:  # a gradient may take several steps to reach every part of the carry
-            body = _with_gradients(steps.body, flags)
+            body = _with_gradients(scan.body, flags)
             step = tape.record(body)
             edges = [step.histories[value].edge for value in step.outputs]
             self.has_history = [edge is not None for edge in edges]
@@ -57,19 +58,23 @@ class Differentiable:
 
         # Each saved tensor is held by its base. The forward loop stacks the bases that it does not get.
         saved = {index: step.saved[index].value for index in recorded.saved}
-        captured = body.inputs[carried + steps.scanned :]
+        captured = body.inputs[scan.first_captured :]
         bases = list(dict.fromkeys(value.base for value in saved.values()))
         bases = [base for base in bases if base not in captured] + [v for v in captured if v in bases]
         stacked = [base for base in bases if base not in body.inputs[carried:]]
         locations = {index: Location(bases.index(v.base), v.offset or 0) for index, v in saved.items()}
-        layout = Layout(step, recorded.saved_by, [backward.untracked(b.tensor) for b in bases], locations)
+        layout = Layout(
+            step, backend, recorded.saved_by, [backward.untracked(b.tensor) for b in bases], locations
+        )
         outputs = step.outputs + stacked
         forward = dataclasses.replace(body, nodes=step.untracked_nodes(), outputs=outputs, mode=NO_GRAD)
-        self.forward = Forward(Steps(forward, carried, steps.scanned, steps.reverse))
-        self.unrolled = Unrolled(steps, body.inputs, layout, bases)
+        self.forward = CompiledLoop(dataclasses.replace(scan, body=passes.optimise(forward)), backend)
+        self.unrolled = Unrolled(scan, body.inputs, layout, bases)
         # The holders' positions among the arguments and results. Eager would also check the first carry.
         positions = {value: i for i, value in enumerate([*body.inputs, *body.outputs, *stacked])}
         self.holders = [positions[base] for base in bases] + self.unrolled.saved_carry
+        saved_whole = {value for value in saved.values() if value in captured}
+        self._viewed = [i for i, b in enumerate(bases) if b not in stacked and b not in saved_whole]
         self._carry_stacks = [bases.index(body.inputs[i]) for i in self.unrolled.saved_carry]
 
         graph = merge_product_sums(backward.on_holders(recorded, layout))
@@ -77,19 +82,46 @@ class Differentiable:
         inputs = {edge: value for value, edge in step.starts.items()}
         given = dict(zip([*exits, *bases], graph.inputs, strict=True))
         found = dict(zip([inputs[part.entries[i]] for i in recorded.entries], graph.outputs, strict=True))
-        self.backward = BackwardLoop(steps, body, graph, given, found)
+        self.backward = BackwardLoop(scan, body, graph, given, found, backend)
 
         reaches = [self.backward.reached({i}, len(flags)) for i, has in enumerate(self.has_history) if has]
         carries = [reach.intersection(self.backward.carries) for reach in reaches]
         need(all(a & b for a, b in itertools.combinations(carries, 2)), "its outputs are independent")
-        tensors = [i for i, value in enumerate(body.inputs) if value.spec]
-        # For each argument that needs a gradient, the number of the node's edge to it.
-        self.edges = {position: edge for edge, position in enumerate(tensors) if needs_grad[position]}
+        # A later pass from any result meets what an earlier one freed, if the carry saves anything.
+        carry = whole(list(filter(None, edges[:carried])), set(step.starts.values()))
+        self._carry_saves = not self.single_use.isdisjoint(carry.nodes)
+        # The positions of the arguments and of the results that the autograd node stands between.
+        self.entries = [position for position, needed in enumerate(needs_grad) if needed]
+        self.exits = [position for position, has in enumerate(self.has_history) if has]
 
     def __call__(self, length: int, *args: Any) -> tuple[torch.Tensor, ...]:
         if length < self.min_length or _torch.saved_tensor_hooks_active():
-            return self.steps.replay(length, *args)
-        return _apply((self, length, [_autograd.history_of(args[i]) for i in self.edges]), *args)
+            return self._replay(length, *args)
+        with torch.set_grad_enabled(False):
+            results = self.forward(length, *args)
+        everything = *args, *results
+        exits, entries = tuple([results[i] for i in self.exits]), [args[i] for i in self.entries]
+        self.attach(length, exits, [everything[i] for i in self.holders], entries)
+        return results[: len(self.has_history)]
+
+    def attach(
+        self,
+        length: int,
+        exits: tuple[torch.Tensor, ...],
+        holders: Sequence[torch.Tensor],
+        entries: Sequence[torch.Tensor],
+        late_writes: Sequence[tuple[int, torch.Tensor]] = (),
+    ) -> tuple[torch.Tensor, ...]:
+        """Give history to `exits`, which the forward loop has computed."""
+        holders = list(holders)
+        for index in self._viewed:  # eager saves views of these, which outlive a change of the tensor itself
+            holders[index] = holders[index].detach()
+        saved = save(holders, self.single_use, entries, late_writes)
+        return _apply((self, length, exits, saved), *entries)
+
+    def frees_all(self, done: Pass) -> bool:
+        """Whether every later pass would raise in eager, or at least have no use for what was saved."""
+        return len(done.arguments) == len(self.entries) and (self._carry_saves or done.results == self.exits)
 
     def native_gradients(self, length: int, tangents: Sequence[Any], saved: Saved) -> dict[int, Any] | None:
         """None if the native loop would not do what eager does."""
@@ -99,12 +131,12 @@ class Differentiable:
         reached = self.backward.reached(set(live), length)
         if not reached:
             return {}
-        count, first = len(self.unrolled.bases), -1 if self.steps.reverse else 0
+        count, first = len(self.unrolled.bases), -1 if self.scan.reverse else 0
         # Eager saves the first carry itself, and so sees a later write through `.data` or NumPy.
         for stack, start in zip(self._carry_stacks, saved.holders[count:], strict=True):
             saved.holders[stack].data[first] = start
         with _torch.without_autocast():
-            grads = self.backward(length, tangents, saved.holders[:count])
+            grads = self.backward(length, tangents, self.unrolled.in_recorded_layout(saved.holders)[:count])
         # Zeros stood in for the outputs without a gradient. Eager skips them, and 0 * inf would show it.
         if len(live) < sum(self.has_history) and math.isnan(sum(g.sum().item() for g in grads.values())):
             return None
@@ -112,47 +144,44 @@ class Differentiable:
 
 
 class ScanFunction(torch.autograd.Function):
-    """`call` is (the loop, its length, the histories of the arguments that need a gradient)."""
+    """`call` is (the loop, its length, the results that get history, saved)."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *args: Any) -> Any:
-        loop, length, histories = call
-        results = loop.forward(length, *args)
-        everything = *args, *results
-        ctx.loop, ctx.length, ctx.graph = loop, length, None
+    def forward(ctx: Any, call: tuple[Any, ...], *entries: torch.Tensor) -> Any:
+        ctx.loop, ctx.length, exits, ctx.saved = call
+        ctx.graph = None  # the unrolled one, once a pass has needed it
         ctx.passes = []  # the native ones that eager would have freed a part of the loop in
-        ctx.saved = Saved([everything[i] for i in loop.holders], loop.single_use, histories)
         ctx.set_materialize_grads(False)
-        if not all(loop.has_history):
-            ctx.mark_non_differentiable(
-                *[r for r, has in zip(results, loop.has_history, strict=False) if not has]
-            )
-        return results[: len(loop.has_history)]
+        return exits
 
     @staticmethod
-    def backward(ctx: Any, *tangents: Any) -> Any:
+    def backward(ctx: Any, *given: Any) -> Any:
         loop, length, saved = ctx.loop, ctx.length, ctx.saved
         if loop.single_use and not saved.pending:
             raise freed_error()
-        wanted = list(loop.edges)
+        tangents = [None] * len(loop.has_history)
+        for position, tangent in zip(loop.exits, given, strict=True):
+            tangents[position] = tangent
+        wanted = loop.entries
         if not _autograd.visits_everything():
-            wanted = [position for position, edge in loop.edges.items() if is_wanted(ctx, edge)]
+            edges = ctx.next_functions
+            wanted = [position for edge, position in enumerate(loop.entries) if is_wanted(*edges[edge])]
         this = Pass([i for i, tangent in enumerate(tangents) if tangent is not None], wanted)
         keep, create, grads = _autograd.keeps_graph(), torch.is_grad_enabled(), None
         if not (create or ctx.graph or ctx.passes or _autograd.is_observed() or saved.changed()):
             grads = loop.native_gradients(length, tangents, saved)
         if grads is None:
             if ctx.graph is None:
-                histories = dict(zip(loop.edges, saved.histories, strict=True))
+                histories = dict(zip(loop.entries, saved.histories, strict=True))
                 ctx.graph = loop.unrolled.graph(length, saved, histories, ctx.passes)
             grads = ctx.graph.gradients(this, tangents, keep, create)
-        elif loop.single_use and not keep and len(wanted) < len(loop.edges):
+        elif loop.single_use and not keep and not loop.frees_all(this):
             ctx.passes.append(this)
         elif loop.single_use and not keep:
             saved.free(loop.single_use)
         if ctx.graph:  # from now on its nodes keep, check and free what was saved
             saved.holders, saved.histories = (), []
-        return None, *[grads.get(i) if needed else None for i, needed in enumerate(loop.needs_grad)]
+        return None, *map(grads.get, loop.entries)
 
 
 _apply = _autograd.direct_apply(ScanFunction)

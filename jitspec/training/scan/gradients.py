@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from ..ir import Graph, Node, Value
-from ..spec import TensorSpec
-from ..training.backward import gradient_spec
-from ..training.recorder import NO_GRAD
-from ..training.sums import product_behind
-from .forward import Forward
-from .steps import Steps
+from ... import passes
+from ...backends import Backend
+from ...backends.loop import CompiledLoop
+from ...ir import Graph, Node, Scan, Value
+from ...spec import TensorSpec
+from ..backward import gradient_spec
+from ..recorder import NO_GRAD
+from ..sums import product_behind
 
 aten = torch.ops.aten
 BLOCK_ROWS = 64
@@ -30,7 +31,7 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 class ProductSum:
     """The sum over all steps of `a @ b`, or of its transpose, from the stacked factors."""
 
-    def __init__(self, a: TensorSpec, b: TensorSpec, is_transposed: bool) -> None:
+    def __init__(self, a: TensorSpec, b: TensorSpec, is_transposed: bool, backend: Backend) -> None:
         self.is_transposed, self.loop = is_transposed, None
         sizes = (a.shape[0], b.shape[1])[:: -1 if is_transposed else 1]
         if a.dtype.itemsize >= 4:  # a half type would be rounded after each block
@@ -42,7 +43,9 @@ class ProductSum:
                 Node(aten.t.default, (left,), {}, turned),
                 Node(aten.addmm.default, (total, turned, right), {}, result),
             ]
-            self.loop = Forward(Steps(Graph([total, left, right], nodes, [result], NO_GRAD), 1, 2, False))
+            self.loop = CompiledLoop(
+                Scan(Graph([total, left, right], nodes, [result], NO_GRAD), 1, 2, False), backend
+            )
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         left, right = (a.mT.flatten(0, 1), b.flatten(0, 1))[:: -1 if self.is_transposed else 1]
@@ -62,9 +65,15 @@ class BackwardLoop:
     """
 
     def __init__(
-        self, steps: Steps, body: Graph, graph: Graph, given: dict[Value, Value], found: dict[Value, Value]
+        self,
+        scan: Scan,
+        body: Graph,
+        graph: Graph,
+        given: dict[Value, Value],
+        found: dict[Value, Value],
+        backend: Backend,
     ) -> None:
-        carried, split = steps.carried, steps.carried + steps.scanned
+        carried, split = scan.carried, scan.first_captured
         inputs, outputs = body.inputs, body.outputs
         self._nodes = list(graph.nodes)
         makers = {value: node for node in graph.nodes for value in node.outputs}
@@ -74,7 +83,9 @@ class BackwardLoop:
         weights = [i for i in range(split, len(inputs)) if inputs[i] in found]
         # A weight's gradient is a sum of thin products. Their factors are stacked, and multiplied at the end.
         products = {i: product for i in weights if (product := product_behind(found[inputs[i]], makers))}
-        self.products = {i: ProductSum(a.tensor, b.tensor, flag) for i, (a, b, flag) in products.items()}
+        self.products = {
+            i: ProductSum(a.tensor, b.tensor, flag, backend) for i, (a, b, flag) in products.items()
+        }
         self.sums = [i for i in weights if i not in products]
         self.output_specs, self.sum_specs = [v.tensor for v in outputs], [inputs[i].tensor for i in self.sums]
 
@@ -93,7 +104,9 @@ class BackwardLoop:
         step = Graph(
             carry_in + totals + scanned + whole, self._nodes, carry_out + stacked, NO_GRAD, autocast=True
         )
-        self.loop = Forward(Steps(step, len(carry_out), len(scanned), not steps.reverse))
+        self.loop = CompiledLoop(
+            Scan(passes.optimise(step), len(carry_out), len(scanned), not scan.reverse), backend
+        )
 
         depends = {given[value]: {i} for i, value in enumerate(outputs) if value in given}
         for node in graph.nodes:

@@ -1,0 +1,60 @@
+"""Takes a trace to a back end, with a compiled backward pass where autograd records it."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from typing import Any
+
+from .. import _signals, backends
+from ..backends import Backend, Program, replay
+from ..backends.loop import CompiledLoop
+from ..ir import Node, Trace, expect_no_sibling
+from .loops import Loop, with_loops
+
+__all__ = ["Loop", "compile_replay", "compile_trace"]
+
+_logger = logging.getLogger("jitspec")
+
+
+def compile_replay(trace: Trace, backend_name: str) -> replay.Run:
+    """The first tier. Its scans, which other entries may share, move to the back end by themselves."""
+    return replay.compile_trace(dataclasses.replace(trace, graph=with_loops(trace.graph, backend_name)))
+
+
+def compile_trace(trace: Trace, backend_name: str) -> Program:
+    backend = backends.choose(backend_name)
+    assert backend is not None
+    trace = dataclasses.replace(trace, graph=with_loops(trace.graph, backend_name))
+    program = (
+        _with_backward(trace, backend) if trace.graph.tracked else backend.compile_trace(trace, trace, "")
+    )
+    loops = {node: loop for node, _ in program.left_to_torch if (loop := _compiled_loop(node))}
+    program.loops = [loop.program for loop in loops.values()]
+    not_torch = {*loops, *(node for node, _ in program.left_to_torch if node.op is expect_no_sibling)}
+    program.left_to_torch = [(node, why) for node, why in program.left_to_torch if node not in not_torch]
+    return program
+
+
+def _with_backward(trace: Trace, backend: Backend) -> Program:
+    from .. import training  # on first use, to keep `import jitspec` quick
+
+    try:
+        forward, backward = training.differentiable(trace, backend, _differentiable_loop)
+    except Exception as error:  # autograd then goes through the replayed operators
+        _signals.pass_on(error)
+        _logger.info("a backward pass is left to autograd", exc_info=error)
+        return backend.compile_trace(trace, trace, f"its backward pass is not compiled: {error}")
+    program = backend.compile_trace(forward, trace, "")
+    program.backward = backward
+    return program
+
+
+def _differentiable_loop(node: Node, needs_grad: tuple[bool, ...]) -> Any:
+    return node.op.compiled(needs_grad) if type(node.op) is Loop else None
+
+
+def _compiled_loop(node: Node) -> CompiledLoop | None:
+    if type(node.op) is Loop and not node.tracked:
+        return node.op.compiled(())
+    return node.op if type(node.op) is CompiledLoop else None
