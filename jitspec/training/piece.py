@@ -69,7 +69,7 @@ class Plan:
         for tangent in tangents:
             if tangent is None:
                 strides.append(None)
-            elif tangent.layout is torch.strided:
+            elif not _torch.is_wrapper(tangent):  # nor sparse, nor batched
                 given.append(tangent)
                 strides.append(tangent.stride())
             else:
