@@ -252,6 +252,16 @@ def test_tangents_of_ever_new_strides_stop_causing_compiles(monkeypatch):
     assert len(compiles) < piece.MAX_LAYOUTS
 
 
+def test_a_backward_pass_that_fails_to_build_is_left_to_torch(monkeypatch):
+    fast, (x,) = jitspec.jit(torch.tanh, warmup=0), leaves(3)
+    fast(x)
+    monkeypatch.setattr(piece.passes, "optimise", None)
+    monkeypatch.setattr(piece.replay, "compile_graph", None)
+    for create in (False, True):
+        assert_equal(*(grad(f(x).sum(), x, create_graph=create) for f in (fast, torch.tanh)))
+    assert "Some backward passes could not be compiled" in " ".join(str(jitspec.explain(fast)).split())
+
+
 # Partial passes and saved tensors
 
 

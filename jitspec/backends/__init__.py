@@ -30,6 +30,7 @@ class Program:
     code: tuple[str, ...] = ()  # LLVM IR
     backward: list[Program] = dataclasses.field(default_factory=list)  # one for each autograd node
     loops: list[Program] = dataclasses.field(default_factory=list)  # those of its scans
+    failures: dict[str, None] = dataclasses.field(default_factory=dict)  # of its later variants
 
 
 class Backend(Protocol):

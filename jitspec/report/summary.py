@@ -130,7 +130,8 @@ def _why_not_native(entry: Entry, cache: Cache) -> str:
     if entry.refusal:
         return f"These calls run eagerly because {entry.refusal.reason}."
     if entry.native:
-        return ""
+        reasons = "; ".join(reason for program in entry.native.backward for reason in program.failures)
+        return reasons and f"Some backward passes could not be compiled, so torch runs them: {reasons}"
     if entry.not_native:
         return f"It could not be compiled, so torch runs its operators: {entry.not_native}"
     if entry.final:

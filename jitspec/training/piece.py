@@ -12,6 +12,7 @@ import torch
 from .. import _autograd, _building, _torch, ir, passes
 from .._lock import lock
 from ..backends import Program, replay
+from ..evaluator import evaluate
 from ..ir import need
 from ..spec import TensorSpec, significant_strides
 from . import backward
@@ -33,7 +34,7 @@ class Compiled(NamedTuple):
 
 
 class Replayed(NamedTuple):
-    function: Callable[..., tuple[Any, ...]]
+    function: Callable[..., Sequence[Any]]
     backward: Backward
 
 
@@ -46,6 +47,7 @@ class Plan:
 
     def __init__(self, piece: Piece, wanted: frozenset[int]) -> None:
         self.layout = layout = piece.layout
+        self._failures = piece.failures
         nodes = [node for node in piece.part.nodes if not wanted.isdisjoint(piece.reach[node])]
         entries = [edge if i in wanted else _UNWANTED for i, edge in enumerate(piece.part.entries)]
         self.part = dataclasses.replace(piece.part, nodes=nodes, entries=entries)
@@ -60,6 +62,7 @@ class Plan:
         need(not recorded.depends_on_values, "it reads values")
         graph = merge_product_sums(backward.on_holders(recorded, self.layout))
         program = self.layout.backend.compile_graph(passes.optimise(graph))
+        program.failures = self._failures
         self._compiled[_layouts(specs)] = Compiled(program, recorded.entries)
         return program
 
@@ -103,7 +106,7 @@ class Plan:
         replayed = self._replayed.get(_layouts(specs))
         if replayed is None:
             recorded = backward.record(self.layout.tape, self.part, specs, saved)
-            replayed = Replayed(replay.compile_graph(recorded.graph, undoes=False), recorded)
+            replayed = Replayed(_replay(recorded.graph), recorded)
             if not recorded.depends_on_values:
                 self._replayed[_layouts(specs)] = replayed
         given = [tangent for tangent in tangents if tangent is not None]
@@ -123,8 +126,15 @@ class Plan:
 
         with lock:
             if _layouts(specs) not in self._compiled:
-                _building.attempt("compiling a backward pass for other tangents", build)
+                failure = _building.attempt("compiling a backward pass for other tangents", build)
+                if failure is not None:
+                    self._failures[failure.reason] = None
             return self._compiled.setdefault(_layouts(specs), None)
+
+
+def _replay(graph: ir.Graph) -> Callable[..., Sequence[Any]]:
+    built = _building.attempt("building a replay", lambda: replay.compile_graph(graph, undoes=False))
+    return (lambda *inputs: evaluate(graph, inputs)) if isinstance(built, _building.Failure) else built
 
 
 def _specs(tangents: Tangents) -> list[TensorSpec | None]:
@@ -153,6 +163,7 @@ class Piece:
 
     def __init__(self, part: Part, layout: Layout, parent: Piece | None = None) -> None:
         self.part, self.layout, self.parent = part, layout, parent
+        self.failures: dict[str, None] = parent.failures if parent else {}  # of later compiles, for `explain`
         self.reach = part.reach()
         self.single_use = frozenset(filter(_autograd.runs_only_once, part.nodes))
         self.everything = Plan(self, frozenset(range(len(part.entries))))
