@@ -95,7 +95,9 @@ class _Progress:
         if length < self.count:
             first = self.remaining - length if self.reverse else self.count - self.remaining
             sequences = [sequence[first : first + length] for sequence in sequences]
-        results = recording.record_call(loop.run, compiler.Loop.of, length, *self.start, *sequences, *loop.captured)
+        results = recording.record_call(
+            loop.run, compiler.Loop.of, length, *self.start, *sequences, *loop.captured
+        )
         carry, ys = list(results[: len(self.start)]), list(results[len(self.start) :])
         for position in () if copies_carry else loop.ending.constant:
             carry[position] = self.carry[position]
