@@ -23,6 +23,18 @@ class Failure(NamedTuple):
     reason: str
 
 
+class Backoff:
+    """Spaces out the tries at a compile, or a timeout that is too short for it would stop every call."""
+
+    def __init__(self) -> None:
+        self.until = 0  # the count of calls at which the next try is due
+        self._wait = 1
+
+    def begin(self, calls: int) -> None:
+        """A try starts, and may be interrupted. The first to be interrupted is repeated at once."""
+        self.until, self._wait = calls + self._wait - 1, 16 * self._wait
+
+
 def _free_locals(error: BaseException) -> None:
     """A context manager that missed its exit acts when it is freed, which must not be at some later time."""
     for frame, _line in reversed(list(traceback.walk_tb(error.__traceback__))[1:]):

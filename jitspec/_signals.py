@@ -11,6 +11,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import operator
 import signal
 import sys
 import threading
@@ -146,6 +147,8 @@ def without_losses(work: Callable[[], T]) -> T:
 
 def uninterrupted(work: Callable[[], T]) -> T:
     """Wait for `work` on a thread of its own, where no handler runs. For code that must not stop half way."""
+    if sys.is_finalizing():  # a thread would start, but never run
+        return work()
     results: list[T] = []
     errors: list[BaseException] = []
     running, finished = threading.Lock(), threading.Lock()
@@ -158,15 +161,16 @@ def uninterrupted(work: Callable[[], T]) -> T:
                     results.append(work())
             except BaseException as error:
                 errors.append(error)
-        finished.release()
 
     def start_and_wait() -> None:
         finished.acquire()
+        # With no bytecode after the release, the thread keeps the GIL until it no longer counts as running.
+        steps = map(operator.call, (run, finished.release))
         try:
-            _thread.start_new_thread(run, ())  # `Thread.start` can deadlock if it is interrupted
+            _thread.start_new_thread(list, (steps,))  # `Thread.start` can deadlock if it is interrupted
         except RuntimeError as error:  # at exit, or at the system's limit on threads
             pass_on(error)
-            run()
+            list(steps)
         finished.acquire()
 
     def cancel_or_wait() -> None:

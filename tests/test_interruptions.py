@@ -312,3 +312,88 @@ def test_what_a_handler_does_to_a_tensor_inside_the_trace_hook_is_not_replayed()
         run_at(call, point, visit)
         before = total.item()
         assert call().item() == 2 * before == 2 * total.item()
+
+
+def test_a_timeout_that_every_compile_overruns_stops_few_calls(monkeypatch):
+    fast, timeouts = jitspec.jit(lambda x: x + 1), 0
+    with monkeypatch.context() as patch, handled(Handlers()):
+        patch.setattr("jitspec.compiler.compile_trace", lambda _: signal.raise_signal(signal.SIGINT))
+        for _ in range(200):
+            try:
+                fast(ones(2))
+            except TimeoutError:
+                timeouts += 1
+    assert timeouts == 3
+    for _ in range(200):
+        assert_same(fast(ones(2)), ones(2) + 1)
+    assert_native(fast)
+
+
+def test_a_timeout_that_a_scans_compile_overruns_stops_few_calls(monkeypatch):
+    monkeypatch.setattr(routine.Routine, "_native_loop", lambda *_: signal.raise_signal(signal.SIGINT))
+    timeouts = 0
+
+    def step(total, x):
+        return total + x, total
+
+    with handled(Handlers()):
+        for _ in range(100):
+            try:
+                assert jitspec.scan(step, ones(2), ones(8, 2))[0].tolist() == [9, 9]
+            except TimeoutError:
+                timeouts += 1
+    assert 0 < timeouts <= 3
+
+
+@contextlib.contextmanager
+def ticking(handler):
+    previous = signal.signal(signal.SIGALRM, handler)
+    timer = signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def counting(x):
+    return x * sum(n for n in range(5000))
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs setitimer")
+def test_a_sampling_profiler_does_not_spoil_a_recording():
+    fast, samples = jitspec.jit(counting, strict=True), []
+    with ticking(lambda number, frame: samples.append(os.path.basename(frame.f_code.co_filename))):
+        fast(ones(2))
+    count = len(samples)
+    for _ in range(2):
+        assert_same(counted(fast, ones(2), expect="hit"), counting(ones(2)))
+    assert_native(fast)
+    assert len(samples) == count > 0
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs setitimer")
+def test_what_a_timer_does_to_a_tensor_is_not_replayed():
+    fast, total = jitspec.jit(counting), torch.zeros(())
+    with ticking(lambda number, frame: total.add_(1)):
+        fast(ones(2))
+    before = total.item()
+    for _ in range(4):
+        assert_same(fast(ones(2)), counting(ones(2)))
+    assert total.item() == before
+
+
+def test_no_helper_thread_starts_while_python_shuts_down(monkeypatch):
+    monkeypatch.setattr(sys, "is_finalizing", lambda: True)
+    assert _signals.uninterrupted(threading.get_ident) == threading.get_ident()
+
+
+def test_the_helper_thread_is_gone_once_its_work_is_done():
+    before, interval = _cpython.count_threads(), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for _ in range(500):
+            _signals.uninterrupted(int)
+            assert _cpython.count_threads() <= before
+    finally:
+        sys.setswitchinterval(interval)

@@ -122,7 +122,7 @@ class Cache:
             for entry in reversed(candidates):
                 if entry is failed:
                     continue
-                is_due = not entry.final and entry.hits >= self._warmup()
+                is_due = not entry.final and entry.hits >= max(self._warmup(), entry.backoff.until)
                 if is_due and entry.any_mismatch(args, kwargs) is None:
                     self._compile(entry)
                 try:
@@ -162,6 +162,7 @@ class Cache:
     def _compile(self, entry: Entry) -> None:
         with lock:
             if not entry.final:
+                entry.backoff.begin(entry.hits)
                 draws.without_tape(entry.compile)
                 self._compiled += 1
 

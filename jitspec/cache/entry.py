@@ -67,6 +67,7 @@ class Entry:
         self._written = recording.written
         self._backend_name = recording.backend_name
         self._is_optimised = self._is_compiling = False
+        self.backoff = _building.Backoff()  # counts in hits
         self._replay: Run | None = None
         self._suspect: Guard | None = None  # the guard that failed last
         self.marks = [hash(guard) for guard in self.assumptions.guards]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any
@@ -48,6 +49,7 @@ class Watcher:
         self.state: State
         self.calls: Calls
         self._hook = self._on_call
+        self._handler: types.FrameType | None = None  # of a signal, until it is found to have returned
 
     def start(self, state: State, calls: Calls) -> None:
         self.previous = sys.gettrace()
@@ -98,12 +100,17 @@ class Watcher:
         if not self.watching:
             return previous
         try:
+            if self._handler is not None and self._is_in_handler(frame):
+                if frame.f_code.co_filename.startswith(LIBRARIES):
+                    raise Disturbance("a signal handler used torch during the call")
+                return previous
             if str(frame.f_globals.get("__name__")).startswith(_UNWATCHED) or _torch.is_device_hook(frame):
                 return previous
             if self.thread.calls_left.value < SPARE_CALLS:
                 raise too_deep()
             if _signals.are_handler_arguments(_cpython.Slots(frame).arguments(frame.f_code), frame.f_back):
-                raise Disturbance("a signal handler ran during the call")
+                self._handler = frame  # it is no part of the call, so it runs unwatched
+                return previous
             if self.frames and self.frames[-1].verdict.hides(frame):
                 return previous
             if len(self.frames) > MAX_FRAMES:
@@ -118,6 +125,11 @@ class Watcher:
             _signals.pass_on(error)
             return previous
         return frame.f_trace
+
+    def _is_in_handler(self, frame: types.FrameType) -> bool:
+        if all(caller is not self._handler for caller, _line in traceback.walk_stack(frame)):
+            self._handler = None
+        return self._handler is not None
 
 
 class Frame(Instructions):
