@@ -248,8 +248,12 @@ class _MonitoredOpcodes(_FlaggedOpcodes):
     def stop(self, frame: types.FrameType) -> None:
         with self._lock:
             self._hooks.pop(frame, None)
-            while self._codes and not self._hooks:
-                self._monitoring.set_local_events(self._tool, self._codes.popitem()[1], 0)
+            self._silence_if_idle()
+
+    def _silence_if_idle(self) -> None:
+        # Not inline: on 3.13 an interruption at the end of a `while` loop skips the `with` block's exit.
+        while self._codes and not self._hooks:
+            self._monitoring.set_local_events(self._tool, self._codes.popitem()[1], 0)
 
 
 opcode_events = _MonitoredOpcodes() if SUPPORTED and VERSION >= (3, 13) else _FlaggedOpcodes()

@@ -85,7 +85,8 @@ class Watcher:
         offset = frame.f_lasti
         try:
             local_hook = hook(frame, event, arg)
-        except BaseException:
+        except BaseException as error:
+            _signals.pass_on(error)
             self.previous = None  # as Python does with a hook that raises
             raise
         if frame.f_lasti != offset:
