@@ -330,7 +330,7 @@ def test_a_timeout_that_every_compile_overruns_stops_few_calls(monkeypatch):
 
 
 def test_a_timeout_that_a_scans_compile_overruns_stops_few_calls(monkeypatch):
-    monkeypatch.setattr(routine.Scan, "_native_loop", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(loops.Loop, "_compile", lambda *_: signal.raise_signal(signal.SIGINT))
     timeouts = 0
 
     def step(total, x):

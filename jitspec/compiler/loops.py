@@ -33,6 +33,7 @@ class Loop(Permanent):
         self.not_compiled: dict[str, str] = {}  # why it replays, by what was to be compiled
         self._compiled: dict[NeedsGrad, Any] = {}
         self._calls = 0
+        self._backoff = _building.Backoff()
 
     @staticmethod
     def of(scan: Scan, backend_name: str) -> Loop:
@@ -52,7 +53,11 @@ class Loop(Permanent):
     def _while_warming(self, needs_grad: NeedsGrad, length: int) -> Callable[..., Any]:
         self._calls += 1
         is_due = self._calls > WARMUP_CALLS or length >= WARMUP_STEPS
-        return (is_due and self.compiled(needs_grad)) or self.replay
+        if not is_due or self._calls < self._backoff.until:
+            return self.replay
+        if needs_grad not in self._compiled:
+            self._backoff.begin(self._calls)
+        return self.compiled(needs_grad) or self.replay
 
     def compiled(self, needs_grad: NeedsGrad) -> Any:
         """A `CompiledLoop`, or a `Differentiable` where gradients are needed. None if it has to replay."""
@@ -62,7 +67,7 @@ class Loop(Permanent):
                 loop = _building.attempt(f"compiling a scan's {what}", lambda: self._compile(needs_grad))
                 if isinstance(loop, _building.Failure):
                     self.not_compiled[what], loop = loop.reason, None
-                self._compiled[needs_grad] = loop
+                self._compiled[needs_grad], self._backoff = loop, _building.Backoff()
             return self._compiled[needs_grad]
 
     def _compile(self, needs_grad: NeedsGrad) -> Any:
