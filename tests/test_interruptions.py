@@ -317,7 +317,7 @@ def test_what_a_handler_does_to_a_tensor_inside_the_trace_hook_is_not_replayed()
 def test_a_timeout_that_every_compile_overruns_stops_few_calls(monkeypatch):
     fast, timeouts = jitspec.jit(lambda x: x + 1), 0
     with monkeypatch.context() as patch, handled(Handlers()):
-        patch.setattr("jitspec.compiler.compile_trace", lambda _: signal.raise_signal(signal.SIGINT))
+        patch.setattr("jitspec.compiler.compile_trace", lambda *_: signal.raise_signal(signal.SIGINT))
         for _ in range(200):
             try:
                 fast(ones(2))

@@ -121,6 +121,8 @@ class Watcher:
             watched.enter()
             frame.f_trace, frame.f_trace_lines = watched.on_event, previous is not None
             _cpython.opcode_events.start(frame)
+            if not self.watching:  # a signal handler has just ended the recording
+                watched.release()
         except BaseException as error:
             self.refuse(error)
             _signals.pass_on(error)
