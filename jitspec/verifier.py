@@ -36,9 +36,8 @@ def _problem(node: Node, defined: set[Value], constants: set[Value], graph: Grap
         return "uses a value before it is defined"
     if not defined.isdisjoint(outputs) or len(set(outputs)) < len(outputs):
         return "defines a value a second time"
-    reachable = {value.base for value in (*node.inputs, *outputs)}
-    if any(value.base not in reachable or value.base in constants for value in node.writes):
-        return "writes to a constant, or to a tensor that it is not given"
+    if any(value.base in constants for value in node.writes):
+        return "writes to a constant"
     for value in outputs:
         if value.base is not value and (problem := _view_problem(value, node, graph)):
             return problem
