@@ -10,6 +10,8 @@ from torch import Tensor
 from . import _torch, ir, trace
 from .spec import extent
 
+__unwatched__ = True
+
 Group = tuple[tuple[int, int], ...]  # for each tensor, its position in the list and its offset in the group
 
 

@@ -11,6 +11,8 @@ from torch.autograd.graph import GradientEdge
 
 from . import _cpython, _signals, _torch
 
+__unwatched__ = True
+
 Node = Any  # a `grad_fn`
 
 # Whether the running pass retains its graph.

@@ -12,6 +12,8 @@ import torch
 
 from . import _collector, _signals, _torch
 
+__unwatched__ = True
+
 T = TypeVar("T")
 _preserve_dispatch_keys = _torch._private("_C._PreserveDispatchKeyGuard")
 _logger = logging.getLogger("jitspec")

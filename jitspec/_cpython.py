@@ -22,6 +22,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple
 
+__unwatched__ = True
+
 VERSION = sys.version_info[:2]
 WORD = ctypes.sizeof(ctypes.c_void_p)
 SUPPORTED = (

@@ -16,6 +16,8 @@ from .ir import Node, Value
 from .spec import contiguous_strides
 from .trace import Refusal
 
+__unwatched__ = True
+
 aten = torch.ops.aten
 _BUILTINS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 

@@ -20,6 +20,8 @@ from torch import _C
 
 from . import _torch
 
+__unwatched__ = True
+
 
 class Setting(NamedTuple):
     getter: Callable[..., Any]

@@ -22,6 +22,8 @@ from typing import Any, TypeVar
 
 from . import _cpython
 
+__unwatched__ = True
+
 T = TypeVar("T")
 _SIGNALS = tuple(map(int, signal.valid_signals()))
 # What C code raises without a message.

@@ -18,6 +18,8 @@ from torch.utils import _python_dispatch
 
 from ._cpython import word_at
 
+__unwatched__ = True
+
 ABSENT: list[str] = []  # the names that this torch lacks. If there are any, every call runs eagerly.
 
 

@@ -20,6 +20,8 @@ from .trace.dispatch import tensors_in
 from .trace.loops import unrecorded
 from .trace.recording import Recording
 
+__unwatched__ = True
+
 
 class _Observed(_torch.DispatchMode):
     def __init__(self, observer: Callable[..., None]) -> None:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
+__unwatched__ = True
+
 ALLOWANCE = 60_000  # in `Recording.work`, so about 60 ms
 MIN_FREE_RECORDINGS = 3
 HITS_TO_REPAY = 50

@@ -25,6 +25,8 @@ from .options import Options
 from .switch import disable, is_disabled
 from .tree import Router
 
+__unwatched__ = True
+
 EARLY_ENTRIES = 8  # these go native by their third call
 LATE_WARMUP = 50  # the hits that any later entry must earn first
 MAX_OUTCOMES = 8  # entries that differ only in the tensor values that they expect

@@ -14,6 +14,8 @@ from ..guards import ARGS, KWARGS, SAME, TYPE, Guard, Marker, Path, all_distinct
 from ..ir import MISS, Trace
 from ..trace import Recording, Refusal
 
+__unwatched__ = True
+
 EAGER = Marker("EAGER")  # the result of an entry that stands for a call which cannot be traced
 
 

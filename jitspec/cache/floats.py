@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from ..guards import ARGS, EQUALS, KWARGS, Path
 from .entry import Entry, Mismatch
 
+__unwatched__ = True
+
 MISSES = 3  # the misses that one float must cause
 
 

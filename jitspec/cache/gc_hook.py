@@ -18,6 +18,8 @@ from typing import Any
 
 from .. import _signals
 
+__unwatched__ = True
+
 _OLDEST = 2  # the generation of a full collection
 _logger = logging.getLogger("jitspec")
 _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(

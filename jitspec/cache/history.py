@@ -13,6 +13,8 @@ from ..trace import LIBRARIES, Refusal
 from .counters import Counters
 from .entry import Entry, Mismatch
 
+__unwatched__ = True
+
 MAX_EVENTS = 64
 WARN_AFTER = 100  # eager calls in a row
 _RESUMES = "It is traced again once its calls repeat."

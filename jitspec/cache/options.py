@@ -6,6 +6,8 @@ import dataclasses
 
 from ..backends import NAMES
 
+__unwatched__ = True
+
 DEFAULT_MAXSIZE = 128
 
 

@@ -28,6 +28,8 @@ from .entry import Entry
 from .floats import Floats
 from .tree import Router
 
+__unwatched__ = True
+
 MAX_OBJECTS = 1_000_000  # what lies beyond counts as outside, which can only keep more alive
 HOLDER_LEVELS, MAX_HOLDERS = 3, 200  # each level of the search for holders scans the whole heap
 # After this many collections without a new entry, the search stops. A model that then dies in a cycle of its

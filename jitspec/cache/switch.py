@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from .. import trace
 from ..trace import detours
 
+__unwatched__ = True
+
 _OFF_EVERYWHERE = os.environ.get("JITSPEC_DISABLE", "").lower() not in ("", "0", "false")
 _off = contextvars.ContextVar("jitspec_disabled", default=_OFF_EVERYWHERE)
 

@@ -18,6 +18,8 @@ from ..backends import replay
 from ..guards import Guard, Path
 from .entry import Entry
 
+__unwatched__ = True
+
 Probe = tuple[Path, Callable[[Any], Any]]
 
 

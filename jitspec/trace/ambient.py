@@ -16,6 +16,8 @@ from .refusal import Refusal
 from .state import State
 from .strides import guard_free_strides
 
+__unwatched__ = True
+
 aten = torch.ops.aten
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 

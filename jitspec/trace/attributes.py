@@ -17,6 +17,8 @@ from . import containers
 from .refusal import Refusal
 from .state import State
 
+__unwatched__ = True
+
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _TUPLE_FIELD = type(vars(guards.Place)["line"])
 _NAMES = ("__name__", "__qualname__", "__module__")

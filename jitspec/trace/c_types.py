@@ -15,6 +15,8 @@ import numpy as np
 from .. import _cpython, guards
 from ..guards import ATOMS
 
+__unwatched__ = True
+
 # C types whose whole state can be seen through their attributes or items.
 TRANSPARENT = {
     object,

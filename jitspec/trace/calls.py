@@ -30,6 +30,8 @@ from .state import State
 from .torch_calls import TorchCall, is_transparent, read_data
 from .verdict import CONSUMES, HIDDEN, PLAIN, Verdict
 
+__unwatched__ = True
+
 _LRU_CACHE = type(functools.lru_cache(lambda: None))
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)

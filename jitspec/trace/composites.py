@@ -14,6 +14,8 @@ from .. import _torch
 from ..spec import is_tensor
 from .refusal import Refusal
 
+__unwatched__ = True
+
 # These become one node. The recurrent ones would be thousands.
 AS_ONE = {*_torch.RECURRENT, "max_pool1d", "one_hot"}
 _QUANTILES = {"quantile", "nanquantile"}  # they would not check a tensor of quantiles

@@ -13,6 +13,8 @@ from .. import guards
 from .refusal import Refusal
 from .state import State
 
+__unwatched__ = True
+
 _SHALLOW_READS = set("items keys values copy __iter__ __reversed__ __add__ __mul__".split())
 _DEEP_READS = set(
     """index count __contains__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __repr__ __hash__ union intersection

@@ -22,6 +22,8 @@ from .refusal import Refusal
 from .state import State
 from .whole_calls import WholeCall
 
+__unwatched__ = True
+
 _ADVICE = "Do that outside it."
 
 

@@ -13,6 +13,8 @@ from ..ir import Graph, Node, Value
 from .operators import Operators
 from .refusal import Refusal
 
+__unwatched__ = True
+
 aten = torch.ops.aten
 
 

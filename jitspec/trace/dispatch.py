@@ -11,6 +11,8 @@ from .. import _cpython, _signals, _torch
 from ..undo import draws
 from .refusal import Disturbance, raised
 
+__unwatched__ = True
+
 
 def tensors_in(obj: Any) -> Iterator[torch.Tensor]:
     if isinstance(obj, torch.Tensor):

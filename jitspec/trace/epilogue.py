@@ -14,6 +14,8 @@ from ..spec import is_tensor
 from .refusal import Refusal
 from .state import Outside, State
 
+__unwatched__ = True
+
 _CONTAINERS = (tuple, list, dict, collections.OrderedDict, set)
 
 

@@ -22,6 +22,8 @@ from .refusal import Refusal
 from .state import State
 from .verdict import CONSUMES, PLAIN, Verdict
 
+__unwatched__ = True
+
 _REFLECTED = {"-": "__rsub__", "/": "__rtruediv__", "**": "__rpow__"}
 
 

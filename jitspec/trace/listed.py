@@ -21,6 +21,8 @@ import torch
 
 from .. import _settings, _torch, guards
 
+__unwatched__ = True
+
 
 def _from(module: Any, names: str) -> list[Any]:
     return [getattr(module, name) for name in names.split()]

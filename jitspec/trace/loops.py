@@ -21,6 +21,8 @@ from . import recording as recordings
 from .recording import Recording, _active
 from .refusal import Refusal, raised
 
+__unwatched__ = True
+
 _ADVICE = "Pass what changes from step to step in the carry."
 
 

@@ -17,6 +17,8 @@ from . import sites
 from .dispatch import Interceptor, is_dense, tensors_in
 from .refusal import Refusal
 
+__unwatched__ = True
+
 aten = torch.ops.aten
 MAX_NODES = 200_000
 

@@ -16,6 +16,8 @@ from .refusal import Refusal
 from .special import Special
 from .state import State
 
+__unwatched__ = True
+
 
 def build_trace(state: State, special: Special, result: Any, arguments: spec.ArgumentSpec) -> Trace:
     operators = state.operators

@@ -21,6 +21,8 @@ from .refusal import Disturbance, Refusal, refusal_for
 from .state import State
 from .watcher import SPARE_CALLS, Watcher, too_deep
 
+__unwatched__ = True
+
 _active: dict[int, Recording] = {}  # by thread
 # Not empty while any thread records or has turned jitspec off, so that the usual hit tests one thing.
 detours: set[object] = set()

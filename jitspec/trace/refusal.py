@@ -7,6 +7,8 @@ import logging
 from .. import _signals, spec
 from ..guards import Place
 
+__unwatched__ = True
+
 _logger = logging.getLogger("jitspec")
 
 

@@ -19,6 +19,8 @@ from ..ir import Value
 from .operators import Operators
 from .refusal import Refusal
 
+__unwatched__ = True
+
 
 class Followed(NamedTuple):
     obj: Any  # held so that its id stays taken

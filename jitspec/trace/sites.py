@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from .. import _signals
 
+__unwatched__ = True
+
 _REGISTRY = "__warningregistry__"
 _QUIET_MODULE = "<jitspec trial>"
 

@@ -20,6 +20,8 @@ from .state import State
 from .torch_calls import TorchCall
 from .verdict import HIDDEN, PLAIN, Verdict
 
+__unwatched__ = True
+
 
 class Special:
     def __init__(self, state: State) -> None:

@@ -29,6 +29,8 @@ from .operators import Operators
 from .refusal import Refusal
 from .scalars import Scalars
 
+__unwatched__ = True
+
 MAX_GUARDS = 200_000
 _UNREAD = object()
 _LIBRARIES = ("torch", "jitspec", "contextlib")
@@ -614,7 +616,7 @@ class State:
 def _running_frame() -> types.FrameType:
     """The frame that is being watched."""
     frame: Any = sys._getframe()
-    while frame.f_globals.get("__package__") == __package__:
+    while "__unwatched__" in frame.f_globals:
         frame = frame.f_back
     return frame
 

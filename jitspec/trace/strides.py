@@ -9,6 +9,8 @@ from ..guards import Guard
 from ..ir import Node, Value
 from .state import State
 
+__unwatched__ = True
+
 # Operators that look at every stride, if only to raise.
 _READERS = re.compile(r"as_strided|view\.dtype|view_as_complex|is_set_to|numpy")
 # Operators that lay their result out by the memory format of an operand.

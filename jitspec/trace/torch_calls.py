@@ -22,6 +22,8 @@ from .state import State
 from .verdict import After
 from .whole_calls import READS_DATA, SEQUENCES, WholeCall
 
+__unwatched__ = True
+
 aten = torch.ops.aten
 
 # These answer from a tensor's spec.

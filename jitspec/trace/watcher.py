@@ -1,4 +1,8 @@
-"""Watches a call run, one bytecode instruction at a time, and reports what each is about to touch."""
+"""Watches a call run, one bytecode instruction at a time, and reports what each is about to touch.
+
+It skips the functions of a module that sets `__unwatched__`, but watches whatever they call. Nothing that
+such a function reads is guarded, and nothing that it writes is repeated on a hit.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +24,11 @@ from .refusal import Disturbance, Refusal, interrupted, raised
 from .state import State
 from .verdict import HIDDEN, PLAIN
 
+__unwatched__ = True
+
 MAX_FRAMES = 400
 MAX_STEPS = 5_000_000
 SPARE_CALLS = 50  # what the tracer needs of Python's recursion limit
-_PACKAGE = __name__.partition(".")[0]
-_UNWATCHED = (f"{_PACKAGE}.trace", f"{_PACKAGE}.cache", f"{_PACKAGE}._")
 LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 # Special methods whose result C code converts, so that it loses its identity.
 _CONVERTERS = frozenset(
@@ -105,7 +109,7 @@ class Watcher:
                 if frame.f_code.co_filename.startswith(LIBRARIES):
                     raise Disturbance("a signal handler used torch during the call")
                 return previous
-            if str(frame.f_globals.get("__name__")).startswith(_UNWATCHED) or _torch.is_device_hook(frame):
+            if "__unwatched__" in frame.f_globals or _torch.is_device_hook(frame):
                 return previous
             if self.thread.calls_left.value < SPARE_CALLS:
                 raise too_deep()

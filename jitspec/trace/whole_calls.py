@@ -17,6 +17,8 @@ from .dispatch import tensors_in
 from .refusal import Refusal
 from .state import State
 
+__unwatched__ = True
+
 # These read their arguments' data directly.
 READS_DATA = set(
     """tensor as_tensor asarray from_numpy new_tensor new tensor_split ctc_loss _pad_packed_sequence
