@@ -7,7 +7,7 @@ from bench.report import print_table, progress
 from bench.targets import Figure
 from bench.timing import WARM_UP_CALLS, seconds_per_call
 from bench.workloads import HEAVY, TRAINING
-from jitspec.wrappers import caches_of
+from jitspec.frontend.wrappers import caches_of
 
 MANY_HITS = 1_000_000
 

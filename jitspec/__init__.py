@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from . import nn
 from .api import clear, explain, jit, stats
 from .cache import FallbackError, Stats, disable
+from .core.spec import ArgumentSpec
+from .core.tensor_spec import TensorSpec
+from .frontend.precision import Precision
 from .loops import scan
-from .precision import Precision
-from .spec import ArgumentSpec, TensorSpec
 
 __version__ = "0.1.0"
 __all__ = [

@@ -13,9 +13,11 @@ import torch
 
 import jitspec
 
-from . import _signals, diskcache, saved
+from . import saved
+from .backends.native.codegen import diskcache
+from .frontend.wrappers import caches_of
+from .host import signals
 from .saved.program import signature
-from .wrappers import caches_of
 
 _PACKAGES = ("torch", "llvmlite", "numpy", "safetensors")
 
@@ -68,7 +70,7 @@ def _backend_problem(backend: str) -> str | None:
         fast(x)
         torch.testing.assert_close(fast(x), torch.tanh(x) + 1)
     except Exception as error:
-        _signals.pass_on(error)
+        signals.pass_on(error)
         return str(error)
     entries = list(caches_of(fast)[0].entries)
     return entries[0].not_native if entries else "jitspec is turned off by JITSPEC_DISABLE"
@@ -80,7 +82,7 @@ def _processor() -> str:
 
         target = host()
     except Exception as error:
-        _signals.pass_on(error)
+        signals.pass_on(error)
         return f"{platform.machine()} ({error})"
     features = " ".join(feature[1:] for feature in target.features.split(",") if feature.startswith("+"))
     return f"{target.cpu} ({target.triple}), {8 * target.vector_bytes}-bit vectors\nfeatures: {features}"
@@ -119,7 +121,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         return options.run(options)
     except (saved.ProgramError, OSError) as error:
-        _signals.pass_on(error)
+        signals.pass_on(error)
         print(f"error: {error}", file=sys.stderr)
         return 1
 

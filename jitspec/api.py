@@ -8,9 +8,9 @@ from typing import Any, TypeVar, overload
 from . import cache
 from .cache import Options, Stats
 from .cache.options import DEFAULT_MAXSIZE
-from .precision import Precision
+from .frontend.precision import Precision
+from .frontend.wrappers import Settings, caches_of, wrap
 from .report import Detail, Report
-from .wrappers import Settings, caches_of, wrap
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 

@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import jitspec
-from jitspec.wrappers import caches_of
+from jitspec.frontend.wrappers import caches_of
 
 
 def entries(fast):

@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
-from jitspec import passes
-from jitspec.verifier import verify
+from jitspec.core import passes
+from jitspec.core.verifier import verify
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,7 +17,9 @@ import torch
 import torch.nn.functional as F
 
 import jitspec
-from jitspec.backends.native import chunking, schedule, views
+from jitspec.backends.native.assemble import schedule
+from jitspec.backends.native.ir import views
+from jitspec.backends.native.optimise import chunking
 
 SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 65)
 PAGE = mmap.PAGESIZE

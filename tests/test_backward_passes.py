@@ -13,7 +13,7 @@ from torch import nn, randn
 from torch.autograd import forward_ad, grad
 
 import jitspec
-from jitspec.training import piece
+from jitspec.autograd import piece
 
 
 class Warm(Exception):

@@ -19,7 +19,7 @@ from torch import nn, ones, randn
 
 import jitspec
 from jitspec.cache.cache import MAX_OUTCOMES, Cache
-from jitspec.wrappers import caches_of
+from jitspec.frontend.wrappers import caches_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:jitspec")
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from jitspec import diskcache
 from jitspec.__main__ import main
+from jitspec.backends.native.codegen import diskcache
 
 
 @pytest.fixture

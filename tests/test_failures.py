@@ -41,7 +41,7 @@ def cell(x):
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        ("jitspec.passes.optimise", "replay"),
+        ("jitspec.core.passes.optimise", "replay"),
         ("jitspec.backends.replay.compile_trace", "eager"),
         ("jitspec.compiler.compile_trace", "replay"),
     ],
@@ -66,7 +66,7 @@ def test_guards_that_cannot_be_built_are_read_one_by_one(monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
-        "jitspec.spec.flatten",
+        "jitspec.core.spec.flatten",
         "jitspec.cache.cache.miss_event",
         "jitspec.cache.cache.Entry",
         "jitspec.trace.recording.build_trace",
@@ -87,7 +87,7 @@ def loop(xs):
 
 @pytest.mark.parametrize("is_jitted", [False, True])
 @pytest.mark.parametrize(
-    "name", ["compiler.loops.CompiledLoop", "training.scan.Differentiable", "compiler.loops.Loop.__init__"]
+    "name", ["compiler.loops.CompiledLoop", "autograd.scan.Differentiable", "compiler.loops.Loop.__init__"]
 )
 def test_a_scan_that_fails_to_build(monkeypatch, name, is_jitted):
     jitspec.clear(jitspec.scan)

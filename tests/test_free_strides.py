@@ -9,7 +9,8 @@ from torch import nn
 from torch._prims_common import suggest_memory_format
 
 import jitspec
-from jitspec import ArgumentSpec, spec
+from jitspec import ArgumentSpec
+from jitspec.core import tensor_spec
 
 BACKENDS = pytest.mark.parametrize("backend", ["replay", "native"])
 
@@ -30,11 +31,14 @@ def test_memory_format_is_the_one_that_torch_infers():
         formats = {}
         for strides in itertools.product((0, 1, 2, 4, 8), repeat=4):
             tensor = torch.empty(40, device="meta").as_strided(shape, strides)
-            is_last = spec.is_channels_last(shape, strides)
+            is_last = tensor_spec.is_channels_last(shape, strides)
             assert is_last == (suggest_memory_format(tensor) is torch.channels_last)
-            described = spec.TensorSpec.of(tensor)
+            described = tensor_spec.TensorSpec.of(tensor)
             if not described.has_ambiguous_format:
-                assert formats.setdefault(tuple(spec.significant_strides(shape, strides)), is_last) == is_last
+                assert (
+                    formats.setdefault(tuple(tensor_spec.significant_strides(shape, strides)), is_last)
+                    == is_last
+                )
 
 
 @BACKENDS

@@ -7,7 +7,7 @@ import torch
 from checks import assert_native
 
 import jitspec
-from jitspec.backends.native.functions import MAX_ULP
+from jitspec.backends.native.ir.functions import MAX_ULP
 
 SPECIAL = [
     0.0,

@@ -10,10 +10,11 @@ from stateful_world import plain_scan
 from torch import nn, randn
 
 import jitspec
-from jitspec import backends, ir, passes
+from jitspec import backends
 from jitspec.backends.loop import CompiledLoop
-from jitspec.evaluator import evaluate
-from jitspec.verifier import InvalidGraph, verify
+from jitspec.core import ir, passes
+from jitspec.core.evaluator import evaluate
+from jitspec.core.verifier import InvalidGraph, verify
 
 
 def recorded(function, *args):

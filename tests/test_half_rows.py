@@ -11,7 +11,7 @@ import torch
 from checks import assert_native, counted
 
 import jitspec
-from jitspec.backends.native.ops.rows import ROWS
+from jitspec.backends.native.lower.ops.rows import ROWS
 
 HALVES = [torch.float16, torch.bfloat16]
 INTEGERS_ONLY = {name for name in ROWS if "bitwise" in name or "shift" in name}

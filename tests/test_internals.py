@@ -14,8 +14,8 @@ from checks import counted
 from torch import ones
 
 import jitspec
-from jitspec import _autograd, _cpython, _torch
-from jitspec._cpython import word_at
+from jitspec.host import bytecode, cpython, torch_autograd, torch_layout, torch_private
+from jitspec.host.cpython import word_at
 
 aten = torch.ops.aten
 
@@ -23,18 +23,16 @@ aten = torch.ops.aten
 
 
 def test_this_python_and_torch_are_supported():
-    assert _cpython.SUPPORTED and not _torch.ABSENT
+    assert cpython.SUPPORTED and not torch_private.ABSENT
 
 
 def test_object_layouts():
     first, number = object(), 1.5
     as_tuple, as_list, as_dict = (first, 2), [first, 2], {1: 1, 2: 2}
-    assert word_at(id(first) + _cpython.TYPE) == id(object)
-    assert [word_at(id(obj) + _cpython.SIZE) for obj in (as_tuple, as_list, as_dict)] == [2, 2, 2]
-    assert (
-        word_at(id(as_tuple) + _cpython.ITEMS) == word_at(word_at(id(as_list) + _cpython.ITEMS)) == id(first)
-    )
-    assert ctypes.c_double.from_address(id(number) + _cpython.FLOAT_VALUE).value == number
+    assert word_at(id(first) + cpython.TYPE) == id(object)
+    assert [word_at(id(obj) + cpython.SIZE) for obj in (as_tuple, as_list, as_dict)] == [2, 2, 2]
+    assert word_at(id(as_tuple) + cpython.ITEMS) == word_at(word_at(id(as_list) + cpython.ITEMS)) == id(first)
+    assert ctypes.c_double.from_address(id(number) + cpython.FLOAT_VALUE).value == number
 
 
 def test_field_offsets():
@@ -53,10 +51,10 @@ def test_field_offsets():
     }
     for obj, names in [*fields.items(), (function.__closure__[0], "cell_contents")]:
         for name in names.split():
-            assert word_at(id(obj) + _cpython.field_offset(type(obj), name)) == id(getattr(obj, name))
+            assert word_at(id(obj) + cpython.field_offset(type(obj), name)) == id(getattr(obj, name))
 
 
-@pytest.mark.skipif(_cpython.DICT_VERSION is None, reason="dict versions are not used on this Python")
+@pytest.mark.skipif(cpython.DICT_VERSION is None, reason="dict versions are not used on this Python")
 def test_every_write_of_an_attribute_renews_the_dict_version():
     class Plain:
         pass
@@ -65,7 +63,7 @@ def test_every_write_of_an_attribute_renews_the_dict_version():
     namespace = vars(obj)
     for number in range(500):  # often enough for the interpreter to specialise the store
         obj.number = number
-        versions.add(word_at(id(namespace) + _cpython.DICT_VERSION))
+        versions.add(word_at(id(namespace) + cpython.DICT_VERSION))
     assert len(versions) == 500
 
 
@@ -76,29 +74,29 @@ def test_editing_a_base_changes_the_class_version():
     class Child(Base):
         pass
 
-    assert Child.name and (before := _cpython.class_version(Child).value)
+    assert Child.name and (before := cpython.class_version(Child).value)
     Base.name = 2
-    assert _cpython.class_version(Child).value != before
+    assert cpython.class_version(Child).value != before
 
 
 def test_python_classes_are_told_from_those_written_in_c():
-    assert all(map(_cpython.is_python_class, [torch.nn.Module, inspect.Signature]))
-    assert not any(map(_cpython.is_python_class, [dict, types.SimpleNamespace, _torch.TensorBase]))
+    assert all(map(cpython.is_python_class, [torch.nn.Module, inspect.Signature]))
+    assert not any(map(cpython.is_python_class, [dict, types.SimpleNamespace, torch_private.TensorBase]))
 
 
 def test_c_entry_and_signal_handler():
-    address, module = _cpython.c_entry(sys.getrecursionlimit)
+    address, module = cpython.c_entry(sys.getrecursionlimit)
     call = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)(address)
-    assert call(module, None) == sys.getrecursionlimit() and _cpython.c_entry(len) is None
+    assert call(module, None) == sys.getrecursionlimit() and cpython.c_entry(len) is None
     previous = signal.signal(signal.SIGINT, handler := lambda *_: None)
     try:
-        assert _cpython.signal_handler(int(signal.SIGINT)) is handler
+        assert cpython.signal_handler(int(signal.SIGINT)) is handler
     finally:
         signal.signal(signal.SIGINT, previous)
 
 
 def test_thread_state():
-    thread, seen, previous = _cpython.ThreadState(), [], sys.getprofile()
+    thread, seen, previous = cpython.ThreadState(), [], sys.getprofile()
     assert (lambda: thread.calls_left.value)() == thread.calls_left.value - 1 < sys.getrecursionlimit()
     assert thread.call_untraced(lambda: thread.suspended.value) == 1
     sys.setprofile(lambda *_: seen.append(thread.suspended.value))
@@ -109,7 +107,7 @@ def test_thread_state():
 def test_the_arguments_of_a_frame():
     def function(a, b, *rest, keyword=0):
         frame = sys._getframe()
-        return _cpython.Slots(frame).arguments(frame.f_code), lambda: b
+        return cpython.Slots(frame).arguments(frame.f_code), lambda: b
 
     assert function(1, 2, 3, 4)[0] == [1, 2, 3, 4]
 
@@ -126,16 +124,16 @@ def test_operands_are_read_from_the_value_stack():
     def hook(frame, event, arg):
         if event == "call":
             frame.f_trace = hook
-            _cpython.opcode_events.start(frame)
+            cpython.opcode_events.start(frame)
         elif event == "return":
-            _cpython.opcode_events.stop(frame)
-        step = _cpython.steps(frame.f_code).get(frame.f_lasti)
+            cpython.opcode_events.stop(frame)
+        step = bytecode.steps(frame.f_code).get(frame.f_lasti)
         if event == "opcode" and step and step.action == "binary":
-            slots = _cpython.Slots(frame)
+            slots = cpython.Slots(frame)
             seen.append((slots.function.__code__ is frame.f_code, slots[step.top - 2], slots[step.top - 1]))
         return hook
 
-    _cpython.start_tracing(hook)
+    cpython.start_tracing(hook)
     function(7, 3)
     sys.settrace(previous)
     assert seen == [(True, 7, 3)] * 2
@@ -148,74 +146,78 @@ def test_stack_depths_stay_within_the_frame(module):
         code = pending.pop()
         pending += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
         first = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
-        assert all(first <= step.top <= first + code.co_stacksize for step in _cpython.steps(code).values())
+        assert all(first <= step.top <= first + code.co_stacksize for step in bytecode.steps(code).values())
 
 
 # Torch
 
 
 def test_allocation_and_views():
-    x = _torch.empty_strided((2, 3), (1, 2), torch.int16)
-    view = _torch.reinterpret(x, (2,), (2,), 1)
+    x = torch_private.empty_strided((2, 3), (1, 2), torch.int16)
+    view = torch_private.reinterpret(x, (2,), (2,), 1)
     assert (x.shape, x.stride(), x.dtype) == ((2, 3), (1, 2), torch.int16)
     assert (view.stride(), view.storage_offset()) == ((2,), 1)
-    assert _torch.storage_id(view) == _torch.storage_id(x) != _torch.storage_id(x.clone())
-    assert _torch.is_wrapper(torch._efficientzerotensor(2)) and not _torch.is_wrapper(x)
+    assert (
+        torch_private.storage_id(view) == torch_private.storage_id(x) != torch_private.storage_id(x.clone())
+    )
+    assert torch_private.is_wrapper(torch._efficientzerotensor(2)) and not torch_private.is_wrapper(x)
 
 
 def test_tensor_layout():
-    layout, x = _torch.layout(), torch.zeros(50, dtype=torch.float64)[4:].view(2, 23).t()
+    layout, x = torch_layout.layout(), torch.zeros(50, dtype=torch.float64)[4:].view(2, 23).t()
     impl = word_at(id(x) + layout.impl)
     storage, sizes = word_at(impl + layout.storage), impl + layout.rank + 8
     assert [word_at(sizes + 8 * i) for i in (-1, 0, 1, 5, 6)] == [2, 23, 2, 1, 23]
     assert word_at(impl + layout.offset) == 4
     assert word_at(impl + layout.keys) & layout.key_mask == layout.cpu_keys
-    assert ctypes.c_uint16.from_address(impl + layout.dtype).value == _torch.dtype_code(torch.float64)
+    assert ctypes.c_uint16.from_address(impl + layout.dtype).value == torch_layout.dtype_code(torch.float64)
     assert (word_at(storage + layout.data), word_at(storage + layout.capacity)) == (x.data_ptr() - 32, 400)
     assert layout.requires_grad and layout.parallel_for
 
 
 def test_version_counters():
     x = ones(2)
-    _torch.increment_version(x)
-    assert _torch.version(x) == 1
-    _torch.set_version(x, 5)
+    torch_private.increment_version(x)
+    assert torch_private.version(x) == 1
+    torch_private.set_version(x, 5)
     assert x._version == 5
     with torch.inference_mode():
-        assert _torch.version(ones(2)) is None
+        assert torch_private.version(ones(2)) is None
 
 
 def test_signatures():
-    add, linear = _torch.signature(aten.add_.Tensor), _torch.signature(aten.linear.default)
+    add, linear = torch_private.signature(aten.add_.Tensor), torch_private.signature(aten.linear.default)
     assert (add.name, add.written, add.is_aten, add.is_composite) == ("add_", (0,), True, False)
-    assert linear.is_composite and _torch.signature(aten.t.default).is_view
-    assert "nondeterministic_seeded" in _torch.signature(aten.rand.default).tags
-    assert _torch.bind(aten.add.Tensor, (1, 2), {}) == {"self": 1, "other": 2, "alpha": 1}
-    assert _torch.overload_name(aten.add.Tensor) == "Tensor"
-    assert _torch.namespace_of(aten.add) == _torch.namespace_of(aten.add.Tensor) == "aten"
-    assert _torch.direct(aten.neg.default)(ones(())) == -1
+    assert linear.is_composite and torch_private.signature(aten.t.default).is_view
+    assert "nondeterministic_seeded" in torch_private.signature(aten.rand.default).tags
+    assert torch_private.bind(aten.add.Tensor, (1, 2), {}) == {"self": 1, "other": 2, "alpha": 1}
+    assert torch_private.overload_name(aten.add.Tensor) == "Tensor"
+    assert torch_private.namespace_of(aten.add) == torch_private.namespace_of(aten.add.Tensor) == "aten"
+    assert torch_private.direct(aten.neg.default)(ones(())) == -1
 
 
 def test_functions_are_classified():
-    assert all(map(_torch.is_operator_binding, [torch.add, torch.nn.functional.linear, torch.linalg.norm]))
-    assert not _torch.is_operator_binding(torch.set_num_threads)
-    assert dict in _torch.PYTREE_NODES
+    assert all(
+        map(torch_private.is_operator_binding, [torch.add, torch.nn.functional.linear, torch.linalg.norm])
+    )
+    assert not torch_private.is_operator_binding(torch.set_num_threads)
+    assert dict in torch_private.PYTREE_NODES
 
 
 def test_a_dispatch_mode_sees_the_parts_of_a_composite():
     seen = []
 
-    class Mode(_torch.DispatchMode):
+    class Mode(torch_private.DispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             seen.append(op)
             return op(*args, **(kwargs or {}))
 
-    _torch.run_parts(Mode(), aten.linear.default, (ones(1, 2), ones(3, 2)), {})
-    assert seen == [aten.t.default, aten.mm.default] and _torch.dispatch_depth() == 0
+    torch_private.run_parts(Mode(), aten.linear.default, (ones(1, 2), ones(3, 2)), {})
+    assert seen == [aten.t.default, aten.mm.default] and torch_private.dispatch_depth() == 0
 
 
 def test_modes_are_detected():
-    assert _torch.foreign_mode() is None and not _torch.any_autocast()
+    assert torch_private.foreign_mode() is None and not torch_private.any_autocast()
     modes = {
         "saved-tensor": torch.autograd.graph.save_on_cpu(),
         "forward-mode": torch.autograd.forward_ad.dual_level(),
@@ -223,12 +225,12 @@ def test_modes_are_detected():
     }
     for name, mode in modes.items():
         with mode:
-            assert name in _torch.foreign_mode()
+            assert name in torch_private.foreign_mode()
     with torch.device("cpu"), torch.autocast("cpu"):
-        assert _torch.defaults_to_cpu() and _torch.any_autocast()
-        with _torch.outside_transforms():
-            assert not _torch.any_function_mode() and not torch.is_autocast_enabled("cpu")
-    namespace, key = _torch.PROFILER_FLAG
+        assert torch_private.defaults_to_cpu() and torch_private.any_autocast()
+        with torch_private.outside_transforms():
+            assert not torch_private.any_function_mode() and not torch.is_autocast_enabled("cpu")
+    namespace, key = torch_private.PROFILER_FLAG
     with torch.profiler.profile():
         assert namespace[key]
 
@@ -238,9 +240,9 @@ def test_a_backward_pass_says_whether_it_keeps_the_graph():
 
     class Probe(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, gradient: seen.append(_autograd.keeps_graph()) or gradient)
+        backward = staticmethod(lambda ctx, gradient: seen.append(torch_autograd.keeps_graph()) or gradient)
 
-    y = _autograd.direct_apply(Probe)(ones((), requires_grad=True))
+    y = torch_autograd.direct_apply(Probe)(ones((), requires_grad=True))
     y.backward(retain_graph=True)
     y.backward()
     assert seen == [True, False]
@@ -250,14 +252,14 @@ def test_a_backward_pass_says_whether_it_keeps_the_graph():
 
 
 def test_an_unknown_python_runs_eagerly(monkeypatch):
-    monkeypatch.setattr(_cpython, "SUPPORTED", False)
+    monkeypatch.setattr(cpython, "SUPPORTED", False)
     fast = jitspec.jit(torch.neg)
     assert counted(fast, ones(()), expect="fallback") == -1
     assert "CPython" in str(jitspec.explain(fast))
 
 
 def test_an_unknown_tensor_layout_replays(monkeypatch):
-    monkeypatch.setattr(_torch, "dtype_code", None)
+    monkeypatch.setattr(torch_private, "dtype_code", None)
     fast = jitspec.jit(torch.neg, warmup=0)
     fast(ones(()))
     assert counted(fast, ones(()), expect="hit") == -1

@@ -10,7 +10,8 @@ import torch
 from checks import assert_native, counted, entries
 
 import jitspec
-from jitspec import ir, undo
+from jitspec.core import ir
+from jitspec.runtime import undo
 
 BACKENDS = pytest.mark.parametrize(
     "options", [{"backend": "replay"}, {"warmup": 0}], ids=["replay", "native"]

@@ -16,8 +16,8 @@ from stepping import interrupt, points, process_state, run_at
 from torch import nn, ones
 
 import jitspec
-from jitspec import _cpython, _signals
 from jitspec.compiler import loops
+from jitspec.host import cpython, signals
 
 POINTS = int(os.environ.get("JITSPEC_TEST_POINTS", "12"))  # tried in each stage; 0 stands for all
 pytestmark = pytest.mark.filterwarnings("ignore:jitspec")
@@ -283,7 +283,7 @@ def test_an_exception_from_another_thread_is_an_interruption():
     send = ctypes.pythonapi.PyThreadState_SetAsyncExc
     with pytest.raises(TimeoutError) as caught:
         send(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(TimeoutError))
-    assert _signals.is_interruption(caught.value)
+    assert signals.is_interruption(caught.value)
 
 
 def test_the_errors_of_a_custom_operator_are_not():
@@ -294,7 +294,7 @@ def test_the_errors_of_a_custom_operator_are_not():
     for action in lambda: fail(ones(1)), lambda: next(iter(())), lambda: ones(2) + ones(3):
         with pytest.raises((TimeoutError, StopIteration, RuntimeError)) as caught:
             action()
-        assert not _signals.is_interruption(caught.value)
+        assert not signals.is_interruption(caught.value)
 
 
 def test_what_a_handler_does_to_a_tensor_inside_the_trace_hook_is_not_replayed():
@@ -304,7 +304,7 @@ def test_what_a_handler_does_to_a_tensor_inside_the_trace_hook_is_not_replayed()
         return functools.partial(jitspec.jit(lambda x: x * total + total), ones(()))
 
     def visit():
-        if _cpython.ThreadState().suspended.value:
+        if cpython.ThreadState().suspended.value:
             total.add_(1)
 
     for point in points(make())[::10]:
@@ -385,15 +385,15 @@ def test_what_a_timer_does_to_a_tensor_is_not_replayed():
 
 def test_no_helper_thread_starts_while_python_shuts_down(monkeypatch):
     monkeypatch.setattr(sys, "is_finalizing", lambda: True)
-    assert _signals.uninterrupted(threading.get_ident) == threading.get_ident()
+    assert signals.uninterrupted(threading.get_ident) == threading.get_ident()
 
 
 def test_the_helper_thread_is_gone_once_its_work_is_done():
-    before, interval = _cpython.count_threads(), sys.getswitchinterval()
+    before, interval = cpython.count_threads(), sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     try:
         for _ in range(500):
-            _signals.uninterrupted(int)
-            assert _cpython.count_threads() <= before
+            signals.uninterrupted(int)
+            assert cpython.count_threads() <= before
     finally:
         sys.setswitchinterval(interval)

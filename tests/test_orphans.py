@@ -16,8 +16,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import jitspec
-from jitspec._lock import lock
 from jitspec.cache import orphans
+from jitspec.host.lock import lock
 
 
 def class_from_a_factory(table):

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import jitspec
-from jitspec import _settings
+from jitspec.core import constants
+from jitspec.host import torch_settings
 
 
 @contextlib.contextmanager
@@ -38,12 +39,12 @@ def attention(q):
 
 
 def test_every_setting_can_be_read():
-    rules = (*_settings.DECOMPOSITIONS, *_settings.KERNELS, *_settings.ROUNDINGS)
-    for settings in (*(rule.settings for rule in rules), *_settings.SETTERS.values()):
+    rules = (*torch_settings.DECOMPOSITIONS, *torch_settings.KERNELS, *torch_settings.ROUNDINGS)
+    for settings in (*(rule.settings for rule in rules), *torch_settings.SETTERS.values()):
         for setting in settings:
-            assert jitspec.guards.is_constant(setting.read())
+            assert constants.is_constant(setting.read())
     assert all(rule.settings for rule in rules)
-    assert _settings.is_getter(torch.get_num_threads) and not _settings.is_getter(torch.add)
+    assert torch_settings.is_getter(torch.get_num_threads) and not torch_settings.is_getter(torch.add)
 
 
 @pytest.mark.parametrize("backend", ["replay", "native"])
@@ -185,7 +186,7 @@ def test_flushed_denormals(f):
 
 
 def test_bfloat16_matmul_is_left_to_torch(monkeypatch):
-    monkeypatch.setattr(_settings, "can_round_to_bfloat16", lambda: True)
+    monkeypatch.setattr(torch_settings, "can_round_to_bfloat16", lambda: True)
     x = torch.randn(32, 32)
     fast = warm(lambda x: x @ x, x)
     with switched(torch.set_float32_matmul_precision, "medium", "highest"):

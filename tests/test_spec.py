@@ -14,7 +14,7 @@ from torch.utils import _pytree
 
 import jitspec
 from jitspec import ArgumentSpec, TensorSpec
-from jitspec.spec import MAX_DEPTH
+from jitspec.core.spec import MAX_DEPTH
 
 Pair = collections.namedtuple("Pair", "left right")
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)

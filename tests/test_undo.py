@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from checks import assert_native, counted, entries
 
 import jitspec
-from jitspec import ir, undo
-from jitspec.undo import draws
+from jitspec.core import ir
+from jitspec.runtime import undo
+from jitspec.runtime.undo import draws
 
 BACKENDS = pytest.mark.parametrize("backend", ["replay", "native"])
 YES, NO = torch.tensor(True), torch.tensor(False)
@@ -86,7 +87,7 @@ def test_a_write_is_undone_and_other_rows_are_left_alone(name, backend, monkeypa
 
     monkeypatch.setattr(ir, "expect", meddling)
     monkeypatch.setattr(
-        "jitspec.backends.native.lowering.Lowering._lower_check", lambda *_: False
+        "jitspec.backends.native.lower.lowering.Lowering._lower_check", lambda *_: False
     )  # so that Python makes the check
     fast = jit(step, backend)
     fast(start.clone(), ROWS, x, YES)

@@ -11,7 +11,7 @@ from checks import entries
 from test_undo import idle_thread
 
 import jitspec
-from jitspec.undo import draws
+from jitspec.runtime.undo import draws
 
 
 class Net(torch.nn.Module):

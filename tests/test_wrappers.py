@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import jitspec
-from jitspec.wrappers import caches_of
+from jitspec.frontend.wrappers import caches_of
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
 

@@ -11,7 +11,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ..ir import Graph, Node, Scan, Trace
+from ..core.ir import Graph, Node, Scan, Trace
 
 # The module behind each value of `backend=`. It is imported on first use, since loading LLVM takes time.
 NAMES = {"auto": "native", "replay": None, "native": "native"}

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from .. import _torch, ir
-from ..ir import Scan
-from ..undo import draws
+from ..core import ir
+from ..core.ir import Scan
+from ..host import torch_private
+from ..runtime.undo import draws
 from . import Backend, replay
 
 
@@ -33,7 +34,9 @@ class CompiledLoop:
 
     def __call__(self, length: int, *args: Any) -> tuple[torch.Tensor, ...]:
         scan = self.scan
-        stacks = [_torch.empty_strided((length, *s.shape[1:]), s.strides, s.dtype) for s in self._stacks]
+        stacks = [
+            torch_private.empty_strided((length, *s.shape[1:]), s.strides, s.dtype) for s in self._stacks
+        ]
         mark = draws.Mark(self._generators) if self._generators else None
         try:
             if self.is_loop:

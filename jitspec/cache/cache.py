@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .. import _signals, _torch, spec, trace
-from .._lock import lock
-from ..invoke import inline
-from ..ir import MISS, Diverged
+from .. import trace
+from ..core import spec
+from ..core.ir import MISS, Diverged
+from ..host import signals, torch_private
+from ..host.lock import lock
+from ..runtime.undo import draws
 from ..trace import Recording, Refusal, detours, refusal_for
-from ..undo import draws
+from ..trace.invoke import inline
 from . import orphans
 from .budget import Budget
 from .counters import Counters, Stats, retired
@@ -22,15 +24,15 @@ from .entry import EAGER, Entry, Mismatch
 from .floats import Floats
 from .history import Event, History, caller, miss_event, unsettled
 from .options import Options
+from .router import Router
 from .switch import disable, is_disabled
-from .tree import Router
 
 __unwatched__ = True
 
 EARLY_ENTRIES = 8  # these go native by their third call
 LATE_WARMUP = 50  # the hits that any later entry must earn first
 MAX_OUTCOMES = 8  # entries that differ only in the tensor values that they expect
-_PROFILER, _PROFILING = _torch.PROFILER_FLAG
+_PROFILER, _PROFILING = torch_private.PROFILER_FLAG
 
 
 class FallbackError(RuntimeError):
@@ -180,7 +182,7 @@ class Cache:
         try:
             plan = trace.why_not() or self._plan(args, kwargs, candidates, retrying)
         except Exception as error:
-            _signals.pass_on(error)
+            signals.pass_on(error)
             plan = refusal_for(error)
         if isinstance(plan, Refusal):
             return self._fall_back(args, kwargs, plan)
@@ -232,9 +234,9 @@ class Cache:
         refusal = recording.refusal
         try:
             if recording.assumptions is not None:  # evicting an entry runs finalizers
-                _signals.without_losses(lambda: self._keep(Entry(recording), event, is_retry))
+                signals.without_losses(lambda: self._keep(Entry(recording), event, is_retry))
         except Exception as error:  # the call has run, so its result must get out
-            _signals.pass_on(error)
+            signals.pass_on(error)
             refusal = refusal_for(error)
         if refusal is not None:
             self._count_fallback(refusal)

@@ -5,13 +5,17 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from .. import _building, _signals, backends, compiler, passes
-from .._building import Failure
-from .._lock import lock
+from .. import backends, compiler
 from ..backends import replay
 from ..backends.replay import Run
-from ..guards import ARGS, KWARGS, SAME, TYPE, Guard, Marker, Path, all_distinct, is_constant, show
-from ..ir import MISS, Trace
+from ..core import passes
+from ..core.constants import Marker, is_constant, show
+from ..core.guards import SAME, TYPE, Guard, all_distinct
+from ..core.ir import MISS, Trace
+from ..core.paths import ARGS, KWARGS, Path
+from ..host import building, signals
+from ..host.building import Failure
+from ..host.lock import lock
 from ..trace import Recording, Refusal
 
 __unwatched__ = True
@@ -37,7 +41,7 @@ def _broken(guard: Guard, found: dict[Path, Any]) -> Mismatch | None:
     try:
         return None if guard.holds(found) else _describe(guard, found)
     except Exception as error:
-        _signals.pass_on(error)
+        signals.pass_on(error)
         return Mismatch(f"{guard.path} cannot be read: {error!r}", guard)
 
 
@@ -69,7 +73,7 @@ class Entry:
         self._written = recording.written
         self._backend_name = recording.backend_name
         self._is_optimised = self._is_compiling = False
-        self.backoff = _building.Backoff()  # counts in hits
+        self.backoff = building.Backoff()  # counts in hits
         self._replay: Run | None = None
         self._suspect: Guard | None = None  # the guard that failed last
         self.marks = [hash(guard) for guard in self.assumptions.guards]
@@ -92,7 +96,7 @@ class Entry:
             return self._trace
 
     def _optimise(self, trace: Trace) -> None:
-        optimised = _building.attempt("optimising", lambda: _optimise(trace))
+        optimised = building.attempt("optimising", lambda: _optimise(trace))
         if isinstance(optimised, Failure):
             self.not_native, self.final, self._is_optimised = optimised.reason, True, True
         else:
@@ -106,7 +110,7 @@ class Entry:
             return self._replay
 
     def _build_replay(self) -> Run:
-        run = _building.attempt(
+        run = building.attempt(
             "building a replay", lambda: compiler.compile_replay(self.trace, self._backend_name)
         )
         if not isinstance(run, Failure):
@@ -116,7 +120,7 @@ class Entry:
         return self._build_guards()
 
     def _build_guards(self) -> Run:
-        run = _building.attempt("building guards", lambda: replay.compile_guards(self.assumptions, EAGER))
+        run = building.attempt("building guards", lambda: replay.compile_guards(self.assumptions, EAGER))
         if isinstance(run, Failure):
             return lambda args, kwargs: MISS if self.any_mismatch(args, kwargs) else EAGER
         return run
@@ -134,14 +138,14 @@ class Entry:
     def compile(self) -> None:
         """Move to the native back end. A failure is remembered, and the entry goes on replaying."""
         if not self._is_compiling:  # a signal handler may make the same call meanwhile
-            _signals.with_clean_up(self._compile, lambda: setattr(self, "_is_compiling", False))
+            signals.with_clean_up(self._compile, lambda: setattr(self, "_is_compiling", False))
 
     def _compile(self) -> None:
         self._is_compiling = True
         trace = self.trace
         if self.not_native is not None:
             return
-        native = _building.attempt("compiling", lambda: compiler.compile_trace(trace, self._backend_name))
+        native = building.attempt("compiling", lambda: compiler.compile_trace(trace, self._backend_name))
         if isinstance(native, Failure):
             self.not_native, self.final = native.reason, True
         else:

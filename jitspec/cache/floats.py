@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable
 
-from ..guards import ARGS, EQUALS, KWARGS, Path
+from ..core.guards import EQUALS
+from ..core.paths import ARGS, KWARGS, Path
 from .entry import Entry, Mismatch
 
 __unwatched__ = True

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .. import _signals
+from ..host import signals
 
 __unwatched__ = True
 
@@ -69,14 +69,14 @@ class Hook:
                 while True:  # a handler may also run at the jump back
                     yield
                     if self._details["start"]["generation"] == _OLDEST:
-                        _signals.without_losses(self._work)
+                        signals.without_losses(self._work)
             except GeneratorExit:
                 return
             except BaseException as error:
                 self._defer(error)
 
     def _defer(self, error: BaseException) -> None:
-        if not _signals.is_interruption(error):
+        if not signals.is_interruption(error):
             _logger.info("the work before a collection failed: %s", repr(error))
         elif (thread := threading.get_ident()) == threading.main_thread().ident:
             self._raiser.errors.append(error)

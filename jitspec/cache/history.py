@@ -7,8 +7,8 @@ import sys
 import warnings
 from typing import NamedTuple
 
-from .. import guards, ir, spec
-from ..guards import Guard, Place
+from ..core import guards, ir, spec
+from ..core.guards import Guard, Place
 from ..trace import LIBRARIES, Refusal
 from .counters import Counters
 from .entry import Entry, Mismatch

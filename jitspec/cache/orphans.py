@@ -20,13 +20,14 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import _cpython, _signals, guards
-from .._lock import lock
+from ..core import guards, paths
+from ..host import cpython, signals
+from ..host.lock import lock
 from . import gc_hook
 from .budget import Budget
 from .entry import Entry
 from .floats import Floats
-from .tree import Router
+from .router import Router
 
 __unwatched__ = True
 
@@ -71,7 +72,7 @@ def _is_mortal(obj: Any) -> bool:
         return bool(obj.__closure__) and not str(obj.__globals__.get("__name__")).startswith(_LIBRARIES)
     if type(obj) is dict:
         return obj is not getattr(sys.modules.get(str(obj.get("__name__"))), "__dict__", None)
-    if not issubclass(type(obj), type) or not _cpython.is_mutable_class(obj):
+    if not issubclass(type(obj), type) or not cpython.is_mutable_class(obj):
         return False
     # Torch hides some classes behind the objects that stand for its modules. It makes only layers' anew.
     is_torchs = str(obj.__module__).startswith(_LIBRARIES) and not issubclass(obj, torch.nn.Module)
@@ -84,7 +85,7 @@ def _mortals(entry: Entry) -> Iterator[Any]:
         if guard.test is guards.IS or guard.test is guards.TYPE:
             held.append(guard.expected)
         parent = guard.path.parent
-        if guard.path.getter is guards.read_field and parent and parent.getter is guards.itself:
+        if guard.path.getter is paths.read_field and parent and parent.getter is paths.itself:
             held.append(parent.extra[0])  # such as a function that was found through a class
     return filter(_is_mortal, {id(obj): obj for obj in held}.values())
 
@@ -195,7 +196,7 @@ def _before_collection() -> None:
             lock.release()
 
     if _owners and not is_mine():
-        _signals.with_clean_up(work, release)
+        signals.with_clean_up(work, release)
 
 
 _hook = gc_hook.Hook(_before_collection)

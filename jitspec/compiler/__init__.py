@@ -6,10 +6,11 @@ import dataclasses
 import logging
 from typing import Any
 
-from .. import _signals, backends
+from .. import backends
 from ..backends import Backend, Program, replay
 from ..backends.loop import CompiledLoop
-from ..ir import Node, Trace, expect_no_sibling
+from ..core.ir import Node, Trace, expect_no_sibling
+from ..host import signals
 from .loops import Loop, with_loops
 
 __all__ = ["Loop", "compile_replay", "compile_trace"]
@@ -37,12 +38,12 @@ def compile_trace(trace: Trace, backend_name: str) -> Program:
 
 
 def _with_backward(trace: Trace, backend: Backend) -> Program:
-    from .. import training  # on first use, to keep `import jitspec` quick
+    from .. import autograd  # on first use, to keep `import jitspec` quick
 
     try:
-        forward, backward = training.differentiable(trace, backend, _differentiable_loop)
+        forward, backward = autograd.differentiable(trace, backend, _differentiable_loop)
     except Exception as error:  # autograd then goes through the replayed operators
-        _signals.pass_on(error)
+        signals.pass_on(error)
         _logger.info("a backward pass is left to autograd", exc_info=error)
         return backend.compile_trace(trace, trace, f"its backward pass is not compiled: {error}")
     program = backend.compile_trace(forward, trace, "")

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from .. import _building, backends
-from .._lock import lock
+from .. import backends
 from ..backends import replay
 from ..backends.loop import CompiledLoop
-from ..guards import Permanent
-from ..ir import Graph, Scan
+from ..core.constants import Permanent
+from ..core.ir import Graph, Scan
+from ..host import building
+from ..host.lock import lock
 
 WARMUP_CALLS = 2  # as for an entry, the third call is compiled
 WARMUP_STEPS = 4000  # replaying this many takes about as long as a compile
@@ -33,7 +34,7 @@ class Loop(Permanent):
         self.not_compiled: dict[str, str] = {}  # why it replays, by what was to be compiled
         self._compiled: dict[NeedsGrad, Any] = {}
         self._calls = 0
-        self._backoff = _building.Backoff()
+        self._backoff = building.Backoff()
 
     @staticmethod
     def of(scan: Scan, backend_name: str) -> Loop:
@@ -64,10 +65,10 @@ class Loop(Permanent):
         with lock:
             if needs_grad not in self._compiled:
                 what = "loop with its backward pass" if needs_grad else "loop"
-                loop = _building.attempt(f"compiling a scan's {what}", lambda: self._compile(needs_grad))
-                if isinstance(loop, _building.Failure):
+                loop = building.attempt(f"compiling a scan's {what}", lambda: self._compile(needs_grad))
+                if isinstance(loop, building.Failure):
                     self.not_compiled[what], loop = loop.reason, None
-                self._compiled[needs_grad], self._backoff = loop, _building.Backoff()
+                self._compiled[needs_grad], self._backoff = loop, building.Backoff()
             return self._compiled[needs_grad]
 
     def _compile(self, needs_grad: NeedsGrad) -> Any:
@@ -76,7 +77,7 @@ class Loop(Permanent):
             return None
         if not needs_grad:
             return CompiledLoop(self._bound, backend)
-        from ..training.scan import Differentiable  # on first use, to keep `import jitspec` quick
+        from ..autograd.scan import Differentiable  # on first use, to keep `import jitspec` quick
 
         return Differentiable(self._bound, needs_grad, backend, self.replay)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..spec import dtype_name
+from ..core.tensor_spec import dtype_name
 from .trees import Structure, difference, paths
 
 

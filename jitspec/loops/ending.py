@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ..guards import Permanent
-from ..ir import Graph, Value
+from ..core.constants import Permanent
+from ..core.ir import Graph, Value
 
 
 class Ending(Permanent):

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .. import _torch, compiler
+from .. import compiler
+from ..host import torch_private
 from ..trace import loops as recording
 from . import checks, trees
 from .tracing import Loop, Ran, Step, run_repeatable_step, run_step, try_step
@@ -144,7 +145,7 @@ def _row_after_row(sequence: torch.Tensor) -> torch.Tensor:
 
 
 def _was_written(original: torch.Tensor, copy: torch.Tensor) -> bool:
-    if _torch.storage_id(copy) == _torch.storage_id(original):
+    if torch_private.storage_id(copy) == torch_private.storage_id(original):
         return False
-    version = _torch.version(copy)
+    version = torch_private.version(copy)
     return not torch.equal(original, copy) if version is None else version > 0

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import compiler, passes
+from .. import compiler
 from ..cache import Cache, Options
-from ..ir import Graph, Scan
-from ..spec import significant_strides
+from ..core import passes
+from ..core.ir import Graph, Scan
+from ..core.tensor_spec import significant_strides
 from ..trace import loops as recording
 from . import checks, trees
 from .ending import Ending

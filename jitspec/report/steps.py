@@ -8,9 +8,9 @@ import itertools
 import os
 from collections.abc import Sequence
 
-from .. import _torch
-from ..guards import Place
-from ..ir import Graph, Node, Value
+from ..core.guards import Place
+from ..core.ir import Graph, Node, Value
+from ..host import torch_private
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,8 +50,8 @@ def short_place(place: Place) -> str:
 
 
 def _short_name(node: Node) -> str:
-    if isinstance(node.op, _torch.Operator) and _torch.signature(node.op).is_aten:
-        return _torch.signature(node.op).name
+    if isinstance(node.op, torch_private.Operator) and torch_private.signature(node.op).is_aten:
+        return torch_private.signature(node.op).name
     return node.name
 
 

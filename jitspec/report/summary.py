@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..backends import Program
 from ..cache import Cache, Entry
-from ..ir import Node, Scan
+from ..core.ir import Node, Scan
 from .steps import Step, short_place, steps_of
 
 MAX_ENTRIES = 8  # shown unless detail is asked for

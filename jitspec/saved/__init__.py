@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .. import _signals
+from ..host import signals
 from . import export, folder, reader
 from .errors import ProgramError, at
 from .program import Program
@@ -31,13 +31,13 @@ def save(target: Callable[..., Any], path: str | os.PathLike[str]) -> None:
         reader.read(folder.from_text(text), blocks)  # never publish what `load` would turn down
     with at(f"cannot write {os.fspath(path)}"):
         # In the caller's thread, pathlib would take a handler's `TimeoutError` for a failure of the disk.
-        _signals.uninterrupted(lambda: folder.write(Path(path), document, blocks))
+        signals.uninterrupted(lambda: folder.write(Path(path), document, blocks))
 
 
 def check(path: str | os.PathLike[str]) -> reader.Contents:
     """Read and check the program in the folder `path`, and run none of it."""
     with at(f"cannot load {os.fspath(path)}"):
-        return reader.read(*_signals.uninterrupted(lambda: folder.read(Path(path))))
+        return reader.read(*signals.uninterrupted(lambda: folder.read(Path(path))))
 
 
 def load(path: str | os.PathLike[str]) -> Program:

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from .. import _torch, ir
-from .._aliases import expect_overlaps
+from ..core import ir
+from ..frontend.precision.aliases import expect_overlaps
+from ..host import torch_private
 from .errors import ProgramError, need
 
 SCAN = "jitspec.scan"
 # Allowed besides those that torch tags as pointwise or as reductions. In-place forms are implied.
-_NAMES = set(_torch.RECURRENT) | set(
+_NAMES = set(torch_private.RECURRENT) | set(
     """
     alias as_strided broadcast_to chunk detach diagonal expand flatten movedim narrow permute reshape select
     slice split split_with_sizes squeeze t tensor_split transpose unbind unflatten unfold unsafe_split
@@ -80,7 +81,7 @@ _BINDINGS = set("tensor as_tensor asarray from_numpy new_tensor new tolist numpy
 _OWNERS = {"torch": torch, "Tensor": torch.Tensor}
 _OWNERS |= {
     name.rpartition(".")[2].lstrip("_"): operator.attrgetter(name.partition(".")[2])(torch)
-    for name in _torch.OPERATOR_MODULES
+    for name in torch_private.OPERATOR_MODULES
 }
 
 
@@ -132,7 +133,11 @@ def find(name: str) -> Any:
         case ["aten", packet, overload] if _is_allowed(packet):
             found = getattr(getattr(torch.ops.aten, packet), overload, None)
             # TorchScript's operators on lists and strings share these names, and are not dispatched.
-            found = found if isinstance(found, _torch.Operator) and _torch.is_dispatched(found) else None
+            found = (
+                found
+                if isinstance(found, torch_private.Operator) and torch_private.is_dispatched(found)
+                else None
+            )
         case [owner, function] if owner in _OWNERS and (function in _BINDINGS or _is_allowed(function)):
             found = getattr(_OWNERS[owner], function, None)
     need(callable(found), f"{name} is not among the operators that a saved program may call")
@@ -141,7 +146,7 @@ def find(name: str) -> Any:
 
 def name_of(op: Any) -> str:
     """The inverse of `find`."""
-    if isinstance(op, _torch.Operator):
+    if isinstance(op, torch_private.Operator):
         names = [str(op)]
     else:
         short = getattr(op, "__name__", "")

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _settings, guards, spec
-from ..guards import MISSING, constant_key, show
-from ..spec import TensorSpec
+from ..core import constants, guards, paths, spec, tensor_spec
+from ..core.constants import MISSING, constant_key, show
+from ..core.tensor_spec import TensorSpec
+from ..host import torch_settings
 from .errors import limited, need, typed
 from .operands import MAX_NESTING, attribute_name, decode, decode_layout, size, torch_name
 
@@ -30,12 +31,12 @@ def decode_route(data: Any) -> Route:
     need(root in ("args", "kwargs", "state"), f"a path cannot start at {root!r}")
     need(root != "state" or (rest and type(rest[0]) is str), "a path into the state needs a name")
     steps = decode(rest, {"attribute": lambda name: Attribute(attribute_name(name))})
-    need(all(type(s) is Attribute or guards.is_constant(s) for s in steps), "a key is not a constant")
+    need(all(type(s) is Attribute or constants.is_constant(s) for s in steps), "a key is not a constant")
     return (root, *steps)
 
 
 def _setting_route(data: list[Any]) -> Route:
-    need(len(data) == 2 and typed(data[1], str) in _settings.SAVED, f"{data[1:]} is not a known setting")
+    need(len(data) == 2 and typed(data[1], str) in torch_settings.SAVED, f"{data[1:]} is not a known setting")
     return tuple(data)
 
 
@@ -51,13 +52,13 @@ def show_route(route: Route, parameters: Sequence[str | None] = ()) -> str:
 def fetch(route: Route, roots: dict[str, Any]) -> Any:
     """The object at the end of a route, or `MISSING`. No hook of a user's class runs."""
     if route[0] == "settings":
-        return _settings.SAVED[route[1]]()
+        return torch_settings.SAVED[route[1]]()
     obj = roots[route[0]]
     for step in route[1:]:
         base: Any = guards.container_base(obj)
         try:
             if type(step) is Attribute:
-                obj = spec.attribute_path(obj, guards.ARGS, step.name).fetch({guards.ARGS: obj})
+                obj = spec.attribute_path(obj, paths.ARGS, step.name).fetch({paths.ARGS: obj})
             else:
                 obj = dict.get(obj, step, MISSING) if isinstance(obj, dict) else base.__getitem__(obj, step)
         except (AttributeError, IndexError, TypeError):
@@ -86,7 +87,7 @@ def same_layout(tensor: Any, expected: TensorSpec) -> bool:
 
 
 def _is_tensor(obj: Any, expected: TensorSpec) -> bool:
-    found = TensorSpec.of(obj) if spec.is_tensor(obj) else None
+    found = TensorSpec.of(obj) if tensor_spec.is_tensor(obj) else None
     if not (found and found.is_plain and obj.is_cpu and not found.requires_grad):
         return False
     return same_layout(obj, expected) and (0 in expected.shape or expected.is_strided_like(obj))
@@ -109,7 +110,7 @@ def _keys(obj: Any) -> tuple[Any, ...] | None:
 
 def _constant(data: Any) -> Any:
     value = decode(data, {})
-    need(guards.is_constant(value), "a constant is expected")
+    need(constants.is_constant(value), "a constant is expected")
     return value
 
 
@@ -128,12 +129,12 @@ TESTS = {
     "tensor": Test(decode_layout, _is_tensor, str),
     "strides": Test(
         lambda strides: tuple(map(size, typed(strides, list))),
-        lambda obj, strides: spec.is_tensor(obj) and obj.stride() == strides,
+        lambda obj, strides: tensor_spec.is_tensor(obj) and obj.stride() == strides,
         "strided {}".format,
     ),
     "requires_grad": Test(
         lambda flag: typed(flag, bool),
-        lambda obj, flag: spec.is_tensor(obj) and obj.requires_grad is flag,
+        lambda obj, flag: tensor_spec.is_tensor(obj) and obj.requires_grad is flag,
         "a tensor with requires_grad={}".format,
     ),
     "array": Test(_array, lambda obj, key: spec.ARRAY.observe(obj) == key, spec.ARRAY.show),
@@ -180,7 +181,7 @@ class Check(NamedTuple):
     def complaint(self, roots: dict[str, Any], parameters: Sequence[str | None]) -> str:
         obj = fetch(self.route, roots)
         found, advice = show(obj), ""
-        if spec.is_tensor(obj):
+        if tensor_spec.is_tensor(obj):
             found = "another tensor" if self.test == "same" else str(TensorSpec.of(obj))
             if self.test == "requires_grad":
                 found = TESTS[self.test].show(obj.requires_grad)

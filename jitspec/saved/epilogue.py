@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .. import _torch, effects, spec
-from ..guards import Path
-from ..ir import Node, Trace, Value
+from ..core import spec
+from ..core.ir import Node, Trace, Value
+from ..core.paths import Path
+from ..host import torch_private
+from ..runtime import write_back
 from . import operands
 from .errors import ProgramError
 from .operands import Record
@@ -23,9 +25,9 @@ def _write(node: Node, sources: dict[Value, Path]) -> Write | None:
     if not node.args or type(node.args[0]) is not Value or node.args[0] not in sources:
         return None
     path, *rest = sources[node.args[0]], *node.args[1:]
-    if node.op is effects.write_field:
+    if node.op is write_back.write_field:
         return Write("set", path.field(rest[0], rest[1]), rest[2])
-    if node.op is effects.replace_items or node.op is list.extend:
+    if node.op is write_back.replace_items or node.op is list.extend:
         return Write("extend" if node.op is list.extend else "replace", path, rest[-1])
     action = {"__setitem__": "set", "pop": "delete"}.get(node.name)
     return Write(action, spec.item_path(path, dict, rest[0]), rest[1]) if action else None
@@ -42,12 +44,14 @@ def records_of(trace: Trace) -> dict[Value, Record]:
     """
     records: dict[Value, Record] = {}
     for node in trace.epilogue:
-        if node.op is effects.new_object:
+        if node.op is write_back.new_object:
             records[node.results] = Record(*node.args)
-        elif node.op is effects.write_field and node.args[0] in records:
+        elif node.op is write_back.write_field and node.args[0] in records:
             records[node.args[0]].attributes += (node.args[2:],)
         elif isinstance(node.op, type) and (base := operands.base_of(node.op)):
             records[node.results] = Record(node.op, base, *node.args)
-        elif node.op not in (effects.warn, _torch.TensorBase.detach_) and not _write(node, trace.sources):
+        elif node.op not in (write_back.warn, torch_private.TensorBase.detach_) and not _write(
+            node, trace.sources
+        ):
             raise ProgramError(f"it ends with a step that cannot be saved ({node.name})")
     return records

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from .. import _signals
+from ..host import signals
 
 T = TypeVar("T")
 
@@ -40,8 +40,8 @@ def at(place: str) -> Iterator[None]:
     except ProgramError as error:
         raise ProgramError(f"{place}: {error}") from error.__cause__
     except KeyError as error:
-        _signals.pass_on(error)
+        signals.pass_on(error)
         raise ProgramError(f"{place}: {error} is missing or unknown") from error
     except Exception as error:
-        _signals.pass_on(error)
+        signals.pass_on(error)
         raise ProgramError(f"{place}: {str(error) or type(error).__name__}") from error

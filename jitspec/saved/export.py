@@ -11,11 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _settings, _torch, guards, ir, spec
-from ..guards import ARGS, KWARGS, MISSING, Guard, Path
-from ..ir import Graph, Node, Scan, Trace, Value
-from ..trace.sites import CallFrom
-from ..wrappers import caches_of
+from ..core import constants, guards, ir, paths, spec, tensor_spec
+from ..core.constants import MISSING
+from ..core.guards import Guard
+from ..core.ir import Graph, Node, Scan, Trace, Value
+from ..core.paths import ARGS, KWARGS, Path
+from ..frontend.wrappers import caches_of
+from ..host import torch_private, torch_settings
+from ..trace.python.sites import CallFrom
 from . import allowed, checks, folder, formats, operands
 from .checks import Attribute, Route
 from .epilogue import Write, records_of, writes_of
@@ -37,7 +40,7 @@ from .weights import Blocks, Collector
 def export(jitted: Any) -> tuple[dict[str, Any], Blocks]:
     name = getattr(jitted, "__qualname__", type(jitted).__qualname__)
     caches_of(jitted)  # raises TypeError for what is not jitted
-    with at(f"cannot save {name}"), _torch.outside_transforms(), torch.no_grad():
+    with at(f"cannot save {name}"), torch_private.outside_transforms(), torch.no_grad():
         target = Target.of(jitted)
         owner = getattr(inspect.unwrap(jitted), "__self__", getattr(jitted, "__self__", jitted))
         slots, tensors = Slots(target.bound, owner), Collector()
@@ -46,7 +49,7 @@ def export(jitted: Any) -> tuple[dict[str, Any], Blocks]:
         for slot in slots.slots.values():
             with at(slot.name):
                 value = operands.encode(slot.value, lambda obj, n=slot.name: _stored(obj, n, tensors))  # type: ignore[misc]
-            is_tensor = spec.is_tensor(slot.value) or slot.value is None
+            is_tensor = tensor_spec.is_tensor(slot.value) or slot.value is None
             state[slot.name] = {"kind": slot.kind if is_tensor else "attribute", "value": value}
         views, blocks = tensors.finish()
     version = formats.oldest_for(entries)
@@ -58,7 +61,7 @@ def export(jitted: Any) -> tuple[dict[str, Any], Blocks]:
 def _stored(obj: Any, name: str, tensors: Collector) -> Any:
     if isinstance(obj, torch.Generator):
         return {"generator": tensors.add(obj.get_state(), name)}
-    return {"tensor": tensors.add(obj, name)} if spec.is_tensor(obj) else None
+    return {"tensor": tensors.add(obj, name)} if tensor_spec.is_tensor(obj) else None
 
 
 def _entries(
@@ -97,7 +100,7 @@ def _merge_grad_modes(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _modes(trace: Trace) -> dict[str, str | None]:
     settings = {guard.path: guard.expected for guard in trace.assumptions.guards}
-    return checks.modes(lambda getter, *args: settings.get(guards.query(getter, *args)))
+    return checks.modes(lambda getter, *args: settings.get(paths.query(getter, *args)))
 
 
 def _function(node: Node) -> Any:
@@ -157,7 +160,7 @@ class _Exporter:
             {"path": ["kwargs"], "test": "keywords" if any_order else "keys", "expected": keywords},
         ]
         for guard in questions(self.trace):
-            if (name := guard.path.getter.__name__) in _settings.SAVED:
+            if (name := guard.path.getter.__name__) in torch_settings.SAVED:
                 found.append({"path": ["settings", name], "test": "equals", "expected": guard.expected})
         inputs = set(self.inputs.values())
         for guard in self.trace.assumptions.guards:
@@ -195,7 +198,7 @@ class _Exporter:
         if test is guards.LENGTH:
             return "length", expected
         need(test in (guards.IS, guards.EQUALS, guards.KEYS), f"a saved program cannot check that {guard}")
-        need(guards.is_constant(expected), f"{guards.show(expected)} cannot be saved")
+        need(constants.is_constant(expected), f"{constants.show(expected)} cannot be saved")
         return "keys" if test is guards.KEYS else "equals", self._operand(expected)
 
     def _name(self, value: Value) -> str:
@@ -206,7 +209,7 @@ class _Exporter:
     def _reference(self, obj: Any) -> Any:
         if type(obj) is Value:
             return self._operand(self.records[obj]) if obj in self.records else {"value": self._name(obj)}
-        return {"tensor": self.tensors.add(obj, "constant")} if spec.is_tensor(obj) else None
+        return {"tensor": self.tensors.add(obj, "constant")} if tensor_spec.is_tensor(obj) else None
 
     def _operand(self, operand: Any) -> Any:
         return operands.encode(operand, self._reference)
@@ -251,7 +254,7 @@ class _Exporter:
             now = self.slots.fetch(write.path)
             now = Record.of(now).items if write.action == "replace" else now
             value = ir.substitute(write.value, lambda v: self.slots.fetch(self.trace.sources[v]))
-            if guards.constant_key(now) == guards.constant_key(
+            if constants.constant_key(now) == constants.constant_key(
                 MISSING if write.action == "delete" else value
             ):
                 return False

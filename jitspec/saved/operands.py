@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _cpython, effects, guards
-from ..guards import MISSING
-from ..spec import TensorSpec, extent
+from ..core import constants, guards
+from ..core.constants import MISSING
+from ..core.tensor_spec import TensorSpec, extent
+from ..host import cpython
+from ..runtime import write_back
 from .errors import ProgramError, limited, need, typed
 
 MAX_NESTING = 32
@@ -63,7 +65,7 @@ class Record:
 
 def base_of(cls: type) -> Any:
     """The builtin that holds an instance's content, or None if the class is not that plain."""
-    base = _cpython.c_base(cls)
+    base = cpython.c_base(cls)
     if base.__module__ == "torch.return_types":
         return tuple
     return base if base in BASES.values() and not hasattr(cls, "__del__") else None
@@ -71,7 +73,9 @@ def base_of(cls: type) -> Any:
 
 def build(cls: Any, base: Any, items: tuple[Any, ...], attributes: tuple[tuple[str, Any], ...]) -> Any:
     """The object that a `Record` describes. No constructor of the user's runs."""
-    obj = cls(items) if cls.__module__ == "torch.return_types" else effects.new_object(cls, base, items, ())
+    obj = (
+        cls(items) if cls.__module__ == "torch.return_types" else write_back.new_object(cls, base, items, ())
+    )
     for name, value in attributes:
         object.__setattr__(obj, name, value)
     return obj
@@ -120,7 +124,7 @@ def encode(obj: Any, special: Callable[[Any], Any], depth: int = 0) -> Any:
         return {"numpy": [obj.dtype.name, inner(obj.item())]}
     if isinstance(obj, enum.Enum):
         return {"enum": [cls.__module__, cls.__qualname__, inner(obj.value)]}
-    need(not guards.is_constant(obj), f"{guards.show(obj)} cannot be saved")
+    need(not constants.is_constant(obj), f"{constants.show(obj)} cannot be saved")
     record = obj if cls is Record else Record.of(obj)
     body = {
         "module": record.cls.__module__,
@@ -195,7 +199,7 @@ def _record(body: dict[str, Any], inner: Callable[[Any], Any]) -> Record:
     need(not (items and base in (object, types.SimpleNamespace)), "an object cannot have items")
     need(not fields or len(fields) == len(items), "a named tuple's fields and items differ in number")
     for item in items if issubclass(base, dict) else ():
-        need(len(typed(item, tuple)) == 2 and guards.is_constant(item[0]), "a dict's item is not a pair")
+        need(len(typed(item, tuple)) == 2 and constants.is_constant(item[0]), "a dict's item is not a pair")
     cls = _imported(typed(body["module"], str), name)
     if cls is not None and cls is not object and base_of(cls) is base and _fields(cls) == fields:
         return Record(cls, base, items, attributes)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .._torch import RECURRENT
-from ..ir import Node
+from ..core.ir import Node
+from ..host.torch_private import RECURRENT
 from .errors import need
 
 Named = dict[str, Any]

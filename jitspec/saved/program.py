@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import guards, undo
 from ..cache import Cache, Options
-from ..guards import MISSING
-from ..ir import Diverged
-from ..undo import draws
-from ..wrappers import take_positional
+from ..core import guards
+from ..core.constants import MISSING
+from ..core.ir import Diverged
+from ..frontend.wrappers import take_positional
+from ..runtime import undo
+from ..runtime.undo import draws
 from . import checks, source
 from .errors import ProgramError
 from .reader import Contents, SavedEntry

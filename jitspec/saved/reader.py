@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from .. import _torch, guards, ir
-from ..ir import Graph, Mode, Node, Scan, Value
+from ..core import constants, ir
+from ..core.ir import Graph, Mode, Node, Scan, Value
+from ..host import torch_private
 from . import allowed, operands, shapes, weights
 from .checks import Check, Route, decode_route, show_route
 from .errors import at, limited, need, typed
@@ -56,7 +57,7 @@ class Contents:
 
 
 def read(document: dict[str, Any], blocks: weights.Blocks) -> Contents:
-    with _torch.outside_transforms(), torch.no_grad():
+    with torch_private.outside_transforms(), torch.no_grad():
         tensors = _each(document, "tensors", MAX_ITEMS, lambda data: weights.view(data, blocks))
 
         def tensor(index: Any) -> torch.Tensor:
@@ -222,7 +223,7 @@ class _EntryReader:
 def _is_plain(operand: Any) -> bool:
     if type(operand) in (tuple, list):
         return all(map(_is_plain, operand))
-    return type(operand) is Value or guards.is_constant(operand)
+    return type(operand) is Value or constants.is_constant(operand)
 
 
 def _values_in(operand: Any) -> list[Value]:

@@ -15,10 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _signals, _torch, effects, guards, passes, spec, trace
-from ..ir import Trace
+from .. import trace
+from ..core import constants, guards, passes, paths, spec, tensor_spec
+from ..core.ir import Trace
+from ..host import signals, torch_private
+from ..runtime import write_back
+from ..runtime.undo import draws
 from ..trace.state import Outside
-from ..undo import draws
 
 
 class _Stop(BaseException):
@@ -29,7 +32,7 @@ class _Rehearsal(trace.Recording):
     def refuse(self, error: BaseException) -> None:
         if self.refusal is None:
             super().refuse(error)
-            _signals.pass_on(error)
+            signals.pass_on(error)
             raise _Stop
 
 
@@ -56,18 +59,18 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
         writes = {value.base for node in nodes for value in node.writes}
         for obj, restore in reversed(snapshots):
             # Other threads' writes and draws are never taken back.
-            is_written = spec.is_tensor(obj) and sources.get(known[id(obj)].path) in writes
+            is_written = tensor_spec.is_tensor(obj) and sources.get(known[id(obj)].path) in writes
             if draws.is_only_thread() or is_written or (writes and type(obj) is np.ndarray):
                 restore()
         for record in written.values():
             _undo_writes(record)
 
     try:
-        _signals.with_clean_up(run, undo)
+        signals.with_clean_up(run, undo)
     except _Stop:
         return None
     except Exception as error:  # zeros are not valid input, or an argument cannot be made up
-        _signals.pass_on(error)
+        signals.pass_on(error)
         return None
     found = recording.trace
     return found and dataclasses.replace(found, graph=passes.optimise(found.graph))
@@ -76,38 +79,40 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
 def _blank(guard: guards.Guard) -> Any:
     if guard.test is spec.ARRAY:
         dtype, shape, strides = guard.expected
-        return np.ndarray(shape, dtype, bytearray(spec.extent(shape, strides) + 16), strides=strides)
+        return np.ndarray(shape, dtype, bytearray(tensor_spec.extent(shape, strides) + 16), strides=strides)
     tensor = guard.expected
-    memory = torch.zeros(spec.extent(tensor.shape, tensor.strides), dtype=tensor.dtype, device=tensor.device)
+    memory = torch.zeros(
+        tensor_spec.extent(tensor.shape, tensor.strides), dtype=tensor.dtype, device=tensor.device
+    )
     return memory.as_strided(tensor.shape, tensor.strides)
 
 
 def _snapshot(obj: Any) -> Callable[[], object]:
     """A function that puts back the content of an object that torch can write to."""
     if isinstance(obj, torch.Generator):
-        with _torch.outside_transforms():
+        with torch_private.outside_transforms():
             return functools.partial(obj.set_state, obj.get_state())
     if type(obj) is np.ndarray and obj.flags.writeable:
         return functools.partial(np.copyto, obj, obj.copy())
-    if not spec.is_tensor(obj) or not spec.TensorSpec.of(obj).is_plain:
+    if not tensor_spec.is_tensor(obj) or not tensor_spec.TensorSpec.of(obj).is_plain:
         return lambda: None
-    with _torch.outside_transforms():
+    with torch_private.outside_transforms():
         memory = torch.empty(0, dtype=torch.uint8, device=obj.device).set_(obj.untyped_storage())
-        before, version = memory.clone(), _torch.version(obj)
+        before, version = memory.clone(), torch_private.version(obj)
 
     def restore() -> None:
         if not torch.equal(memory, before):
             memory.copy_(before)
-        _torch.set_version(obj, version)
+        torch_private.set_version(obj, version)
 
     return restore
 
 
 def _undo_writes(record: Outside) -> None:
     for (owner, name), before in record.fields.items():
-        if before is not guards.MISSING:
-            effects.write_field(record.obj, owner, name, before)
-        elif guards.read_field(record.obj, owner, name) is not guards.MISSING:
+        if before is not constants.MISSING:
+            write_back.write_field(record.obj, owner, name, before)
+        elif paths.read_field(record.obj, owner, name) is not constants.MISSING:
             vars(owner)[name].__delete__(record.obj)
     if isinstance(record.before, dict):  # key by key, since it may be a namespace that is in use
         for key in dict.keys(record.obj) - record.before.keys():
@@ -116,7 +121,7 @@ def _undo_writes(record: Outside) -> None:
             record.base.__setitem__(record.obj, key, item)
     if record.before is not None and not _has_same_order(record):
         items = record.before.items() if isinstance(record.before, dict) else record.before
-        effects.replace_items(record.obj, record.base, tuple(items))
+        write_back.replace_items(record.obj, record.base, tuple(items))
 
 
 def _has_same_order(record: Outside) -> bool:

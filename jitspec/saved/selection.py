@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import _settings, _signals, _torch, evaluator, guards, ir, spec
 from ..cache import Cache
-from ..guards import ARGS, KWARGS, Guard, Path
-from ..ir import Trace
-from ..wrappers import JittedModule, caches_of
+from ..core import evaluator, guards, ir, paths, spec
+from ..core.guards import Guard
+from ..core.ir import Trace
+from ..core.paths import ARGS, KWARGS, Path
+from ..frontend.wrappers import JittedModule, caches_of
+from ..host import signals, torch_private, torch_settings
 from .epilogue import writes_of
 from .errors import ProgramError, need
 from .rehearsal import rehearse
@@ -71,7 +73,7 @@ def current_traces(target: Target, slots: Slots) -> tuple[list[Trace], list[Trac
     for trace in traces:
         for write in writes_of(trace):
             if any(v.spec or v.is_float or v not in trace.sources for v in ir.values_in(write.value)):
-                with _signals.suppress(Exception):  # the place is gone, so the trace is stale
+                with signals.suppress(Exception):  # the place is gone, so the trace is stale
                     slots.make_live(write.path)
     # Entries that wait for another value of live state are kept, but one must be able to take the next call.
     reasons = [_stale(trace, slots, also_live=True) for trace in traces]
@@ -94,7 +96,7 @@ def asked_for_grad(guard: Guard) -> Path | None:
     """The tensor whose `requires_grad` this guards, if the call's own Python asked for that."""
     return (
         guard.path.parent
-        if guard.place and guard.path.extra == (_torch.TensorBase, "requires_grad")
+        if guard.place and guard.path.extra == (torch_private.TensorBase, "requires_grad")
         else None
     )
 
@@ -102,8 +104,8 @@ def asked_for_grad(guard: Guard) -> Path | None:
 def saw_argument_with_grad(trace: Trace) -> bool:
     """Whether the call may have branched on an argument that requires grad, as no loaded program's does."""
     arguments = trace.assumptions.spec
-    paths = {guard.path.field(_torch.TensorBase, "requires_grad") for guard in arguments.guards}
-    flags = [guard.expected for guard in trace.assumptions.guards if guard.path in paths]  # under no_grad
+    asked = {guard.path.field(torch_private.TensorBase, "requires_grad") for guard in arguments.guards}
+    flags = [guard.expected for guard in trace.assumptions.guards if guard.path in asked]  # under no_grad
     return bool(questions(trace)) and any([*flags, *(tensor.requires_grad for tensor in arguments.tensors)])
 
 
@@ -113,7 +115,7 @@ def _is_setting(path: Path) -> bool:
         torch.is_autocast_enabled,
         torch.get_autocast_dtype,
     )
-    return _settings.is_getter(path.getter) and not is_in_modes
+    return torch_settings.is_getter(path.getter) and not is_in_modes
 
 
 def _other_branches(trace: Trace, cache: Cache, bound: tuple[Any, ...], known: list[Trace]) -> list[Trace]:
@@ -143,8 +145,12 @@ def _without_grad(guard: Guard) -> Guard:
 def is_about_modes(guard: Guard) -> bool:
     """Whether it concerns the caller's modes or autograd, and not the state of the target."""
     root, path = guard.path.lineage()[0], guard.path
-    is_setting = root not in (ARGS, KWARGS) and root.getter not in (guards.itself, guards.call_again)
-    return is_setting or path.getter in _torch.AUTOGRAD_QUESTIONS or path.extra[:1] == (_torch.TensorBase,)
+    is_setting = root not in (ARGS, KWARGS) and root.getter not in (paths.itself, paths.call_again)
+    return (
+        is_setting
+        or path.getter in torch_private.AUTOGRAD_QUESTIONS
+        or path.extra[:1] == (torch_private.TensorBase,)
+    )
 
 
 def paths_of(guard: Guard) -> list[Path]:
@@ -154,7 +160,7 @@ def paths_of(guard: Guard) -> list[Path]:
 def _stale(trace: Trace, slots: Slots, also_live: bool) -> str | None:
     """How the target, or a setting, differs from what a trace assumes."""
     for guard in questions(trace):  # a setting that a program cannot check is fixed in it, like Python state
-        if guard.path.getter not in _settings.SAVED.values() and not guard.holds({}):
+        if guard.path.getter not in torch_settings.SAVED.values() and not guard.holds({}):
             return f"{guard.path} is no longer {guard.test.show(guard.expected)}"
     return _stale_state(trace, slots, also_live)
 
@@ -171,6 +177,6 @@ def _stale_state(trace: Trace, slots: Slots, also_live: bool) -> str | None:
             if slots.holds(_without_grad(guard)):
                 continue
         except Exception as error:  # an object on the way has changed its type
-            _signals.pass_on(error)
+            signals.pass_on(error)
         return f"{guard.path} is no longer {guard.test.show(guard.expected)}"
     return None

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from .. import _torch, ir
-from ..ir import Graph, Node, Value
-from ..spec import TensorSpec, extent
+from ..core import ir
+from ..core.ir import Graph, Node, Value
+from ..core.tensor_spec import TensorSpec, extent
+from ..host import torch_private
 from . import allowed, preconditions
 from .checks import same_layout
 from .errors import need
@@ -45,7 +46,7 @@ class Deriver:
 
     def derive(self, node: Node) -> None:
         args, kwargs = ir.substitute((node.args, node.kwargs), self._stand_ins.__getitem__)
-        if isinstance(node.op, _torch.Operator):
+        if isinstance(node.op, torch_private.Operator):
             results = self._operator(node, args, kwargs)
         else:
             results = self._function(node, args)
@@ -55,7 +56,7 @@ class Deriver:
                 self._take_as_stated(value)
             return
         sources = [self._stand_ins[value] for value in node.inputs if value.spec]
-        storages = set(map(_torch.storage_id, sources))
+        storages = set(map(torch_private.storage_id, sources))
         for value, result in ir.pair_results(node.results, results):
             need(
                 isinstance(result, torch.Tensor) == bool(value.spec),
@@ -91,7 +92,7 @@ class Deriver:
     def _compare(self, stated: TensorSpec, result: torch.Tensor, storages: set[int]) -> torch.Tensor:
         derived = stated._replace(shape=tuple(result.shape), strides=result.stride(), dtype=result.dtype)
         complaint = f"a result is {derived}, and is stated as {stated}"
-        if _torch.storage_id(result) in storages:
+        if torch_private.storage_id(result) in storages:
             need(same_layout(result, stated), complaint)
             elements = extent(derived.shape, derived.strides)
             end = (result.storage_offset() + elements) * result.itemsize
@@ -103,10 +104,10 @@ class Deriver:
         return _empty(stated)
 
     def _operator(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        known = _torch.signature(node.op)
+        known = torch_private.signature(node.op)
         need(len(args) <= len(known.parameters), "it has too many arguments")
         need(self._objects.isdisjoint(node.inputs), "it takes an input that is neither a tensor nor a float")
-        named = _torch.bind(node.op, args, kwargs)
+        named = torch_private.bind(node.op, args, kwargs)
         if (results := preconditions.check(known.name, named, node)) is not None:
             return results
         if known.name == "_local_scalar_dense":
@@ -150,7 +151,7 @@ class Deriver:
             return _UNKNOWN
 
 
-def _depends_on_data(known: _torch.Signature, named: dict[str, Any]) -> bool:
+def _depends_on_data(known: torch_private.Signature, named: dict[str, Any]) -> bool:
     if known.name == "index":
         return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in named["indices"])
     # The meta kernel of `embedding_bag` gives its side results other shapes than the CPU's does.

@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import nn
 
-from .. import guards
-from ..guards import ARGS, KWARGS, MISSING, Path
+from ..core import constants, guards, paths
+from ..core.constants import MISSING
+from ..core.paths import ARGS, KWARGS, Path
 from .checks import Attribute, Route
 from .errors import need
 
@@ -31,18 +32,20 @@ class Slot:
 
 def _step(path: Path) -> Any:
     """How a route spells a path's last step, or MISSING if it cannot."""
-    if path.getter is guards.read_field:
+    if path.getter is paths.read_field:
         return Attribute(path.extra[1])
     if path.parent is None or path.getter not in _ITEM_GETTERS:
         return MISSING
-    return Attribute(path.extra[0]) if path.parent.getter is guards.instance_dict else path.extra[0]
+    return Attribute(path.extra[0]) if path.parent.getter is paths.instance_dict else path.extra[0]
 
 
-def _steps(paths: list[Path]) -> Route:
-    steps = [(path, _step(path)) for path in paths if path.getter is not guards.instance_dict]
+def _steps(lineage: list[Path]) -> Route:
+    steps = [(path, _step(path)) for path in lineage if path.getter is not paths.instance_dict]
     for path, step in steps:
         need(step is not MISSING, f"it reads {path}, which a saved program cannot")
-    need(not paths or paths[-1].getter is not guards.instance_dict, f"it goes through vars({paths[-1:]})")
+    need(
+        not lineage or lineage[-1].getter is not paths.instance_dict, f"it goes through vars({lineage[-1:]})"
+    )
     return tuple(step for _, step in steps)
 
 
@@ -80,8 +83,8 @@ class Slots:
         """Equal for all paths that lead to one place."""
         if path.parent is None or _step(path) is MISSING:
             return path
-        key = path.extra[1] if path.getter is guards.read_field else path.extra[0]
-        return id(self.fetch(path.parent)), guards.constant_key(key)
+        key = path.extra[1] if path.getter is paths.read_field else path.extra[0]
+        return id(self.fetch(path.parent)), constants.constant_key(key)
 
     def _live_ancestor(self, path: Path) -> Path | None:
         return next((p for p in path.lineage() if self._place(p) in self._live), None)
@@ -96,22 +99,22 @@ class Slots:
 
     def route(self, path: Path) -> Route:
         """The route to a path's object. Outside the arguments, this gives it a slot."""
-        paths = path.lineage()
+        lineage = path.lineage()
         if self.is_argument(path):
-            steps = _steps(paths[1:])
-            if paths[0] == KWARGS:
+            steps = _steps(lineage[1:])
+            if lineage[0] == KWARGS:
                 return ("kwargs", *steps)
             return ("args", steps[0] - len(self.bound), *steps[1:]) if steps else ("args",)
         owner = self._live_ancestor(path) or path
         if (place := self._place(owner)) not in self.slots:
             self.slots[place] = self._new_slot(owner)
-        return ("state", self.slots[place].name, *_steps(paths[len(owner.lineage()) :]))
+        return ("state", self.slots[place].name, *_steps(lineage[len(owner.lineage()) :]))
 
     def _new_slot(self, path: Path) -> Slot:
         """Named as in the target's `state_dict`, where that is possible."""
-        paths = path.lineage()
-        steps = [paths[0].label if paths[0].label.isidentifier() else MISSING, *map(_step, paths[1:])]
-        start = max((i for i, p in enumerate(paths) if self.fetch(p) is self._namespace), default=0)
+        lineage = path.lineage()
+        steps = [lineage[0].label if lineage[0].label.isidentifier() else MISSING, *map(_step, lineage[1:])]
+        start = max((i for i, p in enumerate(lineage) if self.fetch(p) is self._namespace), default=0)
         words = [str(w.name if type(w) is Attribute else w) for w in steps[start:] if w is not MISSING]
         words = [word.replace(".", "_") for word in words if word not in _UNNAMED] or ["value"]
         name = ""

@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 
-from .. import _settings, _torch, effects, guards, ir
-from .._aliases import expect_overlaps
 from ..backends import replay
-from ..guards import MISSING
-from ..ir import Node, Scan, Value
+from ..core import guards, ir
+from ..core.constants import MISSING
+from ..core.ir import Node, Scan, Value
+from ..frontend.precision.aliases import expect_overlaps
+from ..host import torch_private, torch_settings
 from ..loops import run_scan
-from ..trace.listed import OPERATORS
+from ..runtime import write_back
+from ..trace.python.builtins_table import OPERATORS
 from . import allowed, operands
 from .checks import Attribute, Check, Route
 from .operands import Record
@@ -61,7 +63,7 @@ def decisive_length(nodes: list[Node]) -> int:
 
 
 def _replace(container: Any, items: tuple[Any, ...]) -> None:
-    effects.replace_items(container, guards.container_base(container), items)
+    write_back.replace_items(container, guards.container_base(container), items)
 
 
 class _Writer(replay.Source):
@@ -110,7 +112,7 @@ class _Writer(replay.Source):
     def read(self, check: Check) -> None:
         route = check.route
         if route[0] == "settings":
-            return self.add(f"{self.constant(_settings.SAVED[route[1]])}()")
+            return self.add(f"{self.constant(torch_settings.SAVED[route[1]])}()")
         if check.test == "same":
             self.route(check.expected)
         if len(route) == 1:
@@ -199,8 +201,8 @@ class _Writer(replay.Source):
 
 def _callable(op: Any) -> Any:
     """The tracer keeps a recurrent layer whole when it is called as `torch.nn` calls it."""
-    name = _torch.signature(op).name if isinstance(op, _torch.Operator) else None
-    return getattr(torch, name) if name in _torch.RECURRENT else op
+    name = torch_private.signature(op).name if isinstance(op, torch_private.Operator) else None
+    return getattr(torch, name) if name in torch_private.RECURRENT else op
 
 
 # The tracer follows a varying number through Python's syntax, and pins one that is handed to a function.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..spec import TensorSpec, extent
+from ..core.tensor_spec import TensorSpec, extent
 from .errors import need, typed
 from .operands import decode_layout, encode_layout, size
 

@@ -7,10 +7,11 @@ import types
 import weakref
 from typing import Any
 
-from .. import effects, guards
-from ..guards import MISSING
-from ..ir import Node, Value
-from ..spec import is_tensor
+from ..core import constants, paths
+from ..core.constants import MISSING
+from ..core.ir import Node, Value
+from ..core.tensor_spec import is_tensor
+from ..runtime import write_back
 from .refusal import Refusal
 from .state import Outside, State
 
@@ -33,9 +34,9 @@ class Epilogue:
 
     def operand(self, obj: Any) -> Any:
         """An operand that yields an object like `obj`, or `obj` itself if it came from outside."""
-        if self._depth > guards.MAX_DEPTH:
+        if self._depth > constants.MAX_DEPTH:
             raise Refusal(
-                f"it returns or stores objects that nest more than {guards.MAX_DEPTH} levels deep",
+                f"it returns or stores objects that nest more than {constants.MAX_DEPTH} levels deep",
                 "Collect them in a list.",
             )
         self._depth += 1
@@ -49,7 +50,7 @@ class Epilogue:
             return self._tensor(obj)
         if (value := state.scalars.value(obj)) is not None:
             return value
-        if type(obj) is not tuple and guards.is_constant(obj):
+        if type(obj) is not tuple and constants.is_constant(obj):
             return obj
         if (record := state.find(obj)) is not None:
             return state.source(record.path)
@@ -73,7 +74,7 @@ class Epilogue:
         value = self.state.operators.value(tensor)
         if id(tensor) not in self._built and self.state.find(tensor) is None and vars(tensor):
             self._built[id(tensor)] = value
-            self.emit(effects.set_attributes, value, self._items(vars(tensor), dict))
+            self.emit(write_back.set_attributes, value, self._items(vars(tensor), dict))
         return value
 
     def _items(self, obj: Any, base: Any) -> tuple[Any, ...]:
@@ -101,14 +102,14 @@ class Epilogue:
             )
         self.state.note_class(cls)
         items = self._items(obj, base) if base in _CONTAINERS else ()
-        attributes = self._items(guards.instance_dict(obj), dict) if cls.__dictoffset__ else ()
+        attributes = self._items(paths.instance_dict(obj), dict) if cls.__dictoffset__ else ()
         if (built := self._built[id(obj)]) is None:
-            built = self._built[id(obj)] = self.emit(effects.new_object, cls, base, items, attributes)
+            built = self._built[id(obj)] = self.emit(write_back.new_object, cls, base, items, attributes)
         else:
-            self.emit(effects.set_attributes, built, attributes)
+            self.emit(write_back.set_attributes, built, attributes)
         for owner, name in self._slots(cls):
-            if (item := guards.read_field(obj, owner, name)) is not MISSING:
-                self.emit(effects.write_field, built, owner, name, self.operand(item))
+            if (item := paths.read_field(obj, owner, name)) is not MISSING:
+                self.emit(write_back.write_field, built, owner, name, self.operand(item))
         return built
 
     def _slots(self, cls: type) -> list[tuple[type, str]]:
@@ -124,10 +125,10 @@ class Epilogue:
         obj, base, target = record.obj, record.base, self.state.source(record.path)
         for owner, name in record.fields:
             self.emit(
-                effects.write_field, target, owner, name, self.operand(guards.read_field(obj, owner, name))
+                write_back.write_field, target, owner, name, self.operand(paths.read_field(obj, owner, name))
             )
         if record.rewritten:
-            self.emit(effects.replace_items, target, base, self._items(obj, base))
+            self.emit(write_back.replace_items, target, base, self._items(obj, base))
         elif record.keys:
             for key, was_deleted in record.keys.items():
                 if was_deleted:

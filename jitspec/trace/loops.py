@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _building, _cpython, _torch, ir
-from ..ir import Graph, Mode, Node, Scan, Value
-from ..undo import draws
-from . import ambient, detaching
+from ..core import ir
+from ..core.ir import Graph, Mode, Node, Scan, Value
+from ..host import building, cpython, torch_private
+from ..runtime.undo import draws
 from . import recording as recordings
 from .recording import Recording, _active
 from .refusal import Refusal, raised
+from .tensors import ambient, detaching
 
 __unwatched__ = True
 
@@ -46,7 +47,7 @@ def unrecorded(function: Callable[..., Any], *args: Any) -> Any:
         if recording.refusal is None:
             recording.operators.install()
             _active[threading.get_ident()] = recording
-            _cpython.start_tracing(hook)  # type: ignore[arg-type]
+            cpython.start_tracing(hook)  # type: ignore[arg-type]
         return result
     except BaseException as error:
         recording.refuse(raised("a scan", error))
@@ -125,8 +126,8 @@ def cut_step(mark: Mark | None, inputs: Any, outputs: Any, make: Callable[..., A
         graph, captured = _cut(recording, mark, inputs, outputs)
         return make(graph, *options), captured
 
-    made = unrecorded(_building.attempt, "making a loop", cut)
-    if isinstance(made, _building.Failure):
+    made = unrecorded(building.attempt, "making a loop", cut)
+    if isinstance(made, building.Failure):
         recording.refuse(
             Refusal(f"making a loop of a scan's step failed with {made.reason}", "Please report this.")
         )
@@ -143,7 +144,7 @@ def _cut(
     given, results = ([operators.value(tensor) for tensor in tensors] for tensors in (inputs, outputs))
     captured = [value for value in _outside_values(nodes) if value not in given]
     del operators.nodes[mark.nodes :]
-    graph = Graph(given + captured, nodes, results, Mode.current(), autocast=_torch.any_autocast())
+    graph = Graph(given + captured, nodes, results, Mode.current(), autocast=torch_private.any_autocast())
     recording.state.step_nodes += nodes
     ambient.apply_settings(graph)
     return graph.copy(), tuple(objects[value] for value in captured)

@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 
-from .. import _cpython, _torch, effects, guards, ir, spec
-from ..guards import IS
-from ..ir import Graph, Mode, Trace, Value
-from . import ambient, detaching
+from ..core import constants, guards, ir, spec, tensor_spec
+from ..core.guards import IS
+from ..core.ir import Graph, Mode, Trace, Value
+from ..host import cpython, torch_private
+from ..runtime import write_back
 from .epilogue import Epilogue
-from .operators import Operators
+from .python.stateful_builtins import Special
 from .refusal import Refusal
-from .special import Special
 from .state import State
+from .tensors import ambient, detaching
+from .tensors.operators import Operators
 
 __unwatched__ = True
 
@@ -31,12 +33,12 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
     operators.check_branches_first()
     epilogue = Epilogue(state)
     for value in detaching.settle(operators):
-        epilogue.emit(_torch.TensorBase.detach_, value)
+        epilogue.emit(torch_private.TensorBase.detach_, value)
     for *warning, namespace in special.warnings:
         state.hold(namespace, "")
-        epilogue.emit(effects.warn, *warning, state.source(state.known[id(namespace)].path))
+        epilogue.emit(write_back.warn, *warning, state.source(state.known[id(namespace)].path))
     if special.changed_filters:
-        epilogue.emit(_cpython.filters_mutated)
+        epilogue.emit(cpython.filters_mutated)
     for record in list(state.written.values()):
         epilogue.write_back(record)
     returned = epilogue.operand(result)
@@ -50,7 +52,9 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
     # What only the epilogue needs stays out, or an autograd node would keep it alive.
     read = {value for node in operators.nodes for value in node.inputs}
     inputs = [value for value in sources if value.spec is not None or value in read]
-    graph = Graph(inputs, operators.nodes, outputs, Mode.current(), operators.verbatim, _torch.any_autocast())
+    graph = Graph(
+        inputs, operators.nodes, outputs, Mode.current(), operators.verbatim, torch_private.any_autocast()
+    )
     ambient.apply_settings(graph)
     operators.note_overlaps(graph)
     operators.check_writes(graph)
@@ -72,14 +76,14 @@ def _guard_tensors(state: State) -> None:
     operators = state.operators
     enables_grad = not torch.is_grad_enabled() and any(node.mode.grad for node in operators.nodes)
     reads_requires_grad = (state.reads_requires_grad or enables_grad) and not torch.is_grad_enabled()
-    records = {operators.value(r.obj): r for r in state.known.values() if spec.is_tensor(r.obj)}
+    records = {operators.value(r.obj): r for r in state.known.values() if tensor_spec.is_tensor(r.obj)}
     for value, record in records.items() if reads_requires_grad else ():
-        path = record.path.field(_torch.TensorBase, "requires_grad")
+        path = record.path.field(torch_private.TensorBase, "requires_grad")
         state.guard(path, IS, operators.required_grad[value])
     _note_restrictions(operators, {value: record.obj for value, record in records.items()})
     for (value, question), answer in operators.facts.items():
         path = records[value].path.then(question, label=f"{{}}.{question.__name__}()")
-        state.guard(path, IS if guards.is_singleton(answer) else guards.EQUALS, answer)
+        state.guard(path, IS if constants.is_singleton(answer) else guards.EQUALS, answer)
 
 
 def _note_restrictions(operators: Operators, inputs: dict[Value, torch.Tensor]) -> None:
@@ -90,15 +94,15 @@ def _note_restrictions(operators: Operators, inputs: dict[Value, torch.Tensor]) 
     for node in operators.nodes:
         for base in [value.base for value in node.inputs if value.base in inputs] if node.tracked else ():
             if not operators.required_grad[base]:  # autograd refuses to save an inference tensor
-                operators.facts[base, _torch.TensorBase.is_inference] = inputs[base].is_inference()
+                operators.facts[base, torch_private.TensorBase.is_inference] = inputs[base].is_inference()
         if node.op is torch.ops.aten.detach_.default:
             detached.add(node.args[0])
         for base in [value.base for value in node.writes if value.base in inputs]:
-            questions = [_torch.TensorBase.is_inference]
+            questions = [torch_private.TensorBase.is_inference]
             # Batch norm's statistics never get history. Even a write that autograd does not record makes
             # some views unfit for later use.
             gets_history = node.tracked and (inputs[base].requires_grad or bool(operators.detaches))
             if base not in detached and (gets_history or (is_tracked and operators.required_grad[base])):
-                questions.append(_torch.write_hazard)
+                questions.append(torch_private.write_hazard)
             for question in questions:
                 operators.facts.setdefault((base, question), question(inputs[base]))

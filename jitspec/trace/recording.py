@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
-from .. import _collector, _cpython, _signals, _torch, guards, ir, spec
-from ..guards import Path
-from ..invoke import invoke
-from ..ir import Assumptions, Trace
-from . import ambient
-from .calls import Calls
-from .operators import Operators
+from ..core import constants, ir, spec
+from ..core.ir import Assumptions, Trace
+from ..core.paths import Path
+from ..host import collector, cpython, signals, torch_private
+from .invoke import invoke
 from .outcome import build_trace
+from .python.calls import Calls
 from .refusal import Disturbance, Refusal, refusal_for
 from .state import State
+from .tensors import ambient
+from .tensors.operators import Operators
 from .watcher import SPARE_CALLS, Watcher, too_deep
 
 __unwatched__ = True
@@ -41,16 +42,16 @@ def interrupt(what: str) -> None:
 
 def why_not() -> Refusal | None:
     """What stops any call from being traced just now."""
-    if not _cpython.SUPPORTED:
+    if not cpython.SUPPORTED:
         return Refusal("this Python is not CPython 3.11 to 3.13", "Use a supported Python.")
-    if _torch.ABSENT:
-        return Refusal(f"this torch has no {_torch.ABSENT[0]}", "Use a supported version of torch.")
-    thread = _cpython.ThreadState()
+    if torch_private.ABSENT:
+        return Refusal(f"this torch has no {torch_private.ABSENT[0]}", "Use a supported version of torch.")
+    thread = cpython.ThreadState()
     if thread.suspended.value:
         return Disturbance("it is called from a debugger or a trace function, where it cannot be watched")
     if thread.calls_left.value < SPARE_CALLS:
         return too_deep()
-    mode = _torch.foreign_mode()
+    mode = torch_private.foreign_mode()
     return Refusal(f"it runs under {mode}", "Call it outside that mode.") if mode else None
 
 
@@ -88,7 +89,7 @@ class Recording:
     ) -> Any:
         """Make the call, and return its result or let its exception through."""
         try:
-            return _signals.without_losses(lambda: self._record(target, args, kwargs, parts))
+            return signals.without_losses(lambda: self._record(target, args, kwargs, parts))
         finally:
             self._release()
 
@@ -106,7 +107,7 @@ class Recording:
                 torch.set_grad_enabled(grad)
 
         self._attempt(self._prepare, target, parts)
-        result = _signals.with_clean_up(lambda: self._watch(target, args, kwargs), restore)
+        result = signals.with_clean_up(lambda: self._watch(target, args, kwargs), restore)
         if modes != ambient.modes():
             self.refuse(Refusal("it leaves a mode of torch changed", "Restore the mode before returning."))
         self._attempt(self._finish, result, parts)
@@ -116,7 +117,7 @@ class Recording:
             if not isinstance(self.refusal, Disturbance):
                 self._note_assumptions(parts)
         except Exception as error:  # the call has run, so its result must get out
-            _signals.pass_on(error)
+            signals.pass_on(error)
             self.refuse(error)
         return result
 
@@ -126,7 +127,7 @@ class Recording:
             result = invoke(target, args, kwargs)
         except BaseException as error:
             self._stop()
-            if _signals.is_interruption(error):
+            if signals.is_interruption(error):
                 self.refusal, self._was_interrupted = refusal_for(error), True
             raise
         if self.refusal is None and not self._watcher.saw_everything():
@@ -136,7 +137,7 @@ class Recording:
     def _start(self) -> None:
         detours.add(self)
         _active[threading.get_ident()] = self
-        _collector.pause(self)
+        collector.pause(self)
         torch.set_autocast_cache_enabled(False)  # or casts from before the call would appear in it
         self.operators.is_watched = True
         self.operators.install()
@@ -158,7 +159,7 @@ class Recording:
             if self.refusal is None:
                 step(*args)
         except Exception as error:
-            _signals.pass_on(error)
+            signals.pass_on(error)
             self.refuse(error)
 
     def _stop(self, keep_observers: bool = False) -> None:
@@ -170,7 +171,7 @@ class Recording:
         if current() is self:
             del _active[threading.get_ident()]
         detours.discard(self)
-        _collector.resume(self)
+        collector.resume(self)
 
     def refuse(self, error: BaseException) -> None:
         if self.refusal is not None:
@@ -185,7 +186,7 @@ class Recording:
         state = self.state
         ambient.guard_modes(state)
         state.take_arguments(parts)
-        state.hold(target, "self" if isinstance(target, torch.nn.Module) else guards.show(target))
+        state.hold(target, "self" if isinstance(target, torch.nn.Module) else constants.show(target))
 
     def _finish(self, result: Any, parts: Sequence[spec.Part]) -> None:
         self.trace = build_trace(self.state, self._calls.special, result, spec.ArgumentSpec.from_parts(parts))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 
-from .. import _signals, spec
-from ..guards import Place
+from ..core import spec
+from ..core.guards import Place
+from ..host import signals
 
 __unwatched__ = True
 
@@ -39,7 +40,7 @@ def interrupted(error: BaseException) -> Disturbance:
 
 def raised(what: str, error: BaseException) -> Refusal:
     """For an exception in the user's call, which goes on to the user's code."""
-    if _signals.is_interruption(error):
+    if signals.is_interruption(error):
         return interrupted(error)
     return Refusal(
         f"{what} raised {type(error).__name__}", "Nothing, if the error is expected.", passing=True
@@ -50,7 +51,7 @@ def refusal_for(error: BaseException) -> Refusal:
     """For an exception in jitspec's own code. It has no traceback, which would keep tensors alive."""
     if isinstance(error, Refusal):
         return type(error)(error.reason, error.advice, error.passing)
-    if _signals.is_interruption(error):
+    if signals.is_interruption(error):
         return interrupted(error)
     if isinstance(error, spec.SpecError):
         return Refusal(str(error))

@@ -21,13 +21,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _cpython, _torch, guards, spec
-from ..guards import ATOMS, IS, KEYS, LENGTH, MISSING, SAME, TYPE, ClassGuard, Guard, Path, Place
-from ..ir import Assumptions, Node, Value
-from . import c_types
-from .operators import Operators
+from ..core import constants, guards, paths, spec, tensor_spec
+from ..core.constants import ATOMS, MISSING
+from ..core.guards import IS, KEYS, LENGTH, SAME, TYPE, ClassGuard, Guard, Place
+from ..core.ir import Assumptions, Node, Value
+from ..core.paths import Path
+from ..host import cpython, torch_private
+from .python import c_types
 from .refusal import Refusal
-from .scalars import Scalars
+from .tensors.operators import Operators
+from .tensors.scalars import Scalars
 
 __unwatched__ = True
 
@@ -41,7 +44,7 @@ _PLAIN_READS = (
     list.__getitem__,
     collections.deque.__getitem__,
     set.__contains__,
-    guards.read_field,
+    paths.read_field,
 )
 _HIDDEN_FIELDS = ((collections.deque, "maxlen"), (collections.defaultdict, "default_factory"))
 _METHODS = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)
@@ -143,37 +146,37 @@ class State:
         if before is obj:
             return
         if before is not _UNREAD:
-            if guards.constant_key(before) != guards.constant_key(obj):
+            if constants.constant_key(before) != constants.constant_key(obj):
                 raise _changed(path)
             return self.scalars.pin_all(obj)
         self._seen[path] = obj
-        cls, is_fixed = type(obj), path.getter is guards.itself
+        cls, is_fixed = type(obj), path.getter is paths.itself
         if cls is float and path in self._varying:
             self.guard(path, TYPE, float)
             if self.scalars.is_new(obj):
                 return self.scalars.follow_input(obj, self.source(path, is_float=True), path)
             if (first := self.scalars.input_path(obj)) is not None:
                 return self.guard(path, SAME, first)
-        if guards.is_constant(obj):
+        if constants.is_constant(obj):
             self.scalars.pin_all(obj)
             if not is_fixed:
-                self.guard(path, IS if guards.is_singleton(obj) else guards.EQUALS, obj)
+                self.guard(path, IS if constants.is_singleton(obj) else guards.EQUALS, obj)
         elif id(obj) in self.known and cls is not tuple:
-            if not (is_fixed and self.known[id(obj)].path.getter is guards.itself):
+            if not (is_fixed and self.known[id(obj)].path.getter is paths.itself):
                 self.guard(path, SAME, self.known[id(obj)].path)
         else:
-            if guard_type and not (is_fixed and not _cpython.is_mutable_class(cls) and cls is not np.ndarray):
+            if guard_type and not (is_fixed and not cpython.is_mutable_class(cls) and cls is not np.ndarray):
                 self.add(self._describe(obj, path))
             self._register(obj, path)
 
     def _describe(self, obj: Any, path: Path) -> Guard:
-        if spec.is_tensor(obj):
+        if tensor_spec.is_tensor(obj):
             return Guard(path, spec.TENSOR, self._spec_on_entry(obj))
         return spec.describe(obj, path)
 
-    def _spec_on_entry(self, tensor: torch.Tensor) -> spec.TensorSpec:
+    def _spec_on_entry(self, tensor: torch.Tensor) -> tensor_spec.TensorSpec:
         """Guards are checked under the caller's grad mode, whichever mode the call has entered since."""
-        return spec.TensorSpec.of(tensor, self._grad)
+        return tensor_spec.TensorSpec.of(tensor, self._grad)
 
     def _register(self, obj: Any, path: Path) -> None:
         record = Outside(obj, path)
@@ -181,14 +184,14 @@ class State:
         if self.on_first_use is not None:
             self.on_first_use(obj)
         cls = type(obj)
-        if spec.is_tensor(obj):
+        if tensor_spec.is_tensor(obj):
             self.sources[path] = self.operators.add_input(obj, str(path))
             self.sources[path].spec = self._spec_on_entry(obj)
         elif record.base is tuple:
             self._open_tuple(record)
-        elif issubclass(cls, property) and path.getter is not guards.itself:
+        elif issubclass(cls, property) and path.getter is not paths.itself:
             self._read_fields(record, property, "fget", "fset", "fdel")
-        elif cls in (staticmethod, classmethod) and path.getter is not guards.itself:
+        elif cls in (staticmethod, classmethod) and path.getter is not paths.itself:
             self._read_fields(record, cls, "__func__")
         elif cls is types.MethodType:
             self._read_fields(record, cls, "__func__", "__self__")
@@ -196,7 +199,7 @@ class State:
             self._read_fields(record, cls, "__name__", "__self__")
         elif cls is slice:
             self._read_fields(record, cls, "start", "stop", "step")
-        elif issubclass(cls, c_types.VALUES) and path.getter is not guards.itself:  # its value lies in C
+        elif issubclass(cls, c_types.VALUES) and path.getter is not paths.itself:  # its value lies in C
             self.guard(path, IS, obj)
 
     def source(self, path: Path, is_float: bool = False) -> Value:
@@ -228,8 +231,8 @@ class State:
     def hold(self, obj: Any, label: str) -> None:
         """Register an object whose identity is settled by other guards."""
         record = self.known.get(id(obj))
-        if record is None or record.path.getter is not guards.itself:
-            self.reach(obj, guards.fixed(obj, label))
+        if record is None or record.path.getter is not paths.itself:
+            self.reach(obj, paths.fixed(obj, label))
 
     def find(self, obj: Any) -> Outside | None:
         """The record of an object that is about to be looked into, or None if it is local."""
@@ -240,7 +243,7 @@ class State:
         if type(obj) is types.FunctionType and id(obj.__code__) not in self.made_functions:
             self.hold(obj, obj.__qualname__)  # found through a class, which is guarded
         elif issubclass(type(obj), enum.Enum):  # a constant, but one with attributes
-            self._register(obj, guards.fixed(obj, f"{type(obj).__qualname__}.{obj._name_}"))
+            self._register(obj, paths.fixed(obj, f"{type(obj).__qualname__}.{obj._name_}"))
             self._seen[self.known[id(obj)].path] = obj
         elif issubclass(type(obj), np.ndarray) and any(
             np.may_share_memory(obj, array) for array in self.lent
@@ -251,7 +254,7 @@ class State:
     def note_class(self, cls: type, name: str | None = None) -> None:
         """Guard a class's special methods, and its attribute `name`."""
         if cls not in self.classes:
-            if not _cpython.is_mutable_class(cls):
+            if not cpython.is_mutable_class(cls):
                 return
             self.classes[cls] = ClassGuard(cls)
             if (hook := c_types.borrowed_hook(cls)) is not None:
@@ -261,15 +264,15 @@ class State:
 
     def base_of(self, cls: type) -> type:
         if cls not in self._bases:
-            self._bases[cls] = _cpython.c_base(cls)
+            self._bases[cls] = cpython.c_base(cls)
         return self._bases[cls]
 
     def query(self, function: Callable[..., Any], *args: Any) -> None:
         """Guard the answer of a function that only reads ambient state."""
         answer = function(*args)
-        if not guards.is_constant((args, answer)):
+        if not constants.is_constant((args, answer)):
             raise Refusal(f"it calls {function.__name__}, whose answer cannot be guarded")
-        self.reach(answer, guards.query(function, *args))
+        self.reach(answer, paths.query(function, *args))
 
     def note_question(self, path: Path) -> None:
         """The running code asks for a setting. Torch's own questions, as in `no_grad`, choose no result."""
@@ -283,7 +286,7 @@ class State:
     def read_requires_grad(self, tensor: torch.Tensor) -> None:
         """The answer follows from the grad mode, and for an input or its view from that input's flag."""
         self.reads_requires_grad = True
-        self.note_question(guards.query(torch.is_grad_enabled))
+        self.note_question(paths.query(torch.is_grad_enabled))
         value = self.operators.lookup(tensor)
         if value is not None and _package_of(_running_frame()) not in _LIBRARIES:
             self._asked_for_grad.setdefault(value.base, self.place())
@@ -301,7 +304,7 @@ class State:
         if record is None or record.opened:
             return
         record.opened = True
-        is_fixed = record.path.getter is guards.itself
+        is_fixed = record.path.getter is paths.itself
         self._read_fields(record, types.FunctionType, "__code__")
         if not is_fixed:
             self.guard(record.path.field(types.FunctionType, "__globals__"), IS, function.__globals__)
@@ -314,9 +317,7 @@ class State:
         closure = record.path.field(types.FunctionType, "__closure__")
         for index, cell in enumerate(function.__closure__ or ()):
             name = function.__code__.co_freevars[index]
-            path = (
-                guards.fixed(cell, name) if is_fixed else closure.then(tuple.__getitem__, index, label=name)
-            )
+            path = paths.fixed(cell, name) if is_fixed else closure.then(tuple.__getitem__, index, label=name)
             self._cells.setdefault(id(cell), []).append(path)
 
     def find_cell(self, cell: types.CellType) -> Outside | None:
@@ -335,14 +336,14 @@ class State:
             path = record.path.field(owner, name)
             if owner is types.CellType:
                 path.label = "{}"
-            self.reach(guards.read_field(record.obj, owner, name), path)
+            self.reach(paths.read_field(record.obj, owner, name), path)
         else:
             self.own_writes_met += 1
 
     def namespace(self, obj: Any) -> Outside | None:
         """The record of an outside object's `__dict__`."""
         if issubclass(type(obj), types.ModuleType):
-            attributes = guards.instance_dict(obj)
+            attributes = paths.instance_dict(obj)
             self.hold(attributes, attributes.get("__name__", ""))
             return self.known[id(attributes)]
         record = self.find(obj)
@@ -350,7 +351,7 @@ class State:
             return record and record.namespace
         is_local = issubclass(type(obj), threading.local)
         if is_local or type(obj).__dictoffset__:
-            path = record.path.then(guards.thread_dict if is_local else guards.instance_dict)
+            path = record.path.then(paths.thread_dict if is_local else paths.instance_dict)
             attributes = path.getter(obj)
             self.reach(attributes, path, guard_type=False)
             record.namespace = self.known[id(attributes)]
@@ -365,7 +366,7 @@ class State:
             self.guard(known.path, IS, key)  # the dict keeps it alive anyway
         elif type(key) is not str:
             self.use(key)
-            if not guards.is_constant(key):
+            if not constants.is_constant(key):
                 return self._open(record)
         if record.rewritten or key in record.keys:
             self.own_writes_met += 1
@@ -377,7 +378,7 @@ class State:
 
     def read_membership(self, record: Outside, item: Any) -> None:
         """Whether a set holds a constant."""
-        path = record.path.then(set.__contains__, item, label=f"{{}}.__contains__({guards.show(item)})")
+        path = record.path.then(set.__contains__, item, label=f"{{}}.__contains__({constants.show(item)})")
         self.reach(set.__contains__(record.obj, item), path)
 
     def read_index(self, record: Outside, index: int) -> None:
@@ -409,9 +410,9 @@ class State:
 
     def _open_tuple(self, record: Outside) -> None:
         """A tuple is opened as soon as it is reached, and so are the tuples in it."""
-        if self._tuple_depth > guards.MAX_DEPTH:
+        if self._tuple_depth > constants.MAX_DEPTH:
             raise Refusal(
-                f"it reads tuples that nest more than {guards.MAX_DEPTH} levels deep", "Use a list."
+                f"it reads tuples that nest more than {constants.MAX_DEPTH} levels deep", "Use a list."
             )
         self._tuple_depth += 1
         self._open(record)
@@ -438,9 +439,9 @@ class State:
             self.draws_lazily = True
 
     def behind_proxy(self, proxy: Any) -> Any:
-        mapping = guards.proxied(proxy)
+        mapping = paths.proxied(proxy)
         if (record := self.find(proxy)) is not None:
-            self.reach(mapping, record.path.then(guards.proxied))
+            self.reach(mapping, record.path.then(paths.proxied))
         return mapping
 
     def behind_reference(self, reference: weakref.ref[Any]) -> Any:
@@ -457,12 +458,15 @@ class State:
                 "Convert the array with torch.from_numpy and compute with tensors.",
             )
         if not (
-            base in c_types.TRANSPARENT or base in c_types.INERT or record.base or spec.is_tensor(record.obj)
+            base in c_types.TRANSPARENT
+            or base in c_types.INERT
+            or record.base
+            or tensor_spec.is_tensor(record.obj)
         ):
             raise Refusal(f"it uses {record.path}, a {base.__qualname__} whose state cannot be guarded")
 
     def read_address(self, record: Outside) -> None:
-        if record.path.getter is not guards.itself:
+        if record.path.getter is not paths.itself:
             self.reach(id(record.obj), record.path.then(id, label=f"id({record.path})"))
 
     def use(
@@ -497,14 +501,16 @@ class State:
         if base is types.SimpleNamespace:
             self.namespace(obj)
             return [vars(obj)]
-        if base in _METHODS and not guards.is_singleton(obj):  # equal if function and receiver are the same
+        if base in _METHODS and not constants.is_singleton(
+            obj
+        ):  # equal if function and receiver are the same
             self.compared.update([type(obj.__self__), type(getattr(obj, "__func__", obj))])
         if base is weakref.ref:  # equal if the referents are
             return [self.behind_reference(obj)]
         if base is types.CellType:
             if (record := self.find_cell(obj)) is not None:
                 self.read_field(record, base, "cell_contents")
-            return [guards.read_field(obj, base, "cell_contents")]
+            return [paths.read_field(obj, base, "cell_contents")]
         if base is slice:
             return [obj.start, obj.stop, obj.step]
         if issubclass(base, dict):
@@ -513,7 +519,9 @@ class State:
             return list(base.__iter__(obj))
         is_lazy = hasattr(base, "__iter__") and base.__module__ in ("builtins", "itertools")
         if is_lazy and base is not types.GeneratorType:  # a view or iterator: look at what it draws on
-            return [part for part in gc.get_referents(obj) if not callable(part) or spec.is_tensor(part)]
+            return [
+                part for part in gc.get_referents(obj) if not callable(part) or tensor_spec.is_tensor(part)
+            ]
         return []
 
     # Writing
@@ -531,7 +539,7 @@ class State:
 
     def write_key(self, record: Outside, key: Any, delete: bool = False) -> None:
         self.use(key)
-        if not guards.is_constant(key):
+        if not constants.is_constant(key):
             raise Refusal(f"it stores under a key in {record.path} that is not a constant")
         if delete:
             self.read_key(record, key)
@@ -543,7 +551,7 @@ class State:
     def write_field(self, record: Outside, owner: type, name: str) -> None:
         self.own_writes_met += 1
         self.written[id(record.obj)] = record
-        record.fields.setdefault((owner, name), guards.read_field(record.obj, owner, name))
+        record.fields.setdefault((owner, name), paths.read_field(record.obj, owner, name))
 
     def append(self, record: Outside) -> None:
         """Items go onto the end of a list, which needs no knowledge of what it holds."""
@@ -562,13 +570,17 @@ class State:
         kinds = self.compared | {type(record.obj) for record in self.written.values()}
         records = self.known.values()
         distinct = [
-            record.path for record in records if type(record.obj) in kinds or spec.is_tensor(record.obj)
+            record.path
+            for record in records
+            if type(record.obj) in kinds or tensor_spec.is_tensor(record.obj)
         ]
         if float in self.compared:
             distinct += self._tie_nans()
         for path, value in self.sources.items():
             if value in self._asked_for_grad:
-                self.questions[path.field(_torch.TensorBase, "requires_grad")] = self._asked_for_grad[value]
+                self.questions[path.field(torch_private.TensorBase, "requires_grad")] = self._asked_for_grad[
+                    value
+                ]
         for guard in self.guards if self.questions else ():
             guard.place = self.questions.get(guard.path, guard.place)
         return Assumptions(arguments, list(self.guards), list(self.classes.values()), distinct, self._grad)
@@ -581,9 +593,9 @@ class State:
                 self.guard(path, SAME, first)
         return list(firsts.values())
 
-    def confirm(self, paths: Iterable[Path]) -> None:
+    def confirm(self, reads: Iterable[Path]) -> None:
         """Refuse if one of these was read, and has changed although the call did not write it."""
-        for path in paths:
+        for path in reads:
             if path.getter not in _PLAIN_READS or path.parent not in self._seen:
                 continue
             parent = self._seen[path.parent]
@@ -595,7 +607,7 @@ class State:
             except IndexError:
                 raise _changed(path) from None
             # Some fields of C types are made anew on each read.
-            if now is not before and guards.constant_key(now) != guards.constant_key(before):
+            if now is not before and constants.constant_key(now) != constants.constant_key(before):
                 raise _changed(path)
         self.unconfirmed = []
 
@@ -632,7 +644,7 @@ def _is_nan(obj: Any) -> bool:
 def _holds(constant: Any, obj: Any) -> bool:
     """Whether `obj` is this constant or a part of it."""
     if type(constant) in (tuple, frozenset) and constant is not obj:
-        return guards.is_constant(constant) and any(_holds(item, obj) for item in constant)
+        return constants.is_constant(constant) and any(_holds(item, obj) for item in constant)
     return constant is obj
 
 

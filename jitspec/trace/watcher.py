@@ -15,14 +15,14 @@ from typing import Any
 
 import torch
 
-from .. import _cpython, _signals, _torch
-from .._cpython import Step
-from ..guards import Place
-from .calls import Calls
-from .instructions import Instructions
+from ..core.guards import Place
+from ..host import bytecode, cpython, signals, torch_private
+from ..host.bytecode import Step
+from .python.calls import Calls
+from .python.instructions import Instructions
+from .python.verdict import HIDDEN, PLAIN
 from .refusal import Disturbance, Refusal, interrupted, raised
 from .state import State
-from .verdict import HIDDEN, PLAIN
 
 __unwatched__ = True
 
@@ -49,7 +49,7 @@ class Watcher:
         self.step_count = 0
         self.watching = False
         self.previous: Any = None
-        self.thread = _cpython.ThreadState()
+        self.thread = cpython.ThreadState()
         self.state: State
         self.calls: Calls
         self._hook = self._on_call
@@ -58,7 +58,7 @@ class Watcher:
     def start(self, state: State, calls: Calls) -> None:
         self.previous = sys.gettrace()
         self.state, self.calls, self.watching = state, calls, True
-        _cpython.start_tracing(self._hook)
+        cpython.start_tracing(self._hook)
 
     def saw_everything(self) -> bool:
         """After the call: whether events came, and kept coming to the end of each frame."""
@@ -90,14 +90,14 @@ class Watcher:
         try:
             local_hook = hook(frame, event, arg)
         except BaseException as error:
-            _signals.pass_on(error)
+            signals.pass_on(error)
             self.previous = None  # as Python does with a hook that raises
             raise
         if frame.f_lasti != offset:
             self.refuse(Disturbance("a debugger jumped to another line"))
         if self.watching and sys.gettrace() is not self._hook:
             self.previous = sys.gettrace()
-            _cpython.start_tracing(self._hook)
+            cpython.start_tracing(self._hook)
         return local_hook
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
@@ -109,11 +109,11 @@ class Watcher:
                 if frame.f_code.co_filename.startswith(LIBRARIES):
                     raise Disturbance("a signal handler used torch during the call")
                 return previous
-            if "__unwatched__" in frame.f_globals or _torch.is_device_hook(frame):
+            if "__unwatched__" in frame.f_globals or torch_private.is_device_hook(frame):
                 return previous
             if self.thread.calls_left.value < SPARE_CALLS:
                 raise too_deep()
-            if _signals.are_handler_arguments(_cpython.Slots(frame).arguments(frame.f_code), frame.f_back):
+            if signals.are_handler_arguments(cpython.Slots(frame).arguments(frame.f_code), frame.f_back):
                 self._handler = frame  # it is no part of the call, so it runs unwatched
                 return previous
             if self.frames and self.frames[-1].verdict.hides(frame):
@@ -124,12 +124,12 @@ class Watcher:
             self.frames.append(watched)
             watched.enter()
             frame.f_trace, frame.f_trace_lines = watched.on_event, previous is not None
-            _cpython.opcode_events.start(frame)
+            cpython.opcode_events.start(frame)
             if not self.watching:  # a signal handler has just ended the recording
                 watched.release()
         except BaseException as error:
             self.refuse(error)
-            _signals.pass_on(error)
+            signals.pass_on(error)
             return previous
         return frame.f_trace
 
@@ -145,7 +145,7 @@ class Frame(Instructions):
     def __init__(self, watcher: Watcher, frame: types.FrameType, previous: Any) -> None:
         super().__init__(frame, watcher.state, watcher.calls)
         self.watcher, self.previous = watcher, previous
-        self.steps = _cpython.steps(frame.f_code)
+        self.steps = bytecode.steps(frame.f_code)
         self.verdict = PLAIN  # on the instruction that is running
         self.user_frame: types.FrameType | None = frame
         if frame.f_code.co_filename.startswith(LIBRARIES):
@@ -155,7 +155,7 @@ class Frame(Instructions):
         code = self.frame.f_code
         module = self.frame.f_globals.get("__name__")
         shows_warning = code.co_name == "_showwarnmsg"  # one from torch's C++
-        if shows_warning or _torch.is_bookkeeping(module, code.co_name):
+        if shows_warning or torch_private.is_bookkeeping(module, code.co_name):
             self.steps, self.verdict = {}, HIDDEN
             return
         self.state.enter(self.slots.function)
@@ -191,13 +191,13 @@ class Frame(Instructions):
                 self._note_exception(arg[1], arg[2])
         except BaseException as error:
             watcher.refuse(error)
-            _signals.pass_on(error)
+            signals.pass_on(error)
         return None
 
     def _note_exception(self, error: BaseException, traceback: types.TracebackType) -> None:
         """The call may go on to catch it."""
         verdict, self.verdict = self.verdict, PLAIN if self.steps else self.verdict
-        if _signals.is_interruption(error.with_traceback(traceback)):
+        if signals.is_interruption(error.with_traceback(traceback)):
             raise interrupted(error)
         if verdict.after is not None:
             raise raised("a call", error)
@@ -206,7 +206,7 @@ class Frame(Instructions):
         verdict, self.verdict = self.verdict, PLAIN
         if verdict.after is not None:
             result = self.slots[step.top - 1] if verdict.has_result else None
-            if _cpython.is_small_int(result) and verdict.makes_number:
+            if cpython.is_small_int(result) and verdict.makes_number:
                 result = self.slots.unshare_int(step.top - 1)
             verdict.after(result)
 
@@ -223,5 +223,5 @@ class Frame(Instructions):
         frames.pop()
 
     def release(self) -> None:
-        _cpython.opcode_events.stop(self.frame)
+        cpython.opcode_events.stop(self.frame)
         self.frame.f_trace, self.frame.f_trace_lines = self.previous, True

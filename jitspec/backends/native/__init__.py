@@ -9,24 +9,24 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ... import _building
-from ...guards import ARGS
-from ...ir import MISS, Graph, Node, Scan, Trace, Unsupported
+from ...core.ir import MISS, Graph, Node, Scan, Trace, Unsupported
+from ...core.paths import ARGS
+from ...host import building
 from .. import Program, replay
-from . import guarding
-from .assembler import Assembler
-from .batching import batch_products
-from .chunking import chunk_batches
+from .assemble import guarding
+from .assemble.assembler import Assembler
+from .assemble.schedule import Schedule
+from .assemble.unwinding import diverge
 from .codegen import target
-from .forwarding import forward_copies
-from .fusion import fuse
-from .looping import lower_loop
-from .lowering import Lowered, lower
-from .packing import plan_products
-from .saving import protect_inputs
-from .schedule import Schedule
-from .statements import blocks
-from .unwinding import diverge
+from .ir.statements import blocks
+from .lower.looping import lower_loop
+from .lower.lowering import Lowered, lower
+from .optimise.batching import batch_products
+from .optimise.chunking import chunk_batches
+from .optimise.copy_elision import forward_copies
+from .optimise.fusion import fuse
+from .optimise.packing import plan_products
+from .optimise.undo_log import protect_inputs
 
 __all__ = ["compile_graph", "compile_loop", "compile_trace"]
 
@@ -54,11 +54,11 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> Program:
         finish()
         return Program(assembler.finish(0), graph, [(node, str(reason)) for node in graph.nodes])
     build = functools.partial(replay.compile_trace, original)
-    replayed = functools.cache(lambda: _building.attempt("generating the replay", build))
+    replayed = functools.cache(lambda: building.attempt("generating the replay", build))
 
     def run_replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = replayed()
-        return diverge() if isinstance(run, _building.Failure) else run(args, kwargs)
+        return diverge() if isinstance(run, building.Failure) else run(args, kwargs)
 
     def fall_back() -> None:
         assembler.emit("return", assembler.call(run_replay, assembler.call_arguments))

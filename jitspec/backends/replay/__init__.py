@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 
-from ... import _torch, ir, undo
-from ...ir import Graph, Node, Scan, Trace, Value
+from ...core import ir
+from ...core.ir import Graph, Node, Scan, Trace, Value
+from ...host import torch_private
+from ...runtime import undo
 from .guarding import compile_guards, compile_probe, write_guards
 from .source import Run, Source, callable_for, check_layout
 
@@ -39,7 +41,7 @@ def _write_nodes(
     for mode, group in itertools.groupby(nodes, key=lambda node: node.mode):
         if mode != graph.mode:
             # This guard restores grad mode too, and in C++, where no signal handler can cut it short.
-            code.add(f"with {code.constant(_torch.InferenceGuard)}({mode.inference}):")
+            code.add(f"with {code.constant(torch_private.InferenceGuard)}({mode.inference}):")
             code.add(f"    {code.constant(torch.set_grad_enabled)}({mode.grad})")
         code.indent += mode != graph.mode
         for node in group:
@@ -65,7 +67,7 @@ def _write_graph(code: Source, graph: Graph, undoes: bool = True) -> None:
     for pair in graph.apart:
         code.add(f"{code.constant(ir.expect_apart)}(*{code.operand(pair)})")
     if graph.autocast and graph.nodes:  # the casts are already in the graph
-        code.add(f"with {code.constant(_torch.without_autocast)}():")
+        code.add(f"with {code.constant(torch_private.without_autocast)}():")
         code.indent += 1
     uncertain = graph.uncertain_part() if undoes else []
     if uncertain:

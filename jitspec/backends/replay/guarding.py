@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from ... import _settings, _signals, guards, spec
-from ...guards import Guard, Path
-from ...ir import MISS, Assumptions
+from ...core import guards, spec
+from ...core.guards import Guard
+from ...core.ir import MISS, Assumptions
+from ...core.paths import Path
+from ...host import signals, torch_settings
 from .source import Run, Source
 
 PIECE = 2000  # the most guards that are compiled at once
@@ -27,7 +29,7 @@ def _failure(code: Source, guard: Guard, grad: bool) -> str:
         return f"type({obj}) is not {constant(expected)}"
     if guard.test is guards.EQUALS and type(expected) in (int, str):
         return f"type({obj}) is not {type(expected).__name__} or {obj} != {constant(expected)}"
-    if guard.path.getter is _settings.dispatch_keys:
+    if guard.path.getter is torch_settings.dispatch_keys:
         return f"{obj} != {constant(expected)}"
     if guard.test is guards.EQUALS:
         return f"{obj} is not {constant(expected)} and not {constant(guard.accepts)}({obj})"
@@ -74,7 +76,7 @@ def write_guards(code: Source, assumptions: Assumptions, paths: Iterable[Path] =
     variables = [code.path(path) for path in paths]
     code.indent -= 1
     code.add("except Exception as error:", "such as the strides of a sparse tensor")
-    code.add(f"    {code.constant(_signals.pass_on)}(error)")
+    code.add(f"    {code.constant(signals.pass_on)}(error)")
     code.add("    return MISS")
     code.namespace["MISS"] = MISS
     return variables

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
-from ... import _torch, guards, ir, spec, undo
-from ...guards import Path
-from ...ir import Node, Value
+from ...core import constants, ir, paths, tensor_spec
+from ...core.ir import Node, Value
+from ...core.paths import Path
+from ...host import torch_private
+from ...runtime import undo
 
 aten = torch.ops.aten
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -45,9 +47,9 @@ _serial = itertools.count()
 
 def callable_for(node: Node) -> Any:
     """The quickest way to run a node's operator."""
-    first = node.args[0] if node.args and isinstance(node.op, _torch.Operator) else None
+    first = node.args[0] if node.args and isinstance(node.op, torch_private.Operator) else None
     takes_tensor = type(first) is list or (type(first) is Value and first.spec is not None)
-    function = (takes_tensor and _BINDINGS.get(node.op)) or _torch.direct(node.op)
+    function = (takes_tensor and _BINDINGS.get(node.op)) or torch_private.direct(node.op)
     return undo.draws.callable_for(node, function) if node.draws else function
 
 
@@ -60,7 +62,7 @@ class Source:
         self.namespace: dict[str, Any] = {}
         self.indent = 1
         self.variables: dict[Any, str] = {}
-        self.paths = {guards.ARGS: "args", guards.KWARGS: "kwargs"}  # the expression for each that is fetched
+        self.paths = {paths.ARGS: "args", paths.KWARGS: "kwargs"}  # the expression for each that is fetched
         self._path_template = "p{}"
         self._constants: dict[int, str] = {}
 
@@ -75,7 +77,7 @@ class Source:
 
     def name(self, obj: Any) -> str:
         if id(obj) not in self._constants:
-            hint = getattr(obj, "__name__", "") if callable(obj) and guards.is_singleton(obj) else ""
+            hint = getattr(obj, "__name__", "") if callable(obj) and constants.is_singleton(obj) else ""
             hint = hint.strip("_") if hint.isidentifier() and hint.isascii() else ""
             self._constants[id(obj)] = f"{hint or 'c'}_{len(self._constants)}"
             self.namespace[self._constants[id(obj)]] = obj
@@ -104,7 +106,7 @@ class Source:
     def path(self, path: Path) -> str:
         """A variable that holds the object at `path`, fetched here if this is its first use."""
         for step in path.lineage(self.paths):
-            if step.getter is guards.itself:
+            if step.getter is paths.itself:
                 self.paths[step] = self.constant(step.extra[0])
                 continue
             parents = [] if step.parent is None else [self.paths[step.parent]]
@@ -137,7 +139,7 @@ class Source:
     def node(self, node: Node) -> None:
         words = [self.operand(arg) for arg in node.args]
         for key, arg in node.kwargs.items():
-            is_plain = isinstance(node.op, _torch.Operator) and key != "from"
+            is_plain = isinstance(node.op, torch_private.Operator) and key != "from"
             words.append(
                 f"{key}={self.operand(arg)}"
                 if is_plain
@@ -176,6 +178,6 @@ def _depth(operand: Any) -> int:
     return depth
 
 
-def check_layout(tensor: torch.Tensor, expected: spec.TensorSpec) -> None:
+def check_layout(tensor: torch.Tensor, expected: tensor_spec.TensorSpec) -> None:
     if tensor.shape != expected.shape or (expected.strides and not expected.is_strided_like(tensor)):
         raise ir.Diverged

@@ -6,10 +6,10 @@ import itertools
 import math
 from typing import NamedTuple
 
-from ..expressions import constant, fma, working
-from ..statements import Contract
-from ..tiling import L2, Tiling, footprint, goes_back_and_forth
-from ..views import Buffer, View
+from ..ir.expressions import constant, fma, working
+from ..ir.statements import Contract
+from ..ir.views import Buffer, View
+from ..optimise.tiling import L2, Tiling, footprint, goes_back_and_forth
 from .target import lanes_for
 from .text import Code, Index
 from .vectors import TURN, Access, Kernel, Launch, Vector, stored_type

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import llvmlite
 import llvmlite.binding as llvm
 
-from .... import _signals, diskcache
+from ....host import signals
+from . import diskcache
 from .target import Target
 from .text import Code
 
@@ -25,7 +26,7 @@ class Library:
     def __init__(self, items: list[Compilable], target: Target) -> None:
         self.text = module_text([item.emit() for item in items])
         # If they are interrupted, llvmlite frees objects twice and pathlib swallows a `TimeoutError`.
-        self.addresses = _signals.uninterrupted(lambda: self._link(items, target))
+        self.addresses = signals.uninterrupted(lambda: self._link(items, target))
 
     def _link(self, items: list[Compilable], target: Target) -> dict[Compilable, int]:
         llvm.check_jit_execution()  # where memory may not be executable, the first call would crash

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....spec import contiguous_strides
-from ..expressions import COUNTING, Expr, constant, maximum, minimum, where
-from ..statements import Map, cost
-from ..views import Buffer, View, simplify
+from ....core.tensor_spec import contiguous_strides
+from ..ir.expressions import COUNTING, Expr, constant, maximum, minimum, where
+from ..ir.statements import Map, cost
+from ..ir.views import Buffer, View, simplify
 from .target import Target, lanes_for
 from .text import Code, Index
 from .vectors import (

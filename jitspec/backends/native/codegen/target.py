@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from .... import _signals
+from ....host import signals
 
 
 class Target(NamedTuple):
@@ -34,7 +34,7 @@ class Target(NamedTuple):
 
 @functools.cache
 def host() -> Target:
-    return _signals.uninterrupted(_ask_llvm)  # an interruption can leave llvmlite's lock held
+    return signals.uninterrupted(_ask_llvm)  # an interruption can leave llvmlite's lock held
 
 
 def _ask_llvm() -> Target:

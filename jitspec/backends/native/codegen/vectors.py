@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..expressions import Expr, in_order, where, working
-from ..functions import DEFINITIONS
-from ..views import Buffer
+from ..ir.expressions import Expr, in_order, where, working
+from ..ir.functions import DEFINITIONS
+from ..ir.views import Buffer
 from .target import lanes_for
 from .text import Code, Function, Index
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from .... import _cpython, _torch
+from ....host import cpython, torch_layout
 from ..codegen import library, target
 from ..codegen.text import Code
 from . import kernels, objects, signals  # noqa: F401  # they define the instructions
@@ -26,7 +26,7 @@ __all__ = ["ANY", "HEADER", "ONE", "OPCODES", "SCRATCH", "entry_point"]
 
 
 class Machine(NamedTuple):
-    layout: _torch.Layout
+    layout: torch_layout.Layout
 
     def emit(self) -> Code:
         return Emitter(self.layout).run()
@@ -35,12 +35,12 @@ class Machine(NamedTuple):
 @functools.cache
 def entry_point() -> tuple[int, library.Library]:
     """The machine's address, and what keeps its code alive."""
-    machine = Machine(_torch.layout())
+    machine = Machine(torch_layout.layout())
     llvm.add_symbol("jitspec_requires_grad", machine.layout.requires_grad)
     llvm.add_symbol("jitspec_parallel_for", machine.layout.parallel_for)
     for name in C_FUNCTIONS:
         if name.startswith(("Py", "_Py")):
-            llvm.add_symbol(name, _cpython.symbol(name))
-    _torch.end_thread_pool_at_fork()
+            llvm.add_symbol(name, cpython.symbol(name))
+    torch_layout.end_thread_pool_at_fork()
     found = library.load([machine], target.host())[machine]
     return found.addresses[machine], found

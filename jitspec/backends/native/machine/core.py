@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .... import _cpython, _torch
+from ....host import cpython, torch_layout
 from ..codegen.text import UNLIKELY, Code, Function, Index
 from ..codegen.vectors import FAILED, SLOTS, TURN
 
@@ -57,11 +57,11 @@ def instruction(function: Instruction) -> Instruction:
 
 
 class Emitter(Function):
-    def __init__(self, layout: _torch.Layout) -> None:
+    def __init__(self, layout: torch_layout.Layout) -> None:
         super().__init__("ptr", "ptr %owner, ptr %arguments, i64 %count")
         self.layout = layout
         self._jumps: list[str] = []
-        self.program = self.c("PyByteArray_AsString", self.load("ptr", "%owner", _cpython.ITEMS))
+        self.program = self.c("PyByteArray_AsString", self.load("ptr", "%owner", cpython.ITEMS))
         self.header = {name: self.load("i64", self.program, 8 * i) for i, name in enumerate(HEADER)}
         self.result, self.handler, self.thread = (self.stack("ptr") for _ in range(3))
         self.clean_up, self.deadline = self.stack("i64"), self.stack("i64")
@@ -237,7 +237,7 @@ class Emitter(Function):
 
     def _count_reference(self, obj: str, change: Index) -> str:
         count = self.load("i64", obj)
-        if _cpython.IMMORTALS:
+        if cpython.IMMORTALS:
             change = self.select(
                 self.test("slt", self.pure(f"trunc i64 {count} to i32"), 0, "i32"), 0, change
             )

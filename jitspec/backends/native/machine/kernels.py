@@ -6,8 +6,8 @@ a stride for each dimension.
 
 from __future__ import annotations
 
-from .... import _cpython, _torch
-from ...._cpython import TYPE
+from ....host import cpython, torch_layout
+from ....host.cpython import TYPE
 from ..codegen.text import Index
 from ..codegen.vectors import FAILED, OPERANDS
 from .core import Emitter, instruction
@@ -17,9 +17,9 @@ ANY = -1  # as a stride, any; as a size given to `bind`, the number of rows
 
 def dimensions(m: Emitter, impl: str, rank: str) -> tuple[str, str]:
     """The addresses of a `TensorImpl`'s sizes and strides."""
-    inline, is_long = m.at(impl, m.layout.rank + 8), m.test("ugt", rank, _torch.INLINE_RANK)
+    inline, is_long = m.at(impl, m.layout.rank + 8), m.test("ugt", rank, torch_layout.INLINE_RANK)
     sizes = m.either("ptr", inline, is_long, lambda: m.load("ptr", inline))
-    return sizes, m.at(sizes, m.select(is_long, rank, _torch.INLINE_RANK), "i64")
+    return sizes, m.at(sizes, m.select(is_long, rank, torch_layout.INLINE_RANK), "i64")
 
 
 def _described(m: Emitter, first: int, rows: str | None = None) -> tuple[str, Index]:
@@ -79,7 +79,7 @@ def bind_float(m: Emitter) -> int:
     """slot, object, the type float"""
     number = m.obj(1)
     m.check(m.same(m.load("ptr", number, TYPE), m.pointer(2)))
-    m.store("ptr", m.at(number, _cpython.FLOAT_VALUE), m.slot(0))
+    m.store("ptr", m.at(number, cpython.FLOAT_VALUE), m.slot(0))
     return 3
 
 
@@ -173,7 +173,7 @@ def bump(m: Emitter) -> int:
 @instruction
 def if_empty(m: Emitter) -> int:
     """register, dict, what the register gets if that is empty, and what otherwise"""
-    is_empty = m.test("eq", m.load("i64", m.pointer(1), _cpython.SIZE), 0)
+    is_empty = m.test("eq", m.load("i64", m.pointer(1), cpython.SIZE), 0)
     m.put(m.keep(m.select(is_empty, m.pointer(2), m.pointer(3), "ptr")))
     return 4
 

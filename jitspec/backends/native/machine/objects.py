@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...._cpython import DICT_VERSION, ITEMS, SIZE, TYPE
+from ....host.cpython import DICT_VERSION, ITEMS, SIZE, TYPE
 from ..codegen.text import Index
 from .core import Emitter, instruction
 from .kernels import dimensions

@@ -1,0 +1,234 @@
+"""Rewrites a trace so that autograd does not see its graph, and its epilogue gives the results history."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..backends import Backend, Program
+from ..core import ir, passes
+from ..core.ir import Graph, Node, Trace, Value, need
+from ..core.tensor_spec import TensorSpec
+from ..host import torch_autograd, torch_private
+from . import backward, function
+from .backward import Backward
+from .holders import Holders, Keeping
+from .partition import Part, edges_from, partition
+from .piece import Piece
+from .saved import Layout
+from .tape import Edge, FindLoop, LoopCall, Tape, record
+
+
+def differentiable(trace: Trace, backend: Backend, find_loop: FindLoop) -> tuple[Trace, list[Program]]:
+    """The new trace, and the backward program of each autograd node that it attaches."""
+    graph, tape = trace.graph, record(trace.graph, find_loop)
+    results = _Results(tape, graph.inputs)
+    starts = {*tape.starts.values(), *results.views}
+    parts = _oldest_first(partition(results.ends, starts, tape.layers, tape.loops), results)
+    tape.check([node for part in parts for node in part.nodes])
+    recordings = _record_all(tape, [part for part in parts if part.nodes[0] not in tape.loops])
+    saved = [recorded.saved for _, recorded in recordings.values()]
+    holders = Holders(tape, graph.inputs, results.computed, saved)
+    epilogue, programs = _Epilogue(tape, results, parts), []
+    epilogue.nodes += [Node(torch_private.TensorBase.detach_, (value,)) for value in graph.detached]
+    for part in parts:
+        if call := tape.loops.get(part.nodes[0]):
+            tape.check_saved(call.saved)
+            layout = Layout(tape, backend, {})
+            epilogue.attach_loop(part, call, layout, holders.place(part, call.saved, layout))
+            programs.append(call.loop.backward.loop.program)
+        else:
+            tangents, recorded = recordings[part]
+            layout = Layout(tape, backend, recorded.saved_by)
+            kept = holders.place(part, recorded.saved, layout)
+            piece = Piece(part, layout)
+            programs.append(piece.everything.compile(tangents, recorded))
+            epilogue.attach_piece(piece, kept)
+    epilogue.take_views()
+    final = {old: epilogue.final(new) for old, new in zip(graph.outputs, tape.outputs, strict=True)}
+    for node in trace.epilogue:
+        args, kwargs = ir.substitute((node.args, node.kwargs), lambda value: final.get(value, value))
+        epilogue.nodes.append(dataclasses.replace(node, args=args, kwargs=kwargs))
+    nodes = [*_sibling_checks(graph, results), *tape.untracked_nodes(), *holders.packing()]
+    forward = dataclasses.replace(graph, nodes=nodes, outputs=holders.outputs, verbatim=False, detached=())
+    forward = passes.drop_unused(forward)
+    result = ir.substitute(trace.result, lambda value: final.get(value, value))
+    return dataclasses.replace(trace, graph=forward, epilogue=epilogue.nodes, result=result), programs
+
+
+def _sibling_checks(graph: Graph, results: _Results) -> list[Node]:
+    """A write into one view gives history to all the views of its base, which the tape could not know of."""
+    others = [value for value in graph.inputs if value.spec and not value.spec.requires_grad]
+    pairs = [(value, [other for other in others if other is not value]) for value in results.changed_inputs]
+    return [Node(ir.expect_no_sibling, pair, mode=graph.mode, may_fail=True) for pair in pairs if pair[1]]
+
+
+def _oldest_first(parts: list[Part], results: _Results) -> list[Part]:
+    """The engine runs the newest node first, and a sum of gradients is laid out like its first term."""
+    orders: dict[Edge, int] = {}
+    for part in parts:
+        sources = [results.bases.get(edge, edge) for edge in part.entries]
+        order = max([_newest(part), *(orders.get(edge, 0) for edge in sources)])
+        orders.update(dict.fromkeys(part.exits, order))
+    return sorted(parts, key=lambda part: orders[part.exits[0]])
+
+
+def _newest(part: Part) -> int:
+    return max(map(torch_autograd.creation_order, part.nodes))
+
+
+def _record_all(tape: Tape, parts: list[Part]) -> dict[Part, tuple[list[TensorSpec], Backward]]:
+    """Each part's likeliest tangents and its graph for them: contiguous, or as the next part makes them."""
+    made: dict[Edge, TensorSpec] = {}
+    found = {}
+    for part in reversed(parts):
+        tangents = [(part.is_inner and made.get(edge)) or backward.tangent_spec(edge) for edge in part.exits]
+        recorded = backward.record(tape, part, tangents)
+        for entry, gradient in zip(recorded.entries, recorded.graph.outputs, strict=True):
+            made.setdefault(part.entries[entry], gradient.tensor)
+        found[part] = tangents, recorded
+    return found
+
+
+class _Results:
+    """The tensors that the caller can see, by how each gets its history.
+
+    `ends` get it from a piece. `views` are taken again from those or from inputs, so that autograd knows
+    them as views. `computed` are all that the forward graph has to return.
+    """
+
+    def __init__(self, tape: Tape, inputs: list[Value]) -> None:
+        self.ends: dict[Edge, Value] = {}
+        self.views: dict[Edge, Value] = {}
+        self.bases: dict[Edge, Any] = {}  # the edge of each view's base
+        self.computed: list[Value] = []
+        sharers = collections.Counter(value.base for value in (*inputs, *tape.outputs))
+        for value in tape.outputs:
+            history = tape.histories.get(value)
+            if history and history.edge and history.view_of and sharers[value.base] > 1:
+                self.views[history.edge], value = value, history.view_of
+                self.bases[history.edge] = tape.histories[value].edge
+            if value not in inputs:
+                self.computed.append(value)
+        for value in (*self.computed, *inputs):
+            history = tape.histories.get(value)
+            if history and history.edge and history.edge != tape.starts.get(value):
+                self.ends[history.edge] = value
+        self.changed_inputs = [value for value in inputs if value in self.ends.values()]
+
+
+class _Epilogue:
+    def __init__(self, tape: Tape, results: _Results, parts: list[Part]) -> None:
+        self.tape, self.results = tape, results
+        self.nodes: list[Node] = []
+        self._tensors: dict[Edge, Value] = {edge: value for value, edge in tape.starts.items()}
+        self._final: dict[Value, Value] = {}  # the tensor with history for a value of the forward graph
+        self._makers = {value: node for node in tape.nodes for value in node.outputs}
+        self._views = sorted(
+            results.views, key=lambda edge: -torch_autograd.creation_order(edge.node)
+        )  # to take
+        is_changed: set[Edge] = set()
+        for part in parts:  # a piece may still need the history that an input had before it got a new one
+            for edge in is_changed.intersection(part.entries):
+                self._tensors[edge] = self._emit(torch_autograd.history_of, self._tensors[edge])
+            is_changed.difference_update(part.entries)
+            changed = [v for v in results.changed_inputs if tape.histories[v].edge in part.exits]
+            is_changed.update(tape.starts[value] for value in changed if value in tape.starts)
+
+    def _emit(self, op: Any, *args: Any, spec: TensorSpec | None = None) -> Value:
+        self.nodes.append(Node(op, args, results=Value(spec)))
+        return self.nodes[-1].results
+
+    def attach_piece(self, piece: Piece, kept: list[Keeping]) -> None:
+        part = piece.part
+        self.take_views(_newest(part))
+        late_writes = [(index, value) for index, k in enumerate(kept) for value in k.late_writes]
+        self._attach(function.attach, piece, part.exits, self._holders(kept), part.entries, late_writes)
+
+    def attach_loop(self, part: Part, call: LoopCall, layout: Layout, kept: list[Keeping]) -> None:
+        (node,) = part.nodes
+        self.take_views(_newest(part))
+        holders = self._holders(kept)
+        unpacked = tuple(self._emit(layout.unpack, holders, index) for index in call.saved)
+        own = [kept[layout.locations[index].holder] for index in call.saved]
+        late_writes = [(index, value) for index, k in enumerate(own) for value in k.late_writes]
+        exits = [Edge(node, number) for number in range(len(call.loop.exits))]
+        self._attach(call.loop.attach, call.length, exits, unpacked, list(edges_from(node)), late_writes)
+
+    def _holders(self, kept: list[Keeping]) -> tuple[Value, ...]:
+        return tuple(self._emit(k.how, k.value) if k.how else self.final(k.value) for k in kept)
+
+    def _attach(
+        self,
+        attach: Callable[..., Any],
+        first_argument: object,
+        exits: list[Edge],
+        holders: tuple[Value, ...],
+        entries: list[Edge],
+        late_writes: list[tuple[int, Value]],
+    ) -> None:
+        inputs = tuple(self._tensors.get(edge) or self.final(self.results.views[edge]) for edge in entries)
+        attached = tuple(Value(backward.tangent_spec(edge)) for edge in exits)
+        args = first_argument, tuple(map(self._exit, exits)), holders, inputs, tuple(late_writes)
+        self.nodes.append(Node(attach, args, {}, attached))
+        for edge, tensor in zip(exits, attached, strict=True):
+            value = self.results.ends.get(edge)
+            if value in self.results.changed_inputs:
+                self._emit(_take_history, value, tensor)
+                tensor = value
+            elif value is not None:
+                self._final[value] = tensor
+            self._tensors[edge] = tensor
+
+    def take_views(self, before: float = math.inf) -> None:
+        """Take the views that eager had taken by then, in its order."""
+        while self._views and torch_autograd.creation_order(self._views[-1].node) < before:
+            if self.results.bases[self._views[-1]] not in self._tensors:
+                return
+            self.final(self.results.views[self._views.pop()])
+
+    def _exit(self, edge: Edge) -> Value:
+        value = self.results.ends.get(edge)
+        if value is None:
+            return self._emit(torch_private.empty_strided, *function.placeholder(edge))
+        # The result of an autograd.Function must be neither an input nor a view, or it cannot be written.
+        is_alias = value in self.results.changed_inputs or self.tape.histories[value].view_of
+        return self._emit(torch.Tensor.detach, value) if is_alias else value
+
+    def final(self, value: Value) -> Value:
+        """The tensor that the caller gets for a value."""
+        history = self.tape.histories.get(value)
+        if history and history.view_of and history.edge in self.results.views:
+            self._take_view(value, history.view_of)
+        return self._final.get(value, value)
+
+    def _take_view(self, value: Value, base: Value) -> None:
+        if value is base or value in self._final:
+            return
+        history, spec = self.tape.histories.get(value), value.tensor
+        if history and history.is_rebased:  # its gradient then goes straight to the base
+            offset = (value.offset or 0) - (base.offset or 0)
+            args = self.final(base), spec.shape, spec.strides, offset
+            self._final[value] = self._emit(_strided_view, *args, spec=spec)
+            return
+        node = self._makers[value]
+        need(node.mode.grad, "it returns a view that was taken under no_grad")
+        self._take_view(node.args[0], base)
+        self._final.update({output: Value(output.spec) for output in node.outputs})
+        args, results = ir.substitute((node.args, node.results), lambda v: self._final.get(v, v))
+        self.nodes.append(dataclasses.replace(node, args=args, results=results))
+
+
+def _strided_view(base: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def _take_history(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Tell autograd of a write that kernels have made. The two are the same memory, so nothing is copied."""
+    torch_private.set_version(target, (torch_private.version(target) or 1) - 1)  # the write has been counted
+    target.copy_(source)

@@ -1,0 +1,161 @@
+"""Runs the autograd nodes of a part by hand, on real tensors or under the recorder."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..core import ir, passes
+from ..core.ir import Graph, Mode, Node, Value, need
+from ..core.tensor_spec import TensorSpec, contiguous_strides
+from ..host import torch_autograd, torch_private
+from .partition import Part
+from .recorder import Recorder, with_hook
+from .saved import Layout
+from .tape import Edge, Tape
+
+Unpack = Callable[[int], torch.Tensor]  # from the index of a saved tensor on the tape
+
+
+def untracked(spec: TensorSpec) -> TensorSpec:
+    return spec._replace(type=torch.Tensor, requires_grad=False)
+
+
+def gradient_spec(spec: TensorSpec) -> TensorSpec:
+    return untracked(spec)._replace(strides=contiguous_strides(spec.shape))
+
+
+def tangent_spec(edge: Edge) -> TensorSpec:
+    """A contiguous gradient for an edge."""
+    expected = torch_autograd.expected_gradients(edge.node)[edge.number]
+    shape = tuple(expected.shape)
+    return TensorSpec(torch.Tensor, shape, contiguous_strides(shape), expected.dtype, expected.device)
+
+
+def run(part: Part, tangents: Sequence[Any], unpack: Unpack) -> list[Any]:
+    """The gradients of a part's entries, exactly as torch's engine would compute them. Any may be None."""
+    gradients = dict(zip(part.exits, tangents, strict=True))
+
+    def visit_all() -> None:
+        for node in part.nodes:
+            _visit(node, gradients, torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled())
+
+    torch_autograd.in_a_pass_of_its_own(lambda: with_hook(unpack, visit_all), _wanted_nodes(part))
+    return [gradients.get(edge) for edge in part.entries]
+
+
+def _wanted_nodes(part: Part) -> list[torch_autograd.Node]:
+    return [*part.nodes, *(edge.node for edge in part.entries if edge.node is not None)]
+
+
+def _visit(node: torch_autograd.Node, gradients: dict[Edge, Any], checks_nan: bool) -> None:
+    count = len(torch_autograd.expected_gradients(node))
+    results = node(*[gradients.pop(Edge(node, number), None) for number in range(count)])
+    results = results if type(results) is tuple else (results,)
+    for index, (target, gradient) in enumerate(zip(node.next_functions, results, strict=True)):
+        edge = Edge(*target)
+        if edge.node is None or gradient is None:
+            continue
+        expected = torch_autograd.expected_gradients(edge.node)[edge.number]
+        if list(gradient.shape) != list(expected.shape):  # the forward pass broadcast it
+            gradient = gradient.sum_to_size(expected.shape)
+        if gradient.dtype is not expected.dtype:
+            gradient = gradient.to(expected.dtype)
+        if checks_nan and gradient.isnan().any():
+            raise RuntimeError(f"Function '{node.name()}' returned nan values in its {index}th output.")
+        earlier = gradients.get(edge)
+        gradients[edge] = gradient if earlier is None else earlier + gradient
+
+
+@dataclasses.dataclass
+class Backward:
+    """`graph` takes the tangents that are not None, then the `saved` tensors, to entries' gradients."""
+
+    graph: Graph
+    saved: list[int]  # indices on the tape
+    entries: list[int]  # the position among the part's entries of each output
+    saved_by: dict[torch_autograd.Node, list[int]]
+
+    @property
+    def depends_on_values(self) -> bool:
+        return any(node.unsure or node.op is ir.expect or node.draws for node in self.graph.nodes)
+
+
+def record(
+    tape: Tape, part: Part, tangents: Sequence[TensorSpec | None], unpack: Unpack | None = None
+) -> Backward:
+    """What a part computes from such tangents. Its saved tensors are zeros.
+
+    With `unpack` they are real, and the graph is the one for `create_graph=True`: torch has other formulas
+    for that, which autograd can go through.
+    """
+    recorder, create = Recorder(), unpack is not None
+    given = [Value(spec) for spec in tangents if spec]
+    saved: dict[int, Value] = {}
+    saved_by: dict[torch_autograd.Node, list[int]] = {}
+    current: list[int] = []
+    alive = []  # or autograd would take one over, unseen by the recorder
+
+    def stand_in(index: int) -> torch.Tensor:
+        value = saved.setdefault(index, Value(untracked(tape.saved[index].value.tensor)))
+        with recorder.paused():
+            tensor = unpack(index).detach() if unpack else None
+        alive.append(recorder.zeros(value) if tensor is None else tensor)
+        recorder.bind(alive[-1], value)
+        current.append(index)
+        return alive[-1]
+
+    gradients: dict[Edge, Any] = {}
+
+    def visit_all() -> None:
+        with recorder.installed(grad=create):
+            edges = [edge for edge, spec in zip(part.exits, tangents, strict=True) if spec]
+            gradients.update(zip(edges, map(recorder.stand_in, given), strict=True))
+            for node in part.nodes:
+                _visit(node, gradients, checks_nan=False)
+                saved_by[node] = current.copy()
+                current.clear()
+                alive.clear()
+
+    with torch_autograd.outside_func_transforms():
+        torch_autograd.in_a_pass_of_its_own(lambda: with_hook(stand_in, visit_all), _wanted_nodes(part))
+    found = {i: recorder.value(gradients[edge]) for i, edge in enumerate(part.entries) if edge in gradients}
+    nodes = recorder.take()
+    tape.check_saved(list(saved))
+    inputs = [*given, *saved.values()]
+    need({v.base for node in nodes for v in node.writes}.isdisjoint(inputs), "it changes a saved tensor")
+    graph = Graph(inputs, nodes, list(found.values()), Mode(grad=create, inference=False), autocast=True)
+    graph = passes.drop_unused(_without_unpacking(graph, set(saved.values())))
+    return Backward(graph, list(saved), list(found), saved_by)
+
+
+def _without_unpacking(graph: Graph, saved: set[Value]) -> Graph:
+    """Unpacking shows as `detach`, which in a second derivative would cut the saved tensor's history."""
+    unpacked = {
+        node.results: node.args[0]
+        for node in graph.nodes
+        if node.op is torch.ops.aten.detach.default and node.args[0] in saved
+    }
+    nodes = []
+    for node in graph.nodes:
+        args, kwargs = ir.substitute((node.args, node.kwargs), lambda value: unpacked.get(value, value))
+        nodes.append(dataclasses.replace(node, args=args, kwargs=kwargs))
+    return dataclasses.replace(graph, nodes=nodes, outputs=[unpacked.get(v, v) for v in graph.outputs])
+
+
+def on_holders(backward: Backward, layout: Layout) -> Graph:
+    """A copy of the graph that takes the tangents, then the tensors that hold what was saved."""
+    graph, holders = backward.graph, [Value(spec) for spec in layout.holders]
+    new = {value: Value(value.spec) for value in graph.inputs}
+    count, nodes = len(graph.inputs) - len(backward.saved), []
+    for index, value in zip(backward.saved, graph.inputs[count:], strict=True):
+        holder, offset = layout.locations[index]
+        new[value].view_of(holders[holder], offset)
+        args = holders[holder], value.tensor.shape, value.tensor.strides, offset
+        nodes.append(Node(torch_private.reinterpret, args, results=new[value], mode=graph.mode))
+    nodes += [node.copy(new) for node in graph.nodes]
+    inputs = [new[value] for value in graph.inputs[:count]] + holders
+    return dataclasses.replace(graph, inputs=inputs, nodes=nodes, outputs=[new[v] for v in graph.outputs])

@@ -1,0 +1,1 @@
+"""From guards and statements to a table of instructions for the machine."""

@@ -1,0 +1,150 @@
+"""Assembles the instructions that fetch paths and check guards."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import struct
+import types
+from collections.abc import Iterable
+
+from ....core import paths, spec
+from ....core.constants import MISSING
+from ....core.guards import EQUALS, IS, KEYS, LENGTH, SAME, TYPE, Guard
+from ....core.ir import Assumptions
+from ....core.paths import Path
+from ....host import cpython, torch_private, torch_settings
+from .assembler import Assembler
+
+_SIZED = (tuple, list, dict)  # these keep their length at the same offset
+
+
+def fetch(code: Assembler, path: Path) -> int:
+    """The object word for a path, which is fetched here if this is its first use."""
+    for step in path.lineage(code.objects):
+        code.objects[step] = _fetch(code, step)
+    return code.objects[path]
+
+
+def _lookup(code: Assembler, path: Path) -> list[int]:
+    assert path.parent is not None
+    return [fetch(code, path.parent), code.address(path.extra[0]), code.address(MISSING), -1, 0]
+
+
+def _field_offset(path: Path) -> int | None:
+    return cpython.field_offset(*path.extra) if path.getter is paths.read_field else None
+
+
+def _fetch(code: Assembler, path: Path) -> int:
+    getter, extra = path.getter, path.extra
+    if getter is paths.itself:
+        return code.address(extra[0])
+    if getter is dict.get:
+        return code.produce("key", *_lookup(code, path))
+    parents = [] if path.parent is None else [fetch(code, path.parent)]
+    if getter is paths.instance_dict:
+        return code.produce("attributes", *parents)
+    if getter is tuple.__getitem__ or getter is list.__getitem__:
+        return code.produce("item", *parents, extra[0], getter is list.__getitem__)
+    if (offset := _field_offset(path)) is not None:
+        absent = None if extra[0] is types.FunctionType else MISSING
+        return code.produce("field", *parents, offset, code.address(absent))
+    return code.call(getter, parents + [code.address(item) for item in extra], may_fail=True)
+
+
+def check(code: Assembler, assumptions: Assumptions, needed: Iterable[Path]) -> None:
+    """Check all assumptions. The paths that are `needed` can be fetched afterwards."""
+    for guarded in assumptions.classes:
+        versions = map(ctypes.addressof, (guarded.version, guarded.checked))
+        code.emit("class", *versions, code.address(guarded.holds))
+    by_path = collections.defaultdict(list)
+    for guard in assumptions.guards:
+        by_path[guard.path].append(guard)
+    used = {*needed, *assumptions.distinct, *(g.expected for g in assumptions.guards if g.test is SAME)}
+    for path in [*used, *by_path]:
+        while path.parent is not None and path.parent not in used:
+            used.add(path := path.parent)
+    done: set[Path] = set()
+    for guard in assumptions.guards:
+        path, group = guard.path, by_path[guard.path]
+        if guard is group[0] and path not in used and _check_in_passing(code, path, group):
+            done.add(path)
+        if path not in done:
+            _check(code, guard, _class_of(group[0]), assumptions.grad)
+    if len(assumptions.distinct) > 1:
+        objects = [fetch(code, path) for path in assumptions.distinct]
+        size = 1 << (4 * len(objects)).bit_length()
+        code.emit("distinct", len(objects), size - 1, 0, *objects, *[0] * (2 * size))
+
+
+def _check_in_passing(code: Assembler, path: Path, group: list[Guard]) -> bool:
+    """Most guards are of a few forms that one instruction can both fetch and check."""
+    tests, expected = [guard.test for guard in group], group[0].expected
+    is_identity = tests == [IS] or (tests == [EQUALS] and type(expected) is int and 0 <= expected < 256)
+    is_empty = tests == [TYPE, LENGTH] and group[1].expected == 0 and issubclass(expected, _SIZED)
+    is_stored = tests == [IS] and expected is not None and expected is not MISSING  # not a null pointer
+    if path.getter is dict.get and (tests == [IS] or is_empty):
+        code.emit("key_is_empty" if is_empty else "key_is", code.address(expected), *_lookup(code, path))
+    elif path.parent is not None and is_stored and (offset := _field_offset(path)):
+        code.emit("field_is", fetch(code, path.parent), offset, code.address(expected))
+    elif path.parent is not None and path.getter is torch_private.TensorBase.is_inference:
+        code.emit("is_inference", fetch(code, path.parent), expected)
+    elif path.getter is torch_settings.dispatch_keys:
+        layout = torch_settings.key_layout()
+        stored = [keys ^ default for keys, default in zip(expected, layout.defaults, strict=True)]
+        code.emit("dispatch_keys", layout.locate, *map(_signed, stored))
+    elif path.getter is torch_settings.flushes_denormals:
+        code.emit("flushes", _bits(torch_settings.DENORMAL), expected)
+    elif path.parent is None and not path.extra and is_identity and (entry := cpython.c_entry(path.getter)):
+        code.emit("setting", *entry, code.address(expected))
+    else:
+        return False
+    return True
+
+
+def _signed(word: int) -> int:
+    return ctypes.c_int64(word).value
+
+
+def _bits(number: float) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]
+
+
+def _class_of(first: Guard) -> type:
+    """What the first guard on a path tells of the object's class."""
+    if first.test is TYPE:
+        return first.expected
+    if first.path.getter is paths.itself:
+        return type(first.path.extra[0])
+    return {paths.ARGS: tuple, paths.KWARGS: dict}.get(first.path, object)
+
+
+def _check(code: Assembler, guard: Guard, cls: type, grad: bool) -> None:
+    obj, test, expected = fetch(code, guard.path), guard.test, guard.expected
+    if test is IS or test is SAME:
+        code.emit("is", obj, fetch(code, expected) if test is SAME else code.address(expected))
+    elif test is TYPE:
+        code.emit("field_is", obj, cpython.TYPE, code.address(expected))
+    elif test is LENGTH and issubclass(cls, _SIZED):
+        code.emit("field_is", obj, cpython.SIZE, expected)
+    elif test is KEYS and cls is dict and expected:
+        code.emit("keys", obj, code.address(guard.accepts), len(expected), *map(code.address, expected))
+    elif test is EQUALS and type(expected) in (int, str):
+        code.emit("equals", obj, code.address(expected))
+    elif test is EQUALS and type(expected) is float and expected == expected:
+        code.emit("field_is", obj, cpython.TYPE, code.address(float))
+        code.emit("field_is", obj, cpython.FLOAT_VALUE, _bits(expected))
+    elif test is spec.TENSOR and expected.is_plain and expected.device.type == "cpu":
+        code.emit("tensor", expected.requires_grad if grad else -1, *code.description(obj, expected, True))
+        if expected.has_ambiguous_format:
+            _check_strides(code, obj, guard)
+    elif test is spec.STRIDES or test is spec.STRIDE_ORDER:
+        _check_strides(code, obj, guard)
+    else:
+        passes = code.address(expected) if test is EQUALS else 0
+        code.emit("accepts", obj, passes, code.address(guard.accepts))
+
+
+def _check_strides(code: Assembler, tensor: int, guard: Guard) -> None:
+    strides = guard.expected.strides
+    code.emit("strides", tensor, code.address(guard.accepts), len(strides), *strides)

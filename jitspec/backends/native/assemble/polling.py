@@ -1,0 +1,91 @@
+"""Assembles the points at which a long call lets go of the GIL and runs signal handlers."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+from ....core.ir import Node, Value
+from ....host import torch_private
+from ..ir.statements import Count, Loop, Statement
+from .assembler import Assembler
+
+UNLOCK_WORK = 8_000_000  # about 100 µs; below it, waiting to get the GIL back would cost more
+POLL_WORK = 2_000_000  # between two looks at the clock
+LAUNCH_WORK = 500  # what starting a kernel is worth
+
+
+def is_long(run: list[Statement]) -> bool:
+    return sum(statement.work for statement in run) >= UNLOCK_WORK
+
+
+def may_be_long(run: list[Statement]) -> bool:
+    """The length of a scan comes with the call."""
+    return is_long(run) or any(isinstance(s, Loop) and isinstance(s.count, Count) for s in run)
+
+
+class Poller:
+    """Counts the work since the last poll. A hit that is known to be short gets none."""
+
+    def __init__(self, assembler: Assembler) -> None:
+        self._assembler = assembler
+        self._work = 0
+        self._polls = False  # in the current run of kernels
+        self._unpinned: list[Value] = []
+
+    def after_call(self, node: Node) -> None:
+        size = sum(value.tensor.nbytes for value in (*node.inputs, *node.outputs) if value.spec)
+        self._work += POLL_WORK // 16 + 16 * size  # generous, as nothing says what an operator costs
+        if self._work >= POLL_WORK:
+            self._poll()
+
+    def prepare_run(self, run: list[Statement], inputs: list[Value]) -> None:
+        """For a run that `may_be_long`, before its `inputs` are bound."""
+        self._polls, self._unpinned = True, inputs
+        if is_long(run):
+            self._pin()
+            self._unpinned = []
+
+    def end_run(self) -> None:
+        if self._polls:
+            self._assembler.emit("lock")
+        self._polls, self._unpinned = False, []
+
+    def before(self, statement: Statement) -> None:
+        if self._polls and self._work >= POLL_WORK:
+            self._poll()
+        self._work += statement.work + LAUNCH_WORK
+
+    def repeat(self, loop: Loop, counter: int, body: Callable[[], None]) -> None:
+        """Run `body` until the counter is zero, and poll whenever its low bits are."""
+        assembler, work_after = self._assembler, self._work
+        start, self._work = len(assembler.words), 0
+        body()
+        trips_per_poll = POLL_WORK // (LAUNCH_WORK + sum(s.work + LAUNCH_WORK for s in loop.body))
+        low_bits = (1 << max(trips_per_poll.bit_length() - 1, 0)) - 1
+        assembler.emit("repeat", counter, low_bits if self._polls else -1, start, 0)
+        reference = len(assembler.words) - 1
+        if self._polls:
+            self._poll()
+            assembler.emit("jump", start)
+        assembler.words[reference] = len(assembler.words)
+        self._work = work_after
+
+    def _pin(self) -> None:
+        """Other Python code may replace a weight's storage, which must outlive the kernels."""
+        for value in self._unpinned:
+            storage_of = self._assembler.address(torch_private.TensorBase.untyped_storage)
+            self._assembler.produce("pin", storage_of, self._assembler.operand(value))
+
+    def _poll(self) -> None:
+        """A run of kernels is long by the time that one is due, and so goes on without the GIL."""
+        assembler = self._assembler
+        assembler.emit("unless_due", threading.main_thread().ident or 0, 0)
+        reference = len(assembler.words) - 1
+        assembler.emit("lock")
+        self._pin()
+        assembler.emit("signals")
+        if self._polls:
+            assembler.emit("unlock")
+        assembler.words[reference] = len(assembler.words)
+        self._work = 0

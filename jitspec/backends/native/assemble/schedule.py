@@ -1,0 +1,277 @@
+"""Assembles the instructions that compute a lowered graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ....core import ir
+from ....core.ir import Node, Value
+from ....core.tensor_spec import TensorSpec
+from ....host import torch_private
+from ....runtime import undo
+from ...replay import callable_for, check_layout
+from ..codegen import contract_kernel, library, map_kernel
+from ..codegen.target import Target
+from ..ir.statements import Count, Loop, Map, Statement, flattened
+from ..ir.views import Buffer, Home
+from ..lower.lowering import Lowered
+from ..machine import ANY, ONE, SCRATCH
+from ..optimise.undo_log import Saved
+from . import scratch
+from .assembler import Assembler
+from .polling import Poller, is_long, may_be_long
+from .unwinding import Unwinder
+
+MAX_PAIRED = 16  # written inputs that are compared with every other. With more, sorting is quicker.
+DROP_BYTES = 1 << 14  # larger tensors are freed after their last use
+
+
+def _in_mode(mode: ir.Mode, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with (
+        torch_private.InferenceGuard(mode.inference),
+        torch_private.without_autocast(),
+    ):  # it restores grad mode too
+        torch.set_grad_enabled(mode.grad)
+        return function(*args, **kwargs)
+
+
+class Schedule:
+    """`fall_back` is the handler for inputs that kernels cannot take: it runs before any effect."""
+
+    def __init__(
+        self, assembler: Assembler, lowered: Lowered, target: Target, saved: dict[Statement, Saved]
+    ) -> None:
+        self.assembler, self.lowered, self.graph = assembler, lowered, lowered.graph
+        statements = [statement for segment in lowered.segments for statement in segment.statements]
+        self._restores = {write: parts.restore for write, parts in saved.items() if parts.restore}
+        statements += [statement for restore in self._restores.values() for statement in restore]
+        self.offsets, self.scratch_bytes = scratch.place(statements)
+        self.launches = {
+            s: map_kernel.describe(s, target) if isinstance(s, Map) else contract_kernel.describe(s)
+            for s in flattened(statements)
+        }
+        self.libraries = library.load([kernel for kernel, _, _ in self.launches.values()], target)
+        self.written = {buffer.holder for statement in statements for buffer in statement.writes}
+        self.slots: dict[Buffer | Value, int] = {}
+        self._bound: set[Buffer] = set()  # whose slots are current
+        self._unwinder, self._poller = Unwinder(assembler, lowered), Poller(assembler)
+        assembler.kept += self.libraries.values()
+        assembler.make = lambda value: self._call(lowered.makers[value])
+
+    def emit(self, fall_back: Callable[[], None]) -> None:
+        assembler, segments = self.assembler, self.lowered.segments
+        fall_back()
+        if not segments[0].calls:
+            self._allocate(segments[0].statements)
+        self._check_inputs()
+        self._unwinder.begin()
+        if self._unwinder.has_log:
+            self._bound.clear()
+        steps: list[Any] = [
+            step for segment in segments for step in (*segment.calls, segment.statements) if step
+        ]
+        last_use = {base: step for step in steps for base in self._bases(step)}
+        for value in (*self.graph.inputs, *self.graph.outputs):
+            last_use.pop(value.base, None)
+        for step in steps:
+            if isinstance(step, Node):
+                self._unwinder.before_call(step)
+                self._call(step)
+                self._poller.after_call(step)
+            else:
+                if step is not steps[-1] or may_be_long(step):  # nothing else can raise
+                    self._unwinder.before_run(step)
+                self._run(step)
+            self._drop({base for base in self._bases(step) if last_use.get(base) is step})
+        for value in self.graph.outputs:
+            assembler.operand(value)
+        self._unwinder.end()
+
+    # Before any effect
+
+    def _check_inputs(self) -> None:
+        """Bind the inputs. Fusion has assumed that those which are written overlap no other."""
+        buffers = {value: buffer for value, buffer in self.lowered.input_buffers.items() if buffer.size}
+        changed = {value.base for node in self.graph.nodes for value in node.writes}
+        written = [buffer for value, buffer in buffers.items() if value in changed]
+        used = {b for segment in self.lowered.segments for s in segment.statements for b in s.reads}
+        others = [
+            buffer
+            for value, buffer in buffers.items()
+            if value not in changed and (written or buffer in used)
+        ]
+        for buffer in written + others:
+            self._bind(buffer)
+        if len(written) > MAX_PAIRED:
+            spans = [(0, self.slots[b], b.nbytes, i < len(written)) for i, b in enumerate(written + others)]
+            self.assembler.emit("apart_many", len(spans), *[word for span in spans for word in span])
+        elif written and len(written + others) > 1:
+            pairs = [word for buffer in written + others for word in (self.slots[buffer], buffer.nbytes)]
+            self.assembler.emit("apart", len(written), len(written + others), *pairs)
+
+    # Calls
+
+    def _call(self, node: Node) -> None:
+        assembler, function, call = self.assembler, callable_for(node), node
+        if node.draws:  # go straight to torch while no thread has a tape
+            choices = undo.draws.tapes, callable_for(dataclasses.replace(node, draws=())), function
+            chosen = Value()
+            assembler.objects[chosen] = assembler.produce("if_empty", *map(assembler.address, choices))
+            function, call = operator.call, dataclasses.replace(node, args=(chosen, *node.args))
+        if self._needs_switch(node):
+            function = functools.partial(_in_mode, node.mode, function)
+        assembler.node(call, function)
+        self._bound.clear()  # Python has run, so another thread may have moved a tensor's data
+        for value in node.outputs if node.unsure else ():
+            if value.spec is not None:
+                assembler.call(
+                    check_layout, [assembler.operand(value), assembler.address(value.spec)], may_fail=True
+                )
+
+    def _needs_switch(self, node: Node) -> bool:
+        """Whether a call would come out differently under the ambient modes than it did when recorded."""
+        graph, specs = self.graph, [value.base.spec for value in (*node.inputs, *node.outputs) if value.spec]
+        if node.op is torch_private.empty_strided or node.op is torch_private.reinterpret or not specs:
+            return bool(specs) and node.mode.inference != graph.mode.inference
+        differs = node.mode.grad != graph.mode.grad and any(spec.requires_grad for spec in specs)  # type: ignore[union-attr]
+        return differs or graph.autocast or node.mode.inference != graph.mode.inference
+
+    def _bases(self, step: Node | list[Statement]) -> list[Value]:
+        if isinstance(step, Node):
+            return [value.base for value in (*step.inputs, *step.outputs) if value.spec]
+        return [buffer.source.base for buffer in self._external(step) if buffer.home is Home.TENSOR]
+
+    def _drop(self, bases: set[Value]) -> None:
+        large = {base for base in bases if base.tensor.nbytes >= DROP_BYTES}
+        objects = self.assembler.objects
+        for value in [v for v in objects if type(v) is Value and v.base in large] if large else ():
+            self.assembler.emit("drop", objects.pop(value) // 2)
+
+    # Kernels
+
+    @staticmethod
+    def _external(statements: list[Statement]) -> list[Buffer]:
+        touched = dict.fromkeys(
+            buffer.holder for statement in statements for buffer in (*statement.reads, *statement.writes)
+        )
+        return [buffer for buffer in touched if buffer.home is not Home.SCRATCH]
+
+    def _allocate(self, statements: list[Statement]) -> None:
+        for buffer in self._external(statements):
+            if buffer.home is Home.TENSOR:
+                self.assembler.operand(buffer.source)
+
+    def _bind(self, buffer: Buffer) -> None:
+        assembler, source = self.assembler, buffer.source
+        if buffer in self._bound:
+            return
+        self._bound.add(buffer)
+        slot = self.slots[buffer] = self.slots.get(buffer) or assembler.slot()
+        if buffer.home is Home.CONSTANT:
+            assembler.address(source)
+            assembler.emit("set", slot, source.data_ptr())
+        elif buffer.home is Home.FLOAT:
+            assembler.emit("bind_float", slot, assembler.operand(source), assembler.address(float))
+        elif buffer.home is Home.TENSOR:
+            self._bind_tensor(buffer, source, source.tensor, ONE)
+        else:
+            rows, row = self._length(source.length), source.row.tensor
+            stacked = row._replace(shape=(ANY, *row.shape), strides=(buffer.size, *row.strides))
+            self._bind_tensor(buffer, source.row, stacked, rows)
+            if source.reverse:
+                assembler.emit("offset", slot, slot, buffer.nbytes, rows)
+                assembler.emit("offset", slot, slot, -buffer.nbytes, ONE)
+
+    def _bind_tensor(self, buffer: Buffer, value: Value, spec: TensorSpec, rows: int) -> None:
+        description = self.assembler.description(self.assembler.operand(value), spec, exact=False)
+        words = rows, buffer.nbytes, buffer.dtype.itemsize, buffer in self.written
+        self.assembler.emit("bind", self.slots[buffer], *words, *description)
+
+    def _length(self, value: Value) -> int:
+        if value not in self.slots:
+            self.slots[value] = self.assembler.slot()
+            self.assembler.emit("length", self.slots[value], self.assembler.operand(value))
+        return self.slots[value]
+
+    def _run(self, statements: list[Statement]) -> None:
+        assembler, external = self.assembler, self._external(statements)
+        self._allocate(statements)
+        if may_be_long(statements):
+            inputs = set(self.graph.inputs)
+            sources = [b.source.row if b.home is Home.SEQUENCE else b.source for b in external]
+            self._poller.prepare_run(statements, [v for v in sources if v in inputs and v.spec])
+        for buffer in external:
+            self._bind(buffer)
+        for statement in statements:
+            if isinstance(statement, Loop) and isinstance(statement.count, Count):
+                self._length(statement.count.length)
+        if is_long(statements):
+            assembler.emit("unlock")
+        self._launch(statements)
+        self._poller.end_run()
+
+    def _restore(self, statements: list[Statement]) -> None:
+        self._bound.clear()
+        for buffer in self._external(statements):
+            self._bind(buffer)
+        self._launch(statements)
+
+    def _location(self, buffer: Buffer, offset: int) -> tuple[int, int]:
+        """A slot, and the bytes from the address in it."""
+        if buffer.home is Home.PART:
+            return self._location(buffer.source[0], buffer.source[1] + offset)
+        offset *= buffer.dtype.itemsize
+        if buffer.home is Home.SCRATCH:
+            return SCRATCH, self.offsets[buffer] + offset
+        return self.slots[buffer], offset
+
+    def _launch(self, statements: list[Statement]) -> None:
+        for statement in statements:
+            self._poller.before(statement)
+            if statement in self._restores:
+                self._unwinder.undo_with(functools.partial(self._restore, self._restores[statement]))
+            if isinstance(statement, Loop):
+                self._loop(statement)
+                continue
+            kernel, operands, parameters = self.launches[statement]
+            words = [word for operand in operands for word in self._location(*operand)] + parameters
+            self.assembler.emit(
+                "kernel", self.libraries[kernel].addresses[kernel], _tasks(kernel), len(words), *words
+            )
+
+    def _loop(self, loop: Loop) -> None:
+        assembler, counter = self.assembler, self.assembler.slot()
+        touched = {
+            buffer.holder for statement in loop.body for buffer in (*statement.reads, *statement.writes)
+        }
+        windows = [window for window in loop.windows if window.buffer in touched]
+        for window in windows:
+            if window.buffer.home is Home.WINDOW:
+                self.slots[window.buffer] = assembler.slot()
+                assembler.emit("offset", self.slots[window.buffer], *self._location(*window.start[:2]), ONE)
+        if isinstance(loop.count, Count):
+            assembler.emit("count", counter, self._length(loop.count.length), *loop.count[1:], 0)
+        else:
+            assembler.emit("set", counter, loop.count)
+        start = len(assembler.words)
+
+        def body() -> None:
+            self._launch(loop.body)
+            for window in windows:
+                slot = self.slots[window.buffer]
+                assembler.emit("offset", slot, slot, window.step * window.buffer.dtype.itemsize, ONE)
+
+        self._poller.repeat(loop, counter, body)
+        if isinstance(loop.count, Count):
+            assembler.words[start - 1] = len(assembler.words)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tasks(kernel: Any) -> int:
+    return kernel.tasks()

@@ -1,0 +1,116 @@
+"""Assembles the code that runs when a call ends early."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import NoReturn
+
+from ....core import ir
+from ....core.ir import Node, Value
+from ....runtime import undo
+from ..ir.statements import Statement
+from ..ir.views import Home
+from ..lower.lowering import Lowered
+from ..optimise.undo_log import uncertain_steps
+from .assembler import Assembler
+
+
+def diverge() -> NoReturn:
+    raise ir.Diverged
+
+
+class _Steps:
+    """A stack of clean-up steps. Ending early runs those pushed so far, the latest first.
+
+    `instruction` tells the machine where to begin. The first step is the last to run, and must not return.
+    """
+
+    def __init__(self, assembler: Assembler, instruction: str) -> None:
+        self._assembler, self._instruction = assembler, instruction
+        self._previous = 0  # the position of the step that was assembled last
+        self.is_empty = True
+
+    def push(self, body: Callable[[], None]) -> None:
+        assembler, is_first = self._assembler, self.is_empty
+        self.is_empty = False
+        assembler.emit(self._instruction, 0)
+        reference = len(assembler.words) - 1
+
+        def assemble() -> None:
+            following, self._previous = self._previous, len(assembler.words)
+            assembler.words[reference] = self._previous
+            if not is_first:
+                assembler.emit("on_failure", following)  # a step that fails is skipped
+            body()
+            if not is_first:
+                assembler.emit("jump", following)
+
+        assembler.handler(assemble)
+
+
+class Unwinder:
+    """A failed check undoes the effects so far. Any other exception leaves them, as in eager."""
+
+    def __init__(self, assembler: Assembler, lowered: Lowered) -> None:
+        self._assembler, self._lowered = assembler, lowered
+        self._on_failure, self._on_error = _Steps(assembler, "on_failure"), _Steps(assembler, "on_error")
+        calls = [step for step in uncertain_steps(lowered.segments) if isinstance(step, Node)]
+        planner, (_, self._generators) = undo.writes.Planner(lowered.graph), lowered.graph.at_stake(calls)
+        self._writes = {node: planner.writes(node) for node in calls}
+        self._unbumped = {v: count for v, count in lowered.bumps.items() if v in lowered.input_buffers}
+        self.has_log = bool(self._generators) or any(self._writes.values())
+        self._log = 0  # its object word
+
+    def begin(self) -> None:
+        assembler = self._assembler
+        if self.has_log:
+            self._log = assembler.call(undo.Log, list(map(assembler.operand, self._generators)))
+
+        def give_up() -> None:
+            assembler.emit("on_error", 0)
+            if self.has_log:
+                assembler.call(undo.Log.abandon, [self._log])
+            else:
+                assembler.call(diverge, [])
+
+        self.undo_with(give_up)
+
+    def undo_with(self, body: Callable[[], None]) -> None:
+        """From here on, a failed check first runs what `body` assembles."""
+
+        def with_the_gil() -> None:
+            self._assembler.emit("lock")
+            body()
+
+        self._on_failure.push(with_the_gil)
+
+    def before_call(self, node: Node) -> None:
+        assembler, log = self._assembler, self._log
+
+        def restore() -> None:  # in its turn among the restores that kernels do
+            assembler.call(operator.call, [assembler.call(list.pop, [log])])
+
+        for write in self._writes.get(node, ()):
+            operands = map(assembler.operand, write.operands)
+            assembler.call(undo.Log.before, [log, assembler.address(write), *operands], may_fail=True)
+            if write.save is not None:
+                self.undo_with(restore)
+
+    def before_run(self, run: list[Statement]) -> None:
+        """Kernels' writes are counted at the end of a hit, which an exception would skip."""
+        written = dict.fromkeys(b.source for s in run for b in s.writes if b.home is Home.TENSOR)
+        bumps = {value: self._unbumped.pop(value) for value in written if value in self._unbumped}
+        if bumps:
+            if self._on_error.is_empty:
+                self._on_error.push(lambda: self._assembler.emit("reraise"))
+            self._on_error.push(lambda: self._bump(bumps))
+
+    def end(self) -> None:
+        self._bump(self._lowered.bumps)
+        if not self._on_error.is_empty:
+            self._assembler.emit("on_error", 0)
+
+    def _bump(self, bumps: dict[Value, int]) -> None:
+        for value, count in bumps.items():
+            self._assembler.emit("bump", self._assembler.operand(value), count)

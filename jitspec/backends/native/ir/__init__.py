@@ -1,0 +1,1 @@
+"""The kernel IR: statements that compute expressions over strided views of buffers."""

@@ -1,0 +1,195 @@
+"""Memory as kernels see it: buffers, and strided views of them."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ....core.tensor_spec import contiguous_strides, extent
+
+
+class Home(enum.Enum):
+    SCRATCH = enum.auto()  # private to the call, so it may be fused away
+    TENSOR = enum.auto()  # a real tensor; `source` is its value
+    CONSTANT = enum.auto()  # `source` is a tensor that the program owns
+    FLOAT = enum.auto()  # inside a Python float; `source` is its value
+    PART = enum.auto()  # inside another buffer; `source` is that and the offset
+    SEQUENCE = enum.auto()  # a tensor whose length comes with the call; `source` is a `Sequence`
+    WINDOW = enum.auto()  # moves through another buffer as a loop runs
+
+
+class Buffer:
+    __slots__ = ("dtype", "home", "size", "source")
+
+    def __init__(self, dtype: torch.dtype, size: int, home: Home = Home.SCRATCH, source: Any = None) -> None:
+        self.dtype, self.size, self.home, self.source = dtype, size, home, source
+
+    @property
+    def holder(self) -> Buffer:
+        return self.source[0].holder if self.home is Home.PART else self
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class View(NamedTuple):
+    """Offsets and strides count elements."""
+
+    buffer: Buffer
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def new(shape: Sequence[int], dtype: torch.dtype) -> View:
+        return View(Buffer(dtype, math.prod(shape)), 0, tuple(shape), contiguous_strides(shape))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.buffer.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def span(self) -> tuple[int, int]:
+        """The first element that it touches, and the one past the last."""
+        low = self.offset + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True) if s < 0)
+        return low, low + extent(self.shape, [abs(s) for s in self.strides])
+
+    def is_dense(self) -> bool:
+        """Whether it touches each element of its span exactly once."""
+        step = 1
+        for stride, size in sorted((s, n) for s, n in zip(self.strides, self.shape, strict=True) if n > 1):
+            if stride != step:
+                return False
+            step *= size
+        return True
+
+    def covers_buffer(self) -> bool:
+        return self.offset == 0 and self.numel == self.buffer.size and self.is_dense()
+
+    def expand(self, shape: Sequence[int]) -> View:
+        if self.shape == shape:
+            return self
+        strides = [s if n > 1 else 0 for n, s in zip(self.shape, self.strides, strict=True)]
+        return View(self.buffer, self.offset, tuple(shape), (0,) * (len(shape) - self.rank) + tuple(strides))
+
+    def own(self) -> View:
+        """The view without the dimensions that it is broadcast along."""
+        return self._replace(
+            shape=tuple([n if s else 1 for n, s in zip(self.shape, self.strides, strict=True)])
+        )
+
+    def permute(self, *order: int) -> View:
+        shape, strides = (tuple([part[dim] for dim in order]) for part in (self.shape, self.strides))
+        return View(self.buffer, self.offset, shape, strides)
+
+    def transpose(self, first: int = -2, second: int = -1) -> View:
+        order = list(range(self.rank))
+        order[first], order[second] = order[second], order[first]
+        return self.permute(*order)
+
+    def replace_dim(self, dim: int, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> View:
+        dim %= self.rank
+        return View(
+            self.buffer,
+            self.offset + shift,
+            (*self.shape[:dim], *shape, *self.shape[dim + 1 :]),
+            (*self.strides[:dim], *strides, *self.strides[dim + 1 :]),
+        )
+
+    def narrow(self, dim: int, start: int, length: int, step: int = 1) -> View:
+        return self.replace_dim(dim, [length], [self.strides[dim] * step], start * self.strides[dim])
+
+    def select(self, dim: int, index: int) -> View:
+        return self.replace_dim(dim, [], [], index * self.strides[dim])
+
+    def flip(self, dim: int) -> View:
+        return self.narrow(dim, self.shape[dim] - 1, self.shape[dim], -1)
+
+    def chunks(self, count: int, dim: int = -1) -> list[View]:
+        size = self.shape[dim] // count
+        return [self.narrow(dim, i * size, size) for i in range(count)]
+
+    def split(self, dim: int, *sizes: int) -> View:
+        """Turn one dimension into several."""
+        return self.replace_dim(dim, sizes, [self.strides[dim] * s for s in contiguous_strides(sizes)])
+
+    def unsqueeze(self, dim: int, count: int = 1) -> View:
+        dim %= self.rank + 1
+        shape, strides = self.shape, self.strides
+        return View(
+            self.buffer,
+            self.offset,
+            shape[:dim] + (1,) * count + shape[dim:],
+            strides[:dim] + (0,) * count + strides[dim:],
+        )
+
+    def with_unit_dims(self, shape: Sequence[int]) -> View:
+        """The same elements under a shape that differs only in dimensions of size one."""
+        strides = iter([s for n, s in zip(self.shape, self.strides, strict=True) if n != 1])
+        return View(
+            self.buffer, self.offset, tuple(shape), tuple([0 if n == 1 else next(strides) for n in shape])
+        )
+
+
+def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            if size != 1:
+                result[dim] = size
+    return tuple(result)
+
+
+def same_elements(a: View, b: View) -> bool:
+    """Whether two views of one shape address the same element at every index."""
+    pairs = zip(a.shape, a.strides, b.strides, strict=True)
+    return a.buffer is b.buffer and a.offset == b.offset and all(n == 1 or s == t for n, s, t in pairs)
+
+
+def may_overlap(a: View, b: View) -> bool:
+    if a.buffer is not b.buffer:
+        return False
+    (a_low, a_high), (b_low, b_high) = a.span(), b.span()
+    if a_high <= b_low or b_high <= a_low:
+        return False
+    for period in {abs(s) for s in a.strides if s}:  # such as different columns of the same rows
+        a_start, a_length = _within_period(a, period)
+        b_start, b_length = _within_period(b, period)
+        if a_length <= (b_start - a_start) % period <= period - b_length:
+            return False
+    return True
+
+
+def _within_period(view: View, period: int) -> tuple[int, int]:
+    low, high = view._replace(strides=tuple(s if s % period else 0 for s in view.strides)).span()
+    return low, high - low
+
+
+def simplify(
+    shape: Sequence[int], strides: Sequence[Sequence[int]]
+) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+    """Drop dimensions of size one, order the rest by their strides, and merge neighbours where all allow."""
+    dims = [
+        (size, column) for size, column in zip(shape, zip(*strides, strict=True), strict=True) if size != 1
+    ]
+    dims.sort(key=lambda dim: [-abs(s) for s in dim[1]])
+    merged: list[tuple[int, tuple[int, ...]]] = []
+    for size, column in dims:
+        if merged and all(outer == inner * size for outer, inner in zip(merged[-1][1], column, strict=True)):
+            size *= merged.pop()[0]
+        merged.append((size, column))
+    return tuple(n for n, _ in merged), [
+        tuple([column[i] for _, column in merged]) for i in range(len(strides))
+    ]

@@ -1,0 +1,1 @@
+"""From a graph of torch's operators to statements."""

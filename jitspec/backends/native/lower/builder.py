@@ -1,0 +1,170 @@
+"""The vocabulary in which operators are lowered, and the table of their rules."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ....core.ir import need
+from ..codegen import target
+from ..ir.expressions import COUNTING, INF, Expr, constant, in_order, load, rewrite_loads
+from ..ir.statements import Contract, Loop, Map, Statement, Window
+from ..ir.views import Buffer, Home, View, broadcast, may_overlap, same_elements
+
+# `rule(builder, out, *arguments)` by operator name. Tensors arrive as views, and every argument in the
+# order of the schema. `out` is a view, or a tuple of them. The rule also serves the in-place variant.
+Rule = Callable[..., None]
+RULES: dict[str, Rule] = {}
+MIN_SPLIT, SPLITS = 1 << 18, 8
+MAX_SCALAR_LOOP = 1024  # beyond this many elements, torch's vector code beats calls into libm
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def _is_faster_in_torch(a: View, b: View, work: int) -> bool:
+    """Kernels multiply in float32 or float64, which loses to special instructions once data is reused."""
+    if not a.dtype.is_floating_point:
+        return work > 1 << 17
+    is_dense = work > 1 << 22 and work >= 16 * max(a.own().numel, b.own().numel)
+    return is_dense and a.dtype is torch.bfloat16 and target.host().multiplies_bfloat16
+
+
+def shape_of(expr: Expr) -> tuple[int, ...]:
+    return broadcast(*(e.detail.shape for e in in_order([expr]) if e.op == "load"))
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []
+        self.operands: list[Any] = []  # of the node being lowered, as the graph has them
+        self.in_place = False
+
+    def temp(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        return View.new(shape, dtype)
+
+    def _add(self, statement: Map) -> None:
+        shape = statement.out.shape
+        if 0 in shape:
+            return
+        if any(e.detail.shape != shape for e in statement.loads):
+            statement.change_views(lambda view: view.expand(shape))
+        for view in (e.detail for e in statement.loads if e.detail.buffer is statement.out.buffer):
+            is_safe = (
+                statement.required
+                or same_elements(view, statement.out)
+                or not may_overlap(view, statement.out)
+            )
+            need(is_safe, "it reads memory that it also writes")
+        if statement.out.numel > MAX_SCALAR_LOOP:
+            need(all(e.op != "libm" for e in statement.order), "torch has vector code for this function")
+        self.statements.append(statement)
+
+    def store(self, out: View | None, value: Any, at: Expr | None = None) -> None:
+        """Write an expression, a view or a number, broadcast to `out`."""
+        if out is not None:
+            value = load(value) if type(value) is View else value
+            self._add(Map(out, value if type(value) is Expr else constant(value, out.dtype), at=at))
+
+    def compute(self, expr: Expr, dtype: torch.dtype | None = None) -> View:
+        out = self.temp(shape_of(expr), dtype or expr.dtype)
+        self.store(out, expr)
+        return out
+
+    def contiguous(self, view: View) -> View:
+        return self.compute(load(view), view.dtype)
+
+    def reduce(self, op: str, expr: Expr, axes: Sequence[int], out: View | None = None) -> View:
+        """Fold `axes`, and keep them with size one. `out` may leave them out."""
+        shape = shape_of(expr)
+        need(0 not in shape, "it reduces an empty tensor")
+        folded = {axis % len(shape) for axis in axes} if shape else set()
+        kept = [1 if dim in folded else size for dim, size in enumerate(shape)]
+        out = self.temp(kept, expr.dtype) if out is None else out.with_unit_dims(kept)
+        longest = max(folded, key=shape.__getitem__, default=0)
+        is_narrow = folded and math.prod(shape) >= MIN_SPLIT and out.numel < SPLITS
+        if is_narrow and shape[longest] % SPLITS == 0 and shape[longest] > SPLITS:
+            # Too few results to share among threads, so fold parts of the input first.
+            def parts(e: Expr) -> Expr:
+                return load(e.detail.expand(shape).split(longest, SPLITS, shape[longest] // SPLITS), *e.args)
+
+            expr = rewrite_loads(in_order([expr]), parts)[expr]
+            partial = self.reduce(op, expr, [dim + (dim >= longest) for dim in folded])
+            self.reduce(op, load(partial), [longest], out)
+        else:
+            self._add(Map(out.expand(shape), expr, op if tuple(kept) != shape else None))
+        return out
+
+    def accumulate(self, op: str, out: View, expr: Expr, dim: int) -> None:
+        self._add(Map(out, expr, op, along=dim % out.rank) if out.rank else Map(out, expr))
+
+    def require(self, condition: Expr) -> None:
+        """Abandon the hit, so that eager raises the error, unless this holds everywhere."""
+        condition = rewrite_loads(in_order([condition]), lambda e: load(e.detail.own(), *e.args))[condition]
+        shape = shape_of(condition)
+        self._add(Map(View(COUNTING, 0, shape, (0,) * len(shape)), condition, required=True))
+
+    def require_fits(self, number: View, dtype: torch.dtype) -> None:
+        """Torch raises when it reads a value as a number, and `dtype` cannot hold it (`c10::overflows`)."""
+        if dtype in (number.dtype, torch.float64, torch.bool) or number.dtype is torch.bool:
+            return
+        value = load(number).to(torch.float64)
+        if dtype.is_floating_point:
+            self.require((abs(value) <= torch.finfo(dtype).max) | ~(abs(value) < INF))
+        else:
+            limits = torch.iinfo(dtype)
+            wraps = not dtype.is_signed and not number.dtype.is_floating_point
+            self.require((value >= (-limits.max if wraps else limits.min)) & (value <= limits.max))
+
+    def contract(self, out: View, a: View, b: View, init: View | None = None) -> None:
+        """`out = init + sum(a * b)`, over the dimensions where `out` has size one."""
+        shape = broadcast(out.shape, a.shape, b.shape)
+        need(0 not in shape, "it multiplies empty tensors")
+        need(not _is_faster_in_torch(a, b, math.prod(shape)), "torch has faster instructions for it")
+        if out.buffer in (a.buffer, b.buffer, init and init.buffer):
+            result = self.temp(out.shape, out.dtype)
+            self.contract(result, a, b, init)
+            return self.store(out, result)
+        self.statements.append(Contract(*(view and view.expand(shape) for view in (out, a, b, init))))  # type: ignore[arg-type]
+
+    def matmul(self, out: View, a: View, b: View, init: View | None = None) -> None:
+        """`out = init + a @ b`, with leading dimensions broadcast."""
+        self.contract(
+            out.unsqueeze(-1), a.unsqueeze(-2), b.transpose().unsqueeze(-3), init and init.unsqueeze(-1)
+        )
+
+    def linear(self, x: View, weight: View, bias: View | None) -> View:
+        out = self.temp((*x.shape[:-1], weight.shape[0]), x.dtype)
+        self.matmul(out, x, weight.transpose(), bias)
+        return out
+
+    @contextlib.contextmanager
+    def loop(self, count: int) -> Iterator[Callable[[View], View]]:
+        """Statements added inside run `count` times.
+
+        Yields a function that turns a view into the current iteration's slice along its first dimension.
+        """
+        loop, outer = Loop(count, [], []), self.statements
+
+        def current(sequence: View) -> View:
+            first = sequence.select(0, 0)
+            low, high = first.span()
+            window = Buffer(first.dtype, high - low, Home.WINDOW)
+            loop.windows.append(Window(window, first._replace(offset=low), sequence.strides[0]))
+            return first._replace(buffer=window, offset=first.offset - low)
+
+        self.statements = loop.body
+        try:
+            yield current
+        finally:
+            self.statements = outer
+        self.statements.append(loop)

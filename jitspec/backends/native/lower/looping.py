@@ -1,0 +1,101 @@
+"""Lowers the body of a `scan` into a native loop whose trip count comes with each call."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from ....core.ir import Graph, Node, Value, need
+from ....core.tensor_spec import extent
+from ....host import torch_private
+from ..ir.expressions import load
+from ..ir.statements import Contract, Count, Loop, Segment, Sequence, Statement, Window
+from ..ir.views import Buffer, Home, View
+from .builder import Builder
+from .lowering import Lowered, Lowering
+
+BLOCK_ROWS = 16  # rows of input whose products are computed together
+MAX_UNROLLED = 1000  # statements in a block
+
+
+def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowered:
+    """The program takes the length, the body's inputs, and a tensor to fill for each output that is stacked.
+
+    It returns the final carry. A scanned or stacked tensor has one more dimension in front, and its
+    rows follow each other in memory.
+    """
+    need(
+        not any(node.writes and node.writes[0].base in body.inputs for node in body.nodes), "it writes inputs"
+    )
+    length = Value()
+    starts, rows, captured = (
+        body.inputs[:carried],
+        body.inputs[carried:][:scanned],
+        body.inputs[carried + scanned :],
+    )
+    finals = [Value(value.tensor._replace(type=torch.Tensor, requires_grad=False)) for value in starts]
+    stacks = [Value(value.tensor) for value in body.outputs[carried:]]
+    outer = Lowering(body)
+    fixed = {value: outer.view(value) for value in captured}
+    carry = [outer.view(value) for value in finals]
+    sequences = [_sequence(value, length, reverse) for value in (*rows, *stacks)]
+
+    def loop(steps: int, count: Count) -> Loop:
+        builder, state = Builder(), carry
+        for step in range(steps):
+            here = [view._replace(offset=step * _step(view, reverse)) for view in sequences]
+            inner = Lowering(body, {**dict(zip(starts + rows, state + here[:scanned], strict=True)), **fixed})
+            builder.statements += inner.kernels_only()
+            results = [inner.view(value) for value in body.outputs]
+            for row, result in zip(here[scanned:], results[carried:], strict=True):
+                builder.store(row, result)
+            # Copies keep the carry's layout, and let it be permuted. Fusion removes those not needed.
+            state = [_like(builder, old, new) for old, new in zip(carry, results, strict=False)]
+        for view, new in zip(carry, state, strict=True):
+            builder.store(view, new)
+        windows = [Window(view.buffer, view, steps * _step(view, reverse)) for view in sequences]
+        return Loop(count, windows, builder.statements)
+
+    single = loop(1, Count(length, 1, False))
+    builder = Builder()
+    for view, value in zip(carry, starts, strict=True):
+        builder.store(view, outer.view(value))
+    steps = _block_steps(single.body, {view.buffer for view in sequences[:scanned]})
+    if steps > 1:
+        builder.statements.append(loop(steps, Count(length, steps, False)))
+        single.count = Count(length, steps, True)
+    builder.statements.append(single)
+    makers = {
+        value: Node(torch_private.empty_strided, value.tensor[1:4], results=value, mode=body.mode)
+        for value in finals
+    }
+    graph = dataclasses.replace(body, inputs=[length, *body.inputs, *stacks], outputs=finals)
+    return Lowered(graph, [Segment([], builder.statements)], makers, {}, {}, {})
+
+
+def _sequence(value: Value, length: Value, reverse: bool) -> View:
+    spec = value.tensor
+    need(spec.device.type == "cpu" and 0 not in spec.shape, "it has an empty or remote sequence")
+    buffer = Buffer(
+        spec.dtype, extent(spec.shape, spec.strides), Home.SEQUENCE, Sequence(value, length, reverse)
+    )
+    return View(buffer, 0, spec.shape, spec.strides)
+
+
+def _step(view: View, reverse: bool) -> int:
+    return -view.buffer.size if reverse else view.buffer.size
+
+
+def _like(builder: Builder, model: View, content: View) -> View:
+    copy = model._replace(buffer=Buffer(model.dtype, model.buffer.size))
+    builder.store(copy, load(content))
+    return copy
+
+
+def _block_steps(statements: list[Statement], scanned: set[Buffer]) -> int:
+    """How many steps to unroll, so that their products of inputs and weights become one."""
+    for statement in statements:
+        if isinstance(statement, Contract) and statement.a.buffer in scanned:
+            return max(1, min(BLOCK_ROWS // statement.out.shape[0], MAX_UNROLLED // len(statements)))
+    return 1

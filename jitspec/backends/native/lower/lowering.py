@@ -1,0 +1,305 @@
+"""Turns a graph into segments: runs of statements, with the nodes that are left to torch between them.
+
+Views cost nothing, since the recording knows where each one lies in its base. A tensor object is made
+only for a value that torch or the caller gets to see.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from typing import Any
+
+import torch
+
+from ....core import ir
+from ....core.ir import Graph, Node, Unsupported, Value, need
+from ....core.tensor_spec import extent
+from ....host import torch_private
+from ..ir.expressions import DTYPES, Expr, load
+from ..ir.statements import Segment, Statement, can_fail, flattened
+from ..ir.views import Buffer, Home, View, may_overlap, same_elements
+from . import ops  # noqa: F401
+from .builder import RULES, Builder
+from .random import open_draws
+
+aten = torch.ops.aten
+_OVERWRITES = ("copy_", "fill_", "zero_", "masked_fill_")
+
+
+@dataclasses.dataclass
+class Lowered:
+    graph: Graph
+    segments: list[Segment]
+    makers: dict[Value, Node]  # how to get the tensor object for a value that no call returns
+    bumps: dict[Value, int]  # writes by kernels that version counters must show
+    left_to_torch: dict[Node, str]
+    input_buffers: dict[Value, Buffer]
+
+
+def lower(graph: Graph) -> Lowered:
+    return Lowering(open_draws(graph)).run()
+
+
+class Lowering:
+    """`given` says where inputs lie that are not tensors of their own."""
+
+    def __init__(self, graph: Graph, given: dict[Value, View] | None = None) -> None:
+        need(not graph.verbatim, "the graph reshapes tensors in place, or has some that are not plain")
+        self.graph, self.given = graph, given or {}
+        self.segments = [Segment()]
+        self.buffers = {value: view.buffer for value, view in self.given.items()}
+        self.makers: dict[Value, Node] = {}
+        self.made_here: dict[Value, Node] = {}  # bases that kernels compute
+        # By base, the values that need a tensor object.
+        self.exposed: dict[Value, set[Value]] = collections.defaultdict(set)
+        self.bumps: collections.Counter[Value] = collections.Counter()
+        self.left_to_torch: dict[Node, str] = {}
+        self.scalars: dict[Value, Expr] = {}
+        self.read: set[Buffer] = set()  # by the statements of the last segment
+        self.written: set[Buffer] = set()
+        self.has_check = False
+        self.users: dict[Value, list[Node]] = collections.defaultdict(list)
+        for node in graph.nodes:
+            for value in node.inputs:
+                self.users[value].append(node)
+
+    def kernels_only(self) -> list[Statement]:
+        self._all_nodes()
+        need(not any(segment.calls for segment in self.segments), "some of it is left to torch")
+        return self.segments[0].statements
+
+    def _all_nodes(self) -> None:
+        graph = self.graph
+        written = {value.base for node in graph.nodes for value in node.writes}
+        for node in graph.nodes:
+            need(
+                all(v.offset is not None or v.base not in written for v in node.outputs),
+                "it writes through a view whose place depends on data",
+            )
+            self._node(node)
+
+    def run(self) -> Lowered:
+        graph = self.graph
+        self._all_nodes()
+        for value in graph.outputs:
+            self._expose(value)
+        for base, values in self.exposed.items():
+            if base in self.made_here:
+                self._plan_allocation(base, values)
+        visible = {value.base: value for value in graph.outputs if value.versioned} | {
+            v: v for v in graph.inputs
+        }
+        bumps = {visible[base]: count for base, count in self.bumps.items() if base in visible}
+        inputs = {v: self._buffer(v) for v in graph.inputs if v.spec and v.spec.device.type == "cpu"}
+        return Lowered(graph, self.segments, self.makers, bumps, self.left_to_torch, inputs)
+
+    def _node(self, node: Node) -> None:
+        outputs = node.outputs
+        is_aten = _is_aten(node)
+        is_view = outputs and all(value.base is not value and value.offset is not None for value in outputs)
+        if is_view and not node.writes and (is_aten or node.op in (ir.data_of, torch_private.reinterpret)):
+            self.makers.update(dict.fromkeys(outputs, node))
+            return
+        if node.op is ir.constant:
+            self.buffers[outputs[0]] = _constant(node.args[0])
+            self.makers[outputs[0]] = node
+        else:
+            try:
+                self._add(self._lower(node, is_aten), node)
+            except Unsupported as reason:
+                if any(value.spec for value in (*outputs, *node.inputs)):
+                    self.left_to_torch[node] = str(reason)
+                self._call(node)
+
+    # Kernels
+
+    def _buffer(self, owner: Value) -> Buffer:
+        if owner not in self.buffers:
+            spec = owner.tensor
+            self.buffers[owner] = Buffer(spec.dtype, extent(spec.shape, spec.strides), Home.TENSOR, owner)
+        return self.buffers[owner]
+
+    def view(self, value: Value, fresh: dict[Value, Buffer] | None = None) -> View:
+        if value.spec is None:
+            need(value.is_float, "it takes a Python value that varies")
+            return View(
+                self.buffers.setdefault(value, Buffer(torch.float64, 1, Home.FLOAT, value)), 0, (), ()
+            )
+        spec, owner = value.spec, value if value.offset is None else value.base
+        need(spec.device.type == "cpu", f"it runs on {spec.device.type}")
+        need(spec.dtype in DTYPES, f"it uses {spec.dtype}")
+        view = View(
+            fresh[owner] if fresh else self._buffer(owner), value.offset or 0, spec.shape, spec.strides
+        )
+        low, high = view.span()
+        need(
+            low == high or 0 <= low < high <= view.buffer.size,
+            "it looks outside the tensor that it was given",
+        )
+        return view._replace(offset=view.offset + self.given[owner].offset) if owner in self.given else view
+
+    def _lower(self, node: Node, is_aten: bool) -> list[Statement]:
+        builder = Builder()
+        if self._lower_check(builder, node):
+            return builder.statements
+        fresh = {
+            v: Buffer(v.spec.dtype, extent(v.spec.shape, v.spec.strides)) for v in node.outputs if v.spec
+        }
+        need(len(fresh) == len(node.outputs) and all(v.base is v for v in fresh), "it has no kernel")
+        if node.op is ir.literal:
+            out = self.view(node.results, fresh)
+            builder.store(out, out._replace(buffer=_constant(node.args[0])))
+        elif node.op is ir.pack:
+            self._pack(builder, node, fresh[node.results])
+        else:
+            need(is_aten, "it has no kernel")
+            self._apply_rule(builder, node, fresh)
+        self.made_here.update({value: self.made_here.get(value, node) for value in fresh})
+        self.buffers.update(fresh)
+        return builder.statements
+
+    def _pack(self, builder: Builder, node: Node, whole: Buffer) -> None:
+        """Have kernels write their results straight into the packed tensor. Anything else is copied there."""
+        visible = {value.base for value in self.graph.outputs}
+        for value, offset in zip(*node.args[1:], strict=True):
+            view = self.view(value)
+            if view.buffer.home is Home.SCRATCH and value not in visible:
+                view.buffer.home, view.buffer.source = Home.PART, (whole, offset)
+            else:
+                part = Buffer(view.dtype, view.buffer.size, Home.PART, (whole, offset))
+                builder.store(view._replace(buffer=part), view)
+
+    def _apply_rule(self, builder: Builder, node: Node, fresh: dict[Value, Buffer]) -> None:
+        known = torch_private.signature(node.op)
+        builder.in_place = known.written == (0,) and known.name.endswith("_")
+        name = known.name[:-1] if builder.in_place else known.name
+        why = "it draws from torch's random generator" if node.draws else "it has no kernel"
+        need(name in RULES and (builder.in_place or node.outputs), why)
+        builder.operands = [
+            ir.substitute(arg, self.view)
+            for arg in torch_private.bind(node.op, node.args, node.kwargs).values()
+        ]
+        if builder.in_place:
+            target, out = node.args[0], builder.operands[0]
+            need(
+                all(s or n < 2 for n, s in zip(out.shape, out.strides, strict=True)),
+                "it writes to an expanded tensor",
+            )
+            overwrites = "pointwise" in known.tags or known.name in _OVERWRITES
+            for other in _views_in(builder.operands[1:]):
+                # Torch lets some overlaps pass, and its result then depends on the order of its loops.
+                is_same = overwrites and other.shape == out.shape and same_elements(other, out)
+                need(is_same or not may_overlap(other, out), "it reads memory that it also writes")
+            if overwrites and out.buffer.home is Home.SCRATCH and out.covers_buffer():
+                # A new buffer keeps each one written once, so that the write can be fused.
+                fresh[target.base] = Buffer(out.dtype, out.buffer.size)
+                out = out._replace(buffer=fresh[target.base])
+        else:
+            out = ir.substitute(node.results, lambda value: self.view(value, fresh))
+        RULES[name](builder, out, *builder.operands)
+        if builder.in_place and target.versioned:
+            self.bumps[target.base] += 1
+
+    def _lower_check(self, builder: Builder, node: Node) -> bool:
+        """Lower the steps of `expect(bool(tensor.item()), ...)`, so that a branch needs no tensor object."""
+        if node.op is aten._local_scalar_dense.default and self._is_only_checked(
+            node.results, node.args[0].spec.dtype
+        ):
+            view = self.view(node.args[0]).with_unit_dims([])
+            self.scalars[node.results] = load(builder.compute(load(view)))
+        elif node.op is bool and node.args[0] in self.scalars:
+            self.scalars[node.results] = self.scalars[node.args[0]].to(torch.bool)
+        elif node.op is ir.expect and node.args[0] in self.scalars:
+            builder.require(self.scalars[node.args[0]].eq(node.args[1]))
+        elif node.op is aten._assert_async.msg or node.op is aten._assert_async.default:
+            builder.require(load(self.view(node.args[0])).to(torch.bool))
+        else:
+            return False
+        return True
+
+    def _is_only_checked(self, value: Value, dtype: torch.dtype) -> bool:
+        return value not in self.graph.outputs and all(
+            self._is_only_checked(user.results, torch.bool)
+            if user.op is bool
+            else user.op is ir.expect and not dtype.is_floating_point
+            for user in self.users[value]
+        )
+
+    def _add(self, statements: list[Statement], node: Node) -> None:
+        for statement in statements:
+            for part in (statement, *flattened([statement])):
+                part.origin = (node,)
+            self.read.update(statement.reads)
+            self.written.update(statement.writes)
+            self.has_check |= can_fail(statement)
+        self.segments[-1].statements += statements
+
+    # Calls
+
+    def _expose(self, value: Value) -> None:
+        if value.spec is not None:
+            self.exposed[value.base].add(value)
+            if value.base in self.made_here:
+                buffer = self.buffers[value.base]
+                buffer.home, buffer.source = Home.TENSOR, value.base
+
+    def _call(self, node: Node) -> None:
+        """Leave a node to torch. It moves ahead of the statements so far if it does not depend on them."""
+        for value in node.inputs:
+            self._expose(value)
+        if self._must_wait(node):
+            self.segments.append(Segment())
+            self.read, self.written, self.has_check = set(), set(), False
+        self.segments[-1].calls.append(node)
+
+    def _must_wait(self, node: Node) -> bool:
+        reads = [self.buffers.get(value.base) for value in node.inputs]
+        writes = [self.buffers.get(value.base) for value in node.writes]
+        if not (self.written.isdisjoint(reads) and self.read.isdisjoint(writes)):
+            return True
+        if node.draws and self.has_check:  # the next attempt might not make this draw, and so not take it
+            return True
+        if _is_aten(node) or not any(value.spec for value in (*node.inputs, *node.outputs)):
+            return False
+        if isinstance(node.op, torch_private.OPERATOR_WRAPPERS):  # a custom operator may touch anything
+            return bool(self.segments[-1].statements)
+        # It may read an input's memory through another object, such as a NumPy array.
+        return any(buffer.home is Home.TENSOR for buffer in self.written)
+
+    def _plan_allocation(self, base: Value, values: set[Value]) -> None:
+        buffer, mode = self.buffers[base], self.made_here[base].mode
+        (only, *others) = values
+        if not others and only is not base and only.offset is not None:  # nobody else can see its base
+            spec = only.tensor
+            if View(buffer, only.offset, spec.shape, spec.strides).covers_buffer():
+                buffer.source = only
+            else:
+                args = base, spec.shape, spec.strides, only.offset
+                self.makers[only] = Node(
+                    torch_private.reinterpret,
+                    args,
+                    results=only,
+                    mode=mode._replace(grad=self.graph.mode.grad),
+                )
+        spec = buffer.source.tensor
+        args = spec.shape, spec.strides, spec.dtype  # type: ignore[assignment]
+        self.makers[buffer.source] = Node(
+            torch_private.empty_strided,
+            args,
+            results=buffer.source,
+            mode=mode._replace(grad=self.graph.mode.grad),
+        )
+
+
+def _is_aten(node: Node) -> bool:
+    return isinstance(node.op, torch_private.Operator) and torch_private.signature(node.op).is_aten
+
+
+def _views_in(operands: list[Any]) -> list[View]:
+    groups = [operand if type(operand) in (list, tuple) else [operand] for operand in operands]
+    return [item for group in groups for item in group if type(item) is View]
+
+
+def _constant(tensor: torch.Tensor) -> Buffer:
+    return Buffer(tensor.dtype, extent(tensor.shape, tensor.stride()), Home.CONSTANT, tensor)

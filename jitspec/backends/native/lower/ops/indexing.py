@@ -1,0 +1,191 @@
+"""Operators that read or write at positions given by a tensor."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import torch
+
+from .....core.ir import need
+from ...ir.expressions import HALVES, Expr, index, load, where
+from ...ir.views import Buffer, View, broadcast, same_elements
+from ..builder import Builder, rule
+
+
+def _offset(builder: Builder, indices: View, x: View, dim: int, wraps: bool = False) -> Expr:
+    """How far into `x` the positions along `dim` lie, after checking that they are in range."""
+    size = x.shape[dim]
+    need(size and indices.numel and indices.dtype in (torch.int64, torch.int32), "it is empty or uses a mask")
+    position = load(indices).to(torch.int64)
+    if wraps:
+        position = where(position < 0, position + size, position)
+    is_valid = (position >= 0) & (position < size)
+    builder.require(is_valid)
+    # Checked again at the access, since another thread may change the indices in between.
+    return where(is_valid, position, 0) * x.strides[dim]
+
+
+def _along(indices: View, x: View, dim: int) -> tuple[View, View]:
+    """One-dimensional indices, and `x` with that many positions along `dim`, ready to broadcast."""
+    need(x.rank, "it indexes a scalar")
+    count = indices.numel
+    spread = indices.with_unit_dims([count]).unsqueeze(1, x.rank - 1 - dim % x.rank)
+    return spread, x.replace_dim(dim, [count], [0])
+
+
+def _begin_with(builder: Builder, out: View, x: View, *others: Any) -> None:
+    read = [other.buffer for other in others if type(other) is View]
+    need(out.buffer not in read, "it reads the tensor that it writes")
+    if not same_elements(out, x):
+        builder.store(out, x)
+
+
+def _put(builder: Builder, target: View, offset: Expr, value: Any, accumulate: bool) -> None:
+    builder.store(target, load(target, offset) + value if accumulate else value, at=offset)
+
+
+def _add_in_float32(builder: Builder, out: View, target: View, offset: Expr, value: Expr) -> None:
+    """Accumulate into `target`, a view of `out`, and round a half type once instead of after each term."""
+    if out.dtype not in HALVES:
+        return _put(builder, target, offset, value, accumulate=True)
+    low, high = out.span()
+    totals = Buffer(torch.float32, high - low)
+    wide_out, wide_target = (view._replace(buffer=totals, offset=view.offset - low) for view in (out, target))
+    if target.numel < out.numel:  # convert only the elements that get a term
+        builder.store(wide_target, load(target, offset), at=offset)
+        _put(builder, wide_target, offset, value, accumulate=True)
+        builder.store(target, load(wide_target, offset), at=offset)
+    else:
+        builder.store(wide_out, out)
+        _put(builder, wide_target, offset, value, accumulate=True)
+        builder.store(out, wide_out)
+
+
+@rule("embedding")
+def _embedding(builder: Builder, out: View, table: View, indices: View, *_: Any) -> None:
+    offset = _offset(builder, indices.unsqueeze(-1), table, 0)
+    builder.store(out, load(table.select(0, 0), offset))
+
+
+@rule("embedding_dense_backward")
+def _embedding_backward(
+    builder: Builder, out: View, grad: View, indices: View, _: int, padding: int, scaled: bool
+) -> None:
+    need(not scaled, "it scales by frequency")
+    indices = indices.unsqueeze(-1)
+    offset = _offset(builder, indices, out, 0)
+    builder.store(out, 0)
+    _put(
+        builder,
+        out.select(0, 0).expand(grad.shape),
+        offset,
+        where(load(indices).eq(padding), 0, load(grad)),
+        True,
+    )
+
+
+@rule("one_hot")
+def _one_hot(builder: Builder, out: View, labels: View, classes: int) -> None:
+    need(classes > 0, "its number of classes depends on values")
+    label = load(labels.unsqueeze(-1))
+    builder.require((label >= 0) & (label < classes))
+    builder.store(out, label.eq(index(out.shape, -1)))
+
+
+@rule("index_select")
+def _index_select(builder: Builder, out: View, x: View, dim: int, indices: View) -> None:
+    spread, source = _along(indices, x, dim)
+    builder.store(out, load(source, _offset(builder, spread, x, dim)))
+
+
+def _index_write(name: str, accumulate: bool) -> None:
+    @rule(name)
+    def lower(
+        builder: Builder, out: View, x: View, dim: int, indices: View, source: View, alpha: Any = 1
+    ) -> None:
+        need(
+            source.rank == x.rank and alpha == 1 and not (accumulate and x.dtype is torch.bool),
+            "it is unusual",
+        )
+        spread, target = _along(indices, out, dim)
+        offset = _offset(builder, spread, out, dim)
+        _begin_with(builder, out, x, source, indices)
+        # Torch hands just these to `scatter_add`. Its own loop rounds after each term, as `index_put` does.
+        if accumulate and x.rank > 1 and dim % x.rank in (0, x.rank - 1) and indices.dtype is torch.int64:
+            _add_in_float32(builder, out, target, offset, load(source))
+        else:
+            _put(builder, target, offset, load(source), accumulate)
+
+
+_index_write("index_copy", accumulate=False)
+_index_write("index_add", accumulate=True)
+
+
+def _beside(x: View, dim: int, indices: View) -> View:
+    need(x.rank and x.rank == indices.rank, "it indexes a scalar")
+    return x._replace(shape=indices.shape).replace_dim(dim, [indices.shape[dim]], [0])
+
+
+@rule("gather")
+def _gather(builder: Builder, out: View, x: View, dim: int, indices: View, _: bool) -> None:
+    builder.store(out, load(_beside(x, dim, indices), _offset(builder, indices, x, dim)))
+
+
+def _scatter(name: str, accumulate: bool) -> None:
+    @rule(name)
+    def lower(
+        builder: Builder, out: View, x: View, dim: int, indices: View, source: Any, reduce: Any = None
+    ) -> None:
+        need(reduce is None and type(source) is not complex, "it reduces")
+        need(not (accumulate and x.dtype is torch.bool), "it adds booleans")
+        target, offset = _beside(out, dim, indices), _offset(builder, indices, out, dim)
+        _begin_with(builder, out, x, indices, source)
+        if type(source) is View:
+            need(source.rank == indices.rank, "its source is a scalar")
+            source = load(source._replace(shape=indices.shape))
+        if accumulate:
+            _add_in_float32(builder, out, target, offset, source)
+        else:
+            builder.store(target, source, at=offset)
+
+
+_scatter("scatter", accumulate=False)
+_scatter("scatter_add", accumulate=True)
+
+
+def _advanced(builder: Builder, x: View, indices: list[View | None]) -> tuple[View, Expr]:
+    """`x[indices]` as a view and an offset, with NumPy's placement of the indexed dimensions."""
+    given = {dim: view for dim, view in enumerate(indices) if view is not None}
+    shape = broadcast(*(view.shape for view in given.values()))
+    others = [dim for dim in range(x.rank) if dim not in given]
+    place = min(given) if max(given) - min(given) == len(given) - 1 else 0
+    offsets = [
+        _offset(builder, view.unsqueeze(view.rank, len(others) - place), x, dim, wraps=True)
+        for dim, view in given.items()
+    ]
+    base = x.permute(*others).unsqueeze(place).replace_dim(place, shape, [0] * len(shape))
+    return base, functools.reduce(operator.add, offsets)
+
+
+@rule("index")
+def _index(builder: Builder, out: View, x: View, indices: list[View | None]) -> None:
+    builder.store(out, load(*_advanced(builder, x, indices)))
+
+
+@rule("index_put", "_index_put_impl")
+def _index_put(
+    builder: Builder, out: View, x: View, indices: Any, values: View, accumulate: bool, *_: Any
+) -> None:
+    need(not (accumulate and x.dtype is torch.bool), "it adds booleans")
+    if values.dtype is not x.dtype:  # torch allows this only where it calls `masked_fill`
+        builder.require_fits(values, x.dtype)
+    mask = indices[0]
+    if len(indices) == 1 and mask.dtype is torch.bool and values.numel == 1 and not accumulate:
+        chosen = load(mask.unsqueeze(mask.rank, x.rank - mask.rank))
+        return builder.store(out, where(chosen, load(values.with_unit_dims([])).to(x.dtype), load(x)))
+    target, offset = _advanced(builder, out, indices)
+    need(values.rank <= target.rank, "its values have extra dimensions")
+    _begin_with(builder, out, x, values, *indices)
+    _put(builder, target, offset, load(values), accumulate)

@@ -1,0 +1,176 @@
+"""Softmax and the normalisation layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .....core.ir import need
+from ...ir.expressions import INF, Expr, fma, load, where
+from ...ir.functions import exp, log, rsqrt
+from ...ir.views import View
+from ..builder import Builder, rule
+from .reductions import axes_of, centre_of, count_of, mean, store_kept
+
+
+def softmax_parts(builder: Builder, x: Expr, axes: Sequence[int], safe: bool) -> tuple[View, Expr, Expr]:
+    """The exponentials, their sum, and the peak that was subtracted.
+
+    With `safe`, a row that is all -inf gives zeros and a sum of one.
+    """
+    peak = load(builder.reduce("max", x, axes))
+    if safe:
+        peak = where(peak.eq(-INF), 0, peak)
+    weights = builder.compute(exp(x - peak))
+    total = load(builder.reduce("sum", load(weights), axes))
+    return weights, where(total.eq(0), 1, total) if safe else total, peak
+
+
+def _softmax(name: str, safe: bool) -> None:
+    @rule(name)
+    def lower(builder: Builder, out: View, x: View, dim: int, _: Any) -> None:
+        weights, total, _ = softmax_parts(builder, load(x).to(out.dtype), axes_of(x, dim), safe)
+        builder.store(out, load(weights) * load(builder.compute(1 / total)))
+
+
+_softmax("_softmax", safe=False)
+_softmax("_safe_softmax", safe=True)
+
+
+@rule("_log_softmax")
+def _log_softmax(builder: Builder, out: View, x: View, dim: int, _: Any) -> None:
+    _, total, peak = softmax_parts(builder, load(x), axes_of(x, dim), safe=False)
+    builder.store(out, load(x) - peak - load(builder.compute(log(total))))
+
+
+@rule("_softmax_backward_data")
+def _softmax_backward(builder: Builder, out: View, grad: View, y: View, dim: int, _: Any) -> None:
+    inner = builder.reduce("sum", load(grad) * load(y), axes_of(y, dim))
+    builder.store(out, (load(grad) - load(inner)) * load(y))
+
+
+@rule("_log_softmax_backward_data")
+def _log_softmax_backward(builder: Builder, out: View, grad: View, y: View, dim: int, _: Any) -> None:
+    builder.store(out, load(grad) - exp(load(y)) * load(builder.reduce("sum", load(grad), axes_of(y, dim))))
+
+
+def _moments(builder: Builder, x: View, axes: Sequence[int]) -> tuple[Expr, Expr]:
+    centre = centre_of(builder, load(x), axes)
+    deviation = load(x) - centre
+    return centre, mean(builder, deviation * deviation, axes)
+
+
+def _affine(x: Expr, weight: View | None, bias: View | None) -> Expr:
+    if weight and bias:
+        return fma(x, load(weight), load(bias))
+    return x * load(weight) if weight else x + load(bias) if bias else x
+
+
+def normalize(
+    builder: Builder,
+    out: View,
+    x: View,
+    axes: Sequence[int],
+    weight: View | None,
+    bias: View | None,
+    eps: float,
+) -> tuple[Expr, Expr]:
+    """Returns the mean and the reciprocal of the standard deviation."""
+    centre, variance = _moments(builder, x, axes)
+    scale = load(builder.compute(rsqrt(variance + eps)))
+    builder.store(out, _affine((load(x) - centre) * scale, weight, bias))
+    return centre, scale
+
+
+@rule("native_layer_norm")
+def _layer_norm(
+    builder: Builder, out: Any, x: View, shape: list[int], weight: Any, bias: Any, eps: float
+) -> None:
+    statistics = normalize(builder, out[0], x, range(x.rank - len(shape), x.rank), weight, bias, eps)
+    for view, expr in zip(out[1:], statistics, strict=True):
+        store_kept(builder, view, expr)
+
+
+@rule("native_layer_norm_backward")
+def _layer_norm_backward(
+    builder: Builder,
+    out: Any,
+    grad: View,
+    x: View,
+    shape: list[int],
+    centre: View,
+    scale: View,
+    weight: Any,
+    *_: Any,
+) -> None:
+    outer, inner = range(x.rank - len(shape)), range(x.rank - len(shape), x.rank)
+    normal = (load(x) - load(centre)) * load(scale)
+    if out[0]:
+        pulled = _affine(load(grad), weight, None)
+        slope = mean(builder, pulled * normal, inner)
+        builder.store(out[0], (pulled - centre_of(builder, pulled, inner) - normal * slope) * load(scale))
+    if out[1]:
+        builder.reduce("sum", load(grad) * normal, outer, out[1])
+    if out[2]:
+        builder.reduce("sum", load(grad), outer, out[2])
+
+
+@rule("native_group_norm")
+def _group_norm(builder: Builder, out: Any, x: View, weight: Any, bias: Any, *sizes: Any) -> None:
+    _, channels, _, groups, eps = sizes
+    result, grouped = (view.split(1, groups, channels // groups) for view in (out[0], x))
+    weight, bias = (
+        v and v.split(0, groups, channels // groups).unsqueeze(2, x.rank - 2) for v in (weight, bias)
+    )
+    statistics = normalize(builder, result, grouped, range(2, grouped.rank), weight, bias, eps)
+    for view, expr in zip(out[1:], statistics, strict=True):
+        store_kept(builder, view, expr)
+
+
+@rule("native_batch_norm")
+def _batch_norm(builder: Builder, out: Any, x: View, *rest: Any) -> None:
+    weight, bias, running_mean, running_var = (view and view.unsqueeze(1, x.rank - 2) for view in rest[:4])
+    training, momentum, eps = rest[4:]
+    need(x.numel, "it is empty")
+    if not training:
+        scale = builder.compute(_affine(rsqrt(load(running_var) + eps), weight, None))
+        return builder.store(out[0], _affine(load(x) - load(running_mean), scale, bias))
+    axes = [0, *range(2, x.rank)]
+    count = count_of(x, axes)
+    need(count > 1, "it has one value per channel")
+    centre, variance = _moments(builder, x, axes)
+    scale = builder.compute(rsqrt(variance + eps))
+    builder.store(out[0], _affine((load(x) - centre) * load(scale), weight, bias))
+    store_kept(builder, out[1], centre)
+    store_kept(builder, out[2], load(scale))
+    for running, batch in ((running_mean, centre), (running_var, variance * (count / (count - 1)))):
+        if running:
+            builder.store(running.unsqueeze(0), batch * momentum + load(running) * (1 - momentum))
+
+
+@rule("native_batch_norm_backward")
+def _batch_norm_backward(builder: Builder, out: Any, grad: View, x: View, *rest: Any) -> None:
+    need(x.numel, "it is empty")
+    views = (view and view.unsqueeze(1, x.rank - 2) for view in rest[:5])
+    (weight, running_mean, running_var, saved_mean, saved_scale), (training, eps) = views, rest[5:7]
+    centre = load(saved_mean if training else running_mean)
+    scale = load(saved_scale if training else builder.compute(rsqrt(load(running_var) + eps)))
+    axes, normal = [0, *range(2, x.rank)], (load(x) - centre) * scale
+    slope, average = (
+        load(builder.reduce("sum", load(grad) * normal, axes)),
+        centre_of(builder, load(grad), axes),
+    )
+    count = count_of(x, axes)
+    pulled = load(grad) - average - normal * (slope / count) if training else load(grad)
+    builder.store(out[0], _affine(pulled * scale, weight, None))
+    for view, expr in zip(out[1:], (slope, average * count), strict=True):
+        if view:
+            store_kept(builder, view, expr)
+
+
+@rule("_weight_norm_interface")
+def _weight_norm(builder: Builder, out: tuple[View, View], v: View, gain: View, dim: int) -> None:
+    squares = builder.reduce("sum", load(v) * load(v), [axis for axis in range(v.rank) if axis != dim])
+    store_kept(builder, out[1], load(squares).apply("sqrt"))
+    factor = builder.compute(load(gain.with_unit_dims(squares.shape)) / load(squares).apply("sqrt"))
+    builder.store(out[0], load(v) * load(factor))

@@ -1,0 +1,347 @@
+"""Elementwise operators: one row each."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .....core.ir import need
+from ...ir.expressions import HALVES, INF, Expr, at_least, at_most, fma, load, maximum, minimum, where
+from ...ir.functions import exp, function, log, rsqrt, sigmoid, tanh
+from ...ir.views import View
+from ..builder import Builder, rule, shape_of
+from .rows import Context, Dtype, Formula, Numbers, row
+
+# Arithmetic
+
+
+def _add(a: Expr, b: Any, alpha: Any = 1) -> Expr:
+    if a.dtype is torch.bool:
+        return a | (a.like(b) & alpha)
+    return a + b if type(alpha) is not Expr and alpha == 1 else fma(a.like(b), alpha, a)
+
+
+def _subtract(a: Expr, b: Any, alpha: Any = 1) -> Expr:
+    return a - b if type(alpha) is not Expr and alpha == 1 else fma(a.like(b), -alpha, a)
+
+
+def _safe_divisor(builder: Builder, a: Expr, b: Any) -> Expr:
+    """Integer division traps on zero, and on the most negative number over -1."""
+    b = a.like(b)
+    if b.op != "constant":
+        builder.require(b.ne(0))
+    return where(b.eq(0) | b.eq(-1) if a.dtype.is_signed else b.eq(0), 1, b)
+
+
+def _fmod(context: Context, a: Expr, b: Any) -> Expr:
+    return function("fmod", a, b) if a.is_float else a % _safe_divisor(context.builder, a, b)
+
+
+def _signs_differ(rest: Expr, b: Any) -> Expr:
+    return rest.ne(0) & ((rest < 0) ^ (rest.like(b) < 0))
+
+
+def _remainder(context: Context, a: Expr, b: Any) -> Expr:
+    rest = _fmod(context, a, b)
+    return where(_signs_differ(rest, b), rest + b, rest)
+
+
+def _divide(context: Context, a: Expr, b: Any, rounding_mode: str | None = None) -> Expr:
+    b = a.like(b)
+    if rounding_mode is None:
+        return a / b
+    # Torch divides by a single number in float32. Otherwise its vector and scalar loops round differently.
+    is_single = math.prod(shape_of(b)) == 1
+    need(is_single or context.dtype not in HALVES, "it rounds a quotient of half-precision tensors")
+    if not a.is_float:
+        divisor = _safe_divisor(context.builder, a, b)
+        quotient = where(b.eq(-1), -a, a / divisor) if a.dtype.is_signed else a / divisor
+        return quotient if rounding_mode == "trunc" else quotient - _signs_differ(a % divisor, b)
+    if rounding_mode == "trunc":
+        return (a / b).apply("trunc")
+    rest = function("fmod", a, b)  # as in Python's float floor division
+    quotient = (a - rest) / b - _signs_differ(rest, b)
+    floor = quotient.apply("floor")
+    floor = where(quotient.eq(0), a.like(0).apply("copysign", a / b), floor + (quotient - floor > 0.5))
+    return where(b.eq(0), a / b, floor)
+
+
+def _power(context: Context, a: Expr, exponent: Any) -> Expr:
+    if type(exponent) is not Expr and a.dtype is not torch.bool:
+        # Torch has formulas for these, except in float16. There they must give what `pow` does.
+        is_pow = context.dtype is torch.float16
+        square = a * a if is_pow else (a * a).to(context.dtype)
+        if exponent in (0, 1, 2, 3):
+            return {0: a.like(1), 1: a, 2: a * a, 3: square * a}[exponent]
+        if a.is_float and exponent in (-1, -2):
+            return 1 / (a if exponent == -1 else square)
+        if a.is_float and exponent in (0.5, -0.5):
+            root = (where(a.eq(-INF), INF, a + 0) if is_pow else a).apply("sqrt")  # -0 + 0 is 0
+            return root if exponent > 0 else 1 / root
+    need(a.is_float, "it raises an integer to a general power")
+    return function("pow", a, exponent)
+
+
+def _clamp(x: Expr, low: Any = None, high: Any = None) -> Expr:
+    for bound, with_tensor, with_number in ((low, maximum, at_least), (high, minimum, at_most)):
+        if bound is not None:
+            x = with_tensor(x, bound) if type(bound) is Expr or bound != bound else with_number(x, bound)
+    return x
+
+
+def _lerp(start: Expr, end: Expr, weight: Any) -> Expr:
+    weight = start.like(weight)
+    is_near_start = abs(weight) < 0.5
+    return fma(where(is_near_start, weight, weight - 1), end - start, where(is_near_start, start, end))
+
+
+def _rounding(op: str) -> Formula:
+    def formula(x: Expr, decimals: int = 0) -> Expr:
+        need(decimals == 0, "it rounds to decimals")
+        return x.apply(op) if x.is_float else x
+
+    return formula
+
+
+def _shift(shift: Callable[[Expr, Expr], Expr], keeps_sign: bool) -> Formula:
+    def formula(a: Expr, b: Any) -> Expr:
+        b, last = a.like(b), 8 * a.dtype.itemsize - 1
+        too_far = (b < 0) | (b > last)
+        shifted = shift(a, where(too_far, last, b))
+        return shifted if keeps_sign and a.dtype.is_signed else where(too_far, 0, shifted)
+
+    return formula
+
+
+row("add", _add, dtype=Dtype.COMMON, must_fit=2)
+row("sub", _subtract, dtype=Dtype.COMMON, must_fit=2)
+row("rsub", lambda a, b, alpha=1: _subtract(a.like(b), a, alpha), dtype=Dtype.COMMON, must_fit=2)
+row("mul", lambda a, b: a & b if a.dtype is torch.bool else a * b, numbers=Numbers.EXACT_FACTOR)
+row("div", _divide, numbers=Numbers.EXACT_FACTOR, takes_context=True)
+row(
+    "floor_divide",
+    functools.partial(_divide, rounding_mode="floor"),
+    numbers=Numbers.EXACT_FACTOR,
+    takes_context=True,
+)
+row("remainder", _remainder, takes_context=True)
+row("fmod", _fmod, takes_context=True)
+row("pow", _power, takes_context=True)
+row("neg", operator.neg)
+row("abs", abs)
+row("reciprocal", lambda x: 1 / x)
+row("sqrt", lambda x: x.apply("sqrt"))
+row("rsqrt", rsqrt)
+row("sign sgn", lambda x: x if x.dtype is torch.bool else x.like(x > 0) - (x < 0))
+row("copysign", lambda a, b: a.apply("copysign", b))
+row("floor", _rounding("floor"))
+row("ceil", _rounding("ceil"))
+row("trunc", _rounding("trunc"))
+row("round", _rounding("roundeven"))
+row("frac", lambda x: x - x.apply("trunc"))
+row("maximum", maximum)
+row("minimum", minimum)
+row("fmax", lambda a, b: where(a.is_nan(), b, at_least(a, b)))
+row("fmin", lambda a, b: where(a.is_nan(), b, at_most(a, b)))
+row("clamp hardtanh clamp_min", _clamp)
+row("clamp_max", lambda x, high: _clamp(x, None, high))
+row("lerp", _lerp, numbers=Numbers.EXACT)
+row("addcmul", lambda x, a, b, value=1: fma(a * value, b, x), numbers=Numbers.EXACT)
+row("addcdiv", lambda x, a, b, value=1: x + a * value / b, numbers=Numbers.EXACT)
+row("deg2rad", lambda x: x * (math.pi / 180))
+row("rad2deg", lambda x: x * (180 / math.pi))
+
+# Comparisons and logic
+
+for _name, _compare in {
+    "eq": Expr.eq,
+    "ne": Expr.ne,
+    **{n: getattr(operator, n) for n in ("lt", "le", "gt", "ge")},
+}.items():
+    row(_name, _compare, dtype=Dtype.COMMON)
+for _name, _combine in {"and": operator.and_, "or": operator.or_, "xor": operator.xor}.items():
+    row(f"bitwise_{_name}", _combine)
+    row(f"logical_{_name}", _combine, dtype=Dtype.BOOL)
+row("bitwise_not", operator.invert)
+row("logical_not", operator.invert, dtype=Dtype.BOOL)
+row("bitwise_left_shift __lshift__", _shift(operator.lshift, keeps_sign=False))
+row("bitwise_right_shift __rshift__", _shift(operator.rshift, keeps_sign=True))
+row("where", where, mask=0)
+row("masked_fill", lambda x, mask, value: where(mask, value, x), mask=1, must_fit=2)
+
+
+def _test(name: str, formula: Formula) -> None:
+    rule(name)(
+        lambda builder, out, x: builder.store(out, formula(load(x)) if x.dtype.is_floating_point else False)
+    )
+
+
+_test("isnan", Expr.is_nan)
+_test("isinf", lambda x: abs(x).eq(INF))
+_test("isposinf", lambda x: x.eq(INF))
+_test("isneginf", lambda x: x.eq(-INF))
+
+
+@rule("nan_to_num")
+def _nan_to_num(builder: Builder, out: View, view: View, nan: Any, high: Any, low: Any) -> None:
+    x = load(view)
+    if x.is_float:
+        largest = torch.finfo(view.dtype).max
+        finite = where(x.eq(-INF), -largest if low is None else low, x)
+        x = where(x.is_nan(), nan or 0, where(x.eq(INF), largest if high is None else high, finite))
+    builder.store(out, x)
+
+
+# Functions
+
+_IN_LIBM = "tan asin acos atan atan2 sinh cosh asinh acosh atanh erfc hypot exp2"
+for _name in f"exp expm1 log log1p tanh sigmoid erf sin cos {_IN_LIBM}".split():
+    row(_name, functools.partial(function, _name))
+row(
+    "log2",
+    lambda x: function("log2", x) if x.dtype is torch.float64 else log(x.to(torch.float64)) / math.log(2),
+)
+row(
+    "log10",
+    lambda x: function("log10", x) if x.dtype is torch.float64 else log(x.to(torch.float64)) / math.log(10),
+)
+
+
+def _xlogy(context: Context, x: Expr, y: Any) -> Expr:
+    y = x.like(y)
+    return where(x.eq(0) & ~y.is_nan(), 0, x * log(y).to(context.dtype))
+
+
+row("xlogy", _xlogy, takes_context=True)
+
+# Activations, and the operators that autograd uses for their gradients
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def gelu(x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        return x * 0.5 * (1 + tanh(fma(x * x * x, _GELU_CUBIC, x) * _GELU_SCALE))
+    return x * 0.5 * (1 + function("erf", x * math.sqrt(0.5)))
+
+
+def _gelu_backward(grad: Expr, x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        t = tanh(fma(x * x * x, _GELU_CUBIC, x) * _GELU_SCALE)
+        return grad * 0.5 * (1 + t + x * (1 - t * t) * fma(x * x, 3 * _GELU_CUBIC, 1) * _GELU_SCALE)
+    density = exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return grad * fma(x, density, 0.5 * (1 + function("erf", x * math.sqrt(0.5))))
+
+
+def _softplus(x: Expr, beta: float = 1, threshold: float = 20) -> Expr:
+    return where(x * beta > threshold, x, function("log1p", exp(x * beta)) / beta)
+
+
+def _softplus_backward(grad: Expr, x: Expr, beta: float, threshold: float) -> Expr:
+    z = exp(x * beta)
+    return where(x * beta > threshold, grad, grad * z / (z + 1))
+
+
+def _elu(x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Expr:
+    return where(x > 0, x * scale, function("expm1", x * input_scale) * (alpha * scale))
+
+
+def _is_short(x: Expr) -> bool:
+    """Whether torch's scalar loop takes all of it. Some kernels' vector loops treat a NaN differently."""
+    return math.prod(shape_of(x)) * x.dtype.itemsize < 64
+
+
+def _elu_backward(
+    grad: Expr, alpha: float, scale: float, input_scale: float, is_result: bool, x: Expr
+) -> Expr:
+    inner, size = grad * input_scale, alpha * scale
+    negative = inner * (x + size) if is_result else inner * size * exp(x * input_scale)
+    return where(x <= 0 if _is_short(x) else ~(x > 0), negative, grad * scale)
+
+
+def _hardtanh_backward(grad: Expr, x: Expr, low: float, high: float) -> Expr:
+    if _is_short(x):
+        return where((x <= low) | (x >= high), 0, grad)
+    return where((x > low) & (x < high), grad, 0)
+
+
+def _sigmoid_backward(context: Context, grad: Expr, y: Expr) -> Expr:
+    steps = y.dtype if context.dtype is torch.bfloat16 else context.dtype  # torch rounds each in float16
+    return (grad * (1 - y).to(steps)).to(steps) * y
+
+
+def _silu_backward(grad: Expr, x: Expr) -> Expr:
+    s = sigmoid(x)
+    return grad * s * fma(x, 1 - s, 1)
+
+
+def _leaky(x: Expr, slope: Any = 0.01) -> Expr:
+    return where(x > 0, x, x * slope)
+
+
+row("relu", lambda x: at_least(x, 0))
+row("leaky_relu _prelu_kernel", _leaky, numbers=Numbers.EXACT)
+row("gelu", gelu)
+row("silu", lambda x: x * sigmoid(x))
+row("mish", lambda x: x * tanh(function("log1p", exp(x))))
+row("softplus", _softplus, numbers=Numbers.EXACT)
+row("elu", _elu, numbers=Numbers.EXACT)
+row("celu", lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha), numbers=Numbers.EXACT)
+row("hardsigmoid", lambda x: _clamp(x + 3, 0, 6) / 6)
+row("hardswish", lambda x: x * _clamp(x + 3, 0, 6) / 6)
+row(
+    "softshrink",
+    lambda x, limit: where(x > limit, x - limit, where(x < -limit, x + limit, x * 0)),
+    numbers=Numbers.EXACT,
+)
+row("hardshrink", lambda x, limit: where(abs(x) <= limit, 0, x))
+row("threshold", lambda x, threshold, value: where(x <= threshold, value, x), numbers=Numbers.EXACT)
+row("tanh_backward", lambda grad, y: grad * (1 - y * y))
+row("sigmoid_backward", _sigmoid_backward, takes_context=True)
+row("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad), numbers=Numbers.EXACT)
+row("leaky_relu_backward", lambda grad, x, slope, _: where(x > 0, grad, grad * slope), numbers=Numbers.EXACT)
+row("hardtanh_backward", _hardtanh_backward, numbers=Numbers.EXACT)
+row("softplus_backward", _softplus_backward, numbers=Numbers.EXACT)
+row("gelu_backward", _gelu_backward)
+row("elu_backward", _elu_backward, numbers=Numbers.EXACT)
+row("silu_backward", _silu_backward)
+
+
+@rule("_prelu_kernel_backward")
+def _prelu_backward(builder: Builder, out: tuple[View, View], grad: View, x: View, weight: View) -> None:
+    is_positive = load(x) > 0
+    builder.store(out[0], where(is_positive, load(grad), load(grad) * load(weight)))
+    builder.store(out[1], where(is_positive, 0, load(grad) * load(x)))
+
+
+@rule("rrelu_with_noise")
+def _rrelu(
+    builder: Builder, out: View, x: View, noise: View, low: float, high: float, training: bool, _: Any
+) -> None:
+    need(not training, "it draws random numbers")
+    builder.store(out, _leaky(load(x), (low + high) / 2))
+
+
+@rule("rrelu_with_noise_backward")
+def _rrelu_backward(builder: Builder, out: View, grad: View, x: View, noise: View, *options: Any) -> None:
+    low, high, training, _ = options
+    slope = load(noise) if training else where(load(x) > 0, 1, load(x).like((low + high) / 2))
+    builder.store(out, load(grad) * slope)
+
+
+@rule("glu")
+def _glu(builder: Builder, out: View, x: View, dim: int) -> None:
+    value, gate = x.chunks(2, dim)
+    builder.store(out, load(value) * sigmoid(load(gate)))
+
+
+@rule("log_sigmoid_forward")
+def _log_sigmoid(builder: Builder, out: tuple[View, View], view: View) -> None:
+    x = load(view)
+    builder.store(out[1], exp(-abs(x)))
+    builder.store(out[0], at_most(x, 0) - function("log1p", exp(-abs(x))))

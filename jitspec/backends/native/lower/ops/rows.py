@@ -1,0 +1,109 @@
+"""The table of elementwise operators, and how a row's arguments become the operands of its formula."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .....core.ir import need
+from ...ir.expressions import HALVES, constant, load, working
+from ...ir.views import Home, View
+from ..builder import Builder, rule
+
+Formula = Callable[..., Any]
+
+
+class Dtype(enum.Enum):
+    """What the operands are converted to."""
+
+    RESULT = enum.auto()
+    COMMON = enum.auto()  # what the first two promote to
+    BOOL = enum.auto()
+
+
+class Numbers(enum.Enum):
+    """What torch's kernel does with a Python number beside half-precision tensors."""
+
+    ROUNDED = enum.auto()  # rounds it to the half type
+    EXACT = enum.auto()  # keeps it as a float32
+    EXACT_FACTOR = enum.auto()  # keeps it, and also a second tensor that has one element
+
+
+class Context(NamedTuple):
+    """For a formula that requires something of its operands, or that rounds half way as torch's does."""
+
+    builder: Builder
+    dtype: torch.dtype  # of the operands. Their expressions hold a half type as float32.
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """`formula` gets tensors as expressions of one dtype, and the other arguments as Python values."""
+
+    formula: Formula
+    dtype: Dtype = Dtype.RESULT
+    numbers: Numbers = Numbers.ROUNDED
+    mask: int | None = None  # the position of an argument that stays boolean
+    must_fit: int | None = None  # the position of a value that torch raises for, unless the dtype can hold it
+    takes_context: bool = False  # as its first argument
+
+    def lower(self, builder: Builder, out: View, *args: Any) -> None:
+        dtype = self._choose_dtype(out, args, builder.in_place)
+        operands = [self._operand(builder, position, arg, dtype) for position, arg in enumerate(args)]
+        if self.takes_context:
+            operands.insert(0, Context(builder, dtype))
+        builder.store(out, self.formula(*operands))
+
+    def _choose_dtype(self, out: View, args: tuple[Any, ...], in_place: bool) -> torch.dtype:
+        if self.dtype is Dtype.BOOL:
+            return torch.bool
+        is_binary = len(args) > 1 and type(args[1]) is View and self.mask is None
+        if self.dtype is Dtype.COMMON or (in_place and is_binary):
+            return _common_dtype(*args[:2])
+        return out.dtype
+
+    def _operand(self, builder: Builder, position: int, arg: Any, dtype: torch.dtype) -> Any:
+        need(type(arg) is not complex, "it has a complex argument")
+        if position == self.mask:
+            return load(arg).to(torch.bool)
+        if type(arg) is View:
+            if position == self.must_fit:
+                builder.require_fits(arg, dtype)
+            is_exact = self.numbers is Numbers.EXACT_FACTOR and position == 1 and arg.numel == 1
+            return load(arg).to(working(dtype) if is_exact else dtype)
+        if position == 0:
+            return constant(arg, dtype)
+        if type(arg) in (int, float) and dtype in HALVES and self.numbers is Numbers.ROUNDED:
+            return constant(arg, dtype).detail
+        return arg
+
+
+ROWS: dict[str, Row] = {}  # by operator name
+
+
+def row(names: str, formula: Formula, **options: Any) -> None:
+    """Register `Row(formula, **options)` for each of the names."""
+    entry = Row(formula, **options)
+    ROWS.update(dict.fromkeys(names.split(), entry))
+    rule(*names.split())(entry.lower)
+
+
+@functools.cache
+def _result_type(a: Any, b: Any, default: torch.dtype) -> torch.dtype:
+    """Each operand is a Python type, or a shape and a dtype. The answer depends on the default dtype."""
+    examples = (x(1) if isinstance(x, type) else torch.empty(x[0], dtype=x[1], device="cpu") for x in (a, b))
+    return torch.result_type(*examples)
+
+
+def _common_dtype(a: Any, b: Any) -> torch.dtype:
+    def kind(x: Any) -> Any:
+        if type(x) is not View:
+            return type(x)
+        return float if x.buffer.home is Home.FLOAT else ((1,) * min(x.rank, 1), x.dtype)
+
+    return _result_type(kind(a), kind(b), torch.get_default_dtype())

@@ -1,0 +1,228 @@
+"""Pooling. It reads a padded input through a view of overlapping windows, as convolution does."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .....core.ir import need
+from .....core.tensor_spec import contiguous_strides
+from ...ir.expressions import COUNTING, INF, Expr, at_least, at_most, index, load, maximum, where, working
+from ...ir.views import View
+from ..builder import Builder, rule
+from .movement import pad
+
+MAX_UNROLLED = 9  # elements of a pooling window
+
+
+def _for_each_dim(numbers: int | Sequence[int], rank: int) -> list[int]:
+    return [numbers] * rank if isinstance(numbers, int) else list(numbers) * (rank // len(numbers))
+
+
+class Windows:
+    """The geometry of a sliding window over the last `len(counts)` dimensions."""
+
+    def __init__(
+        self, counts: Sequence[int], size: Any, stride: Any, padding: Any, dilation: Any = (1,)
+    ) -> None:
+        self.counts, self.rank = tuple(counts), len(counts)
+        self.size, self.stride, self.padding, self.dilation = (
+            _for_each_dim(part, self.rank) for part in (size, stride or size, padding, dilation)
+        )
+        self.axes = range(-self.rank, 0)
+
+    def padded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        parts = zip(
+            shape[-self.rank :], self.padding, self.counts, self.stride, self.size, self.dilation, strict=True
+        )
+        sizes = [
+            max(n + before, (count - 1) * step + (k - 1) * gap + 1)
+            for n, before, count, step, k, gap in parts
+        ]
+        return (*shape[: -self.rank], *sizes)
+
+    def padded(self, builder: Builder, x: View, value: Any) -> View:
+        need(x.numel, "it is empty")
+        shape = self.padded_shape(x.shape)
+        if shape == x.shape:
+            return x
+        out = builder.temp(shape, x.dtype)
+        pad(builder, out, x, [0] * (x.rank - self.rank) + self.padding, value)
+        return out
+
+    def over(self, padded: View) -> View:
+        """A view of shape (..., *counts, *size)."""
+        lead, steps = padded.rank - self.rank, padded.strides[-self.rank :]
+        strides = [*map(operator.mul, steps, self.stride), *map(operator.mul, steps, self.dilation)]
+        shape = (*padded.shape[:lead], *self.counts, *self.size)
+        return View(padded.buffer, padded.offset, shape, (*padded.strides[:lead], *strides))
+
+    def taps(self, view: View) -> list[View]:
+        """The view that each position of the window sees."""
+        views = [view]
+        for size in self.size:
+            views = [each.select(view.rank - self.rank, i) for each in views for i in range(size)]
+        return views
+
+    def fold(self, builder: Builder, op: str, view: View) -> Expr:
+        if math.prod(self.size) <= MAX_UNROLLED:
+            return functools.reduce(maximum if op == "max" else operator.add, map(load, self.taps(view)))
+        return load(builder.reduce(op, load(view), self.axes).with_unit_dims(view.shape[: -self.rank]))
+
+    def spread(self, builder: Builder, out: View, share: Any) -> None:
+        """Add up in `out` what each window hands to its elements. `share(i)` is that for position `i`."""
+        need(math.prod(self.size) <= MAX_UNROLLED * 3 and out.numel, "its window is large")
+        total = builder.temp(self.padded_shape(out.shape), working(out.dtype))
+        builder.store(total, 0)
+        for position, tap in enumerate(self.taps(self.over(total))):
+            builder.store(tap, load(tap) + share(position))
+        pad(builder, out, total, [0] * (out.rank - self.rank) + [-before for before in self.padding], 0)
+
+    def positions(self, shape: Sequence[int]) -> View:
+        """For each element of each window, its flat position in an input of this shape."""
+        plane = tuple(shape[-self.rank :])
+        strides = contiguous_strides(plane)
+        return self.over(View(COUNTING, -sum(map(operator.mul, strides, self.padding)), plane, strides))
+
+    def divisor(self, shape: Sequence[int], include_padding: bool) -> Any:
+        """How many elements each window averages."""
+        total: Any = 1
+        for dim, size in enumerate(shape[-self.rank :]):
+            slack = self.padding[dim] if include_padding else 0
+            last = (self.counts[dim] - 1) * self.stride[dim] - self.padding[dim] + self.size[dim]
+            if slack == self.padding[dim] and last <= size + slack:
+                total = total * self.size[dim]
+            else:
+                start = index(self.counts, dim) * self.stride[dim] - self.padding[dim]
+                total = (at_most(start + self.size[dim], size + slack) - at_least(start, -slack)) * total
+        return total
+
+
+@rule("max_pool2d_with_indices")
+def _max_pool(
+    builder: Builder, out: Any, x: View, size: Any, stride: Any, padding: Any, dilation: Any, _: bool
+) -> None:
+    need(x.dtype.is_floating_point, "it pools integers")
+    windows = Windows(out[0].shape[-2:], size, stride, padding, dilation)
+    seen = windows.over(windows.padded(builder, x, -INF))
+    peak = builder.compute(windows.fold(builder, "max", seen), x.dtype)
+    builder.store(out[0], peak)
+    # Torch takes the first maximum, but the last NaN.
+    real = builder.temp(x.shape[-2:], torch.bool)
+    builder.store(real, True)
+    is_real, position = (
+        load(windows.over(windows.padded(builder, real, False))),
+        load(windows.positions(x.shape)),
+    )
+    is_peak = load(seen).eq(load(peak.unsqueeze(-1, 2))) & is_real
+    first = load(
+        builder.reduce(
+            "min", where(load(seen).is_nan(), ~position, where(is_peak, position, 1 << 62)), windows.axes
+        )
+    )
+    builder.store(out[1].unsqueeze(-1, 2), where(first < 0, ~first, first))
+
+
+@rule("max_pool1d")
+def _max_pool1d(builder: Builder, out: View, x: View, *geometry: Any) -> None:
+    need(x.dtype.is_floating_point, "it pools integers")
+    windows = Windows(out.shape[-1:], *geometry[:4])
+    builder.store(out, windows.fold(builder, "max", windows.over(windows.padded(builder, x, -INF))))
+
+
+@rule("max_pool2d_with_indices_backward")
+def _max_pool_backward(builder: Builder, out: View, grad: View, x: View, *geometry: Any) -> None:
+    windows, chosen = Windows(grad.shape[-2:], *geometry[:4]), load(geometry[-1])
+    need(
+        max(windows.padding) == 0 or x.shape[-1] >= windows.size[1] * windows.dilation[1], "its window wraps"
+    )
+    places = windows.taps(windows.positions(x.shape))
+    windows.spread(builder, out, lambda i: where(chosen.eq(load(places[i])), load(grad), 0))
+
+
+@rule("avg_pool2d")
+def _avg_pool(builder: Builder, out: View, x: View, *geometry: Any) -> None:
+    size, stride, padding, _, include_padding, divisor = geometry
+    need(x.dtype.is_floating_point, "it pools integers")
+    windows = Windows(out.shape[-2:], size, stride, padding)
+    total = windows.fold(builder, "sum", windows.over(windows.padded(builder, x, 0)))
+    builder.store(out, total / (divisor or windows.divisor(x.shape, include_padding)))
+
+
+@rule("avg_pool2d_backward")
+def _avg_pool_backward(builder: Builder, out: View, grad: View, x: View, *geometry: Any) -> None:
+    size, stride, padding, _, include_padding, divisor = geometry
+    windows = Windows(grad.shape[-2:], size, stride, padding)
+    windows.spread(
+        builder, out, lambda _: load(grad) / (divisor or windows.divisor(x.shape, include_padding))
+    )
+
+
+def _adaptive(x: View, pooled: View) -> list[int] | None:
+    """The window size, if the windows are all alike."""
+    need(x.numel and pooled.numel, "it is empty")
+    sizes = [divmod(n, m) for n, m in zip(x.shape[-2:], pooled.shape[-2:], strict=True)]
+    return None if any(rest for _, rest in sizes) else [size for size, _ in sizes]
+
+
+def _bins(x: View, pooled: View) -> tuple[View, Expr, Expr, Expr]:
+    """Uneven windows, as a view of shape (..., rows, columns, height, width) that is padded to the largest.
+
+    Also returns the offset of each element, its flat position, and the size of its window. The padding
+    repeats a window's last element, and has a position of -1.
+    """
+    longest = [-(-n // m) + 1 for n, m in zip(x.shape[-2:], pooled.shape[-2:], strict=True)]
+    shape = (*pooled.shape[-2:], *longest)
+    places, lengths = [], []
+    for dim in (0, 1):
+        size, count = x.shape[dim - 2], shape[dim]
+        start, end = index(shape, dim) * size / count, ((index(shape, dim) + 1) * size + count - 1) / count
+        places.append(at_most(start + index(shape, dim + 2), end - 1))
+        lengths.append(end - start)
+    is_real = (index(shape, 2) < lengths[0]) & (index(shape, 3) < lengths[1])
+    view = x.select(-1, 0).replace_dim(-1, shape, [0] * 4)
+    offset = places[0] * x.strides[-2] + places[1] * x.strides[-1]
+    return view, offset, where(is_real, places[0] * x.shape[-1] + places[1], -1), lengths[0] * lengths[1]
+
+
+@rule("_adaptive_avg_pool2d")
+def _adaptive_avg_pool(builder: Builder, out: View, x: View, _: Any) -> None:
+    if size := _adaptive(x, out):
+        return _avg_pool(builder, out, x, size, size, [0], False, True, None)
+    need(x.numel <= 4096, "its windows are uneven")
+    view, offset, position, count = _bins(x, out)
+    builder.reduce("sum", where(position < 0, 0, load(view, offset) / count), [-2, -1], out)
+
+
+@rule("_adaptive_avg_pool2d_backward")
+def _adaptive_avg_pool_backward(builder: Builder, out: View, grad: View, x: View) -> None:
+    size = _adaptive(x, grad)
+    need(size, "its windows are uneven")
+    _avg_pool_backward(builder, out, grad, x, size, size, [0], False, True, None)
+
+
+@rule("adaptive_max_pool2d")
+def _adaptive_max_pool(builder: Builder, out: Any, x: View, _: Any) -> None:
+    if size := _adaptive(x, out[0]):
+        return _max_pool(builder, out, x, size, size, [0], [1], False)
+    need(x.numel <= 4096, "its windows are uneven")
+    view, offset, position, _ = _bins(x, out[0])
+    seen = load(view, offset)
+    peak = load(builder.reduce("max", seen, [-2, -1], out[0]))
+    rank = where(
+        position < 0, 1 << 62, where(seen.is_nan(), ~position, where(seen.eq(peak), position, 1 << 62))
+    )
+    first = load(builder.reduce("min", rank, [-2, -1]))
+    builder.store(out[1].unsqueeze(-1, 2), where(first < 0, ~first, first))
+
+
+@rule("adaptive_max_pool2d_backward")
+def _adaptive_max_pool_backward(builder: Builder, out: View, grad: View, x: View, indices: View) -> None:
+    size = _adaptive(x, grad)
+    need(size, "its windows are uneven")
+    _max_pool_backward(builder, out, grad, x, size, size, [0], [1], indices)

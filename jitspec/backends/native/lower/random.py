@@ -1,0 +1,72 @@
+"""Opens up random operators into a bare draw and arithmetic, as torch itself does inside them.
+
+The draw stays with torch, but no longer depends on any data. So it can run first, and does not divide
+the native code in two.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from ....core.ir import Graph, Node, Value
+from ....core.tensor_spec import contiguous_strides
+from ....host import torch_private
+
+aten = torch.ops.aten
+_FILLED_BY = {aten.randn_like.default: aten.normal_.default, aten.rand_like.default: aten.uniform_.default}
+
+
+def open_draws(graph: Graph) -> Graph:
+    return dataclasses.replace(graph, nodes=[part for node in graph.nodes for part in _parts(node)])
+
+
+def _parts(node: Node) -> list[Node]:
+    if node.draws and node.op in _FILLED_BY:
+        empty = dataclasses.replace(node, op=aten.empty_like.default, draws=())
+        return [empty, _draw(node, _FILLED_BY[node.op], node.results)]
+    if (
+        node.op is aten.multinomial.default
+        and torch_private.bind(node.op, node.args, node.kwargs)["num_samples"] == 1
+    ):
+        spec = node.args[0].spec
+        if (
+            spec.device.type == "cpu"
+            and spec.dtype.itemsize >= 4
+            and spec.strides == contiguous_strides(spec.shape)
+        ):
+            return _one_category(node)
+    return [node]
+
+
+def _draw(node: Node, op: Any, target: Value) -> Node:
+    return Node(op, (target,), {}, None, node.mode, node.place, writes=(target,), draws=node.draws)
+
+
+def _one_category(node: Node) -> list[Node]:
+    """The category whose weight is largest after each is divided by an exponential draw."""
+    weights, parts = node.args[0], []
+
+    def emit(
+        op: Any, *args: Any, shape: tuple[int, ...] = weights.spec.shape, dtype: Any = torch.bool
+    ) -> Value:
+        spec = node.results.spec._replace(shape=shape, strides=contiguous_strides(shape), dtype=dtype)
+        parts.append(Node(op, args, {}, Value(spec), node.mode, node.place))
+        return parts[-1].results
+
+    is_valid = emit(
+        aten.logical_and.default, emit(aten.ge.Scalar, weights, 0), emit(aten.lt.Scalar, weights, math.inf)
+    )
+    has_weight = emit(aten.any.dim, emit(aten.gt.Scalar, weights, 0), -1, shape=weights.spec.shape[:-1])
+    for condition in (is_valid, has_weight):
+        holds = emit(aten.all.default, condition, shape=())
+        parts.append(
+            Node(aten._assert_async.default, (holds,), {}, None, node.mode, node.place, may_fail=True)
+        )
+    noise = emit(aten.empty_like.default, weights, dtype=weights.spec.dtype)
+    parts.append(_draw(node, aten.exponential_.default, noise))
+    scores = emit(aten.div.Tensor, weights, noise, dtype=weights.spec.dtype)
+    return [*parts, Node(aten.argmax.default, (scores, -1, True), {}, node.results, node.mode, node.place)]

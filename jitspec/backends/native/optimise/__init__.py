@@ -1,0 +1,1 @@
+"""Passes over statements, in the order that `native.PASSES` gives."""

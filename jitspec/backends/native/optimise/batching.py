@@ -1,0 +1,56 @@
+"""Merges the products of an unrolled loop that share weights and do not depend on each other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..ir.expressions import load
+from ..ir.statements import Contract, Map, Statement
+from ..ir.views import Buffer, View
+
+MIN_GROUP = 3
+MAX_ELEMENTS = 1 << 20  # of a merged result
+
+
+def batch_products(statements: list[Statement]) -> list[Statement]:
+    last_write: dict[Buffer, int] = {}
+    open_groups: dict[Any, list[int]] = {}
+    groups = []
+    for position, statement in enumerate(statements):
+        if isinstance(statement, Contract):
+            a, out = statement.a, statement.out
+            key = statement.b, statement.init, a.dtype, a.shape, a.strides, out.dtype, out.strides
+            group = open_groups.get(key)
+            is_ready = group and all(last_write.get(buffer, -1) < group[0] for buffer in statement.reads)
+            if group and is_ready and (len(group) + 1) * out.own().numel <= MAX_ELEMENTS:
+                group.append(position)
+            else:
+                open_groups[key] = [position]
+                groups.append(open_groups[key])
+        last_write.update(dict.fromkeys(statement.writes, position))
+    replaced: dict[int, list[Statement]] = {}
+    for group in groups:
+        if len(group) >= MIN_GROUP:
+            replaced.update(zip(group, _merge([statements[i] for i in group]), strict=True))  # type: ignore[misc]
+    return [new for position, old in enumerate(statements) for new in replaced.get(position, [old])]
+
+
+def _merge(members: list[Contract]) -> list[list[Statement]]:
+    """What takes the place of each member: a copy from the merged product, which the first one computes."""
+    first, count = members[0], len(members)
+    shape, step = (count, *first.out.shape), members[1].a.offset - first.a.offset
+    gathering: list[Statement] = []
+    places = [(first.a.buffer, first.a.offset + i * step) for i in range(count)]
+    if step > 0 and places == [member.a[:2] for member in members]:
+        a = View(first.a.buffer, first.a.offset, shape, (step, *first.a.strides))
+    else:
+        a = View.new((count, *first.a.own().shape), first.a.dtype)
+        gathering += [Map(a.select(0, i), load(member.a.own())) for i, member in enumerate(members)]
+    out = View.new((count, *first.out.own().shape), first.out.dtype)
+    init, origin = first.init and first.init.expand(shape), tuple(n for m in members for n in m.origin)
+    product = Contract(out.expand(shape), a.expand(shape), first.b.expand(shape), init, origin)
+    copies: list[list[Statement]] = [
+        [Map(m.out.own(), load(out.select(0, i)))] for i, m in enumerate(members)
+    ]
+    copies[0][:0] = [*gathering, product]
+    return copies

@@ -1,0 +1,146 @@
+"""Takes a large batch through a run of statements a piece at a time.
+
+The intermediates then need a fraction of the memory, and stay in the cache between statements.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+
+import torch
+
+from ..codegen.target import Target
+from ..ir.expressions import COUNTING
+from ..ir.statements import Contract, Loop, Map, Segment, Statement, Window, can_fail
+from ..ir.views import Buffer, Home, View
+from .packing import simplified
+from .tiling import L2, best_tiling
+
+MIN_BYTES = 4 * L2  # of the intermediates
+
+
+def _batch_dim(statement: Statement) -> int | None:
+    """The output's outermost dimension, if the statement can be cut along it."""
+    if isinstance(statement, Loop) or statement.out.numel < 2:
+        return None
+    out = statement.out
+    dim = max(range(out.rank), key=lambda d: out.strides[d] * (out.shape[d] > 1))
+    if isinstance(statement, Contract):
+        return dim if dim != statement.tiling.vector else None
+    counts = any(view.buffer is COUNTING and view.strides[dim] for view in statement.views)
+    return (
+        None
+        if statement.required
+        or statement.indexes
+        or counts
+        or dim == statement.along
+        or out.strides[dim] <= 0
+        else dim
+    )
+
+
+class _Run:
+    """Statements in which piece i of whatever one writes is read only by piece i of the others."""
+
+    def __init__(self) -> None:
+        self.members: list[tuple[Map | Contract, int]] = []
+        self.pieces = 0  # the most that they can be cut into
+        self.written: set[Buffer] = set()
+        self.accesses: dict[Buffer, list[tuple[View, int]]] = collections.defaultdict(list)
+
+    def add(self, statement: Statement) -> bool:
+        dim = _batch_dim(statement)
+        if dim is None or isinstance(statement, Loop):
+            return False
+        pieces = math.gcd(self.pieces, statement.out.shape[dim])
+        for buffer in {view.buffer for view in statement.views} & {*self.written, statement.out.buffer}:
+            accesses = self.accesses.get(buffer, []) + [
+                (v, dim) for v in statement.views if v.buffer is buffer
+            ]
+            if pieces < 2 or not all(_stays_in_piece(view, d, pieces) for view, d in accesses):
+                return False
+        self.members.append((statement, dim))
+        self.pieces = pieces
+        self.written.add(statement.out.buffer)
+        for view in statement.views:
+            self.accesses[view.buffer].append((view, dim))
+        return True
+
+    def is_independent_of(self, statement: Statement) -> bool:
+        return self.written.isdisjoint(statement.reads) and self.accesses.keys().isdisjoint(statement.writes)
+
+    def finish(self, uses: collections.Counter[Buffer], target: Target) -> list[Statement]:
+        plain: list[Statement] = [statement for statement, _ in self.members]
+        inside = collections.Counter(b for statement in plain for b in {*statement.reads, *statement.writes})
+        local = {b for b in self.written if b.home is Home.SCRATCH and inside[b] == uses[b]}
+        size = sum(buffer.nbytes for buffer in local)
+        # Threads share each statement of a piece, which pays only if the piece is large.
+        threads = torch.get_num_threads()
+        most = L2 if threads == 1 else 4 * threads * L2
+        if size < max(MIN_BYTES, most):
+            return plain
+        count = next(
+            n
+            for n in range(2, self.pieces + 1)
+            if self.pieces % n == 0 and (size <= n * most or n == self.pieces)
+        )
+        loop = Loop(count, [], [])
+        buffers = {
+            (buffer, buffer.size // count): Buffer(buffer.dtype, buffer.size // count) for buffer in local
+        }
+
+        def piece(view: View, dim: int) -> View:
+            length = view.shape[dim] // count
+            key = view.buffer, length * view.strides[dim]
+            if key[1] and key not in buffers:
+                buffers[key] = Buffer(view.dtype, view.buffer.size, Home.WINDOW)
+                loop.windows.append(Window(buffers[key], View(view.buffer, 0, (), ()), key[1]))
+            return view.narrow(dim, 0, length)._replace(buffer=buffers.get(key, view.buffer))
+
+        for statement, dim in self.members:
+            if isinstance(statement, Map):
+                statement = statement.copy()
+                statement.change_views(lambda view: piece(view, dim))  # noqa: B023
+            else:
+                whole, is_outer = statement.tiling, statement.out.strides[statement.tiling.vector] != 0
+                views = [piece(view, dim) for view in statement.views]
+                statement = dataclasses.replace(simplified(Contract.of(views)), origin=statement.origin)
+                statement.tiling = best_tiling(statement, is_outer, target)
+                if statement.tiling is None or statement.tiling.cycles * count > 1.05 * whole.cycles:
+                    return plain
+            loop.body.append(statement)
+        return [loop]
+
+
+def _stays_in_piece(view: View, dim: int, pieces: int) -> bool:
+    low, high = view.narrow(dim, 0, view.shape[dim] // pieces).span()
+    return (
+        view.shape[dim] * view.strides[dim] == view.buffer.size
+        and low >= 0
+        and high * pieces <= view.buffer.size
+    )
+
+
+def _is_small(statement: Statement) -> bool:
+    return all(buffer.home is Home.SCRATCH and buffer.nbytes < L2 for buffer in statement.writes)
+
+
+def chunk_batches(segments: list[Segment], target: Target, whole: set[Statement]) -> None:
+    """The statements in `whole` stay as they are."""
+    statements = [statement for segment in segments for statement in segment.statements]
+    uses = collections.Counter(b for statement in statements for b in {*statement.reads, *statement.writes})
+    if sum(buffer.nbytes for buffer in uses if buffer.home is Home.SCRATCH) < MIN_BYTES:
+        return
+    for segment in segments:
+        run, done = _Run(), []
+        for statement in segment.statements:
+            if run.is_independent_of(statement) and not can_fail(statement) and _is_small(statement):
+                done.append(statement)  # it can go first, as the packing of a weight can
+            elif statement in whole or not run.add(statement):
+                done += run.finish(uses, target)
+                run = _Run()
+                if statement in whole or not run.add(statement):
+                    done.append(statement)
+        segment.statements = done + run.finish(uses, target)

@@ -1,0 +1,74 @@
+"""Removes copies, as `stack` and `cat` make, by computing the source where the copy would put it.
+
+It runs last, because the other passes take different buffers for different memory.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+
+from ..ir.statements import Loop, Map, Segment, Statement, blocks, flattened
+from ..ir.views import Buffer, Home, View, may_overlap, same_elements
+
+MAX_NEIGHBOURS = 64  # other accesses to the destination that are looked at
+
+
+def _is_whole_copy(statement: Statement) -> bool:
+    if not (
+        isinstance(statement, Map)
+        and statement.is_pointwise
+        and len(statement.order) == 1
+        and statement.loads
+    ):
+        return False
+    source, out = statement.expr.detail, statement.out
+    is_alike = source.dtype is out.dtype and same_elements(
+        source, out._replace(buffer=source.buffer, offset=0)
+    )
+    return is_alike and source.buffer.home is Home.SCRATCH and source.covers_buffer()
+
+
+def forward_copies(segments: list[Segment], inputs: set[Buffer]) -> None:
+    """Writes to `inputs` stay where they are, since a hit may be abandoned before them."""
+    everything = flattened([statement for segment in segments for statement in segment.statements])
+    uses = collections.Counter(
+        b for statement in everything for b in {view.buffer for view in statement.views}
+    )
+    for block in blocks(segments):
+        places: dict[Buffer, list[int]] = collections.defaultdict(list)
+        for position, statement in enumerate(block):
+            for buffer in {*statement.reads, *statement.writes}:
+                places[buffer].append(position)
+        removed, holders = set(), set()
+        for position, copy in enumerate(block):
+            if not isinstance(copy, Map) or not _is_whole_copy(copy):
+                continue
+            source, out = copy.expr.detail.buffer, copy.out
+            own = places[source]
+            if (
+                uses[source] != len(own)
+                or source in holders
+                or out.buffer in inputs
+                or out.buffer.home is Home.PART
+            ):
+                continue
+            if any(isinstance(block[i], Loop) or (i > position and source in block[i].writes) for i in own):
+                continue
+            if source in block[own[0]].reads:  # a loop carries it
+                continue
+            others = places[out.buffer]
+            others = others[bisect.bisect_left(others, own[0]) : bisect.bisect(others, own[-1])]
+            if len(others) <= MAX_NEIGHBOURS and not any(
+                _touches(block[i], out) for i in others if i != position
+            ):
+                source.home, source.source = Home.PART, (out.buffer, out.offset)
+                removed.add(position)
+                holders.add(out.buffer)
+        block[:] = [statement for position, statement in enumerate(block) if position not in removed]
+
+
+def _touches(statement: Statement, region: View) -> bool:
+    if isinstance(statement, Loop) or (isinstance(statement, Map) and statement.indexes):
+        return True
+    return any(may_overlap(view, region) for view in statement.views)

@@ -1,0 +1,184 @@
+"""Removes statements that nothing reads, and computes elementwise results where they are used."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..ir.expressions import Expr, rewrite_loads
+from ..ir.statements import Loop, Map, Segment, Statement, can_fail, cost
+from ..ir.views import Buffer, Home, View, same_elements, simplify
+
+MAX_OPERATIONS = 160
+MAX_LOADS = 32
+SLIGHT_COST = 16  # of a square root and a division, but not of an exponential
+
+
+def fuse(segments: list[Segment]) -> None:
+    statements = [statement for segment in segments for statement in segment.statements]
+    if loops := [statement for statement in statements if isinstance(statement, Loop)]:
+        # What a loop carries from one iteration to the next is also touched outside it.
+        touches = collections.Counter(b for s in statements for b in {*s.reads, *s.writes})
+        for loop in loops:
+            _fuse([loop.body], {buffer for buffer in loop.writes if touches[buffer] == 1})
+    _fuse([segment.statements for segment in segments], None)
+
+
+def _fuse(blocks: list[list[Statement]], private: set[Buffer] | None) -> None:
+    """Go from the last statement to the first, so that a result's readers are already merged."""
+    placed = [(block, statement) for block in blocks for statement in block]
+    readers: dict[Buffer, set[int]] = collections.defaultdict(set)
+    writers: dict[Buffer, list[int]] = collections.defaultdict(list)
+    for position, (_, statement) in enumerate(placed):
+        for buffer in statement.reads:
+            readers[buffer].add(position)
+        for buffer in set(statement.writes):
+            writers[buffer].append(position)
+
+    def is_private(buffer: Buffer) -> bool:
+        return buffer.home is Home.SCRATCH and (private is None or buffer in private)
+
+    def is_written_between(buffers: Iterable[Buffer], start: int, end: int) -> bool:
+        return any(bisect.bisect(writers[b], start) != bisect.bisect_left(writers[b], end) for b in buffers)
+
+    removed = set()
+    for position in reversed(range(len(placed))):
+        block, statement = placed[position]
+        if can_fail(statement) or not all(map(is_private, statement.writes)):
+            continue
+        users = sorted({user for buffer in statement.writes for user in readers[buffer] if user > position})
+        if users:
+            if not (
+                isinstance(statement, Map)
+                and statement.is_pointwise
+                and len(writers[statement.out.buffer]) == 1
+            ):
+                continue
+            if any(placed[user][0] is not block for user in users) or is_written_between(
+                statement.reads, position, users[-1]
+            ):
+                continue
+            if not _inline(statement, [placed[user][1] for user in users]):
+                continue
+        removed.add(id(statement))
+        for buffer in statement.reads:
+            readers[buffer].discard(position)
+            readers[buffer].update(users)
+    for block in blocks:
+        block[:] = [statement for statement in block if id(statement) not in removed]
+
+
+def _inline(producer: Map, users: list[Statement]) -> bool:
+    """Put the producer's expression into each user, if all can take it and it adds little work."""
+    buffer, reads = producer.out.buffer, set(producer.reads)
+    is_cheap = cost(producer.order) <= 3 and len(producer.loads) <= 1
+    evaluations, merged = 0, []
+    for user in users:
+        if not isinstance(user, Map) or any(e.args for e in user.loads if e.detail.buffer is buffer):
+            return False
+        views = {e.detail for e in user.loads if e.detail.buffer is buffer}
+        if len(user.order) + len(views) * len(producer.order) > MAX_OPERATIONS:
+            return False
+        if len(user.loads) + len(views) * len(producer.loads) > MAX_LOADS:
+            return False
+        evaluations += sum(_evaluations(view, cost(producer.order)) for view in views)
+        if not is_cheap and evaluations > producer.out.numel:
+            return False
+        if (copy := _merged(producer, user)) is None:
+            return False
+        if copy.out.buffer in reads and not copy.required:
+            own = (e.detail for e in copy.loads if e.detail.buffer is copy.out.buffer)
+            if not (copy.is_pointwise and all(same_elements(view, copy.out) for view in own)):
+                return False
+        merged.append((user, copy))
+    for user, copy in merged:
+        user.become(copy)
+        user.origin = tuple(dict.fromkeys(producer.origin + user.origin))
+    return True
+
+
+def _evaluations(view: View, each: int) -> int:
+    """How many elements' worth of work it is to compute what `view` loads, at a cost of `each` for one.
+
+    What is the same along a row is computed once for the row, but not in vectors.
+    """
+    length, stride = next(
+        ((n, s) for n, s in zip(view.shape[::-1], view.strides[::-1], strict=True) if n > 1), (1, 1)
+    )
+    rows = view.numel // length
+    is_slight = each <= SLIGHT_COST or rows <= 2 or length >= 256
+    return rows if stride == 0 and length >= 8 and is_slight else view.numel
+
+
+class _Place(NamedTuple):
+    """A view in the producer's indices: where it starts, and a (dimension, step) for each of its own."""
+
+    start: list[int]
+    moves: list[tuple[int, int]]
+
+
+class _Split(NamedTuple):
+    """One of a view's dimensions runs across several of the producer's, and must be split first."""
+
+    dim: int
+    inner: int
+
+    def apply(self, view: View) -> View:
+        return view.split(self.dim, view.shape[self.dim] // self.inner, self.inner)
+
+
+def _merged(producer: Map, user: Map) -> Map | None:
+    """A copy of `user` that computes what it loaded from the producer."""
+    buffer, rows = producer.out.buffer, [producer.out.strides, *(e.detail.strides for e in producer.loads)]
+    shape, (out_strides, *load_strides) = simplify(producer.out.shape, rows)
+    strides_of = {e.detail: strides for e, strides in zip(producer.loads, load_strides, strict=True)}
+    if any(stride <= 0 for stride in out_strides):
+        return None
+
+    def expression_at(view: View, place: _Place) -> Expr:
+        def moved(e: Expr) -> Expr:
+            strides = strides_of[e.detail]
+            offset = e.detail.offset + sum(i * s for i, s in zip(place.start, strides, strict=True))
+            steps = tuple([step and step * strides[dim] for dim, step in place.moves])
+            return Expr("load", e.dtype, e.args, View(e.detail.buffer, offset, view.shape, steps))
+
+        return rewrite_loads(producer.order, moved)[producer.expr].to(buffer.dtype)
+
+    user, inlined = user.copy(), {}
+    for view in dict.fromkeys(e.detail for e in user.loads if e.detail.buffer is buffer):
+        place = _locate(view, producer.out.offset, shape, out_strides)
+        if isinstance(place, _Split) and user.along is None:
+            user.change_views(place.apply)
+            return _merged(producer, user)
+        if not isinstance(place, _Place):
+            return None
+        inlined[view] = expression_at(view, place)
+    user.change_loads(lambda e: inlined.get(e.detail, e))
+    return user
+
+
+def _locate(
+    view: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> _Place | _Split | None:
+    rest, start = view.offset - offset, []
+    for stride in strides:
+        position, rest = divmod(rest, stride)
+        start.append(position)
+    low, high, moves = list(start), list(start), []
+    for own, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+        if size == 1 or stride == 0:
+            moves.append((0, 0))
+            continue
+        dim = next((dim for dim, s in enumerate(strides) if s <= abs(stride)), None)
+        if dim is None or stride % strides[dim]:
+            return None
+        step = stride // strides[dim]
+        inner = shape[dim] // step if step > 0 and shape[dim] % step == 0 else 0
+        if size > inner > 1 and size % inner == 0:
+            return _Split(own, inner)
+        (high if step > 0 else low)[dim] += step * (size - 1)
+        moves.append((dim, step))
+    is_inside = all(a >= 0 and b < size for a, b, size in zip(low, high, shape, strict=True))
+    return _Place(start, moves) if is_inside and rest == 0 else None

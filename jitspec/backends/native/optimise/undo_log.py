@@ -1,0 +1,116 @@
+"""Makes the writes of kernels safe to abandon: checks go first, or else the old elements are saved."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ....core.ir import Node
+from ..ir.expressions import Expr, in_order, load, rewrite_loads
+from ..ir.statements import Loop, Map, Segment, Statement, can_fail
+from ..ir.views import Buffer, View, same_elements
+from ..lower.builder import Builder
+
+
+class Saved(NamedTuple):
+    save: list[Statement]
+    restore: list[Statement]
+
+
+def uncertain_steps(segments: list[Segment]) -> list[Node | Statement]:
+    """The calls and statements up to the last that can fail."""
+    steps: list[Node | Statement] = [s for segment in segments for s in (*segment.calls, *segment.statements)]
+    risky = [i for i, s in enumerate(steps, 1) if (s.may_fail if isinstance(s, Node) else can_fail(s))]
+    return steps[: max(risky, default=0)]
+
+
+def protect_inputs(segments: list[Segment], inputs: set[Buffer]) -> dict[Statement, Saved]:
+    """Put statements in that save what a write to an input destroys, if a later step can fail."""
+    for segment in segments:
+        if any(not inputs.isdisjoint(statement.writes) for statement in segment.statements):
+            segment.statements = _checks_first(segment.statements, inputs)
+    saved: dict[Statement, Saved] = {}
+    regions: set[View] = set()
+    for step in uncertain_steps(segments):
+        if not isinstance(step, Node) and not inputs.isdisjoint(step.writes):
+            saved[step] = _saved(step, inputs, regions)
+    for segment in segments if saved else ():
+        segment.statements = [
+            new for old in segment.statements for new in ([*saved[old].save, old] if old in saved else [old])
+        ]
+    return saved
+
+
+def _holders(buffers: list[Buffer]) -> set[Buffer]:
+    return {buffer.holder for buffer in buffers}
+
+
+def _checks_first(statements: list[Statement], inputs: set[Buffer]) -> list[Statement]:
+    """Move checks, with what they need, ahead of the writes to inputs that they do not depend on."""
+    read: set[Buffer] = set()
+    written: set[Buffer] = set()
+
+    def conflicts(statement: Statement) -> bool:
+        writes = _holders(statement.writes)
+        return not (written.isdisjoint(_holders(statement.reads) | writes) and read.isdisjoint(writes))
+
+    def note(statement: Statement) -> None:
+        read.update(_holders(statement.reads))
+        written.update(_holders(statement.writes))
+
+    start = next(i for i, statement in enumerate(statements) if not inputs.isdisjoint(statement.writes))
+    movable = []
+    for statement in statements[start:]:
+        if conflicts(statement) or not inputs.isdisjoint(statement.writes):
+            note(statement)
+        else:
+            movable.append(statement)
+    read.clear()
+    written.clear()
+    early: dict[Statement, None] = {}
+    for statement in reversed(movable):
+        if can_fail(statement) or conflicts(statement):
+            note(statement)
+            early[statement] = None
+    return [*statements[:start], *reversed(early), *(s for s in statements[start:] if s not in early)]
+
+
+def _unbroadcast(expr: Expr) -> Expr:
+    return rewrite_loads(in_order([expr]), lambda e: load(e.detail.own(), *e.args))[expr]
+
+
+def _mask(statement: Map) -> Expr | None:
+    """Where a statement of the form `out = where(mask, value, out)` writes."""
+    expr = statement.expr
+    while expr.op == "round_to":
+        expr = expr.args[0]
+    if not statement.is_pointwise or expr.op != "where":
+        return None
+    mask, _, other = expr.args
+    keeps_old = other.op == "load" and not other.args and same_elements(other.detail, statement.out)
+    return mask if keeps_old else None
+
+
+def _saved(statement: Statement, inputs: set[Buffer], regions: set[View]) -> Saved:
+    """`regions` are the views that have been saved whole, and so need not be again."""
+    save, restore = Builder(), Builder()
+    if isinstance(statement, Loop):
+        targets = [_whole(buffer) for buffer in dict.fromkeys(statement.writes) if buffer in inputs]
+    elif isinstance(statement, Map) and statement.at is not None:
+        out, targets = statement.out, []
+        offset = load(save.compute(_unbroadcast(statement.at)))
+        restore.store(out, save.compute(load(out, offset), out.dtype), at=offset)
+    elif isinstance(statement, Map) and (mask := _mask(statement)) is not None:
+        out, targets = statement.out, []
+        chosen, old = save.compute(_unbroadcast(mask)), save.contiguous(out)
+        restore.store(out, Expr("where", load(out).dtype, (load(chosen), load(old), load(out))))
+    else:
+        targets = [statement.out.own()]
+    for target in targets:
+        if target not in regions and _whole(target.buffer) not in regions:
+            regions.add(_whole(target.buffer) if target.covers_buffer() else target)
+            restore.store(target, save.contiguous(target))
+    return Saved(save.statements, restore.statements)
+
+
+def _whole(buffer: Buffer) -> View:
+    return View(buffer, 0, (buffer.size,), (1,))

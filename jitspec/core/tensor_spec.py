@@ -1,0 +1,136 @@
+"""A tensor's metadata, and arithmetic on shapes and strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..host import torch_private
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    for long, short in (("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
+        name = name.replace(long, short)
+    return name
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def significant_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The strides that make a difference: a dimension of one element may have any."""
+    return [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
+
+
+# The dimensions from the innermost to the outermost, by rank.
+_CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}
+
+
+def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """The memory format that torch infers: `is_channels_last_strides_2d` in `c10/core/MemoryFormat.h`."""
+    if len(strides) not in _CHANNELS_LAST or strides[1] == 0 or 0 in shape:
+        return False
+    least = 0
+    for dim in _CHANNELS_LAST[len(strides)]:
+        if strides[dim] < least or (dim == 0 and least == strides[1]):
+            return False
+        least = strides[dim] * shape[dim]
+    return True
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from the first of a strided view to its last."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+
+
+class TensorSpec(NamedTuple):
+    """A tensor's metadata. `requires_grad` is true only under grad mode."""
+
+    type: type
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool = False
+    trait: str = ""  # why it is not a plain strided tensor, such as "sparse_coo" or "conj"
+
+    @staticmethod
+    def of(tensor: torch.Tensor, grad: bool | None = None) -> TensorSpec:
+        """`grad` is the grad mode to describe it under, if not the current one."""
+        cls, grad = type(tensor), torch.is_grad_enabled() if grad is None else grad
+        if cls is torch.Tensor or cls is torch.nn.Parameter:
+            return _tensor_spec(tensor, grad)
+        with torch_private.without_subclass_hooks():
+            return _tensor_spec(tensor, grad)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def has_free_strides(self) -> bool:
+        """Whether it has a dimension of size 1, whose stride addresses nothing."""
+        return 1 in self.shape and bool(self.strides)
+
+    @property
+    def has_ambiguous_format(self) -> bool:
+        """Whether other strides in its dimensions of size 1 could give it another memory format."""
+        if not self.has_free_strides:
+            return False
+        order = _CHANNELS_LAST.get(len(self.shape), ())
+        strides = [self.strides[dim] for dim in order if self.shape[dim] != 1]
+        return bool(order) and strides == sorted(strides)
+
+    def key(self) -> tuple[Any, ...]:
+        """Equal for tensors that one trace serves. Free strides count only through the memory format."""
+        if not self.has_free_strides:
+            return self
+        pairs = zip(self.shape, self.strides, strict=True)
+        strides = tuple([0 if size == 1 else stride for size, stride in pairs])
+        return self._replace(strides=strides), is_channels_last(self.shape, self.strides)
+
+    def is_strided_like(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor of this shape has the same strides, as far as the key holds them."""
+        strides = tensor.stride()
+        return strides == self.strides or (
+            self.has_free_strides and self._replace(strides=strides).key() == self.key()
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.trait and self.type in (torch.Tensor, torch.nn.Parameter)
+
+    def __repr__(self) -> str:
+        notes = [
+            self.type.__name__ if self.type is not torch.Tensor else "",
+            f"strides {self.strides}" if self.strides not in ((), contiguous_strides(self.shape)) else "",
+            str(self.device) if self.device.type != "cpu" else "",
+            "requires_grad" if self.requires_grad else "",
+            self.trait,
+        ]
+        extra = ", ".join(filter(None, notes))
+        return f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]" + (extra and f" ({extra})")
+
+
+def _tensor_spec(t: torch.Tensor, grad: bool) -> TensorSpec:
+    shape, strides = () if t.is_nested else tuple(t.shape), ()
+    if t.is_nested or t.layout is not torch.strided:
+        trait = "nested" if t.is_nested else str(t.layout).removeprefix("torch.")
+    else:
+        strides = t.stride()  # type: ignore[assignment]
+        trait = "conj" if t.is_conj() else "neg" if t.is_neg() else "quantized" if t.is_quantized else ""
+        trait = trait or ("wrapper" if torch_private.is_wrapper(t) else "")
+    return TensorSpec(type(t), shape, strides, t.dtype, t.device, grad and t.requires_grad, trait)
+
+
+def is_tensor(obj: Any) -> bool:
+    return issubclass(type(obj), torch.Tensor)  # `isinstance` would ask the object for its class

@@ -1,0 +1,1 @@
+"""What `jit` returns, and the precision policy around a target."""

@@ -1,0 +1,234 @@
+"""What `jit` returns: a callable that feels like the original, or a module that shares its state."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..cache import Cache, Options
+from .module_proxy import StandIn, derive, original, stand_in
+from .precision import Precision, under_policy
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_INSPECTED = ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__self__")  # as torch.export does
+Keywords = tuple[str | None, ...]
+
+
+class Settings(NamedTuple):
+    """Everything that `jit` was told. A copy or a pickle keeps these and starts with an empty cache."""
+
+    options: Options
+    precision: Precision | None = None
+
+
+def wrap(target: Any, settings: Settings) -> Any:
+    """Jit a module or a callable. If it is already jitted, the new settings replace the old."""
+    if isinstance(target, nn.Module):
+        return _wrap_module(original(target), settings)
+    if _is_wrapper(target):
+        target = target.__wrapped__
+    # Pickle finds a function by its name. Under a decorator, that name is about to be the wrapper's.
+    if type(target) is types.FunctionType and _named_like(target) is not target:
+        return _wrap_function(target, settings)
+    return JittedCallable(target, settings)
+
+
+def _new_cache(target: Any, settings: Settings) -> Cache:
+    name = getattr(target, "__qualname__", type(target).__qualname__)
+    names = _positional_names(getattr(target, "forward", None) if isinstance(target, nn.Module) else target)
+    if settings.precision is not None:
+        target = under_policy(target, settings.precision)
+    return Cache(target, name, settings.options, names)
+
+
+# Functions and other callables
+
+
+def _wrap_function(target: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
+    cache, keywords = _new_cache(target, settings), _keywords(target)
+
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            args = take_positional(keywords, args, kwargs)
+        return cache.call(args, kwargs)
+
+    functools.update_wrapper(jitted, target)
+    vars(jitted)["jitspec_cache"] = cache
+    return jitted
+
+
+class JittedCallable:
+    """Wraps what a plain function cannot: a copy or a pickle of this follows the target's state."""
+
+    __slots__ = ("__dict__", "__weakref__", "_keywords", "_settings", "jitspec_cache")
+    __wrapped__: Any
+    _keywords: Keywords
+    _settings: Settings
+    jitspec_cache: Cache
+
+    def __init__(self, target: Callable[..., Any], settings: Settings) -> None:
+        object.__setattr__(self, "jitspec_cache", _new_cache(target, settings))
+        object.__setattr__(self, "_keywords", _keywords(target))
+        object.__setattr__(self, "_settings", settings)
+        copied = [name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(target, name)]
+        vars(self).update({name: getattr(target, name) for name in copied}, __wrapped__=target)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            args = take_positional(self._keywords, args, kwargs)
+        return self.jitspec_cache.call(args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        binds = instance is not None and type(self.__wrapped__) is types.FunctionType
+        return types.MethodType(self, instance) if binds else self
+
+    def __getattr__(self, name: str) -> Any:
+        # Protocols such as `__deepcopy__` would act on the target alone.
+        if name.startswith("__") and name not in _INSPECTED:
+            raise AttributeError(f"a jitted callable has no attribute {name!r}")
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("__"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> Any:
+        if _named_like(self) is self:
+            return self.__qualname__
+        return JittedCallable, (self.__wrapped__, self._settings)
+
+    def __repr__(self) -> str:
+        return f"<jitted {self.jitspec_cache.name}>"
+
+
+def _is_wrapper(target: Any) -> bool:
+    """Whether `wrap` made it. Another decorator on top has the same attributes, but other code."""
+    if type(target) is types.FunctionType:
+        return target.__globals__ is globals()
+    return type(target) is JittedCallable
+
+
+def _named_like(function: Any) -> Any:
+    """What pickle would find under a function's name."""
+    found = sys.modules.get(function.__module__)
+    for name in getattr(function, "__qualname__", "<none>").split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def _positional_names(function: Any) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # many builtins have no signature
+        return ()
+    return tuple(parameter.name for parameter in parameters if parameter.kind in _POSITIONAL)
+
+
+def _keywords(target: Any) -> Keywords:
+    """For each position, the keyword that may fill it. Only a function's own code is trusted for that."""
+    function = target.__func__ if type(target) is types.MethodType else target
+    if type(function) is not types.FunctionType:
+        return ()
+    code = function.__code__
+    names = (None,) * code.co_posonlyargcount + code.co_varnames[code.co_posonlyargcount : code.co_argcount]
+    return names if function is target else names[1:]
+
+
+def take_positional(keywords: Keywords, args: tuple[Any, ...], kwargs: dict[Any, Any]) -> tuple[Any, ...]:
+    """Move leading keyword arguments to their positions, so that `f(x=x)` and `f(x)` share an entry."""
+    for keyword in keywords[len(args) :]:
+        if keyword not in kwargs:
+            break
+        args += (kwargs.pop(keyword),)
+    return args
+
+
+# Modules
+
+
+class JittedModule(StandIn):
+    """Mixed into a module's class. An instance has the original's `__dict__`, the same object."""
+
+    __slots__ = ()
+    _jitspec_slots = ("_jitspec_cache", "_jitspec_forward", "_jitspec_settings")
+    _jitspec_cache: Cache
+    _jitspec_forward: JittedCallable
+    _jitspec_settings: Settings
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Keywords stay keywords, because hooks can tell them from positional arguments.
+        return self._jitspec_cache.call(args, kwargs)
+
+    @property
+    def forward(self) -> Any:
+        """The original's `forward` as it is now, jitted. As in eager, calling it skips the hooks."""
+        current = self._jitspec_module.forward
+        if self._jitspec_forward.__wrapped__ != current:
+            object.__setattr__(self, "_jitspec_forward", JittedCallable(current, self._jitspec_settings))
+        return self._jitspec_forward
+
+    def __copy__(self) -> Any:
+        return _wrap_module(copy.copy(self._jitspec_module), self._jitspec_settings)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        module = copy.deepcopy(self._jitspec_module, memo)
+        # If the module refers back to this wrapper, then its copy has been made on the way.
+        return memo[id(self)] if id(self) in memo else _wrap_module(module, self._jitspec_settings)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return wrap, (self._jitspec_module, self._jitspec_settings)
+
+
+def _wrap_module(module: nn.Module, settings: Settings) -> Any:
+    return stand_in(
+        derive(JittedModule, type(module)),
+        module,
+        __dict__=vars(module),
+        _jitspec_cache=_new_cache(module, settings),
+        _jitspec_forward=JittedCallable(module.forward, settings),
+        _jitspec_settings=settings,
+    )
+
+
+# Finding the caches again
+
+
+def caches_of(target: Any) -> list[Cache]:
+    """The caches behind a jitted callable or module, or behind the jitted parts of any other object."""
+    caches = _own_caches(target)
+    if not caches:
+        owners = target.modules() if isinstance(target, nn.Module) else [target]
+        caches = [cache for owner in owners for part in _parts(owner) for cache in _own_caches(part)]
+    if not caches:
+        raise TypeError(
+            f"this {type(target).__qualname__} is not jitted: "
+            "pass what jitspec.jit returned, or an object with a jitted method"
+        )
+    return list(dict.fromkeys(caches))
+
+
+def _own_caches(target: Any) -> list[Cache]:
+    if isinstance(target, JittedModule):  # most are used either through calls or through `forward`
+        both = [target._jitspec_cache, target._jitspec_forward.jitspec_cache]
+        return [cache for cache in both if any(cache.stats())] or both[:1]
+    if isinstance(target, (types.MethodType, staticmethod, classmethod)):
+        target = target.__func__
+    cache = getattr(target, "jitspec_cache", None)
+    return [cache] if isinstance(cache, Cache) else []
+
+
+def _parts(owner: Any) -> Iterator[Any]:
+    """An object, and the callables among its own and its class's attributes."""
+    yield owner
+    classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
+    for namespace in (getattr(owner, "__dict__", {}), *map(vars, classes)):
+        yield from (part for part in namespace.values() if callable(part) or isinstance(part, classmethod))

@@ -1,0 +1,174 @@
+"""Decodes the bytecode of CPython 3.11 to 3.13 into the few actions that the tracer knows."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+import weakref
+from typing import Any, NamedTuple
+
+__unwatched__ = True
+
+
+# Bytecode
+
+
+class Step(NamedTuple):
+    """One instruction: what it does, its argument, and the slot above the top of the stack."""
+
+    action: str | None
+    argument: Any
+    top: int
+
+
+def _each(action: str | None, names: str, argument: Any = None) -> dict[str, tuple[str | None, Any]]:
+    return dict.fromkeys(names.split(), (action, argument))
+
+
+# An argument of None stands for the instruction's own. Unlisted instructions make a call run eagerly.
+_ACTIONS = {
+    **_each(
+        None,
+        """NOP RESUME CACHE POP_TOP PUSH_NULL COPY SWAP PRECALL KW_NAMES LOAD_CONST RETURN_CONST
+        LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST STORE_FAST DELETE_FAST
+        STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST MAKE_CELL LOAD_CLOSURE COPY_FREE_VARS
+        SET_FUNCTION_ATTRIBUTE BUILD_TUPLE BUILD_LIST BUILD_STRING BUILD_CONST_KEY_MAP LIST_APPEND
+        LIST_TO_TUPLE JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE
+        POP_JUMP_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE
+        POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE RETURN_VALUE RETURN_GENERATOR
+        END_FOR END_SEND CLEANUP_THROW PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE
+        RAISE_VARARGS LOAD_ASSERTION_ERROR WITH_EXCEPT_START INTRINSIC_LIST_TO_TUPLE
+        INTRINSIC_STOPITERATION_ERROR""",
+    ),
+    **_each("load_global", "LOAD_GLOBAL"),
+    **_each("store_global", "STORE_GLOBAL"),
+    **_each("load_cell", "LOAD_DEREF"),
+    **_each("store_cell", "STORE_DEREF"),
+    **_each("load_attribute", "LOAD_ATTR LOAD_METHOD IMPORT_FROM"),
+    **_each("load_super_attribute", "LOAD_SUPER_ATTR"),
+    **_each("store_attribute", "STORE_ATTR"),
+    **_each("delete_attribute", "DELETE_ATTR"),
+    **_each("load_item", "BINARY_SUBSCR", 1),
+    **_each("load_item", "BINARY_SLICE", 2),
+    **_each("store_item", "STORE_SUBSCR", 1),
+    **_each("store_item", "STORE_SLICE", 2),
+    **_each("delete_item", "DELETE_SUBSCR"),
+    **_each("contains", "CONTAINS_OP"),
+    **_each("identity", "IS_OP"),
+    **_each("binary", "BINARY_OP COMPARE_OP"),
+    **_each("negate", "UNARY_NEGATIVE"),
+    **_each("call", "CALL CALL_KW"),
+    **_each("call_unpacked", "CALL_FUNCTION_EX"),
+    **_each("make_function", "MAKE_FUNCTION"),
+    **_each("import_name", "IMPORT_NAME"),
+    **_each("enter_context", "BEFORE_WITH"),
+    **_each("next_item", "FOR_ITER", 1),
+    **_each("next_item", "SEND", 2),
+    **_each("suspend", "YIELD_VALUE"),
+    **_each("build_map", "BUILD_MAP"),
+    **_each("map_add", "MAP_ADD"),
+    **_each("match_class", "MATCH_CLASS"),
+    **_each("merge", "DICT_MERGE DICT_UPDATE"),
+    **_each(
+        "truth",
+        """TO_BOOL UNARY_NOT POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE
+        POP_JUMP_FORWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE
+        JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP""",
+    ),
+    **_each(
+        "iterate",
+        "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND GET_LEN MATCH_SEQUENCE",
+    ),
+    **_each("use", "UNARY_INVERT UNARY_POSITIVE INTRINSIC_UNARY_POSITIVE SET_ADD SET_UPDATE", 1),
+    **_each("use", "BUILD_SET BUILD_SLICE"),
+    **_each("format", "FORMAT_VALUE FORMAT_SIMPLE CONVERT_VALUE", 1),
+    **_each("format", "FORMAT_WITH_SPEC", 2),
+}
+_LAST = {"RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS"}
+_GOTO = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_decoded: dict[int, tuple[dict[int, Step], weakref.ref[types.CodeType]]] = {}
+
+
+def steps(code: types.CodeType) -> dict[int, Step]:
+    """The steps of `code` by the offset (`f_lasti`) at which their trace event arrives."""
+    if id(code) not in _decoded:
+        # The callback is all C, because Python would drop an interruption that came in it.
+        _decoded[id(code)] = _decode(code), weakref.ref(code, functools.partial(_decoded.pop, id(code)))
+    return _decoded[id(code)][0]
+
+
+def is_raise(code: types.CodeType, offset: int) -> bool:
+    """Whether an instruction raises what Python code chose to: a `raise`, or a generator's `throw`."""
+    return dis.opname[code.co_code[offset]] in ("RAISE_VARARGS", "RERAISE", "YIELD_VALUE", "RETURN_GENERATOR")
+
+
+def has_handler(code: types.CodeType, offset: int) -> bool:
+    """Whether an instruction is inside a `try` or `with` block."""
+    handlers = dis.Bytecode(code).exception_entries if code.co_exceptiontable else []  # type: ignore[attr-defined]
+    targets = [handler.target for handler in handlers if handler.start <= offset < handler.end]
+    # From 3.12 each generator has a handler of its own, which turns StopIteration into an error.
+    return any(dis.opname[code.co_code[target]] != "CALL_INTRINSIC_1" for target in targets)
+
+
+def _decode(code: types.CodeType) -> dict[int, Step]:
+    bytecode = dis.Bytecode(code)
+    instructions = list(bytecode)
+    depths = _stack_depths(instructions, bytecode.exception_entries)  # type: ignore[attr-defined]
+    locals_count = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
+    decoded, start, keywords = {}, None, ()
+    for instruction in instructions:
+        start = instruction.offset if start is None else start
+        name, number = instruction.opname, instruction.arg or 0
+        if name == "EXTENDED_ARG":  # the event comes for the prefix
+            continue
+        if name == "CALL_INTRINSIC_1":
+            name = instruction.argrepr
+        action, argument = _ACTIONS.get(name, ("unknown", name))
+        if name == "KW_NAMES":
+            keywords = code.co_consts[number]
+        elif action == "call":  # keywords of None lie on the stack
+            argument, keywords = (number, None if name == "CALL_KW" else keywords), ()
+        elif action in ("load_cell", "store_cell"):
+            argument = number, instruction.argval
+        elif action == "binary":
+            argument = instruction.argval if name == "COMPARE_OP" else instruction.argrepr
+        elif name == "FORMAT_VALUE":
+            argument = 2 if number & 4 else 1
+        elif argument is None:
+            argument = instruction.argval
+        if start in depths:
+            decoded[start] = Step(action, argument, locals_count + depths[start])
+        start = None
+    return decoded
+
+
+def _stack_depths(instructions: list[dis.Instruction], handlers: list[Any]) -> dict[int, int]:
+    """The depth of the value stack before each instruction. Frames do not record it after 3.11."""
+    position = {instruction.offset: index for index, instruction in enumerate(instructions)}
+    depths: dict[int, int] = {}
+    pending = [(0, 0)] + [(h.target, h.depth + 1 + h.lasti) for h in handlers]
+    while pending:
+        offset, depth = pending.pop()
+        for index in range(position[offset], len(instructions)):
+            instruction = instructions[index]
+            if instruction.offset in depths:
+                break
+            depths[instruction.offset] = depth
+            if instruction.opcode in _JUMPS:
+                pending.append((instruction.argval, depth + _stack_effect(instruction, True)))
+            if instruction.opname in _LAST or instruction.opname in _GOTO:
+                break
+            depth += _stack_effect(instruction, False)
+    return depths
+
+
+def _stack_effect(instruction: dis.Instruction, jump: bool) -> int:
+    if instruction.opname == "RETURN_GENERATOR":
+        return 1  # the value sent on the first resumption
+    if instruction.opname == "PRECALL":  # `dis` books the arguments here, but CALL pops them
+        return 0
+    if instruction.opname == "CALL":
+        return -1 - (instruction.arg or 0)
+    return dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)

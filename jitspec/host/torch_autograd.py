@@ -1,0 +1,156 @@
+"""The private parts of torch's autograd that compiled backward passes rely on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge
+
+from . import cpython, signals, torch_layout, torch_private
+
+__unwatched__ = True
+
+Node = Any  # a `grad_fn`
+
+# Whether the running pass retains its graph.
+keeps_graph = torch_private._private("_C._autograd._get_current_graph_task_keep_graph")
+# Whether the running pass visits every node that it can reach, as one without `inputs=` does.
+visits_everything = torch_private._private("autograd.Variable._execution_engine.is_checkpoint_valid")
+after_this_pass = torch_private._private("autograd.Variable._execution_engine.queue_callback")
+current_pass = torch_private._private("_C._current_graph_task_id")
+_AccumulateGrad = torch_private._private("_C._functions.AccumulateGrad")
+_WANTED_IN = "jitspec: wanted in pass"
+_run_backward = torch_private._private("autograd.Variable._execution_engine.run_backward")
+_will_execute = torch_private._private("_C._will_engine_execute_node")
+_unsafe_view = torch_private.direct(torch.ops.aten._unsafe_view.default)
+_clear_func_transforms = torch_private._private("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")
+_push_hooks = torch_private._private("_C._autograd._push_saved_tensors_default_hooks")
+_pop_hooks = torch_private._private("_C._autograd._pop_saved_tensors_default_hooks")
+_FORWARD_AD, _LEVEL = torch_private.FORWARD_AD_LEVEL
+_NO_DATA = torch.empty(0, device="cpu")
+
+
+def is_wanted(node: Node) -> bool:
+    """Whether the running pass needs a gradient to reach this node."""
+    if type(node) is not _AccumulateGrad:
+        return _will_execute(node)
+    # For a leaf that `autograd.grad` asks for, the engine answers by raising, which is slow. So remember it.
+    if node.metadata.get(_WANTED_IN) != current_pass():
+        try:
+            return _will_execute(node)
+        except RuntimeError as error:
+            signals.pass_on(error)
+            node.metadata[_WANTED_IN] = current_pass()
+    return True
+
+
+def gradients(
+    outputs: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor | GradientEdge],
+    tangents: Sequence[torch.Tensor],
+    keep: bool,
+    create: bool,
+) -> tuple[Any, ...]:
+    """`torch.autograd.grad` with unused inputs allowed, without its argument checks, which import sympy."""
+    return _run_backward(tuple(outputs), tuple(tangents), keep, create, tuple(inputs), True, False)
+
+
+def in_a_pass_of_its_own(function: Callable[[], None], wanted: Sequence[Node]) -> None:
+    """Call `function`, with grad mode off, where it can call nodes by hand.
+
+    A node computes only the gradients that the running pass wants, which here are those that go to `wanted`.
+    """
+    with torch.inference_mode(False):
+        leaf = torch.empty((), device="cpu", requires_grad=True)
+    leaf.register_hook(lambda _: function())
+    edges = [GradientEdge(node, 0) for node in wanted]
+    gradients([leaf], [leaf, *edges], [leaf.detach()], keep=False, create=False)
+
+
+@contextlib.contextmanager
+def outside_func_transforms() -> Iterator[None]:
+    """For building nodes on plain tensors in a pass that runs under `torch.func`, or in inference mode."""
+    with _clear_func_transforms(), torch.inference_mode(False):
+        yield
+
+
+@contextlib.contextmanager
+def unfrozen(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """New nodes get edges to these leaves even if they have been frozen since the call, as eager's have."""
+    frozen = [tensor for tensor in tensors if not tensor.requires_grad]
+    try:
+        for tensor in frozen:
+            tensor.requires_grad_(True)
+        yield
+    finally:
+        for tensor in frozen:
+            tensor.requires_grad_(False)
+
+
+def push_saved_tensor_hook(hook: Callable[[Any], Any]) -> None:
+    """Have `hook` both pack and unpack the tensors that are saved from now on."""
+    _push_hooks(hook, hook)
+
+
+def pop_saved_tensor_hook(hook: Callable[[Any], Any]) -> None:
+    """Does nothing unless `hook` is on top."""
+    if hook in (torch_private.top_saved_tensor_hooks(True) or ()):
+        _pop_hooks()
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python wrapper that looks for `torch.func` transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def node_class(function: type[torch.autograd.Function]) -> Any:
+    """The class of the function's `grad_fn`s, which are also its `ctx` objects."""
+    return function._backward_cls
+
+
+def with_own_node(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory behind a node that passes its gradient on. Autograd does not take it for a view."""
+    return _unsafe_view(tensor, tensor.shape)
+
+
+def history_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor whose gradient goes where this one's goes now. It keeps no data of a non-leaf alive."""
+    if tensor.is_leaf:
+        return tensor
+    history = with_own_node(tensor)
+    history.data = _NO_DATA
+    return history
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    """What changes when a saved tensor is written, or loses its history to `detach_`."""
+    return [(tensor._version, tensor.is_leaf) for tensor in tensors]
+
+
+def version_counter(tensor: torch.Tensor) -> int:
+    """Equal for living tensors that count their writes together."""
+    return cpython.word_at(tensor._cdata + torch_layout.layout().version)
+
+
+def creation_order(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def expected_gradients(node: Node) -> Sequence[Any]:
+    """The `shape` and `dtype` of each gradient that a node takes."""
+    return node._input_metadata
+
+
+def runs_only_once(node: Node) -> bool:
+    """Whether a second pass through the node raises, unless the first retained the graph."""
+    saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    holds_tensor = any(type(item) is tuple or item.data is not None for item in saved)
+    return holds_tensor or node.name() == "torch::autograd::CopySlices"
+
+
+def is_observed() -> bool:
+    """Whether something watches the operators of this pass: a dispatch mode, anomaly or forward mode."""
+    return torch_private.dispatch_depth() or torch.is_anomaly_enabled() or _FORWARD_AD[_LEVEL] >= 0

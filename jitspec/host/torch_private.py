@@ -1,0 +1,365 @@
+"""Every private torch name that jitspec relies on, and the layout of torch's C++ objects."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import _C
+from torch.utils import _python_dispatch
+
+__unwatched__ = True
+
+ABSENT: list[str] = []  # the names that this torch lacks. If there are any, every call runs eagerly.
+
+
+def _private(path: str) -> Any:
+    """What torch holds at a dotted path, or else a stand-in that keeps jitspec importable."""
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        ABSENT.append(f"torch.{path}")
+        return type("Absent", (), {})
+
+
+if TYPE_CHECKING:
+    Operator = torch._ops.OpOverload
+    TorchDispatchMode = _python_dispatch.TorchDispatchMode
+else:
+    Operator = _private("_ops.OpOverload")
+    TorchDispatchMode = _private("utils._python_dispatch.TorchDispatchMode")
+TensorBase = _private("_C.TensorBase")
+FunctionBase = _private("_C._FunctionBase")
+empty_strided = _private("_C._dynamo.guards._empty_strided_cpu")
+reinterpret = _private("_C._dynamo.guards._reinterpret_tensor")
+without_autocast = _private("_C._DisableAutocast")
+without_subclass_hooks = _private("_C.DisableTorchFunctionSubclass")
+without_function_modes = _private("_C.DisableTorchFunction")
+any_autocast = _private("_C._is_any_autocast_enabled")
+PYTREE_NODES = _private("utils._pytree.SUPPORTED_NODES")
+
+# Ambient modes
+
+dispatch_depth = _private("_C._len_torch_dispatch_stack")
+any_function_mode = _private("_C._is_torch_function_mode_enabled")
+function_depth = _private("_C._len_torch_function_stack")
+function_mode_at = _private("_C._get_function_stack_at")
+push_function_mode = _private("_C._push_on_torch_function_stack")
+pop_function_mode = _private("_C._pop_torch_function_stack")
+top_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
+_dispatch_mode_at = _private("_C._get_dispatch_stack_at")
+_push_dispatch_mode = _private("_C._push_on_torch_dispatch_stack")
+_pop_dispatch_mode = _private("_C._pop_torch_dispatch_stack")
+_DEVICE_MODULE = "torch.utils._device"
+
+
+def _global(module: str, name: str, default: Any) -> tuple[dict[str, Any], str]:
+    """A module's namespace and a key in it, for a flag that is read on every call."""
+    namespace = vars(_private(module))
+    if name in namespace:
+        return namespace, name
+    ABSENT.append(f"torch.{module}.{name}")
+    return {name: default}, name
+
+
+# (getter, its value when the mode is off, what the mode is). No call is traced under these.
+FOREIGN_MODES: list[tuple[Callable[[], Any], Any, str]] = [
+    (dispatch_depth, 0, "a TorchDispatchMode"),
+    (_private("_C._are_functorch_transforms_active"), False, "a torch.func transform"),
+    (_private("_C._is_tracing"), False, "torch.jit.trace"),
+]
+FORWARD_AD_LEVEL = _global("autograd.forward_ad", "_current_level", -1)
+PROFILER_FLAG = _global("autograd.profiler", "_is_profiler_enabled", False)
+
+
+def defaults_to_cpu() -> bool:
+    """Whether each function mode is that of `torch.set_default_device("cpu")` or its `with` block."""
+    return all(map(is_cpu_default, function_modes()))
+
+
+def function_modes() -> list[Any]:
+    return [function_mode_at(index) for index in range(function_depth())]
+
+
+def is_cpu_default(mode: Any) -> bool:
+    return type(mode).__module__ == _DEVICE_MODULE and mode.device.type == "cpu"
+
+
+def is_device_hook(frame: types.FrameType) -> bool:
+    """Whether a frame only passes a call on, with the default device filled in."""
+    name = frame.f_code.co_name
+    return name in ("__torch_function__", "_device_constructors") and (
+        frame.f_globals.get("__name__") == _DEVICE_MODULE
+    )
+
+
+def foreign_mode() -> str | None:
+    """The name of an active mode that jitspec cannot trace under."""
+    for getter, off, name in FOREIGN_MODES:
+        if getter() != off:
+            return name
+    if any_function_mode() and not defaults_to_cpu():
+        return "a TorchFunctionMode, or a default device other than the CPU"
+    if torch.is_grad_enabled() and saved_tensor_hooks_active():
+        return "saved-tensor hooks, as in checkpoint or save_on_cpu"
+    namespace, key = FORWARD_AD_LEVEL
+    return "forward-mode autograd" if namespace[key] >= 0 else None
+
+
+def saved_tensor_hooks_active() -> bool:
+    return top_saved_tensor_hooks(True) is not None
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that imports no `torch._dynamo` and touches only this thread's state."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def install(self) -> None:
+        _push_dispatch_mode(self)
+
+    def uninstall(self) -> None:
+        """Leave the stack, unless another mode lies on top."""
+        depth = dispatch_depth()
+        if depth and _dispatch_mode_at(depth - 1) is self:
+            _pop_dispatch_mode(None)
+
+
+def run_parts(mode: DispatchMode, op: Operator, args: Any, kwargs: Any) -> Any:
+    """Run a composite operator's parts under `mode`. Only inference mode delivers it whole."""
+    mode.install()
+    try:
+        return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    finally:
+        mode.uninstall()
+
+
+def run_kernel(op: Operator, args: Any, kwargs: Any) -> Any:
+    """Run an operator's kernel directly, so that a dispatch mode sees only the operators that it calls."""
+    device = next((arg.device.type for arg in args if isinstance(arg, torch.Tensor)), "cpu")
+    backend = getattr(_C.DispatchKey, _C._dispatch_key_for_device(device))
+    return op.redispatch(_C.DispatchKeySet(backend), *args, **kwargs)
+
+
+# Operators
+
+
+class Signature(NamedTuple):
+    """What an operator's schema and tags say."""
+
+    name: str  # "add_" for aten.add_.Tensor
+    is_aten: bool
+    parameters: tuple[str, ...]
+    defaults: tuple[Any, ...]
+    written: tuple[int, ...]
+    tags: frozenset[str]
+    is_composite: bool
+    is_view: bool
+
+
+def is_dispatched(op: Operator) -> bool:
+    """Some operators exist only in TorchScript's interpreter."""
+    return _C._dispatch_has_kernel(op.name())
+
+
+@functools.cache
+def signature(op: Operator) -> Signature:
+    schema = op._schema
+    has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    known = is_dispatched(op)
+    return Signature(
+        name=schema.name.partition("::")[2],
+        is_aten=op.namespace == "aten",
+        parameters=tuple(a.name for a in schema.arguments),
+        defaults=tuple(a.default_value for a in schema.arguments),
+        written=tuple(i for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write),
+        tags=frozenset(tag.name for tag in op.tags),
+        is_composite=known and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
+        is_view=op.is_view,
+    )
+
+
+def bind(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of a call by name, with defaults filled in."""
+    known = signature(op)
+    return {**dict(zip(known.parameters, args + known.defaults[len(args) :], strict=True)), **kwargs}
+
+
+def may_draw(name: str) -> bool:
+    """Whether the ATen operator of this name draws random numbers for some arguments."""
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else []
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in overloads)
+
+
+def overload_name(op: Operator) -> str:
+    return op._overloadname
+
+
+def direct(op: Any) -> Any:
+    """The callable behind an operator, without its Python wrapper."""
+    return op._op if isinstance(op, Operator) else op
+
+
+@functools.cache
+def below_mode(op: Operator) -> Any:
+    """What a dispatch mode calls to run an operator.
+
+    A mode runs with version counting off. Most operators have counted their writes by then, but
+    `_foreach_add_` and its kind leave that to the operators that they call.
+    """
+    if not (signature(op).name.startswith("_foreach_") and signature(op).written):
+        return direct(op)
+
+    def counting(*args: Any, **kwargs: Any) -> Any:
+        with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+            return op(*args, **kwargs)
+
+    return counting
+
+
+def namespace_of(op: Any) -> str:
+    """The library of an operator or of a packet of overloads, such as "aten"."""
+    return getattr(op, "overloadpacket", op)._qualified_op_name.partition("::")[0]
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator, or any overload in a packet, declares that it writes."""
+    overloads = [op] if isinstance(op, Operator) else [getattr(op, name) for name in op.overloads()]
+    return [
+        args[index] if index < len(args) else kwargs.get(known.parameters[index])
+        for known in map(signature, overloads)
+        for index in known.written
+    ]
+
+
+def unwrap_custom(op: Any) -> Any:
+    """The operator behind a function that `torch.library.custom_op` has decorated."""
+    return op._opoverload if isinstance(op, CustomOp) else op
+
+
+def name_of(op: Any) -> str:
+    """The name of an operator or of a packet of overloads, such as "add_"."""
+    return getattr(op, "overloadpacket", op).__name__
+
+
+CustomOp = _private("library.CustomOpDef")
+OPERATOR_WRAPPERS = (Operator, _private("_ops.OpOverloadPacket"), CustomOp)
+RECURRENT = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}  # whole layers, with their numbers of gates
+OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+
+
+def is_bookkeeping(module: Any, function: str) -> bool:
+    """Whether a Python function is torch's own housekeeping, which is no part of what a call does."""
+    # Torch calls these on its way to a dispatch mode, and would not without one.
+    if module in ("torch._ops", "torch._library.simple_registry"):
+        return True
+    # Once torch.compile has been used, this notes every new module, such as a slice of a ModuleList.
+    return module == "torch._dynamo.mutation_guard" and function == "tag"
+
+
+def is_operator_binding(function: Any) -> bool:
+    """Whether a builtin is one of torch's generated bindings, such as `torch.add`."""
+    name = function.__name__
+    return function.__module__ in OPERATOR_MODULES or (
+        function.__module__ == "torch" and hasattr(_C._VariableFunctions, name)
+    )
+
+
+TYPED_CONSTRUCTORS = {
+    torch.FloatTensor,
+    torch.DoubleTensor,
+    torch.LongTensor,
+    torch.IntTensor,
+    torch.BoolTensor,
+}
+InferenceGuard = _private("_C._InferenceMode")
+
+
+def is_device_probe(function: Any) -> bool:
+    """Whether a builtin only asks about an accelerator. Without a driver it may raise."""
+    probes = ("_isCurrentStreamCapturing", "_getDeviceCount", "_isInBadFork")
+    return function.__module__ == "torch._C" and function.__name__.endswith(probes)
+
+
+# Tensors
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return _C._storage_address(tensor)  # type: ignore[attr-defined]
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it stands for another tensor or for zeros, with no memory of its own."""
+    return tensor._is_zerotensor() or not _C._has_storage(tensor)
+
+
+def has_other_owner(tensor: torch.Tensor) -> bool:
+    """Whether C++ holds this very tensor, as an autograd node that saved it does, or a view of it."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+is_view = _private("_C.TensorBase._is_view")
+_creation_meta = _private("_C._autograd._get_creation_meta")
+_ORDINARY_VIEW = _private("_C._autograd.CreationMeta.DEFAULT")
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def write_hazard(tensor: torch.Tensor) -> str | None:
+    """Why autograd would refuse to record a write to it. This follows `can_mutate_inplace`."""
+    base = tensor._base
+    if base is None:
+        return "a leaf" if tensor.is_leaf and tensor.requires_grad else None
+    if _creation_meta(tensor) != _ORDINARY_VIEW:
+        return "a view that autograd cannot rebase"
+    return "a view of a leaf" if base.is_leaf and tensor.requires_grad else None
+
+
+# What guards ask of a tensor that matters only to autograd.
+AUTOGRAD_QUESTIONS = (_private("_C.TensorBase.is_inference"), is_view, write_hazard)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index]
+
+
+increment_version = torch.autograd.graph.increment_version
+set_mkldnn_enabled = _private("_C._set_mkldnn_enabled")
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def lower_version(tensor: torch.Tensor, count: int) -> None:
+    """Python switches threads only after a call, so not between reading the version and setting it."""
+    if count > 0:
+        _C._autograd._unsafe_set_version_counter((tensor,), (tensor._version - count,))
+
+
+def set_version(tensor: torch.Tensor, count: int | None) -> None:
+    if count is not None:
+        _C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Plain eager torch, for jitspec's own small computations."""
+    with (
+        _python_dispatch._disable_current_modes(),
+        without_function_modes(),
+        without_autocast(),
+        torch.inference_mode(False),
+    ):
+        yield

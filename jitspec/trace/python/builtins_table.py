@@ -1,0 +1,93 @@
+"""The C callables that the tracer knows to be safe, by how much of their arguments they look at."""
+
+from __future__ import annotations
+
+import abc
+import builtins
+import collections
+import functools
+import itertools
+import math
+import operator
+import re
+import sys
+import threading
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core import constants
+from ...host import torch_private, torch_settings
+
+__unwatched__ = True
+
+
+def _from(module: Any, names: str) -> list[Any]:
+    return [getattr(module, name) for name in names.split()]
+
+
+OPERATORS: dict[str, Any] = {
+    symbol: getattr(operator, name)
+    for symbol, name in zip(
+        "+ - * / // % ** @ & | ^ << >> < <= > >= == != += -= *= /= //= %= **= @= &= |= ^= <<= >>=".split(),
+        """add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift lt le gt ge eq ne iadd isub
+        imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift""".split(),
+        strict=True,
+    )
+}
+
+# These may show where an object lies in memory.
+BY_ADDRESS = {hash, repr, str, ascii, format}
+NEVER_CALL = {*BY_ADDRESS, set, frozenset, bool, any, all}  # a function is mere data to these
+# The result depends on nothing but the arguments and all that they hold.
+PURE = {
+    *BY_ADDRESS,
+    *_from(builtins, "abs all any bin bool bytes chr complex divmod filter float frozenset"),
+    *_from(builtins, "hex int map max min oct ord pow range round set slice sorted sum"),
+    *(function for function in vars(math).values() if type(function) is types.BuiltinFunctionType),
+    *(function for function in OPERATORS.values() if not function.__name__.startswith("i")),
+    *_from(operator, "neg pos abs not_ truth index invert contains getitem itemgetter"),
+    *_from(itertools, "accumulate chain combinations count cycle groupby islice pairwise permutations"),
+    *_from(itertools, "compress dropwhile filterfalse product repeat starmap takewhile zip_longest"),
+    *_from(torch, "Size device finfo iinfo"),
+    *_from(np, "array asarray arange zeros dtype"),
+    *(cls for cls in constants.ATOMS if issubclass(cls, np.generic)),
+    functools.reduce,
+    collections.defaultdict,
+    sys.intern,
+}
+# These go through their arguments' items without looking into them.
+SHALLOW = {tuple, list, zip, enumerate, reversed, iter, next, collections.deque}
+# These look at no more than types.
+BLIND = {
+    *_from(builtins, "super object property staticmethod classmethod"),
+    *_from(types, "MethodType MappingProxyType"),
+    weakref.ref,
+    torch_private.without_subclass_hooks,  # no subclass is traced, so it changes nothing
+    *torch_settings.CONSTANT_FUNCTIONS,
+}
+# These only read ambient state, so their answers can be guarded.
+QUERIES = {threading.get_ident, sys.getrecursionlimit, abc.get_cache_token}
+# These keep a varying float an input of the graph.
+NUMERIC = {math.sqrt, math.exp, math.log, math.sin, math.cos, math.tanh, abs, float, operator.neg}
+NEVER_FAIL = set(_from(operator, "add iadd sub isub mul imul neg lt le gt ge eq ne"))
+
+VALUE_TYPES = (
+    str,
+    bytes,
+    int,
+    float,
+    complex,
+    range,
+    slice,
+    frozenset,
+    torch.Size,
+    torch.dtype,
+    torch.device,
+)
+# Their methods are pure, but for those in `IMPURE_METHODS`.
+PURE_OWNERS = (*VALUE_TYPES, np.generic, np.ndarray, np.ufunc, np.dtype, re.Pattern, re.Match)
+IMPURE_METHODS = set("tofile dump __enter__ __reduce__ __reduce_ex__ __getstate__ __dir__ __sizeof__".split())

@@ -1,0 +1,135 @@
+"""Which part of a builtin container an operation reads or writes."""
+
+from __future__ import annotations
+
+import collections
+import math
+import types
+from typing import Any
+
+import numpy as np
+
+from ...core import guards
+from ..refusal import Refusal
+from ..state import State
+
+__unwatched__ = True
+
+_SHALLOW_READS = set("items keys values copy __iter__ __reversed__ __add__ __mul__".split())
+_DEEP_READS = set(
+    """index count __contains__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __repr__ __hash__ union intersection
+    difference symmetric_difference issubset issuperset isdisjoint __or__ __and__ __sub__""".split()
+)
+# Changes that move items about without looking into them.
+_MOVES = set("append appendleft insert pop popleft popitem clear reverse rotate move_to_end".split())
+
+
+def length(state: State, obj: Any) -> None:
+    """`len(obj)` or its truth."""
+    state.note_class(type(obj))
+    if type(obj) is types.MappingProxyType:
+        obj = state.behind_proxy(obj)
+    record = state.find(obj)
+    if record is not None and record.base is not None:
+        state.read_length(record)
+    elif record is not None and type(obj) is not np.ndarray:
+        state.use(obj)
+
+
+def load_item(state: State, obj: Any, key: Any) -> None:
+    state.note_class(type(obj))
+    if type(obj) is types.MappingProxyType:
+        obj = state.behind_proxy(obj)
+    record = state.find(obj)
+    if record is not None and isinstance(obj, dict):
+        state.read_key(record, key)
+        if isinstance(obj, collections.defaultdict) and not dict.__contains__(obj, key):
+            raise Refusal(f"it adds a default to {record.path}")
+    elif record is not None and record.base is not None and type(key) is int:
+        state.scalars.pin(key)
+        state.read_index(record, key)
+    elif _is_in_c(type(obj), "__getitem__"):
+        state.open(obj)
+        state.use(key)
+
+
+def contains(state: State, obj: Any, item: Any) -> None:
+    state.note_class(type(obj))
+    if type(obj) is types.MappingProxyType:
+        obj = state.behind_proxy(obj)
+    if isinstance(obj, dict):
+        record = state.find(obj)
+        state.read_key(record, item) if record else state.use(item)
+    elif type(obj) is set and type(item) is str and (record := state.find(obj)) and record.before is None:
+        state.read_membership(record, item)
+    elif _is_in_c(type(obj), "__contains__"):
+        if type(item) is float and math.isnan(item):  # which is found only by its identity
+            raise Refusal("it looks for NaN in a container", "Use math.isnan.")
+        state.use([obj, item])
+
+
+def store_item(state: State, obj: Any, key: Any, delete: bool = False, raw: bool = False) -> None:
+    state.note_class(type(obj))
+    if not raw and not _is_in_c(type(obj), "__delitem__" if delete else "__setitem__"):
+        return
+    state.use(key)
+    record = state.find(obj)
+    if record is not None and isinstance(obj, dict):
+        state.write_key(record, key, delete)
+    elif record is not None and record.base is not None:
+        state.rewrite(record)
+    elif record is not None:
+        raise Refusal(f"it writes into {record.path}, a {type(obj).__qualname__}")
+
+
+def merge(state: State, source: Any) -> None:
+    """`source` is a mapping, or a sequence of pairs, that goes into a dict."""
+    if isinstance(source, dict):
+        state.open(source)
+    else:
+        state.use(source)
+        state.draws_lazily = True
+
+
+def _is_in_c(cls: type, name: str) -> bool:
+    return type(getattr(cls, name, None)) is not types.FunctionType
+
+
+def method(state: State, obj: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Account for a method call. Returns whether it also looks into its receiver and arguments."""
+    record, is_dict = state.find(obj), isinstance(obj, dict)
+    if name == "__len__":
+        length(state, obj)
+    elif name in ("__setitem__", "__delitem__"):
+        store_item(state, obj, args[0], delete=name == "__delitem__", raw=True)
+        if type(args[0]) is slice and len(args) == 2:
+            state.open(args[1])
+    elif isinstance(obj, collections.defaultdict) and name in ("__getitem__", "__missing__") and record:
+        if name == "__missing__":
+            raise Refusal(f"it adds a default to {record.path}")
+        load_item(state, obj, args[0])
+    elif is_dict and name in ("get", "__getitem__", "__contains__", "pop", "setdefault") and args:
+        state.read_key(record, args[0]) if record else state.use(args[0])
+        if record and name in ("pop", "setdefault") and dict.__contains__(obj, args[0]) == (name == "pop"):
+            state.write_key(record, args[0], delete=name == "pop")
+    elif name in _SHALLOW_READS or name == "__getitem__":
+        for item in (obj, *args):
+            state.open(item)
+    elif name in _DEEP_READS:
+        return True
+    elif type(obj) is list and name in ("append", "extend", "__iadd__"):
+        if name != "append":
+            state.open(args[0])
+        if record is not None:
+            state.append(record)
+    else:
+        if record is not None and guards.container_base(obj) is not tuple:
+            state.rewrite(record)
+        if is_dict and name in ("update", "__init__"):
+            for source in args:
+                merge(state, source)
+        elif name in _MOVES:
+            state.use(args[: 0 if name.startswith("append") else 1])
+        else:
+            return True
+    return False

@@ -1,0 +1,264 @@
+"""What each bytecode instruction is about to read, write or call."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core import guards
+from ...core.constants import ATOMS
+from ...core.tensor_spec import is_tensor
+from ...host import bytecode, torch_private
+from ...host.cpython import NULL, Slots
+from ..refusal import Refusal
+from ..state import State
+from . import attributes, containers
+from .builtins_table import OPERATORS
+from .c_types import looks_into_items
+from .calls import Calls
+from .verdict import CONSUMES, PLAIN, Verdict
+
+__unwatched__ = True
+
+_REFLECTED = {"-": "__rsub__", "/": "__rtruediv__", "**": "__rpow__"}
+
+
+def _is_reflected_in_python(symbol: str, tensor: torch.Tensor) -> bool:
+    """Whether `number - tensor` or the like runs a Python method, whose own calls will be watched."""
+    return type(getattr(type(tensor), _REFLECTED.get(symbol, ""), None)) is types.FunctionType
+
+
+def _suits_tensor(operand: Any) -> bool:
+    """For any other operand a tensor's operators return NotImplemented, and Python's own rules apply."""
+    cls = type(operand)
+    numeric = (torch.Tensor, int, float, complex, np.generic, np.ndarray)
+    return issubclass(cls, numeric) or hasattr(cls, "__torch_function__")
+
+
+class Instructions:
+    """The instructions of one running frame. It has a method for each action in `_cpython.Step`."""
+
+    def __init__(self, frame: types.FrameType, state: State, calls: Calls) -> None:
+        self.frame, self.slots = frame, Slots(frame)
+        self.state, self.calls = state, calls
+        waiting = calls.special.waiting
+        if waiting and frame.f_lasti >= waiting.get(id(frame), sys.maxsize):  # a new frame starts earlier
+            del waiting[id(frame)]
+
+    # Names
+
+    def load_global(self, name: str, top: int) -> None:
+        for namespace in (self.frame.f_globals, self.frame.f_builtins):
+            self.state.hold(namespace, "")
+            self.state.read_key(self.state.known[id(namespace)], name)
+            if name in namespace:
+                break
+
+    def store_global(self, name: str, top: int) -> None:
+        self.state.write_key(self.state.known[id(self.frame.f_globals)], name)
+
+    def load_cell(self, where: tuple[int, str], top: int) -> None:
+        if (record := self.state.find_cell(self.slots[where[0]])) is not None:
+            self.state.read_field(record, types.CellType, "cell_contents")
+
+    def store_cell(self, where: tuple[int, str], top: int) -> None:
+        if (record := self.state.find_cell(self.slots[where[0]])) is not None:
+            self.state.write_field(record, types.CellType, "cell_contents")
+
+    def make_function(self, flags: Any, top: int) -> None:
+        self.state.made_functions.add(id(self.slots[top - 1]))
+
+    def import_name(self, name: str, top: int) -> Verdict:
+        state, count = self.state, len(sys.modules)
+
+        def finish(module: types.ModuleType) -> None:
+            if len(sys.modules) != count:
+                raise Refusal(
+                    f"it imports {name} for the first time", "Nothing: the next call is traced.", True
+                )
+            state.hold(sys.modules, "sys.modules")
+            state.read_key(state.known[id(sys.modules)], module.__name__)
+
+        return Verdict(finish, hides_frames=True)
+
+    # Attributes and items
+
+    def load_attribute(self, name: str, top: int) -> Verdict:
+        return self.calls.load_attribute(self.slots[top - 1], name)
+
+    def load_super_attribute(self, name: str, top: int) -> None:
+        attributes.read_through_super(self.state, self.slots[top - 2], self.slots[top - 1], name)
+
+    def store_attribute(self, name: str, top: int) -> None:
+        attributes.write(self.state, self.slots[top - 1], name)
+
+    def delete_attribute(self, name: str, top: int) -> None:
+        attributes.write(self.state, self.slots[top - 1], name, delete=True)
+
+    def _subscript(self, count: int, top: int) -> tuple[Any, Any]:
+        self.calls.special.frame = self.frame
+        key = self.slots[top - 1] if count == 1 else slice(self.slots[top - 2], self.slots[top - 1])
+        if count == 2:
+            self.state.use([key.start, key.stop])
+        return self.slots[top - count - 1], key
+
+    def load_item(self, count: int, top: int) -> Verdict:
+        return self.calls.load_item(*self._subscript(count, top))
+
+    def store_item(self, count: int, top: int) -> Verdict | None:
+        (obj, key), item = self._subscript(count, top), self.slots[top - count - 2]
+        if is_tensor(obj):
+            return self.calls.torch_call(operator.setitem, "__setitem__", (obj, key, item))._replace(
+                has_result=False
+            )
+        containers.store_item(self.state, obj, key)
+        if type(key) is slice:
+            self.state.open(item)
+        if self.state.base_of(type(obj)).__module__ == "numpy":
+            self.state.use(item)
+        return None
+
+    def delete_item(self, _: Any, top: int) -> None:
+        containers.store_item(self.state, *self._subscript(1, top), delete=True)
+
+    def contains(self, _: Any, top: int) -> Verdict:
+        containers.contains(self.state, self.slots[top - 1], self.slots[top - 2])
+        return CONSUMES
+
+    # Operators
+
+    def identity(self, _: Any, top: int) -> None:
+        self._share_ints(top)
+        self.calls.special.identity(self.slots[top - 2], self.slots[top - 1])
+
+    def _share_ints(self, top: int) -> None:
+        """Two ints are about to be compared by identity, so neither can be followed by its own any longer."""
+        if type(self.slots[top - 2]) is int and type(self.slots[top - 1]) is int:
+            for index in (top - 2, top - 1):
+                self.state.use(self.slots[index])
+                self.slots.share_int(index)
+
+    def binary(self, symbol: str, top: int) -> Verdict | None:
+        state, function = self.state, OPERATORS[symbol]
+        operands = left, right = self.slots[top - 2], self.slots[top - 1]
+        if type(left) in ATOMS and type(right) in ATOMS and not state.scalars:
+            return None
+        if type(left) in (float, int) and is_tensor(right) and _is_reflected_in_python(symbol, right):
+            state.note_class(type(right))
+            return None
+        if (is_tensor(left) and _suits_tensor(right)) or (is_tensor(right) and _suits_tensor(left)):
+            self.calls.special.frame = self.frame
+            return self.calls.torch_call(function, function.__name__, operands)._replace(consumes=False)
+        if verdict := self.calls.arithmetic(function, operands):
+            return verdict
+        if function.__name__[0] == "i" and guards.container_base(left) not in (None, tuple):
+            if not containers.method(state, left, f"__{function.__name__}__", (right,), {}):
+                return None
+        elif symbol in ("+", "+=", "*") and isinstance(left, (tuple, list)):
+            state.open(left)
+            state.open(right)
+            return None
+        state.use(operands, by_address=symbol in ("%", "%=") and isinstance(left, (str, bytes)))
+        return None
+
+    def negate(self, _: Any, top: int) -> Verdict | None:
+        return self.calls.arithmetic(operator.neg, (self.slots[top - 1],)) or self.use(1, top)
+
+    def truth(self, _: Any, top: int) -> Verdict | None:
+        obj = self.slots[top - 1]
+        if type(obj) is bool:
+            return None
+        if is_tensor(obj):
+            self.calls.special.frame = self.frame
+            return self.calls.truth(obj)
+        if type(obj).__module__ == "numpy":
+            self.state.operators.array_branches += 1
+            self.state.use(obj)
+        return self.calls.length(obj)
+
+    def format(self, count: int, top: int) -> Verdict:
+        self.state.use([self.slots[top - 1 - i] for i in range(count)], by_address=True)
+        return CONSUMES
+
+    def use(self, count: int, top: int) -> Verdict:
+        self.state.use([self.slots[top - 1 - i] for i in range(count)])
+        return CONSUMES
+
+    # Collections and control
+
+    def iterate(self, _: Any, top: int) -> None:
+        self.state.open(self.slots[top - 1])
+
+    def next_item(self, count: int, top: int) -> Verdict | None:
+        # A generator hands its items straight to this frame, but `map` and the like look at them first.
+        return CONSUMES if looks_into_items(self.slots[top - count]) else None
+
+    def suspend(self, _: Any, top: int) -> None:
+        frame = self.frame
+        if bytecode.has_handler(frame.f_code, frame.f_lasti):
+            self.calls.special.waiting[id(frame)] = frame.f_lasti
+
+    def build_map(self, count: int, top: int) -> None:
+        self.state.use([self.slots[top - 2 - 2 * i] for i in range(count)])
+
+    def map_add(self, _: Any, top: int) -> None:
+        self.state.use(self.slots[top - 2])
+
+    def merge(self, _: Any, top: int) -> Verdict:
+        self.state.open(self.slots[top - 1])
+        return CONSUMES
+
+    def match_class(self, positional: int, top: int) -> None:
+        subject, cls, names = (self.slots[top - i] for i in (3, 2, 1))
+        self.calls.special.check_class(subject, cls)
+        attributes.read(self.state, cls, "__match_args__")
+        if cls in type(subject).__mro__ or type(cls) is not type:
+            for name in (*getattr(cls, "__match_args__", ())[:positional], *names):
+                attributes.read(self.state, subject, name)
+
+    def enter_context(self, _: Any, top: int) -> None:
+        manager = self.slots[top - 1]
+        self.state.note_class(type(manager))
+        if type(manager) is torch_private.without_subclass_hooks:
+            return
+        if type(manager) is torch.device and manager.type == "cpu":
+            return
+        for name in ("__enter__", "__exit__"):
+            if type(getattr(type(manager), name, None)) is not types.FunctionType:
+                raise Refusal(f"it enters a {type(manager).__qualname__}, which is written in C")
+
+    def call(self, shape: tuple[int, Any], top: int) -> Verdict:
+        count, keywords = shape
+        if keywords is None:
+            top -= 1
+            keywords = self.slots[top]
+        function, *args = [
+            x for x in map(self.slots.__getitem__, range(top - count - 2, top)) if x is not NULL
+        ]
+        if type(function) is types.FunctionType:
+            return PLAIN
+        if function is operator.is_ or function is operator.is_not:
+            self._share_ints(top)
+        split = len(args) - len(keywords)
+        self.calls.special.frame = self.frame
+        return self.calls.call(function, tuple(args[:split]), dict(zip(keywords, args[split:], strict=True)))
+
+    def call_unpacked(self, flags: int, top: int) -> Verdict:
+        kwargs = self.slots[top - 1] if flags & 1 else {}
+        top -= flags & 1
+        (function,) = (x for x in (self.slots[top - 3], self.slots[top - 2]) if x is not NULL)
+        args = self.slots[top - 1]
+        self.state.open(args)
+        self.state.open(kwargs)
+        self.calls.special.frame = self.frame
+        if isinstance(args, (tuple, list)):
+            return self.calls.call(function, tuple(args), dict(kwargs))
+        return self.calls.call_lazily(function, args, dict(kwargs))
+
+    def unknown(self, name: str, top: int) -> None:
+        raise Refusal(f"it uses Python that the tracer does not follow ({name})")

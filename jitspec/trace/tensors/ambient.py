@@ -1,0 +1,198 @@
+"""Guards on torch's modes and settings. `_settings` has the tables."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ...core import paths, tensor_spec
+from ...core.ir import Graph, Mode, Node, Value
+from ...host import torch_private, torch_settings
+from ...host.torch_settings import Rule, Setting
+from ..refusal import Refusal
+from ..state import State
+from .strides import guard_free_strides
+
+__unwatched__ = True
+
+aten = torch.ops.aten
+_EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+
+
+def modes() -> list[Any]:
+    return [Mode.current(), torch_private.function_modes()]
+
+
+def guard_modes(state: State) -> None:
+    """The guards that every call needs."""
+    for getter in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype):
+        state.query(getter)
+    for getter in (torch_private.any_autocast, torch_private.any_function_mode, torch_private.dispatch_depth):
+        state.query(getter)
+    if torch_private.any_function_mode():
+        state.query(torch_private.defaults_to_cpu)
+    namespace, key = torch_private.FORWARD_AD_LEVEL
+    state.hold(namespace, "torch.autograd.forward_ad")
+    state.read_key(state.known[id(namespace)], key)
+    if torch_private.any_autocast():
+        _guard(state, torch_settings.AUTOCAST)
+    state.query(torch_settings.dispatch_keys)
+    if (key_state := torch_settings.unusual_dispatch_key()) is not None:
+        raise Refusal(f"it runs with the dispatch key {key_state}", "Call it outside that guard.")
+
+
+def _guard(state: State, settings: Iterable[Setting]) -> None:
+    for getter, args in settings:
+        state.query(getter, *args)
+
+
+class Settings:
+    """The settings that a call reads and changes.
+
+    They are guarded at its end. By then it must have put them back, so they have their callers' values.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._read: dict[Setting, None] = {}
+        self._before: dict[Setting, Any] = {}  # the caller's value of each that may have changed
+        self._checked = 0  # how many nodes ran before the last change
+
+    def read(self, getter: Any, args: tuple[Any, ...]) -> None:
+        self._state.use(args)
+        if getter is not torch.is_autocast_cache_enabled:  # a recording turns it off
+            setting = torch_settings.read_by(getter, args)
+            self._read[setting] = None
+            self._state.note_question(paths.query(setting.getter, *setting.args))
+
+    def change(self, setter: Any) -> None:
+        self._check_nodes()
+        for setting in torch_settings.SETTERS[setter]:
+            if setting not in self._before:
+                self._before[setting] = setting.read()
+
+    def _changed(self) -> set[Setting]:
+        return {setting for setting, before in self._before.items() if setting.read() != before}
+
+    def _check_nodes(self) -> None:
+        """A hit runs its operators under the caller's settings, except for the modes that nodes carry."""
+        nodes = self._state.operators.nodes
+        ran, self._checked = list(_with_bodies(nodes[self._checked :])), len(nodes)
+        changed = (
+            self._changed() - {Setting(torch.is_grad_enabled), *torch_settings.AUTOCAST} if ran else set()
+        )
+        for setting in changed:
+            if setting in _kernel_settings(ran) or any(map(_is_opaque, ran)):
+                raise Refusal(
+                    f"it changes {paths.query(setting.getter, *setting.args)} for some of its operators",
+                    "Change that setting outside the jitted function.",
+                )
+
+    def guard(self) -> None:
+        """The guards that only some calls need."""
+        state = self._state
+        if self._changed():
+            raise Refusal("it leaves a mode of torch changed", "Restore the mode before returning.")
+        _guard(state, [*self._read, *self._before])
+        nodes = [*state.operators.nodes, *state.step_nodes]
+        if any(node.tracked for node in nodes):
+            _guard_autograd(state)
+        if nodes:
+            _guard_operators(state, nodes)
+        guard_free_strides(state, nodes)
+
+
+def _with_bodies(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        if (body := getattr(node.op, "body", None)) is not None:  # a scan
+            yield from _with_bodies(body.nodes)
+
+
+def _is_opaque(node: Node) -> bool:
+    """Whether it is a custom operator, or a call that was recorded whole. Either may read anything."""
+    return node.unsure and not (
+        isinstance(node.op, torch_private.Operator) and torch_private.signature(node.op).is_aten
+    )
+
+
+def _is_accelerated(nodes: list[Node]) -> bool:
+    return any(value.spec and value.spec.device.type != "cpu" for node in nodes for value in node.outputs)
+
+
+def _matching(rules: Iterable[Rule], nodes: list[Node]) -> list[Setting]:
+    names = " ".join({node.name for node in nodes})
+    return [setting for rule in rules if re.search(rule.pattern, names) for setting in rule.settings]
+
+
+def _roundings(nodes: list[Node]) -> list[Setting]:
+    settings = _matching(torch_settings.ROUNDINGS, nodes)
+    return settings if settings and torch_settings.can_round_to_bfloat16() else []
+
+
+def _kernel_settings(nodes: list[Node]) -> list[Setting]:
+    accelerated = torch_settings.ACCELERATOR_KERNELS if _is_accelerated(nodes) else ()
+    return [*_matching(torch_settings.KERNELS, nodes), *_roundings(nodes), *accelerated]
+
+
+def _guard_autograd(state: State) -> None:
+    state.query(torch.is_anomaly_enabled)
+    if torch.is_anomaly_enabled():
+        raise Refusal("autograd records it under anomaly detection", "Nothing, while you debug.")
+    if torch_settings.is_below_autograd():
+        raise Refusal(
+            "it runs under grad mode with autograd's keys excluded", "Call it under torch.no_grad()."
+        )
+    if torch_private.saved_tensor_hooks_active():
+        raise Refusal("it runs under saved-tensor hooks", "Call it outside them.", passing=True)
+    state.query(torch_private.top_saved_tensor_hooks, True)
+
+
+def _guard_operators(state: State, nodes: list[Node]) -> None:
+    state.query(torch_settings.flushes_denormals)
+    _guard(
+        state,
+        [
+            torch_settings.WARN_ALWAYS,
+            *_matching(torch_settings.DECOMPOSITIONS, nodes),
+            *_kernel_settings(nodes),
+        ],
+    )
+    if _is_accelerated(nodes):
+        _guard(state, torch_settings.ACCELERATOR_DECOMPOSITIONS)
+    if torch.backends.cuda.is_built() and not all(node.inputs for node in nodes):
+        _guard(state, [torch_settings.DEFAULT_DEVICE])
+
+
+def apply_settings(graph: Graph) -> None:
+    """Make a graph say what the settings do to its operators, which kernels would not know."""
+    graph.verbatim |= any(setting.read() == "bf16" for setting in _roundings(graph.nodes))
+    if torch_settings.DETERMINISTIC.read() and torch_settings.FILLS_EMPTY.read():
+        graph.verbatim |= any(_has_gaps(node.results.tensor) for node in graph.nodes if _is_empty(node))
+        graph.nodes = [part for node in graph.nodes for part in _filled(node)]
+
+
+def _is_empty(node: Node) -> bool:
+    is_operator = isinstance(node.op, torch_private.Operator) and type(node.results) is Value
+    return is_operator and torch_private.signature(node.op).name in _EMPTY
+
+
+def _has_gaps(tensor: tensor_spec.TensorSpec) -> bool:
+    return tensor_spec.extent(tensor.shape, tensor.strides) * tensor.dtype.itemsize != tensor.nbytes
+
+
+def _filled(node: Node) -> list[Node]:
+    """Spell out what torch puts into a new tensor in deterministic mode, so that kernels do the same."""
+    if not _is_empty(node) or node.results.tensor.trait or _has_gaps(node.results.tensor):
+        return [node]
+    blank, dtype = Value(node.results.tensor), node.results.tensor.dtype
+    if dtype.is_floating_point or dtype.is_complex:
+        content: Any = torch.nan
+    else:
+        content = True if dtype is torch.bool else torch.iinfo(dtype).max
+    fill = Node(aten.full_like.default, (blank, content), {}, node.results, node.mode, node.place)
+    return [dataclasses.replace(node, results=blank), fill]

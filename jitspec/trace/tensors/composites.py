@@ -1,0 +1,66 @@
+"""Composite operators that take another path when a dispatch mode is on, as it is during a recording.
+
+They are the callers of `isTensorSubclassLike` in ATen. Those that are not named here compute the same
+either way: `matmul`, `reshape`, `isclose`, `cross_entropy`, `ctc_loss` and two margin losses.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...core.tensor_spec import is_tensor
+from ...host import torch_private
+from ..refusal import Refusal
+
+__unwatched__ = True
+
+# These become one node. The recurrent ones would be thousands.
+AS_ONE = {*torch_private.RECURRENT, "max_pool1d", "one_hot"}
+_QUANTILES = {"quantile", "nanquantile"}  # they would not check a tensor of quantiles
+# These would also compute the vectors, which takes longer and rounds differently.
+_SPECTRA = {"linalg_eigvals", "linalg_eigvalsh", "linalg_svdvals", "linalg_matrix_rank", "linalg_cond"}
+# These would add a term out of place, so that it could widen the result instead of raising.
+_ADD_A_TERM = {"linear", "scaled_dot_product_attention"}
+NAMES = AS_ONE | _QUANTILES | _SPECTRA
+
+
+def runs_unseen(name: str, tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> bool:
+    """Whether a call has to run without the recorder, and be made again as a whole."""
+    has_out = kwargs.get("out") is not None
+    if name in _QUANTILES and len(tensors) > (2 if has_out else 1):
+        if has_out:
+            raise Refusal(f"it calls {name} with out=", "Use the result.")
+        return True
+    return name in _SPECTRA and not has_out and not torch_private.any_autocast()
+
+
+def check_added_term(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    """Refuse a bias or a mask that does not fit into the product that it is added to."""
+    if name not in _ADD_A_TERM:
+        return
+    if name == "linear":
+        named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+        left, right, term = named.get("input"), named.get("weight"), named.get("bias")
+    else:
+        named = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
+        left, right, term = named.get("query"), named.get("key"), named.get("attn_mask")
+    operands: list[Any] = [left, right, term]
+    if not all(is_tensor(operand) and not operand.is_nested for operand in operands):
+        return
+    if not _fits(name, *operands):
+        raise Refusal(f"it gives {name} a term that does not fit its result", "Broadcast or cast it first.")
+
+
+def _fits(name: str, left: torch.Tensor, right: torch.Tensor, term: torch.Tensor) -> bool:
+    if name == "linear":
+        if term.dtype != left.dtype and not torch_private.any_autocast():
+            return False
+        products = [(*left.shape[:-1], *right.shape[:-1])]
+    else:  # the batch dimensions of query and key broadcast
+        products = [(*t.shape[:-2], *left.shape[-2:-1], *right.shape[-2:-1]) for t in (left, right)]
+    return all(
+        any(axis <= len(shape) and size in (1, shape[-axis]) for shape in products)
+        for axis, size in enumerate(reversed(term.shape), start=1)
+    )

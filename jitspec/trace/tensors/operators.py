@@ -1,0 +1,284 @@
+"""Records the operators that reach torch's dispatcher as graph nodes."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core import constants, ir
+from ...core.guards import Place
+from ...core.ir import Mode, Node, Value
+from ...core.tensor_spec import TensorSpec
+from ...host import torch_private
+from ...runtime import undo
+from ..python import sites
+from ..refusal import Refusal
+from .dispatch import Interceptor, is_dense, tensors_in
+
+__unwatched__ = True
+
+aten = torch.ops.aten
+MAX_NODES = 200_000
+
+# Operators that update their running statistics although their schema does not say so.
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
+# Changes of shape in place that have the same effect as rebinding the tensor to a view.
+_AS_VIEW = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
+# Operators that no value can make fail, beyond those that torch's tags cover.
+_TOTAL = set(
+    """cat stack _to_copy copy clone cumsum masked_fill fill zero mm addmm bmm baddbmm sort topk where
+    _unsafe_view unsafe_split unsafe_split_with_sizes constant_pad_nd native_batch_norm _local_scalar_dense
+    _scaled_dot_product_flash_attention_for_cpu _safe_softmax tril triu repeat flip roll new_zeros new_ones
+    new_full new_empty zeros_like ones_like full_like empty_like rand_like randn_like uniform _is_all_true
+    _is_any_true softplus mish hardswish _prelu_kernel max_pool2d_with_indices""".split()
+)
+# Operators that take indices, and whose results' shapes do not depend on them.
+_FIXED_SHAPES = set(
+    """nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward adaptive_max_pool2d_backward
+    index_add index_copy""".split()
+)
+_DIVISIONS = {"div", "floor_divide", "remainder", "fmod", "pow"}
+
+
+def _risks(op: torch_private.Operator, specs: list[TensorSpec]) -> tuple[bool, bool]:
+    """Whether other values could make the operator raise, and could change its results' shapes."""
+    known = torch_private.signature(op)
+    name, tags = known.name.rstrip("_"), known.tags
+    integers = [s.dtype for s in specs if not (s.dtype.is_floating_point or s.dtype.is_complex)]
+    if not known.is_aten or any(s.trait for s in specs):
+        return True, True
+    if "dynamic_output_shape" in tags:
+        return True, name != "index" or any(s.dtype in (torch.bool, torch.uint8) for s in specs[1:])
+    if name in _DIVISIONS:
+        return len(integers) == len(specs), False
+    if name == "masked_fill" and len(specs) == 3 and specs[2].dtype is not specs[0].dtype:
+        return True, False  # the value may not fit
+    if not specs or known.is_view or name in _TOTAL or tags & {"pointwise", "reduction"}:
+        return False, False
+    if "core" in tags:
+        return bool(integers), False
+    if name in ("normal", "bernoulli", "exponential") and len(specs) == 1 and known.written:
+        return False, False
+    return True, bool(integers) and not known.written and name not in _FIXED_SHAPES
+
+
+class Operators(Interceptor):
+    def __init__(self, place: Callable[[], Place | None], refuse: Callable[[BaseException], None]) -> None:
+        super().__init__(refuse)
+        self.nodes: list[Node] = []
+        self.inputs: list[Value] = []
+        self.required_grad: dict[Value, bool] = {}  # by input, when the call first met it
+        # What the call needs of its inputs beyond their specs: the answer to each question.
+        self.facts: dict[tuple[Value, Callable[[torch.Tensor], Any]], Any] = {}
+        self.detaches: dict[Node, bool] = {}  # those for `detach_`, and whether the tensor may be saved
+        self.verbatim = False
+        self.borrowed: list[Value] = []  # tensors that live in the memory of a NumPy array
+        self.site: sites.Site | None = None  # the line that last called torch
+        # What concerns custom operators and `autograd.Function`s.
+        self.in_kernel = False
+        self.array_branches = 0  # how often the code has branched on a NumPy value
+        self.hides_inputs = False  # a node may use inputs that are not among its operands
+        self.run_once: dict[Node, str] = {}  # nodes with an effect that cannot be undone, and what it is
+        self.branch_checks: dict[Node, list[Node]] = {}  # what shows beforehand how such a node branches
+        self.copied_lists: list[tuple[list[Any], list[Any]]] = []  # that a hit builds anew, and their items
+        self._place = place
+        self._is_input: set[Value] = set()
+        # Weak, so that recording frees intermediates as early as eager does.
+        self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
+
+    def add_input(self, tensor: torch.Tensor, name: str) -> Value:
+        spec = TensorSpec.of(tensor)
+        if not spec.is_plain:
+            kind = f"a {spec.trait} tensor" if spec.trait else f"a {spec.type.__name__}"
+            raise Refusal(f"{name} is {kind}", "Pass plain, strided tensors.")
+        value = Value(spec, name)
+        self.bind(tensor, value)
+        self.inputs.append(value)
+        self._is_input.add(value)
+        self.required_grad[value] = tensor.requires_grad
+        return value
+
+    def bind(self, tensor: torch.Tensor, value: Value) -> None:
+        self._values[id(tensor)] = weakref.ref(tensor), value
+
+    def lookup(self, tensor: torch.Tensor) -> Value | None:
+        reference, value = self._values.get(id(tensor), (None, None))
+        return value if reference is not None and reference() is tensor else None
+
+    def tensors(self) -> dict[Value, torch.Tensor]:
+        """The tensors that are still alive, by their values."""
+        return {value: t for reference, value in self._values.values() if (t := reference()) is not None}
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        value = self.lookup(tensor)
+        if value is None:
+            raise Refusal("it uses a tensor that came from C code")
+        return value
+
+    def emit(self, op: Any, *args: Any, result: Any = None, **facts: Any) -> Any:
+        self._append(Node(op, args, {}, result, Mode.current(), self._place(), **facts))
+        return result
+
+    def _append(self, node: Node) -> None:
+        if len(self.nodes) > MAX_NODES:
+            raise Refusal(f"it runs more than {MAX_NODES:,} operators", "Write long loops with jitspec.scan.")
+        self.nodes.append(node)
+
+    def _operand(self, obj: Any) -> Any:
+        if type(obj) in constants.ATOMS:
+            return obj
+        if isinstance(obj, torch.Tensor):
+            return self.value(obj)
+        if type(obj) in (list, tuple):
+            return type(obj)(map(self._operand, obj))
+        if isinstance(obj, torch.Generator):
+            return obj  # the whole call is recorded instead, with the generator as an input
+        if not constants.is_constant(obj):
+            raise Refusal(f"it passes a {type(obj).__name__} to an operator")
+        return obj
+
+    def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.site is None or "nondeterministic_seeded" in torch_private.signature(op).tags:
+            return super()._run(op, args, kwargs)
+        return sites.call_from(self.site, torch_private.below_mode(op), args, kwargs)
+
+    def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if op is aten.lift_fresh.default:
+            if self.lookup(result) is None:
+                self.emit(ir.literal, result.clone(), result=self.results(result, []))
+            return
+        if op is aten.detach_.default:  # it gets here only where autograd is off, and then does nothing
+            return
+        known = torch_private.signature(op)
+        tensors = list(tensors_in((args, tuple(kwargs.values()))))
+        node = Node(op, self._operand(args), {k: self._operand(v) for k, v in kwargs.items()})
+        node.mode, node.place = Mode.current(), self._place()
+        node.may_fail, node.unsure = _risks(op, [value.tensor for value in node.inputs])
+        draws = "nondeterministic_seeded" in known.tags
+        written = []
+        if known.written or draws or known.name in _BATCH_NORMS:
+            named = torch_private.bind(op, args, kwargs)
+            written = list(tensors_in([named[known.parameters[i]] for i in known.written]))
+            if known.name in _BATCH_NORMS and named.get("training", True):
+                written = list(tensors_in([named["running_mean"], named["running_var"]]))
+            if draws and named.get("dropout_p", 1) != 0:
+                node.draws = (torch_private.default_generator(next(tensors_in(result)).device),)
+        node.writes = tuple(map(self.value, written))
+        self._append(node)
+        if "inplace_view" in known.tags or any(self.is_reshaped(t) for t in written):
+            self._record_reshape(node, written)
+        else:
+            node.results = self.results(result, tensors)
+        if node.mode.grad and known.name != "detach" and any(t.requires_grad for t in tensors):
+            kinds = [value.spec.dtype for value in (*node.outputs, *node.writes) if value.spec]
+            node.tracked = any(dtype.is_floating_point or dtype.is_complex for dtype in kinds)
+        if known.name == "as_strided" and torch_private.bind(op, args, kwargs)["storage_offset"] is not None:
+            node.results.offset = None if node.results.base in self._is_input else node.results.offset
+        if any(value.spec and value.spec.trait == "nested" for value in node.outputs):
+            if len(node.outputs) > 1:
+                raise Refusal(f"{op} returns several results, some of them nested tensors")
+            node.unsure = False  # it has no shape to check, and reading its sizes is refused
+        for value, actual in ir.pair_results(node.results, result):
+            if node.unsure and value.base is not value:
+                value.offset = None
+            if value.spec is None:
+                self.emit(ir.expect, value, actual, may_fail=True)
+
+    def check_writes(self, graph: ir.Graph) -> None:
+        """Refuse writes that an entry could not take back when it is abandoned half way."""
+        for node in graph.uncertain_part():
+            bases = [value.base for value in node.writes]
+            if any(base in self.borrowed or (node.tracked and base in self._is_input) for base in bases):
+                raise Refusal(
+                    "it changes an input in a way that cannot be undone, before a step that can fail",
+                    "Do the in-place write last.",
+                )
+            if undo.writes.is_costly_to_undo(node, self._is_input):
+                raise Refusal(
+                    f"{node.name} writes into a large tensor, which each hit would first have to copy",
+                    "Pass it only the part that it writes.",
+                )
+        written = {value.base for node in graph.nodes for value in node.writes}
+        graph.verbatim |= bool(self.borrowed and written & {*self.borrowed, *self._is_input})
+        graph.verbatim |= self.hides_inputs and bool(written & self._is_input)
+
+    def check_branches_first(self) -> None:
+        """A call that is known to branch as it did has no effects, so a step that can fail may follow it."""
+        can_fail = False
+        for position, node in reversed(list(enumerate(self.nodes))):
+            if can_fail and node in self.branch_checks:
+                self.nodes[position:position] = self.branch_checks[node]
+                node.may_fail = True
+                del self.run_once[node]
+            can_fail |= node.may_fail
+
+    def check_run_once(self, graph: ir.Graph) -> None:
+        """Refuse a graph that could be abandoned after an effect which the next attempt would repeat."""
+        for node in graph.uncertain_part()[:-1]:
+            if node in self.run_once:
+                raise Refusal(f"{self.run_once[node]}, before a step that can fail", "Do that last.")
+
+    def note_overlaps(self, graph: ir.Graph) -> None:
+        """Torch refuses most writes that overlap another operand, and no spec says where a tensor lies."""
+        tensors = self.tensors()
+        apart: dict[tuple[Value, Value], None] = {}
+        for node in graph.nodes:
+            targets = [value.base for value in node.writes if value.base in self._is_input]
+            sources = [value.base for value in node.inputs if value.base in self._is_input] if targets else []
+            for target, source in itertools.product(targets, sources):
+                if target is source or node.may_fail:
+                    continue
+                if ir.overlap(tensors[target], tensors[source]):
+                    node.may_fail = True
+                else:
+                    apart[target, source] = None
+        graph.apart = tuple(apart)
+
+    def is_reshaped(self, tensor: torch.Tensor) -> bool:
+        now = TensorSpec.of(tensor)
+        return now[1:3] != self.value(tensor).tensor[1:3]
+
+    def _record_reshape(self, node: Node, written: list[torch.Tensor]) -> None:
+        if any(value in self._is_input for value in node.writes):
+            raise Refusal(f"{node.op} changes the shape or storage of an input")
+        name = torch_private.signature(node.op).name
+        fresh = [Value(TensorSpec.of(tensor)._replace(requires_grad=False)) for tensor in written]
+        for tensor, old, new in zip(written, node.writes, fresh, strict=True):
+            new.view_of(old, 0)
+            self.bind(tensor, new)
+        node.results = fresh[0] if len(fresh) == 1 else tuple(fresh)
+        if name in _AS_VIEW:
+            overload = "int" if name == "transpose_" else torch_private.overload_name(node.op)
+            node.op = getattr(getattr(aten, name[:-1]), overload)
+            node.writes, node.may_fail = (), False
+        else:
+            self.verbatim = True
+            if name == "set_":
+                raise Refusal("it calls Tensor.set_")
+
+    def results(self, result: Any, operands: list[torch.Tensor]) -> Any:
+        """Values for what an operator returned. A tensor that shares an operand's storage is its view."""
+        if isinstance(result, (tuple, list)):
+            return tuple(self.results(item, operands) for item in result)
+        if not isinstance(result, torch.Tensor):
+            return None if result is None else Value()
+        if self.lookup(result) is not None:
+            return None
+        spec = TensorSpec.of(result)
+        if spec.type is not torch.Tensor or spec.trait == "wrapper":
+            raise Refusal(f"an operator returns a {spec.trait or spec.type.__name__} tensor")
+        value = Value(spec._replace(requires_grad=False) if spec.requires_grad else spec)
+        self.bind(result, value)
+        self.verbatim |= bool(spec.trait)
+        if spec.strides or not spec.trait:
+            storage = torch_private.storage_id(result)
+            for operand in operands:
+                if is_dense(operand) and torch_private.storage_id(operand) == storage:
+                    shift = result.storage_offset() - operand.storage_offset()
+                    value.view_of(self.value(operand), int(shift) if operand.dtype == result.dtype else None)
+                    break
+        return value

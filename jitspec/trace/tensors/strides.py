@@ -1,0 +1,59 @@
+"""Guards on the strides of dimensions of size 1, which a tensor's key leaves free."""
+
+from __future__ import annotations
+
+import re
+
+from ...core import spec, tensor_spec
+from ...core.guards import Guard
+from ...core.ir import Node, Value
+from ..state import State
+
+__unwatched__ = True
+
+# Operators that look at every stride, if only to raise.
+_READERS = re.compile(r"as_strided|view\.dtype|view_as_complex|is_set_to|numpy")
+# Operators that lay their result out by the memory format of an operand.
+_BY_FORMAT = re.compile(r"conv|pool|norm|sample|pad|shuffle|\.cat\.|\.roll\.")
+
+
+def guard_free_strides(state: State, nodes: list[Node]) -> None:
+    if state.strides_read_at or any(_READERS.search(node.name) for node in nodes):
+        test, sources = spec.STRIDES, set(state.sources.values())
+    else:
+        test, sources = spec.STRIDE_ORDER, _format_sources(nodes)
+    for record in list(state.known.values()):
+        value = state.sources.get(record.path)
+        if value in sources and value.spec is not None and value.spec.has_free_strides:
+            guard = Guard(record.path, test, spec.Geometry(value.spec.shape, value.spec.strides))
+            state.add(guard)
+            guard.place = state.strides_read_at
+
+
+def _format_sources(nodes: list[Node]) -> set[Value]:
+    """The values whose free strides may decide another's layout, as in `x.permute(0, 3, 1, 2)`."""
+    sources: set[Value] = set()
+    for node in reversed(nodes):
+        if not sources.isdisjoint(node.outputs) or _sorts_by_free_strides(node):
+            sources.update(value for value in node.inputs if value.spec and value.spec.has_free_strides)
+        if _BY_FORMAT.search(node.name):
+            ambiguous = [value for value in node.inputs if value.spec and value.spec.has_ambiguous_format]
+            # The key of an input already holds its own format.
+            sources.update(value for value in ambiguous if not value.name)
+    return sources
+
+
+def _sorts_by_free_strides(node: Node) -> bool:
+    """Torch lays a result out by its operands' strides. Free ones settle what others leave open."""
+    made = [v.spec for v in node.outputs if v.spec and v.base is v and v.spec.has_free_strides]
+    results = [strides for strides in map(_significant, made) if len(strides) > 1]
+    if not results:
+        return False
+    operands = [_significant(value.spec) for value in node.inputs if value.spec]
+    is_permuted = any(strides != sorted(strides, reverse=True) for strides in results)
+    is_expanded = any(0 in strides for strides in operands) or node.name == "aten.index.Tensor"
+    return is_expanded or (is_permuted and len(operands) > 1)
+
+
+def _significant(tensor: tensor_spec.TensorSpec) -> list[int]:
+    return tensor_spec.significant_strides(tensor.shape, tensor.strides) if tensor.strides else []

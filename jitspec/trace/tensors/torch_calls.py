@@ -1,0 +1,282 @@
+"""Calls into torch, and what has to be done where the dispatcher does not see the whole story.
+
+Usually the operators that a call dispatches stand for it. Where torch's C++ read tensor values or
+Python objects on the way, they are replaced by one node that makes the same call again.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+
+from ...core import constants, ir
+from ...core.ir import Node, Value
+from ...core.tensor_spec import is_tensor
+from ...host import torch_private
+from ...runtime.undo.draws import has_tape
+from ..python import sites
+from ..python.verdict import After
+from ..refusal import Refusal
+from ..state import State
+from . import composites, detaching
+from .dispatch import tensors_in
+from .whole_calls import READS_DATA, SEQUENCES, WholeCall
+
+__unwatched__ = True
+
+aten = torch.ops.aten
+
+# These answer from a tensor's spec.
+_METADATA = set(
+    """size dim ndimension numel nelement stride is_contiguous is_floating_point is_complex element_size
+    is_signed get_device is_conj is_neg type result_type promote_types can_cast is_same_size __len__
+    dense_dim sparse_dim broadcast_shapes has_names _has_compatible_shallow_copy_type""".split()
+)
+# These act on a tensor, or let its memory escape, without dispatching.
+_UNSEEN = set(
+    """apply_ map_ map2_ share_memory_ as_subclass _make_subclass _make_wrapper_subclass frombuffer
+    from_file from_dlpack register_hook retain_grad record_stream rename_ _view_func pin_memory""".split()
+)
+_READS_ONLY_METADATA = {"to", "view_as", "reshape_as", "expand_as", "type_as", "resize_as_"}
+_CONVERSIONS: dict[str, Any] = {"item": None, "__float__": float, "__int__": int, "__bool__": bool}
+# Operators whose only dependence on a float argument is arithmetic.
+_ARITHMETIC = set("add sub rsub mul div lt le gt ge eq ne full full_like fill".split())
+
+
+def is_transparent(name: str) -> bool:
+    """Whether the dispatcher sees all that the torch function of this name does."""
+    return name not in {*_UNSEEN, *READS_DATA, *composites.NAMES, "detach_"}
+
+
+class TorchCall(WholeCall):
+    """One call that `frame` makes, from just before it runs to `finish`."""
+
+    def __init__(
+        self, state: State, frame: Any, function: Any, name: str, args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        if name in _UNSEEN:
+            raise Refusal(f"it calls {name}, which torch's dispatcher does not see")
+        if name == "stride":
+            state.note_strides()
+        if name == "requires_grad_":
+            state.reads_requires_grad = True
+            if args[0].requires_grad != (*args[1:], *kwargs.values(), True)[0]:
+                raise Refusal("it changes requires_grad")
+        super().__init__(state, function, name, args, kwargs)
+        composites.check_added_term(name, args, kwargs)
+        self.as_one = self._composite() if name in composites.AS_ONE else None
+        self.is_unseen = self.as_one is not None or composites.runs_unseen(name, self.tensors, kwargs)
+        if self.is_unseen:
+            self.operators.uninstall()
+        self.probe = None
+        if name not in _METADATA:
+            self.operators.site = sites.Site.of(frame)
+            self.probe = sites.WarningProbe(self.operators.site)
+
+    def _composite(self) -> torch_private.Operator | None:
+        """The operator that this call amounts to, if its arguments are plain."""
+        packet, args = getattr(aten, self.name), self.args
+        if not args or self.followed or torch_private.any_autocast():
+            return None
+        if hasattr(packet, "default"):
+            return packet.default if len(self.tensors) == 1 else None
+        is_packed = len(args) > 1 and is_tensor(args[1]) and not args[1].is_floating_point()
+        op = packet.data if is_packed else packet.input
+        # A tape of random draws gets to see a layer's dropout only through the recorder.
+        if self.kwargs or (has_tape() and _has_dropout(torch_private.bind(op, tuple(args), {}))):
+            return None
+        return op
+
+    def finish(self, result: Any) -> None:
+        nodes = self.operators.nodes[self.start :]
+        if self.is_unseen:
+            self.operators.install()
+        if self.has_foreign_sequence and _has_literal(nodes):
+            # Torch turns the dispatcher off while it collects the items, which may be tensors.
+            raise Refusal(f"it hands {self.name} a sequence that is written in Python", "Pass a list.")
+        if self.probe is not None and self.probe.finish() and self._warns_again(nodes):
+            return self._record_warning(self.probe.site, result)
+        if self.as_one is not None:
+            return self._finish_composite(self.as_one, result)
+        if self.is_unseen:
+            self.record_whole(result).unsure = False
+            return None
+        if self.name == "detach_":
+            return detaching.record(self.operators, result)
+        if self.name in _CONVERSIONS and nodes and nodes[-1].op is ir.expect:
+            return self._finish_conversion(result)
+        if self.name in ("tolist", "numpy"):
+            del self.operators.nodes[self.start :]
+            value = self.operators.emit(self.function, *self._operand(self.args), result=Value())
+            self.operators.nodes[-1].kwargs = self.kwargs
+            if self.name == "numpy" and self.operators.in_kernel:  # which runs again, so it may compute
+                return None
+            return self.state.scalars.follow(result, value)
+        returned = list(tensors_in(result))
+        if returned or self.name == "__setitem__":
+            return self._finish_tensors(nodes, returned, result)
+        self.state.use(self.followed)
+        if not nodes and self.name != "dim" and any(tensor.is_nested for tensor in self.tensors):
+            raise Refusal(f"it calls {self.name} on a nested tensor")
+        if not nodes and self.name not in _METADATA and result is not NotImplemented and result != ():
+            raise Refusal(f"it calls {self.name}, which torch's dispatcher does not see")
+        return None
+
+    def _warns_again(self, nodes: list[Node]) -> bool:
+        """Torch issues many of its warnings only once in a process. Only another call can tell."""
+        named = {} if self.as_one is None else torch_private.bind(self.as_one, tuple(self.args), self.kwargs)
+        if _has_dropout(named) or any(node.writes or node.draws for node in nodes):
+            return True  # as far as is known
+        self.operators.uninstall()
+        warns = sites.warns(self.function, self.args, self.kwargs)
+        self.operators.install()
+        return warns
+
+    def _record_warning(self, site: sites.Site, result: Any) -> None:
+        """Have each hit make the call from the same line, so that it warns as in eager."""
+        gives_tensors = any(True for _ in tensors_in(result)) or self.name == "__setitem__"
+        if self.as_one is not None or not gives_tensors:
+            raise Refusal(f"{self.name} issues a warning", "Do as the warning says.", passing=True)
+        node = self.record_whole(result)
+        node.op = sites.CallFrom(site, self.function, self.name)
+        self.operators.run_once[node] = f"{self.name} issues a warning"
+
+    def _finish_tensors(self, nodes: list[Node], returned: list[torch.Tensor], result: Any) -> None:
+        needs_whole = self._needs_whole(nodes, returned)
+        varies = any(node.op is ir.expect for node in nodes)  # C++ took a number from a tensor
+        if self.followed and (needs_whole or varies or not self._pass_float(nodes)):
+            varies = True
+        if varies and self._took_short_cut(nodes, returned):
+            self.state.use(self.followed)
+            varies = False
+        if needs_whole or varies:
+            node = self.record_whole(result)
+            if varies and "dropout" in self.name and type(node.results) is Value:  # a later rate may be 0
+                is_same = self.operators.emit(operator.is_, node.results, node.inputs[0], result=Value())
+                self.operators.emit(ir.expect, is_same, False, may_fail=True)
+
+    def _took_short_cut(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
+        """Whether it drew nothing or returned an argument, as `dropout` does only at a rate of 0."""
+        if "dropout" in self.name and any(arg is False for arg in (*self.args, *self.kwargs.values())):
+            return False  # outside training, it does so at any rate
+        made = {value for node in nodes for value in node.outputs}
+        written = {value.base for node in nodes for value in node.writes}
+        for value in map(self.operators.lookup, returned):
+            if value is not None and value not in made and value.base not in written:
+                return True
+        return not any(node.draws for node in nodes) and torch_private.may_draw(self.name)
+
+    def _needs_whole(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
+        """Whether its operators leave out something that the call depends on."""
+        if self.whole or self._has_unseen_history(nodes, returned):
+            return True
+        if self.name in READS_DATA:
+            if self.name == "tensor_split":
+                return len(self.tensors) > 1
+            if self.name not in ("tensor", "as_tensor", "asarray", "from_numpy", "new_tensor", "new"):
+                return True
+        # Torch copies the tensors in a sequence into one without dispatching.
+        if _has_literal(nodes) and self._lists_tensors():
+            return True
+        if self.name in READS_DATA or (self.name in ("__getitem__", "__setitem__") and _has_literal(nodes)):
+            return False
+        if not nodes or self.name in _READS_ONLY_METADATA:
+            return False
+        # An integer tensor that no operator received was read by the C++ around them.
+        seen = {value for node in nodes for value in node.inputs}
+        seen.update(map(self.operators.lookup, returned))  # type: ignore[arg-type]
+        integers = (t for t in self.tensors if not t.is_floating_point() and not t.is_complex())
+        return not self.name.startswith("new_") and any(self.operators.value(t) not in seen for t in integers)
+
+    def _lists_tensors(self) -> bool:
+        parts = [*self.args, *self.kwargs.values()]
+        if self.name in ("__getitem__", "__setitem__") and type(self.args[1]) is tuple:
+            parts[1:2] = self.args[1]  # that tuple only separates the dimensions
+        return any(_holds_tensors(part) for part in parts if isinstance(part, SEQUENCES))
+
+    def _has_unseen_history(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
+        """Whether a result needs a gradient through something else than these operators.
+
+        A custom operator's own autograd function does that, and so does `requires_grad=True`.
+        """
+        made = {value for node in nodes for value in node.outputs if value.base is value}
+        if not any(tensor.requires_grad and self.operators.lookup(tensor) in made for tensor in returned):
+            return False
+        return not any(node.tracked for node in nodes) or not all(node.mode.grad for node in nodes)
+
+    def _pass_float(self, nodes: list[Node]) -> bool:
+        """Hand a varying float to the one arithmetic operator that received it."""
+        nodes = [node for node in nodes if node.op is not aten.detach.default]
+        numbers = [arg for arg in (*self.args, *self.kwargs.values()) if type(arg) is float]
+        if (
+            len(nodes) != 1
+            or len(self.followed) != 1
+            or len(numbers) != 1
+            or numbers[0] is not self.followed[0]
+        ):
+            return False
+        (node,), key = nodes, constants.constant_key(numbers[0])
+        if (
+            not isinstance(node.op, torch_private.Operator)
+            or torch_private.signature(node.op).name.rstrip("_") not in _ARITHMETIC
+        ):
+            return False
+        places = [i for i, arg in enumerate(node.args) if constants.constant_key(arg) == key]
+        if len(places) != 1:
+            return False
+        value = self.state.scalars.value(numbers[0])
+        node.args = (*node.args[: places[0]], value, *node.args[places[0] + 1 :])
+        is_alpha = torch_private.signature(node.op).parameters[places[0]] == "alpha"
+        node.may_fail |= is_alpha or "full" in node.name or "fill" in node.name  # the dtype may not hold it
+        return True
+
+    def _finish_conversion(self, result: Any) -> None:
+        value = self.operators.nodes.pop().args[0]
+        convert = _CONVERSIONS[self.name]
+        if convert is not None and not (convert is bool and self.args[0].dtype is torch.bool):
+            value = self.operators.emit(convert, value, result=Value(), may_fail=convert is int)
+        self.state.scalars.follow(result, value)
+
+    def _finish_composite(self, op: torch_private.Operator, result: Any) -> None:
+        named = torch_private.bind(op, tuple(self.args), self.kwargs)
+        draws = _has_dropout(named)
+        is_unsure = "batch_sizes" in named or named.get("num_classes", 1) < 0
+        self.operators.emit(
+            op,
+            *self._operand(list(named.values())),
+            result=self.operators.results(result, []),
+            draws=(torch_private.default_generator(self.args[0].device),) if draws else (),
+            may_fail=is_unsure or "num_classes" in named,
+            unsure=is_unsure,
+            tracked=any(tensor.requires_grad for tensor in tensors_in(result)),
+        )
+
+
+def _has_dropout(named: dict[str, Any]) -> bool:
+    return bool(named.get("train") and named.get("dropout"))
+
+
+def _has_literal(nodes: list[Node]) -> bool:
+    """Whether torch made a tensor from Python data."""
+    return any(node.op is ir.literal for node in nodes)
+
+
+def _holds_tensors(obj: Any) -> bool:
+    return is_tensor(obj) or (isinstance(obj, SEQUENCES) and any(map(_holds_tensors, obj)))
+
+
+def read_data(state: State, tensor: torch.Tensor) -> After:
+    """`tensor.data`, which the dispatcher would take for `detach`."""
+    operators, start = state.operators, len(state.operators.nodes)
+
+    def finish(result: torch.Tensor) -> None:
+        del operators.nodes[start:]
+        source = operators.value(tensor)
+        value = Value(source.tensor._replace(type=torch.Tensor, requires_grad=False))
+        value.view_of(source, 0)
+        value.versioned = False
+        operators.bind(result, operators.emit(ir.data_of, source, result=value))
+
+    return finish

@@ -1,0 +1,164 @@
+"""Recording a call as one node that makes the same call again, in place of the operators that it ran."""
+
+from __future__ import annotations
+
+import collections
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core import constants, ir
+from ...core.ir import Node, Value
+from ...core.tensor_spec import is_tensor
+from ...host import torch_private
+from ..refusal import Refusal
+from ..state import State
+from . import detaching
+from .dispatch import tensors_in
+
+__unwatched__ = True
+
+# These read their arguments' data directly.
+READS_DATA = set(
+    """tensor as_tensor asarray from_numpy new_tensor new tensor_split ctc_loss _pad_packed_sequence
+    one_hot""".split()
+)
+SEQUENCES = (tuple, list, collections.deque)
+
+
+class WholeCall:
+    """What the arguments of a call hold, and how to pass them again. It is made just before the call runs."""
+
+    def __init__(self, state: State, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        self.state, self.operators = state, state.operators
+        self.function, self.name, self.args, self.kwargs = function, name, args, kwargs
+        self.whole = False  # its arguments leave no other way to record it
+        self.borrows = False  # its result may lie in the memory of an array from outside
+        self.has_foreign_sequence = False  # one whose items come from Python code
+        self.tensors: list[torch.Tensor] = []
+        self.followed: list[Any] = []
+        self.generators: list[torch.Generator] = []
+        self._inspect_arguments()
+        self.start = len(self.operators.nodes)
+
+    def _inspect_arguments(self) -> None:
+        self._inspect((*self.args, *self.kwargs.values()))
+
+    def _inspect(self, obj: Any) -> None:
+        state = self.state
+        if is_tensor(obj):
+            state.note_class(type(obj))
+            self.tensors.append(obj)
+        elif type(obj) in (float, int) and state.scalars.value(obj) is not None:
+            self.followed.append(obj)
+        elif isinstance(obj, SEQUENCES):
+            state.open(obj)
+            self.has_foreign_sequence |= _yields_in_python(type(obj))
+            for item in obj:
+                self._inspect(item)
+        elif type(obj) is slice:
+            self._inspect((obj.start, obj.stop, obj.step))
+        elif isinstance(obj, torch.Generator):
+            if state.find(obj) is None:
+                raise Refusal("it makes a Generator", "Make the generator outside the jitted function.")
+            self.whole = True
+            self.generators.append(obj)
+        elif type(obj) is np.ndarray and self.name in READS_DATA:
+            self._inspect_array(obj)
+        else:
+            state.use(obj)
+            self.has_foreign_sequence |= not constants.is_constant(obj) and _yields_in_python(type(obj))
+
+    def _inspect_array(self, array: np.ndarray) -> None:
+        shares = self.function is not torch.tensor and self.name != "new_tensor"
+        if self.state.find(array) is not None:
+            self.whole, self.borrows = True, shares
+        elif shares and not self.operators.in_kernel:
+            # The trace gets a copy, which is the same as long as nothing else touches the array.
+            if not array.flags.c_contiguous:
+                raise Refusal(f"it makes a strided array and hands it to {self.name}", "Use torch.tensor.")
+            self.state.lent.append(array)
+
+    def record_whole(self, result: Any) -> Node:
+        """Replace the operators that the call dispatched with the call itself."""
+        operators = self.operators
+        inner = operators.nodes[self.start :]
+        del operators.nodes[self.start :]
+        if detaching.reaches_outside(operators, inner):
+            raise Refusal(f"{self.name} detaches a tensor in place")
+        self._check_autocast()
+        made = {value for node in inner for value in node.outputs}
+        # A number that was pinned on the way is passed as a constant, so its check has to stay.
+        operators.nodes += [node for node in inner if node.op is ir.expect and node.args[0] not in made]
+        args, kwargs = self._operand(self.args), {k: self._operand(v) for k, v in self.kwargs.items()}
+        results = self._adopt(result, made, {})
+        operands = ir.values_in((args, tuple(kwargs.values())))
+        written = [value for node in inner for value in node.writes if value.base not in made]
+        generators = [*map(self._operand, self.generators)] or {g for node in inner for g in node.draws}
+        operators.emit(
+            self.function,
+            *args,
+            result=results,
+            writes=tuple(value if value in operands else value.base for value in written),
+            draws=tuple(generators),
+            tracked=any(node.tracked for node in inner) or any(t.requires_grad for t in tensors_in(result)),
+            may_fail=True,
+            unsure=True,
+        )
+        node = operators.nodes[-1]
+        node.kwargs = kwargs
+        if self.borrows:
+            operators.borrowed += [value.base for value in ir.values_in(results)]
+        for value, actual in ir.pair_results(results, result):
+            if value.spec is None:
+                operators.emit(ir.expect, value, actual, may_fail=True)
+        return node
+
+    def _check_autocast(self) -> None:
+        if torch_private.any_autocast() and any(tensor.is_floating_point() for tensor in self.tensors):
+            raise Refusal(f"{self.name} would have to be made again under autocast")
+
+    def _adopt(self, result: Any, made: set[Value], owners: dict[Value, Value]) -> Any:
+        """Make the call's results independent of the values that were removed with its operators."""
+        if isinstance(result, (tuple, list)):
+            return tuple(self._adopt(item, made, owners) for item in result)
+        if type(result) in (bool, int, float) and self.state.scalars.value(result) is None:
+            return Value()
+        if not is_tensor(result):
+            if result is not None:
+                raise Refusal(f"{self.name} returns a {type(result).__name__} that depends on tensor values")
+            return None
+        old = self.operators.lookup(result)
+        if old is None:
+            value = self.operators.results(result, self.tensors)
+            value.offset = 0 if value.base is value else None
+            return value
+        if old not in made:
+            return None
+        value = Value(old.spec)
+        owner = owners.setdefault(old.base, value) if old.base in made else old.base
+        if owner is not value:
+            value.view_of(owner, None)
+        self.operators.bind(result, value)
+        return value
+
+    def _operand(self, obj: Any) -> Any:
+        if is_tensor(obj):
+            return self.operators.value(obj)
+        if (value := self.state.scalars.value(obj)) is not None:
+            return value
+        if isinstance(obj, SEQUENCES) and type(obj) is not torch.Size:
+            return (tuple if isinstance(obj, tuple) else list)(map(self._operand, obj))
+        if constants.is_constant(obj):
+            return obj
+        if type(obj) is slice:
+            return self.operators.emit(slice, *self._operand((obj.start, obj.stop, obj.step)), result=Value())
+        if (record := self.state.find(obj)) is None:
+            raise Refusal(f"it passes a {type(obj).__name__} to {self.name}")
+        return self.state.source(record.path)
+
+
+def _yields_in_python(cls: type) -> bool:
+    return any(type(getattr(cls, name, None)) is types.FunctionType for name in ("__getitem__", "__iter__"))
