@@ -13,10 +13,10 @@ import sys
 import torch
 
 from jitspec import trace
-from jitspec.host import cpython, lock
+from jitspec.host import lock, trace_hooks
 
 SIGNAL = signal.SIGINT
-_MAIN_THREAD = cpython.ThreadState()
+_MAIN_THREAD = trace_hooks.ThreadState()
 _announced = set()  # ids of frames that have just had their call event
 _RESUME = dis.opmap["RESUME"]
 # The tracer skips the package's private modules. It would end a recording at the first handler that it saw.
@@ -113,12 +113,12 @@ def process_state():
     return {
         "collector": gc.isenabled(),
         "trace hook": sys.gettrace(),
-        "trace events suspended": cpython.ThreadState().suspended.value,
+        "trace events suspended": trace_hooks.ThreadState().suspended.value,
         "unraisable hook": sys.unraisablehook,
         "recording": trace.current(),
         "detours": set(trace.detours),
         "lock": lock.lock._is_owned(),
-        "monitoring lock": sys.version_info >= (3, 13) and cpython.opcode_events._lock._is_owned(),
+        "monitoring lock": sys.version_info >= (3, 13) and trace_hooks.opcode_events._lock._is_owned(),
         "dispatch modes": torch._C._len_torch_dispatch_stack(),
         "function hooks": torch._C._is_torch_function_enabled(),
         "included keys": str(torch._C._dispatch_tls_local_include_set()),

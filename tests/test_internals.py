@@ -14,7 +14,7 @@ from checks import counted
 from torch import ones
 
 import jitspec
-from jitspec.host import bytecode, cpython, torch_autograd, torch_layout, torch_private
+from jitspec.host import bytecode, cpython, frames, torch_autograd, torch_layout, torch_private, trace_hooks
 from jitspec.host.cpython import word_at
 
 aten = torch.ops.aten
@@ -96,7 +96,7 @@ def test_c_entry_and_signal_handler():
 
 
 def test_thread_state():
-    thread, seen, previous = cpython.ThreadState(), [], sys.getprofile()
+    thread, seen, previous = trace_hooks.ThreadState(), [], sys.getprofile()
     assert (lambda: thread.calls_left.value)() == thread.calls_left.value - 1 < sys.getrecursionlimit()
     assert thread.call_untraced(lambda: thread.suspended.value) == 1
     sys.setprofile(lambda *_: seen.append(thread.suspended.value))
@@ -107,7 +107,7 @@ def test_thread_state():
 def test_the_arguments_of_a_frame():
     def function(a, b, *rest, keyword=0):
         frame = sys._getframe()
-        return cpython.Slots(frame).arguments(frame.f_code), lambda: b
+        return frames.FrameSlots(frame).arguments(frame.f_code), lambda: b
 
     assert function(1, 2, 3, 4)[0] == [1, 2, 3, 4]
 
@@ -124,16 +124,16 @@ def test_operands_are_read_from_the_value_stack():
     def hook(frame, event, arg):
         if event == "call":
             frame.f_trace = hook
-            cpython.opcode_events.start(frame)
+            trace_hooks.opcode_events.start(frame)
         elif event == "return":
-            cpython.opcode_events.stop(frame)
+            trace_hooks.opcode_events.stop(frame)
         step = bytecode.steps(frame.f_code).get(frame.f_lasti)
         if event == "opcode" and step and step.action == "binary":
-            slots = cpython.Slots(frame)
+            slots = frames.FrameSlots(frame)
             seen.append((slots.function.__code__ is frame.f_code, slots[step.top - 2], slots[step.top - 1]))
         return hook
 
-    cpython.start_tracing(hook)
+    trace_hooks.start_tracing(hook)
     function(7, 3)
     sys.settrace(previous)
     assert seen == [(True, 7, 3)] * 2
@@ -259,7 +259,7 @@ def test_an_unknown_python_runs_eagerly(monkeypatch):
 
 
 def test_an_unknown_tensor_layout_replays(monkeypatch):
-    monkeypatch.setattr(torch_private, "dtype_code", None)
+    monkeypatch.setattr(torch_layout, "dtype_code", None)
     fast = jitspec.jit(torch.neg, warmup=0)
     fast(ones(()))
     assert counted(fast, ones(()), expect="hit") == -1

@@ -17,7 +17,7 @@ from torch import nn, ones
 
 import jitspec
 from jitspec.compiler import loops
-from jitspec.host import cpython, signals
+from jitspec.host import cpython, signals, trace_hooks
 
 POINTS = int(os.environ.get("JITSPEC_TEST_POINTS", "12"))  # tried in each stage; 0 stands for all
 pytestmark = pytest.mark.filterwarnings("ignore:jitspec")
@@ -304,7 +304,7 @@ def test_what_a_handler_does_to_a_tensor_inside_the_trace_hook_is_not_replayed()
         return functools.partial(jitspec.jit(lambda x: x * total + total), ones(()))
 
     def visit():
-        if cpython.ThreadState().suspended.value:
+        if trace_hooks.ThreadState().suspended.value:
             total.add_(1)
 
     for point in points(make())[::10]:

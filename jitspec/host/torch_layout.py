@@ -19,7 +19,7 @@ from .torch_private import empty_strided, outside_transforms, storage_id
 __unwatched__ = True
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """Byte offsets into `THPVariable`, `c10::TensorImpl` and `c10::StorageImpl`, and their codes."""
 
     impl: int
@@ -67,7 +67,7 @@ def _find(address: int, words: int, *wanted: int) -> int:
 
 
 @functools.cache
-def layout() -> Layout:
+def layout() -> TensorLayout:
     """Locate the fields by probing tensors with known metadata. Raises if any is not found once.
 
     The order of the fields is that of `c10/core/TensorImpl.h` and `StorageImpl.h`.
@@ -93,7 +93,7 @@ def layout() -> Layout:
     if not all(checks):
         raise ValueError("torch lays out its tensors in an unknown way")
     counter = (ctypes.c_uint32 * 5).from_address(word_at(impl + version_at))
-    return Layout(
+    return TensorLayout(
         impl=_find(id(probe), 4, impl),
         storage=storage_at,
         autograd=storage_at + 8,

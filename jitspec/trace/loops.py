@@ -15,7 +15,7 @@ import torch
 
 from ..core import ir
 from ..core.ir import Graph, Mode, Node, Scan, Value
-from ..host import building, cpython, torch_private
+from ..host import building, torch_private, trace_hooks
 from ..runtime.undo import draws
 from . import recording as recordings
 from .recording import Recording, _active
@@ -47,7 +47,7 @@ def unrecorded(function: Callable[..., Any], *args: Any) -> Any:
         if recording.refusal is None:
             recording.operators.install()
             _active[threading.get_ident()] = recording
-            cpython.start_tracing(hook)  # type: ignore[arg-type]
+            trace_hooks.start_tracing(hook)  # type: ignore[arg-type]
         return result
     except BaseException as error:
         recording.refuse(raised("a scan", error))

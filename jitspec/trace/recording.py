@@ -12,7 +12,7 @@ import torch
 from ..core import constants, ir, spec
 from ..core.ir import Assumptions, Trace
 from ..core.paths import Path
-from ..host import collector, cpython, signals, torch_private
+from ..host import collector, cpython, signals, torch_private, trace_hooks
 from .invoke import invoke
 from .outcome import build_trace
 from .python.calls import Calls
@@ -46,7 +46,7 @@ def why_not() -> Refusal | None:
         return Refusal("this Python is not CPython 3.11 to 3.13", "Use a supported Python.")
     if torch_private.ABSENT:
         return Refusal(f"this torch has no {torch_private.ABSENT[0]}", "Use a supported version of torch.")
-    thread = cpython.ThreadState()
+    thread = trace_hooks.ThreadState()
     if thread.suspended.value:
         return Disturbance("it is called from a debugger or a trace function, where it cannot be watched")
     if thread.calls_left.value < SPARE_CALLS:

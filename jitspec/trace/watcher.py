@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..core.guards import Place
-from ..host import bytecode, cpython, signals, torch_private
+from ..host import bytecode, cpython, frames, signals, torch_private, trace_hooks
 from ..host.bytecode import Step
 from .python.calls import Calls
 from .python.instructions import Instructions
@@ -49,7 +49,7 @@ class Watcher:
         self.step_count = 0
         self.watching = False
         self.previous: Any = None
-        self.thread = cpython.ThreadState()
+        self.thread = trace_hooks.ThreadState()
         self.state: State
         self.calls: Calls
         self._hook = self._on_call
@@ -58,7 +58,7 @@ class Watcher:
     def start(self, state: State, calls: Calls) -> None:
         self.previous = sys.gettrace()
         self.state, self.calls, self.watching = state, calls, True
-        cpython.start_tracing(self._hook)
+        trace_hooks.start_tracing(self._hook)
 
     def saw_everything(self) -> bool:
         """After the call: whether events came, and kept coming to the end of each frame."""
@@ -97,7 +97,7 @@ class Watcher:
             self.refuse(Disturbance("a debugger jumped to another line"))
         if self.watching and sys.gettrace() is not self._hook:
             self.previous = sys.gettrace()
-            cpython.start_tracing(self._hook)
+            trace_hooks.start_tracing(self._hook)
         return local_hook
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
@@ -113,7 +113,7 @@ class Watcher:
                 return previous
             if self.thread.calls_left.value < SPARE_CALLS:
                 raise too_deep()
-            if signals.are_handler_arguments(cpython.Slots(frame).arguments(frame.f_code), frame.f_back):
+            if signals.are_handler_arguments(frames.FrameSlots(frame).arguments(frame.f_code), frame.f_back):
                 self._handler = frame  # it is no part of the call, so it runs unwatched
                 return previous
             if self.frames and self.frames[-1].verdict.hides(frame):
@@ -124,7 +124,7 @@ class Watcher:
             self.frames.append(watched)
             watched.enter()
             frame.f_trace, frame.f_trace_lines = watched.on_event, previous is not None
-            cpython.opcode_events.start(frame)
+            trace_hooks.opcode_events.start(frame)
             if not self.watching:  # a signal handler has just ended the recording
                 watched.release()
         except BaseException as error:
@@ -211,17 +211,17 @@ class Frame(Instructions):
             verdict.after(result)
 
     def _leave(self, result: Any) -> None:
-        frames = self.watcher.frames
+        stack = self.watcher.frames
         if self.slots.were_exposed(self.previous):
             raise Disturbance("a debugger had access to its variables")
-        if len(frames) > 1 and (frames[-2].verdict.consumes or self.frame.f_code.co_name in _CONVERTERS):
+        if len(stack) > 1 and (stack[-2].verdict.consumes or self.frame.f_code.co_name in _CONVERTERS):
             self.state.use(result)
             self.state.draws_lazily = False
         elif id(result) in self.state.known and hasattr(type(result), "__next__"):
             self.state.open(result)  # a loop may draw on an iterator that `__iter__` hands it
         self.release()
-        frames.pop()
+        stack.pop()
 
     def release(self) -> None:
-        cpython.opcode_events.stop(self.frame)
+        trace_hooks.opcode_events.stop(self.frame)
         self.frame.f_trace, self.frame.f_trace_lines = self.previous, True

@@ -14,7 +14,7 @@ from ...core import guards
 from ...core.constants import ATOMS
 from ...core.tensor_spec import is_tensor
 from ...host import bytecode, torch_private
-from ...host.cpython import NULL, Slots
+from ...host.frames import NULL, FrameSlots
 from ..refusal import Refusal
 from ..state import State
 from . import attributes, containers
@@ -44,7 +44,7 @@ class Instructions:
     """The instructions of one running frame. It has a method for each action in `_cpython.Step`."""
 
     def __init__(self, frame: types.FrameType, state: State, calls: Calls) -> None:
-        self.frame, self.slots = frame, Slots(frame)
+        self.frame, self.slots = frame, FrameSlots(frame)
         self.state, self.calls = state, calls
         waiting = calls.special.waiting
         if waiting and frame.f_lasti >= waiting.get(id(frame), sys.maxsize):  # a new frame starts earlier

@@ -16,7 +16,7 @@ import torch
 from ...core import constants, ir
 from ...core.ir import Node, Value
 from ...core.tensor_spec import is_tensor
-from ...host import bytecode, cpython, torch_private
+from ...host import bytecode, frames, torch_private
 from ...runtime import undo
 from ..invoke import invoke
 from ..refusal import Refusal
@@ -178,7 +178,7 @@ class OperatorCall(CustomCall):
         if caller is not self._frame:  # such as a module that torch imports
             return False
         self.operators.in_kernel = True
-        slots = cpython.Slots(frame)
+        slots = frames.FrameSlots(frame)
         if frame.f_code.co_argcount and not self._is_passed(slots[0]):  # the `self` of a bound method
             self.state.hold(slots[0], type(slots[0]).__qualname__)
         if not torch_private.dispatch_depth():

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...host import cpython, signals, torch_private
+from ...host import signals, torch_private, trace_hooks
 from ...runtime.undo import draws
 from ..refusal import Disturbance, raised
 
@@ -39,7 +39,7 @@ class Interceptor(torch_private.DispatchMode):
         # The operators that it calls are not recorded.
         self.observers: list[Callable[..., None]] = []
         self._refuse = refuse
-        self._thread = cpython.ThreadState()
+        self._thread = trace_hooks.ThreadState()
         self.is_busy = False  # with an operator
         self.is_watched = False  # a trace hook must see the code that calls each operator
 

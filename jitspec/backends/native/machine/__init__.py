@@ -26,7 +26,7 @@ __all__ = ["ANY", "HEADER", "ONE", "OPCODES", "SCRATCH", "entry_point"]
 
 
 class Machine(NamedTuple):
-    layout: torch_layout.Layout
+    layout: torch_layout.TensorLayout
 
     def emit(self) -> Code:
         return Emitter(self.layout).run()

@@ -57,7 +57,7 @@ def instruction(function: Instruction) -> Instruction:
 
 
 class Emitter(Function):
-    def __init__(self, layout: torch_layout.Layout) -> None:
+    def __init__(self, layout: torch_layout.TensorLayout) -> None:
         super().__init__("ptr", "ptr %owner, ptr %arguments, i64 %count")
         self.layout = layout
         self._jumps: list[str] = []

@@ -1,0 +1,92 @@
+"""Reads the locals and the value stack of a running frame.
+
+The offsets follow `Include/internal/pycore_frame.h` of CPython 3.11 to 3.13.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import types
+from typing import Any
+
+from .cpython import SIZE, VERSION, WORD, c_api, shared_int, word_at
+
+_FRAME_DATA = 24  # where a frame object points to its `_PyInterpreterFrame`, which the others are in
+_FRAME_FUNCTION = 0 if VERSION == (3, 11) else 16
+_FRAME_LOCALS_DICT = 24 if VERSION == (3, 11) else 40
+_FRAME_LOCALS = 72
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_Objects = ctypes.py_object * (1 << 24)  # only laid over existing memory, so any large length will do
+
+NULL = object()  # an empty slot of the value stack
+
+
+class FrameSlots:
+    """The locals, cells and value stack of a frame that is stopped in a trace event."""
+
+    __slots__ = ("_address", "_objects", "function")
+
+    def __init__(self, frame: types.FrameType) -> None:
+        data = word_at(id(frame) + _FRAME_DATA)
+        self.function: Any = _Objects.from_address(data + _FRAME_FUNCTION)[0]
+        self._address = data + _FRAME_LOCALS
+        self._objects = _Objects.from_address(self._address)
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return self._objects[index]
+        except ValueError:
+            return NULL
+
+    def arguments(self, code: types.CodeType) -> list[Any]:
+        """The positional arguments of a frame that has just started."""
+        if code.co_flags & _RESUMABLE:  # it may have started long ago, and deleted some
+            return []
+        has_varargs = code.co_flags & inspect.CO_VARARGS
+        found: Any = self._objects[: code.co_argcount]
+        if has_varargs:
+            found.append(self._objects[code.co_argcount + code.co_kwonlyargcount])
+        if code.co_cellvars:  # an argument that a closure captures is already in its cell
+            found = [_content(item) if type(item) is types.CellType else item for item in found]
+        if has_varargs:
+            *named, varargs = found
+            return [*named, *varargs]
+        return found
+
+    def were_exposed(self, hook: Any) -> bool:
+        """Whether a debugger got at the locals, and may have changed them. `hook` also traced the frame."""
+        if VERSION < (3, 13):  # the dict is made when `f_locals` is first read
+            return word_at(self._address - _FRAME_LOCALS + _FRAME_LOCALS_DICT) != 0
+        is_debugger = hasattr(getattr(hook, "__self__", None), "set_step")  # as in `bdb`
+        return is_debugger or (hasattr(hook, "__code__") and "f_locals" in hook.__code__.co_names)
+
+    def unshare_int(self, index: int) -> int:
+        """Swap a small int for an equal one that is no singleton, so that it can be followed by id."""
+        value = self[index]
+        fresh = c_api("_PyLong_New", ctypes.py_object, ctypes.c_ssize_t)(1)
+        ctypes.memmove(id(fresh) + SIZE, id(value) + SIZE, WORD + 4)  # sign, size and one digit
+        self._replace(index, fresh)
+        return fresh
+
+    def share_int(self, index: int) -> None:
+        """The inverse of `unshare_int`. Any other int stays as it is."""
+        self._replace(index, shared_int(self[index]))
+
+    def _replace(self, index: int, new: Any) -> None:
+        old = self[index]
+        c_api("Py_IncRef", None, ctypes.py_object)(new)
+        ctypes.c_void_p.from_address(self._address + index * WORD).value = id(new)
+        c_api("Py_DecRef", None, ctypes.py_object)(old)
+
+
+def _content(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return NULL
+
+
+def package_of(frame: types.FrameType) -> str:
+    """The top-level package whose code a frame runs, such as "torch"."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
