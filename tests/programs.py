@@ -239,12 +239,9 @@ def fenced_intermediates():
 
     def place(statements):
         touched = (buffer for statement in statements for buffer in schedule.scratch.touched(statement))
-        for buffer in dict.fromkeys(buffer for buffer in touched if buffer.home is views.Home.SCRATCH):
+        for buffer in dict.fromkeys(buffer for buffer in touched if buffer.is_scratch):
             memory = fenced(max(buffer.size, 1), buffer.dtype, at_end=random.random() < 0.7)
-            buffer.home, buffer.source = (
-                views.Home.CONSTANT,
-                memory.fill_(math.nan if memory.is_floating_point() else 1),
-            )
+            buffer.home = views.InConstant(memory.fill_(math.nan if memory.is_floating_point() else 1))
         return {}, 0
 
     with mock.patch.object(schedule.scratch, "place", place):

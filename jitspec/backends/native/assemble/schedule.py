@@ -19,7 +19,7 @@ from ...replay import callable_for, check_layout
 from ..codegen import contract_kernel, library, map_kernel
 from ..codegen.target import Target
 from ..ir.statements import Count, Loop, Map, Statement, flattened
-from ..ir.views import Buffer, Home
+from ..ir.views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, InWindow
 from ..lower.lowering import Lowered
 from ..machine import ANY, ONE, SCRATCH
 from ..optimise.undo_log import Saved
@@ -145,7 +145,9 @@ class Schedule:
     def _bases(self, step: Node | list[Statement]) -> list[Value]:
         if isinstance(step, Node):
             return [value.base for value in (*step.inputs, *step.outputs) if value.spec]
-        return [buffer.source.base for buffer in self._external(step) if buffer.home is Home.TENSOR]
+        return [
+            buffer.home.value.base for buffer in self._external(step) if isinstance(buffer.home, InTensor)
+        ]
 
     def _drop(self, bases: set[Value]) -> None:
         large = {base for base in bases if base.tensor.nbytes >= DROP_BYTES}
@@ -160,31 +162,32 @@ class Schedule:
         touched = dict.fromkeys(
             buffer.holder for statement in statements for buffer in (*statement.reads, *statement.writes)
         )
-        return [buffer for buffer in touched if buffer.home is not Home.SCRATCH]
+        return [buffer for buffer in touched if not buffer.is_scratch]
 
     def _allocate(self, statements: list[Statement]) -> None:
         for buffer in self._external(statements):
-            if buffer.home is Home.TENSOR:
-                self.assembler.operand(buffer.source)
+            if isinstance(buffer.home, InTensor):
+                self.assembler.operand(buffer.home.value)
 
     def _bind(self, buffer: Buffer) -> None:
-        assembler, source = self.assembler, buffer.source
+        assembler, home = self.assembler, buffer.home
         if buffer in self._bound:
             return
         self._bound.add(buffer)
         slot = self.slots[buffer] = self.slots.get(buffer) or assembler.slot()
-        if buffer.home is Home.CONSTANT:
-            assembler.address(source)
-            assembler.emit("set", slot, source.data_ptr())
-        elif buffer.home is Home.FLOAT:
-            assembler.emit("bind_float", slot, assembler.operand(source), assembler.address(float))
-        elif buffer.home is Home.TENSOR:
-            self._bind_tensor(buffer, source, source.tensor, ONE)
+        if isinstance(home, InConstant):
+            assembler.address(home.tensor)
+            assembler.emit("set", slot, home.tensor.data_ptr())
+        elif isinstance(home, InFloat):
+            assembler.emit("bind_float", slot, assembler.operand(home.value), assembler.address(float))
+        elif isinstance(home, InTensor):
+            self._bind_tensor(buffer, home.value, home.value.tensor, ONE)
         else:
-            rows, row = self._length(source.length), source.row.tensor
+            assert isinstance(home, InSequence)
+            rows, row = self._length(home.length), home.row.tensor
             stacked = row._replace(shape=(ANY, *row.shape), strides=(buffer.size, *row.strides))
-            self._bind_tensor(buffer, source.row, stacked, rows)
-            if source.reverse:
+            self._bind_tensor(buffer, home.row, stacked, rows)
+            if home.reverse:  # start at the last row
                 assembler.emit("offset", slot, slot, buffer.nbytes, rows)
                 assembler.emit("offset", slot, slot, -buffer.nbytes, ONE)
 
@@ -204,8 +207,8 @@ class Schedule:
         self._allocate(statements)
         if may_be_long(statements):
             inputs = set(self.graph.inputs)
-            sources = [b.source.row if b.home is Home.SEQUENCE else b.source for b in external]
-            self._poller.prepare_run(statements, [v for v in sources if v in inputs and v.spec])
+            tensors = [tensor for buffer in external if (tensor := _tensor_of(buffer)) and tensor in inputs]
+            self._poller.prepare_run(statements, tensors)
         for buffer in external:
             self._bind(buffer)
         for statement in statements:
@@ -224,10 +227,10 @@ class Schedule:
 
     def _location(self, buffer: Buffer, offset: int) -> tuple[int, int]:
         """A slot, and the bytes from the address in it."""
-        if buffer.home is Home.PART:
-            return self._location(buffer.source[0], buffer.source[1] + offset)
+        if isinstance(buffer.home, InBuffer):
+            return self._location(buffer.home.parent, buffer.home.offset + offset)
         offset *= buffer.dtype.itemsize
-        if buffer.home is Home.SCRATCH:
+        if buffer.is_scratch:
             return SCRATCH, self.offsets[buffer] + offset
         return self.slots[buffer], offset
 
@@ -252,9 +255,14 @@ class Schedule:
         }
         windows = [window for window in loop.windows if window.buffer in touched]
         for window in windows:
-            if window.buffer.home is Home.WINDOW:
+            if isinstance(window.buffer.home, InWindow):
                 self.slots[window.buffer] = assembler.slot()
-                assembler.emit("offset", self.slots[window.buffer], *self._location(*window.start[:2]), ONE)
+                assembler.emit(
+                    "offset",
+                    self.slots[window.buffer],
+                    *self._location(window.start.buffer, window.start.offset),
+                    ONE,
+                )
         if isinstance(loop.count, Count):
             assembler.emit("count", counter, self._length(loop.count.length), *loop.count[1:], 0)
         else:
@@ -270,6 +278,12 @@ class Schedule:
         self._poller.repeat(loop, counter, body)
         if isinstance(loop.count, Count):
             assembler.words[start - 1] = len(assembler.words)
+
+
+def _tensor_of(buffer: Buffer) -> Value | None:
+    if isinstance(buffer.home, InSequence):
+        return buffer.home.row
+    return buffer.home.value if isinstance(buffer.home, InTensor) else None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 
 from ..ir.statements import Loop, Statement
-from ..ir.views import Buffer, Home
+from ..ir.views import Buffer
 
 ALIGNMENT = 64
 
@@ -23,7 +23,7 @@ def place(statements: list[Statement]) -> tuple[dict[Buffer, int], int]:
     last: dict[Buffer, int] = {}
     for position, statement in enumerate(statements):
         for buffer in touched(statement):
-            if buffer.home is Home.SCRATCH:
+            if buffer.is_scratch:
                 first.setdefault(buffer, position)
                 last[buffer] = position
     events = [(first[b], False, b) for b in first] + [(last[b], True, b) for b in first]

@@ -10,7 +10,7 @@ from ....core import ir
 from ....core.ir import Node, Value
 from ....runtime import undo
 from ..ir.statements import Statement
-from ..ir.views import Home
+from ..ir.views import InTensor
 from ..lower.lowering import Lowered
 from ..optimise.undo_log import uncertain_steps
 from .assembler import Assembler
@@ -99,7 +99,7 @@ class Unwinder:
 
     def before_run(self, run: list[Statement]) -> None:
         """Kernels' writes are counted at the end of a hit, which an exception would skip."""
-        written = dict.fromkeys(b.source for s in run for b in s.writes if b.home is Home.TENSOR)
+        written = dict.fromkeys(b.home.value for s in run for b in s.writes if isinstance(b.home, InTensor))
         bumps = {value: self._unbumped.pop(value) for value in written if value in self._unbumped}
         if bumps:
             if self._on_error.is_empty:

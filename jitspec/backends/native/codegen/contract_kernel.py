@@ -7,9 +7,9 @@ import math
 from typing import NamedTuple
 
 from ..ir.expressions import constant, fma, working
-from ..ir.statements import Contract
+from ..ir.statements import Contract, Tiling
 from ..ir.views import Buffer, View
-from ..optimise.tiling import L2, Tiling, footprint, goes_back_and_forth
+from ..optimise.tiling import L2, footprint, goes_back_and_forth
 from .target import lanes_for
 from .text import Code, Index
 from .vectors import TURN, Access, Kernel, Launch, Vector, stored_type
@@ -36,9 +36,10 @@ class ContractKernel(NamedTuple):
 def describe(statement: Contract) -> Launch:
     accesses = tuple(Access(i, view.dtype, view.strides) for i, view in enumerate(statement.views))
     tiling = statement.tiling
+    assert tiling is not None
     is_large = tiling.cycles >= PARALLEL_CYCLES + HANDOVER_CYCLES * footprint(statement.out)
     kernel = ContractKernel(statement.out.shape, accesses, tiling, is_large)
-    return Launch(kernel, [view[:2] for view in statement.views], [])
+    return Launch(kernel, [view.start for view in statement.views], [])
 
 
 class _Plan:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ....core.tensor_spec import contiguous_strides
-from ..ir.expressions import COUNTING, Expr, constant, maximum, minimum, where
+from ..ir.expressions import COUNTING, Detail, Expr, constant, maximum, minimum, where
 from ..ir.statements import Map, cost
 from ..ir.views import Buffer, View, simplify
 from .target import Target, lanes_for
@@ -35,10 +35,22 @@ _COMBINE = {"sum": operator.add, "prod": operator.mul, "max": maximum, "min": mi
 
 
 class Operation(NamedTuple):
+    """An `Expr` with numbers for its arguments. Two operations are new here:
+
+    "parameter" is a float constant that comes from the table, and "count" is a load of `COUNTING`.
+    """
+
     op: str
     dtype: torch.dtype
     args: tuple[int, ...]
-    detail: Any
+    detail: Detail = None
+    operand: int = 0  # which operand a "load" reads, or which parameter a "parameter" or "count" does
+    strides: tuple[int, ...] = ()  # of a "load" or "count"
+    stored: torch.dtype = torch.int64  # the dtype in memory, for a "load"
+
+    @property
+    def access(self) -> Access:
+        return Access(self.operand, self.stored, self.strides)
 
 
 class MapKernel(NamedTuple):
@@ -74,24 +86,32 @@ class _Numbering:
         self.numbers: dict[Expr, int] = {}
 
     def access(self, view: View, strides: tuple[int, ...]) -> Access:
-        return Access(self.operands.setdefault(view[:2], len(self.operands)), view.dtype, strides)
+        return Access(self.operands.setdefault(view.start, len(self.operands)), view.dtype, strides)
 
     def parameter(self, word: int) -> int:
         return self.parameters.setdefault(word, len(self.parameters))
 
     def add(self, expr: Expr, strides: Iterator[tuple[int, ...]]) -> None:
-        op, detail = expr.op, expr.detail
-        if op == "load" and detail.buffer is COUNTING:
-            op, detail = "count", Access(self.parameter(detail.offset), expr.dtype, next(strides))
-        elif op == "load":
-            detail = self.access(detail, next(strides))
-        elif op == "constant" and expr.is_float:
-            (word,) = struct.unpack(
-                "<q", struct.pack("<d" if expr.dtype is torch.float64 else "<f4x", detail)
+        args = tuple([self.numbers[arg] for arg in expr.args])
+        if expr.op == "load" and expr.view.buffer is COUNTING:
+            operation = Operation(
+                "count", expr.dtype, args, operand=self.parameter(expr.view.offset), strides=next(strides)
             )
-            op, detail = ("parameter", self.parameter(word)) if word else (op, detail)
-        operation = Operation(op, expr.dtype, tuple([self.numbers[arg] for arg in expr.args]), detail)
+        elif expr.op == "load":
+            operand, stored, steps = self.access(expr.view, next(strides))
+            operation = Operation("load", expr.dtype, args, operand=operand, strides=steps, stored=stored)
+        elif expr.op == "constant" and expr.is_float and (word := _as_word(expr)):
+            operation = Operation("parameter", expr.dtype, args, operand=self.parameter(word))
+        else:
+            operation = Operation(expr.op, expr.dtype, args, expr.detail)
         self.numbers[expr] = self.operations.setdefault(operation, len(self.operations))
+
+
+def _as_word(number: Expr) -> int:
+    """The bits of a float constant, as a word of the table."""
+    return struct.unpack("<q", struct.pack("<d" if number.dtype is torch.float64 else "<f4x", number.detail))[
+        0
+    ]
 
 
 def describe(statement: Map, target: Target) -> Launch:
@@ -99,7 +119,7 @@ def describe(statement: Map, target: Target) -> Launch:
     # The first row orders the loops, and a scatter keeps index order. The second marks a running dimension.
     marks = [contiguous_strides(out.shape) if scatters else out.strides]
     marks.append(tuple(int(dim == statement.along) for dim in range(out.rank)))
-    rows = [*marks, out.strides, *(e.detail.strides for e in statement.loads)]
+    rows = [*marks, out.strides, *(e.view.strides for e in statement.loads)]
     shape, (_, along, out_strides, *load_strides) = simplify(out.shape, rows)
     numbering, remaining = _Numbering(), iter(load_strides)
     for expr in statement.order:
@@ -110,7 +130,7 @@ def describe(statement: Map, target: Target) -> Launch:
         operations=tuple(numbering.operations),
         result=numbering.numbers[statement.expr],
         at=None if statement.at is None else numbering.numbers[statement.at],
-        in_place=out[:2] in numbering.operands,
+        in_place=out.start in numbering.operands,
         out=None if statement.required else numbering.access(out, out_strides),
         reduce=statement.reduce if statement.along is None or any(along) else None,
         along=along.index(1) if any(along) else None,
@@ -131,7 +151,7 @@ class _Plan:
         self.loads = [o for o in kernel.operations if o.op == "load"]
         dims = range(len(shape))
         self.folded = [d for d in dims if out and kernel.reduce and (d == kernel.along or not out.strides[d])]
-        sizes = [o.detail.dtype.itemsize for o in self.loads if o.dtype.is_floating_point]
+        sizes = [o.stored.itemsize for o in self.loads if o.dtype.is_floating_point]
         self.most_lanes = kernel.target.vector_bytes // max(4, *sizes, out.dtype.itemsize if out else 0)
         self.vector: int | None = min([*reversed(dims), None], key=self._cycles)
         self.size = 1 if self.vector is None else shape[self.vector]
@@ -150,19 +170,19 @@ class _Plan:
         """For each operation, whether it differs along `dim`."""
         flags: list[bool] = []
         for o in self.kernel.operations:
-            moves = dim is not None and o.op in ("load", "count") and o.detail.strides[dim] != 0
+            moves = dim is not None and o.op in ("load", "count") and o.strides[dim] != 0
             flags.append(moves or any(flags[arg] for arg in o.args))
         return flags
 
     def is_far(self, load: Operation, dim: int) -> bool:
-        return abs(load.detail.strides[dim]) > MAX_SHUFFLED_STRIDE and not load.args
+        return abs(load.strides[dim]) > MAX_SHUFFLED_STRIDE and not load.args
 
     def _across(self, dim: int | None) -> int | None:
         """A dimension along which far-strided loads are contiguous, so that tiles can be transposed."""
         kernel = self.kernel
         if dim is None or kernel.reduce or kernel.in_place or kernel.at is not None or kernel.shape[dim] < 4:
             return None
-        far = [load.detail.strides for load in self.loads if self.is_far(load, dim)]
+        far = [load.strides for load in self.loads if self.is_far(load, dim)]
         return next((s.index(1) for s in far if 1 in s and kernel.shape[s.index(1)] >= 3), None)
 
     def _cycles(self, dim: int | None) -> float:
@@ -177,7 +197,7 @@ class _Plan:
         lanes, across = lanes_for(size, self.most_lanes), self._across(dim)
         gather, each = 2 + 1.5 * lanes, kernel.cost + 1.0
         for load in self.loads:
-            strides = load.detail.strides
+            strides = load.strides
             if self.is_far(load, dim):
                 each += 5 if across is not None and strides[across] == 1 else gather
             else:
@@ -197,7 +217,7 @@ class _Emitter(_Plan):
         self.code = Kernel(kernel.operands)
         self.varies = self.varying(self.vector)
         self.parameters = {
-            o: self.code.parameter(o.detail.operand if o.op == "count" else o.detail, o.dtype)
+            o: self.code.parameter(o.operand, o.dtype)
             for o in kernel.operations
             if o.op in ("count", "parameter")
         }
@@ -263,15 +283,13 @@ class _Emitter(_Plan):
                 values[number] = self.parameters[o]
             elif o.op == "count":
                 start = code.linear(
-                    list(zip(indices, o.detail.strides, strict=True)), code.scalar(self.parameters[o])
+                    list(zip(indices, o.strides, strict=True)), code.scalar(self.parameters[o])
                 )
-                values[number] = code.counting(start, self._stride(o.detail), lanes)
+                values[number] = code.counting(start, self._stride(o.access), lanes)
             elif o.op == "load":
                 offsets = args[0] if args and args[0].lanes > 1 else None
-                pointer = self._address(o.detail, indices, args[0] if args and not offsets else None)
-                values[number] = code.read(
-                    pointer, o.detail.dtype, self._stride(o.detail), count, lanes, offsets
-                )
+                pointer = self._address(o.access, indices, args[0] if args and not offsets else None)
+                values[number] = code.read(pointer, o.stored, self._stride(o.access), count, lanes, offsets)
             else:
                 values[number] = code.operation(o.op, o.dtype, args, o.detail)
         return values
@@ -313,14 +331,13 @@ class _Emitter(_Plan):
         assert across is not None and self.vector is not None
         height, tiles = min(lanes, self.kernel.shape[across]), {}
         for number, o in enumerate(self.kernel.operations):
-            if o.op == "load" and self.is_far(o, self.vector) and o.detail.strides[across] == 1:
+            if o.op == "load" and self.is_far(o, self.vector) and o.strides[across] == 1:
                 corner, step = (
-                    code.address(o.detail, indices),
-                    self._stride(o.detail) * o.detail.dtype.itemsize,
+                    code.address(o.access, indices),
+                    self._stride(o.access) * o.stored.itemsize,
                 )
                 columns = [
-                    code.read(code.at(corner, i * step), o.detail.dtype, 1, height, lanes)
-                    for i in range(count)
+                    code.read(code.at(corner, i * step), o.stored, 1, height, lanes) for i in range(count)
                 ]
                 tiles[number] = code.transpose(columns + columns[:1] * (lanes - count))[:height]
 

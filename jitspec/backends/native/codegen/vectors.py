@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..ir.expressions import Expr, in_order, where, working
+from ..ir.expressions import Detail, Emitted, Expr, in_order, where, working
 from ..ir.functions import DEFINITIONS
 from ..ir.views import Buffer
 from .target import lanes_for
@@ -73,7 +73,7 @@ class Vector(NamedTuple):
 
     @property
     def expr(self) -> Expr:
-        return Expr("vector", self.dtype, (), self)
+        return Expr("vector", self.dtype, (), Emitted(self.name, self.lanes))
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -174,22 +174,23 @@ class Kernel(Function):
             )
         return values[root]
 
-    def operation(self, op: str, dtype: torch.dtype, args: list[Vector], detail: Any = None) -> Vector:
-        if op == "vector":
-            return detail
+    def operation(self, op: str, dtype: torch.dtype, args: list[Vector], detail: Detail = None) -> Vector:
+        if isinstance(detail, Emitted):
+            return Vector(detail.name, dtype, detail.lanes)
         if op == "constant":
             literal = f"0x{struct.pack('>d', detail).hex()}" if dtype.is_floating_point else detail
             return Vector(_constants(vector_type(dtype, 1)[5:-1], [literal]), dtype, 1)
         if op == "function":
-            return self.evaluate(DEFINITIONS[detail](*(arg.expr for arg in args)))
+            return self.evaluate(DEFINITIONS[str(detail)](*(arg.expr for arg in args)))
         if op == "round_to":
+            assert isinstance(detail, torch.dtype)
             return self._from_stored(self._to_stored(args[0], detail), detail, args[0].lanes)
         lanes = max(arg.lanes for arg in args)
         return Vector(
             self._instruction(op, dtype, [self.widen(arg, lanes) for arg in args], detail), dtype, lanes
         )
 
-    def _instruction(self, op: str, dtype: torch.dtype, args: list[Vector], detail: Any) -> str:
+    def _instruction(self, op: str, dtype: torch.dtype, args: list[Vector], detail: Detail) -> str:
         x = args[0]
         kind = vector_type(dtype, x.lanes)
         if op == "convert":
@@ -201,9 +202,9 @@ class Kernel(Function):
         if op == "neg":
             return self.pure(f"fneg {x}")
         if op == "libm":
-            return self._libm(detail, args)
+            return self._libm(str(detail), args)
         if op == "libm_if":
-            fix_up = lambda: self.do(f"select {x}, {kind} {self._libm(detail, args[2:])}, {args[1]}")  # noqa: E731
+            fix_up = lambda: self.do(f"select {x}, {kind} {self._libm(str(detail), args[2:])}, {args[1]}")  # noqa: E731
             return self.either(kind, args[1].name, self.any_lane(x), fix_up)
         if op in _INTRINSICS:
             name = f"llvm.{_INTRINSICS[op]}.{_suffix(stored_type(dtype), x.lanes)}"

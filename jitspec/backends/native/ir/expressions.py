@@ -8,11 +8,11 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from .views import Buffer, Home, View
+from .views import Buffer, Nowhere, View
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
@@ -21,7 +21,7 @@ DTYPES = (*FLOATS, *INTEGERS, torch.bool)
 INF = float("inf")
 
 # The buffer whose element i is i. Indices and `arange` are views of it, and so move as loads do.
-COUNTING = Buffer(torch.int64, 1 << 63, Home.CONSTANT)
+COUNTING = Buffer(torch.int64, 1 << 63, Nowhere())
 
 
 def working(dtype: torch.dtype) -> torch.dtype:
@@ -36,13 +36,34 @@ def _binary(op: str, swap: bool = False, compares: bool = False) -> Callable[...
     return method
 
 
+class Emitted(NamedTuple):
+    """A vector that code generation has already computed."""
+
+    name: str
+    lanes: int
+
+
+# What an operation needs besides its arguments. The operation says which it is:
+#   load: View      constant: float or int      round_to: a half dtype      vector: Emitted
+#   function, libm, libm_if: the function's name
+Detail = View | float | torch.dtype | Emitted | str | None
+
+
 class Expr:
-    """`op` applied to `args`. A "load" has a view as `detail`, and may have an offset as argument."""
+    """`op` applied to `args`. A "load" with an argument reads that many elements further on."""
 
     __slots__ = ("args", "detail", "dtype", "op")
 
-    def __init__(self, op: str, dtype: torch.dtype, args: tuple[Expr, ...] = (), detail: Any = None) -> None:
+    def __init__(
+        self, op: str, dtype: torch.dtype, args: tuple[Expr, ...] = (), detail: Detail = None
+    ) -> None:
         self.op, self.dtype, self.args, self.detail = op, dtype, args, detail
+
+    @property
+    def view(self) -> View:
+        """What a load reads."""
+        assert type(self.detail) is View
+        return self.detail
 
     @property
     def is_float(self) -> bool:
@@ -55,7 +76,7 @@ class Expr:
         """Convert as torch does. For a half type that means rounding to it."""
         if dtype in HALVES:
             is_rounded = (self.op == "round_to" and self.detail is dtype) or (
-                self.op == "load" and self.detail.dtype is dtype
+                self.op == "load" and self.view.dtype is dtype
             )
             return self if is_rounded else Expr("round_to", torch.float32, (self.to(torch.float32),), dtype)
         return self if dtype is self.dtype else Expr("convert", dtype, (self,))
@@ -63,7 +84,7 @@ class Expr:
     def bits_as(self, dtype: torch.dtype) -> Expr:
         return Expr("bitcast", dtype, (self,))
 
-    def apply(self, op: str, *others: Any, detail: Any = None) -> Expr:
+    def apply(self, op: str, *others: Any, detail: Detail = None) -> Expr:
         return Expr(op, self.dtype, (self, *map(self.like, others)), detail)
 
     __add__, __radd__ = _binary("add"), _binary("add", swap=True)

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....core.ir import Node, Value
 from .expressions import COUNTING, Expr, in_order, rewrite_loads
@@ -60,11 +60,11 @@ class Map:
 
     def change_views(self, change: Callable[[View], View]) -> None:
         self.out = change(self.out)
-        self.change_loads(lambda e: Expr("load", e.dtype, e.args, change(e.detail)))
+        self.change_loads(lambda e: Expr("load", e.dtype, e.args, change(e.view)))
 
     @property
     def views(self) -> list[View]:
-        return [self.out, *(e.detail for e in self.loads)]
+        return [self.out, *(e.view for e in self.loads)]
 
     @property
     def indexes(self) -> bool:
@@ -77,7 +77,7 @@ class Map:
 
     @property
     def reads(self) -> list[Buffer]:
-        return [e.detail.buffer for e in self.loads if e.detail.buffer is not COUNTING]
+        return [e.view.buffer for e in self.loads if e.view.buffer is not COUNTING]
 
     @property
     def writes(self) -> list[Buffer]:
@@ -96,6 +96,15 @@ def cost(order: list[Expr]) -> int:
     return sum(_COSTS.get(expr.op, 1) for expr in order)
 
 
+class Tiling(NamedTuple):
+    """The block of sums that a contraction keeps in registers."""
+
+    vector: int  # the dimension that lanes run along
+    lanes: int
+    counts: tuple[int, ...]  # per dimension, how many positions (or vectors) one tile covers
+    cycles: float  # an estimate for the whole contraction
+
+
 @dataclasses.dataclass(eq=False)
 class Contract:
     """`out = init + sum(a * b)`. All have one shape, and the sum runs where `out` has stride 0."""
@@ -105,7 +114,7 @@ class Contract:
     b: View
     init: View | None
     origin: tuple[Node, ...] = ()
-    tiling: Any = None  # chosen by `packing.plan_products`
+    tiling: Tiling | None = None  # chosen by `packing.plan_products`
 
     @staticmethod
     def of(views: list[View]) -> Contract:
@@ -143,14 +152,6 @@ class Count(NamedTuple):
     length: Value
     divisor: int
     remainder: bool
-
-
-class Sequence(NamedTuple):
-    """A tensor of `length` rows that each look like `row`. Its buffer starts at the first to be visited."""
-
-    row: Value
-    length: Value
-    reverse: bool
 
 
 @dataclasses.dataclass(eq=False)

@@ -2,35 +2,90 @@
 
 from __future__ import annotations
 
-import enum
+import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from ....core.ir import Value
 from ....core.tensor_spec import contiguous_strides, extent
 
 
-class Home(enum.Enum):
-    SCRATCH = enum.auto()  # private to the call, so it may be fused away
-    TENSOR = enum.auto()  # a real tensor; `source` is its value
-    CONSTANT = enum.auto()  # `source` is a tensor that the program owns
-    FLOAT = enum.auto()  # inside a Python float; `source` is its value
-    PART = enum.auto()  # inside another buffer; `source` is that and the offset
-    SEQUENCE = enum.auto()  # a tensor whose length comes with the call; `source` is a `Sequence`
-    WINDOW = enum.auto()  # moves through another buffer as a loop runs
+@dataclasses.dataclass(slots=True)
+class InScratch:
+    """Private to the call, so fusion may remove it."""
+
+
+@dataclasses.dataclass(slots=True)
+class InTensor:
+    """A real tensor, which torch or the caller gets to see."""
+
+    value: Value
+
+
+@dataclasses.dataclass(slots=True)
+class InConstant:
+    """A tensor that the program owns."""
+
+    tensor: torch.Tensor
+
+
+@dataclasses.dataclass(slots=True)
+class InFloat:
+    """The C double inside a Python float."""
+
+    value: Value
+
+
+@dataclasses.dataclass(slots=True)
+class InBuffer:
+    """Part of another buffer, from `offset` elements into it."""
+
+    parent: Buffer
+    offset: int
+
+
+@dataclasses.dataclass(slots=True)
+class InSequence:
+    """The current row of a scan's tensor, which has `length` rows that each look like `row`."""
+
+    row: Value
+    length: Value
+    reverse: bool
+
+
+@dataclasses.dataclass(slots=True)
+class InWindow:
+    """Moves through another buffer as a loop runs. The loop's `Window` says how."""
+
+
+@dataclasses.dataclass(slots=True)
+class Nowhere:
+    """Takes no memory, because its elements are computed."""
+
+
+Home = InScratch | InTensor | InConstant | InFloat | InBuffer | InSequence | InWindow | Nowhere
+_SCRATCH = InScratch()
 
 
 class Buffer:
-    __slots__ = ("dtype", "home", "size", "source")
+    """`size` elements in a row. Passes assume that different buffers do not overlap."""
 
-    def __init__(self, dtype: torch.dtype, size: int, home: Home = Home.SCRATCH, source: Any = None) -> None:
-        self.dtype, self.size, self.home, self.source = dtype, size, home, source
+    __slots__ = ("dtype", "home", "size")
+
+    def __init__(self, dtype: torch.dtype, size: int, home: Home = _SCRATCH) -> None:
+        self.dtype, self.size, self.home = dtype, size, home
+
+    @property
+    def is_scratch(self) -> bool:
+        return type(self.home) is InScratch
 
     @property
     def holder(self) -> Buffer:
-        return self.source[0].holder if self.home is Home.PART else self
+        """The outermost buffer that this is part of, or else itself."""
+        return self.home.parent.holder if type(self.home) is InBuffer else self
 
     @property
     def nbytes(self) -> int:
@@ -52,6 +107,10 @@ class View(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         return self.buffer.dtype
+
+    @property
+    def start(self) -> tuple[Buffer, int]:
+        return self.buffer, self.offset
 
     @property
     def rank(self) -> int:

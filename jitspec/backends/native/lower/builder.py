@@ -13,7 +13,14 @@ from ....core.ir import need
 from ..codegen import target
 from ..ir.expressions import COUNTING, INF, Expr, constant, in_order, load, rewrite_loads
 from ..ir.statements import Contract, Loop, Map, Statement, Window
-from ..ir.views import Buffer, Home, View, broadcast, may_overlap, same_elements
+from ..ir.views import (
+    Buffer,
+    InWindow,
+    View,
+    broadcast,
+    may_overlap,
+    same_elements,
+)
 
 # `rule(builder, out, *arguments)` by operator name. Tensors arrive as views, and every argument in the
 # order of the schema. `out` is a view, or a tuple of them. The rule also serves the in-place variant.
@@ -40,7 +47,7 @@ def _is_faster_in_torch(a: View, b: View, work: int) -> bool:
 
 
 def shape_of(expr: Expr) -> tuple[int, ...]:
-    return broadcast(*(e.detail.shape for e in in_order([expr]) if e.op == "load"))
+    return broadcast(*(e.view.shape for e in in_order([expr]) if e.op == "load"))
 
 
 class Builder:
@@ -56,9 +63,9 @@ class Builder:
         shape = statement.out.shape
         if 0 in shape:
             return
-        if any(e.detail.shape != shape for e in statement.loads):
+        if any(e.view.shape != shape for e in statement.loads):
             statement.change_views(lambda view: view.expand(shape))
-        for view in (e.detail for e in statement.loads if e.detail.buffer is statement.out.buffer):
+        for view in (e.view for e in statement.loads if e.view.buffer is statement.out.buffer):
             is_safe = (
                 statement.required
                 or same_elements(view, statement.out)
@@ -95,7 +102,7 @@ class Builder:
         if is_narrow and shape[longest] % SPLITS == 0 and shape[longest] > SPLITS:
             # Too few results to share among threads, so fold parts of the input first.
             def parts(e: Expr) -> Expr:
-                return load(e.detail.expand(shape).split(longest, SPLITS, shape[longest] // SPLITS), *e.args)
+                return load(e.view.expand(shape).split(longest, SPLITS, shape[longest] // SPLITS), *e.args)
 
             expr = rewrite_loads(in_order([expr]), parts)[expr]
             partial = self.reduce(op, expr, [dim + (dim >= longest) for dim in folded])
@@ -109,7 +116,7 @@ class Builder:
 
     def require(self, condition: Expr) -> None:
         """Abandon the hit, so that eager raises the error, unless this holds everywhere."""
-        condition = rewrite_loads(in_order([condition]), lambda e: load(e.detail.own(), *e.args))[condition]
+        condition = rewrite_loads(in_order([condition]), lambda e: load(e.view.own(), *e.args))[condition]
         shape = shape_of(condition)
         self._add(Map(View(COUNTING, 0, shape, (0,) * len(shape)), condition, required=True))
 
@@ -158,7 +165,7 @@ class Builder:
         def current(sequence: View) -> View:
             first = sequence.select(0, 0)
             low, high = first.span()
-            window = Buffer(first.dtype, high - low, Home.WINDOW)
+            window = Buffer(first.dtype, high - low, InWindow())
             loop.windows.append(Window(window, first._replace(offset=low), sequence.strides[0]))
             return first._replace(buffer=window, offset=first.offset - low)
 

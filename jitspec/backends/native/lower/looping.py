@@ -6,14 +6,13 @@ import dataclasses
 
 import torch
 
-from ....core.ir import Graph, Node, Value, need
+from ....core.ir import Graph, Value, need
 from ....core.tensor_spec import extent
-from ....host import torch_private
 from ..ir.expressions import load
-from ..ir.statements import Contract, Count, Loop, Segment, Sequence, Statement, Window
-from ..ir.views import Buffer, Home, View
+from ..ir.statements import Contract, Count, Loop, Segment, Statement, Window
+from ..ir.views import Buffer, InSequence, View
 from .builder import Builder
-from .lowering import Lowered, Lowering
+from .lowering import Lowered, Lowering, allocation
 
 BLOCK_ROWS = 16  # rows of input whose products are computed together
 MAX_UNROLLED = 1000  # statements in a block
@@ -66,10 +65,7 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
         builder.statements.append(loop(steps, Count(length, steps, False)))
         single.count = Count(length, steps, True)
     builder.statements.append(single)
-    makers = {
-        value: Node(torch_private.empty_strided, value.tensor[1:4], results=value, mode=body.mode)
-        for value in finals
-    }
+    makers = {value: allocation(value, body.mode) for value in finals}
     graph = dataclasses.replace(body, inputs=[length, *body.inputs, *stacks], outputs=finals)
     return Lowered(graph, [Segment([], builder.statements)], makers, {}, {}, {})
 
@@ -77,9 +73,7 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
 def _sequence(value: Value, length: Value, reverse: bool) -> View:
     spec = value.tensor
     need(spec.device.type == "cpu" and 0 not in spec.shape, "it has an empty or remote sequence")
-    buffer = Buffer(
-        spec.dtype, extent(spec.shape, spec.strides), Home.SEQUENCE, Sequence(value, length, reverse)
-    )
+    buffer = Buffer(spec.dtype, extent(spec.shape, spec.strides), InSequence(value, length, reverse))
     return View(buffer, 0, spec.shape, spec.strides)
 
 

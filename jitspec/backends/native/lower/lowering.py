@@ -18,7 +18,16 @@ from ....core.tensor_spec import extent
 from ....host import torch_private
 from ..ir.expressions import DTYPES, Expr, load
 from ..ir.statements import Segment, Statement, can_fail, flattened
-from ..ir.views import Buffer, Home, View, may_overlap, same_elements
+from ..ir.views import (
+    Buffer,
+    InBuffer,
+    InConstant,
+    InFloat,
+    InTensor,
+    View,
+    may_overlap,
+    same_elements,
+)
 from . import ops  # noqa: F401
 from .builder import RULES, Builder
 from .random import open_draws
@@ -117,15 +126,13 @@ class Lowering:
     def _buffer(self, owner: Value) -> Buffer:
         if owner not in self.buffers:
             spec = owner.tensor
-            self.buffers[owner] = Buffer(spec.dtype, extent(spec.shape, spec.strides), Home.TENSOR, owner)
+            self.buffers[owner] = Buffer(spec.dtype, extent(spec.shape, spec.strides), InTensor(owner))
         return self.buffers[owner]
 
     def view(self, value: Value, fresh: dict[Value, Buffer] | None = None) -> View:
         if value.spec is None:
             need(value.is_float, "it takes a Python value that varies")
-            return View(
-                self.buffers.setdefault(value, Buffer(torch.float64, 1, Home.FLOAT, value)), 0, (), ()
-            )
+            return View(self.buffers.setdefault(value, Buffer(torch.float64, 1, InFloat(value))), 0, (), ())
         spec, owner = value.spec, value if value.offset is None else value.base
         need(spec.device.type == "cpu", f"it runs on {spec.device.type}")
         need(spec.dtype in DTYPES, f"it uses {spec.dtype}")
@@ -164,10 +171,10 @@ class Lowering:
         visible = {value.base for value in self.graph.outputs}
         for value, offset in zip(*node.args[1:], strict=True):
             view = self.view(value)
-            if view.buffer.home is Home.SCRATCH and value not in visible:
-                view.buffer.home, view.buffer.source = Home.PART, (whole, offset)
+            if view.buffer.is_scratch and value not in visible:
+                view.buffer.home = InBuffer(whole, offset)
             else:
-                part = Buffer(view.dtype, view.buffer.size, Home.PART, (whole, offset))
+                part = Buffer(view.dtype, view.buffer.size, InBuffer(whole, offset))
                 builder.store(view._replace(buffer=part), view)
 
     def _apply_rule(self, builder: Builder, node: Node, fresh: dict[Value, Buffer]) -> None:
@@ -191,7 +198,7 @@ class Lowering:
                 # Torch lets some overlaps pass, and its result then depends on the order of its loops.
                 is_same = overwrites and other.shape == out.shape and same_elements(other, out)
                 need(is_same or not may_overlap(other, out), "it reads memory that it also writes")
-            if overwrites and out.buffer.home is Home.SCRATCH and out.covers_buffer():
+            if overwrites and out.buffer.is_scratch and out.covers_buffer():
                 # A new buffer keeps each one written once, so that the write can be fused.
                 fresh[target.base] = Buffer(out.dtype, out.buffer.size)
                 out = out._replace(buffer=fresh[target.base])
@@ -241,8 +248,7 @@ class Lowering:
         if value.spec is not None:
             self.exposed[value.base].add(value)
             if value.base in self.made_here:
-                buffer = self.buffers[value.base]
-                buffer.home, buffer.source = Home.TENSOR, value.base
+                self.buffers[value.base].home = InTensor(value.base)
 
     def _call(self, node: Node) -> None:
         """Leave a node to torch. It moves ahead of the statements so far if it does not depend on them."""
@@ -265,31 +271,26 @@ class Lowering:
         if isinstance(node.op, torch_private.OPERATOR_WRAPPERS):  # a custom operator may touch anything
             return bool(self.segments[-1].statements)
         # It may read an input's memory through another object, such as a NumPy array.
-        return any(buffer.home is Home.TENSOR for buffer in self.written)
+        return any(isinstance(buffer.home, InTensor) for buffer in self.written)
 
     def _plan_allocation(self, base: Value, values: set[Value]) -> None:
-        buffer, mode = self.buffers[base], self.made_here[base].mode
+        """Say how to allocate the tensor that kernels write `base` to. `values` are its visible aliases."""
+        buffer, allocated = self.buffers[base], base
+        mode = self.made_here[base].mode._replace(grad=self.graph.mode.grad)
         (only, *others) = values
         if not others and only is not base and only.offset is not None:  # nobody else can see its base
             spec = only.tensor
             if View(buffer, only.offset, spec.shape, spec.strides).covers_buffer():
-                buffer.source = only
+                buffer.home, allocated = InTensor(only), only
             else:
                 args = base, spec.shape, spec.strides, only.offset
-                self.makers[only] = Node(
-                    torch_private.reinterpret,
-                    args,
-                    results=only,
-                    mode=mode._replace(grad=self.graph.mode.grad),
-                )
-        spec = buffer.source.tensor
-        args = spec.shape, spec.strides, spec.dtype  # type: ignore[assignment]
-        self.makers[buffer.source] = Node(
-            torch_private.empty_strided,
-            args,
-            results=buffer.source,
-            mode=mode._replace(grad=self.graph.mode.grad),
-        )
+                self.makers[only] = Node(torch_private.reinterpret, args, results=only, mode=mode)
+        self.makers[allocated] = allocation(allocated, mode)
+
+
+def allocation(value: Value, mode: ir.Mode) -> Node:
+    spec = value.tensor
+    return Node(torch_private.empty_strided, (spec.shape, spec.strides, spec.dtype), results=value, mode=mode)
 
 
 def _is_aten(node: Node) -> bool:
@@ -302,4 +303,4 @@ def _views_in(operands: list[Any]) -> list[View]:
 
 
 def _constant(tensor: torch.Tensor) -> Buffer:
-    return Buffer(tensor.dtype, extent(tensor.shape, tensor.stride()), Home.CONSTANT, tensor)
+    return Buffer(tensor.dtype, extent(tensor.shape, tensor.stride()), InConstant(tensor))

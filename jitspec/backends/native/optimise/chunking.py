@@ -14,7 +14,7 @@ import torch
 from ..codegen.target import Target
 from ..ir.expressions import COUNTING
 from ..ir.statements import Contract, Loop, Map, Segment, Statement, Window, can_fail
-from ..ir.views import Buffer, Home, View
+from ..ir.views import Buffer, InWindow, View
 from .packing import simplified
 from .tiling import L2, best_tiling
 
@@ -28,6 +28,7 @@ def _batch_dim(statement: Statement) -> int | None:
     out = statement.out
     dim = max(range(out.rank), key=lambda d: out.strides[d] * (out.shape[d] > 1))
     if isinstance(statement, Contract):
+        assert statement.tiling is not None
         return dim if dim != statement.tiling.vector else None
     counts = any(view.buffer is COUNTING and view.strides[dim] for view in statement.views)
     return (
@@ -74,7 +75,7 @@ class _Run:
     def finish(self, uses: collections.Counter[Buffer], target: Target) -> list[Statement]:
         plain: list[Statement] = [statement for statement, _ in self.members]
         inside = collections.Counter(b for statement in plain for b in {*statement.reads, *statement.writes})
-        local = {b for b in self.written if b.home is Home.SCRATCH and inside[b] == uses[b]}
+        local = {b for b in self.written if b.is_scratch and inside[b] == uses[b]}
         size = sum(buffer.nbytes for buffer in local)
         # Threads share each statement of a piece, which pays only if the piece is large.
         threads = torch.get_num_threads()
@@ -95,7 +96,7 @@ class _Run:
             length = view.shape[dim] // count
             key = view.buffer, length * view.strides[dim]
             if key[1] and key not in buffers:
-                buffers[key] = Buffer(view.dtype, view.buffer.size, Home.WINDOW)
+                buffers[key] = Buffer(view.dtype, view.buffer.size, InWindow())
                 loop.windows.append(Window(buffers[key], View(view.buffer, 0, (), ()), key[1]))
             return view.narrow(dim, 0, length)._replace(buffer=buffers.get(key, view.buffer))
 
@@ -104,7 +105,9 @@ class _Run:
                 statement = statement.copy()
                 statement.change_views(lambda view: piece(view, dim))  # noqa: B023
             else:
-                whole, is_outer = statement.tiling, statement.out.strides[statement.tiling.vector] != 0
+                whole = statement.tiling
+                assert whole is not None
+                is_outer = statement.out.strides[whole.vector] != 0
                 views = [piece(view, dim) for view in statement.views]
                 statement = dataclasses.replace(simplified(Contract.of(views)), origin=statement.origin)
                 statement.tiling = best_tiling(statement, is_outer, target)
@@ -124,14 +127,14 @@ def _stays_in_piece(view: View, dim: int, pieces: int) -> bool:
 
 
 def _is_small(statement: Statement) -> bool:
-    return all(buffer.home is Home.SCRATCH and buffer.nbytes < L2 for buffer in statement.writes)
+    return all(buffer.is_scratch and buffer.nbytes < L2 for buffer in statement.writes)
 
 
 def chunk_batches(segments: list[Segment], target: Target, whole: set[Statement]) -> None:
     """The statements in `whole` stay as they are."""
     statements = [statement for segment in segments for statement in segment.statements]
     uses = collections.Counter(b for statement in statements for b in {*statement.reads, *statement.writes})
-    if sum(buffer.nbytes for buffer in uses if buffer.home is Home.SCRATCH) < MIN_BYTES:
+    if sum(buffer.nbytes for buffer in uses if buffer.is_scratch) < MIN_BYTES:
         return
     for segment in segments:
         run, done = _Run(), []

@@ -9,7 +9,13 @@ import bisect
 import collections
 
 from ..ir.statements import Loop, Map, Segment, Statement, blocks, flattened
-from ..ir.views import Buffer, Home, View, may_overlap, same_elements
+from ..ir.views import (
+    Buffer,
+    InBuffer,
+    View,
+    may_overlap,
+    same_elements,
+)
 
 MAX_NEIGHBOURS = 64  # other accesses to the destination that are looked at
 
@@ -22,11 +28,11 @@ def _is_whole_copy(statement: Statement) -> bool:
         and statement.loads
     ):
         return False
-    source, out = statement.expr.detail, statement.out
+    source, out = statement.expr.view, statement.out
     is_alike = source.dtype is out.dtype and same_elements(
         source, out._replace(buffer=source.buffer, offset=0)
     )
-    return is_alike and source.buffer.home is Home.SCRATCH and source.covers_buffer()
+    return is_alike and source.buffer.is_scratch and source.covers_buffer()
 
 
 def forward_copies(segments: list[Segment], inputs: set[Buffer]) -> None:
@@ -44,13 +50,13 @@ def forward_copies(segments: list[Segment], inputs: set[Buffer]) -> None:
         for position, copy in enumerate(block):
             if not isinstance(copy, Map) or not _is_whole_copy(copy):
                 continue
-            source, out = copy.expr.detail.buffer, copy.out
+            source, out = copy.expr.view.buffer, copy.out
             own = places[source]
             if (
                 uses[source] != len(own)
                 or source in holders
                 or out.buffer in inputs
-                or out.buffer.home is Home.PART
+                or isinstance(out.buffer.home, InBuffer)
             ):
                 continue
             if any(isinstance(block[i], Loop) or (i > position and source in block[i].writes) for i in own):
@@ -62,7 +68,7 @@ def forward_copies(segments: list[Segment], inputs: set[Buffer]) -> None:
             if len(others) <= MAX_NEIGHBOURS and not any(
                 _touches(block[i], out) for i in others if i != position
             ):
-                source.home, source.source = Home.PART, (out.buffer, out.offset)
+                source.home = InBuffer(out.buffer, out.offset)
                 removed.add(position)
                 holders.add(out.buffer)
         block[:] = [statement for position, statement in enumerate(block) if position not in removed]

@@ -9,7 +9,12 @@ from typing import NamedTuple
 
 from ..ir.expressions import Expr, rewrite_loads
 from ..ir.statements import Loop, Map, Segment, Statement, can_fail, cost
-from ..ir.views import Buffer, Home, View, same_elements, simplify
+from ..ir.views import (
+    Buffer,
+    View,
+    same_elements,
+    simplify,
+)
 
 MAX_OPERATIONS = 160
 MAX_LOADS = 32
@@ -38,7 +43,7 @@ def _fuse(blocks: list[list[Statement]], private: set[Buffer] | None) -> None:
             writers[buffer].append(position)
 
     def is_private(buffer: Buffer) -> bool:
-        return buffer.home is Home.SCRATCH and (private is None or buffer in private)
+        return buffer.is_scratch and (private is None or buffer in private)
 
     def is_written_between(buffers: Iterable[Buffer], start: int, end: int) -> bool:
         return any(bisect.bisect(writers[b], start) != bisect.bisect_left(writers[b], end) for b in buffers)
@@ -76,9 +81,9 @@ def _inline(producer: Map, users: list[Statement]) -> bool:
     is_cheap = cost(producer.order) <= 3 and len(producer.loads) <= 1
     evaluations, merged = 0, []
     for user in users:
-        if not isinstance(user, Map) or any(e.args for e in user.loads if e.detail.buffer is buffer):
+        if not isinstance(user, Map) or any(e.args for e in user.loads if e.view.buffer is buffer):
             return False
-        views = {e.detail for e in user.loads if e.detail.buffer is buffer}
+        views = {e.view for e in user.loads if e.view.buffer is buffer}
         if len(user.order) + len(views) * len(producer.order) > MAX_OPERATIONS:
             return False
         if len(user.loads) + len(views) * len(producer.loads) > MAX_LOADS:
@@ -89,7 +94,7 @@ def _inline(producer: Map, users: list[Statement]) -> bool:
         if (copy := _merged(producer, user)) is None:
             return False
         if copy.out.buffer in reads and not copy.required:
-            own = (e.detail for e in copy.loads if e.detail.buffer is copy.out.buffer)
+            own = (e.view for e in copy.loads if e.view.buffer is copy.out.buffer)
             if not (copy.is_pointwise and all(same_elements(view, copy.out) for view in own)):
                 return False
         merged.append((user, copy))
@@ -131,23 +136,23 @@ class _Split(NamedTuple):
 
 def _merged(producer: Map, user: Map) -> Map | None:
     """A copy of `user` that computes what it loaded from the producer."""
-    buffer, rows = producer.out.buffer, [producer.out.strides, *(e.detail.strides for e in producer.loads)]
+    buffer, rows = producer.out.buffer, [producer.out.strides, *(e.view.strides for e in producer.loads)]
     shape, (out_strides, *load_strides) = simplify(producer.out.shape, rows)
-    strides_of = {e.detail: strides for e, strides in zip(producer.loads, load_strides, strict=True)}
+    strides_of = {e.view: strides for e, strides in zip(producer.loads, load_strides, strict=True)}
     if any(stride <= 0 for stride in out_strides):
         return None
 
     def expression_at(view: View, place: _Place) -> Expr:
         def moved(e: Expr) -> Expr:
-            strides = strides_of[e.detail]
-            offset = e.detail.offset + sum(i * s for i, s in zip(place.start, strides, strict=True))
+            strides = strides_of[e.view]
+            offset = e.view.offset + sum(i * s for i, s in zip(place.start, strides, strict=True))
             steps = tuple([step and step * strides[dim] for dim, step in place.moves])
-            return Expr("load", e.dtype, e.args, View(e.detail.buffer, offset, view.shape, steps))
+            return Expr("load", e.dtype, e.args, View(e.view.buffer, offset, view.shape, steps))
 
         return rewrite_loads(producer.order, moved)[producer.expr].to(buffer.dtype)
 
     user, inlined = user.copy(), {}
-    for view in dict.fromkeys(e.detail for e in user.loads if e.detail.buffer is buffer):
+    for view in dict.fromkeys(e.view for e in user.loads if e.view.buffer is buffer):
         place = _locate(view, producer.out.offset, shape, out_strides)
         if isinstance(place, _Split) and user.along is None:
             user.change_views(place.apply)
@@ -155,7 +160,7 @@ def _merged(producer: Map, user: Map) -> Map | None:
         if not isinstance(place, _Place):
             return None
         inlined[view] = expression_at(view, place)
-    user.change_loads(lambda e: inlined.get(e.detail, e))
+    user.change_loads(lambda e: inlined.get(e.view, e))
     return user
 
 

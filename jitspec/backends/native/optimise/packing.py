@@ -17,9 +17,9 @@ import torch
 from ....core.tensor_spec import contiguous_strides
 from ..codegen.target import Target, lanes_for
 from ..ir.expressions import load, working
-from ..ir.statements import Contract, Loop, Map, Statement
+from ..ir.statements import Contract, Loop, Map, Statement, Tiling
 from ..ir.views import Buffer, View, simplify
-from .tiling import L1, L2, Tiling, best_tiling, footprint
+from .tiling import L1, L2, best_tiling, footprint
 
 MAX_PACKED = 1 << 20  # bytes that packing may take beyond the size of the operands
 
@@ -75,7 +75,7 @@ class _Planner:
         for part in parts:
             part.origin = statement.origin
         if choice is not None and before and uses[choice[0].operand] > 1:
-            key = before[0].expr.detail, before[0].out[1:]
+            key = before[0].expr.view, before[0].out[1:]
             if key not in self.packed:
                 self.packed[key] = product.b.buffer
                 self.planned.append(before[0])  # ahead of the loop, if this is inside one
@@ -183,7 +183,7 @@ def _choose(
 
 
 def _copy_cycles(copy: Map, target: Target) -> float:
-    shape, (_, source) = simplify(copy.out.shape, [copy.out.strides, copy.loads[0].detail.strides])
+    shape, (_, source) = simplify(copy.out.shape, [copy.out.strides, copy.loads[0].view.strides])
     if not shape:
         return 30
     lanes = lanes_for(shape[-1], target.vector_bytes // working(copy.out.dtype).itemsize)

@@ -9,22 +9,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from ..codegen.target import Target, lanes_for
 from ..ir.expressions import HALVES, working
-from ..ir.statements import Contract
+from ..ir.statements import Contract, Tiling
 from ..ir.views import View
 
 L1, L2 = 32 << 10, 512 << 10  # bytes that can be counted on to stay in each cache
 LATENCY = 4  # cycles of a multiply-add, of which two start in each cycle
-
-
-class Tiling(NamedTuple):
-    vector: int  # the dimension that lanes run along
-    lanes: int
-    counts: tuple[int, ...]  # per dimension, how many positions (or vectors) one tile covers
-    cycles: float
 
 
 def footprint(view: View) -> int:

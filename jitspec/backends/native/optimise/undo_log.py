@@ -75,7 +75,7 @@ def _checks_first(statements: list[Statement], inputs: set[Buffer]) -> list[Stat
 
 
 def _unbroadcast(expr: Expr) -> Expr:
-    return rewrite_loads(in_order([expr]), lambda e: load(e.detail.own(), *e.args))[expr]
+    return rewrite_loads(in_order([expr]), lambda e: load(e.view.own(), *e.args))[expr]
 
 
 def _mask(statement: Map) -> Expr | None:
@@ -86,7 +86,7 @@ def _mask(statement: Map) -> Expr | None:
     if not statement.is_pointwise or expr.op != "where":
         return None
     mask, _, other = expr.args
-    keeps_old = other.op == "load" and not other.args and same_elements(other.detail, statement.out)
+    keeps_old = other.op == "load" and not other.args and same_elements(other.view, statement.out)
     return mask if keeps_old else None
 
 

@@ -9,7 +9,7 @@ import torch
 
 from .....core.ir import need
 from ...ir.expressions import constant, fma, index, load, where, working
-from ...ir.views import Home, View
+from ...ir.views import InFloat, View
 from ..builder import Builder, rule
 
 
@@ -33,7 +33,7 @@ def _fill(names: str, value: Any = None, position: int = 0) -> None:
     def lower(builder: Builder, out: View, *args: Any) -> None:
         filler = args[position] if value is None else value
         need(type(filler) is not complex, "it fills with a complex number")
-        if type(filler) is View and filler.buffer.home is Home.FLOAT:  # a tensor is copied, unchecked
+        if type(filler) is View and isinstance(filler.buffer.home, InFloat):  # a tensor is copied, unchecked
             builder.require_fits(filler, out.dtype)
         builder.store(out, filler)
 

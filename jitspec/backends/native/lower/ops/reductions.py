@@ -36,7 +36,7 @@ def _at_position(expr: Expr, axes: Sequence[int], position: int) -> Expr:
     shape = shape_of(expr)
 
     def narrowed(e: Expr) -> Expr:
-        view = e.detail.expand(shape)
+        view = e.view.expand(shape)
         for axis in axes:
             view = view.narrow(axis, position % shape[axis], 1)
         return load(view)

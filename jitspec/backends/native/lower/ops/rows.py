@@ -12,7 +12,7 @@ import torch
 
 from .....core.ir import need
 from ...ir.expressions import HALVES, constant, load, working
-from ...ir.views import Home, View
+from ...ir.views import InFloat, View
 from ..builder import Builder, rule
 
 Formula = Callable[..., Any]
@@ -104,6 +104,6 @@ def _common_dtype(a: Any, b: Any) -> torch.dtype:
     def kind(x: Any) -> Any:
         if type(x) is not View:
             return type(x)
-        return float if x.buffer.home is Home.FLOAT else ((1,) * min(x.rank, 1), x.dtype)
+        return float if isinstance(x.buffer.home, InFloat) else ((1,) * min(x.rank, 1), x.dtype)
 
     return _result_type(kind(a), kind(b), torch.get_default_dtype())
