@@ -7,6 +7,7 @@ from .api import clear, explain, jit, stats
 from .cache import FallbackError, Stats, disable
 from .core.spec import ArgumentSpec
 from .core.tensor_spec import TensorSpec
+from .frontend import pickles as _pickles  # noqa: F401  # so that pickles find their classes
 from .frontend.precision import Precision
 from .loops import scan
 

@@ -11,12 +11,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..frontend.pickles import keep_names
 from ..host import signals
 from . import export, folder, reader
 from .errors import ProgramError, at
 from .program import Program
 
 __all__ = ["Program", "ProgramError", "check", "load", "save"]
+
+keep_names("jitspec.saved.errors", ProgramError=ProgramError)
+keep_names("jitspec.saved.program", Program=Program)
+keep_names("jitspec.saved.reader", read=reader.read)
 
 
 def save(target: Callable[..., Any], path: str | os.PathLike[str]) -> None:
