@@ -493,3 +493,26 @@ def test_torch_can_compile_and_export_a_jitted_module(precision):
     want = fast(X)
     assert_same(torch.compile(fast, backend="eager")(X), want)
     assert_same(torch.export.export(fast, (X,)).module()(X), want)
+
+
+def keyword_only(x, *, shift, scale):
+    return x * scale + shift
+
+
+def sees_the_order(x, **others):
+    return x + 1, list(others)
+
+
+@pytest.mark.parametrize("target", [keyword_only, lambda x, unused=0, shift=0, scale=1: x * scale + shift])
+def test_the_order_of_named_keywords_makes_no_new_entry(target):
+    fast = jitspec.jit(target)
+    for _ in range(3):
+        assert_same(fast(X, shift=1, scale=2), X * 2 + 1)
+        assert_same(fast(X, scale=2, shift=1), X * 2 + 1)
+    assert jitspec.stats(fast).misses == 1
+
+
+def test_a_function_with_kwargs_sees_the_callers_order():
+    fast = jitspec.jit(sees_the_order)
+    for _ in range(3):
+        assert (fast(X, a=1, b=2)[1], fast(X, b=2, a=1)[1]) == (["a", "b"], ["b", "a"])

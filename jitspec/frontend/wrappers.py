@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..cache import Cache, Options
+from .keywords import Keywords, keyword_order, positional_keywords, sort_keywords, take_positional
 from .module_proxy import StandIn, derive, original, stand_in
 from .precision import Precision, under_policy
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _INSPECTED = ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__self__")  # as torch.export does
-Keywords = tuple[str | None, ...]
 
 
 class Settings(NamedTuple):
-    """Everything that `jit` was told. A copy or a pickle keeps these and starts with an empty cache."""
+    """The arguments of `jit`. A copy or a pickle keeps these and starts with an empty cache."""
 
     options: Options
     precision: Precision | None = None
@@ -52,11 +52,14 @@ def _new_cache(target: Any, settings: Settings) -> Cache:
 
 
 def _wrap_function(target: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
-    cache, keywords = _new_cache(target, settings), _keywords(target)
+    cache = _new_cache(target, settings)
+    keywords, order = positional_keywords(target), keyword_order(target)
 
     def jitted(*args: Any, **kwargs: Any) -> Any:
         if kwargs:
             args = take_positional(keywords, args, kwargs)
+            if len(kwargs) > 1:
+                sort_keywords(order, kwargs)
         return cache.call(args, kwargs)
 
     functools.update_wrapper(jitted, target)
@@ -65,17 +68,22 @@ def _wrap_function(target: Callable[..., Any], settings: Settings) -> Callable[.
 
 
 class JittedCallable:
-    """Wraps what a plain function cannot: a copy or a pickle of this follows the target's state."""
+    """Wraps a bound method, a callable object, or a function that pickle already finds by name.
 
-    __slots__ = ("__dict__", "__weakref__", "_keywords", "_settings", "jitspec_cache")
+    Unlike a wrapper function, it is copied and pickled together with its target.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_keyword_order", "_keywords", "_settings", "jitspec_cache")
     __wrapped__: Any
+    _keyword_order: tuple[str, ...]
     _keywords: Keywords
     _settings: Settings
     jitspec_cache: Cache
 
     def __init__(self, target: Callable[..., Any], settings: Settings) -> None:
         object.__setattr__(self, "jitspec_cache", _new_cache(target, settings))
-        object.__setattr__(self, "_keywords", _keywords(target))
+        object.__setattr__(self, "_keywords", positional_keywords(target))
+        object.__setattr__(self, "_keyword_order", keyword_order(target))
         object.__setattr__(self, "_settings", settings)
         copied = [name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(target, name)]
         vars(self).update({name: getattr(target, name) for name in copied}, __wrapped__=target)
@@ -83,6 +91,8 @@ class JittedCallable:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
             args = take_positional(self._keywords, args, kwargs)
+            if len(kwargs) > 1:
+                sort_keywords(self._keyword_order, kwargs)
         return self.jitspec_cache.call(args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -131,25 +141,6 @@ def _positional_names(function: Any) -> tuple[str, ...]:
     except (TypeError, ValueError):  # many builtins have no signature
         return ()
     return tuple(parameter.name for parameter in parameters if parameter.kind in _POSITIONAL)
-
-
-def _keywords(target: Any) -> Keywords:
-    """For each position, the keyword that may fill it. Only a function's own code is trusted for that."""
-    function = target.__func__ if type(target) is types.MethodType else target
-    if type(function) is not types.FunctionType:
-        return ()
-    code = function.__code__
-    names = (None,) * code.co_posonlyargcount + code.co_varnames[code.co_posonlyargcount : code.co_argcount]
-    return names if function is target else names[1:]
-
-
-def take_positional(keywords: Keywords, args: tuple[Any, ...], kwargs: dict[Any, Any]) -> tuple[Any, ...]:
-    """Move leading keyword arguments to their positions, so that `f(x=x)` and `f(x)` share an entry."""
-    for keyword in keywords[len(args) :]:
-        if keyword not in kwargs:
-            break
-        args += (kwargs.pop(keyword),)
-    return args
 
 
 # Modules
@@ -219,7 +210,8 @@ def caches_of(target: Any) -> list[Cache]:
 def _own_caches(target: Any) -> list[Cache]:
     if isinstance(target, JittedModule):  # most are used either through calls or through `forward`
         both = [target._jitspec_cache, target._jitspec_forward.jitspec_cache]
-        return [cache for cache in both if any(cache.stats())] or both[:1]
+        used = [cache for cache in both if any(cache.stats())]
+        return used or [target._jitspec_cache]
     if isinstance(target, (types.MethodType, staticmethod, classmethod)):
         target = target.__func__
     cache = getattr(target, "jitspec_cache", None)

@@ -14,7 +14,7 @@ from ..cache import Cache, Options
 from ..core import guards
 from ..core.constants import MISSING
 from ..core.ir import Diverged
-from ..frontend.wrappers import take_positional
+from ..frontend.keywords import take_positional
 from ..runtime import undo
 from ..runtime.undo import draws
 from . import checks, source
