@@ -70,7 +70,7 @@ def test_guards_that_cannot_be_built_are_read_one_by_one(monkeypatch):
         "jitspec.cache.cache.miss_event",
         "jitspec.cache.cache.Entry",
         "jitspec.trace.recording.build_trace",
-        "jitspec.trace.state.State.assumptions",
+        "jitspec.trace.state.identities.distinct_paths",
     ],
 )
 def test_a_failure_around_a_recording_runs_the_call_once(monkeypatch, name):

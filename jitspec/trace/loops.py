@@ -77,7 +77,7 @@ def begin_step() -> Mark | None:
 
 def has_read_requires_grad() -> bool:
     recording = current()
-    return recording is not None and recording.state.reads_requires_grad
+    return recording is not None and recording.state.questions.reads_requires_grad
 
 
 def is_repeatable(mark: Mark | None) -> bool:

@@ -8,13 +8,13 @@ import torch
 
 from ..core import constants, guards, ir, spec, tensor_spec
 from ..core.guards import IS
-from ..core.ir import Graph, Mode, Trace, Value
+from ..core.ir import Assumptions, Graph, Mode, Trace, Value
 from ..host import cpython, torch_private
 from ..runtime import write_back
 from .epilogue import Epilogue
 from .python.stateful_builtins import Special
 from .refusal import Refusal
-from .state import State
+from .state import State, identities, races
 from .tensors import ambient, detaching
 from .tensors.operators import Operators
 
@@ -27,7 +27,7 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
         raise Refusal("it leaves a context variable changed", "Reset it before returning.")
     if special.waiting:
         raise Refusal("it leaves a generator waiting inside a try or with block", "Exhaust or close it.")
-    state.verify()
+    races.check_everything(state)
     for code in state.codes.values():
         state.scalars.pin_all(code.co_consts)
     operators.check_branches_first()
@@ -60,7 +60,17 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
     operators.check_writes(graph)
     operators.check_run_once(graph)
     detaching.mark(operators, graph)
-    return Trace(state.assumptions(arguments), sources, graph, epilogue.nodes, returned)
+    return Trace(assumptions_of(state, arguments), sources, graph, epilogue.nodes, returned)
+
+
+def assumptions_of(state: State, arguments: spec.ArgumentSpec) -> Assumptions:
+    """All that the call has relied on so far."""
+    distinct = identities.distinct_paths(state)
+    log = state.log
+    if asked_at := state.questions.places(state.sources):
+        for guard in log.guards:
+            guard.place = asked_at.get(guard.path, guard.place)
+    return Assumptions(arguments, list(log.guards), list(log.classes.values()), distinct, state.grad_on_entry)
 
 
 def _check_copied_lists(operators: Operators, epilogue: Epilogue) -> None:
@@ -75,7 +85,9 @@ def _guard_tensors(state: State) -> None:
     """Guard what a tensor's spec leaves out, where the call depends on it."""
     operators = state.operators
     enables_grad = not torch.is_grad_enabled() and any(node.mode.grad for node in operators.nodes)
-    reads_requires_grad = (state.reads_requires_grad or enables_grad) and not torch.is_grad_enabled()
+    reads_requires_grad = (
+        state.questions.reads_requires_grad or enables_grad
+    ) and not torch.is_grad_enabled()
     records = {operators.value(r.obj): r for r in state.known.values() if tensor_spec.is_tensor(r.obj)}
     for value, record in records.items() if reads_requires_grad else ():
         path = record.path.field(torch_private.TensorBase, "requires_grad")

@@ -14,7 +14,7 @@ from ..core.ir import Assumptions, Trace
 from ..core.paths import Path
 from ..host import collector, cpython, signals, torch_private, trace_hooks
 from .invoke import invoke
-from .outcome import build_trace
+from .outcome import assumptions_of, build_trace
 from .python.calls import Calls
 from .refusal import Disturbance, Refusal, refusal_for
 from .state import State
@@ -81,7 +81,7 @@ class Recording:
         self._was_interrupted = False
         self._watcher = Watcher(self.refuse)
         self.operators = Operators(self._watcher.place, self.refuse)
-        self.state = State(self.operators, varying, self._watcher.place)
+        self.state = State(self.operators, varying, self._watcher.frame, self._watcher.place)
         self._calls = Calls(self.state)
 
     def run(
@@ -144,7 +144,7 @@ class Recording:
         self._watcher.start(self.state, self._calls)
 
     def _release(self) -> None:
-        steps, nodes, checks = self._watcher.step_count, len(self.operators.nodes), len(self.state.guards)
+        steps, nodes, checks = self._watcher.step_count, len(self.operators.nodes), len(self.state.log.guards)
         self.work = 300 + 4 * steps + 40 * nodes + 15 * checks
         # These form cycles, which would keep the caller's tensors alive until the next collection.
         calls, state = self._calls, self.state
@@ -196,4 +196,4 @@ class Recording:
         if self.trace is not None:
             self.assumptions = self.trace.assumptions
         else:
-            self.assumptions = self.state.assumptions(spec.ArgumentSpec.from_parts(parts))
+            self.assumptions = assumptions_of(self.state, spec.ArgumentSpec.from_parts(parts))

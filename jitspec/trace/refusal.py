@@ -38,6 +38,14 @@ def interrupted(error: BaseException) -> Disturbance:
     return Disturbance(f"it was interrupted by {type(error).__name__}")
 
 
+def changed(what: object) -> Refusal:
+    return Refusal(
+        f"{what} changed during the call, perhaps on another thread",
+        "Nothing, if that is rare: it is traced again later.",
+        passing=True,
+    )
+
+
 def raised(what: str, error: BaseException) -> Refusal:
     """For an exception in the user's call, which goes on to the user's code."""
     if signals.is_interruption(error):

@@ -18,11 +18,12 @@ import torch
 from ..core.guards import Place
 from ..host import bytecode, cpython, frames, signals, torch_private, trace_hooks
 from ..host.bytecode import Step
+from .python import functions
 from .python.calls import Calls
 from .python.instructions import Instructions
 from .python.verdict import HIDDEN, PLAIN
 from .refusal import Disturbance, Refusal, interrupted, raised
-from .state import State
+from .state import State, races
 
 __unwatched__ = True
 
@@ -77,6 +78,10 @@ class Watcher:
         """Python removes a hook that raises, and an interruption can come in ours."""
         if sys.gettrace() is None or sys.gettrace() is self._hook:
             sys.settrace(self.previous)
+
+    def frame(self) -> types.FrameType:
+        """The innermost frame that is being watched."""
+        return self.frames[-1].frame
 
     def place(self) -> Place | None:
         """The line that is running, in the innermost frame that is not torch's."""
@@ -158,7 +163,7 @@ class Frame(Instructions):
         if shows_warning or torch_private.is_bookkeeping(module, code.co_name):
             self.steps, self.verdict = {}, HIDDEN
             return
-        self.state.enter(self.slots.function)
+        functions.enter(self.state, self.slots.function)
         self.state.codes[id(code)] = code
 
     def on_event(self, frame: types.FrameType, event: str, arg: Any) -> Any:
@@ -170,7 +175,7 @@ class Frame(Instructions):
         try:
             if event == "opcode":
                 if self.state.unconfirmed:
-                    self.state.confirm(self.state.unconfirmed)
+                    races.check_latest_reads(self.state)
                 step = self.steps.get(frame.f_lasti)
                 if step is not None:
                     if self.verdict is not PLAIN:
@@ -180,8 +185,8 @@ class Frame(Instructions):
                         if watcher.step_count > MAX_STEPS:
                             raise Refusal(f"it runs more than {MAX_STEPS:,} Python instructions")
                         self.verdict = getattr(self, step.action)(step.argument, step.top) or PLAIN
-                        if self.state.draws_lazily:
-                            self.verdict, self.state.draws_lazily = (
+                        if self.state.consumes_lazily:
+                            self.verdict, self.state.consumes_lazily = (
                                 self.verdict._replace(consumes=True),
                                 False,
                             )
@@ -216,7 +221,7 @@ class Frame(Instructions):
             raise Disturbance("a debugger had access to its variables")
         if len(stack) > 1 and (stack[-2].verdict.consumes or self.frame.f_code.co_name in _CONVERTERS):
             self.state.use(result)
-            self.state.draws_lazily = False
+            self.state.consumes_lazily = False
         elif id(result) in self.state.known and hasattr(type(result), "__next__"):
             self.state.open(result)  # a loop may draw on an iterator that `__iter__` hands it
         self.release()

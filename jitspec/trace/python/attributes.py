@@ -15,7 +15,7 @@ from ...core import guards, paths, tensor_spec
 from ...core.constants import ATOMS, MISSING
 from ...host import cpython, torch_private
 from ..refusal import Refusal
-from ..state import State
+from ..state import State, writes
 from . import containers
 
 __unwatched__ = True
@@ -122,7 +122,7 @@ def _read_field(state: State, obj: Any, owner: type, name: str) -> None:
         return
     if owner is torch_private.TensorBase:
         if name == "requires_grad":
-            state.read_requires_grad(obj)
+            state.questions.note_requires_grad(state.operators.lookup(obj))
         elif name not in _TENSOR_ATTRIBUTES or (name == "nbytes" and obj.is_nested):
             raise Refusal(f"it reads Tensor.{name}")
     elif isinstance(obj, type):
@@ -168,8 +168,8 @@ def write(state: State, obj: Any, name: str, delete: bool = False, raw: bool = F
         state.require_transparent(record)
     if type(found) not in _FIELDS:
         if (namespace := state.namespace(obj)) is not None:
-            state.write_key(namespace, name, delete)
+            writes.set_key(state, namespace, name, delete)
     elif record is not None:
         if delete or type(found) is not types.MemberDescriptorType:
             raise Refusal(f"it changes {record.path}.{name}")
-        state.write_field(record, owner, name)
+        writes.set_field(state, record, owner, name)

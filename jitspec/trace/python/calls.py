@@ -177,10 +177,10 @@ class Calls:
             self.special.settings.read(function, args)
             return PLAIN
         if function in builtins_table.QUERIES and not kwargs:
-            self.state.query(function, *args)
+            self.state.guard_answer(function, *args)
             return PLAIN
         if torch_private.is_device_probe(function) and not args and not kwargs:
-            self.state.query(paths.answer_or_error, function)
+            self.state.guard_answer(paths.answer_or_error, function)
             return PLAIN
         if isinstance(owner, type):
             if name == "apply" and issubclass(owner, torch_private.FunctionBase):

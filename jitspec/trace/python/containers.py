@@ -11,7 +11,7 @@ import numpy as np
 
 from ...core import guards
 from ..refusal import Refusal
-from ..state import State
+from ..state import State, writes
 
 __unwatched__ = True
 
@@ -75,9 +75,9 @@ def store_item(state: State, obj: Any, key: Any, delete: bool = False, raw: bool
     state.use(key)
     record = state.find(obj)
     if record is not None and isinstance(obj, dict):
-        state.write_key(record, key, delete)
+        writes.set_key(state, record, key, delete)
     elif record is not None and record.base is not None:
-        state.rewrite(record)
+        writes.rewrite(state, record)
     elif record is not None:
         raise Refusal(f"it writes into {record.path}, a {type(obj).__qualname__}")
 
@@ -88,7 +88,7 @@ def merge(state: State, source: Any) -> None:
         state.open(source)
     else:
         state.use(source)
-        state.draws_lazily = True
+        state.consumes_lazily = True
 
 
 def _is_in_c(cls: type, name: str) -> bool:
@@ -111,7 +111,7 @@ def method(state: State, obj: Any, name: str, args: tuple[Any, ...], kwargs: dic
     elif is_dict and name in ("get", "__getitem__", "__contains__", "pop", "setdefault") and args:
         state.read_key(record, args[0]) if record else state.use(args[0])
         if record and name in ("pop", "setdefault") and dict.__contains__(obj, args[0]) == (name == "pop"):
-            state.write_key(record, args[0], delete=name == "pop")
+            writes.set_key(state, record, args[0], delete=name == "pop")
     elif name in _SHALLOW_READS or name == "__getitem__":
         for item in (obj, *args):
             state.open(item)
@@ -121,10 +121,10 @@ def method(state: State, obj: Any, name: str, args: tuple[Any, ...], kwargs: dic
         if name != "append":
             state.open(args[0])
         if record is not None:
-            state.append(record)
+            writes.append(state, record)
     else:
         if record is not None and guards.container_base(obj) is not tuple:
-            state.rewrite(record)
+            writes.rewrite(state, record)
         if is_dict and name in ("update", "__init__"):
             for source in args:
                 merge(state, source)

@@ -16,10 +16,10 @@ from ...core.tensor_spec import is_tensor
 from ...host import bytecode, torch_private
 from ...host.frames import NULL, FrameSlots
 from ..refusal import Refusal
-from ..state import State
+from ..state import State, writes
+from ..state.c_types import looks_into_items
 from . import attributes, containers
 from .builtins_table import OPERATORS
-from .c_types import looks_into_items
 from .calls import Calls
 from .verdict import CONSUMES, PLAIN, Verdict
 
@@ -60,7 +60,7 @@ class Instructions:
                 break
 
     def store_global(self, name: str, top: int) -> None:
-        self.state.write_key(self.state.known[id(self.frame.f_globals)], name)
+        writes.set_key(self.state, self.state.known[id(self.frame.f_globals)], name)
 
     def load_cell(self, where: tuple[int, str], top: int) -> None:
         if (record := self.state.find_cell(self.slots[where[0]])) is not None:
@@ -68,7 +68,7 @@ class Instructions:
 
     def store_cell(self, where: tuple[int, str], top: int) -> None:
         if (record := self.state.find_cell(self.slots[where[0]])) is not None:
-            self.state.write_field(record, types.CellType, "cell_contents")
+            writes.set_field(self.state, record, types.CellType, "cell_contents")
 
     def make_function(self, flags: Any, top: int) -> None:
         self.state.made_functions.add(id(self.slots[top - 1]))

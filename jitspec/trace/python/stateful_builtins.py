@@ -15,7 +15,7 @@ from ...core import constants, guards, paths
 from ...core.tensor_spec import is_tensor
 from ...host import cpython, torch_private
 from ..refusal import Refusal
-from ..state import State
+from ..state import State, identities
 from ..tensors.ambient import Settings
 from ..tensors.custom import FunctionCall, OperatorCall
 from ..tensors.torch_calls import TorchCall
@@ -47,7 +47,7 @@ class Special:
             self._note_unions(part)
 
     def abstract_check(self, cls: type, obj: Any) -> Verdict:
-        self.state.query(abc.get_cache_token)  # changes with every `register`
+        self.state.guard_answer(abc.get_cache_token)  # changes with every `register`
         return HIDDEN
 
     def identity(self, left: Any, right: Any) -> None:
@@ -60,7 +60,7 @@ class Special:
             if constants.constant_key(left) == constants.constant_key(right) and not cpython.is_small_int(
                 left
             ):
-                state.compare_constants(left, right)
+                identities.compare_constants(state, left, right)
         elif id(left) in state.known and id(right) in state.known:
             if type(left) is tuple:
                 raise Refusal("it asks whether two tuples are the same object", "Compare their items.")
@@ -112,7 +112,7 @@ class Special:
         for _ in range(stacklevel - 1):
             frame = frame.f_back or frame
         warning = message, category, frame.f_code.co_filename, frame.f_lineno, frame.f_globals
-        self.state.query(paths.error_filters)  # a warning that raises would cut the call short
+        self.state.guard_answer(paths.error_filters)  # a warning that raises would cut the call short
         return Verdict(lambda _: self.warnings.append(warning), hides_frames=True)
 
     def change_filters(self) -> None:
@@ -146,7 +146,7 @@ class Special:
         state = self.state
         for name in ("forward", "setup_context"):
             state.note_class(cls, name)
-        state.reads_requires_grad = True
+        state.questions.reads_requires_grad = True
         if not (torch.is_grad_enabled() and any(is_tensor(arg) and arg.requires_grad for arg in args)):
             return PLAIN
         name = f"{cls.__name__}.apply"

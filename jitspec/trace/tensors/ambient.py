@@ -30,24 +30,24 @@ def modes() -> list[Any]:
 def guard_modes(state: State) -> None:
     """The guards that every call needs."""
     for getter in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype):
-        state.query(getter)
+        state.guard_answer(getter)
     for getter in (torch_private.any_autocast, torch_private.any_function_mode, torch_private.dispatch_depth):
-        state.query(getter)
+        state.guard_answer(getter)
     if torch_private.any_function_mode():
-        state.query(torch_private.defaults_to_cpu)
+        state.guard_answer(torch_private.defaults_to_cpu)
     namespace, key = torch_private.FORWARD_AD_LEVEL
     state.hold(namespace, "torch.autograd.forward_ad")
     state.read_key(state.known[id(namespace)], key)
     if torch_private.any_autocast():
         _guard(state, torch_settings.AUTOCAST)
-    state.query(torch_settings.dispatch_keys)
+    state.guard_answer(torch_settings.dispatch_keys)
     if (key_state := torch_settings.unusual_dispatch_key()) is not None:
         raise Refusal(f"it runs with the dispatch key {key_state}", "Call it outside that guard.")
 
 
 def _guard(state: State, settings: Iterable[Setting]) -> None:
     for getter, args in settings:
-        state.query(getter, *args)
+        state.guard_answer(getter, *args)
 
 
 class Settings:
@@ -67,7 +67,7 @@ class Settings:
         if getter is not torch.is_autocast_cache_enabled:  # a recording turns it off
             setting = torch_settings.read_by(getter, args)
             self._read[setting] = None
-            self._state.note_question(paths.query(setting.getter, *setting.args))
+            self._state.questions.note_setting(paths.query(setting.getter, *setting.args))
 
     def change(self, setter: Any) -> None:
         self._check_nodes()
@@ -140,7 +140,7 @@ def _kernel_settings(nodes: list[Node]) -> list[Setting]:
 
 
 def _guard_autograd(state: State) -> None:
-    state.query(torch.is_anomaly_enabled)
+    state.guard_answer(torch.is_anomaly_enabled)
     if torch.is_anomaly_enabled():
         raise Refusal("autograd records it under anomaly detection", "Nothing, while you debug.")
     if torch_settings.is_below_autograd():
@@ -149,11 +149,11 @@ def _guard_autograd(state: State) -> None:
         )
     if torch_private.saved_tensor_hooks_active():
         raise Refusal("it runs under saved-tensor hooks", "Call it outside them.", passing=True)
-    state.query(torch_private.top_saved_tensor_hooks, True)
+    state.guard_answer(torch_private.top_saved_tensor_hooks, True)
 
 
 def _guard_operators(state: State, nodes: list[Node]) -> None:
-    state.query(torch_settings.flushes_denormals)
+    state.guard_answer(torch_settings.flushes_denormals)
     _guard(
         state,
         [

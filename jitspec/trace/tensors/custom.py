@@ -112,7 +112,7 @@ class CustomCall(WholeCall):
     def _check_hidden_writes(self, node: Node, inner: list[Node]) -> None:
         """Undo would put back the whole tensor, and with it the rows that other threads are writing."""
         if any(value.base in self.operators.inputs for value in undo.writes.hidden_writes(node, inner)):
-            self.state.query(undo.draws.is_only_thread)
+            self.state.guard_answer(undo.draws.is_only_thread)
             if not undo.draws.is_only_thread():
                 raise Refusal(
                     f"{self.name} may write only part of a tensor, and other threads are running",

@@ -18,7 +18,7 @@ _BY_FORMAT = re.compile(r"conv|pool|norm|sample|pad|shuffle|\.cat\.|\.roll\.")
 
 
 def guard_free_strides(state: State, nodes: list[Node]) -> None:
-    if state.strides_read_at or any(_READERS.search(node.name) for node in nodes):
+    if state.questions.strides_read_at or any(_READERS.search(node.name) for node in nodes):
         test, sources = spec.STRIDES, set(state.sources.values())
     else:
         test, sources = spec.STRIDE_ORDER, _format_sources(nodes)
@@ -27,7 +27,7 @@ def guard_free_strides(state: State, nodes: list[Node]) -> None:
         if value in sources and value.spec is not None and value.spec.has_free_strides:
             guard = Guard(record.path, test, spec.Geometry(value.spec.shape, value.spec.strides))
             state.add(guard)
-            guard.place = state.strides_read_at
+            guard.place = state.questions.strides_read_at
 
 
 def _format_sources(nodes: list[Node]) -> set[Value]:

@@ -59,9 +59,9 @@ class TorchCall(WholeCall):
         if name in _UNSEEN:
             raise Refusal(f"it calls {name}, which torch's dispatcher does not see")
         if name == "stride":
-            state.note_strides()
+            state.questions.note_strides()
         if name == "requires_grad_":
-            state.reads_requires_grad = True
+            state.questions.reads_requires_grad = True
             if args[0].requires_grad != (*args[1:], *kwargs.values(), True)[0]:
                 raise Refusal("it changes requires_grad")
         super().__init__(state, function, name, args, kwargs)

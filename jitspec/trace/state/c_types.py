@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core import guards
+from ...core import guards, tensor_spec
 from ...core.constants import ATOMS
 from ...host import cpython
 
@@ -37,6 +37,7 @@ TRANSPARENT = {
 }
 # C types that refer to no state of their own, or whose every use is looked at separately.
 INERT = {contextvars.ContextVar, weakref.ref, types.BuiltinFunctionType, types.MethodWrapperType}
+# C types that hold a value, which an instance of a subclass keeps where no attribute shows it.
 VALUES = (str, bytes, int, float, complex, np.generic)
 # Special methods through which C code reaches an object's state.
 _ACCESS_HOOKS = frozenset(
@@ -48,6 +49,30 @@ _ATTRIBUTES_AS_KEYS = {
     "__setattr__": (dict.__setitem__,),
     "__delattr__": (dict.__delitem__,),
 }
+_INEXACT = frozenset(cls for cls in ATOMS if issubclass(cls, (float, complex, np.inexact)))
+
+
+def is_nan(obj: Any) -> bool:
+    return type(obj) in _INEXACT and obj != obj
+
+
+def holds_nan(constant: Any) -> bool:
+    """Whether a container finds this constant only by its identity, or by that of a part."""
+    return any(map(holds_nan, constant)) if type(constant) in (tuple, frozenset) else is_nan(constant)
+
+
+def items_of(obj: Any, base: Any) -> list[Any]:
+    """What a builtin container, slice, view or iterator holds. `base` is its nearest C type."""
+    if base is slice:
+        return [obj.start, obj.stop, obj.step]
+    if issubclass(base, dict):
+        return [*dict.keys(obj), *dict.values(obj)]
+    if issubclass(base, (*guards.CONTAINERS, frozenset)):
+        return list(base.__iter__(obj))
+    is_lazy = hasattr(base, "__iter__") and base.__module__ in ("builtins", "itertools")
+    if is_lazy and base is not types.GeneratorType:  # iterating would use it up, so look at its source
+        return [part for part in gc.get_referents(obj) if not callable(part) or tensor_spec.is_tensor(part)]
+    return []
 
 
 def borrowed_hook(cls: type) -> str | None:
@@ -63,7 +88,7 @@ def borrowed_hook(cls: type) -> str | None:
 
 
 def looks_into_items(iterator: Any) -> bool:
-    """Whether it is a builtin such as `filter`, which examines what it draws from another iterator."""
+    """Whether it is a builtin such as `filter`, which examines what it takes from another iterator."""
     cls = type(iterator)
     if cls is zip or cls is enumerate:
         parts = gc.get_referents(iterator)

@@ -1,0 +1,81 @@
+"""Guards on which objects are the same object, which guards on their values and types leave open."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...core import constants, guards, tensor_spec
+from ...core.guards import IS, SAME
+from ...core.paths import Path
+from . import c_types
+from .reads import State
+
+
+def compare_constants(state: State, left: Any, right: Any) -> None:
+    """Guard the answer of `left is right` for two equal constants."""
+    found = {}
+    for path, obj in state.log.seen.items():
+        if id(obj) in state.known:  # its items have paths of their own
+            is_involved = obj is left or obj is right
+        else:
+            is_involved = _holds(obj, left) or _holds(obj, right)
+        if is_involved:
+            found[path] = obj
+    is_literal = any(_holds(code.co_consts, left) for code in state.codes.values())
+    if left is right and not is_literal and all(obj is left for obj in found.values()):
+        # One object that came by several paths may be any other, as long as they all lead to it.
+        routes = list(found)
+        for path in routes[1:]:
+            state.guard(path, SAME, routes[0])
+    else:
+        for path, obj in found.items():
+            state.guard(path, IS, obj)
+
+
+def _holds(constant: Any, obj: Any) -> bool:
+    """Whether `obj` is this constant or a part of it."""
+    if type(constant) in (tuple, frozenset) and constant is not obj:
+        return constants.is_constant(constant) and any(_holds(item, obj) for item in constant)
+    return constant is obj
+
+
+def distinct_paths(state: State) -> list[Path]:
+    """The objects that were distinct and must stay so, because the call could tell if two were one."""
+    kinds = state.compared | {type(record.obj) for record in state.written.values()}
+    distinct = [
+        record.path
+        for record in state.known.values()
+        if type(record.obj) in kinds or tensor_spec.is_tensor(record.obj)
+    ]
+    return distinct + _tie_nans(state) if float in state.compared else distinct
+
+
+def _tie_nans(state: State) -> list[Path]:
+    """Guard which NaNs are one object, and return a path to each. A container finds a NaN by identity."""
+    firsts: dict[int, Path] = {}
+    for path, nan in list(_nans_read(state)):
+        if (first := firsts.setdefault(id(nan), path)) is not path:
+            state.guard(path, SAME, first)
+    return list(firsts.values())
+
+
+def _nans_read(state: State) -> Iterator[tuple[Path, Any]]:
+    for path, obj in state.log.seen.items():
+        if id(obj) not in state.known:  # or its items have paths of their own
+            yield from _nans_in(obj, path)
+    for guard in state.log.guards:
+        if guard.test is guards.KEYS:
+            yield from _nans_in(guard.expected, guard.path.then(guards.raw_keys, label="{}.keys()"))
+
+
+def _nans_in(constant: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if not (constants.is_constant(constant) and c_types.holds_nan(constant)):
+        return
+    if type(constant) is frozenset:
+        yield from _nans_in(tuple(constant), path.then(tuple))
+    elif type(constant) is tuple:
+        for index, item in enumerate(constant):
+            yield from _nans_in(item, path.then(tuple.__getitem__, index, label=f"{{}}[{index}]"))
+    else:
+        yield path, constant

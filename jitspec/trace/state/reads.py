@@ -1,0 +1,413 @@
+"""Registers the outside objects that a call gets hold of, and guards what it reads from them."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import threading
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core import constants, guards, paths, spec, tensor_spec
+from ...core.constants import ATOMS, MISSING
+from ...core.guards import IS, LENGTH, SAME, TYPE, Guard, Place
+from ...core.ir import Node, Value
+from ...core.paths import Path
+from ...host import cpython
+from ..refusal import Refusal, changed
+from ..tensors.operators import Operators
+from ..tensors.scalars import Scalars
+from . import c_types
+from .guard_log import GuardLog
+from .outside import Outside
+from .questions import Questions
+
+_UNREAD = object()
+_HIDDEN_FIELDS = ((collections.deque, "maxlen"), (collections.defaultdict, "default_factory"))
+_METHODS = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)
+
+
+class State:
+    """What a recording knows of the objects that the running code touches.
+
+    `varying` has the paths of floats that become inputs instead of guards. `frame` and `place` say where the
+    running instruction is.
+    """
+
+    def __init__(
+        self,
+        operators: Operators,
+        varying: frozenset[Path],
+        frame: Callable[[], types.FrameType],
+        place: Callable[[], Place | None],
+    ) -> None:
+        self.operators = operators
+        self.log = GuardLog(place)
+        self.add, self.note_class = self.log.add, self.log.note_class
+        self.scalars = Scalars(operators, self.log.pin)
+        self.questions = Questions(frame, place)
+        self.grad_on_entry = torch.is_grad_enabled()
+
+        # Outside objects
+        self.known: dict[int, Outside] = {}  # by id
+        self.written: dict[int, Outside] = {}
+        self.sources: dict[Path, Value] = {}  # those that a hit fetches for the graph or the epilogue
+        self.compared: set[type] = set()  # the types of those whose identity made a difference
+        self.own_writes_met = 0  # how often the call wrote to one, or read what it had written
+        self.on_first_use: Callable[[Any], None] | None = None  # is told of each
+
+        # What the call ran and made
+        self.codes: dict[int, types.CodeType] = {}  # all that ran, by id
+        self.made_functions: set[int] = set()  # ids of code objects
+        self.lent: list[np.ndarray] = []  # local arrays whose memory a tensor has taken over
+        self.step_nodes: list[Node] = []  # those that were cut out to become the steps of scans
+
+        # The running instruction
+        self.unconfirmed: list[Path] = []  # its reads, if there are other threads
+        self.consumes_lazily = False  # it has C code look into what a generator or callback gives it
+
+        self._varying = varying
+        self._threaded = threading.active_count() > 1
+        self._cells: dict[int, list[Path]] = {}  # the paths of closure cells that have not been used yet
+        self._tuple_depth = 0
+        self._bases: dict[type, type] = {}
+
+    def guard(self, path: Path, test: guards.Test, expected: Any) -> None:
+        self.add(Guard(path, test, expected))
+
+    # Registering
+
+    def take_arguments(self, parts: Sequence[spec.Part]) -> None:
+        """Guard the arguments by their spec."""
+        for guard, layout, obj in parts:
+            if layout is None:
+                self.reach(obj, guard.path)
+                continue
+            self.log.seen[guard.path] = obj
+            record = self.known.setdefault(id(obj), Outside(obj, guard.path))
+            record.opened = True
+            if record.path is not guard.path and type(obj) is not tuple:
+                self.guard(guard.path, SAME, record.path)
+            elif guard.path.parent is not None:
+                self.add(guard)
+            self.add(layout)
+
+    def reach(self, obj: Any, path: Path, guard_type: bool = True) -> None:
+        """Note that the call got `obj` from `path`."""
+        if self._threaded:
+            self.unconfirmed.append(path)
+        before = self.log.seen.get(path, _UNREAD)
+        if before is obj:
+            return
+        if before is not _UNREAD:
+            if constants.constant_key(before) != constants.constant_key(obj):
+                raise changed(path)
+            return self.scalars.pin_all(obj)
+        self.log.seen[path] = obj
+        cls = type(obj)
+        if cls is float and path in self._varying and self._follow_float(obj, path):
+            return
+        is_fixed = path.getter is paths.itself  # the entry holds the object, so it cannot be another
+        if constants.is_constant(obj):
+            self.scalars.pin_all(obj)
+            if not is_fixed:
+                self.guard(path, IS if constants.is_singleton(obj) else guards.EQUALS, obj)
+        elif id(obj) in self.known and cls is not tuple:
+            first = self.known[id(obj)].path
+            if not (is_fixed and first.getter is paths.itself):
+                self.guard(path, SAME, first)
+        else:
+            # Even a fixed object may be given another class, or an array another shape.
+            may_differ = not is_fixed or cpython.is_mutable_class(cls) or cls is np.ndarray
+            if guard_type and may_differ:
+                self.add(self._describe(obj, path))
+            self._register(obj, path)
+
+    def _follow_float(self, number: float, path: Path) -> bool:
+        """Make a varying float an input. That fails if the same object is already used as a constant."""
+        self.guard(path, TYPE, float)
+        if self.scalars.is_new(number):
+            self.scalars.follow_input(number, self.source(path, is_float=True), path)
+        elif (first := self.scalars.input_path(number)) is not None:
+            self.guard(path, SAME, first)
+        else:
+            return False
+        return True
+
+    def _describe(self, obj: Any, path: Path) -> Guard:
+        if tensor_spec.is_tensor(obj):
+            return Guard(path, spec.TENSOR, self._spec_on_entry(obj))
+        return spec.describe(obj, path)
+
+    def _spec_on_entry(self, tensor: torch.Tensor) -> tensor_spec.TensorSpec:
+        """Guards are checked under the caller's grad mode, whichever mode the call has entered since."""
+        return tensor_spec.TensorSpec.of(tensor, self.grad_on_entry)
+
+    def _register(self, obj: Any, path: Path) -> None:
+        record = Outside(obj, path)
+        self.known.setdefault(id(obj), record)
+        if self.on_first_use is not None:
+            self.on_first_use(obj)
+        cls = type(obj)
+        if tensor_spec.is_tensor(obj):
+            self.sources[path] = self.operators.add_input(obj, str(path))
+            self.sources[path].spec = self._spec_on_entry(obj)
+        elif record.base is tuple:
+            self._open_tuple(record)
+        elif issubclass(cls, property) and path.getter is not paths.itself:
+            self._read_fields(record, property, "fget", "fset", "fdel")
+        elif cls in (staticmethod, classmethod) and path.getter is not paths.itself:
+            self._read_fields(record, cls, "__func__")
+        elif cls is types.MethodType:
+            self._read_fields(record, cls, "__func__", "__self__")
+        elif cls is types.BuiltinFunctionType or cls is types.MethodWrapperType:
+            self._read_fields(record, cls, "__name__", "__self__")
+        elif cls is slice:
+            self._read_fields(record, cls, "start", "stop", "step")
+        elif issubclass(cls, c_types.VALUES) and path.getter is not paths.itself:  # its value lies in C
+            self.guard(path, IS, obj)
+
+    def source(self, path: Path, is_float: bool = False) -> Value:
+        """The value that stands for the object at `path` when the entry runs."""
+        if path not in self.sources:
+            self.sources[path] = Value(name=str(path), is_float=is_float)
+        return self.sources[path]
+
+    def hold(self, obj: Any, label: str) -> None:
+        """Register an object whose identity is settled by other guards, so that the entry can keep it."""
+        record = self.known.get(id(obj))
+        if record is None or record.path.getter is not paths.itself:
+            self.reach(obj, paths.fixed(obj, label))
+
+    def find(self, obj: Any) -> Outside | None:
+        """The record of an object that is about to be looked into, or None if it is local."""
+        self.scalars.pin(obj)
+        record = self.known.get(id(obj))
+        if record is not None:
+            return record
+        if type(obj) is types.FunctionType and id(obj.__code__) not in self.made_functions:
+            self.hold(obj, obj.__qualname__)  # found through a class, which is guarded
+        elif issubclass(type(obj), enum.Enum):  # a constant, but one with attributes
+            self._register(obj, paths.fixed(obj, f"{type(obj).__qualname__}.{obj._name_}"))
+            self.log.seen[self.known[id(obj)].path] = obj
+        elif self.lent and self._is_lent(obj):
+            raise Refusal("it goes on using an array that it has turned into a tensor", "Use torch.tensor.")
+        return self.known.get(id(obj))
+
+    def _is_lent(self, obj: Any) -> bool:
+        return issubclass(type(obj), np.ndarray) and any(np.may_share_memory(obj, a) for a in self.lent)
+
+    def base_of(self, cls: type) -> type:
+        if cls not in self._bases:
+            self._bases[cls] = cpython.c_base(cls)
+        return self._bases[cls]
+
+    def guard_answer(self, function: Callable[..., Any], *args: Any) -> None:
+        """Guard the answer of a function that only reads ambient state."""
+        answer = function(*args)
+        if not constants.is_constant((args, answer)):
+            raise Refusal(f"it calls {function.__name__}, whose answer cannot be guarded")
+        self.reach(answer, paths.query(function, *args))
+
+    def offer_cell(self, cell: types.CellType, path: Path) -> None:
+        """A running function has this cell in its closure. It is registered only if it is used."""
+        self._cells.setdefault(id(cell), []).append(path)
+
+    def find_cell(self, cell: types.CellType) -> Outside | None:
+        for path in self._cells.pop(id(cell), ()):
+            self.reach(cell, path, guard_type=False)
+        return self.known.get(id(cell))
+
+    # Reading
+
+    def _read_fields(self, record: Outside, owner: type, *names: str) -> None:
+        for name in names:
+            self.read_field(record, owner, name)
+
+    def read_field(self, record: Outside, owner: type, name: str) -> None:
+        if (owner, name) in record.fields:
+            self.own_writes_met += 1
+            return
+        path = record.path.field(owner, name)
+        if owner is types.CellType:
+            path.label = "{}"  # a variable is shown by its name alone
+        self.reach(paths.read_field(record.obj, owner, name), path)
+
+    def namespace(self, obj: Any) -> Outside | None:
+        """The record of an outside object's `__dict__`."""
+        if issubclass(type(obj), types.ModuleType):
+            attributes = paths.instance_dict(obj)
+            self.hold(attributes, attributes.get("__name__", ""))
+            return self.known[id(attributes)]
+        record = self.find(obj)
+        if record is None:
+            return None
+        if record.namespace is not None:
+            return record.namespace
+        is_thread_local = issubclass(type(obj), threading.local)
+        if is_thread_local or type(obj).__dictoffset__:
+            path = record.path.then(paths.thread_dict if is_thread_local else paths.instance_dict)
+            attributes = path.getter(obj)
+            self.reach(attributes, path, guard_type=False)
+            record.namespace = self.known[id(attributes)]
+        return record.namespace
+
+    def read_key(self, record: Outside, key: Any) -> None:
+        """One item of a dict. For a key that a path cannot hold, all of them."""
+        if type(key) is not str and not self._guard_key(record, key):
+            return self.read_items(record)
+        if record.rewritten or key in record.keys:
+            self.own_writes_met += 1
+            return
+        path = record.key_paths.get(key) or spec.item_path(record.path, dict, key)
+        if type(key) is str:
+            record.key_paths[key] = path
+        self.reach(dict.get(record.obj, key, MISSING), path)
+
+    def _guard_key(self, record: Outside, key: Any) -> bool:
+        """Guard that a later call would look up this very key, if that is possible."""
+        is_function = type(key) is types.FunctionType
+        if is_function and dict.__contains__(record.obj, key) and (function := self.find(key)):
+            self.guard(function.path, IS, key)  # the dict keeps it alive anyway
+            return True
+        self.use(key)
+        return constants.is_constant(key) and not c_types.holds_nan(key)
+
+    def read_membership(self, record: Outside, item: Any) -> None:
+        """Whether a set holds a constant."""
+        path = record.path.then(set.__contains__, item, label=f"{{}}.__contains__({constants.show(item)})")
+        self.reach(set.__contains__(record.obj, item), path)
+
+    def read_index(self, record: Outside, index: int) -> None:
+        count = record.base.__len__(record.obj)
+        if record.before is not None or not -count <= index < count:
+            return self.read_items(record)
+        self.read_length(record)
+        index %= count
+        item = record.base.__getitem__(record.obj, index)
+        self.reach(item, spec.item_path(record.path, record.base, index))
+
+    def read_length(self, record: Outside) -> None:
+        if record.before is not None:
+            self.read_items(record)
+        elif not record.opened:
+            self.guard(record.path, LENGTH, record.base.__len__(record.obj))
+
+    def read_items(self, record: Outside) -> None:
+        """A container's length or keys, and all its items, as they were before the call."""
+        if record.before is not None:
+            self.own_writes_met += 1
+        if not record.opened:
+            record.opened = True
+            content = record.obj if record.before is None else record.before
+            layout, children = spec.contents(content, record.base, record.path)
+            self.add(layout)
+            for path, child in children:
+                self.reach(child, path)
+
+    def _open_tuple(self, record: Outside) -> None:
+        """A tuple is opened as soon as it is reached, and so are the tuples in it."""
+        if self._tuple_depth > constants.MAX_DEPTH:
+            raise Refusal(
+                f"it reads tuples that nest more than {constants.MAX_DEPTH} levels deep", "Use a list."
+            )
+        self._tuple_depth += 1
+        self.read_items(record)
+        self._tuple_depth -= 1
+
+    def read_hidden_fields(self, obj: Any) -> None:
+        """What a container holds besides its items. It decides what a write keeps, and what a copy is."""
+        for owner, name in _HIDDEN_FIELDS:
+            if issubclass(type(obj), owner) and (record := self.known.get(id(obj))) is not None:
+                self.read_field(record, owner, name)
+
+    def open(self, obj: Any) -> None:
+        """C code goes through the items of `obj`, but does not look into them."""
+        cls = type(obj)
+        if cls is types.MappingProxyType:
+            return self.open(self.behind_proxy(obj))
+        self.note_class(cls)
+        record = self.find(obj)
+        if record is not None and record.base is not None:
+            self.read_items(record)
+        elif record is not None:
+            self.require_transparent(record)
+        elif c_types.looks_into_items(obj):
+            self.consumes_lazily = True
+
+    def behind_proxy(self, proxy: Any) -> Any:
+        mapping = paths.proxied(proxy)
+        if (record := self.find(proxy)) is not None:
+            self.reach(mapping, record.path.then(paths.proxied))
+        return mapping
+
+    def behind_reference(self, reference: weakref.ref[Any]) -> Any:
+        referent = weakref.ref.__call__(reference)
+        if (record := self.find(reference)) is not None:
+            self.reach(referent, record.path.then(weakref.ref.__call__, label="{}()"))
+        return referent
+
+    def require_transparent(self, record: Outside) -> None:
+        """Refuse an object that keeps state in C, where no guard can see it."""
+        base = self.base_of(type(record.obj))
+        if base is np.ndarray:
+            raise Refusal(
+                f"it reads the values of the NumPy array {record.path}",
+                "Convert the array with torch.from_numpy and compute with tensors.",
+            )
+        is_listed = base in c_types.TRANSPARENT or base in c_types.INERT
+        if not (is_listed or record.base or tensor_spec.is_tensor(record.obj)):
+            raise Refusal(f"it uses {record.path}, a {base.__qualname__} whose state cannot be guarded")
+
+    def read_address(self, record: Outside) -> None:
+        if record.path.getter is not paths.itself:
+            self.reach(id(record.obj), record.path.then(id, label=f"id({record.path})"))
+
+    def use(
+        self, obj: Any, check_callable: Callable[[Any], None] | None = None, by_address: bool = False
+    ) -> None:
+        """C code may look at everything that `obj` holds, at any depth.
+
+        With `by_address` it may hash or print objects, which shows where they lie in memory.
+        """
+        pending, visited = [obj], set()
+        while pending:
+            obj = pending.pop()
+            cls = type(obj)
+            if cls in ATOMS and not callable(obj):
+                self.scalars.pin(obj)
+                if c_types.is_nan(obj):
+                    self.compared.add(float)
+            elif id(obj) not in visited:
+                visited.add(id(obj))
+                self.open(obj)
+                self.read_hidden_fields(obj)
+                if (record := self.known.get(id(obj))) is not None and record.base is None:
+                    self.compared.add(cls)  # such objects are equal only to themselves
+                    if by_address:
+                        self.read_address(record)
+                if check_callable is not None and callable(obj):
+                    check_callable(obj)
+                pending += self._parts(obj)
+
+    def _parts(self, obj: Any) -> list[Any]:
+        """The objects that C code can get to from `obj`. Those of an outside object are registered."""
+        base: Any = self.base_of(type(obj))
+        if base is types.SimpleNamespace:
+            self.namespace(obj)
+            return [vars(obj)]
+        if base in _METHODS and not constants.is_singleton(obj):
+            # Two are equal if their functions and their receivers are the same objects.
+            self.compared.update([type(obj.__self__), type(getattr(obj, "__func__", obj))])
+        if base is weakref.ref:  # equal if the referents are
+            return [self.behind_reference(obj)]
+        if base is types.CellType:
+            if (record := self.find_cell(obj)) is not None:
+                self.read_field(record, base, "cell_contents")
+            return [paths.read_field(obj, base, "cell_contents")]
+        return c_types.items_of(obj, base)
