@@ -13,7 +13,7 @@ from torch import nn, randn
 from torch.autograd import forward_ad, grad
 
 import jitspec
-from jitspec.autograd import piece
+from jitspec.autograd import compiled_part
 
 
 class Warm(Exception):
@@ -66,8 +66,8 @@ def agree(function, scenario, *shapes, whole=True):
 @pytest.fixture
 def by_torch(monkeypatch):
     """The backward passes that no native program served."""
-    calls, original = [], piece.Plan.by_torch
-    monkeypatch.setattr(piece.Plan, "by_torch", lambda *args: calls.append(1) or original(*args))
+    calls, original = [], compiled_part.Plan.by_torch
+    monkeypatch.setattr(compiled_part.Plan, "by_torch", lambda *args: calls.append(1) or original(*args))
     return calls
 
 
@@ -244,19 +244,19 @@ def test_a_gradient_is_laid_out_as_in_eager(layout, by_torch):
 def test_tangents_of_ever_new_strides_stop_causing_compiles(monkeypatch):
     fast, (x,), compiles = jitspec.jit(torch.tanh, warmup=0), leaves((2, 3)), []
     fast(x)
-    original = piece.Plan.compile
-    monkeypatch.setattr(piece.Plan, "compile", lambda *args: compiles.append(1) or original(*args))
+    original = compiled_part.Plan.compile
+    monkeypatch.setattr(compiled_part.Plan, "compile", lambda *args: compiles.append(1) or original(*args))
     for width in range(3, 40):
         tangent = randn(2, width, dtype=x.dtype)[:, :3]
         assert_equal(grad(fast(x), x, tangent), grad(x.tanh(), x, tangent))
-    assert len(compiles) < piece.MAX_LAYOUTS
+    assert len(compiles) < compiled_part.MAX_LAYOUTS
 
 
 def test_a_backward_pass_that_fails_to_build_is_left_to_torch(monkeypatch):
     fast, (x,) = jitspec.jit(torch.tanh, warmup=0), leaves(3)
     fast(x)
-    monkeypatch.setattr(piece.passes, "optimise", None)
-    monkeypatch.setattr(piece.replay, "compile_graph", None)
+    monkeypatch.setattr(compiled_part.passes, "optimise", None)
+    monkeypatch.setattr(compiled_part.replay, "compile_graph", None)
     for create in (False, True):
         assert_equal(*(grad(f(x).sum(), x, create_graph=create) for f in (fast, torch.tanh)))
     assert "Some backward passes could not be compiled" in " ".join(str(jitspec.explain(fast)).split())
@@ -377,7 +377,7 @@ def test_an_output_keeps_only_what_its_own_backward_pass_needs():
 def test_an_evicted_entry_frees_its_tape():
     fast = jitspec.jit(lambda x: x.tanh().sin(), warmup=0)
     fast(*leaves(3))
-    tape = weakref.ref(fast(*leaves(3)).grad_fn.piece.layout.tape)
+    tape = weakref.ref(fast(*leaves(3)).grad_fn.compiled.layout.tape)
     jitspec.clear(fast)
     gc.collect()
     assert tape() is None

@@ -87,14 +87,15 @@ def loop(xs):
 
 @pytest.mark.parametrize("is_jitted", [False, True])
 @pytest.mark.parametrize(
-    "name", ["compiler.loops.CompiledLoop", "autograd.scan.Differentiable", "compiler.loops.Loop.__init__"]
+    "name",
+    ["compiler.loops.CompiledLoop", "autograd.scan.DifferentiableLoop", "compiler.loops.Loop.__init__"],
 )
 def test_a_scan_that_fails_to_build(monkeypatch, name, is_jitted):
     jitspec.clear(jitspec.scan)
     calls = break_it(monkeypatch, f"jitspec.{name}")
     function, xs = (
         jitspec.jit(loop) if is_jitted else loop,
-        ones(2, 2, requires_grad="Differentiable" in name),
+        ones(2, 2, requires_grad="DifferentiableLoop" in name),
     )
     for _ in range(20):
         assert_same(function(xs), (xs[0].tanh() + xs[1]).tanh())

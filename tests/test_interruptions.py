@@ -329,6 +329,21 @@ def test_a_timeout_that_every_compile_overruns_stops_few_calls(monkeypatch):
     assert_native(fast)
 
 
+def test_a_timeout_that_a_backward_compile_overruns_stops_few_passes(monkeypatch):
+    fast, x, timeouts = jitspec.jit(torch.tanh, warmup=0), ones(3, requires_grad=True), 0
+    fast(x)
+    monkeypatch.setattr(
+        "jitspec.autograd.compiled_part.Plan.compile", lambda *_: signal.raise_signal(signal.SIGINT)
+    )
+    with handled(Handlers()):
+        for _ in range(100):
+            try:  # the tangent of a sum is expanded, which needs another program
+                assert_same(*[torch.autograd.grad(f(x).sum(), x) for f in (fast, torch.tanh)])
+            except TimeoutError:
+                timeouts += 1
+    assert 0 < timeouts <= 3
+
+
 def test_a_timeout_that_a_scans_compile_overruns_stops_few_calls(monkeypatch):
     monkeypatch.setattr(loops.Loop, "_compile", lambda *_: signal.raise_signal(signal.SIGINT))
     timeouts = 0

@@ -16,11 +16,11 @@ from ..core.ir import Graph, Node, Trace, Value, need
 from ..core.tensor_spec import TensorSpec
 from ..host import torch_autograd, torch_private
 from . import backward, function
-from .backward import Backward
+from .backward import BackwardGraph
+from .compiled_part import CompiledPart
 from .holders import Holders, Keeping
 from .partition import Part, edges_from, partition
-from .piece import Piece
-from .saved import Layout
+from .saved import SavedLayout
 from .tape import Edge, FindLoop, LoopCall, Tape, record
 
 
@@ -39,16 +39,16 @@ def differentiable(trace: Trace, backend: Backend, find_loop: FindLoop) -> tuple
     for part in parts:
         if call := tape.loops.get(part.nodes[0]):
             tape.check_saved(call.saved)
-            layout = Layout(tape, backend, {})
+            layout = SavedLayout(tape, backend, {})
             epilogue.attach_loop(part, call, layout, holders.place(part, call.saved, layout))
             programs.append(call.loop.backward.loop.program)
         else:
             tangents, recorded = recordings[part]
-            layout = Layout(tape, backend, recorded.saved_by)
+            layout = SavedLayout(tape, backend, recorded.saved_by)
             kept = holders.place(part, recorded.saved, layout)
-            piece = Piece(part, layout)
-            programs.append(piece.everything.compile(tangents, recorded))
-            epilogue.attach_piece(piece, kept)
+            compiled = CompiledPart(part, layout)
+            programs.append(compiled.everything.compile(tangents, recorded))
+            epilogue.attach_part(compiled, kept)
     epilogue.take_views()
     final = {old: epilogue.final(new) for old, new in zip(graph.outputs, tape.outputs, strict=True)}
     for node in trace.epilogue:
@@ -72,25 +72,30 @@ def _oldest_first(parts: list[Part], results: _Results) -> list[Part]:
     """The engine runs the newest node first, and a sum of gradients is laid out like its first term."""
     orders: dict[Edge, int] = {}
     for part in parts:
-        sources = [results.bases.get(edge, edge) for edge in part.entries]
+        sources = [results.bases.get(edge, edge) for edge in part.inputs]
         order = max([_newest(part), *(orders.get(edge, 0) for edge in sources)])
-        orders.update(dict.fromkeys(part.exits, order))
-    return sorted(parts, key=lambda part: orders[part.exits[0]])
+        orders.update(dict.fromkeys(part.outputs, order))
+    return sorted(parts, key=lambda part: orders[part.outputs[0]])
+
+
+def _creation_order(edge: Edge) -> int:
+    return torch_autograd.creation_order(edge.node)
 
 
 def _newest(part: Part) -> int:
     return max(map(torch_autograd.creation_order, part.nodes))
 
 
-def _record_all(tape: Tape, parts: list[Part]) -> dict[Part, tuple[list[TensorSpec], Backward]]:
+def _record_all(tape: Tape, parts: list[Part]) -> dict[Part, tuple[list[TensorSpec], BackwardGraph]]:
     """Each part's likeliest tangents and its graph for them: contiguous, or as the next part makes them."""
     made: dict[Edge, TensorSpec] = {}
     found = {}
     for part in reversed(parts):
-        tangents = [(part.is_inner and made.get(edge)) or backward.tangent_spec(edge) for edge in part.exits]
+        known = made if part.is_inner else {}
+        tangents = [known.get(edge) or backward.tangent_spec(edge) for edge in part.outputs]
         recorded = backward.record(tape, part, tangents)
-        for entry, gradient in zip(recorded.entries, recorded.graph.outputs, strict=True):
-            made.setdefault(part.entries[entry], gradient.tensor)
+        for index, gradient in zip(recorded.reached, recorded.graph.outputs, strict=True):
+            made.setdefault(part.inputs[index], gradient.tensor)
         found[part] = tangents, recorded
     return found
 
@@ -98,7 +103,7 @@ def _record_all(tape: Tape, parts: list[Part]) -> dict[Part, tuple[list[TensorSp
 class _Results:
     """The tensors that the caller can see, by how each gets its history.
 
-    `ends` get it from a piece. `views` are taken again from those or from inputs, so that autograd knows
+    `ends` get it from a part. `views` are taken again from those or from inputs, so that autograd knows
     them as views. `computed` are all that the forward graph has to return.
     """
 
@@ -109,12 +114,13 @@ class _Results:
         self.computed: list[Value] = []
         sharers = collections.Counter(value.base for value in (*inputs, *tape.outputs))
         for value in tape.outputs:
-            history = tape.histories.get(value)
+            history, needed = tape.histories.get(value), value
             if history and history.edge and history.view_of and sharers[value.base] > 1:
-                self.views[history.edge], value = value, history.view_of
-                self.bases[history.edge] = tape.histories[value].edge
-            if value not in inputs:
-                self.computed.append(value)
+                needed = history.view_of
+                self.views[history.edge] = value
+                self.bases[history.edge] = tape.histories[needed].edge
+            if needed not in inputs:
+                self.computed.append(needed)
         for value in (*self.computed, *inputs):
             history = tape.histories.get(value)
             if history and history.edge and history.edge != tape.starts.get(value):
@@ -129,36 +135,39 @@ class _Epilogue:
         self._tensors: dict[Edge, Value] = {edge: value for value, edge in tape.starts.items()}
         self._final: dict[Value, Value] = {}  # the tensor with history for a value of the forward graph
         self._makers = {value: node for node in tape.nodes for value in node.outputs}
-        self._views = sorted(
-            results.views, key=lambda edge: -torch_autograd.creation_order(edge.node)
-        )  # to take
-        is_changed: set[Edge] = set()
-        for part in parts:  # a piece may still need the history that an input had before it got a new one
-            for edge in is_changed.intersection(part.entries):
+        self._views_to_take = sorted(results.views, key=_creation_order, reverse=True)  # the oldest last
+        self._keep_replaced_histories(parts)
+
+    def _keep_replaced_histories(self, parts: list[Part]) -> None:
+        """A part may need the history that an input had before an earlier part gave it a new one."""
+        tape = self.tape
+        replaced: set[Edge] = set()
+        for part in parts:
+            for edge in replaced.intersection(part.inputs):
                 self._tensors[edge] = self._emit(torch_autograd.history_of, self._tensors[edge])
-            is_changed.difference_update(part.entries)
-            changed = [v for v in results.changed_inputs if tape.histories[v].edge in part.exits]
-            is_changed.update(tape.starts[value] for value in changed if value in tape.starts)
+            replaced.difference_update(part.inputs)
+            changed = [v for v in self.results.changed_inputs if tape.histories[v].edge in part.outputs]
+            replaced.update(tape.starts[value] for value in changed if value in tape.starts)
 
     def _emit(self, op: Any, *args: Any, spec: TensorSpec | None = None) -> Value:
         self.nodes.append(Node(op, args, results=Value(spec)))
         return self.nodes[-1].results
 
-    def attach_piece(self, piece: Piece, kept: list[Keeping]) -> None:
-        part = piece.part
+    def attach_part(self, compiled: CompiledPart, kept: list[Keeping]) -> None:
+        part = compiled.part
         self.take_views(_newest(part))
         late_writes = [(index, value) for index, k in enumerate(kept) for value in k.late_writes]
-        self._attach(function.attach, piece, part.exits, self._holders(kept), part.entries, late_writes)
+        self._attach(function.attach, compiled, part.outputs, self._holders(kept), part.inputs, late_writes)
 
-    def attach_loop(self, part: Part, call: LoopCall, layout: Layout, kept: list[Keeping]) -> None:
+    def attach_loop(self, part: Part, call: LoopCall, layout: SavedLayout, kept: list[Keeping]) -> None:
         (node,) = part.nodes
         self.take_views(_newest(part))
         holders = self._holders(kept)
         unpacked = tuple(self._emit(layout.unpack, holders, index) for index in call.saved)
         own = [kept[layout.locations[index].holder] for index in call.saved]
         late_writes = [(index, value) for index, k in enumerate(own) for value in k.late_writes]
-        exits = [Edge(node, number) for number in range(len(call.loop.exits))]
-        self._attach(call.loop.attach, call.length, exits, unpacked, list(edges_from(node)), late_writes)
+        outputs = [Edge(node, number) for number in range(len(call.loop.outputs))]
+        self._attach(call.loop.attach, call.length, outputs, unpacked, list(edges_from(node)), late_writes)
 
     def _holders(self, kept: list[Keeping]) -> tuple[Value, ...]:
         return tuple(self._emit(k.how, k.value) if k.how else self.final(k.value) for k in kept)
@@ -167,16 +176,16 @@ class _Epilogue:
         self,
         attach: Callable[..., Any],
         first_argument: object,
-        exits: list[Edge],
+        outputs: list[Edge],
         holders: tuple[Value, ...],
-        entries: list[Edge],
+        inputs: list[Edge],
         late_writes: list[tuple[int, Value]],
     ) -> None:
-        inputs = tuple(self._tensors.get(edge) or self.final(self.results.views[edge]) for edge in entries)
-        attached = tuple(Value(backward.tangent_spec(edge)) for edge in exits)
-        args = first_argument, tuple(map(self._exit, exits)), holders, inputs, tuple(late_writes)
+        tensors = tuple(self._tensors.get(edge) or self.final(self.results.views[edge]) for edge in inputs)
+        attached = tuple(Value(backward.tangent_spec(edge)) for edge in outputs)
+        args = first_argument, tuple(map(self._output, outputs)), holders, tensors, tuple(late_writes)
         self.nodes.append(Node(attach, args, {}, attached))
-        for edge, tensor in zip(exits, attached, strict=True):
+        for edge, tensor in zip(outputs, attached, strict=True):
             value = self.results.ends.get(edge)
             if value in self.results.changed_inputs:
                 self._emit(_take_history, value, tensor)
@@ -187,15 +196,17 @@ class _Epilogue:
 
     def take_views(self, before: float = math.inf) -> None:
         """Take the views that eager had taken by then, in its order."""
-        while self._views and torch_autograd.creation_order(self._views[-1].node) < before:
-            if self.results.bases[self._views[-1]] not in self._tensors:
+        waiting = self._views_to_take
+        while waiting and _creation_order(waiting[-1]) < before:
+            if self.results.bases[waiting[-1]] not in self._tensors:
                 return
-            self.final(self.results.views[self._views.pop()])
+            self.final(self.results.views[waiting.pop()])
 
-    def _exit(self, edge: Edge) -> Value:
+    def _output(self, edge: Edge) -> Value:
         value = self.results.ends.get(edge)
         if value is None:
-            return self._emit(torch_private.empty_strided, *function.placeholder(edge))
+            spec = backward.tangent_spec(edge)  # as `function.placeholder` does, without its Python frame
+            return self._emit(torch_private.empty_strided, spec.shape, (0,) * len(spec.shape), spec.dtype)
         # The result of an autograd.Function must be neither an input nor a view, or it cannot be written.
         is_alias = value in self.results.changed_inputs or self.tape.histories[value].view_of
         return self._emit(torch.Tensor.detach, value) if is_alias else value

@@ -12,20 +12,13 @@ from ..core import ir, passes
 from ..core.ir import Graph, Mode, Node, Value, need
 from ..core.tensor_spec import TensorSpec, contiguous_strides
 from ..host import torch_autograd, torch_private
+from .builder import untracked
 from .partition import Part
 from .recorder import Recorder, with_hook
-from .saved import Layout
+from .saved import SavedLayout
 from .tape import Edge, Tape
 
 Unpack = Callable[[int], torch.Tensor]  # from the index of a saved tensor on the tape
-
-
-def untracked(spec: TensorSpec) -> TensorSpec:
-    return spec._replace(type=torch.Tensor, requires_grad=False)
-
-
-def gradient_spec(spec: TensorSpec) -> TensorSpec:
-    return untracked(spec)._replace(strides=contiguous_strides(spec.shape))
 
 
 def tangent_spec(edge: Edge) -> TensorSpec:
@@ -36,19 +29,19 @@ def tangent_spec(edge: Edge) -> TensorSpec:
 
 
 def run(part: Part, tangents: Sequence[Any], unpack: Unpack) -> list[Any]:
-    """The gradients of a part's entries, exactly as torch's engine would compute them. Any may be None."""
-    gradients = dict(zip(part.exits, tangents, strict=True))
+    """The gradients of a part's inputs, exactly as torch's engine would compute them. Any may be None."""
+    gradients = dict(zip(part.outputs, tangents, strict=True))
 
     def visit_all() -> None:
         for node in part.nodes:
             _visit(node, gradients, torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled())
 
     torch_autograd.in_a_pass_of_its_own(lambda: with_hook(unpack, visit_all), _wanted_nodes(part))
-    return [gradients.get(edge) for edge in part.entries]
+    return [gradients.get(edge) for edge in part.inputs]
 
 
 def _wanted_nodes(part: Part) -> list[torch_autograd.Node]:
-    return [*part.nodes, *(edge.node for edge in part.entries if edge.node is not None)]
+    return [*part.nodes, *(edge.node for edge in part.inputs if edge.node is not None)]
 
 
 def _visit(node: torch_autograd.Node, gradients: dict[Edge, Any], checks_nan: bool) -> None:
@@ -71,12 +64,12 @@ def _visit(node: torch_autograd.Node, gradients: dict[Edge, Any], checks_nan: bo
 
 
 @dataclasses.dataclass
-class Backward:
-    """`graph` takes the tangents that are not None, then the `saved` tensors, to entries' gradients."""
+class BackwardGraph:
+    """`graph` takes the tangents that are not None, then the `saved` tensors, to the inputs' gradients."""
 
     graph: Graph
     saved: list[int]  # indices on the tape
-    entries: list[int]  # the position among the part's entries of each output
+    reached: list[int]  # for each of the graph's outputs, its position among the part's inputs
     saved_by: dict[torch_autograd.Node, list[int]]
 
     @property
@@ -86,7 +79,7 @@ class Backward:
 
 def record(
     tape: Tape, part: Part, tangents: Sequence[TensorSpec | None], unpack: Unpack | None = None
-) -> Backward:
+) -> BackwardGraph:
     """What a part computes from such tangents. Its saved tensors are zeros.
 
     With `unpack` they are real, and the graph is the one for `create_graph=True`: torch has other formulas
@@ -112,7 +105,7 @@ def record(
 
     def visit_all() -> None:
         with recorder.installed(grad=create):
-            edges = [edge for edge, spec in zip(part.exits, tangents, strict=True) if spec]
+            edges = [edge for edge, spec in zip(part.outputs, tangents, strict=True) if spec]
             gradients.update(zip(edges, map(recorder.stand_in, given), strict=True))
             for node in part.nodes:
                 _visit(node, gradients, checks_nan=False)
@@ -122,14 +115,14 @@ def record(
 
     with torch_autograd.outside_func_transforms():
         torch_autograd.in_a_pass_of_its_own(lambda: with_hook(stand_in, visit_all), _wanted_nodes(part))
-    found = {i: recorder.value(gradients[edge]) for i, edge in enumerate(part.entries) if edge in gradients}
+    found = {i: recorder.value(gradients[edge]) for i, edge in enumerate(part.inputs) if edge in gradients}
     nodes = recorder.take()
     tape.check_saved(list(saved))
     inputs = [*given, *saved.values()]
     need({v.base for node in nodes for v in node.writes}.isdisjoint(inputs), "it changes a saved tensor")
     graph = Graph(inputs, nodes, list(found.values()), Mode(grad=create, inference=False), autocast=True)
     graph = passes.drop_unused(_without_unpacking(graph, set(saved.values())))
-    return Backward(graph, list(saved), list(found), saved_by)
+    return BackwardGraph(graph, list(saved), list(found), saved_by)
 
 
 def _without_unpacking(graph: Graph, saved: set[Value]) -> Graph:
@@ -146,7 +139,7 @@ def _without_unpacking(graph: Graph, saved: set[Value]) -> Graph:
     return dataclasses.replace(graph, nodes=nodes, outputs=[unpacked.get(v, v) for v in graph.outputs])
 
 
-def on_holders(backward: Backward, layout: Layout) -> Graph:
+def on_holders(backward: BackwardGraph, layout: SavedLayout) -> Graph:
     """A copy of the graph that takes the tangents, then the tensors that hold what was saved."""
     graph, holders = backward.graph, [Value(spec) for spec in layout.holders]
     new = {value: Value(value.spec) for value in graph.inputs}

@@ -1,4 +1,4 @@
-"""The autograd node that stands for a piece at run time."""
+"""The autograd node that stands for a part at run time."""
 
 from __future__ import annotations
 
@@ -8,35 +8,37 @@ from typing import Any
 
 import torch
 
+from ..core.tensor_spec import TensorSpec
 from ..host import torch_autograd, torch_private
 from .backward import tangent_spec
-from .piece import Piece, Plan
-from .saved import STALE, Saved
+from .compiled_part import CompiledPart, Plan
+from .saved import STALE, SavedTensors
 from .tape import Edge, linked
 
 
 class JitspecFunction(torch.autograd.Function):
-    """Gives history to tensors that are already computed. `call` is (piece, those tensors, saved)."""
+    """Gives history to tensors that are already computed. `call` is (the part, those tensors, saved)."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *entries: torch.Tensor) -> Any:
-        piece, exits, ctx.saved = call
-        ctx.piece, ctx.wanted = piece, {}  # by exit, the last pass that asked `is_wanted`, and the answer
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: torch.Tensor) -> Any:
+        compiled, outputs, ctx.saved = call
+        ctx.compiled, ctx.wanted = (
+            compiled,
+            {},
+        )  # by output, the last pass that asked `is_wanted`, and the answer
         ctx.set_materialize_grads(False)
-        if piece.history_exits:  # the only way to get at an output's history without a cycle
-            ctx.save_for_backward(*[exits[index] for index in piece.history_exits])
-        return exits
+        if compiled.history_outputs:  # the only way to get at an output's history without a cycle
+            ctx.save_for_backward(*[outputs[index] for index in compiled.history_outputs])
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
-        piece = ctx.piece
         if torch.is_grad_enabled():
             return None, *_differentiable_gradients(ctx, tangents)
-        plan = (
-            piece.everything
-            if torch_autograd.visits_everything()
-            else _plan(ctx, torch_autograd.is_observed())
-        )
+        if torch_autograd.visits_everything():
+            plan = ctx.compiled.everything
+        else:
+            plan = _plan(ctx, exact=torch_autograd.is_observed())
         return None, *plan.gradients(tangents, ctx.saved.use(plan.single_use, plan.checked))
 
 
@@ -44,35 +46,36 @@ _apply = torch_autograd.direct_apply(JitspecFunction)
 
 
 def attach(
-    piece: Piece,
-    exits: tuple[torch.Tensor, ...],
+    compiled: CompiledPart,
+    outputs: tuple[torch.Tensor, ...],
     holders: Sequence[torch.Tensor],
-    entries: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
     late_writes: Sequence[tuple[int, torch.Tensor]] = (),
 ) -> tuple[torch.Tensor, ...]:
-    """Give `exits` their history."""
-    saved = save(holders, piece.single_use, [entries[index] for index in piece.history_entries], late_writes)
-    return _apply((piece, exits, saved), *entries)
+    """Give `outputs` their history."""
+    saved = save(
+        holders, compiled.single_use, [inputs[index] for index in compiled.history_inputs], late_writes
+    )
+    return _apply((compiled, outputs, saved), *inputs)
 
 
 def save(
     holders: Sequence[torch.Tensor],
     nodes: frozenset[torch_autograd.Node],
-    entries: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
     late_writes: Sequence[tuple[int, torch.Tensor]],
-) -> Saved:
+) -> SavedTensors:
     """`late_writes` pairs a holder's position with another input that was written after it was saved."""
-    saved = Saved(holders, nodes, list(map(torch_autograd.history_of, entries)))
+    saved = SavedTensors(holders, nodes, list(map(torch_autograd.history_of, inputs)))
     for index, written in late_writes:
         if torch_autograd.version_counter(written) == torch_autograd.version_counter(holders[index]):
             saved.versions[index] = STALE
     return saved
 
 
-def placeholder(edge: Edge) -> tuple[Any, ...]:
-    """The arguments of `empty_strided` for a tensor that only carries a gradient, and so needs no data."""
-    spec = tangent_spec(edge)
-    return spec.shape, (0,) * len(spec.shape), spec.dtype
+def placeholder(spec: TensorSpec) -> torch.Tensor:
+    """A tensor that only carries a gradient from one node to another, and so needs no data."""
+    return torch_private.empty_strided(spec.shape, (0,) * len(spec.shape), spec.dtype)
 
 
 # Passes for some of the inputs
@@ -80,17 +83,17 @@ def placeholder(edge: Edge) -> tuple[Any, ...]:
 
 def _plan(ctx: Any, exact: bool) -> Plan:
     """Unless `exact`, the plan may also compute gradients that nobody wants, which saves asking for each."""
-    piece, edges = ctx.piece, ctx.next_functions
-    if not exact and all(is_wanted(*edges[index]) for index in piece.cover):
-        return piece.everything
-    return piece.plan(frozenset([index for index, edge in enumerate(edges) if is_wanted(*edge)]))
+    compiled, edges = ctx.compiled, ctx.next_functions
+    if not exact and all(is_wanted(*edges[index]) for index in compiled.cover):
+        return compiled.everything
+    return compiled.plan(frozenset([index for index, edge in enumerate(edges) if is_wanted(*edge)]))
 
 
 def is_wanted(node: torch_autograd.Node, number: int) -> bool:
     """Whether the running pass needs the gradient that goes to an edge.
 
-    The engine answers for a whole node. For an inner piece that is too coarse, so look at what lies
-    beneath the one exit that leads there.
+    The engine answers for a whole node. For an inner part that is too coarse, so look at what lies
+    beneath the one output that leads there.
     """
     path = [(node, number)]
     while (answer := _known(*path[-1])) is None or len(path) > 1:
@@ -98,8 +101,8 @@ def is_wanted(node: torch_autograd.Node, number: int) -> bool:
             path.pop()
             continue
         inner, position = path[-1]
-        piece, edges = inner.piece, inner.next_functions
-        below = [edges[entry] for entry in piece.reach[piece.part.exits[position].node]]
+        compiled, edges = inner.compiled, inner.next_functions
+        below = [edges[index] for index in compiled.reach[compiled.part.outputs[position].node]]
         answers = [_known(*edge) for edge in below]
         if True in answers or None not in answers:
             inner.wanted[position] = torch_autograd.current_pass(), True in answers
@@ -111,7 +114,7 @@ def is_wanted(node: torch_autograd.Node, number: int) -> bool:
 def _known(node: torch_autograd.Node, number: int) -> bool | None:
     if node is None or not torch_autograd.is_wanted(node):
         return False
-    if not isinstance(node, _Node) or not node.piece.part.is_inner:
+    if not isinstance(node, _Node) or not node.compiled.part.is_inner:
         return True
     asked_in, answer = node.wanted.get(number, (None, None))
     return answer if asked_in == torch_autograd.current_pass() else None
@@ -124,41 +127,38 @@ _Node = torch_autograd.node_class(JitspecFunction)
 
 
 def _differentiable_gradients(ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
-    plan = ctx.piece.everything if torch_autograd.visits_everything() else _plan(ctx, exact=True)
+    plan = ctx.compiled.everything if torch_autograd.visits_everything() else _plan(ctx, exact=True)
     ctx.saved.is_shared = True
     holders = ctx.saved.use(plan.single_use, plan.checked)
     if torch.is_anomaly_enabled():
         plan.by_torch(tangents, holders)  # raises at the first NaN
     if all(tangent is None for tangent in tangents):
-        return [None] * len(plan.part.entries)
-    with torch_autograd.outside_func_transforms(), torch_autograd.unfrozen(ctx.saved.histories):
+        return [None] * len(plan.part.inputs)
+    with torch_autograd.building_nodes(ctx.saved.histories):
         saved = _saved_with_history(ctx, plan)
     return plan.differentiable_gradients(tangents, saved.__getitem__)
 
 
 def _saved_with_history(ctx: Any, plan: Plan) -> dict[int, torch.Tensor]:
     """The saved tensors as eager's nodes would unpack them. Nothing is computed again."""
-    piece, saved, layout = ctx.piece, ctx.saved, ctx.piece.layout
-    parent, unpack = piece.parent or piece, functools.partial(layout.unpack, saved.holders)
-    entries = [parent.part.entries[index] for index in parent.history_entries]
-    histories = dict(zip(entries, saved.histories, strict=False))  # none if all has been freed
+    compiled, saved, layout = ctx.compiled, ctx.saved, ctx.compiled.layout
+    parent = compiled.parent or compiled
+    unpack = functools.partial(layout.unpack, saved.holders)
+    inputs = [parent.part.inputs[index] for index in parent.history_inputs]
+    histories = dict(zip(inputs, saved.histories, strict=False))  # none if all has been freed
     tensors: dict[Edge, torch.Tensor] = {}  # those that have their data too
-    if piece.history_exits:
-        exits = [piece.part.exits[index] for index in piece.history_exits]
-        tensors.update(zip(exits, ctx.saved_tensors, strict=True))
+    if compiled.history_outputs:
+        outputs = [compiled.part.outputs[index] for index in compiled.history_outputs]
+        tensors.update(zip(outputs, ctx.saved_tensors, strict=True))
     by_edge = {layout.tape.saved[index].edge: index for index in layout.saved_in(plan.part.nodes)}
 
     def data(edge: Edge) -> torch.Tensor:
-        return (
-            unpack(by_edge[edge]).detach()
-            if edge in by_edge
-            else torch_private.empty_strided(*placeholder(edge))
-        )
+        return unpack(by_edge[edge]).detach() if edge in by_edge else placeholder(tangent_spec(edge))
 
-    for finer in piece.unfolding(plan):
-        inputs = [tensors[edge] if edge in tensors else histories[edge] for edge in finer.part.entries]
-        results = _apply((finer, tuple(map(data, finer.part.exits)), saved), *inputs)
-        tensors.update(zip(finer.part.exits, results, strict=True))
+    for finer in compiled.unfolding(plan):
+        sources = [tensors[edge] if edge in tensors else histories[edge] for edge in finer.part.inputs]
+        results = _apply((finer, tuple(map(data, finer.part.outputs)), saved), *sources)
+        tensors.update(zip(finer.part.outputs, results, strict=True))
 
     def with_history(index: int) -> torch.Tensor:
         edge = layout.tape.saved[index].edge

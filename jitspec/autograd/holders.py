@@ -17,10 +17,10 @@ import torch
 from ..core import ir
 from ..core.ir import Node, Value, need
 from ..core.tensor_spec import extent
-from .backward import gradient_spec, untracked
+from .builder import contiguous, untracked
 from .partition import Part
 from .recorder import NO_GRAD
-from .saved import Layout, Location
+from .saved import Location, SavedLayout
 from .tape import SavedTensor, Tape, versioned_writes
 
 ALIGNMENT = 16  # elements
@@ -46,7 +46,7 @@ class _Pack:
             size = _extent(base)
             self.offsets[base] = self.size
             self.size += size + -size % ALIGNMENT
-            self.value.spec = gradient_spec(base.tensor._replace(shape=(self.size,)))
+            self.value.spec = contiguous(base.tensor, (self.size,))
 
 
 class Holders:
@@ -93,7 +93,7 @@ class Holders:
             for pack in self._packs
         ]
 
-    def place(self, part: Part, indices: list[int], layout: Layout) -> list[Keeping]:
+    def place(self, part: Part, indices: list[int], layout: SavedLayout) -> list[Keeping]:
         """Fill in where a part's saved tensors lie. Returns their holders."""
         positions: dict[Any, int] = {}
         kept: list[Keeping] = []
@@ -118,7 +118,7 @@ class Holders:
         if pack := self._pack_of.get(value.base):
             return Keeping(pack.value, None), pack.offsets[value.base] + offset
         # A tensor whose history leads to this node would keep it alive in a cycle.
-        if value in visible and histories[value].edge == saved.edge and saved.edge not in part.exits:
+        if value in visible and histories[value].edge == saved.edge and saved.edge not in part.outputs:
             return Keeping(value, None), 0
         for other in visible:
             if histories[other].counter == saved.counter and _contains(other, value):

@@ -18,19 +18,19 @@ from .tape import Edge
 
 @dataclasses.dataclass(eq=False)
 class Part:
-    """It takes the gradients of `exits` to those of `entries`. The words follow the forward pass."""
+    """It takes the gradients of `outputs` to those of `inputs`."""
 
     nodes: list[torch_autograd.Node]  # in the order that a backward pass runs them
-    exits: list[Edge]
-    entries: list[Edge]
-    is_inner: bool  # no caller sees its exits
+    outputs: list[Edge]
+    inputs: list[Edge]
+    is_inner: bool  # no caller sees its outputs
 
     def reach(self) -> dict[torch_autograd.Node, frozenset[int]]:
-        """For each node, the positions of the entries that its gradients flow to."""
-        entries = {edge: frozenset([index]) for index, edge in enumerate(self.entries)}
+        """For each node, the positions of the inputs that its gradients flow to."""
+        inputs = {edge: frozenset([index]) for index, edge in enumerate(self.inputs)}
         found: dict[torch_autograd.Node, frozenset[int]] = {}
         for node in reversed(self.nodes):
-            below = [entries.get(edge) or found[edge.node] for edge in edges_from(node)]
+            below = [inputs.get(edge) or found[edge.node] for edge in edges_from(node)]
             found[node] = frozenset().union(*below)
         return found
 
@@ -65,24 +65,23 @@ def backward_order(ends: Collection[Edge], starts: Collection[Edge]) -> list[tor
 def whole(ends: Collection[Edge], starts: Collection[Edge]) -> Part:
     """Everything between `ends` and `starts` as one part."""
     nodes = backward_order(ends, starts)
-    entries = dict.fromkeys(edge for node in nodes for edge in edges_from(node) if edge in starts)
-    return Part(nodes, list(ends), list(entries), is_inner=False)
+    inputs = dict.fromkeys(edge for node in nodes for edge in edges_from(node) if edge in starts)
+    return Part(nodes, list(ends), list(inputs), is_inner=False)
 
 
 def partition(
     ends: Collection[Edge],
     starts: Collection[Edge],
-    layers: Mapping[torch_autograd.Node, list[Edge]],
+    layers: Mapping[torch_autograd.Node, list[Edge]] | None = None,
     loops: Collection[torch_autograd.Node] = (),
 ) -> list[Part]:
-    """The parts between `ends` and `starts`, each after those whose exits it takes.
+    """The parts between `ends` and `starts`, each after those whose outputs it takes.
 
     The steps of each of a tape's `layers` stay together, and each of its `loops` is a part by itself.
     """
     end_nodes = {edge.node for edge in ends}
-    labels: dict[torch_autograd.Node, int] = collections.defaultdict(
-        int
-    )  # one bit for each end, the last lowest
+    # A label has one bit for each end. The last end has the lowest.
+    labels: dict[torch_autograd.Node, int] = collections.defaultdict(int)
     parts: dict[int, Part] = {}
     bit = 1
     for node in backward_order(ends, starts):
@@ -93,15 +92,15 @@ def partition(
         label = labels[node]
         if node in loops:
             label, bit = bit, bit << 1
-        for edge in layers.get(node) or edges_from(node):
+        for edge in layers[node] if layers and node in layers else edges_from(node):
             if edge not in starts:
                 labels[edge.node] |= label
-    exits = dict.fromkeys(ends)
+    outputs = dict.fromkeys(ends)
     for label, part in parts.items():
         edges = dict.fromkeys(edge for node in part.nodes for edge in edges_from(node))
-        part.entries = [edge for edge in edges if edge in starts or labels[edge.node] != label]
-        exits.update((edge, None) for edge in part.entries if edge not in starts)
-    for edge in exits:
-        parts[labels[edge.node]].exits.append(edge)
+        part.inputs = [edge for edge in edges if edge in starts or labels[edge.node] != label]
+        outputs.update((edge, None) for edge in part.inputs if edge not in starts)
+    for edge in outputs:
+        parts[labels[edge.node]].outputs.append(edge)
     # A part takes from an earlier end, with a higher bit, or from a part whose label includes its own.
     return [parts[label] for label in sorted(parts, reverse=True)]

@@ -27,7 +27,7 @@ class Location(NamedTuple):
 
 
 @dataclasses.dataclass
-class Layout:
+class SavedLayout:
     """Where saved tensors lie, by their index on the tape: each is a view of a *holder*."""
 
     tape: Tape
@@ -50,7 +50,7 @@ class Layout:
         return holder.detach().as_strided(spec.shape, spec.strides, offset).detach()
 
 
-class Saved:
+class SavedTensors:
     """`pending` are the nodes that can run only once, and have not. `histories` serve second derivatives."""
 
     __slots__ = ("histories", "holders", "is_shared", "pending", "versions")

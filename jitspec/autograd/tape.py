@@ -49,12 +49,12 @@ class SavedTensor(NamedTuple):
 class LoopCall(NamedTuple):
     """A scan in the graph. It brings an autograd node of its own."""
 
-    loop: Any  # a `Differentiable`
+    loop: Any  # a `DifferentiableLoop`
     length: int
     saved: list[int]  # its holders, by their index on the tape
 
 
-# Given a node and which of its arguments need a gradient, a `Differentiable` if it is a scan that has one.
+# From a node, and which of its arguments need a gradient, to its `DifferentiableLoop` or None.
 FindLoop = Callable[[Node, tuple[bool, ...]], Any]
 
 
@@ -71,6 +71,10 @@ class Tape:
     obstacles: dict[torch_autograd.Node, str]  # nodes that only stand for an operator's own, and why
     layers: dict[torch_autograd.Node, list[Edge]]  # for each result of a recurrent layer, all of that layer's
     loops: dict[torch_autograd.Node, LoopCall]
+
+    @property
+    def output_edges(self) -> list[Edge | None]:
+        return [self.histories[value].edge for value in self.outputs]
 
     def check(self, nodes: list[torch_autograd.Node]) -> None:
         """Make sure that these nodes are the ones that eager would have."""
@@ -286,9 +290,9 @@ class _Run:
         operands = ir.substitute(node.args, self._recorded)
         self.recorder.nodes.append(dataclasses.replace(node, op=loop.forward, args=operands, results=values))
         results = tuple(map(self.recorder.stand_in, values))
-        saved = [self.pack((*args, *results)[position]) for position in loop.holders]
-        exits = _Results.apply(tuple(results[i] for i in loop.exits), *(args[i] for i in loop.entries))
-        self.loops[exits[0].grad_fn] = LoopCall(loop, length, saved)
+        saved = [self.pack((*args, *results)[position]) for position in loop.holders.positions]
+        outputs = _Results.apply(tuple(results[i] for i in loop.outputs), *(args[i] for i in loop.inputs))
+        self.loops[outputs[0].grad_fn] = LoopCall(loop, length, saved)
         return results[: len(node.outputs)]
 
     def _copy(self, node: Node) -> Node:

@@ -61,7 +61,7 @@ class Loop(Permanent):
         return self.compiled(needs_grad) or self.replay
 
     def compiled(self, needs_grad: NeedsGrad) -> Any:
-        """A `CompiledLoop`, or a `Differentiable` where gradients are needed. None if it has to replay."""
+        """A `CompiledLoop`, or with gradients a `DifferentiableLoop`. None if it has to replay."""
         with lock:
             if needs_grad not in self._compiled:
                 what = "loop with its backward pass" if needs_grad else "loop"
@@ -77,9 +77,9 @@ class Loop(Permanent):
             return None
         if not needs_grad:
             return CompiledLoop(self._bound, backend)
-        from ..autograd.scan import Differentiable  # on first use, to keep `import jitspec` quick
+        from ..autograd.scan import DifferentiableLoop  # on first use, to keep `import jitspec` quick
 
-        return Differentiable(self._bound, needs_grad, backend, self.replay)
+        return DifferentiableLoop(self._bound, needs_grad, backend, self.replay)
 
 
 def with_loops(graph: Graph, backend_name: str) -> Graph:

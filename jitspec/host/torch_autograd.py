@@ -78,16 +78,20 @@ def outside_func_transforms() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def unfrozen(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """New nodes get edges to these leaves even if they have been frozen since the call, as eager's have."""
-    frozen = [tensor for tensor in tensors if not tensor.requires_grad]
-    try:
-        for tensor in frozen:
-            tensor.requires_grad_(True)
-        yield
-    finally:
-        for tensor in frozen:
-            tensor.requires_grad_(False)
+def building_nodes(histories: Iterable[torch.Tensor]) -> Iterator[None]:
+    """For making, during a backward pass, the nodes that eager made in the forward pass.
+
+    They get edges to the leaves among `histories` even if those have been frozen since.
+    """
+    frozen = [tensor for tensor in histories if not tensor.requires_grad]
+    with outside_func_transforms(), torch.enable_grad():
+        try:
+            for tensor in frozen:
+                tensor.requires_grad_(True)
+            yield
+        finally:
+            for tensor in frozen:
+                tensor.requires_grad_(False)
 
 
 def push_saved_tensor_hook(hook: Callable[[Any], Any]) -> None:

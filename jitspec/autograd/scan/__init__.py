@@ -1,5 +1,5 @@
 """The backward pass of a scan: one autograd node, whose gradients come from another scan."""
 
-from .function import Differentiable
+from .function import DifferentiableLoop
 
-__all__ = ["Differentiable"]
+__all__ = ["DifferentiableLoop"]

@@ -15,14 +15,17 @@ from ...backends.loop import CompiledLoop
 from ...core import passes
 from ...core.ir import Graph, Scan, need
 from ...host import torch_autograd, torch_private
-from .. import backward, tape
+from .. import backward
+from ..backward import BackwardGraph
 from ..function import is_wanted, save
-from ..partition import whole
+from ..matmul_sums import merge_matmul_sums
+from ..partition import Part, whole
 from ..recorder import NO_GRAD
-from ..saved import Layout, Location, Saved, freed_error
-from ..sums import merge_product_sums
-from .gradients import BackwardLoop
-from .unrolled import Pass, Unrolled
+from ..saved import SavedTensors, freed_error
+from ..tape import Tape, record
+from .gradients import BackwardLoop, StepGradients
+from .holders import LoopHolders
+from .unrolled import BackwardPass, Unroller
 
 
 def _with_gradients(body: Graph, needs_grad: Sequence[bool]) -> Graph:
@@ -35,65 +38,70 @@ def _with_gradients(body: Graph, needs_grad: Sequence[bool]) -> Graph:
     return graph
 
 
-class Differentiable:
+def _settled(scan: Scan, needs_grad: Sequence[bool]) -> tuple[Scan, Tape, int]:
+    """The scan and its step's tape once the need for gradients has spread through the carry.
+
+    Also returns how many steps that takes.
+    """
+    carry, others = list(needs_grad[: scan.carried]), needs_grad[scan.carried :]
+    for steps in itertools.count(1):
+        body = _with_gradients(scan.body, [*carry, *others])
+        tape = record(body)
+        new = [edge is not None for edge in tape.output_edges[: scan.carried]]
+        keeps_all = all(now or not before for before, now in zip(carry, new, strict=True))
+        need(keeps_all, "part of its carry needs a gradient only at times")
+        if new == carry:
+            return dataclasses.replace(scan, body=body), tape, steps
+        carry = new
+    raise AssertionError  # each round adds to the carry
+
+
+class DifferentiableLoop:
+    """`inputs` and `outputs` are the positions of the arguments and results that have gradients."""
+
     def __init__(
         self, scan: Scan, needs_grad: tuple[bool, ...], backend: Backend, replay: Callable[..., Any]
     ) -> None:
-        self.scan, self._replay = scan, replay
-        carried, flags, self.min_length = scan.carried, list(needs_grad), 1
-        while True:  # a gradient may take several steps to reach every part of the carry
-            body = _with_gradients(scan.body, flags)
-            step = tape.record(body)
-            edges = [step.histories[value].edge for value in step.outputs]
-            self.has_history = [edge is not None for edge in edges]
-            spread = [old or new for old, new in zip(flags[:carried], self.has_history, strict=False)]
-            need(spread == self.has_history[:carried], "part of its carry needs a gradient only at times")
-            if spread == flags[:carried]:
-                break
-            flags[:carried], self.min_length = spread, self.min_length + 1
-        part = whole(list(filter(None, edges)), set(step.starts.values()))
-        step.check(part.nodes)
-        recorded = backward.record(step, part, list(map(backward.tangent_spec, part.exits)))
+        self._replay = replay
+        scan, tape, self.min_length = _settled(scan, needs_grad)
+        edges, starts = tape.output_edges, set(tape.starts.values())
+        self.inputs = [position for position, needed in enumerate(needs_grad) if needed]
+        self.outputs = [position for position, edge in enumerate(edges) if edge]
+        self._result_count = len(edges)
+
+        part = whole(list(filter(None, edges)), starts)
+        tape.check(part.nodes)
+        recorded = backward.record(tape, part, list(map(backward.tangent_spec, part.outputs)))
         need(not recorded.depends_on_values, "it reads values")
         self.single_use = frozenset(filter(torch_autograd.runs_only_once, part.nodes))
-
-        # Each saved tensor is held by its base. The forward loop stacks the bases that it does not get.
-        saved = {index: step.saved[index].value for index in recorded.saved}
-        captured = body.inputs[scan.first_captured :]
-        bases = list(dict.fromkeys(value.base for value in saved.values()))
-        bases = [base for base in bases if base not in captured] + [v for v in captured if v in bases]
-        stacked = [base for base in bases if base not in body.inputs[carried:]]
-        locations = {index: Location(bases.index(v.base), v.offset or 0) for index, v in saved.items()}
-        layout = Layout(
-            step, backend, recorded.saved_by, [backward.untracked(b.tensor) for b in bases], locations
-        )
-        outputs = step.outputs + stacked
-        forward = dataclasses.replace(body, nodes=step.untracked_nodes(), outputs=outputs, mode=NO_GRAD)
-        self.forward = CompiledLoop(dataclasses.replace(scan, body=passes.optimise(forward)), backend)
-        self.unrolled = Unrolled(scan, body.inputs, layout, bases)
-        # The holders' positions among the arguments and results. Eager would also check the first carry.
-        positions = {value: i for i, value in enumerate([*body.inputs, *body.outputs, *stacked])}
-        self.holders = [positions[base] for base in bases] + self.unrolled.saved_carry
-        saved_whole = {value for value in saved.values() if value in captured}
-        self._viewed = [i for i, b in enumerate(bases) if b not in stacked and b not in saved_whole]
-        self._carry_stacks = [bases.index(body.inputs[i]) for i in self.unrolled.saved_carry]
-
-        graph = merge_product_sums(backward.on_holders(recorded, layout))
-        exits = [value for value, edge in zip(body.outputs, edges, strict=True) if edge]
-        inputs = {edge: value for value, edge in step.starts.items()}
-        given = dict(zip([*exits, *bases], graph.inputs, strict=True))
-        found = dict(zip([inputs[part.entries[i]] for i in recorded.entries], graph.outputs, strict=True))
-        self.backward = BackwardLoop(scan, body, graph, given, found, backend)
-
-        reaches = [self.backward.reached({i}, len(flags)) for i, has in enumerate(self.has_history) if has]
-        carries = [reach.intersection(self.backward.carries) for reach in reaches]
-        need(all(a & b for a, b in itertools.combinations(carries, 2)), "its outputs are independent")
-        # A later pass from any result meets what an earlier one freed, if the carry saves anything.
-        carry = whole(list(filter(None, edges[:carried])), set(step.starts.values()))
+        carry = whole(list(filter(None, edges[: scan.carried])), starts)
         self._carry_saves = not self.single_use.isdisjoint(carry.nodes)
-        # The positions of the arguments and of the results that the autograd node stands between.
-        self.entries = [position for position, needed in enumerate(needs_grad) if needed]
-        self.exits = [position for position, has in enumerate(self.has_history) if has]
+
+        self.holders = LoopHolders(scan, tape, recorded, backend)
+        results = tape.outputs + self.holders.stacked
+        body = dataclasses.replace(scan.body, nodes=tape.untracked_nodes(), outputs=results, mode=NO_GRAD)
+        self.forward = CompiledLoop(dataclasses.replace(scan, body=passes.optimise(body)), backend)
+        self.backward = BackwardLoop(scan, self._step_gradients(scan, tape, part, recorded), backend)
+        self.unroller = Unroller(scan, self.holders)
+        self._require_one_carry(len(needs_grad))
+
+    def _step_gradients(self, scan: Scan, tape: Tape, part: Part, recorded: BackwardGraph) -> StepGradients:
+        graph = merge_matmul_sums(backward.on_holders(recorded, self.holders.layout))
+        tangents, saved = graph.inputs[: len(self.outputs)], graph.inputs[len(self.outputs) :]
+        position = {edge: scan.body.inputs.index(value) for value, edge in tape.starts.items()}
+        reached = [position[part.inputs[index]] for index in recorded.reached]
+        return StepGradients(
+            graph,
+            tangents=dict(zip(self.outputs, tangents, strict=True)),
+            saved_rows=saved[: self.holders.row_count],
+            saved_whole=saved[self.holders.row_count :],
+            gradients=dict(zip(reached, graph.outputs, strict=True)),
+        )
+
+    def _require_one_carry(self, steps: int) -> None:
+        """One node makes each result depend on every argument, which two separate recurrences do not."""
+        carries = [self.backward.reached({i}, steps).intersection(self.backward.carry) for i in self.outputs]
+        need(all(a & b for a, b in itertools.combinations(carries, 2)), "its outputs are independent")
 
     def __call__(self, length: int, *args: Any) -> tuple[torch.Tensor, ...]:
         if length < self.min_length or torch_private.saved_tensor_hooks_active():
@@ -101,88 +109,94 @@ class Differentiable:
         with torch.set_grad_enabled(False):
             results = self.forward(length, *args)
         everything = *args, *results
-        exits, entries = tuple([results[i] for i in self.exits]), [args[i] for i in self.entries]
-        self.attach(length, exits, [everything[i] for i in self.holders], entries)
-        return results[: len(self.has_history)]
+        holders = [everything[position] for position in self.holders.positions]
+        self.attach(
+            length, tuple([results[i] for i in self.outputs]), holders, [args[i] for i in self.inputs]
+        )
+        return results[: self._result_count]
 
     def attach(
         self,
         length: int,
-        exits: tuple[torch.Tensor, ...],
+        outputs: tuple[torch.Tensor, ...],
         holders: Sequence[torch.Tensor],
-        entries: Sequence[torch.Tensor],
+        inputs: Sequence[torch.Tensor],
         late_writes: Sequence[tuple[int, torch.Tensor]] = (),
     ) -> tuple[torch.Tensor, ...]:
-        """Give history to `exits`, which the forward loop has computed."""
-        holders = list(holders)
-        for index in self._viewed:  # eager saves views of these, which outlive a change of the tensor itself
-            holders[index] = holders[index].detach()
-        saved = save(holders, self.single_use, entries, late_writes)
-        return _apply((self, length, exits, saved), *entries)
+        """Give history to `outputs`, which the forward loop has computed."""
+        saved = save(self.holders.kept(holders), self.single_use, inputs, late_writes)
+        return _apply((self, length, outputs, saved), *inputs)
 
-    def frees_all(self, done: Pass) -> bool:
-        """Whether every later pass would raise in eager, or at least have no use for what was saved."""
-        return len(done.arguments) == len(self.entries) and (self._carry_saves or done.results == self.exits)
+    def frees_all(self, done: BackwardPass) -> bool:
+        """Whether in eager every later pass would raise, or have no use for what was saved."""
+        wants_all, has_all = len(done.wanted) == len(self.inputs), len(done.given) == len(self.outputs)
+        return wants_all and (has_all or self._carry_saves)
 
-    def native_gradients(self, length: int, tangents: Sequence[Any], saved: Saved) -> dict[int, Any] | None:
-        """None if the native loop would not do what eager does."""
-        live = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
-        if any(t.layout is not torch.strided or torch_private.is_wrapper(t) for t in live.values()):
+    def compiled_gradients(
+        self, length: int, tangents: dict[int, torch.Tensor], saved: SavedTensors
+    ) -> dict[int, torch.Tensor] | None:
+        """None if the compiled loop would not do what eager does."""
+        if any(map(torch_private.is_wrapper, tangents.values())):
             return None
-        reached = self.backward.reached(set(live), length)
+        reached = self.backward.reached(set(tangents), length)
         if not reached:
             return {}
-        count, first = len(self.unrolled.bases), -1 if self.scan.reverse else 0
-        # Eager saves the first carry itself, and so sees a later write through `.data` or NumPy.
-        for stack, start in zip(self._carry_stacks, saved.holders[count:], strict=True):
-            saved.holders[stack].data[first] = start
         with torch_private.without_autocast():
-            grads = self.backward(length, tangents, self.unrolled.in_recorded_layout(saved.holders)[:count])
-        # Zeros stood in for the outputs without a gradient. Eager skips them, and 0 * inf would show it.
-        if len(live) < sum(self.has_history) and math.isnan(sum(g.sum().item() for g in grads.values())):
+            gradients = self.backward(length, tangents, self.holders.for_loop(saved.holders))
+        # Zeros stood in for the missing tangents. Eager skips those, and 0 * inf would show it.
+        if len(tangents) < len(self.outputs) and math.isnan(sum(g.sum().item() for g in gradients.values())):
             return None
-        return {i: grad for i, grad in grads.items() if i in reached}
+        return {position: gradient for position, gradient in gradients.items() if position in reached}
 
 
 class ScanFunction(torch.autograd.Function):
-    """`call` is (the loop, its length, the results that get history, saved)."""
+    """`call` is (the loop, its length, the results that get history, the saved tensors)."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *entries: torch.Tensor) -> Any:
-        ctx.loop, ctx.length, exits, ctx.saved = call
-        ctx.graph = None  # the unrolled one, once a pass has needed it
-        ctx.passes = []  # the native ones that eager would have freed a part of the loop in
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: torch.Tensor) -> Any:
+        ctx.loop, ctx.length, outputs, ctx.saved = call
+        ctx.unrolled = None  # an autograd node for each step, once a pass has needed that
+        ctx.partial_passes = []  # the compiled ones, in which eager would have freed a part of the loop
         ctx.set_materialize_grads(False)
-        return exits
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> Any:
-        loop, length, saved = ctx.loop, ctx.length, ctx.saved
-        if loop.single_use and not saved.pending:
+        loop = ctx.loop
+        if loop.single_use and not ctx.saved.pending:
             raise freed_error()
-        tangents = [None] * len(loop.has_history)
-        for position, tangent in zip(loop.exits, given, strict=True):
-            tangents[position] = tangent
-        wanted = loop.entries
+        tangents = {i: tangent for i, tangent in zip(loop.outputs, given, strict=True) if tangent is not None}
+        wanted = loop.inputs
         if not torch_autograd.visits_everything():
-            edges = ctx.next_functions
-            wanted = [position for edge, position in enumerate(loop.entries) if is_wanted(*edges[edge])]
-        this = Pass([i for i, tangent in enumerate(tangents) if tangent is not None], wanted)
-        keep, create, grads = torch_autograd.keeps_graph(), torch.is_grad_enabled(), None
-        if not (create or ctx.graph or ctx.passes or torch_autograd.is_observed() or saved.changed()):
-            grads = loop.native_gradients(length, tangents, saved)
-        if grads is None:
-            if ctx.graph is None:
-                histories = dict(zip(loop.entries, saved.histories, strict=True))
-                ctx.graph = loop.unrolled.graph(length, saved, histories, ctx.passes)
-            grads = ctx.graph.gradients(this, tangents, keep, create)
-        elif loop.single_use and not keep and not loop.frees_all(this):
-            ctx.passes.append(this)
-        elif loop.single_use and not keep:
-            saved.free(loop.single_use)
-        if ctx.graph:  # from now on its nodes keep, check and free what was saved
-            saved.holders, saved.histories = (), []
-        return None, *map(grads.get, loop.entries)
+            wanted = [i for i, edge in zip(loop.inputs, ctx.next_functions, strict=True) if is_wanted(*edge)]
+        this = BackwardPass(list(tangents), wanted)
+        gradients = _compiled_pass(ctx, this, tangents)
+        if gradients is None:
+            gradients = _unrolled_pass(ctx, this, tangents)
+        return None, *map(gradients.get, loop.inputs)
 
 
 _apply = torch_autograd.direct_apply(ScanFunction)
+
+
+def _compiled_pass(ctx: Any, this: BackwardPass, tangents: dict[int, Any]) -> dict[int, Any] | None:
+    loop, saved = ctx.loop, ctx.saved
+    is_intact = not (ctx.unrolled or ctx.partial_passes or saved.changed())
+    if not is_intact or torch.is_grad_enabled() or torch_autograd.is_observed():
+        return None
+    gradients = loop.compiled_gradients(ctx.length, tangents, saved)
+    if gradients is not None and loop.single_use and not torch_autograd.keeps_graph():
+        if loop.frees_all(this):
+            saved.free(loop.single_use)
+        else:
+            ctx.partial_passes.append(this)
+    return gradients
+
+
+def _unrolled_pass(ctx: Any, this: BackwardPass, tangents: dict[int, Any]) -> dict[int, Any]:
+    loop, saved = ctx.loop, ctx.saved
+    if ctx.unrolled is None:
+        histories = dict(zip(loop.inputs, saved.histories, strict=True))
+        ctx.unrolled = loop.unroller.unroll(ctx.length, saved, histories, ctx.partial_passes)
+        saved.holders, saved.histories = (), []  # from now on its nodes keep, check and free them
+    return ctx.unrolled.gradients(this, tangents, torch_autograd.keeps_graph(), torch.is_grad_enabled())

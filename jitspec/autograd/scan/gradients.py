@@ -1,149 +1,143 @@
-"""The backward pass of a scan as a native loop.
+"""The backward pass of a scan as a compiled loop.
 
-It is a scan over the step's backward graph in the other direction, whose carry holds the carry's gradients
-and the running sums of the weights'.
+It is a scan over the step's backward graph in the other direction. Its carry holds the gradients of the
+forward carry, and the running sums of the weights' gradients. A weight's gradient that is a matmul is not
+summed step by step: the loop stacks the factors, and one large matmul follows it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from ...backends import Backend
 from ...backends.loop import CompiledLoop
 from ...core import passes
-from ...core.ir import Graph, Node, Scan, Value
+from ...core.ir import Graph, Scan, Value
 from ...core.tensor_spec import TensorSpec
-from ..backward import gradient_spec
+from ..builder import Builder, contiguous
+from ..matmul_sums import Matmul, matmul_behind
 from ..recorder import NO_GRAD
-from ..sums import product_behind
 
 aten = torch.ops.aten
+# The stacked factors are multiplied this many rows at a time, so that one kernel serves every length.
 BLOCK_ROWS = 64
 
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.zeros(shape, dtype=dtype, device="cpu")
+class StepGradients(NamedTuple):
+    """One step's backward graph. Its dicts are keyed by position among the step's inputs or outputs."""
 
-
-class ProductSum:
-    """The sum over all steps of `a @ b`, or of its transpose, from the stacked factors."""
-
-    def __init__(self, a: TensorSpec, b: TensorSpec, is_transposed: bool, backend: Backend) -> None:
-        self.is_transposed, self.loop = is_transposed, None
-        sizes = (a.shape[0], b.shape[1])[:: -1 if is_transposed else 1]
-        if a.dtype.itemsize >= 4:  # a half type would be rounded after each block
-            shapes = sizes, (BLOCK_ROWS, sizes[0]), (BLOCK_ROWS, sizes[1]), sizes
-            total, left, right, result = (Value(gradient_spec(a._replace(shape=shape))) for shape in shapes)
-            turned = Value(left.tensor._replace(shape=shapes[1][::-1], strides=left.tensor.strides[::-1]))
-            turned.view_of(left, 0)
-            nodes = [
-                Node(aten.t.default, (left,), {}, turned),
-                Node(aten.addmm.default, (total, turned, right), {}, result),
-            ]
-            self.loop = CompiledLoop(
-                Scan(Graph([total, left, right], nodes, [result], NO_GRAD), 1, 2, False), backend
-            )
-
-    def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        left, right = (a.mT.flatten(0, 1), b.flatten(0, 1))[:: -1 if self.is_transposed else 1]
-        blocks, rest = divmod(left.shape[0], BLOCK_ROWS)
-        if self.loop is None or not blocks:
-            return torch.mm(left.t(), right)
-        total = torch.mm(left[:rest].t(), right[:rest])
-        return self.loop(
-            blocks, total, *(x[rest:].contiguous().view(blocks, BLOCK_ROWS, -1) for x in (left, right))
-        )[0]
+    graph: Graph
+    tangents: dict[int, Value]  # the graph's input for the gradient of each output that has one
+    saved_rows: list[Value]  # its inputs for the saved tensors that differ from step to step
+    saved_whole: list[Value]  # and for those that are the same in each
+    gradients: dict[int, Value]  # its output for each input that gets a gradient
 
 
 class BackwardLoop:
-    """Inputs and outputs of the forward body are known by their positions.
+    def __init__(self, forward: Scan, step: StepGradients, backend: Backend) -> None:
+        inputs, carried, split = forward.body.inputs, forward.carried, forward.first_captured
+        makers = {value: node for node in step.graph.nodes for value in node.outputs}
+        weights = [position for position in step.gradients if position >= split]
+        matmuls = {i: matmul for i in sorted(weights) if (matmul := matmul_behind(step.gradients[i], makers))}
+        self._forward = forward
+        self._matmuls = {i: _StackedMatmul(matmul, backend) for i, matmul in matmuls.items()}
+        # Positions among the step's inputs, and for `_ys` among its outputs.
+        self.carry = [i for i in range(carried) if inputs[i].tensor.requires_grad]
+        self._summed = sorted(set(weights).difference(matmuls))
+        self._xs = [i for i in range(carried, split) if i in step.gradients]
+        self._ys = [i for i in sorted(step.tangents) if i >= carried]
+        self.loop = CompiledLoop(self._scan(step, list(matmuls.values())), backend)
+        self._sources = _sources(step)
 
-    `graph` takes `given[value]`, the gradient of an output or a saved tensor, to `found[input]`.
-    """
-
-    def __init__(
-        self,
-        scan: Scan,
-        body: Graph,
-        graph: Graph,
-        given: dict[Value, Value],
-        found: dict[Value, Value],
-        backend: Backend,
-    ) -> None:
-        carried, split = scan.carried, scan.first_captured
-        inputs, outputs = body.inputs, body.outputs
-        self._nodes = list(graph.nodes)
-        makers = {value: node for node in graph.nodes for value in node.outputs}
-        self.carries = [i for i in range(carried) if inputs[i].tensor.requires_grad]
-        self.ys = [i for i in range(carried, len(outputs)) if outputs[i] in given]
-        self.xs = [i for i in range(carried, split) if inputs[i] in found]
-        weights = [i for i in range(split, len(inputs)) if inputs[i] in found]
-        # A weight's gradient is a sum of thin products. Their factors are stacked, and multiplied at the end.
-        products = {i: product for i in weights if (product := product_behind(found[inputs[i]], makers))}
-        self.products = {
-            i: ProductSum(a.tensor, b.tensor, flag, backend) for i, (a, b, flag) in products.items()
-        }
-        self.sums = [i for i in weights if i not in products]
-        self.output_specs, self.sum_specs = [v.tensor for v in outputs], [inputs[i].tensor for i in self.sums]
-
-        totals = [Value(gradient_spec(spec)) for spec in self.sum_specs]
-        carry_in = [given.get(outputs[i]) or Value(gradient_spec(inputs[i].tensor)) for i in self.carries]
-        carry_out = [self._copy(found.get(inputs[i]), inputs[i].tensor) for i in self.carries]
-        for i, total in zip(self.sums, totals, strict=True):
-            carry_out.append(self._emit(aten.add.Tensor, total.tensor, total, found[inputs[i]]))
-        stacked = [found[inputs[i]] for i in self.xs] + [v for a, b, _ in products.values() for v in (a, b)]
-        stacked = [
-            self._copy(value, value.tensor) if 0 in value.tensor.strides else value for value in stacked
-        ]
-        saved = [new for old, new in given.items() if old not in outputs]
-        whole = [given[value] for value in inputs[split:] if value in given]
-        scanned = [given[outputs[i]] for i in self.ys] + [value for value in saved if value not in whole]
-        step = Graph(
-            carry_in + totals + scanned + whole, self._nodes, carry_out + stacked, NO_GRAD, autocast=True
+    def _scan(self, step: StepGradients, matmuls: list[Matmul]) -> Scan:
+        inputs, builder = self._forward.body.inputs, Builder(NO_GRAD)
+        carry_in, carry_out = [], []
+        for i in self.carry:
+            carry_in.append(step.tangents.get(i) or Value(contiguous(inputs[i].tensor)))
+            gradient = step.gradients.get(i)
+            carry_out.append(builder.zeros(inputs[i].tensor) if gradient is None else builder.copy(gradient))
+        for i in self._summed:
+            total = Value(contiguous(inputs[i].tensor))
+            carry_in.append(total)
+            carry_out.append(builder.emit(aten.add.Tensor, (total, step.gradients[i]), total.tensor))
+        factors = [factor for matmul in matmuls for factor in (matmul.a, matmul.b)]
+        rows_out = [step.gradients[i] for i in self._xs] + factors
+        rows_out = [builder.copy(row) if 0 in row.tensor.strides else row for row in rows_out]  # if expanded
+        rows_in = [step.tangents[i] for i in self._ys] + step.saved_rows
+        nodes = step.graph.nodes + builder.nodes
+        body = Graph(
+            carry_in + rows_in + step.saved_whole, nodes, carry_out + rows_out, NO_GRAD, autocast=True
         )
-        self.loop = CompiledLoop(
-            Scan(passes.optimise(step), len(carry_out), len(scanned), not scan.reverse), backend
-        )
-
-        depends = {given[value]: {i} for i, value in enumerate(outputs) if value in given}
-        for node in graph.nodes:
-            sources = set().union(*(depends.get(v, set()) | depends.get(v.base, set()) for v in node.inputs))
-            for value in (*node.outputs, *(v.base for v in node.writes)):
-                depends[value] = depends.get(value, set()) | sources
-        self._depends = {
-            i: depends.get(found[value], set()) for i, value in enumerate(inputs) if value in found
-        }
-
-    def _emit(self, op: Any, like: TensorSpec, *args: Any, **kwargs: Any) -> Value:
-        self._nodes.append(Node(op, args, kwargs, Value(gradient_spec(like)), NO_GRAD))
-        return self._nodes[-1].results
-
-    def _copy(self, value: Value | None, like: TensorSpec) -> Value:
-        if value is None:
-            return self._emit(aten.zeros.default, like, like.shape, dtype=like.dtype)
-        return self._emit(aten.clone.default, like, value, memory_format=torch.contiguous_format)
+        return Scan(passes.optimise(body), len(carry_in), len(rows_in), not self._forward.reverse)
 
     def reached(self, outputs: set[int], length: int) -> set[int]:
         """The inputs that get a gradient from these outputs. As in eager, the others get None."""
-        inputs = {i for i, sources in self._depends.items() if sources & outputs}
-        more = outputs | inputs.intersection(self.carries)
-        return inputs if more == outputs or length == 1 else self.reached(more, length - 1)
+        inputs = {i for i, sources in self._sources.items() if sources & outputs}
+        one_step_back = outputs | inputs.intersection(self.carry)
+        return inputs if one_step_back == outputs or length == 1 else self.reached(one_step_back, length - 1)
 
-    def __call__(self, length: int, tangents: Sequence[Any], saved: Sequence[torch.Tensor]) -> dict[int, Any]:
-        def tangent(i: int, *leading: int) -> torch.Tensor:
-            spec = self.output_specs[i]
-            return (
-                _zeros((*leading, *spec.shape), spec.dtype)
-                if tangents[i] is None
-                else tangents[i].contiguous()
-            )
+    def __call__(
+        self, length: int, tangents: dict[int, torch.Tensor], saved: Sequence[torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        """The gradients of the forward loop's arguments. Zeros stand in for missing tangents."""
+        body = self._forward.body
 
-        carry = [tangent(i) for i in self.carries] + [
-            _zeros(spec.shape, spec.dtype) for spec in self.sum_specs
-        ]
-        results = iter(self.loop(length, *carry, *(tangent(i, length) for i in self.ys), *saved))
-        found = {i: next(results) for i in (*self.carries, *self.sums, *self.xs)}
-        return found | {i: product(next(results), next(results)) for i, product in self.products.items()}
+        def tangent(position: int, *leading: int) -> torch.Tensor:
+            if position in tangents:
+                return tangents[position].contiguous()
+            return _zeros(body.outputs[position].tensor, *leading)
+
+        carry = [tangent(i) for i in self.carry] + [_zeros(body.inputs[i].tensor) for i in self._summed]
+        results = iter(self.loop(length, *carry, *(tangent(i, length) for i in self._ys), *saved))
+        gradients = {i: next(results) for i in (*self.carry, *self._summed, *self._xs)}
+        for i, matmul in self._matmuls.items():
+            gradients[i] = matmul(next(results), next(results))
+        return gradients
+
+
+def _zeros(spec: TensorSpec, *leading: int) -> torch.Tensor:
+    return torch.zeros((*leading, *spec.shape), dtype=spec.dtype, device="cpu")
+
+
+def _sources(step: StepGradients) -> dict[int, set[int]]:
+    """For each input of the step, the outputs whose tangents its gradient is computed from."""
+    sources = {tangent: {position} for position, tangent in step.tangents.items()}
+    for node in step.graph.nodes:
+        read = [*node.inputs, *(value.base for value in node.inputs)]
+        found = set().union(*(sources.get(value, ()) for value in read))
+        for value in (*node.outputs, *(target.base for target in node.writes)):
+            sources[value] = sources.get(value, set()) | found
+    return {position: sources.get(gradient, set()) for position, gradient in step.gradients.items()}
+
+
+class _StackedMatmul:
+    """The sum of a matmul over all steps, from its stacked factors."""
+
+    def __init__(self, matmul: Matmul, backend: Backend) -> None:
+        self._is_transposed, spec = matmul.is_transposed, matmul.a.tensor
+        height, width = spec.shape[0], matmul.b.tensor.shape[1]
+        if matmul.is_transposed:
+            height, width = width, height
+        self._add_blocks: CompiledLoop | None = None
+        if spec.dtype.itemsize >= 4:  # a half type would be rounded after each block
+            shapes = (height, width), (BLOCK_ROWS, height), (BLOCK_ROWS, width)
+            total, left, right = (Value(contiguous(spec, shape)) for shape in shapes)
+            builder = Builder(NO_GRAD)
+            result = builder.emit(aten.addmm.default, (total, builder.transpose(left), right), total.tensor)
+            body = Graph([total, left, right], builder.nodes, [result], NO_GRAD)
+            self._add_blocks = CompiledLoop(Scan(body, carried=1, scanned=2, reverse=False), backend)
+
+    def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        left, right = a.mT.flatten(0, 1), b.flatten(0, 1)
+        if self._is_transposed:
+            left, right = right, left
+        blocks, rest = divmod(left.shape[0], BLOCK_ROWS)
+        if self._add_blocks is None or not blocks:
+            return torch.mm(left.t(), right)
+        start = torch.mm(left[:rest].t(), right[:rest])
+        in_blocks = [factor[rest:].contiguous().view(blocks, BLOCK_ROWS, -1) for factor in (left, right)]
+        (total,) = self._add_blocks(blocks, start, *in_blocks)
+        return total
