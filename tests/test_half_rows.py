@@ -11,8 +11,14 @@ import torch
 from checks import assert_native, counted
 
 import jitspec
-from jitspec.backends.native.lower.ops.rows import ROWS
+from jitspec.backends.native.lower.rules import elementwise, rule_for
+from jitspec.core.ops import table
 
+ROWS = {
+    name: rule_for(row)
+    for name, row in table.ROWS.items()
+    if row.native and isinstance(rule_for(row), elementwise.Elementwise)
+}
 HALVES = [torch.float16, torch.bfloat16]
 INTEGERS_ONLY = {name for name in ROWS if "bitwise" in name or "shift" in name}
 # Numbers that round up, round down, vanish and overflow in a half type, and the special exponents.

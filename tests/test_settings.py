@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import jitspec
 from jitspec.core import constants
+from jitspec.core.ops import table
 from jitspec.host import torch_settings
 
 
@@ -39,11 +40,12 @@ def attention(q):
 
 
 def test_every_setting_can_be_read():
-    rules = (*torch_settings.DECOMPOSITIONS, *torch_settings.KERNELS, *torch_settings.ROUNDINGS)
-    for settings in (*(rule.settings for rule in rules), *torch_settings.SETTERS.values()):
+    facts = [*(shared for _, shared in table.FAMILIES), *(row._asdict() for row in table.ROWS.values())]
+    listed = [value for each in facts for fact, value in each.items() if fact.endswith("_settings")]
+    for settings in (*listed, *torch_settings.SETTERS.values()):
         for setting in settings:
             assert constants.is_constant(setting.read())
-    assert all(rule.settings for rule in rules)
+    assert all(value for _, shared in table.FAMILIES for value in shared.values())
     assert torch_settings.is_getter(torch.get_num_threads) and not torch_settings.is_getter(torch.add)
 
 

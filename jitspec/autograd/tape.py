@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core import evaluator, ir
+from ..core import evaluator, ir, ops
 from ..core.ir import Graph, Mode, Node, Value, need
 from ..core.tensor_spec import significant_strides
 from ..host import signals, torch_autograd, torch_private
@@ -146,11 +146,7 @@ def _check(graph: Graph) -> None:
     for node in graph.nodes:
         need(not node.mode.inference, "part of it runs in inference mode")
         need(all(v.offset is not None for v in node.outputs), f"where {node.name} looks depends on data")
-        if (
-            node.tracked
-            and _is_aten(node)
-            and torch_private.signature(node.op).name in torch_private.RECURRENT
-        ):
+        if node.tracked and _is_aten(node) and ops.of(node.op).gates:
             named = torch_private.bind(node.op, node.args, node.kwargs)
             need("batch_first" in named, "its sequences are packed")
             steps = named["input"].spec.shape[named["batch_first"]] * named["num_layers"]
@@ -305,7 +301,7 @@ class _Run:
         call = functools.partial(evaluator.run_node, node, self.tensors)
         result = _step_by_step(call) if node.op is torch.ops.aten.lstm.input else call()
         self.recorder.answers = {}
-        if torch_private.signature(node.op).name in torch_private.RECURRENT:
+        if ops.of(node.op).gates:
             result = self._as_one_layer(result)
         for value, tensor in ir.pair_results(node.results, result):
             wanted = significant_strides(tensor.shape, value.tensor.strides)

@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..host import torch_private
-from . import evaluator, ir
+from . import evaluator, ir, ops
 from .constants import constant_key
 from .ir import Graph, Mode, Node, Value
 
-MAX_FOLDED = 1 << 16  # elements
-# Cheaper to make in place than to load.
-_FILLS = {"zeros", "ones", "full", "scalar_tensor"}
+MAX_FOLDED = 1 << 16  # elements. An entry holds each folded tensor for as long as it lives.
 
 
 def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
@@ -42,16 +40,9 @@ def drop_unused(graph: Graph) -> Graph:
 
 def _is_functional(node: Node) -> bool:
     """Whether equal arguments give equal results, with no effect."""
-    if (
-        not isinstance(node.op, torch_private.Operator)
-        or node.writes
-        or node.draws
-        or node.unsure
-        or node.tracked
-    ):
+    if node.writes or node.draws or node.unsure or node.tracked:
         return False
-    known = torch_private.signature(node.op)
-    return known.is_aten and "empty" not in known.name
+    return torch_private.is_aten(node.op) and not ops.of(node.op).uninitialised
 
 
 def _written(graph: Graph) -> set[Value]:
@@ -119,7 +110,9 @@ def fold_constants(graph: Graph) -> Graph:
         if not (node.outputs and is_small and is_known):
             return evaluator.UNKNOWN
         with torch_private.outside_transforms():
-            return evaluator.run_node(dataclasses.replace(node, mode=Mode(False, False)), known)
+            return evaluator.run_node(
+                dataclasses.replace(node, mode=Mode(grad=False, inference=False)), known
+            )
 
     known: evaluator.Known = {}
     evaluator.run_nodes(graph.nodes, known, fold)
@@ -135,7 +128,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 def _is_cheaper_than_a_load(node: Node) -> bool:
     is_view = any(value.base is not value for value in node.outputs)
-    return is_view or (node.op is not ir.literal and torch_private.signature(node.op).name in _FILLS)
+    return is_view or ops.of(node.op).is_fill
 
 
 PASSES = (drop_unused, merge_duplicates, fold_constants, drop_unused)

@@ -46,6 +46,7 @@ PYTREE_NODES = _private("utils._pytree.SUPPORTED_NODES")
 
 dispatch_depth = _private("_C._len_torch_dispatch_stack")
 any_function_mode = _private("_C._is_torch_function_mode_enabled")
+is_jit_tracing = _private("_C._is_tracing")
 function_depth = _private("_C._len_torch_function_stack")
 function_mode_at = _private("_C._get_function_stack_at")
 push_function_mode = _private("_C._push_on_torch_function_stack")
@@ -70,7 +71,7 @@ def _global(module: str, name: str, default: Any) -> tuple[dict[str, Any], str]:
 FOREIGN_MODES: list[tuple[Callable[[], Any], Any, str]] = [
     (dispatch_depth, 0, "a TorchDispatchMode"),
     (_private("_C._are_functorch_transforms_active"), False, "a torch.func transform"),
-    (_private("_C._is_tracing"), False, "torch.jit.trace"),
+    (is_jit_tracing, False, "torch.jit.trace"),
 ]
 FORWARD_AD_LEVEL = _global("autograd.forward_ad", "_current_level", -1)
 PROFILER_FLAG = _global("autograd.profiler", "_is_profiler_enabled", False)
@@ -191,11 +192,16 @@ def bind(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[st
     return {**dict(zip(known.parameters, args + known.defaults[len(args) :], strict=True)), **kwargs}
 
 
-def may_draw(name: str) -> bool:
-    """Whether the ATen operator of this name draws random numbers for some arguments."""
+def tags_of_any_overload(name: str) -> set[str]:
+    """Empty if ATen has no operator of this name."""
     packet: Any = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else []
-    return any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in overloads)
+    return {tag.name for overload in overloads for tag in getattr(packet, overload).tags}
+
+
+def is_aten(op: Any) -> bool:
+    """Whether a node's operator is one of the dispatcher's, and is torch's own."""
+    return isinstance(op, Operator) and signature(op).is_aten
 
 
 def overload_name(op: Operator) -> str:
@@ -251,7 +257,6 @@ def name_of(op: Any) -> str:
 
 CustomOp = _private("library.CustomOpDef")
 OPERATOR_WRAPPERS = (Operator, _private("_ops.OpOverloadPacket"), CustomOp)
-RECURRENT = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}  # whole layers, with their numbers of gates
 OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 
 

@@ -1,9 +1,10 @@
-"""Torch's global and thread-local settings: how each is read and set, and which operators depend on it.
+"""Torch's global and thread-local settings: how each is read and set.
 
 The list follows `ATen/Context.h`, `ATen/ThreadLocalState.h` and `c10/core/AutogradState.h`. A setting
 needs no guard if it acts only while torch runs an operator, since a hit then obeys it as eager does, or if
 it only changes the order of a sum. That leaves out the thread counts, the quantized engine, view replay,
 the cuBLAS and linalg flags, and all that only the backward engine reads.
+`core/ops/table.py` says which operators depend on each.
 """
 
 from __future__ import annotations
@@ -130,8 +131,8 @@ AUTOCAST = tuple(
 WARN_ALWAYS = Setting(torch_private._private("_C._get_warnAlways"))
 DETERMINISTIC = Setting(torch_private._private("_C._get_deterministic_algorithms"))
 FILLS_EMPTY = Setting(torch_private._private("_C._get_deterministic_fill_uninitialized_memory"))
-_WARN_ONLY = _flags("_get_deterministic_algorithms_warn_only")
-_ATTENTION = _flags("_get_flash_sdp_enabled _get_math_sdp_enabled _get_math_sdp_allow_fp16_bf16_reduction")
+DETERMINISM = (DETERMINISTIC, *_flags("_get_deterministic_algorithms_warn_only"))
+ATTENTION = _flags("_get_flash_sdp_enabled _get_math_sdp_enabled _get_math_sdp_allow_fp16_bf16_reduction")
 _ACCELERATED_ATTENTION = (
     *_flags("_get_mem_efficient_sdp_enabled _get_cudnn_sdp_enabled _get_overrideable_sdp_enabled"),
     *_flags("_get_fa3_sdp_enabled"),
@@ -140,45 +141,23 @@ _ACCELERATED_ATTENTION = (
 _CUDNN = _flags(
     "_get_cudnn_enabled _get_cudnn_benchmark _get_cudnn_deterministic _get_cudnn_depthwise_kernel"
 )
-_MKLDNN = _flags("_get_mkldnn_enabled _get_nnpack_enabled")
-_CPU_PRECISIONS = _matmul, _conv, _rnn = _precisions("mkldnn", "matmul conv rnn")
+MKLDNN = _flags("_get_mkldnn_enabled _get_nnpack_enabled")
+MATMUL_PRECISION, CONV_PRECISION, RNN_PRECISION = _precisions("mkldnn", "matmul conv rnn")
 _CUDA_PRECISIONS = _precisions("cuda", "matmul conv rnn")
 _PRECISIONS = (
-    *_CPU_PRECISIONS,
+    MATMUL_PRECISION,
+    CONV_PRECISION,
+    RNN_PRECISION,
     *_CUDA_PRECISIONS,
     *_precisions("mkldnn", "all"),
     *_precisions("cuda", "all"),
 )
-_SPARSE_CHECKS = _flags("_check_sparse_tensor_invariants")
+SPARSE_CHECKS = _flags("_check_sparse_tensor_invariants")
 
 
-class Rule(NamedTuple):
-    """Operators whose names match `pattern` depend on `settings`."""
-
-    pattern: str
-    settings: tuple[Setting, ...]
-
-
-_FUSED_ATTENTION = "multi_head_attention|transformer_encoder"
-_RECURRENT = "lstm|gru|rnn"
-# These choose the operators that a composite one turns into, so a graph shows all of their effect.
-DECOMPOSITIONS = (Rule("scaled_dot_product|safe_softmax", _ATTENTION), Rule("sparse", _SPARSE_CHECKS))
-# These act while an operator runs. They choose its errors, or the layout or content of its result.
-KERNELS = (
-    Rule(_FUSED_ATTENTION, _ATTENTION),
-    Rule(f"conv|mkldnn|{_RECURRENT}", _MKLDNN),
-    Rule("empty|resize", (DETERMINISTIC, FILLS_EMPTY)),
-    Rule(r"\.put|index_put|unpool", (DETERMINISTIC, *_WARN_ONLY)),
-)
-# With the value "bf16", these let torch round float32 operands to bfloat16.
-ROUNDINGS = (
-    Rule(rf"mm\b|mm_|mv\b|dot|{_FUSED_ATTENTION}|{_RECURRENT}|conv", (_matmul,)),
-    Rule("conv", (_conv,)),
-    Rule(_RECURRENT, (_rnn,)),
-)
 # Off the CPU, any operator may depend on these.
 ACCELERATOR_DECOMPOSITIONS = _ACCELERATED_ATTENTION
-ACCELERATOR_KERNELS = (DETERMINISTIC, *_WARN_ONLY, *_CUDNN, *_CUDA_PRECISIONS)
+ACCELERATOR_KERNELS = (*DETERMINISM, *_CUDNN, *_CUDA_PRECISIONS)
 DEFAULT_DEVICE = Setting(torch_private._private("_C._get_default_device"))  # from `set_default_tensor_type`
 
 
@@ -201,19 +180,19 @@ SETTERS = {
     # A recording turns the cache of casts off.
     **_setters("set_autocast_cache_enabled clear_autocast_cache", ()),
     **_setters("autocast_increment_nesting autocast_decrement_nesting", ()),
-    **_setters("_set_sdp_use_flash _set_sdp_use_math _set_math_sdp_allow_fp16_bf16_reduction", _ATTENTION),
+    **_setters("_set_sdp_use_flash _set_sdp_use_math _set_math_sdp_allow_fp16_bf16_reduction", ATTENTION),
     **_setters("_set_sdp_use_mem_efficient _set_sdp_use_cudnn _set_sdp_use_fa3", _ACCELERATED_ATTENTION),
     **_setters("_set_sdp_use_overrideable _set_sdp_priority_order", _ACCELERATED_ATTENTION),
     **_setters("_set_cudnn_enabled _set_cudnn_benchmark", _CUDNN),
     **_setters("_set_cudnn_deterministic _set_cudnn_depthwise_kernel", _CUDNN),
     **_setters("_set_cudnn_allow_tf32 _set_cublas_allow_tf32 _set_fp32_precision_setter", _PRECISIONS),
     **_setters("_set_float32_matmul_precision", _PRECISIONS),
-    **_setters("_set_mkldnn_enabled _set_nnpack_enabled", _MKLDNN),
+    **_setters("_set_mkldnn_enabled _set_nnpack_enabled", MKLDNN),
     **_setters("_set_mkldnn_deterministic", _flags("_get_mkldnn_deterministic")),
     **_setters("_set_onednn_allow_tf32", _flags("_get_onednn_allow_tf32")),
-    **_setters("_set_deterministic_algorithms", (DETERMINISTIC, *_WARN_ONLY)),
+    **_setters("_set_deterministic_algorithms", DETERMINISM),
     **_setters("_set_deterministic_fill_uninitialized_memory", (FILLS_EMPTY,)),
-    **_setters("_set_check_sparse_tensor_invariants", _SPARSE_CHECKS),
+    **_setters("_set_check_sparse_tensor_invariants", SPARSE_CHECKS),
 }
 # Answers that follow from the guards that every entry has, and from the types of the arguments.
 CONSTANT_FUNCTIONS = {
@@ -244,7 +223,7 @@ SAVED = {
             "is_grad_enabled is_inference_mode_enabled is_anomaly_enabled _check_sparse_tensor_invariants"
         ),
         *_flags("_get_float32_matmul_precision _get_mem_efficient_sdp_enabled _get_cudnn_sdp_enabled"),
-        *(DETERMINISTIC, FILLS_EMPTY, *_WARN_ONLY, *_ATTENTION, *_CUDNN, *_MKLDNN),
+        *(*DETERMINISM, FILLS_EMPTY, *ATTENTION, *_CUDNN, *MKLDNN),
     )
 }
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ..core import ops
 from ..core.ir import Node
-from ..host.torch_private import RECURRENT
 from .errors import need
 
 Named = dict[str, Any]
@@ -16,20 +16,11 @@ Named = dict[str, Any]
 
 def check(name: str, named: Named, node: Node) -> Any:
     """Check an operator's arguments. Returns its meta results where torch would be slow to, else None."""
-    if name in RECURRENT:
-        return _recurrent(name, named)
-    if name in ("unbind", "split", "unsafe_split", "chunk", "tensor_split"):
-        _pieces(name, named, node)
-    elif "batch_norm" in name:
-        _batch_norm(named)
-    elif name == "convolution":
-        _convolution(named)
-    elif name == "_scaled_dot_product_flash_attention_for_cpu":
-        _attention(named["query"], named["key"], named["value"], named["attn_mask"])
-    return None
+    function = ops.named(name).load_check
+    return globals()[function](name, named, node) if function else None
 
 
-def _pieces(name: str, named: Named, node: Node) -> None:
+def check_pieces(name: str, named: Named, node: Node) -> None:
     """Counted beforehand, since even meta tensors take memory."""
     length = named["self"].shape[named["dim"]]
     if name == "unbind":
@@ -41,7 +32,7 @@ def _pieces(name: str, named: Named, node: Node) -> None:
     need(count <= len(node.results or ()), f"it has {count:,} results, more than stated")
 
 
-def _convolution(named: Named) -> None:
+def check_convolution(name: str, named: Named, node: Node) -> None:
     weight, bias, groups = named["weight"], named["bias"], named["groups"]
     need(min(*named["stride"], *named["dilation"], groups) > 0, "a step is not positive")
     for key in ("stride", "padding", "dilation", "output_padding"):
@@ -50,7 +41,7 @@ def _convolution(named: Named) -> None:
     need(bias is None or bias.shape == (channels,), f"bias does not have {channels} elements")
 
 
-def _batch_norm(named: Named) -> None:
+def check_batch_norm(name: str, named: Named, node: Node) -> None:
     channels = named["input"].shape[1]
     for key in ("weight", "bias", "running_mean", "running_var"):
         tensor = named.get(key)
@@ -59,7 +50,8 @@ def _batch_norm(named: Named) -> None:
     need(all(has_statistics) or (named.get("training") and not any(has_statistics)), "statistics are missing")
 
 
-def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any) -> None:
+def check_attention(name: str, named: Named, node: Node) -> None:
+    query, key, value, mask = named["query"], named["key"], named["value"], named["attn_mask"]
     batch, heads, steps, width = query.shape
     fits = key.shape == value.shape and key.shape[::3] == (batch, width) and heads % key.shape[1] == 0
     need(
@@ -69,7 +61,7 @@ def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask
         mask.expand(batch, heads, steps, key.shape[2])
 
 
-def _recurrent(name: str, named: Named) -> tuple[torch.Tensor, ...] | None:
+def check_recurrent(name: str, named: Named, node: Node) -> tuple[torch.Tensor, ...] | None:
     x, params = named["input" if "input" in named else "data"], named["params"]
     states = named["hx"] if name == "lstm" else [named["hx"]]
     directions = 2 if named["bidirectional"] else 1
@@ -78,7 +70,7 @@ def _recurrent(name: str, named: Named) -> tuple[torch.Tensor, ...] | None:
     need(len(states) == 1 + (name == "lstm"), "it has the wrong number of states")
     need(states[-1].shape[:2] == (cells, batch), "its states differ in shape")
     need(0 < cells == named["num_layers"] * directions <= len(params), "its state does not fit its layers")
-    gates, shapes = RECURRENT[name] * hidden, []
+    gates, shapes = ops.named(name).gates * hidden, []
     for cell in range(cells):
         shapes += [(gates, x.shape[-1] if cell < directions else directions * output), (gates, output)]
         shapes += [(gates,)] * (2 if named["has_biases"] else 0) + [(output, hidden)] * (output != hidden)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..core import ir
+from ..core import ir, ops
 from ..core.ir import Graph, Node, Value
 from ..core.tensor_spec import TensorSpec, extent
 from ..host import torch_private
@@ -22,7 +22,6 @@ from .errors import need
 
 MAX_EXPONENT = 1024
 _GROWING = (operator.pow, operator.ipow, operator.lshift, operator.ilshift)
-_READ_VALUES = {"equal", "allclose"}
 _UNKNOWN = object()  # a Python value that is not a number
 
 
@@ -113,7 +112,7 @@ class Deriver:
         if known.name == "_local_scalar_dense":
             need(args[0].numel() == 1, "it needs a tensor with one element")
             return torch.ones((), dtype=args[0].dtype, device="cpu").item()
-        if known.name in _READ_VALUES:
+        if ops.of(node.op).compares:
             return True
         if _depends_on_data(known, named):
             return _UNKNOWN
@@ -155,5 +154,5 @@ def _depends_on_data(known: torch_private.Signature, named: dict[str, Any]) -> b
     if known.name == "index":
         return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in named["indices"])
     # The meta kernel of `embedding_bag` gives its side results other shapes than the CPU's does.
-    is_ragged = "batch_sizes" in named or known.name.startswith(("_pack_padded_sequence", "_embedding_bag"))
+    is_ragged = "batch_sizes" in named or ops.named(known.name).is_ragged
     return is_ragged or "dynamic_output_shape" in known.tags or any(a is _UNKNOWN for a in named.values())

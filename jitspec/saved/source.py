@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..backends import replay
-from ..core import guards, ir
+from ..core import guards, ir, ops
 from ..core.constants import MISSING
 from ..core.ir import Node, Scan, Value
 from ..frontend.precision.aliases import expect_overlaps
@@ -201,8 +201,8 @@ class _Writer(replay.Source):
 
 def _callable(op: Any) -> Any:
     """The tracer keeps a recurrent layer whole when it is called as `torch.nn` calls it."""
-    name = torch_private.signature(op).name if isinstance(op, torch_private.Operator) else None
-    return getattr(torch, name) if name in torch_private.RECURRENT else op
+    is_layer = isinstance(op, torch_private.Operator) and ops.of(op).gates
+    return getattr(torch, torch_private.signature(op).name) if is_layer else op
 
 
 # The tracer follows a varying number through Python's syntax, and pins one that is handed to a function.

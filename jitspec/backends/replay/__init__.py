@@ -17,7 +17,7 @@ from ...core.ir import Graph, Node, Scan, Trace, Value
 from ...host import torch_private
 from ...runtime import undo
 from .guarding import compile_guards, compile_probe, write_guards
-from .source import Run, Source, callable_for, check_layout
+from .source import Run, Source, callable_for, check_layout, last_uses
 
 __all__ = [
     "Run",
@@ -35,35 +35,28 @@ def _write_nodes(
     code: Source,
     nodes: list[Node],
     graph: Graph,
-    last_use: dict[Value, Node],
+    freed: dict[Node, list[Value]],
     writes: dict[Node, list[undo.writes.Write]],
 ) -> None:
+    indent = code.indent
     for mode, group in itertools.groupby(nodes, key=lambda node: node.mode):
         if mode != graph.mode:
             # This guard restores grad mode too, and in C++, where no signal handler can cut it short.
             code.add(f"with {code.constant(torch_private.InferenceGuard)}({mode.inference}):")
-            code.add(f"    {code.constant(torch.set_grad_enabled)}({mode.grad})")
-        code.indent += mode != graph.mode
+            code.indent += 1
+            code.add(f"{code.constant(torch.set_grad_enabled)}({mode.grad})")
         for node in group:
             for write in writes.get(node, ()):
-                code.add(
-                    f"log.before({code.constant(write)}, {', '.join(map(code.operand, write.operands))})"
-                )
+                operands = ", ".join(map(code.operand, write.operands))
+                code.add(f"log.before({code.constant(write)}, {operands})")
             code.node(node)
-            done = [
-                code.variables[v]
-                for v in dict.fromkeys(node.inputs + node.outputs)
-                if last_use.get(v) is node
-            ]
-            if done:
-                code.add(f"del {', '.join(done)}")
-        code.indent -= mode != graph.mode
+            if freed[node]:
+                code.add(f"del {', '.join(map(code.operand, freed[node]))}")
+        code.indent = indent
 
 
 def _write_graph(code: Source, graph: Graph, undoes: bool = True) -> None:
-    last_use = {value: node for node in graph.nodes for value in node.inputs + node.outputs}
-    for value in graph.inputs + graph.outputs:
-        last_use.pop(value, None)
+    freed = last_uses(graph.nodes, kept=graph.inputs + graph.outputs)
     for pair in graph.apart:
         code.add(f"{code.constant(ir.expect_apart)}(*{code.operand(pair)})")
     if graph.autocast and graph.nodes:  # the casts are already in the graph
@@ -78,14 +71,14 @@ def _write_graph(code: Source, graph: Graph, undoes: bool = True) -> None:
             code.add(f"log = {code.constant(undo.Log)}({', '.join(map(code.operand, generators))})")
         code.add("try:")
         code.indent += 1
-        _write_nodes(code, uncertain, graph, last_use, writes)
+        _write_nodes(code, uncertain, graph, freed, writes)
         code.indent -= 1
         code.add("except Exception as error:")
         code.add(f"    if not {code.constant(undo.is_failure)}(error): raise")
         code.add("    log.abandon()" if has_log else f"    raise {code.constant(ir.Diverged)} from None")
         if has_log:
             code.add("del log")
-    _write_nodes(code, graph.nodes[len(uncertain) :], graph, last_use, {})
+    _write_nodes(code, graph.nodes[len(uncertain) :], graph, freed, {})
     code.indent = 1
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import keyword
 import linecache
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -11,46 +12,38 @@ from typing import Any
 
 import torch
 
-from ...core import constants, ir, paths, tensor_spec
+from ...core import constants, ir, ops, paths, tensor_spec
 from ...core.ir import Node, Value
 from ...core.paths import Path
 from ...host import torch_private
 from ...runtime import undo
 
-aten = torch.ops.aten
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
-# Torch's own bindings parse their arguments in about half the time that `torch.ops` takes.
-_BINDINGS: dict[Any, Any] = {
-    **{
-        getattr(getattr(aten, name), overload): getattr(torch, name)
-        for overload, names in {
-            "default": """addmm mm bmm t tanh sigmoid relu neg exp log sqrt rsqrt cat stack permute unsqueeze
-                native_layer_norm convolution clone sin cos abs""",
-            "Tensor": "add sub mul div split",
-            "int": "transpose select unbind",
-        }.items()
-        for name in names.split()
-    },
-    **{
-        getattr(getattr(aten, name), overload): getattr(torch.Tensor, name)
-        for overload, names in {
-            "default": "view expand detach tanh_ sigmoid_ relu_",
-            "Tensor": "add_ mul_",
-        }.items()
-        for name in names.split()
-    },
-}
+_MAX_NESTING = 16  # of brackets in one expression, well below the 200 that Python's parser allows
 _SHARED_PATH = "found[{}]"
 _serial = itertools.count()
 
 
 def callable_for(node: Node) -> Any:
     """The quickest way to run a node's operator."""
-    first = node.args[0] if node.args and isinstance(node.op, torch_private.Operator) else None
-    takes_tensor = type(first) is list or (type(first) is Value and first.spec is not None)
-    function = (takes_tensor and _BINDINGS.get(node.op)) or torch_private.direct(node.op)
+    function = torch_private.direct(node.op)
+    if isinstance(node.op, torch_private.Operator) and node.args:
+        first = node.args[0]
+        if type(first) is list or (type(first) is Value and first.spec is not None):  # bindings need tensors
+            function = ops.of(node.op).bindings.get(node.op, function)
     return undo.draws.callable_for(node, function) if node.draws else function
+
+
+def last_uses(nodes: list[Node], kept: Iterable[Value]) -> dict[Node, list[Value]]:
+    """The values that can be freed after each node, other than those in `kept`."""
+    last = {value: node for node in nodes for value in node.inputs + node.outputs}
+    for value in kept:
+        last.pop(value, None)
+    return {
+        node: [value for value in dict.fromkeys(node.inputs + node.outputs) if last.get(value) is node]
+        for node in nodes
+    }
 
 
 class Source:
@@ -90,7 +83,7 @@ class Source:
         if type(operand) is Value:
             return self.variables[operand]
         if type(operand) in (tuple, list) and ir.values_in(operand):
-            if _depth(operand) > 16:  # Python's parser has a limit on nested brackets
+            if _depth(operand) > _MAX_NESTING:
                 parts = [self._hoist(item) for item in operand]
             else:
                 parts = [self.operand(item) for item in operand]
@@ -136,16 +129,23 @@ class Source:
             return f"({''.join(self.pattern(item) + ', ' for item in results).rstrip()})"
         return "_" if results is None else self.variable(results)
 
-    def node(self, node: Node) -> None:
+    def arguments(self, node: Node) -> list[str]:
+        """The text of each argument. A keyword may come from a saved file, so only a plain one is text."""
         words = [self.operand(arg) for arg in node.args]
         for key, arg in node.kwargs.items():
-            is_plain = isinstance(node.op, torch_private.Operator) and key != "from"
-            words.append(
-                f"{key}={self.operand(arg)}"
-                if is_plain
-                else f"**{{{self.constant(key)}: {self.operand(arg)}}}"
-            )
-        call = f"{self.constant(callable_for(node))}({', '.join(words)})"
+            if (
+                key.isascii()
+                and key.isidentifier()
+                and not key.startswith("_")
+                and not keyword.iskeyword(key)
+            ):
+                words.append(f"{key}={self.operand(arg)}")
+            else:
+                words.append(f"**{{{self.constant(key)}: {self.operand(arg)}}}")
+        return words
+
+    def node(self, node: Node) -> None:
+        call = f"{self.constant(callable_for(node))}({', '.join(self.arguments(node))})"
         self.add(
             f"{self.pattern(node.results)} = {call}" if node.outputs else call,
             f"{node.name} {node.place or ''}".strip(),
@@ -172,7 +172,7 @@ class Source:
 
 def _depth(operand: Any) -> int:
     depth, level = 0, [operand]
-    while level and depth <= 16:
+    while level and depth <= _MAX_NESTING:
         level = [item for group in level for item in group if type(item) in (tuple, list)]
         depth += 1
     return depth

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from ...core import ops
 from ...core.constants import Permanent
 from ...core.ir import Node
 from ...host import cpython, signals, torch_private
@@ -171,7 +172,7 @@ def _has_draws_inside(op: torch_private.Operator, args: tuple[Any, ...]) -> bool
     known = torch_private.signature(op)
     if op is aten.multinomial.default:
         return args[1] == 1
-    return known.is_composite or not known.is_aten or known.name in ("rand_like", "randn_like")
+    return known.is_composite or not known.is_aten or ops.of(op).filled_by is not None
 
 
 def run(op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

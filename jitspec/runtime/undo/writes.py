@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...core import ir
+from ...core import ir, ops
 from ...core.ir import Graph, Node, Value
+from ...core.ops import Region
 from ...host import torch_private
 from . import draws
 
@@ -89,23 +90,15 @@ def _save_flat(target: torch.Tensor, index: torch.Tensor) -> Restore:
     return _save_indexed(target, torch.unravel_index(index, target.shape))
 
 
-# The calls that write only part of their first argument, and the parameters after it that say which.
-_PARTIAL: dict[str, tuple[Save, tuple[str, ...]]] = {
-    "setitem": (_save_item, ("key",)),
-    "__setitem__": (_save_item, ("key",)),
-    "index_put_": (_save_indexed, ("indices",)),
-    "_index_put_impl_": (_save_indexed, ("indices",)),
-    "index_add_": (_save_along, ("dim", "index")),
-    "index_copy_": (_save_along, ("dim", "index")),
-    "index_fill_": (_save_along, ("dim", "index")),
-    "index_reduce_": (_save_along, ("dim", "index")),
-    "embedding_renorm_": (_save_rows, ("indices",)),
-    "scatter_": (_save_scattered, ("dim", "index")),
-    "scatter_add_": (_save_scattered, ("dim", "index")),
-    "scatter_reduce_": (_save_scattered, ("dim", "index")),
-    "masked_fill_": (_save_masked, ("mask",)),
-    "masked_scatter_": (_save_masked, ("mask",)),
-    "put_": (_save_flat, ("index",)),
+# How to save each kind of region, and the parameters after the tensor that say where it is.
+_SAVES: dict[Region, tuple[Save, tuple[str, ...]]] = {
+    Region.ITEM: (_save_item, ("key",)),
+    Region.INDICES: (_save_indexed, ("indices",)),
+    Region.SLICES: (_save_along, ("dim", "index")),
+    Region.ROWS: (_save_rows, ("indices",)),
+    Region.GATHERED: (_save_scattered, ("dim", "index")),
+    Region.MASKED: (_save_masked, ("mask",)),
+    Region.FLAT: (_save_flat, ("index",)),
 }
 
 
@@ -119,11 +112,17 @@ def _name(op: Any) -> str:
     return "" if is_custom else op.__name__
 
 
+def _region(op: Any, kwargs: dict[str, Any]) -> Region | None:
+    """The part of its first argument that a call writes, if it leaves the rest alone."""
+    return ops.of(op).writes_only if _name(op) and "out" not in kwargs else None
+
+
 def _write_to(target: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any], bumps: int) -> Write:
     """The operands may be tensors or values."""
-    if _name(op) not in _PARTIAL or not args or target is not args[0]:
+    region = _region(op, kwargs)
+    if region is None or not args or target is not args[0]:
         return Write(_save_all, (target,), bumps)
-    save, names = _PARTIAL[_name(op)]
+    save, names = _SAVES[region]
     given = {**dict(zip(names, args[1:], strict=False)), **kwargs}
     return Write(save, (target, *(given[name] for name in names)), bumps)
 
@@ -151,7 +150,7 @@ def is_costly_to_undo(node: Node, inputs: set[Value]) -> bool:
 
 def hidden_writes(call: Node, body: Sequence[Node]) -> list[Value]:
     """What a custom function may write only a part of, given the nodes that its body was seen to run."""
-    plain = [node for node in body if _name(node.op) and _name(node.op) not in _PARTIAL]
+    plain = [node for node in body if _name(node.op) and _region(node.op, node.kwargs) is None]
     whole = {_elements(value) for node in plain for value in _targets(node)}
     return [value for value in call.writes if _elements(value) not in whole]
 

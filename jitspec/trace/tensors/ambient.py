@@ -1,18 +1,17 @@
-"""Guards on torch's modes and settings. `_settings` has the tables."""
+"""Guards on torch's modes and settings. `host/torch_settings.py` lists them."""
 
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from ...core import paths, tensor_spec
+from ...core import ops, paths, tensor_spec
 from ...core.ir import Graph, Mode, Node, Value
 from ...host import torch_private, torch_settings
-from ...host.torch_settings import Rule, Setting
+from ...host.torch_settings import Setting
 from ..refusal import Refusal
 from ..state import State
 from .strides import guard_free_strides
@@ -20,7 +19,6 @@ from .strides import guard_free_strides
 __unwatched__ = True
 
 aten = torch.ops.aten
-_EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
 
 def modes() -> list[Any]:
@@ -115,28 +113,27 @@ def _with_bodies(nodes: Sequence[Node]) -> Iterator[Node]:
 
 def _is_opaque(node: Node) -> bool:
     """Whether it is a custom operator, or a call that was recorded whole. Either may read anything."""
-    return node.unsure and not (
-        isinstance(node.op, torch_private.Operator) and torch_private.signature(node.op).is_aten
-    )
+    return node.unsure and not torch_private.is_aten(node.op)
 
 
 def _is_accelerated(nodes: list[Node]) -> bool:
     return any(value.spec and value.spec.device.type != "cpu" for node in nodes for value in node.outputs)
 
 
-def _matching(rules: Iterable[Rule], nodes: list[Node]) -> list[Setting]:
-    names = " ".join({node.name for node in nodes})
-    return [setting for rule in rules if re.search(rule.pattern, names) for setting in rule.settings]
+def _facts(nodes: list[Node]) -> list[ops.Op]:
+    """The row of each distinct operator."""
+    return [ops.of(op) for op in {id(node.op): node.op for node in nodes}.values()]
 
 
 def _roundings(nodes: list[Node]) -> list[Setting]:
-    settings = _matching(torch_settings.ROUNDINGS, nodes)
+    settings = [setting for facts in _facts(nodes) for setting in facts.rounding_settings]
     return settings if settings and torch_settings.can_round_to_bfloat16() else []
 
 
 def _kernel_settings(nodes: list[Node]) -> list[Setting]:
+    settings = [setting for facts in _facts(nodes) for setting in facts.kernel_settings]
     accelerated = torch_settings.ACCELERATOR_KERNELS if _is_accelerated(nodes) else ()
-    return [*_matching(torch_settings.KERNELS, nodes), *_roundings(nodes), *accelerated]
+    return [*settings, *_roundings(nodes), *accelerated]
 
 
 def _guard_autograd(state: State) -> None:
@@ -154,14 +151,8 @@ def _guard_autograd(state: State) -> None:
 
 def _guard_operators(state: State, nodes: list[Node]) -> None:
     state.guard_answer(torch_settings.flushes_denormals)
-    _guard(
-        state,
-        [
-            torch_settings.WARN_ALWAYS,
-            *_matching(torch_settings.DECOMPOSITIONS, nodes),
-            *_kernel_settings(nodes),
-        ],
-    )
+    decompositions = [setting for facts in _facts(nodes) for setting in facts.decomposition_settings]
+    _guard(state, dict.fromkeys([torch_settings.WARN_ALWAYS, *decompositions, *_kernel_settings(nodes)]))
     if _is_accelerated(nodes):
         _guard(state, torch_settings.ACCELERATOR_DECOMPOSITIONS)
     if torch.backends.cuda.is_built() and not all(node.inputs for node in nodes):
@@ -178,7 +169,7 @@ def apply_settings(graph: Graph) -> None:
 
 def _is_empty(node: Node) -> bool:
     is_operator = isinstance(node.op, torch_private.Operator) and type(node.results) is Value
-    return is_operator and torch_private.signature(node.op).name in _EMPTY
+    return is_operator and ops.of(node.op).uninitialised
 
 
 def _has_gaps(tensor: tensor_spec.TensorSpec) -> bool:

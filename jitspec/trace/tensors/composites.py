@@ -1,6 +1,6 @@
 """Composite operators that take another path when a dispatch mode is on, as it is during a recording.
 
-They are the callers of `isTensorSubclassLike` in ATen. Those that are not named here compute the same
+They are the callers of `isTensorSubclassLike` in ATen. Those whose rows say nothing of it compute the same
 either way: `matmul`, `reshape`, `isclose`, `cross_entropy`, `ctc_loss` and two margin losses.
 """
 
@@ -10,37 +10,27 @@ from typing import Any
 
 import torch
 
+from ...core.ops import AddedTerm, Composite, Op
 from ...core.tensor_spec import is_tensor
 from ...host import torch_private
 from ..refusal import Refusal
 
 __unwatched__ = True
 
-# These become one node. The recurrent ones would be thousands.
-AS_ONE = {*torch_private.RECURRENT, "max_pool1d", "one_hot"}
-_QUANTILES = {"quantile", "nanquantile"}  # they would not check a tensor of quantiles
-# These would also compute the vectors, which takes longer and rounds differently.
-_SPECTRA = {"linalg_eigvals", "linalg_eigvalsh", "linalg_svdvals", "linalg_matrix_rank", "linalg_cond"}
-# These would add a term out of place, so that it could widen the result instead of raising.
-_ADD_A_TERM = {"linear", "scaled_dot_product_attention"}
-NAMES = AS_ONE | _QUANTILES | _SPECTRA
 
-
-def runs_unseen(name: str, tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> bool:
+def runs_unseen(name: str, facts: Op, tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> bool:
     """Whether a call has to run without the recorder, and be made again as a whole."""
     has_out = kwargs.get("out") is not None
-    if name in _QUANTILES and len(tensors) > (2 if has_out else 1):
+    if facts.composite is Composite.QUANTILE and len(tensors) > (2 if has_out else 1):
         if has_out:
             raise Refusal(f"it calls {name} with out=", "Use the result.")
         return True
-    return name in _SPECTRA and not has_out and not torch_private.any_autocast()
+    return facts.composite is Composite.SPECTRUM and not has_out and not torch_private.any_autocast()
 
 
-def check_added_term(name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    """Refuse a bias or a mask that does not fit into the product that it is added to."""
-    if name not in _ADD_A_TERM:
-        return
-    if name == "linear":
+def check_added_term(name: str, kind: AddedTerm, args: Any, kwargs: dict[str, Any]) -> None:
+    """Refuse a bias or a mask that does not fit into the matmul that it is added to."""
+    if kind is AddedTerm.BIAS:
         named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
         left, right, term = named.get("input"), named.get("weight"), named.get("bias")
     else:
@@ -49,12 +39,12 @@ def check_added_term(name: str, args: Any, kwargs: dict[str, Any]) -> None:
     operands: list[Any] = [left, right, term]
     if not all(is_tensor(operand) and not operand.is_nested for operand in operands):
         return
-    if not _fits(name, *operands):
+    if not _fits(kind, *operands):
         raise Refusal(f"it gives {name} a term that does not fit its result", "Broadcast or cast it first.")
 
 
-def _fits(name: str, left: torch.Tensor, right: torch.Tensor, term: torch.Tensor) -> bool:
-    if name == "linear":
+def _fits(kind: AddedTerm, left: torch.Tensor, right: torch.Tensor, term: torch.Tensor) -> bool:
+    if kind is AddedTerm.BIAS:
         if term.dtype != left.dtype and not torch_private.any_autocast():
             return False
         products = [(*left.shape[:-1], *right.shape[:-1])]

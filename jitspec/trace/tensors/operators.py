@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...core import constants, ir
+from ...core import constants, ir, ops
 from ...core.guards import Place
 from ...core.ir import Mode, Node, Value
 from ...core.tensor_spec import TensorSpec
@@ -22,48 +22,14 @@ from .dispatch import Interceptor, is_dense, tensors_in
 __unwatched__ = True
 
 aten = torch.ops.aten
-MAX_NODES = 200_000
-
-# Operators that update their running statistics although their schema does not say so.
-_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
-# Changes of shape in place that have the same effect as rebinding the tensor to a view.
-_AS_VIEW = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
-# Operators that no value can make fail, beyond those that torch's tags cover.
-_TOTAL = set(
-    """cat stack _to_copy copy clone cumsum masked_fill fill zero mm addmm bmm baddbmm sort topk where
-    _unsafe_view unsafe_split unsafe_split_with_sizes constant_pad_nd native_batch_norm _local_scalar_dense
-    _scaled_dot_product_flash_attention_for_cpu _safe_softmax tril triu repeat flip roll new_zeros new_ones
-    new_full new_empty zeros_like ones_like full_like empty_like rand_like randn_like uniform _is_all_true
-    _is_any_true softplus mish hardswish _prelu_kernel max_pool2d_with_indices""".split()
-)
-# Operators that take indices, and whose results' shapes do not depend on them.
-_FIXED_SHAPES = set(
-    """nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward adaptive_max_pool2d_backward
-    index_add index_copy""".split()
-)
-_DIVISIONS = {"div", "floor_divide", "remainder", "fmod", "pow"}
+MAX_NODES = 200_000  # bounds the time and memory that recording an unrolled loop can take
 
 
-def _risks(op: torch_private.Operator, specs: list[TensorSpec]) -> tuple[bool, bool]:
-    """Whether other values could make the operator raise, and could change its results' shapes."""
+def _risks(op: torch_private.Operator, specs: list[TensorSpec]) -> ops.risks.Risks:
     known = torch_private.signature(op)
-    name, tags = known.name.rstrip("_"), known.tags
-    integers = [s.dtype for s in specs if not (s.dtype.is_floating_point or s.dtype.is_complex)]
-    if not known.is_aten or any(s.trait for s in specs):
-        return True, True
-    if "dynamic_output_shape" in tags:
-        return True, name != "index" or any(s.dtype in (torch.bool, torch.uint8) for s in specs[1:])
-    if name in _DIVISIONS:
-        return len(integers) == len(specs), False
-    if name == "masked_fill" and len(specs) == 3 and specs[2].dtype is not specs[0].dtype:
-        return True, False  # the value may not fit
-    if not specs or known.is_view or name in _TOTAL or tags & {"pointwise", "reduction"}:
-        return False, False
-    if "core" in tags:
-        return bool(integers), False
-    if name in ("normal", "bernoulli", "exponential") and len(specs) == 1 and known.written:
-        return False, False
-    return True, bool(integers) and not known.written and name not in _FIXED_SHAPES
+    if not known.is_aten or any(spec.trait for spec in specs):
+        return ops.risks.ALL
+    return ops.of(op).risks(known, specs)
 
 
 class Operators(Interceptor):
@@ -159,11 +125,12 @@ class Operators(Interceptor):
         node.mode, node.place = Mode.current(), self._place()
         node.may_fail, node.unsure = _risks(op, [value.tensor for value in node.inputs])
         draws = "nondeterministic_seeded" in known.tags
+        writes_statistics = ops.of(op).writes_statistics
         written = []
-        if known.written or draws or known.name in _BATCH_NORMS:
+        if known.written or draws or writes_statistics:
             named = torch_private.bind(op, args, kwargs)
             written = list(tensors_in([named[known.parameters[i]] for i in known.written]))
-            if known.name in _BATCH_NORMS and named.get("training", True):
+            if writes_statistics and named.get("training", True):
                 written = list(tensors_in([named["running_mean"], named["running_var"]]))
             if draws and named.get("dropout_p", 1) != 0:
                 node.draws = (torch_private.default_generator(next(tensors_in(result)).device),)
@@ -251,7 +218,7 @@ class Operators(Interceptor):
             new.view_of(old, 0)
             self.bind(tensor, new)
         node.results = fresh[0] if len(fresh) == 1 else tuple(fresh)
-        if name in _AS_VIEW:
+        if ops.of(node.op).in_place_is_view:
             overload = "int" if name == "transpose_" else torch_private.overload_name(node.op)
             node.op = getattr(getattr(aten, name[:-1]), overload)
             node.writes, node.may_fail = (), False

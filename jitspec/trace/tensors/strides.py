@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import re
+import torch
 
-from ...core import spec, tensor_spec
+from ...core import ops, spec, tensor_spec
 from ...core.guards import Guard
 from ...core.ir import Node, Value
 from ..state import State
 
 __unwatched__ = True
 
-# Operators that look at every stride, if only to raise.
-_READERS = re.compile(r"as_strided|view\.dtype|view_as_complex|is_set_to|numpy")
-# Operators that lay their result out by the memory format of an operand.
-_BY_FORMAT = re.compile(r"conv|pool|norm|sample|pad|shuffle|\.cat\.|\.roll\.")
-
 
 def guard_free_strides(state: State, nodes: list[Node]) -> None:
-    if state.questions.strides_read_at or any(_READERS.search(node.name) for node in nodes):
+    if state.questions.strides_read_at or any(ops.of(node.op).reads_strides for node in nodes):
         test, sources = spec.STRIDES, set(state.sources.values())
     else:
         test, sources = spec.STRIDE_ORDER, _format_sources(nodes)
@@ -36,7 +31,7 @@ def _format_sources(nodes: list[Node]) -> set[Value]:
     for node in reversed(nodes):
         if not sources.isdisjoint(node.outputs) or _sorts_by_free_strides(node):
             sources.update(value for value in node.inputs if value.spec and value.spec.has_free_strides)
-        if _BY_FORMAT.search(node.name):
+        if ops.of(node.op).follows_format:
             ambiguous = [value for value in node.inputs if value.spec and value.spec.has_ambiguous_format]
             # The key of an input already holds its own format.
             sources.update(value for value in ambiguous if not value.name)
@@ -51,7 +46,7 @@ def _sorts_by_free_strides(node: Node) -> bool:
         return False
     operands = [_significant(value.spec) for value in node.inputs if value.spec]
     is_permuted = any(strides != sorted(strides, reverse=True) for strides in results)
-    is_expanded = any(0 in strides for strides in operands) or node.name == "aten.index.Tensor"
+    is_expanded = any(0 in strides for strides in operands) or node.op is torch.ops.aten.index.Tensor
     return is_expanded or (is_permuted and len(operands) > 1)
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from ...core import constants, ir
+from ...core import constants, ir, ops
 from ...core.ir import Node, Value
+from ...core.ops import Call, Composite, Floats
 from ...core.tensor_spec import is_tensor
 from ...host import torch_private
 from ...runtime.undo.draws import has_tape
@@ -28,26 +29,14 @@ __unwatched__ = True
 
 aten = torch.ops.aten
 
-# These answer from a tensor's spec.
-_METADATA = set(
-    """size dim ndimension numel nelement stride is_contiguous is_floating_point is_complex element_size
-    is_signed get_device is_conj is_neg type result_type promote_types can_cast is_same_size __len__
-    dense_dim sparse_dim broadcast_shapes has_names _has_compatible_shallow_copy_type""".split()
-)
-# These act on a tensor, or let its memory escape, without dispatching.
-_UNSEEN = set(
-    """apply_ map_ map2_ share_memory_ as_subclass _make_subclass _make_wrapper_subclass frombuffer
-    from_file from_dlpack register_hook retain_grad record_stream rename_ _view_func pin_memory""".split()
-)
-_READS_ONLY_METADATA = {"to", "view_as", "reshape_as", "expand_as", "type_as", "resize_as_"}
-_CONVERSIONS: dict[str, Any] = {"item": None, "__float__": float, "__int__": int, "__bool__": bool}
-# Operators whose only dependence on a float argument is arithmetic.
-_ARITHMETIC = set("add sub rsub mul div lt le gt ge eq ne full full_like fill".split())
+_METADATA = (Call.METADATA, Call.RANK, Call.STRIDES)
+_INDEXING = (Call.GET_ITEM, Call.SET_ITEM)
 
 
 def is_transparent(name: str) -> bool:
     """Whether the dispatcher sees all that the torch function of this name does."""
-    return name not in {*_UNSEEN, *READS_DATA, *composites.NAMES, "detach_"}
+    facts = ops.named(name)
+    return facts.composite is None and facts.call not in (Call.UNDISPATCHED, Call.DETACHES, *READS_DATA)
 
 
 class TorchCall(WholeCall):
@@ -56,22 +45,25 @@ class TorchCall(WholeCall):
     def __init__(
         self, state: State, frame: Any, function: Any, name: str, args: Any, kwargs: dict[str, Any]
     ) -> None:
-        if name in _UNSEEN:
+        facts = ops.named(name)
+        if facts.call is Call.UNDISPATCHED:
             raise Refusal(f"it calls {name}, which torch's dispatcher does not see")
-        if name == "stride":
+        if facts.call is Call.STRIDES:
             state.questions.note_strides()
-        if name == "requires_grad_":
+        if facts.call is Call.SETS_REQUIRES_GRAD:
             state.questions.reads_requires_grad = True
-            if args[0].requires_grad != (*args[1:], *kwargs.values(), True)[0]:
+            wanted = args[1] if len(args) > 1 else next(iter(kwargs.values()), True)
+            if args[0].requires_grad != wanted:
                 raise Refusal("it changes requires_grad")
         super().__init__(state, function, name, args, kwargs)
-        composites.check_added_term(name, args, kwargs)
-        self.as_one = self._composite() if name in composites.AS_ONE else None
-        self.is_unseen = self.as_one is not None or composites.runs_unseen(name, self.tensors, kwargs)
+        if facts.added_term is not None:
+            composites.check_added_term(name, facts.added_term, args, kwargs)
+        self.as_one = self._composite() if facts.composite is Composite.ONE_NODE else None
+        self.is_unseen = self.as_one is not None or composites.runs_unseen(name, facts, self.tensors, kwargs)
         if self.is_unseen:
             self.operators.uninstall()
         self.probe = None
-        if name not in _METADATA:
+        if facts.call not in _METADATA:
             self.operators.site = sites.Site.of(frame)
             self.probe = sites.WarningProbe(self.operators.site)
 
@@ -90,7 +82,7 @@ class TorchCall(WholeCall):
         return op
 
     def finish(self, result: Any) -> None:
-        nodes = self.operators.nodes[self.start :]
+        nodes, call = self.operators.nodes[self.start :], self.facts.call
         if self.is_unseen:
             self.operators.install()
         if self.has_foreign_sequence and _has_literal(nodes):
@@ -103,24 +95,24 @@ class TorchCall(WholeCall):
         if self.is_unseen:
             self.record_whole(result).unsure = False
             return None
-        if self.name == "detach_":
+        if call is Call.DETACHES:
             return detaching.record(self.operators, result)
-        if self.name in _CONVERSIONS and nodes and nodes[-1].op is ir.expect:
+        if call is Call.TO_NUMBER and nodes and nodes[-1].op is ir.expect:
             return self._finish_conversion(result)
-        if self.name in ("tolist", "numpy"):
+        if call in (Call.TO_LIST, Call.TO_ARRAY):
             del self.operators.nodes[self.start :]
             value = self.operators.emit(self.function, *self._operand(self.args), result=Value())
             self.operators.nodes[-1].kwargs = self.kwargs
-            if self.name == "numpy" and self.operators.in_kernel:  # which runs again, so it may compute
+            if call is Call.TO_ARRAY and self.operators.in_kernel:  # which runs again, so it may compute
                 return None
             return self.state.scalars.follow(result, value)
         returned = list(tensors_in(result))
-        if returned or self.name == "__setitem__":
+        if returned or call is Call.SET_ITEM:
             return self._finish_tensors(nodes, returned, result)
         self.state.use(self.followed)
-        if not nodes and self.name != "dim" and any(tensor.is_nested for tensor in self.tensors):
+        if not nodes and call is not Call.RANK and any(tensor.is_nested for tensor in self.tensors):
             raise Refusal(f"it calls {self.name} on a nested tensor")
-        if not nodes and self.name not in _METADATA and result is not NotImplemented and result != ():
+        if not nodes and call not in _METADATA and result is not NotImplemented and result != ():
             raise Refusal(f"it calls {self.name}, which torch's dispatcher does not see")
         return None
 
@@ -136,7 +128,7 @@ class TorchCall(WholeCall):
 
     def _record_warning(self, site: sites.Site, result: Any) -> None:
         """Have each hit make the call from the same line, so that it warns as in eager."""
-        gives_tensors = any(True for _ in tensors_in(result)) or self.name == "__setitem__"
+        gives_tensors = any(True for _ in tensors_in(result)) or self.facts.call is Call.SET_ITEM
         if self.as_one is not None or not gives_tensors:
             raise Refusal(f"{self.name} issues a warning", "Do as the warning says.", passing=True)
         node = self.record_whole(result)
@@ -153,46 +145,46 @@ class TorchCall(WholeCall):
             varies = False
         if needs_whole or varies:
             node = self.record_whole(result)
-            if varies and "dropout" in self.name and type(node.results) is Value:  # a later rate may be 0
+            if varies and self.facts.is_dropout and type(node.results) is Value:  # a later rate may be 0
                 is_same = self.operators.emit(operator.is_, node.results, node.inputs[0], result=Value())
                 self.operators.emit(ir.expect, is_same, False, may_fail=True)
 
     def _took_short_cut(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
         """Whether it drew nothing or returned an argument, as `dropout` does only at a rate of 0."""
-        if "dropout" in self.name and any(arg is False for arg in (*self.args, *self.kwargs.values())):
+        if self.facts.is_dropout and any(arg is False for arg in (*self.args, *self.kwargs.values())):
             return False  # outside training, it does so at any rate
         made = {value for node in nodes for value in node.outputs}
         written = {value.base for node in nodes for value in node.writes}
         for value in map(self.operators.lookup, returned):
             if value is not None and value not in made and value.base not in written:
                 return True
-        return not any(node.draws for node in nodes) and torch_private.may_draw(self.name)
+        return not any(node.draws for node in nodes) and ops.may_draw(self.name)
 
     def _needs_whole(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
         """Whether its operators leave out something that the call depends on."""
         if self.whole or self._has_unseen_history(nodes, returned):
             return True
-        if self.name in READS_DATA:
-            if self.name == "tensor_split":
-                return len(self.tensors) > 1
-            if self.name not in ("tensor", "as_tensor", "asarray", "from_numpy", "new_tensor", "new"):
-                return True
+        call = self.facts.call
+        if call is Call.READS_OPTIONS:
+            return len(self.tensors) > 1
+        if call is Call.READS_TENSORS:
+            return True
         # Torch copies the tensors in a sequence into one without dispatching.
         if _has_literal(nodes) and self._lists_tensors():
             return True
-        if self.name in READS_DATA or (self.name in ("__getitem__", "__setitem__") and _has_literal(nodes)):
+        if call in READS_DATA or (call in _INDEXING and _has_literal(nodes)):
             return False
-        if not nodes or self.name in _READS_ONLY_METADATA:
+        if not nodes or call is Call.LIKE:
             return False
         # An integer tensor that no operator received was read by the C++ around them.
         seen = {value for node in nodes for value in node.inputs}
         seen.update(map(self.operators.lookup, returned))  # type: ignore[arg-type]
         integers = (t for t in self.tensors if not t.is_floating_point() and not t.is_complex())
-        return not self.name.startswith("new_") and any(self.operators.value(t) not in seen for t in integers)
+        return any(self.operators.value(t) not in seen for t in integers)
 
     def _lists_tensors(self) -> bool:
         parts = [*self.args, *self.kwargs.values()]
-        if self.name in ("__getitem__", "__setitem__") and type(self.args[1]) is tuple:
+        if self.facts.call in _INDEXING and type(self.args[1]) is tuple:
             parts[1:2] = self.args[1]  # that tuple only separates the dimensions
         return any(_holds_tensors(part) for part in parts if isinstance(part, SEQUENCES))
 
@@ -210,18 +202,11 @@ class TorchCall(WholeCall):
         """Hand a varying float to the one arithmetic operator that received it."""
         nodes = [node for node in nodes if node.op is not aten.detach.default]
         numbers = [arg for arg in (*self.args, *self.kwargs.values()) if type(arg) is float]
-        if (
-            len(nodes) != 1
-            or len(self.followed) != 1
-            or len(numbers) != 1
-            or numbers[0] is not self.followed[0]
-        ):
+        if not len(nodes) == len(numbers) == len(self.followed) == 1 or numbers[0] is not self.followed[0]:
             return False
         (node,), key = nodes, constants.constant_key(numbers[0])
-        if (
-            not isinstance(node.op, torch_private.Operator)
-            or torch_private.signature(node.op).name.rstrip("_") not in _ARITHMETIC
-        ):
+        floats = ops.of(node.op).floats if torch_private.is_aten(node.op) else None
+        if floats is None:
             return False
         places = [i for i, arg in enumerate(node.args) if constants.constant_key(arg) == key]
         if len(places) != 1:
@@ -229,12 +214,12 @@ class TorchCall(WholeCall):
         value = self.state.scalars.value(numbers[0])
         node.args = (*node.args[: places[0]], value, *node.args[places[0] + 1 :])
         is_alpha = torch_private.signature(node.op).parameters[places[0]] == "alpha"
-        node.may_fail |= is_alpha or "full" in node.name or "fill" in node.name  # the dtype may not hold it
+        node.may_fail |= is_alpha or floats is Floats.MUST_FIT  # the dtype may not hold it
         return True
 
     def _finish_conversion(self, result: Any) -> None:
         value = self.operators.nodes.pop().args[0]
-        convert = _CONVERSIONS[self.name]
+        convert = self.facts.converts_to
         if convert is not None and not (convert is bool and self.args[0].dtype is torch.bool):
             value = self.operators.emit(convert, value, result=Value(), may_fail=convert is int)
         self.state.scalars.follow(result, value)

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core import constants, ir
+from ...core import constants, ir, ops
 from ...core.ir import Node, Value
+from ...core.ops import Call
 from ...core.tensor_spec import is_tensor
 from ...host import torch_private
 from ..refusal import Refusal
@@ -20,11 +21,7 @@ from .dispatch import tensors_in
 
 __unwatched__ = True
 
-# These read their arguments' data directly.
-READS_DATA = set(
-    """tensor as_tensor asarray from_numpy new_tensor new tensor_split ctc_loss _pad_packed_sequence
-    one_hot""".split()
-)
+READS_DATA = (Call.COPIES_DATA, Call.SHARES_DATA, Call.READS_TENSORS, Call.READS_OPTIONS)
 SEQUENCES = (tuple, list, collections.deque)
 
 
@@ -34,6 +31,7 @@ class WholeCall:
     def __init__(self, state: State, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         self.state, self.operators = state, state.operators
         self.function, self.name, self.args, self.kwargs = function, name, args, kwargs
+        self.facts = ops.named(name)
         self.whole = False  # its arguments leave no other way to record it
         self.borrows = False  # its result may lie in the memory of an array from outside
         self.has_foreign_sequence = False  # one whose items come from Python code
@@ -65,14 +63,14 @@ class WholeCall:
                 raise Refusal("it makes a Generator", "Make the generator outside the jitted function.")
             self.whole = True
             self.generators.append(obj)
-        elif type(obj) is np.ndarray and self.name in READS_DATA:
+        elif type(obj) is np.ndarray and self.facts.call in READS_DATA:
             self._inspect_array(obj)
         else:
             state.use(obj)
             self.has_foreign_sequence |= not constants.is_constant(obj) and _yields_in_python(type(obj))
 
     def _inspect_array(self, array: np.ndarray) -> None:
-        shares = self.function is not torch.tensor and self.name != "new_tensor"
+        shares = self.facts.call is not Call.COPIES_DATA
         if self.state.find(array) is not None:
             self.whole, self.borrows = True, shares
         elif shares and not self.operators.in_kernel:

@@ -1,4 +1,4 @@
-"""The vocabulary in which operators are lowered, and the table of their rules."""
+"""The vocabulary in which rules lower operators to statements."""
 
 from __future__ import annotations
 
@@ -22,20 +22,11 @@ from ..ir.views import (
     same_elements,
 )
 
-# `rule(builder, out, *arguments)` by operator name. Tensors arrive as views, and every argument in the
+# `rule(builder, out, *arguments)` lowers an operator. Tensors arrive as views, and every argument in the
 # order of the schema. `out` is a view, or a tuple of them. The rule also serves the in-place variant.
 Rule = Callable[..., None]
-RULES: dict[str, Rule] = {}
 MIN_SPLIT, SPLITS = 1 << 18, 8
 MAX_SCALAR_LOOP = 1024  # beyond this many elements, torch's vector code beats calls into libm
-
-
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, function))
-        return function
-
-    return register
 
 
 def _is_faster_in_torch(a: View, b: View, work: int) -> bool:

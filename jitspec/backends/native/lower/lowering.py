@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ....core import ir
+from ....core import ir, ops
 from ....core.ir import Graph, Node, Unsupported, Value, need
 from ....core.tensor_spec import extent
 from ....host import torch_private
@@ -28,12 +28,11 @@ from ..ir.views import (
     may_overlap,
     same_elements,
 )
-from . import ops  # noqa: F401
-from .builder import RULES, Builder
+from .builder import Builder
 from .random import open_draws
+from .rules import rule_for
 
 aten = torch.ops.aten
-_OVERWRITES = ("copy_", "fill_", "zero_", "masked_fill_")
 
 
 @dataclasses.dataclass
@@ -180,9 +179,9 @@ class Lowering:
     def _apply_rule(self, builder: Builder, node: Node, fresh: dict[Value, Buffer]) -> None:
         known = torch_private.signature(node.op)
         builder.in_place = known.written == (0,) and known.name.endswith("_")
-        name = known.name[:-1] if builder.in_place else known.name
+        facts = ops.of(node.op)
         why = "it draws from torch's random generator" if node.draws else "it has no kernel"
-        need(name in RULES and (builder.in_place or node.outputs), why)
+        need(facts.native and (builder.in_place or node.outputs), why)
         builder.operands = [
             ir.substitute(arg, self.view)
             for arg in torch_private.bind(node.op, node.args, node.kwargs).values()
@@ -193,18 +192,17 @@ class Lowering:
                 all(s or n < 2 for n, s in zip(out.shape, out.strides, strict=True)),
                 "it writes to an expanded tensor",
             )
-            overwrites = "pointwise" in known.tags or known.name in _OVERWRITES
             for other in _views_in(builder.operands[1:]):
                 # Torch lets some overlaps pass, and its result then depends on the order of its loops.
-                is_same = overwrites and other.shape == out.shape and same_elements(other, out)
+                is_same = facts.overwrites and other.shape == out.shape and same_elements(other, out)
                 need(is_same or not may_overlap(other, out), "it reads memory that it also writes")
-            if overwrites and out.buffer.is_scratch and out.covers_buffer():
+            if facts.overwrites and out.buffer.is_scratch and out.covers_buffer():
                 # A new buffer keeps each one written once, so that the write can be fused.
                 fresh[target.base] = Buffer(out.dtype, out.buffer.size)
                 out = out._replace(buffer=fresh[target.base])
         else:
             out = ir.substitute(node.results, lambda value: self.view(value, fresh))
-        RULES[name](builder, out, *builder.operands)
+        rule_for(facts)(builder, out, *builder.operands)
         if builder.in_place and target.versioned:
             self.bumps[target.base] += 1
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from ....core import ops
 from ....core.ir import Graph, Node, Value
 from ....core.tensor_spec import contiguous_strides
 from ....host import torch_private
 
 aten = torch.ops.aten
-_FILLED_BY = {aten.randn_like.default: aten.normal_.default, aten.rand_like.default: aten.uniform_.default}
 
 
 def open_draws(graph: Graph) -> Graph:
@@ -25,9 +25,10 @@ def open_draws(graph: Graph) -> Graph:
 
 
 def _parts(node: Node) -> list[Node]:
-    if node.draws and node.op in _FILLED_BY:
+    fill = ops.of(node.op).filled_by if node.draws and torch_private.is_aten(node.op) else None
+    if fill is not None and torch_private.overload_name(node.op) == "default":
         empty = dataclasses.replace(node, op=aten.empty_like.default, draws=())
-        return [empty, _draw(node, _FILLED_BY[node.op], node.results)]
+        return [empty, _draw(node, fill, node.results)]
     if (
         node.op is aten.multinomial.default
         and torch_private.bind(node.op, node.args, node.kwargs)["num_samples"] == 1

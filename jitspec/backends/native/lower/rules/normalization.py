@@ -9,7 +9,7 @@ from .....core.ir import need
 from ...ir.expressions import INF, Expr, fma, load, where
 from ...ir.functions import exp, log, rsqrt
 from ...ir.views import View
-from ..builder import Builder, rule
+from ..builder import Builder, Rule
 from .reductions import axes_of, centre_of, count_of, mean, store_kept
 
 
@@ -26,31 +26,29 @@ def softmax_parts(builder: Builder, x: Expr, axes: Sequence[int], safe: bool) ->
     return weights, where(total.eq(0), 1, total) if safe else total, peak
 
 
-def _softmax(name: str, safe: bool) -> None:
-    @rule(name)
+def _softmax(safe: bool) -> Rule:
     def lower(builder: Builder, out: View, x: View, dim: int, _: Any) -> None:
         weights, total, _ = softmax_parts(builder, load(x).to(out.dtype), axes_of(x, dim), safe)
         builder.store(out, load(weights) * load(builder.compute(1 / total)))
 
-
-_softmax("_softmax", safe=False)
-_softmax("_safe_softmax", safe=True)
+    return lower
 
 
-@rule("_log_softmax")
-def _log_softmax(builder: Builder, out: View, x: View, dim: int, _: Any) -> None:
+lower_softmax = _softmax(safe=False)
+lower_safe_softmax = _softmax(safe=True)
+
+
+def lower_log_softmax(builder: Builder, out: View, x: View, dim: int, _: Any) -> None:
     _, total, peak = softmax_parts(builder, load(x), axes_of(x, dim), safe=False)
     builder.store(out, load(x) - peak - load(builder.compute(log(total))))
 
 
-@rule("_softmax_backward_data")
-def _softmax_backward(builder: Builder, out: View, grad: View, y: View, dim: int, _: Any) -> None:
+def lower_softmax_backward(builder: Builder, out: View, grad: View, y: View, dim: int, _: Any) -> None:
     inner = builder.reduce("sum", load(grad) * load(y), axes_of(y, dim))
     builder.store(out, (load(grad) - load(inner)) * load(y))
 
 
-@rule("_log_softmax_backward_data")
-def _log_softmax_backward(builder: Builder, out: View, grad: View, y: View, dim: int, _: Any) -> None:
+def lower_log_softmax_backward(builder: Builder, out: View, grad: View, y: View, dim: int, _: Any) -> None:
     builder.store(out, load(grad) - exp(load(y)) * load(builder.reduce("sum", load(grad), axes_of(y, dim))))
 
 
@@ -82,8 +80,7 @@ def normalize(
     return centre, scale
 
 
-@rule("native_layer_norm")
-def _layer_norm(
+def lower_layer_norm(
     builder: Builder, out: Any, x: View, shape: list[int], weight: Any, bias: Any, eps: float
 ) -> None:
     statistics = normalize(builder, out[0], x, range(x.rank - len(shape), x.rank), weight, bias, eps)
@@ -91,8 +88,7 @@ def _layer_norm(
         store_kept(builder, view, expr)
 
 
-@rule("native_layer_norm_backward")
-def _layer_norm_backward(
+def lower_layer_norm_backward(
     builder: Builder,
     out: Any,
     grad: View,
@@ -115,8 +111,7 @@ def _layer_norm_backward(
         builder.reduce("sum", load(grad), outer, out[2])
 
 
-@rule("native_group_norm")
-def _group_norm(builder: Builder, out: Any, x: View, weight: Any, bias: Any, *sizes: Any) -> None:
+def lower_group_norm(builder: Builder, out: Any, x: View, weight: Any, bias: Any, *sizes: Any) -> None:
     _, channels, _, groups, eps = sizes
     result, grouped = (view.split(1, groups, channels // groups) for view in (out[0], x))
     weight, bias = (
@@ -127,8 +122,7 @@ def _group_norm(builder: Builder, out: Any, x: View, weight: Any, bias: Any, *si
         store_kept(builder, view, expr)
 
 
-@rule("native_batch_norm")
-def _batch_norm(builder: Builder, out: Any, x: View, *rest: Any) -> None:
+def lower_batch_norm(builder: Builder, out: Any, x: View, *rest: Any) -> None:
     weight, bias, running_mean, running_var = (view and view.unsqueeze(1, x.rank - 2) for view in rest[:4])
     training, momentum, eps = rest[4:]
     need(x.numel, "it is empty")
@@ -148,8 +142,7 @@ def _batch_norm(builder: Builder, out: Any, x: View, *rest: Any) -> None:
             builder.store(running.unsqueeze(0), batch * momentum + load(running) * (1 - momentum))
 
 
-@rule("native_batch_norm_backward")
-def _batch_norm_backward(builder: Builder, out: Any, grad: View, x: View, *rest: Any) -> None:
+def lower_batch_norm_backward(builder: Builder, out: Any, grad: View, x: View, *rest: Any) -> None:
     need(x.numel, "it is empty")
     views = (view and view.unsqueeze(1, x.rank - 2) for view in rest[:5])
     (weight, running_mean, running_var, saved_mean, saved_scale), (training, eps) = views, rest[5:7]
@@ -168,8 +161,7 @@ def _batch_norm_backward(builder: Builder, out: Any, grad: View, x: View, *rest:
             store_kept(builder, view, expr)
 
 
-@rule("_weight_norm_interface")
-def _weight_norm(builder: Builder, out: tuple[View, View], v: View, gain: View, dim: int) -> None:
+def lower_weight_norm(builder: Builder, out: tuple[View, View], v: View, gain: View, dim: int) -> None:
     squares = builder.reduce("sum", load(v) * load(v), [axis for axis in range(v.rank) if axis != dim])
     store_kept(builder, out[1], load(squares).apply("sqrt"))
     factor = builder.compute(load(gain.with_unit_dims(squares.shape)) / load(squares).apply("sqrt"))

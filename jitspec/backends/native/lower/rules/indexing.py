@@ -11,7 +11,7 @@ import torch
 from .....core.ir import need
 from ...ir.expressions import HALVES, Expr, index, load, where
 from ...ir.views import Buffer, View, broadcast, same_elements
-from ..builder import Builder, rule
+from ..builder import Builder, Rule
 
 
 def _offset(builder: Builder, indices: View, x: View, dim: int, wraps: bool = False) -> Expr:
@@ -63,14 +63,12 @@ def _add_in_float32(builder: Builder, out: View, target: View, offset: Expr, val
         builder.store(out, wide_out)
 
 
-@rule("embedding")
-def _embedding(builder: Builder, out: View, table: View, indices: View, *_: Any) -> None:
+def lower_embedding(builder: Builder, out: View, table: View, indices: View, *_: Any) -> None:
     offset = _offset(builder, indices.unsqueeze(-1), table, 0)
     builder.store(out, load(table.select(0, 0), offset))
 
 
-@rule("embedding_dense_backward")
-def _embedding_backward(
+def lower_embedding_backward(
     builder: Builder, out: View, grad: View, indices: View, _: int, padding: int, scaled: bool
 ) -> None:
     need(not scaled, "it scales by frequency")
@@ -86,22 +84,19 @@ def _embedding_backward(
     )
 
 
-@rule("one_hot")
-def _one_hot(builder: Builder, out: View, labels: View, classes: int) -> None:
+def lower_one_hot(builder: Builder, out: View, labels: View, classes: int) -> None:
     need(classes > 0, "its number of classes depends on values")
     label = load(labels.unsqueeze(-1))
     builder.require((label >= 0) & (label < classes))
     builder.store(out, label.eq(index(out.shape, -1)))
 
 
-@rule("index_select")
-def _index_select(builder: Builder, out: View, x: View, dim: int, indices: View) -> None:
+def lower_index_select(builder: Builder, out: View, x: View, dim: int, indices: View) -> None:
     spread, source = _along(indices, x, dim)
     builder.store(out, load(source, _offset(builder, spread, x, dim)))
 
 
-def _index_write(name: str, accumulate: bool) -> None:
-    @rule(name)
+def _index_write(accumulate: bool) -> Rule:
     def lower(
         builder: Builder, out: View, x: View, dim: int, indices: View, source: View, alpha: Any = 1
     ) -> None:
@@ -118,9 +113,11 @@ def _index_write(name: str, accumulate: bool) -> None:
         else:
             _put(builder, target, offset, load(source), accumulate)
 
+    return lower
 
-_index_write("index_copy", accumulate=False)
-_index_write("index_add", accumulate=True)
+
+lower_index_copy = _index_write(accumulate=False)
+lower_index_add = _index_write(accumulate=True)
 
 
 def _beside(x: View, dim: int, indices: View) -> View:
@@ -128,13 +125,11 @@ def _beside(x: View, dim: int, indices: View) -> View:
     return x._replace(shape=indices.shape).replace_dim(dim, [indices.shape[dim]], [0])
 
 
-@rule("gather")
-def _gather(builder: Builder, out: View, x: View, dim: int, indices: View, _: bool) -> None:
+def lower_gather(builder: Builder, out: View, x: View, dim: int, indices: View, _: bool) -> None:
     builder.store(out, load(_beside(x, dim, indices), _offset(builder, indices, x, dim)))
 
 
-def _scatter(name: str, accumulate: bool) -> None:
-    @rule(name)
+def _scatter(accumulate: bool) -> Rule:
     def lower(
         builder: Builder, out: View, x: View, dim: int, indices: View, source: Any, reduce: Any = None
     ) -> None:
@@ -150,9 +145,11 @@ def _scatter(name: str, accumulate: bool) -> None:
         else:
             builder.store(target, source, at=offset)
 
+    return lower
 
-_scatter("scatter", accumulate=False)
-_scatter("scatter_add", accumulate=True)
+
+lower_scatter = _scatter(accumulate=False)
+lower_scatter_add = _scatter(accumulate=True)
 
 
 def _advanced(builder: Builder, x: View, indices: list[View | None]) -> tuple[View, Expr]:
@@ -169,13 +166,11 @@ def _advanced(builder: Builder, x: View, indices: list[View | None]) -> tuple[Vi
     return base, functools.reduce(operator.add, offsets)
 
 
-@rule("index")
-def _index(builder: Builder, out: View, x: View, indices: list[View | None]) -> None:
+def lower_index(builder: Builder, out: View, x: View, indices: list[View | None]) -> None:
     builder.store(out, load(*_advanced(builder, x, indices)))
 
 
-@rule("index_put", "_index_put_impl")
-def _index_put(
+def lower_index_put(
     builder: Builder, out: View, x: View, indices: Any, values: View, accumulate: bool, *_: Any
 ) -> None:
     need(not (accumulate and x.dtype is torch.bool), "it adds booleans")

@@ -9,7 +9,7 @@ import torch
 from .....core.ir import need
 from ...ir.expressions import load
 from ...ir.views import View
-from ..builder import Builder, rule
+from ..builder import Builder
 from .movement import pad
 from .windows import Windows
 
@@ -85,8 +85,7 @@ def _spread(builder: Builder, out: View, x: View, filters: View, bias: View | No
     _convolve(builder, out, padded, filters, bias, [1], [0], windows.dilation)
 
 
-@rule("convolution")
-def _convolution(
+def lower_convolution(
     builder: Builder, out: View, x: View, weight: View, bias: View | None, *options: Any
 ) -> None:
     *geometry, transposed, _, groups = options
@@ -94,8 +93,7 @@ def _convolution(
     (_spread if transposed else _convolve)(builder, out, x, _grouped(weight, 0, groups), bias, *geometry)
 
 
-@rule("convolution_backward")
-def _convolution_backward(
+def lower_convolution_backward(
     builder: Builder, out: Any, grad: View, x: View, weight: View, *options: Any
 ) -> None:
     _, *geometry, transposed, _, groups, _ = options

@@ -10,26 +10,22 @@ import torch
 from .....core.ir import need
 from ...ir.expressions import constant, fma, index, load, where, working
 from ...ir.views import InFloat, View
-from ..builder import Builder, rule
+from ..builder import Builder, Rule
 
 
-@rule("clone", "_to_copy", "lift_fresh_copy")
-def _clone(builder: Builder, out: View, x: View, *_: Any) -> None:
+def lower_clone(builder: Builder, out: View, x: View, *_: Any) -> None:
     builder.store(out, x)
 
 
-@rule("copy")
-def _copy(builder: Builder, out: View, _: View, source: View, non_blocking: bool) -> None:
+def lower_copy(builder: Builder, out: View, _: View, source: View, non_blocking: bool) -> None:
     builder.store(out, source)
 
 
-@rule("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-def _empty(builder: Builder, out: View, *_: Any) -> None:
+def lower_empty(builder: Builder, out: View, *_: Any) -> None:
     """The buffer is all that it takes."""
 
 
-def _fill(names: str, value: Any = None, position: int = 0) -> None:
-    @rule(*names.split())
+def _fill(value: Any = None, position: int = 0) -> Rule:
     def lower(builder: Builder, out: View, *args: Any) -> None:
         filler = args[position] if value is None else value
         need(type(filler) is not complex, "it fills with a complex number")
@@ -37,16 +33,17 @@ def _fill(names: str, value: Any = None, position: int = 0) -> None:
             builder.require_fits(filler, out.dtype)
         builder.store(out, filler)
 
-
-_fill("zeros zeros_like new_zeros zero", 0)
-_fill("ones ones_like new_ones", 1)
-_fill("scalar_tensor")
-_fill("full full_like fill", position=1)
-_fill("new_full", position=2)
+    return lower
 
 
-@rule("arange")
-def _arange(builder: Builder, out: View, *args: Any) -> None:
+lower_zeros = _fill(value=0)
+lower_ones = _fill(value=1)
+lower_scalar_tensor = _fill(position=0)
+lower_full = _fill(position=1)
+lower_new_full = _fill(position=2)
+
+
+def lower_arange(builder: Builder, out: View, *args: Any) -> None:
     numbers = list(itertools.takewhile(lambda arg: type(arg) in (int, float), args))
     start, _, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     need(out.dtype.is_floating_point or float not in map(type, numbers), "it counts in fractions")
@@ -55,13 +52,11 @@ def _arange(builder: Builder, out: View, *args: Any) -> None:
     builder.store(out, wide if (start, step) == (0, 1) else fma(wide, step, start))
 
 
-@rule("eye")
-def _eye(builder: Builder, out: View, *_: Any) -> None:
+def lower_eye(builder: Builder, out: View, *_: Any) -> None:
     builder.store(out, index(out.shape, 0).eq(index(out.shape, 1)))
 
 
-@rule("cat")
-def _cat(builder: Builder, out: View, parts: list[View], dim: int) -> None:
+def lower_cat(builder: Builder, out: View, parts: list[View], dim: int) -> None:
     start = 0
     for part in parts:
         if part.numel:
@@ -69,8 +64,7 @@ def _cat(builder: Builder, out: View, parts: list[View], dim: int) -> None:
             start += part.shape[dim]
 
 
-@rule("stack")
-def _stack(builder: Builder, out: View, parts: list[View], dim: int) -> None:
+def lower_stack(builder: Builder, out: View, parts: list[View], dim: int) -> None:
     for position, part in enumerate(parts):
         builder.store(out.select(dim, position), part)
 
@@ -86,40 +80,38 @@ def pad(builder: Builder, out: View, x: View, before: list[int], value: Any) -> 
     builder.store(inside, x)
 
 
-@rule("constant_pad_nd")
-def _constant_pad(builder: Builder, out: View, x: View, amounts: list[int], value: Any) -> None:
+def lower_constant_pad(builder: Builder, out: View, x: View, amounts: list[int], value: Any) -> None:
     need(type(value) is not complex, "it pads with a complex number")
     pad(builder, out, x, [0] * (x.rank - len(amounts) // 2) + list(amounts[::2])[::-1], value)
 
 
-def _edge_pad(kind: str) -> None:
-    @rule(*(f"{kind}_pad{rank}d" for rank in (1, 2, 3)))
+def _edge_pad(reflects: bool) -> Rule:
     def lower(builder: Builder, out: View, x: View, amounts: list[int]) -> None:
         need(min(amounts) >= 0, "it crops")
         for back, (left, right) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
             dim, size = x.rank - back, x.shape[-back]
             is_last = back == len(amounts) // 2
             wider = out if is_last else builder.temp((*x.shape[:dim], *out.shape[dim:]), x.dtype)
-            edges = (left, size - 2, -1) if kind == "reflection" else (0, size - 1, 0)
+            edges = (left, size - 2, -1) if reflects else (0, size - 1, 0)
             builder.store(wider.narrow(dim, 0, left), x.narrow(dim, edges[0], left, edges[2]))
             builder.store(wider.narrow(dim, left, size), x)
             builder.store(wider.narrow(dim, left + size, right), x.narrow(dim, edges[1], right, edges[2]))
             x = wider
 
-
-_edge_pad("reflection")
-_edge_pad("replication")
+    return lower
 
 
-@rule("flip")
-def _flip(builder: Builder, out: View, x: View, dims: list[int]) -> None:
+lower_reflection_pad = _edge_pad(reflects=True)
+lower_replication_pad = _edge_pad(reflects=False)
+
+
+def lower_flip(builder: Builder, out: View, x: View, dims: list[int]) -> None:
     for dim in dims if x.rank else ():
         x = x.flip(dim)
     builder.store(out, x)
 
 
-@rule("roll")
-def _roll(builder: Builder, out: View, x: View, shifts: list[int], dims: list[int]) -> None:
+def lower_roll(builder: Builder, out: View, x: View, shifts: list[int], dims: list[int]) -> None:
     need((len(dims) == 1 or (not dims and x.rank == 1)) and x.numel and x.rank, "it rolls several dimensions")
     dim = dims[0] if dims else 0
     size = x.shape[dim]
@@ -137,33 +129,31 @@ def _tile(builder: Builder, out: View, x: View, inner: bool) -> None:
     builder.store(out, x)
 
 
-@rule("repeat")
-def _repeat(builder: Builder, out: View, x: View, _: list[int]) -> None:
+def lower_repeat(builder: Builder, out: View, x: View, _: list[int]) -> None:
     _tile(builder, out, x, inner=False)
 
 
-@rule("upsample_nearest1d", "upsample_nearest2d")
-def _upsample(builder: Builder, out: View, x: View, _: list[int], *scales: float | None) -> None:
+def lower_upsample(builder: Builder, out: View, x: View, _: list[int], *scales: float | None) -> None:
     factors = [new / old for new, old in zip(out.shape[2:], x.shape[2:], strict=True)]
     is_exact = all(f in (1, 2, 4, 8) and s in (None, f) for f, s in zip(factors, scales, strict=True))
     need(is_exact, "its factor is not a small power of two")
     _tile(builder, out, x, inner=True)
 
 
-def _triangle(name: str, sign: int) -> None:
-    @rule(name)
+def _triangle(sign: int) -> Rule:
     def lower(builder: Builder, out: View, x: View, diagonal: int) -> None:
         need(abs(diagonal) < 1 << 62, "its diagonal is far away")
         distance = index(x.shape[-2:], 1) - index(x.shape[-2:], 0) - diagonal
         builder.store(out, where(distance * sign >= 0, load(x), constant(0, working(x.dtype))))
 
-
-_triangle("triu", 1)
-_triangle("tril", -1)
+    return lower
 
 
-@rule("pixel_shuffle")
-def _pixel_shuffle(builder: Builder, out: View, x: View, factor: int) -> None:
+lower_triu = _triangle(sign=1)
+lower_tril = _triangle(sign=-1)
+
+
+def lower_pixel_shuffle(builder: Builder, out: View, x: View, factor: int) -> None:
     need(x.numel, "it is empty")
     blocks = out.split(-1, x.shape[-1], factor).split(-3, x.shape[-2], factor)
     lead = x.rank - 2  # up to and with the channels
@@ -173,14 +163,16 @@ def _pixel_shuffle(builder: Builder, out: View, x: View, factor: int) -> None:
     )
 
 
-@rule("select_backward")
-def _select_backward(builder: Builder, out: View, grad: View, _: list[int], dim: int, position: int) -> None:
+def lower_select_backward(
+    builder: Builder, out: View, grad: View, _: list[int], dim: int, position: int
+) -> None:
     builder.store(out, 0)
     builder.store(out.select(dim, position % out.shape[dim]), grad)
 
 
-@rule("slice_backward")
-def _slice_backward(builder: Builder, out: View, grad: View, _: list[int], dim: int, *bounds: int) -> None:
+def lower_slice_backward(
+    builder: Builder, out: View, grad: View, _: list[int], dim: int, *bounds: int
+) -> None:
     start, _, step = slice(*bounds).indices(out.shape[dim])  # type: ignore[assignment]
     builder.store(out, 0)
     builder.store(out.narrow(dim, start, grad.shape[dim], step), grad)

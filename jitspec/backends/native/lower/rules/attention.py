@@ -9,7 +9,7 @@ from .....core.ir import need
 from ...ir.expressions import INF, Expr, at_least, index, load, where, working
 from ...ir.functions import exp, log
 from ...ir.views import View
-from ..builder import Builder, rule
+from ..builder import Builder
 from .normalization import normalize, softmax_parts
 from .pointwise import gelu
 
@@ -50,16 +50,14 @@ def _flash_parts(q: View, k: View, v: View, dropout: float, is_causal: bool, mas
     return grouped, adjust, scale
 
 
-@rule("_scaled_dot_product_flash_attention_for_cpu")
-def _flash_attention(builder: Builder, out: Any, q: View, k: View, v: View, *options: Any) -> None:
+def lower_flash_attention(builder: Builder, out: Any, q: View, k: View, v: View, *options: Any) -> None:
     grouped, adjust, _ = _flash_parts(q, k, v, *options)
     result, q, k, v = map(grouped, (out[0], q, k, v))
     _, total, peak = _attend(builder, result, q, k, v, adjust, safe=True)
     builder.store(grouped(out[1]).unsqueeze(-1), peak + log(total))
 
 
-@rule("_scaled_dot_product_flash_attention_for_cpu_backward")
-def _flash_attention_backward(
+def lower_flash_attention_backward(
     builder: Builder, out: Any, grad: View, q: View, k: View, v: View, *rest: Any
 ) -> None:
     need(q.shape[1] == k.shape[1], "its heads share keys")
@@ -103,8 +101,7 @@ def _multi_head(
     return builder.linear(mixed, out_weight, out_bias), attention
 
 
-@rule("_native_multi_head_attention")
-def _multi_head_attention(
+def lower_multi_head_attention(
     builder: Builder, out: Any, q: View, k: View, v: View, _: int, heads: int, *rest: Any
 ) -> None:
     mask, need_weights, average, mask_kind = rest[4:]
@@ -116,8 +113,7 @@ def _multi_head_attention(
         builder.store(out[1], attention)
 
 
-@rule("_transformer_encoder_layer_fwd")
-def _encoder_layer(builder: Builder, out: View, x: View, _: int, heads: int, *rest: Any) -> None:
+def lower_encoder_layer(builder: Builder, out: View, x: View, _: int, heads: int, *rest: Any) -> None:
     use_gelu, norm_first, eps = rest[4:7]
 
     def attend(x: View) -> View:

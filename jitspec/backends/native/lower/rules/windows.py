@@ -14,7 +14,7 @@ from .....core.ir import need
 from .....core.tensor_spec import contiguous_strides
 from ...ir.expressions import COUNTING, INF, Expr, at_least, at_most, index, load, maximum, where, working
 from ...ir.views import View
-from ..builder import Builder, rule
+from ..builder import Builder
 from .movement import pad
 
 MAX_UNROLLED = 9  # elements of a pooling window
@@ -103,8 +103,7 @@ class Windows:
         return total
 
 
-@rule("max_pool2d_with_indices")
-def _max_pool(
+def lower_max_pool(
     builder: Builder, out: Any, x: View, size: Any, stride: Any, padding: Any, dilation: Any, _: bool
 ) -> None:
     need(x.dtype.is_floating_point, "it pools integers")
@@ -128,15 +127,13 @@ def _max_pool(
     builder.store(out[1].unsqueeze(-1, 2), where(first < 0, ~first, first))
 
 
-@rule("max_pool1d")
-def _max_pool1d(builder: Builder, out: View, x: View, *geometry: Any) -> None:
+def lower_max_pool1d(builder: Builder, out: View, x: View, *geometry: Any) -> None:
     need(x.dtype.is_floating_point, "it pools integers")
     windows = Windows(out.shape[-1:], *geometry[:4])
     builder.store(out, windows.fold(builder, "max", windows.over(windows.padded(builder, x, -INF))))
 
 
-@rule("max_pool2d_with_indices_backward")
-def _max_pool_backward(builder: Builder, out: View, grad: View, x: View, *geometry: Any) -> None:
+def lower_max_pool_backward(builder: Builder, out: View, grad: View, x: View, *geometry: Any) -> None:
     windows, chosen = Windows(grad.shape[-2:], *geometry[:4]), load(geometry[-1])
     need(
         max(windows.padding) == 0 or x.shape[-1] >= windows.size[1] * windows.dilation[1], "its window wraps"
@@ -145,8 +142,7 @@ def _max_pool_backward(builder: Builder, out: View, grad: View, x: View, *geomet
     windows.spread(builder, out, lambda i: where(chosen.eq(load(places[i])), load(grad), 0))
 
 
-@rule("avg_pool2d")
-def _avg_pool(builder: Builder, out: View, x: View, *geometry: Any) -> None:
+def lower_avg_pool(builder: Builder, out: View, x: View, *geometry: Any) -> None:
     size, stride, padding, _, include_padding, divisor = geometry
     need(x.dtype.is_floating_point, "it pools integers")
     windows = Windows(out.shape[-2:], size, stride, padding)
@@ -154,8 +150,7 @@ def _avg_pool(builder: Builder, out: View, x: View, *geometry: Any) -> None:
     builder.store(out, total / (divisor or windows.divisor(x.shape, include_padding)))
 
 
-@rule("avg_pool2d_backward")
-def _avg_pool_backward(builder: Builder, out: View, grad: View, x: View, *geometry: Any) -> None:
+def lower_avg_pool_backward(builder: Builder, out: View, grad: View, x: View, *geometry: Any) -> None:
     size, stride, padding, _, include_padding, divisor = geometry
     windows = Windows(grad.shape[-2:], size, stride, padding)
     windows.spread(
@@ -190,26 +185,23 @@ def _bins(x: View, pooled: View) -> tuple[View, Expr, Expr, Expr]:
     return view, offset, where(is_real, places[0] * x.shape[-1] + places[1], -1), lengths[0] * lengths[1]
 
 
-@rule("_adaptive_avg_pool2d")
-def _adaptive_avg_pool(builder: Builder, out: View, x: View, _: Any) -> None:
+def lower_adaptive_avg_pool(builder: Builder, out: View, x: View, _: Any) -> None:
     if size := _adaptive(x, out):
-        return _avg_pool(builder, out, x, size, size, [0], False, True, None)
+        return lower_avg_pool(builder, out, x, size, size, [0], False, True, None)
     need(x.numel <= 4096, "its windows are uneven")
     view, offset, position, count = _bins(x, out)
     builder.reduce("sum", where(position < 0, 0, load(view, offset) / count), [-2, -1], out)
 
 
-@rule("_adaptive_avg_pool2d_backward")
-def _adaptive_avg_pool_backward(builder: Builder, out: View, grad: View, x: View) -> None:
+def lower_adaptive_avg_pool_backward(builder: Builder, out: View, grad: View, x: View) -> None:
     size = _adaptive(x, grad)
     need(size, "its windows are uneven")
-    _avg_pool_backward(builder, out, grad, x, size, size, [0], False, True, None)
+    lower_avg_pool_backward(builder, out, grad, x, size, size, [0], False, True, None)
 
 
-@rule("adaptive_max_pool2d")
-def _adaptive_max_pool(builder: Builder, out: Any, x: View, _: Any) -> None:
+def lower_adaptive_max_pool(builder: Builder, out: Any, x: View, _: Any) -> None:
     if size := _adaptive(x, out[0]):
-        return _max_pool(builder, out, x, size, size, [0], [1], False)
+        return lower_max_pool(builder, out, x, size, size, [0], [1], False)
     need(x.numel <= 4096, "its windows are uneven")
     view, offset, position, _ = _bins(x, out[0])
     seen = load(view, offset)
@@ -221,8 +213,7 @@ def _adaptive_max_pool(builder: Builder, out: Any, x: View, _: Any) -> None:
     builder.store(out[1].unsqueeze(-1, 2), where(first < 0, ~first, first))
 
 
-@rule("adaptive_max_pool2d_backward")
-def _adaptive_max_pool_backward(builder: Builder, out: View, grad: View, x: View, indices: View) -> None:
+def lower_adaptive_max_pool_backward(builder: Builder, out: View, grad: View, x: View, indices: View) -> None:
     size = _adaptive(x, grad)
     need(size, "its windows are uneven")
-    _max_pool_backward(builder, out, grad, x, size, size, [0], [1], indices)
+    lower_max_pool_backward(builder, out, grad, x, size, size, [0], [1], indices)

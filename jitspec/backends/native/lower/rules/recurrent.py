@@ -9,7 +9,7 @@ from .....core.ir import need
 from ...ir.expressions import Expr, at_least, load
 from ...ir.functions import sigmoid, tanh
 from ...ir.views import View
-from ..builder import Builder, rule
+from ..builder import Builder, Rule
 
 # From the input and hidden products, the hidden state and the cell state, which it updates in place.
 Cell = Callable[[Builder, View, View, View, Any], Expr]
@@ -47,8 +47,7 @@ def _direction(
             builder.store(after, h)
 
 
-def _layers(name: str, cell: Cell) -> None:
-    @rule(name)
+def _layers(cell: Cell) -> Rule:
     def lower(builder: Builder, out: Any, x: View, state: Any, parameters: Any, *settings: Any) -> None:
         need(type(parameters) is not View, "its sequence is packed")
         has_biases, layers, dropout, training, bidirectional, batch_first = settings
@@ -75,8 +74,10 @@ def _layers(name: str, cell: Cell) -> None:
             x = padded.narrow(0, 1, steps)
         builder.store(result, x)
 
+    return lower
 
-_layers("lstm", _lstm)
-_layers("gru", _gru)
-_layers("rnn_tanh", lambda builder, ih, hh, h, _: tanh(load(ih) + load(hh)))
-_layers("rnn_relu", lambda builder, ih, hh, h, _: at_least(load(ih) + load(hh), 0))
+
+lower_lstm = _layers(_lstm)
+lower_gru = _layers(_gru)
+lower_rnn_tanh = _layers(lambda builder, ih, hh, h, _: tanh(load(ih) + load(hh)))
+lower_rnn_relu = _layers(lambda builder, ih, hh, h, _: at_least(load(ih) + load(hh), 0))

@@ -1,4 +1,4 @@
-"""The table of elementwise operators, and how a row's arguments become the operands of its formula."""
+"""The rule for an elementwise operator: converts its arguments as torch does, then applies a formula."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from .....core.ir import need
 from ...ir.expressions import HALVES, constant, load, working
 from ...ir.views import InFloat, View
-from ..builder import Builder, rule
+from ..builder import Builder
 
 Formula = Callable[..., Any]
 
@@ -42,7 +42,7 @@ class Context(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class Elementwise:
     """`formula` gets tensors as expressions of one dtype, and the other arguments as Python values."""
 
     formula: Formula
@@ -52,7 +52,7 @@ class Row:
     must_fit: int | None = None  # the position of a value that torch raises for, unless the dtype can hold it
     takes_context: bool = False  # as its first argument
 
-    def lower(self, builder: Builder, out: View, *args: Any) -> None:
+    def __call__(self, builder: Builder, out: View, *args: Any) -> None:
         dtype = self._choose_dtype(out, args, builder.in_place)
         operands = [self._operand(builder, position, arg, dtype) for position, arg in enumerate(args)]
         if self.takes_context:
@@ -81,16 +81,6 @@ class Row:
         if type(arg) in (int, float) and dtype in HALVES and self.numbers is Numbers.ROUNDED:
             return constant(arg, dtype).detail
         return arg
-
-
-ROWS: dict[str, Row] = {}  # by operator name
-
-
-def row(names: str, formula: Formula, **options: Any) -> None:
-    """Register `Row(formula, **options)` for each of the names."""
-    entry = Row(formula, **options)
-    ROWS.update(dict.fromkeys(names.split(), entry))
-    rule(*names.split())(entry.lower)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from .....core.tensor_spec import contiguous_strides
 from ...ir.expressions import COUNTING, INF, Expr, in_order, load, rewrite_loads, where, working
 from ...ir.functions import exp, log
 from ...ir.views import View
-from ..builder import Builder, rule, shape_of
+from ..builder import Builder, Rule, shape_of
 
 
 def axes_of(x: View, dims: int | Sequence[int] | None) -> list[int]:
@@ -66,31 +66,32 @@ def _dims(rest: tuple[Any, ...]) -> Any:
     return rest[0] if rest and not isinstance(rest[0], torch.dtype) else None
 
 
-def _plain(names: str, op: str) -> None:
-    @rule(*names.split())
+def _plain(op: str) -> Rule:
     def lower(builder: Builder, out: View, x: View, *rest: Any) -> None:
         need(out.dtype is not torch.bool or op in ("max", "min"), "it adds booleans")
         builder.reduce(op, load(x).to(out.dtype), axes_of(x, _dims(rest)), out)
 
-
-_plain("sum", "sum")
-_plain("prod", "prod")
-_plain("amax", "max")
-_plain("amin", "min")
+    return lower
 
 
-def _logical(names: str, op: str) -> None:
-    @rule(*names.split())
+lower_sum = _plain("sum")
+lower_prod = _plain("prod")
+lower_amax = _plain("max")
+lower_amin = _plain("min")
+
+
+def _logical(op: str) -> Rule:
     def lower(builder: Builder, out: View, x: View, dims: Any = None, keepdim: bool = False) -> None:
         builder.reduce(op, load(x).to(torch.bool), [] if dims == [] else axes_of(x, dims), out)
 
-
-_logical("any _is_any_true", "max")
-_logical("all _is_all_true", "min")
+    return lower
 
 
-@rule("mean")
-def _mean(builder: Builder, out: View, x: View, *rest: Any) -> None:
+lower_any = _logical("max")
+lower_all = _logical("min")
+
+
+def lower_mean(builder: Builder, out: View, x: View, *rest: Any) -> None:
     store_kept(builder, out, mean(builder, load(x).to(working(out.dtype)), axes_of(x, _dims(rest))))
 
 
@@ -105,25 +106,30 @@ def _first_extreme(
     )
 
 
-def _extremes(op: str) -> None:
-    @rule(op)
-    def with_values(builder: Builder, out: Any, x: View, dim: Any = None, keepdim: bool = False) -> None:
+def _extreme(op: str) -> Rule:
+    def lower(builder: Builder, out: Any, x: View, dim: Any = None, keepdim: bool = False) -> None:
         if dim is None:
             builder.reduce(op, load(x), axes_of(x, None), out)
         else:
             _first_extreme(builder, op, x, axes_of(x, dim), out[1], out[0])
 
-    @rule(f"arg{op}")
-    def positions(builder: Builder, out: View, x: View, dim: int | None, keepdim: bool) -> None:
+    return lower
+
+
+def _position_of_extreme(op: str) -> Rule:
+    def lower(builder: Builder, out: View, x: View, dim: int | None, keepdim: bool) -> None:
         _first_extreme(builder, op, x, axes_of(x, dim), out, None)
 
-
-_extremes("max")
-_extremes("min")
+    return lower
 
 
-def _spread(name: str, root: bool) -> None:
-    @rule(name, f"{name}_mean")
+lower_max = _extreme("max")
+lower_min = _extreme("min")
+lower_argmax = _position_of_extreme("max")
+lower_argmin = _position_of_extreme("min")
+
+
+def _spread(root: bool) -> Rule:
     def lower(builder: Builder, out: Any, x: View, dims: Any, correction: Any, keepdim: bool) -> None:
         axes, wide = axes_of(x, dims), load(x).to(torch.float64)  # as torch does
         freedom = count_of(x, axes) - (1 if correction is None else correction)
@@ -136,13 +142,14 @@ def _spread(name: str, root: bool) -> None:
         if type(out) is not View:
             store_kept(builder, out[1], centre)
 
-
-_spread("var", root=False)
-_spread("std", root=True)
+    return lower
 
 
-@rule("linalg_vector_norm")
-def _vector_norm(
+lower_var = _spread(root=False)
+lower_std = _spread(root=True)
+
+
+def lower_vector_norm(
     builder: Builder, out: View, view: View, order: Any, dims: Any, keepdim: bool, _: Any
 ) -> None:
     x, axes = abs(load(view).to(working(out.dtype))), axes_of(view, dims)
@@ -153,21 +160,21 @@ def _vector_norm(
         builder.reduce({INF: "max", -INF: "min"}.get(order, "sum"), x, axes, out)
 
 
-@rule("logsumexp")
-def _logsumexp(builder: Builder, out: View, view: View, dims: Any, keepdim: bool) -> None:
+def lower_logsumexp(builder: Builder, out: View, view: View, dims: Any, keepdim: bool) -> None:
     x, axes = load(view).to(out.dtype), axes_of(view, dims)
     peak = load(builder.reduce("max", x, axes))
     peak = where(abs(peak).eq(INF), 0, peak)
     store_kept(builder, out, log(load(builder.reduce("sum", exp(x - peak), axes))) + peak)
 
 
-def _running(name: str, op: str) -> None:
-    @rule(name)
+def _running(op: str) -> Rule:
     def lower(builder: Builder, out: View, x: View, dim: int, dtype: Any) -> None:
         need(out.dtype is not torch.bool, "it adds booleans")
         expr = load(x).to(out.dtype)
         builder.accumulate(op, out, expr.to(torch.float64) if out.dtype is torch.float32 else expr, dim)
 
+    return lower
 
-_running("cumsum", "sum")
-_running("cumprod", "prod")
+
+lower_cumsum = _running("sum")
+lower_cumprod = _running("prod")

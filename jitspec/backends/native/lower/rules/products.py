@@ -7,16 +7,14 @@ from typing import Any
 from .....core.ir import need
 from ...ir.expressions import load, working
 from ...ir.views import View
-from ..builder import Builder, rule
+from ..builder import Builder
 
 
-@rule("mm", "bmm")
-def _mm(builder: Builder, out: View, a: View, b: View) -> None:
+def lower_mm(builder: Builder, out: View, a: View, b: View) -> None:
     builder.matmul(out, a, b)
 
 
-@rule("addmm", "baddbmm")
-def _addmm(builder: Builder, out: View, bias: View, a: View, b: View, beta: Any, alpha: Any) -> None:
+def lower_addmm(builder: Builder, out: View, bias: View, a: View, b: View, beta: Any, alpha: Any) -> None:
     need(complex not in (type(beta), type(alpha)) and alpha != 0, "it has an unusual factor")
     if alpha == 1 and beta in (0, 1):
         return builder.matmul(out, a, b, bias.expand(out.shape) if beta else None)
@@ -25,21 +23,18 @@ def _addmm(builder: Builder, out: View, bias: View, a: View, b: View, beta: Any,
     builder.store(out, load(product) * alpha + load(bias) * beta if beta else load(product) * alpha)
 
 
-@rule("mv")
-def _mv(builder: Builder, out: View, matrix: View, vector: View) -> None:
+def lower_mv(builder: Builder, out: View, matrix: View, vector: View) -> None:
     builder.contract(out.unsqueeze(1), vector, matrix)
 
 
-@rule("addmv")
-def _addmv(
+def lower_addmv(
     builder: Builder, out: View, bias: View, matrix: View, vector: View, beta: Any, alpha: Any
 ) -> None:
     row, bias = out.unsqueeze(0), bias.expand(out.shape)
-    _addmm(builder, row, bias, vector.unsqueeze(0), matrix.transpose(), beta, alpha)
+    lower_addmm(builder, row, bias, vector.unsqueeze(0), matrix.transpose(), beta, alpha)
 
 
-@rule("linalg_cross")
-def _cross(builder: Builder, out: View, a: View, b: View, dim: int) -> None:
+def lower_cross(builder: Builder, out: View, a: View, b: View, dim: int) -> None:
     (a0, a1, a2), (b0, b1, b2) = (map(load, view.chunks(3, dim)) for view in (a, b))
     for part, expr in zip(
         out.chunks(3, dim), (a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0), strict=True
@@ -47,6 +42,5 @@ def _cross(builder: Builder, out: View, a: View, b: View, dim: int) -> None:
         builder.store(part, expr)
 
 
-@rule("dot", "vdot")
-def _dot(builder: Builder, out: View, a: View, b: View) -> None:
+def lower_dot(builder: Builder, out: View, a: View, b: View) -> None:
     builder.reduce("sum", load(a) * load(b), [0], out)

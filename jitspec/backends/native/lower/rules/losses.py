@@ -10,23 +10,27 @@ import torch
 from .....core.ir import need
 from ...ir.expressions import Expr, at_least, at_most, constant, index, load, where
 from ...ir.views import View
-from ..builder import Builder, rule, shape_of
+from ..builder import Builder, Rule, shape_of
 from .reductions import mean, store_kept
 
 
-def _elementwise_loss(name: str, loss: Callable[..., Expr], slope: Callable[..., Expr]) -> None:
-    """A loss and its derivative, as functions of the error and the operator's last arguments."""
+def _loss(loss: Callable[..., Expr]) -> Rule:
+    """`loss` is a function of the error and of the operator's last arguments."""
 
-    @rule(name)
-    def forward(builder: Builder, out: View, x: View, target: View, reduction: int, *options: Any) -> None:
+    def lower(builder: Builder, out: View, x: View, target: View, reduction: int, *options: Any) -> None:
         error = (load(x).to(out.dtype) - load(target).to(out.dtype)).to(out.dtype)
         losses = loss(error, *options).to(out.dtype)
         axes = range(len(shape_of(losses)) if reduction else 0)
         total = mean(builder, losses, axes) if reduction == 1 else load(builder.reduce("sum", losses, axes))
         store_kept(builder, out, total)
 
-    @rule(f"{name}_backward")
-    def backward(
+    return lower
+
+
+def _loss_backward(slope: Callable[..., Expr]) -> Rule:
+    """`slope` is the derivative of the loss."""
+
+    def lower(
         builder: Builder, out: View, grad: View, x: View, target: View, reduction: int, *options: Any
     ) -> None:
         need(x.numel, "it is empty")
@@ -34,17 +38,16 @@ def _elementwise_loss(name: str, loss: Callable[..., Expr], slope: Callable[...,
             out, slope(load(x) - load(target), *options) * (1 / x.numel if reduction == 1 else 1) * load(grad)
         )
 
+    return lower
 
-_elementwise_loss("mse_loss", lambda e: e * e, lambda e: e * 2)
-_elementwise_loss(
-    "huber_loss",
-    lambda e, delta: where(abs(e) < delta, e * e * 0.5, (abs(e) - 0.5 * delta) * delta),
-    lambda e, delta: at_most(at_least(e, -delta), delta),
-)
-_elementwise_loss(
-    "smooth_l1_loss",
-    lambda e, beta: where(abs(e) < beta, e * e * 0.5 / beta, abs(e) - 0.5 * beta),
-    lambda e, beta: where(e <= -beta, -1, where(e >= beta, 1, e / beta)),
+
+lower_mse_loss = _loss(lambda e: e * e)
+lower_mse_loss_backward = _loss_backward(lambda e: e * 2)
+lower_huber_loss = _loss(lambda e, delta: where(abs(e) < delta, e * e * 0.5, (abs(e) - 0.5 * delta) * delta))
+lower_huber_loss_backward = _loss_backward(lambda e, delta: at_most(at_least(e, -delta), delta))
+lower_smooth_l1_loss = _loss(lambda e, beta: where(abs(e) < beta, e * e * 0.5 / beta, abs(e) - 0.5 * beta))
+lower_smooth_l1_loss_backward = _loss_backward(
+    lambda e, beta: where(e <= -beta, -1, where(e >= beta, 1, e / beta))
 )
 
 
@@ -59,8 +62,7 @@ def _counts(builder: Builder, x: View, target: View, weight: View | None, ignore
     return label, where(is_valid, factor, 0)
 
 
-@rule("nll_loss_forward")
-def _nll_loss(
+def lower_nll_loss(
     builder: Builder, out: Any, x: View, target: View, weight: Any, reduction: int, ignored: int
 ) -> None:
     label, factor = _counts(builder, x, target, weight, ignored)
@@ -75,8 +77,9 @@ def _nll_loss(
     store_kept(builder, out[1], weights)
 
 
-@rule("nll_loss_backward")
-def _nll_loss_backward(builder: Builder, out: View, grad: View, x: View, target: View, *rest: Any) -> None:
+def lower_nll_loss_backward(
+    builder: Builder, out: View, grad: View, x: View, target: View, *rest: Any
+) -> None:
     weight, reduction, ignored, total = rest
     target = target.unsqueeze(-1)
     label, factor = _counts(builder, x, target, weight, ignored)

@@ -14,8 +14,8 @@ from .....core.ir import need
 from ...ir.expressions import HALVES, INF, Expr, at_least, at_most, fma, load, maximum, minimum, where
 from ...ir.functions import exp, function, log, rsqrt, sigmoid, tanh
 from ...ir.views import View
-from ..builder import Builder, rule, shape_of
-from .rows import Context, Dtype, Formula, Numbers, row
+from ..builder import Builder, Rule, shape_of
+from .elementwise import Context, Dtype, Elementwise, Formula, Numbers
 
 # Arithmetic
 
@@ -118,77 +118,79 @@ def _shift(shift: Callable[[Expr, Expr], Expr], keeps_sign: bool) -> Formula:
     return formula
 
 
-row("add", _add, dtype=Dtype.COMMON, must_fit=2)
-row("sub", _subtract, dtype=Dtype.COMMON, must_fit=2)
-row("rsub", lambda a, b, alpha=1: _subtract(a.like(b), a, alpha), dtype=Dtype.COMMON, must_fit=2)
-row("mul", lambda a, b: a & b if a.dtype is torch.bool else a * b, numbers=Numbers.EXACT_FACTOR)
-row("div", _divide, numbers=Numbers.EXACT_FACTOR, takes_context=True)
-row(
-    "floor_divide",
+lower_add = Elementwise(_add, dtype=Dtype.COMMON, must_fit=2)
+lower_sub = Elementwise(_subtract, dtype=Dtype.COMMON, must_fit=2)
+lower_rsub = Elementwise(lambda a, b, alpha=1: _subtract(a.like(b), a, alpha), dtype=Dtype.COMMON, must_fit=2)
+lower_mul = Elementwise(lambda a, b: a & b if a.dtype is torch.bool else a * b, numbers=Numbers.EXACT_FACTOR)
+lower_div = Elementwise(_divide, numbers=Numbers.EXACT_FACTOR, takes_context=True)
+lower_floor_divide = Elementwise(
     functools.partial(_divide, rounding_mode="floor"),
     numbers=Numbers.EXACT_FACTOR,
     takes_context=True,
 )
-row("remainder", _remainder, takes_context=True)
-row("fmod", _fmod, takes_context=True)
-row("pow", _power, takes_context=True)
-row("neg", operator.neg)
-row("abs", abs)
-row("reciprocal", lambda x: 1 / x)
-row("sqrt", lambda x: x.apply("sqrt"))
-row("rsqrt", rsqrt)
-row("sign sgn", lambda x: x if x.dtype is torch.bool else x.like(x > 0) - (x < 0))
-row("copysign", lambda a, b: a.apply("copysign", b))
-row("floor", _rounding("floor"))
-row("ceil", _rounding("ceil"))
-row("trunc", _rounding("trunc"))
-row("round", _rounding("roundeven"))
-row("frac", lambda x: x - x.apply("trunc"))
-row("maximum", maximum)
-row("minimum", minimum)
-row("fmax", lambda a, b: where(a.is_nan(), b, at_least(a, b)))
-row("fmin", lambda a, b: where(a.is_nan(), b, at_most(a, b)))
-row("clamp hardtanh clamp_min", _clamp)
-row("clamp_max", lambda x, high: _clamp(x, None, high))
-row("lerp", _lerp, numbers=Numbers.EXACT)
-row("addcmul", lambda x, a, b, value=1: fma(a * value, b, x), numbers=Numbers.EXACT)
-row("addcdiv", lambda x, a, b, value=1: x + a * value / b, numbers=Numbers.EXACT)
-row("deg2rad", lambda x: x * (math.pi / 180))
-row("rad2deg", lambda x: x * (180 / math.pi))
+lower_remainder = Elementwise(_remainder, takes_context=True)
+lower_fmod = Elementwise(_fmod, takes_context=True)
+lower_pow = Elementwise(_power, takes_context=True)
+lower_neg = Elementwise(operator.neg)
+lower_abs = Elementwise(abs)
+lower_reciprocal = Elementwise(lambda x: 1 / x)
+lower_sqrt = Elementwise(lambda x: x.apply("sqrt"))
+lower_rsqrt = Elementwise(rsqrt)
+lower_sign = Elementwise(lambda x: x if x.dtype is torch.bool else x.like(x > 0) - (x < 0))
+lower_copysign = Elementwise(lambda a, b: a.apply("copysign", b))
+lower_floor = Elementwise(_rounding("floor"))
+lower_ceil = Elementwise(_rounding("ceil"))
+lower_trunc = Elementwise(_rounding("trunc"))
+lower_round = Elementwise(_rounding("roundeven"))
+lower_frac = Elementwise(lambda x: x - x.apply("trunc"))
+lower_maximum = Elementwise(maximum)
+lower_minimum = Elementwise(minimum)
+lower_fmax = Elementwise(lambda a, b: where(a.is_nan(), b, at_least(a, b)))
+lower_fmin = Elementwise(lambda a, b: where(a.is_nan(), b, at_most(a, b)))
+lower_clamp = Elementwise(_clamp)
+lower_clamp_max = Elementwise(lambda x, high: _clamp(x, None, high))
+lower_lerp = Elementwise(_lerp, numbers=Numbers.EXACT)
+lower_addcmul = Elementwise(lambda x, a, b, value=1: fma(a * value, b, x), numbers=Numbers.EXACT)
+lower_addcdiv = Elementwise(lambda x, a, b, value=1: x + a * value / b, numbers=Numbers.EXACT)
+lower_deg2rad = Elementwise(lambda x: x * (math.pi / 180))
+lower_rad2deg = Elementwise(lambda x: x * (180 / math.pi))
 
 # Comparisons and logic
 
-for _name, _compare in {
-    "eq": Expr.eq,
-    "ne": Expr.ne,
-    **{n: getattr(operator, n) for n in ("lt", "le", "gt", "ge")},
-}.items():
-    row(_name, _compare, dtype=Dtype.COMMON)
-for _name, _combine in {"and": operator.and_, "or": operator.or_, "xor": operator.xor}.items():
-    row(f"bitwise_{_name}", _combine)
-    row(f"logical_{_name}", _combine, dtype=Dtype.BOOL)
-row("bitwise_not", operator.invert)
-row("logical_not", operator.invert, dtype=Dtype.BOOL)
-row("bitwise_left_shift __lshift__", _shift(operator.lshift, keeps_sign=False))
-row("bitwise_right_shift __rshift__", _shift(operator.rshift, keeps_sign=True))
-row("where", where, mask=0)
-row("masked_fill", lambda x, mask, value: where(mask, value, x), mask=1, must_fit=2)
+lower_eq = Elementwise(Expr.eq, dtype=Dtype.COMMON)
+lower_ne = Elementwise(Expr.ne, dtype=Dtype.COMMON)
+lower_lt = Elementwise(operator.lt, dtype=Dtype.COMMON)
+lower_le = Elementwise(operator.le, dtype=Dtype.COMMON)
+lower_gt = Elementwise(operator.gt, dtype=Dtype.COMMON)
+lower_ge = Elementwise(operator.ge, dtype=Dtype.COMMON)
+lower_bitwise_and = Elementwise(operator.and_)
+lower_bitwise_or = Elementwise(operator.or_)
+lower_bitwise_xor = Elementwise(operator.xor)
+lower_logical_and = Elementwise(operator.and_, dtype=Dtype.BOOL)
+lower_logical_or = Elementwise(operator.or_, dtype=Dtype.BOOL)
+lower_logical_xor = Elementwise(operator.xor, dtype=Dtype.BOOL)
+lower_bitwise_not = Elementwise(operator.invert)
+lower_logical_not = Elementwise(operator.invert, dtype=Dtype.BOOL)
+lower_bitwise_left_shift = Elementwise(_shift(operator.lshift, keeps_sign=False))
+lower_bitwise_right_shift = Elementwise(_shift(operator.rshift, keeps_sign=True))
+lower_where = Elementwise(where, mask=0)
+lower_masked_fill = Elementwise(lambda x, mask, value: where(mask, value, x), mask=1, must_fit=2)
 
 
-def _test(name: str, formula: Formula) -> None:
-    rule(name)(
-        lambda builder, out, x: builder.store(out, formula(load(x)) if x.dtype.is_floating_point else False)
-    )
+def _float_test(formula: Formula) -> Rule:
+    def lower(builder: Builder, out: View, x: View) -> None:
+        builder.store(out, formula(load(x)) if x.dtype.is_floating_point else False)
+
+    return lower
 
 
-_test("isnan", Expr.is_nan)
-_test("isinf", lambda x: abs(x).eq(INF))
-_test("isposinf", lambda x: x.eq(INF))
-_test("isneginf", lambda x: x.eq(-INF))
+lower_isnan = _float_test(Expr.is_nan)
+lower_isinf = _float_test(lambda x: abs(x).eq(INF))
+lower_isposinf = _float_test(lambda x: x.eq(INF))
+lower_isneginf = _float_test(lambda x: x.eq(-INF))
 
 
-@rule("nan_to_num")
-def _nan_to_num(builder: Builder, out: View, view: View, nan: Any, high: Any, low: Any) -> None:
+def lower_nan_to_num(builder: Builder, out: View, view: View, nan: Any, high: Any, low: Any) -> None:
     x = load(view)
     if x.is_float:
         largest = torch.finfo(view.dtype).max
@@ -199,15 +201,37 @@ def _nan_to_num(builder: Builder, out: View, view: View, nan: Any, high: Any, lo
 
 # Functions
 
-_IN_LIBM = "tan asin acos atan atan2 sinh cosh asinh acosh atanh erfc hypot exp2"
-for _name in f"exp expm1 log log1p tanh sigmoid erf sin cos {_IN_LIBM}".split():
-    row(_name, functools.partial(function, _name))
-row(
-    "log2",
+
+def _function(name: str) -> Elementwise:
+    return Elementwise(functools.partial(function, name))
+
+
+lower_exp = _function("exp")
+lower_expm1 = _function("expm1")
+lower_log = _function("log")
+lower_log1p = _function("log1p")
+lower_tanh = _function("tanh")
+lower_sigmoid = _function("sigmoid")
+lower_erf = _function("erf")
+lower_sin = _function("sin")
+lower_cos = _function("cos")
+lower_tan = _function("tan")
+lower_asin = _function("asin")
+lower_acos = _function("acos")
+lower_atan = _function("atan")
+lower_atan2 = _function("atan2")
+lower_sinh = _function("sinh")
+lower_cosh = _function("cosh")
+lower_asinh = _function("asinh")
+lower_acosh = _function("acosh")
+lower_atanh = _function("atanh")
+lower_erfc = _function("erfc")
+lower_hypot = _function("hypot")
+lower_exp2 = _function("exp2")
+lower_log2 = Elementwise(
     lambda x: function("log2", x) if x.dtype is torch.float64 else log(x.to(torch.float64)) / math.log(2),
 )
-row(
-    "log10",
+lower_log10 = Elementwise(
     lambda x: function("log10", x) if x.dtype is torch.float64 else log(x.to(torch.float64)) / math.log(10),
 )
 
@@ -217,7 +241,7 @@ def _xlogy(context: Context, x: Expr, y: Any) -> Expr:
     return where(x.eq(0) & ~y.is_nan(), 0, x * log(y).to(context.dtype))
 
 
-row("xlogy", _xlogy, takes_context=True)
+lower_xlogy = Elementwise(_xlogy, takes_context=True)
 
 # Activations, and the operators that autograd uses for their gradients
 
@@ -284,64 +308,66 @@ def _leaky(x: Expr, slope: Any = 0.01) -> Expr:
     return where(x > 0, x, x * slope)
 
 
-row("relu", lambda x: at_least(x, 0))
-row("leaky_relu _prelu_kernel", _leaky, numbers=Numbers.EXACT)
-row("gelu", gelu)
-row("silu", lambda x: x * sigmoid(x))
-row("mish", lambda x: x * tanh(function("log1p", exp(x))))
-row("softplus", _softplus, numbers=Numbers.EXACT)
-row("elu", _elu, numbers=Numbers.EXACT)
-row("celu", lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha), numbers=Numbers.EXACT)
-row("hardsigmoid", lambda x: _clamp(x + 3, 0, 6) / 6)
-row("hardswish", lambda x: x * _clamp(x + 3, 0, 6) / 6)
-row(
-    "softshrink",
+lower_relu = Elementwise(lambda x: at_least(x, 0))
+lower_leaky_relu = Elementwise(_leaky, numbers=Numbers.EXACT)
+lower_gelu = Elementwise(gelu)
+lower_silu = Elementwise(lambda x: x * sigmoid(x))
+lower_mish = Elementwise(lambda x: x * tanh(function("log1p", exp(x))))
+lower_softplus = Elementwise(_softplus, numbers=Numbers.EXACT)
+lower_elu = Elementwise(_elu, numbers=Numbers.EXACT)
+lower_celu = Elementwise(lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha), numbers=Numbers.EXACT)
+lower_hardsigmoid = Elementwise(lambda x: _clamp(x + 3, 0, 6) / 6)
+lower_hardswish = Elementwise(lambda x: x * _clamp(x + 3, 0, 6) / 6)
+lower_softshrink = Elementwise(
     lambda x, limit: where(x > limit, x - limit, where(x < -limit, x + limit, x * 0)),
     numbers=Numbers.EXACT,
 )
-row("hardshrink", lambda x, limit: where(abs(x) <= limit, 0, x))
-row("threshold", lambda x, threshold, value: where(x <= threshold, value, x), numbers=Numbers.EXACT)
-row("tanh_backward", lambda grad, y: grad * (1 - y * y))
-row("sigmoid_backward", _sigmoid_backward, takes_context=True)
-row("threshold_backward", lambda grad, x, threshold: where(x <= threshold, 0, grad), numbers=Numbers.EXACT)
-row("leaky_relu_backward", lambda grad, x, slope, _: where(x > 0, grad, grad * slope), numbers=Numbers.EXACT)
-row("hardtanh_backward", _hardtanh_backward, numbers=Numbers.EXACT)
-row("softplus_backward", _softplus_backward, numbers=Numbers.EXACT)
-row("gelu_backward", _gelu_backward)
-row("elu_backward", _elu_backward, numbers=Numbers.EXACT)
-row("silu_backward", _silu_backward)
+lower_hardshrink = Elementwise(lambda x, limit: where(abs(x) <= limit, 0, x))
+lower_threshold = Elementwise(
+    lambda x, threshold, value: where(x <= threshold, value, x), numbers=Numbers.EXACT
+)
+lower_tanh_backward = Elementwise(lambda grad, y: grad * (1 - y * y))
+lower_sigmoid_backward = Elementwise(_sigmoid_backward, takes_context=True)
+lower_threshold_backward = Elementwise(
+    lambda grad, x, threshold: where(x <= threshold, 0, grad), numbers=Numbers.EXACT
+)
+lower_leaky_relu_backward = Elementwise(
+    lambda grad, x, slope, _: where(x > 0, grad, grad * slope), numbers=Numbers.EXACT
+)
+lower_hardtanh_backward = Elementwise(_hardtanh_backward, numbers=Numbers.EXACT)
+lower_softplus_backward = Elementwise(_softplus_backward, numbers=Numbers.EXACT)
+lower_gelu_backward = Elementwise(_gelu_backward)
+lower_elu_backward = Elementwise(_elu_backward, numbers=Numbers.EXACT)
+lower_silu_backward = Elementwise(_silu_backward)
 
 
-@rule("_prelu_kernel_backward")
-def _prelu_backward(builder: Builder, out: tuple[View, View], grad: View, x: View, weight: View) -> None:
+def lower_prelu_backward(builder: Builder, out: tuple[View, View], grad: View, x: View, weight: View) -> None:
     is_positive = load(x) > 0
     builder.store(out[0], where(is_positive, load(grad), load(grad) * load(weight)))
     builder.store(out[1], where(is_positive, 0, load(grad) * load(x)))
 
 
-@rule("rrelu_with_noise")
-def _rrelu(
+def lower_rrelu(
     builder: Builder, out: View, x: View, noise: View, low: float, high: float, training: bool, _: Any
 ) -> None:
     need(not training, "it draws random numbers")
     builder.store(out, _leaky(load(x), (low + high) / 2))
 
 
-@rule("rrelu_with_noise_backward")
-def _rrelu_backward(builder: Builder, out: View, grad: View, x: View, noise: View, *options: Any) -> None:
+def lower_rrelu_backward(
+    builder: Builder, out: View, grad: View, x: View, noise: View, *options: Any
+) -> None:
     low, high, training, _ = options
     slope = load(noise) if training else where(load(x) > 0, 1, load(x).like((low + high) / 2))
     builder.store(out, load(grad) * slope)
 
 
-@rule("glu")
-def _glu(builder: Builder, out: View, x: View, dim: int) -> None:
+def lower_glu(builder: Builder, out: View, x: View, dim: int) -> None:
     value, gate = x.chunks(2, dim)
     builder.store(out, load(value) * sigmoid(load(gate)))
 
 
-@rule("log_sigmoid_forward")
-def _log_sigmoid(builder: Builder, out: tuple[View, View], view: View) -> None:
+def lower_log_sigmoid(builder: Builder, out: tuple[View, View], view: View) -> None:
     x = load(view)
     builder.store(out[1], exp(-abs(x)))
     builder.store(out[0], at_most(x, 0) - function("log1p", exp(-abs(x))))
