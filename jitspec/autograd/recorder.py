@@ -13,7 +13,7 @@ from ..core.guards import Place
 from ..core.ir import Mode, Node, Value, need
 from ..core.tensor_spec import extent
 from ..host import torch_private
-from ..trace.tensors.operators import Operators
+from ..trace.graph.operators import Operators
 
 MAX_NODES = 30_000
 NO_GRAD = Mode(grad=False, inference=False)

@@ -18,9 +18,10 @@ from ..core.ir import Graph, Mode, Node, Scan, Value
 from ..host import building, torch_private, trace_hooks
 from ..runtime.undo import draws
 from . import recording as recordings
+from .graph import detaching
 from .recording import Recording, _active
 from .refusal import Refusal, raised
-from .tensors import ambient, detaching
+from .tensors import ambient
 
 __unwatched__ = True
 

@@ -12,11 +12,12 @@ from ..core.ir import Assumptions, Graph, Mode, Trace, Value
 from ..host import cpython, torch_private
 from ..runtime import write_back
 from .epilogue import Epilogue
+from .graph import detaching
+from .graph.operators import Operators
 from .python.stateful_builtins import Special
 from .refusal import Refusal
 from .state import State, identities, races
-from .tensors import ambient, detaching
-from .tensors.operators import Operators
+from .tensors import ambient
 
 __unwatched__ = True
 

@@ -13,13 +13,13 @@ from ..core import constants, ir, spec
 from ..core.ir import Assumptions, Trace
 from ..core.paths import Path
 from ..host import collector, cpython, signals, torch_private, trace_hooks
+from .graph.operators import Operators
 from .invoke import invoke
 from .outcome import assumptions_of, build_trace
 from .python.calls import Calls
 from .refusal import Disturbance, Refusal, refusal_for
 from .state import State
 from .tensors import ambient
-from .tensors.operators import Operators
 from .watcher import SPARE_CALLS, Watcher, too_deep
 
 __unwatched__ = True

@@ -16,9 +16,9 @@ from torch import Tensor
 from ... import trace
 from ...host import signals, torch_private
 from ...trace import Refusal
+from ...trace.graph.dispatch import tensors_in
 from ...trace.loops import unrecorded
 from ...trace.recording import Recording
-from ...trace.tensors.dispatch import tensors_in
 from . import mirroring
 from .aliases import fill, has_memory
 

@@ -19,9 +19,9 @@ from ...core.guards import IS, LENGTH, SAME, TYPE, Guard, Place
 from ...core.ir import Node, Value
 from ...core.paths import Path
 from ...host import cpython
+from ..graph.operators import Operators
+from ..graph.scalars import Scalars
 from ..refusal import Refusal, changed
-from ..tensors.operators import Operators
-from ..tensors.scalars import Scalars
 from . import c_types
 from .guard_log import GuardLog
 from .outside import Outside

@@ -18,10 +18,10 @@ from ...core.ir import Node, Value
 from ...core.tensor_spec import is_tensor
 from ...host import bytecode, frames, torch_private
 from ...runtime import undo
+from ..graph.dispatch import tensors_in
 from ..invoke import invoke
 from ..refusal import Refusal
 from ..state import State
-from .dispatch import tensors_in
 from .whole_calls import WholeCall
 
 __unwatched__ = True

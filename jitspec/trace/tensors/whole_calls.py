@@ -14,10 +14,10 @@ from ...core.ir import Node, Value
 from ...core.ops import Call
 from ...core.tensor_spec import is_tensor
 from ...host import torch_private
+from ..graph import detaching
+from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
 from ..state import State
-from . import detaching
-from .dispatch import tensors_in
 
 __unwatched__ = True
 

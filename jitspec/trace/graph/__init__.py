@@ -1,0 +1,1 @@
+"""Builds the graph from the operators that reach torch's dispatcher."""
