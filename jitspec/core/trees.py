@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
+from types import MemberDescriptorType
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
@@ -80,18 +81,22 @@ class _Deque(Kind):
 
 class _Dict(Kind):
     def split(self, obj: Any) -> tuple[Keys, Any, Sequence[Any]]:
-        base: Any = OrderedDict if isinstance(obj, OrderedDict) else dict  # which has an order of its own
-        keys = tuple(base.__iter__(obj))
-        return keys, None, [dict.get(obj, key) for key in keys]
+        return tuple(dict.keys(obj)), None, tuple(dict.values(obj))
 
     def build(self, cls: Any, keys: Any, context: Any, children: Sequence[Any]) -> Any:
-        return cls({key: child for key, child in zip(keys, children, strict=True)})
+        items = {key: children[position] for position, key in enumerate(keys)}
+        return items if cls is dict else cls(items)
 
     def assign(self, obj: Any, source: Any) -> None:
         if list(obj) != list(source):
             obj.clear()
         for key, child in source.items():
             obj[key] = child
+
+
+class _OrderedDict(_Dict):
+    def split(self, obj: Any) -> tuple[Keys, Any, Sequence[Any]]:
+        return tuple(OrderedDict.keys(obj)), None, tuple(OrderedDict.values(obj))  # it has its own order
 
 
 class _DefaultDict(_Dict):
@@ -137,8 +142,19 @@ class _Registered(Kind):
         kind = unregistered_kind_of(type(obj))
         if kind is not None:
             kind.assign(obj, source)
-        elif hasattr(obj, "__dict__"):
-            vars(obj).update(vars(source))
+            return
+        (_, old_context, old), (_, context, new) = self.split(obj), self.split(source)
+        if old_context != context or not are_identical(old, new):
+            # The registry has no way to change an object, so it takes over the other's attributes.
+            for name in _attribute_names(source):
+                object.__setattr__(obj, name, getattr(source, name))
+
+
+def _attribute_names(obj: Any) -> list[str]:
+    names = list(getattr(obj, "__dict__", ()))
+    for cls in type(obj).__mro__:
+        names += [name for name, member in vars(cls).items() if type(member) is MemberDescriptorType]
+    return [name for name in names if hasattr(obj, name)]
 
 
 TUPLE, LIST, DEQUE, DICT, DEFAULTDICT = _Tuple(), _List(), _Deque(), _Dict(), _DefaultDict()
@@ -148,7 +164,7 @@ _BUILTIN: dict[type, Kind] = {
     list: LIST,
     deque: DEQUE,
     defaultdict: DEFAULTDICT,
-    OrderedDict: DICT,
+    OrderedDict: _OrderedDict(),
     dict: DICT,
 }
 
@@ -171,6 +187,10 @@ def unregistered_kind_of(cls: type) -> Kind | None:
     return DATACLASS if is_dataclass else None
 
 
+def are_identical(old: Sequence[Any], new: Sequence[Any]) -> bool:
+    return len(old) == len(new) and all([a is b for a, b in zip(old, new, strict=True)])
+
+
 def field_names(cls: type) -> list[str]:
     return [field.name for field in dataclasses.fields(cls)]
 
@@ -191,8 +211,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
         return cls, None, None, tuple([flatten(child, leaves) for child in tree])
     if tree is None:
         return None
-    kind = None if cls is Tensor else kind_of(cls)
-    if kind is None:
+    if cls is Tensor or (kind := kind_of(cls)) is None:
         leaves.append(tree)
         return LEAF
     keys, context, children = kind.split(tree)
@@ -219,11 +238,18 @@ def child_keys(keys: Keys, children: Sequence[Any]) -> Sequence[Any]:
     return range(len(children)) if keys is None else keys
 
 
+def children_by_key(structure: Structure) -> dict[Any, Structure]:
+    if type(structure) is not tuple:
+        return {}
+    _, keys, _, children = structure
+    return {key: child for key, child in zip(child_keys(keys, children), children, strict=True)}
+
+
 def labelled_children(branch: Branch, path: str) -> list[tuple[Structure, str]]:
     """The structure and the path of each child, given the path of the container."""
-    cls, keys, _, children = branch
-    labels = [container_kind(cls).label(cls, key) for key in child_keys(keys, children)]
-    return [(child, path + label) for child, label in zip(children, labels, strict=True)]
+    cls, *_ = branch
+    kind = container_kind(cls)
+    return [(child, path + kind.label(cls, key)) for key, child in children_by_key(branch).items()]
 
 
 def leaf_paths(structure: Structure, path: str) -> list[str]:

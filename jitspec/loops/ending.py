@@ -1,7 +1,4 @@
-"""How the plain loop's final carry is tied to other tensors. The results of a native loop are all new.
-
-The body that this gets is the recorded step, whose outputs are clones of what it returned.
-"""
+"""What the final carry aliases in the plain loop. A compiled loop returns only new tensors."""
 
 from __future__ import annotations
 
@@ -15,36 +12,39 @@ from ..core.ir import Graph, Value
 
 
 class Ending(Permanent):
-    """What `scan` has to do after a loop over this step.
+    """What `scan` has to do after a loop over one step.
 
     Attributes:
-        constant: The positions in the carry that the step hands on as they came.
-        has_aliases: Whether another tensor in the carry shares memory with an input or with a second one.
+        constant: The positions in the carry that the step returns unchanged.
+        has_aliases: Whether any other tensor of the new carry aliases an input, or a second such tensor.
     """
 
     def __init__(self, body: Graph, carried: int) -> None:
-        makers = {value: node for node in body.nodes for value in node.outputs}
-        returned: list[Value] = [makers[value].args[0] for value in body.outputs]
-        self._old, carry = body.inputs[:carried], returned[:carried]
-        self.constant = tuple(i for i, value in enumerate(carry) if value is self._old[i])
-        new = {i: value for i, value in enumerate(carry) if i not in self.constant}
-        bases = [value.base for value in new.values()]
-        self.has_aliases = len(set(bases)) < len(bases) or any(base in body.inputs for base in bases)
-        self._alias_steps = max(self._age(new, i) for i in new) if self.has_aliases else 0
-
-    def _age(self, new: dict[int, Value], position: int) -> float:
-        """How many steps ago the tensor at this position entered the carry. Infinite if it goes round."""
-        for age in range(1, len(self._old) + 2):
-            if position not in new or new[position].base not in self._old:
-                return age
-            position = self._old.index(new[position].base)
-        return math.inf
+        """`body` is the recorded step, whose outputs are clones of what the step returned."""
+        cloned: dict[Value, Value] = {
+            value: node.args[0] for node in body.nodes for value in node.outputs if value in body.outputs
+        }
+        old, carry = body.inputs[:carried], [cloned[value] for value in body.outputs[:carried]]
+        self.constant = tuple(i for i, value in enumerate(carry) if value is old[i])
+        bases = {i: value.base for i, value in enumerate(carry) if i not in self.constant}
+        alias_each_other = len(set(bases.values())) < len(bases)
+        self.has_aliases = alias_each_other or any(base in body.inputs for base in bases.values())
+        self._alias_steps = max(_age(i, bases, old) for i in bases) if self.has_aliases else 0
 
     def loop_length(self, count: int, operands: list[Any]) -> int:
-        """How many of `count` steps a loop can take. The rest must run singly.
+        """How many of `count` steps the loop can take. The rest run one by one, which creates the aliases.
 
-        Under autograd that includes the last one, which may save its carry, or compute its `y` from it.
+        Under autograd the last step always does, since it may save its carry or compute `y` from it.
         """
         needs_grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in operands)
         singles = max(self._alias_steps, 1) if needs_grad else self._alias_steps
         return int(max(count - singles, 0))
+
+
+def _age(position: int, bases: dict[int, Value], old: list[Value]) -> float:
+    """For how many steps a tensor has been in the carry when it gets to `position`. Infinite in a cycle."""
+    for age in range(1, len(old) + 2):
+        if position not in bases or bases[position] not in old:
+            return age
+        position = old.index(bases[position])
+    return math.inf

@@ -1,79 +1,97 @@
-"""Runs one step of a scan, and finds out whether it can stand for all that follow."""
+"""Runs one step of a scan, and traces it into a loop's body if every later step would do the same."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import compiler
 from ..cache import Cache, Options
-from ..core import passes
+from ..core import passes, trees
 from ..core.ir import Graph, Scan
 from ..core.tensor_spec import significant_strides
+from ..core.trees import Structure
 from ..trace import loops as recording
-from . import checks, trees
+from . import checks
+from .carry import Location, mutable_containers, reordered
 from .ending import Ending
-from .trees import Paths, Structure
 
-Step = Callable[[Any, Any], Any]
-Shape = tuple[Structure, Structure]  # of the carry and of `xs`
+StepFunction = Callable[[Any, Any], Any]
+Structures = tuple[Structure, Structure]  # of the carry and of `xs`
+
+# Entries for all the scans of a process. A larger number keeps more compiled loops in memory, and a smaller
+# one traces steps again.
+MAX_ENTRIES = 512
 
 
-class Loop(NamedTuple):
-    """A step that stands for all that follow. It has not run."""
+class TracedStep(NamedTuple):
+    """A step as the body of a loop. Tracing it had no effect, so the loop starts with this step."""
 
-    run: Scan
+    scan: Scan
     ending: Ending
-    captured: tuple[Any, ...]
+    captured: tuple[Any, ...]  # the body's inputs after the carry and the row
     y_structure: Structure
-    reused: Paths
+    reused: tuple[Location, ...]  # as in `StepResult`
 
 
-class Ran(NamedTuple):
-    """A step that has run by itself. With `may_settle`, a later one may stand for the rest."""
+class StepResult(NamedTuple):
+    """What a step returned when it ran by itself."""
 
-    structure: Structure  # of the carry. Its dicts may have their keys in a new order.
+    structure: Structure  # of the carry, whose dicts may have their keys in a new order
     carry: list[Any]
     y_structure: Structure
     y: list[torch.Tensor]
-    reused: Paths  # the lists, dicts and dataclasses that it was given in the carry, and returned
-    may_settle: bool = False
+    reused: tuple[Location, ...]  # the mutable containers that the step got in its carry and returned
+    may_settle: bool = False  # only the carry's layout changed, so a later step may still be traced
 
-    def traded(self, old: Any, new: Any, may_settle: bool = False) -> Ran:
-        """The same result had the step been given `new`, of which `old` are views or copies."""
-        pairs = list(zip(old, new, strict=True))
-        carry = [([after for before, after in pairs if before is leaf] or [leaf])[0] for leaf in self.carry]
-        return Ran(self.structure, carry, self.y_structure, self.y, self.reused, may_settle)
+    def as_if_given(self, originals: Sequence[Any], copies: Sequence[Any], may_settle: bool) -> StepResult:
+        """The step was given `copies`, or views. Where it returned one, put the original in its place."""
+        carry = [_original(leaf, originals, copies) for leaf in self.carry]
+        return StepResult(self.structure, carry, self.y_structure, self.y, self.reused, may_settle)
 
 
-def run_step(step: Step, shape: Shape, carry: list[Any], row: list[Any]) -> Ran:
-    given = trees.rebuild(shape[0], iter(carry))
-    containers = trees.mutable_parts(given, shape[0])
-    result = step(given, trees.rebuild(shape[1], iter(row)))
+def _original(leaf: Any, originals: Sequence[Any], copies: Sequence[Any]) -> Any:
+    for original, copy in zip(originals, copies, strict=True):
+        if copy is leaf:
+            return original
+    return leaf
+
+
+def run_step(step: StepFunction, structures: Structures, carry: list[Any], row: list[Any]) -> StepResult:
+    old_structure, x_structure = structures
+    old_tree = trees.unflatten(old_structure, iter(carry))
+    given = mutable_containers(old_tree, old_structure)
+    result = step(old_tree, trees.unflatten(x_structure, iter(row)))
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise ValueError(f"step must return a pair (carry, y), but returned a {type(result).__name__}")
+    new_tree, y_tree = result
     new: list[Any] = []
     y: list[Any] = []
-    structure = trees.flatten(result[0], new)
-    checks.same_kind("carry", *trees.reordered(structure, new, shape[0]), shape[0], carry)
-    y_structure = trees.flatten(result[1], y)
+    structure = trees.flatten(new_tree, new)
+    checks.same_kind("carry", *reordered(structure, new, old_structure), old_structure, carry)
+    y_structure = trees.flatten(y_tree, y)
     checks.all_tensors("y", y_structure, y)
-    returned = trees.mutable_parts(result[0], structure)
-    reused = tuple([path for path, container in containers.items() if returned[path] is container])
-    return Ran(structure, new, y_structure, y, reused)
+    returned = mutable_containers(new_tree, structure)
+    reused = tuple([location for location, container in given.items() if returned[location] is container])
+    return StepResult(structure, new, y_structure, y, reused)
 
 
-def run_repeatable_step(step: Step, shape: Shape, carry: list[Any], row: list[Any]) -> Ran:
-    """`run_step` for a step that a loop stands for. It is a jitted call, or a part of the one around it."""
+def run_traceable_step(
+    step: StepFunction, structures: Structures, carry: list[Any], row: list[Any]
+) -> StepResult:
+    """`run_step` for a step that is known to trace: a jitted call, or a part of the one around it."""
     if recording.current() is not None:
-        return run_step(step, shape, carry, row)
-    return _single_steps.call((step, shape, carry, row), {})
+        return run_step(step, structures, carry, row)
+    return _single_steps.call((step, structures, carry, row), {})
 
 
-def try_step(step: Step, shape: Shape, carry: list[Any], row: list[Any], reverse: bool) -> Loop | Ran:
-    arguments: tuple[Any, ...] = step, shape, len(carry), reverse, *carry, *row
+def try_step(
+    step: StepFunction, structures: Structures, carry: list[Any], row: list[Any], reverse: bool
+) -> TracedStep | StepResult:
+    """Trace the step, or find it in the cache. If neither can be done, it runs."""
+    arguments: tuple[Any, ...] = step, structures, len(carry), reverse, *carry, *row
     mark = recording.begin_step()
     if mark is None:
         return step_cache.call(arguments, {})
@@ -81,50 +99,62 @@ def try_step(step: Step, shape: Shape, carry: list[Any], row: list[Any], reverse
     # that the caller made. If it has none it can run again, for the caller to guard what it reads.
     step_cache.insist()  # the caller's budget allowed this recording, and other steps' misses do not count
     alone = recording.unrecorded(step_cache.call, arguments, {})
-    if isinstance(alone, Ran) and not alone.may_settle:
+    if isinstance(alone, StepResult) and not alone.may_settle:
         recording.give_up("a scan's step cannot be traced, as explain(jitspec.scan) shows")
         return alone
     recording.unrecorded(mark.restore_random_state)
     inside = _trace_step(*arguments)
-    if isinstance(alone, Loop) and isinstance(inside, Loop) and len(alone.captured) == len(inside.captured):
-        is_same = all(a is b for a, b in zip(alone.captured, inside.captured, strict=True))
-        return alone if is_same else inside  # the first may be compiled
-    return inside
+    return alone if _capture_the_same(alone, inside) else inside  # the cached one may be compiled already
 
 
-def _layout(tensor: torch.Tensor) -> list[int]:
+def _capture_the_same(first: TracedStep | StepResult, second: TracedStep | StepResult) -> bool:
+    if not isinstance(first, TracedStep) or not isinstance(second, TracedStep):
+        return False
+    return trees.are_identical(first.captured, second.captured)
+
+
+def _trace_step(
+    step: StepFunction, structures: Structures, carried: int, reverse: bool, *leaves: torch.Tensor
+) -> TracedStep | StepResult:
+    inputs = [leaf[...] for leaf in leaves]  # distinct objects, even if the caller's are not
+    mark = recording.begin_step()
+    result = run_step(step, structures, inputs[:carried], inputs[carried:])
+    if not recording.is_repeatable(mark):
+        return result.as_if_given(leaves, inputs, may_settle=False)
+    carry = [leaf.clone() for leaf in result.carry]
+    old_structure, _ = structures
+    if not _look_alike(carry, inputs[:carried]) or result.structure != old_structure:
+        return result.as_if_given(leaves, inputs, may_settle=True)
+    outputs = carry + [leaf.clone(memory_format=torch.contiguous_format) for leaf in result.y]
+    cut = recording.cut_step(mark, inputs, outputs, _make_loop, carried, len(leaves) - carried, reverse)
+    if cut is None:
+        return result.as_if_given(leaves, inputs, may_settle=False)
+    (scan, ending), captured = cut
+    return TracedStep(scan, ending, captured, result.y_structure, result.reused)
+
+
+def _look_alike(new: list[torch.Tensor], old: list[torch.Tensor]) -> bool:
+    """Whether the step could not tell the two carries apart, so that the next one would trace the same."""
+    if [_strides(leaf) for leaf in new] != [_strides(leaf) for leaf in old]:
+        return False
+    if not recording.has_read_requires_grad():
+        return True
+    return [leaf.requires_grad for leaf in new] == [leaf.requires_grad for leaf in old]
+
+
+def _strides(tensor: torch.Tensor) -> list[int]:
     return significant_strides(tensor.shape, tensor.stride())
 
 
-def _trace_step(step: Step, shape: Shape, carried: int, reverse: bool, *leaves: torch.Tensor) -> Loop | Ran:
-    inputs = [leaf[...] for leaf in leaves]  # distinct objects, even if the caller's are not
-    mark = recording.begin_step()
-    ran = run_step(step, shape, inputs[:carried], inputs[carried:])
-    if not recording.is_repeatable(mark):
-        return ran.traded(inputs, leaves)
-    carry = [leaf.clone() for leaf in ran.carry]
-    # The next step does the same only if its carry looks the same, as far as this one could tell.
-    is_settled = [_layout(leaf) for leaf in carry] == [_layout(leaf) for leaf in inputs[:carried]]
-    if recording.has_read_requires_grad():
-        is_settled &= [leaf.requires_grad for leaf in carry] == [
-            leaf.requires_grad for leaf in inputs[:carried]
-        ]
-    if not is_settled or ran.structure != shape[0]:
-        return ran.traded(inputs, leaves, may_settle=True)
-    outputs = carry + [leaf.clone(memory_format=torch.contiguous_format) for leaf in ran.y]
-    cut = recording.cut_step(mark, inputs, outputs, _make_loop, carried, len(leaves) - carried, reverse)
-    if cut is None:
-        return ran.traded(inputs, leaves)
-    (run, ending), captured = cut
-    return Loop(run, ending, captured, ran.y_structure, ran.reused)
-
-
 def _make_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> tuple[Scan, Ending]:
-    loop = Scan(passes.optimise(body), carried, scanned, reverse)
-    compiler.Loop.of(loop, "auto")  # if its replay cannot be built, there must be no loop
-    return loop, Ending(body, carried)
+    scan = Scan(passes.optimise(body), carried, scanned, reverse)
+    compiler.Loop.of(scan, "auto")  # builds its replay now, while a failure can still mean the plain loop
+    return scan, Ending(body, carried)
 
 
-# Keyed, like any call, on what the step reads: its code, its captured values, and the specs of one row.
-step_cache = Cache(_trace_step, "scan", Options(maxsize=512), ("step", "structure", "carried", "reverse"))
-_single_steps = Cache(run_step, "scan", Options(maxsize=512), ("step", "structure", "carry", "x"))
+# A step is often a new closure on each call, so it cannot own a cache, and all scans share these two. They
+# are keyed like any call: on the step's code, on what it reads, and on the specs of the carry and one row.
+step_cache = Cache(
+    _trace_step, "scan", Options(maxsize=MAX_ENTRIES), ("step", "structure", "carried", "reverse")
+)
+_single_steps = Cache(run_step, "scan", Options(maxsize=MAX_ENTRIES), ("step", "structure", "carry", "x"))

@@ -1,96 +1,53 @@
-"""Replaces the leaves of nested arguments and results."""
+"""Replaces the tensors and modules in nested arguments and results."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from ...host import torch_private
+from ...core import trees
 
 
 class Nests:
-    """A container is rebuilt only if one of its leaves is replaced."""
+    """Copies a container only if one of its leaves is replaced, and can repeat changes on the original."""
 
     def __init__(self) -> None:
-        # Each mutable container that was rebuilt, its copy, and the items that the copy began with.
-        self._rebuilt: list[tuple[Any, Any, dict[Any, Any]]] = []
+        # Each mutable container that was copied, its copy, and the children that the copy began with.
+        self._copied: list[tuple[Any, Any, dict[Any, Any]]] = []
 
     def map(self, replace: Callable[[Any], Any], obj: Any) -> Any:
         if isinstance(obj, (Tensor, nn.Module)):
             return replace(obj)
-        old = _items(obj)
-        new = {key: self.map(replace, item) for key, item in old.items()}
-        if not _differ(old, new):
+        kind = trees.kind_of(type(obj))
+        if kind is None:
             return obj
-        copy = _rebuild(obj, new)
-        if isinstance(obj, (list, deque, dict)) or _is_record(obj):
-            self._rebuilt.append((obj, copy, new))
+        keys, context, old = kind.split(obj)
+        new = [self.map(replace, child) for child in old]
+        if trees.are_identical(old, new):
+            return obj
+        copy = kind.build(type(obj), keys, context, new)
+        if kind is trees.DATACLASS and hasattr(obj, "__dict__"):  # attributes that are not fields
+            vars(copy).update({**vars(obj), **vars(copy)})
+        if kind.is_mutable:
+            self._copied.append((obj, copy, _by_key(keys, new)))
         return copy
 
     def write_back(self) -> None:
         """Repeat on the caller's containers what the call has done to their copies."""
-        for obj, copy, began in self._rebuilt:
-            now = _items(copy)
-            if not _differ(began, now):
+        for obj, copy, began in self._copied:
+            kind = trees.container_kind(type(obj))
+            keys, context, children = kind.split(copy)
+            now = _by_key(keys, children)
+            if list(now) == list(began) and trees.are_identical(children, list(began.values())):
                 continue
-            old = _items(obj)
-            items = {key: old[key] if key in began and began[key] is now[key] else now[key] for key in now}
-            if isinstance(obj, (list, deque)):
-                obj.clear()
-                obj.extend(items.values())
-            elif isinstance(obj, dict):
-                for key in old.keys() - items.keys():
-                    del obj[key]
-                for key, item in items.items():
-                    obj[key] = item
-            else:
-                _set_fields(obj, items)
+            old_keys, _, old_children = kind.split(obj)
+            old = _by_key(old_keys, old_children)
+            # Where the call left a child alone, the caller keeps the original and does not get its cast.
+            merged = [old[key] if key in began and began[key] is now[key] else now[key] for key in now]
+            kind.assign(obj, kind.build(type(obj), keys, context, merged))
 
 
-def _differ(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
-    return list(old) != list(new) or any(old[key] is not new[key] for key in old)
-
-
-def _is_record(obj: Any) -> bool:
-    return dataclasses.is_dataclass(type(obj))
-
-
-def _items(obj: Any) -> dict[Any, Any]:
-    """What a container holds, by key, index or field. Any other object holds nothing."""
-    if isinstance(obj, (tuple, list, deque)):
-        return {index: obj[index] for index in range(len(obj))}
-    if isinstance(obj, dict):
-        return {key: obj[key] for key in obj}
-    if _is_record(obj):
-        names = [field.name for field in dataclasses.fields(obj)]
-        return {name: getattr(obj, name) for name in names if hasattr(obj, name)}
-    if type(obj) in torch_private.PYTREE_NODES:
-        return _items(tuple(torch_private.PYTREE_NODES[type(obj)].flatten_fn(obj)[0]))
-    return {}
-
-
-def _rebuild(obj: Any, items: dict[Any, Any]) -> Any:
-    cls: Any = type(obj)
-    if cls is tuple or cls is list:
-        return cls(items.values())
-    if cls is dict:
-        return dict(items)
-    if isinstance(obj, tuple) and hasattr(cls, "_make"):
-        return cls._make(items.values())
-    if _is_record(obj) and not isinstance(obj, dict):
-        copy = object.__new__(cls)  # running `__post_init__` again could repeat its work
-        _set_fields(copy, {**getattr(obj, "__dict__", {}), **items})
-        return copy
-    if cls in torch_private.PYTREE_NODES:
-        node = torch_private.PYTREE_NODES[cls]
-        return node.unflatten_fn(list(items.values()), node.flatten_fn(obj)[1])
-    return cls(items if isinstance(obj, dict) else items.values())
-
-
-def _set_fields(record: Any, fields: dict[str, Any]) -> None:
-    for name, value in fields.items():
-        object.__setattr__(record, name, value)
+def _by_key(keys: trees.Keys, children: Sequence[Any]) -> dict[Any, Any]:
+    return {key: child for key, child in zip(trees.child_keys(keys, children), children, strict=True)}
