@@ -37,8 +37,8 @@ def inspect(options: argparse.Namespace) -> int:
         shown = jitspec.TensorSpec.of(slot.value) if is_tensor else type(slot.value).__name__
         print(f"  {slot.name}: {shown}")
     for index, entry in enumerate(contents.entries):
-        print(f"entry {index}: ({signature(entry, contents.parameters)}), {len(entry.graph.nodes)} operators")
-        if changed := entry.changes(contents.parameters):
+        print(f"entry {index}: ({signature(entry)}), {len(entry.graph.nodes)} operators")
+        if changed := entry.changes():
             print(f"  changes {', '.join(changed)}")
         if options.graph:
             print(textwrap.indent(str(entry.graph), "  "))

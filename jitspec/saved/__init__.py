@@ -1,7 +1,10 @@
 """Programs that run without their Python source. `docs/saving.md` describes the format.
 
-save: selection -> export (with epilogue, slots and weights) -> reader -> folder
-load: folder -> reader (with weights and shapes) -> program (with checks and source)
+save: selection (with rehearsal) -> export (with epilogue and slots) -> reader -> folder
+load: folder -> reader (with shapes and preconditions) -> program (with source)
+
+Both ways use `access` for paths, `checks` for guards, `operands` for values, `weights` for tensors and
+`allowed` for operators.
 """
 
 from __future__ import annotations

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import inspect
 import json
-import types
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..core import constants, guards, ir, paths, spec, tensor_spec
 from ..core.constants import MISSING
@@ -19,74 +17,94 @@ from ..core.paths import ARGS, KWARGS, Path
 from ..frontend.wrappers import caches_of
 from ..host import torch_private, torch_settings
 from ..trace.python.sites import CallFrom
-from . import allowed, checks, folder, formats, operands
-from .checks import Attribute, Route
+from . import access, allowed, checks, folder, formats, operands
 from .epilogue import Write, records_of, writes_of
 from .errors import ProgramError, at, need
 from .operands import Record
 from .selection import (
-    Target,
+    SaveTarget,
     asked_for_grad,
     current_traces,
     is_about_modes,
     paths_of,
-    questions,
     saw_argument_with_grad,
+    settings_read,
 )
-from .slots import Slots, kind_at
+from .slots import Slot, TargetState, kind_at
 from .weights import Blocks, Collector
+
+_ONLY_TENSORS = "and a saved program carries only tensors between calls"
 
 
 def export(jitted: Any) -> tuple[dict[str, Any], Blocks]:
     name = getattr(jitted, "__qualname__", type(jitted).__qualname__)
     caches_of(jitted)  # raises TypeError for what is not jitted
     with at(f"cannot save {name}"), torch_private.outside_transforms(), torch.no_grad():
-        target = Target.of(jitted)
+        target = SaveTarget.of(jitted)
         owner = getattr(inspect.unwrap(jitted), "__self__", getattr(jitted, "__self__", jitted))
-        slots, tensors = Slots(target.bound, owner), Collector()
-        entries = _entries(*current_traces(target, slots), target, slots, tensors)
-        state = {}
-        for slot in slots.slots.values():
-            with at(slot.name):
-                value = operands.encode(slot.value, lambda obj, n=slot.name: _stored(obj, n, tensors))  # type: ignore[misc]
-            is_tensor = tensor_spec.is_tensor(slot.value) or slot.value is None
-            state[slot.name] = {"kind": slot.kind if is_tensor else "attribute", "value": value}
+        state, tensors = TargetState(target.bound, owner), Collector()
+        entries = _entries(*current_traces(target, state), target, state, tensors)
+        slots = {slot.name: _encode_slot(slot, tensors) for slot in state.slots.values()}
         views, blocks = tensors.finish()
-    version = formats.oldest_for(entries)
-    header = {"producer": folder.PRODUCER, "format": version, "torch": str(torch.__version__)}
-    body = {"parameters": target.parameters, "tensors": views, "state": state, "entries": entries}
-    return {**header, "name": name, "weights": "", **body}, blocks
+    document = {
+        "producer": folder.PRODUCER,
+        "format": formats.oldest_for(entries),
+        "torch": str(torch.__version__),
+        "name": name,
+        "weights": "",  # `folder.write` names the file
+        "parameters": target.parameters,
+        "tensors": views,
+        "state": slots,
+        "entries": entries,
+    }
+    return document, blocks
 
 
-def _stored(obj: Any, name: str, tensors: Collector) -> Any:
-    if isinstance(obj, torch.Generator):
-        return {"generator": tensors.add(obj.get_state(), name)}
-    return {"tensor": tensors.add(obj, name)} if tensor_spec.is_tensor(obj) else None
+def _encode_slot(slot: Slot, tensors: Collector) -> dict[str, Any]:
+    def reference(obj: Any) -> dict[str, int] | None:
+        if isinstance(obj, torch.Generator):
+            return {"generator": tensors.add(obj.get_state(), slot.name)}
+        return {"tensor": tensors.add(obj, slot.name)} if tensor_spec.is_tensor(obj) else None
+
+    with at(slot.name):
+        value = operands.encode(slot.value, reference)
+    fits_its_kind = tensor_spec.is_tensor(slot.value) or slot.value is None
+    return {"kind": slot.kind if fits_its_kind else "attribute", "value": value}
 
 
 def _entries(
-    recorded: list[Trace], rehearsed: list[Trace], target: Target, slots: Slots, tensors: Collector
+    recorded: list[Trace], rehearsed: list[Trace], target: SaveTarget, state: TargetState, tensors: Collector
 ) -> list[dict[str, Any]]:
-    """One entry for each spec and outcome. What was recorded without autograd is preferred."""
+    """One entry for each spec and branch. What was recorded without autograd is preferred."""
     entries: dict[str, dict[str, Any]] = {}
     failures = []
     traces = [*sorted(recorded, key=lambda trace: trace.graph.tracked), *rehearsed]
     for trace in sorted(traces, key=saw_argument_with_grad):
         try:
-            entry = _Exporter(trace, target, slots, tensors).entry()
+            entry = _Exporter(trace, target, state, tensors).entry()
         except ProgramError as error:
             if not trace.graph.tracked and trace in recorded:
                 raise
             advice = ". That call was recorded with gradients: try it under torch.no_grad()"
-            failures.append(f"{error}{advice if trace in recorded else ''}")
+            failures.append(f"{error}{advice}" if trace in recorded else str(error))
             continue
-        outcomes = [node.args[1] for node in trace.graph.nodes if node.op is ir.expect]
-        shapes = [v.spec.shape for node in trace.graph.nodes if node.unsure for v in node.outputs if v.spec]
         assumed = sorted(map(json.dumps, entry["checks"]))
-        entries.setdefault(repr((entry["modes"], assumed, outcomes, shapes)), entry)
+        entries.setdefault(repr((entry["modes"], assumed, _branch(trace.graph))), entry)
     if not entries:
         raise ProgramError(failures[0])
     return _merge_grad_modes(list(entries.values()))
+
+
+def _branch(graph: Graph) -> list[Any]:
+    """What the recorded call's data decided: the values that Python read, and data-dependent shapes."""
+    branch = []
+    for node in graph.nodes:
+        if node.op is ir.expect:
+            _, expected = node.args
+            branch.append(expected)
+        elif node.unsure:
+            branch += [value.spec.shape for value in node.outputs if value.spec]
+    return branch
 
 
 def _merge_grad_modes(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -104,20 +122,21 @@ def _modes(trace: Trace) -> dict[str, str | None]:
 
 
 def _function(node: Node) -> Any:
-    """A saved program has no line of source to book a warning on."""
+    """Without the wrapper that attributes warnings to the user's line: a saved program has no source."""
     return node.op.function if type(node.op) is CallFrom else node.op
 
 
 class _Exporter:
     """Describes one trace."""
 
-    def __init__(self, trace: Trace, target: Target, slots: Slots, tensors: Collector) -> None:
-        self.trace, self.target, self.slots, self.tensors = trace, target, slots, tensors
+    def __init__(self, trace: Trace, target: SaveTarget, state: TargetState, tensors: Collector) -> None:
+        self.trace, self.target, self.state, self.tensors = trace, target, state, tensors
         self.records = records_of(trace)
         self.names: dict[Value, str] = {}
         self.inputs: dict[Value, Path] = {}
-        layout = {g.path: g.expected for g in trace.assumptions.guards if g.path in (ARGS, KWARGS)}
-        self.count, self.keywords = layout[ARGS] - len(target.bound), list(layout[KWARGS] or ())
+        top = {g.path: g.expected for g in trace.assumptions.guards if g.path in (ARGS, KWARGS)}
+        self.count = top[ARGS] - len(target.bound)  # of positional arguments
+        self.keywords = list(top[KWARGS] or ())  # without any, the guard is on a length of 0
         self.positions: dict[str | None, int] = {}  # `f(x=x)` is saved as `f(x)`
         for keyword in target.parameters[self.count :]:
             if keyword not in self.keywords:
@@ -129,16 +148,20 @@ class _Exporter:
     def entry(self) -> dict[str, Any]:
         trace = self.trace
         nodes = self._nodes(trace.graph)
-        writes = [self._write(write) for write in writes_of(trace) if self._matters(write)]
+        writes = [self._write(write) for write in writes_of(trace) if self._is_saved(write)]
         result = self._operand(trace.result)
         written, _ = trace.graph.at_stake(trace.graph.nodes)
         return {
             "modes": _modes(trace),
             # Containers count as distinct only where the call could tell objects apart.
             "distinct": KWARGS in trace.assumptions.distinct,
-            "checks": self._checks(),
+            "checks": [*self._signature_checks(), *self._setting_checks(), *self._other_checks()],
             "inputs": [
-                {"name": self.names[value], "path": self._route(path), "written": value in written}
+                {
+                    "name": self.names[value],
+                    "path": access.encode(self._path(path)),
+                    "written": value in written,
+                }
                 for value, path in self.inputs.items()
             ],
             "nodes": nodes,
@@ -146,60 +169,42 @@ class _Exporter:
             "result": result,
         }
 
-    def _route(self, path: Path) -> list[Any]:
-        route: Route = self.slots.route(path)
-        if route[0] == "kwargs" and route[1:] and route[1] in self.positions:
-            route = ("args", self.positions[route[1]], *route[2:])
-        return operands.encode(list(route), lambda s: {"attribute": s.name} if type(s) is Attribute else None)
+    def _path(self, path: Path) -> Path:
+        return self.state.saved_path(path, self.positions)
 
-    def _checks(self) -> list[dict[str, Any]]:
+    def _signature_checks(self) -> list[dict[str, Any]]:
         any_order = self.target.keywords.issuperset(self.keywords)
-        keywords = sorted(self.keywords) if any_order else self._operand(tuple(self.keywords))
-        found = [
-            {"path": ["args"], "test": "length", "expected": self.count},
-            {"path": ["kwargs"], "test": "keywords" if any_order else "keys", "expected": keywords},
-        ]
-        for guard in questions(self.trace):
+        count = Guard(ARGS, guards.LENGTH, self.count)
+        keywords = Guard(KWARGS, checks.KEYWORDS if any_order else guards.KEYS, tuple(self.keywords))
+        return [checks.encode(count), checks.encode(keywords)]
+
+    def _setting_checks(self) -> Iterator[dict[str, Any]]:
+        for guard in settings_read(self.trace):
             if (name := guard.path.getter.__name__) in torch_settings.SAVED:
-                found.append({"path": ["settings", name], "test": "equals", "expected": guard.expected})
+                yield checks.encode(Guard(access.setting(name), guards.EQUALS, guard.expected))
+
+    def _other_checks(self) -> Iterator[dict[str, Any]]:
         inputs = set(self.inputs.values())
         for guard in self.trace.assumptions.guards:
-            if (tensor := asked_for_grad(guard)) is not None and self.slots.is_argument(tensor):
-                found.append(
-                    {"path": self._route(tensor), "test": "requires_grad", "expected": guard.expected}
-                )
-            if guard.path in (ARGS, KWARGS) or is_about_modes(guard):
-                continue
-            if guard.test in (spec.STRIDES, spec.STRIDE_ORDER) and guard.place is None:
-                continue  # only operators depend on them, and the loaded program runs those again
-            is_input = guard.path in inputs
-            if guard.test is guards.SAME:  # a tied weight keeps both its names
-                is_input = guard.expected in inputs and kind_at(guard.path) != "attribute"
-            if is_input or any(map(self.slots.varies, paths_of(guard))):
+            if (tensor := asked_for_grad(guard)) is not None and self.state.is_argument(tensor):
+                yield checks.encode(Guard(self._path(tensor), checks.REQUIRES_GRAD, guard.expected))
+            if self._needs_check(guard, inputs):
                 with at(str(guard.path)):
-                    test, expected = self._test(guard)
-                    found.append({"path": self._route(guard.path), "test": test, "expected": expected})
-        return found
+                    expected = self._path(guard.expected) if guard.test is guards.SAME else guard.expected
+                    check = checks.encode(Guard(self._path(guard.path), guard.test, expected))
+                yield check
 
-    def _test(self, guard: Guard) -> tuple[str, Any]:
-        test, expected = guard.test, guard.expected
-        if test is spec.TENSOR:
-            return "tensor", operands.encode_layout(expected)
-        if test is spec.STRIDES:
-            return "strides", list(expected.strides)
-        if test is spec.ARRAY:
-            return "array", {"dtype": expected[0], "shape": list(expected[1]), "strides": list(expected[2])}
-        if test is guards.TYPE:
-            is_code = issubclass(expected, types.FunctionType | types.MethodType | nn.Module)
-            need(not is_code, f"a {expected.__qualname__} cannot be an argument of a saved program")
-            return "kind", checks.kind_of(expected)
-        if test is guards.SAME:
-            return "same", self._route(expected)
-        if test is guards.LENGTH:
-            return "length", expected
-        need(test in (guards.IS, guards.EQUALS, guards.KEYS), f"a saved program cannot check that {guard}")
-        need(constants.is_constant(expected), f"{constants.show(expected)} cannot be saved")
-        return "keys" if test is guards.KEYS else "equals", self._operand(expected)
+    def _needs_check(self, guard: Guard, inputs: set[Path]) -> bool:
+        """Whether it guards an input, or something else that may differ between calls of the program."""
+        if guard.path in (ARGS, KWARGS) or is_about_modes(guard):
+            return False
+        if guard.test in (spec.STRIDES, spec.STRIDE_ORDER) and guard.place is None:
+            return False  # only operators depend on these, and the loaded program runs those again
+        if guard.test is guards.SAME:  # a tied weight keeps both its names
+            is_input = guard.expected in inputs and kind_at(guard.path) != "attribute"
+        else:
+            is_input = guard.path in inputs
+        return is_input or any(map(self.state.varies, paths_of(guard)))
 
     def _name(self, value: Value) -> str:
         if value in self.trace.sources:
@@ -215,8 +220,10 @@ class _Exporter:
         return operands.encode(operand, self._reference)
 
     def _results(self, results: Any, used: Container[Value]) -> Any:
+        if results is None:
+            return None
         if type(results) is not Value:
-            return None if results is None else [self._results(item, used) for item in results]
+            return [self._results(item, used) for item in results]
         if results not in used:  # such as the statistics of a batch norm, whose shapes torch does not promise
             return None
         return {"name": self._name(results), **(operands.encode_layout(results.spec) if results.spec else {})}
@@ -244,22 +251,27 @@ class _Exporter:
         }
         return {"carried": scan.carried, "scanned": scan.scanned, "reverse": scan.reverse, "body": body}
 
-    def _matters(self, write: Write) -> bool:
-        """Whether a write has to be carried. One that leaves fixed state as it is now does not."""
-        if write.action == "extend" and not write.value:
-            return False
-        if write.action != "extend" or self.slots.is_argument(write.path):
-            if self.slots.varies(write.path):
-                return True
-            now = self.slots.fetch(write.path)
-            now = Record.of(now).items if write.action == "replace" else now
-            value = ir.substitute(write.value, lambda v: self.slots.fetch(self.trace.sources[v]))
-            if constants.constant_key(now) == constants.constant_key(
-                MISSING if write.action == "delete" else value
-            ):
+    def _is_saved(self, write: Write) -> bool:
+        """Whether the program has to make a write. Raises if it has to and cannot."""
+        if write.action == "extend":
+            if not write.value:
                 return False
-        verb = "appends to" if write.action == "extend" else "changes"
-        raise ProgramError(f"it {verb} {write.path}, and a saved program carries only tensors between calls")
+            if not self.state.is_argument(write.path):
+                raise ProgramError(f"it appends to {write.path}, {_ONLY_TENSORS}")
+        if self.state.varies(write.path):
+            return True
+        need(self._changes_nothing(write), f"it changes {write.path}, {_ONLY_TENSORS}")
+        return False
+
+    def _changes_nothing(self, write: Write) -> bool:
+        before = self.state.fetch(write.path)
+        if write.action == "replace":
+            before = Record.of(before).items
+        after = ir.substitute(write.value, lambda value: self.state.fetch(self.trace.sources[value]))
+        if write.action == "delete":
+            after = MISSING
+        return constants.constant_key(before) == constants.constant_key(after)
 
     def _write(self, write: Write) -> dict[str, Any]:
-        return {"action": write.action, "path": self._route(write.path), "value": self._operand(write.value)}
+        path = access.encode(self._path(write.path))
+        return {"action": write.action, "path": path, "value": self._operand(write.value)}

@@ -98,7 +98,7 @@ def from_torch(name: Any, cls: type) -> Any:
     return found
 
 
-def encode(obj: Any, special: Callable[[Any], Any], depth: int = 0) -> Any:
+def encode(obj: Any, special: Callable[[Any], Any] = lambda part: None, depth: int = 0) -> Any:
     """`obj` as JSON. `special` gets the first look at each part, and returns None to pass."""
     need(depth <= MAX_NESTING, f"a value is nested more than {MAX_NESTING} levels deep")
     inner, cls = functools.partial(encode, special=special, depth=depth + 1), type(obj)

@@ -14,21 +14,27 @@ from ..cache import Cache, Options
 from ..core import guards
 from ..core.constants import MISSING
 from ..core.ir import Diverged
+from ..core.paths import ARGS, KWARGS, Path
 from ..frontend.keywords import take_positional
 from ..runtime import undo
 from ..runtime.undo import draws
-from . import checks, source
+from . import access, checks, source
 from .errors import ProgramError
 from .reader import Contents, SavedEntry
 
 MAX_SHOWN = 8  # differences in one message
+# Room in the cache, since a saved entry is recorded anew under each of autograd's modes, for example.
+RECORDINGS_PER_ENTRY = 4
 
 
 class _Runner:
-    """One saved entry. Its code is generated when it is first needed."""
+    """One saved entry. Its code is generated when it is first needed.
 
-    def __init__(self, entry: SavedEntry, homes: source.Homes, parameters: list[str | None]) -> None:
-        self.entry, self._homes, self._parameters = entry, homes, parameters
+    Its methods take the roots of its paths, which `Path.fetch` adds to.
+    """
+
+    def __init__(self, entry: SavedEntry, homes: source.Homes) -> None:
+        self.entry, self._homes = entry, homes
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
@@ -39,34 +45,39 @@ class _Runner:
         can_diverge = source.decisive_length(self.entry.graph.nodes)
         return source.function(self.entry, self._homes, probe=True) if can_diverge else None
 
-    def differences(self, roots: dict[str, Any]) -> list[str]:
-        entry, failed, found = self.entry, set(), []
-        for check in entry.checks:
+    def differences(self, found: dict[Path, Any]) -> list[str]:
+        failed: set[Path] = set()
+        lines = []
+        for guard in self.entry.guards:
             # What lies inside a container that differs is not worth a line.
-            if not any(check.route[:n] in failed for n in range(len(check.route) + 1)) and not check.holds(
-                roots
-            ):
-                failed.add(check.route)
-                found.append(check.complaint(roots, self._parameters))
+            if failed.isdisjoint(guard.path.lineage()) and not checks.holds(guard, found):
+                failed.add(guard.path)
+                lines.append(checks.complaint(guard, found))
         for key, mode in checks.modes().items():
-            if mode != entry.modes[key]:
-                found.append(f"{key} is {mode}, was saved as {entry.modes[key]}")
-        if entry.distinct and not found:
-            routes = [c.route for c in entry.checks if c.test == "tensor" and c.route[0] != "state"]
-            if not guards.all_distinct(checks.fetch(route, roots) for route in routes):
-                found.append("one tensor is passed twice, where the saved call had two")
-        return found
+            if mode != self.entry.modes[key]:
+                lines.append(f"{key} is {mode}, was saved as {self.entry.modes[key]}")
+        if self.entry.distinct and not lines and not guards.all_distinct(self._tensor_arguments(found)):
+            lines.append("one tensor is passed twice, where the saved call had two")
+        return lines
 
-    def takes_this_branch(self, roots: dict[str, Any]) -> bool:
-        """Runs the graph as far as its last look at a tensor's value, and undoes the effects."""
+    def _tensor_arguments(self, found: dict[Path, Any]) -> list[torch.Tensor]:
+        tensors = [guard.path for guard in self.entry.guards if guard.test is checks.LAYOUT]
+        return [path.fetch(found) for path in tensors if access.slot_of(path) is None]
+
+    def takes_this_branch(self, found: dict[Path, Any]) -> bool:
+        """Runs the graph up to the last node that depends on a tensor's value, and undoes the effects."""
         if self._probe is None:
             return True
-        inputs = [checks.fetch(route, roots) for route in self.entry.inputs.values()]
-        generators = torch.default_generator, *(obj for obj in inputs if isinstance(obj, torch.Generator))
-        written = [checks.fetch(route, roots) for route in self.entry.written]
-        probe, log = functools.partial(self._probe, *roots["args"], **roots["kwargs"]), undo.Log(*generators)
+        inputs = [path.fetch(found) for path in self.entry.inputs.values()]
+        generators = [obj for obj in inputs if isinstance(obj, torch.Generator)]
+        written = [path.fetch(found) for path in self.entry.written]
+        probe = functools.partial(self._probe, *found[ARGS], **found[KWARGS])
+        log = undo.Log(torch.default_generator, *generators)
         try:
-            draws.under(undo.writes.Spy(written, log.before), probe) if written else draws.taped(probe)
+            if written:
+                draws.under(undo.writes.Spy(written, log.before), probe)
+            else:
+                draws.taped(probe)
         except Diverged:
             return False
         finally:
@@ -78,11 +89,12 @@ class _Dispatcher(Cache):
     """A cache that chooses the saved entry before it records, so that a hit pays nothing for the choice."""
 
     def __init__(self, contents: Contents, homes: source.Homes) -> None:
-        self._homes, self._parameters = homes, contents.parameters
-        self._runners = [_Runner(entry, homes, contents.parameters) for entry in contents.entries]
+        self._homes = homes
+        self._runners = [_Runner(entry, homes) for entry in contents.entries]
         self._recording = threading.local()
         names = [name or f"args[{i}]" for i, name in enumerate(contents.parameters)]
-        super().__init__(self._run, contents.name, Options(maxsize=max(128, 4 * len(self._runners))), names)
+        maxsize = max(Options().maxsize, RECORDINGS_PER_ENTRY * len(self._runners))
+        super().__init__(self._run, contents.name, Options(maxsize=maxsize), names)
 
     @property
     def target(self) -> Callable[..., Any]:
@@ -111,30 +123,31 @@ class _Dispatcher(Cache):
 
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
         state = {name: home.get(key, MISSING) for name, (home, key) in self._homes.items()}
-        roots = {"args": args, "kwargs": kwargs, "state": state}
-        rejected = []
+        found = {ARGS: args, KWARGS: kwargs, access.STATE: state}
+        rejected = {}
         for runner in self._runners:
-            differences = runner.differences(roots)
-            if not differences and runner.takes_this_branch(roots):
+            differences = runner.differences(found)
+            if not differences and runner.takes_this_branch(found):
                 return runner.function
-            rejected.append((differences, runner.entry))
-        differences, nearest = min(rejected, key=lambda pair: len(pair[0]))
-        lines = differences[:MAX_SHOWN] or [
+            rejected[runner] = differences
+        nearest = min(rejected, key=lambda runner: len(rejected[runner]))
+        lines = rejected[nearest][:MAX_SHOWN] or [
             "the arguments fit, but their values lead to a branch or a shape that was not recorded"
         ]
         raise ProgramError(
             f"{self.name} has no saved entry for this call. The nearest takes "
-            f"({signature(nearest, self._parameters)}):\n"
+            f"({signature(nearest.entry)}):\n"
             + "".join(f"  {line}\n" for line in lines)
             + "Make such a call on the jitted original, and save it again."
         )
 
 
-def signature(entry: SavedEntry, parameters: list[str | None]) -> str:
-    """The leaves of an entry's arguments."""
-    parents = {check.route[:-1] for check in entry.checks} | {("args",), ("kwargs",)}
-    leaves = {c.route: c for c in entry.checks if c.route[0] != "state" and c.route not in parents}
-    return ", ".join(check.show(parameters) for check in leaves.values() if check.expected is not MISSING)
+def signature(entry: SavedEntry) -> str:
+    """The leaves of an entry's arguments, and the settings that it checks."""
+    containers = {ARGS, KWARGS, *(guard.path.parent for guard in entry.guards)}
+    leaves = {guard.path: guard for guard in entry.guards if guard.path not in containers}
+    shown = [g for g in leaves.values() if access.slot_of(g.path) is None and g.expected is not MISSING]
+    return ", ".join(f"{guard.path}: {guard.test.show(guard.expected)}" for guard in shown)
 
 
 class Program(nn.Module):
@@ -191,4 +204,4 @@ class Program(nn.Module):
 
     def extra_repr(self) -> str:
         contents = self._contents
-        return "\n".join(f"{contents.name}({signature(e, contents.parameters)})" for e in contents.entries)
+        return "\n".join(f"{contents.name}({signature(e)})" for e in contents.entries)

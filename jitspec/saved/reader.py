@@ -1,4 +1,4 @@
-"""Reads a description into entries, and checks every part of it. No operator runs on data here."""
+"""Reads a program's JSON into entries, and checks every part of it. No operator runs on data here."""
 
 from __future__ import annotations
 
@@ -9,15 +9,20 @@ from typing import Any
 import torch
 
 from ..core import constants, ir
+from ..core.guards import SAME, Guard
 from ..core.ir import Graph, Mode, Node, Scan, Value
+from ..core.paths import Path
 from ..host import torch_private
-from . import allowed, operands, shapes, weights
-from .checks import Check, Route, decode_route, show_route
+from . import access, allowed, checks, operands, shapes, weights
+from .access import STATE
+from .epilogue import Write
 from .errors import at, limited, need, typed
 from .operands import MAX_NESTING
 from .slots import Slot, is_slot_name
 
+# These limits bound the time and memory that a damaged file can cost. Real programs stay far below them.
 MAX_ENTRIES = 1024
+MAX_PARAMETERS = 4096
 MAX_ITEMS = 500_000  # tensors or slots in a program; checks, inputs, nodes or writes in an entry
 MAX_LOOP_DEPTH = 8
 _MODE = Mode(grad=False, inference=False)
@@ -26,21 +31,27 @@ _ACTIONS = ("set", "delete", "replace", "extend")
 
 @dataclasses.dataclass
 class SavedEntry:
-    """If `checks` hold: fetch `inputs`, run `graph`, do `writes`, return `result`."""
+    """If `guards` hold: fetch `inputs`, run `graph`, do `writes`, return `result`."""
 
     modes: dict[str, str | None]
-    distinct: bool  # no tensor may be passed twice, unless a check says so
-    checks: list[Check]
-    inputs: dict[Value, Route]
-    written: list[Route]  # the inputs that the graph changes in place
+    distinct: bool  # no tensor may be passed twice, unless a guard says so
+    guards: list[Guard]
+    inputs: dict[Value, Path]
+    written: list[Path]  # the inputs that the graph changes in place
     graph: Graph
-    writes: list[tuple[str, Route, Any]]
+    writes: list[Write]
     result: Any
 
-    def changes(self, parameters: list[str | None]) -> list[str]:
+    def changes(self) -> list[str]:
         """The names of the arguments and the state that it writes to."""
-        routes = [*self.written, *(route for _, route, _ in self.writes)]
-        return list(dict.fromkeys(show_route(route, parameters) for route in routes))
+        changed = [*self.written, *(write.path for write in self.writes)]
+        return list(dict.fromkeys(map(str, changed)))
+
+    def paths(self) -> list[Path]:
+        """Everything that it reads or writes outside its graph."""
+        guarded = [guard.path for guard in self.guards]
+        aliased = [guard.expected for guard in self.guards if guard.test is SAME]
+        return [*self.inputs.values(), *aliased, *guarded, *(write.path for write in self.writes)]
 
 
 @dataclasses.dataclass
@@ -64,7 +75,7 @@ def read(document: dict[str, Any], blocks: weights.Blocks) -> Contents:
             need(0 <= typed(index, int) < len(tensors), f"there is no tensor {index}")
             return tensors[index]
 
-        parameters = _each(document, "parameters", 4096, lambda name: name and typed(name, str))
+        parameters = _each(document, "parameters", MAX_PARAMETERS, lambda name: name and typed(name, str))
         slots = _slots(limited(list(typed(document["state"], dict).items()), MAX_ITEMS, "slots"), tensor)
         entries = _each(document, "entries", MAX_ENTRIES, lambda d: _EntryReader(tensor, parameters).entry(d))
         need(entries, "it has no entry")
@@ -96,29 +107,23 @@ def _slots(rows: list[tuple[str, Any]], tensor: Callable[[Any], torch.Tensor]) -
 
 
 def _check_state(slots: list[Slot], entries: list[SavedEntry]) -> None:
-    """Every entry must agree with the slots that keep their content, and one with all of them."""
+    """Each slot that an entry uses must exist, and some entry must accept the slots that no call rebinds."""
     state = {slot.name: slot.value for slot in slots}
-    live = {route[1] for entry in entries for _, route, _ in entry.writes if route[0] == "state"}
-    complaints = []
     for index, entry in enumerate(entries):
-        others = [check.expected for check in entry.checks if check.test == "same"]
-        routes = [
-            *entry.inputs.values(),
-            *others,
-            *(c.route for c in entry.checks),
-            *(w[1] for w in entry.writes),
-        ]
-        for route in routes:
-            need(
-                route[0] != "state" or route[1] in state, f"entries[{index}]: there is no {show_route(route)}"
-            )
-        own = (
-            c for c in entry.checks if c.route[0] == "state" and c.test != "same" and c.route[1] not in live
-        )
-        complaints.append(
-            next((c.complaint({"state": state}, ()) for c in own if not c.holds({"state": state})), None)
-        )
+        for path in entry.paths():
+            name = access.slot_of(path)
+            need(name is None or name in state, f"entries[{index}]: there is no {path}")
+    live = {access.slot_of(write.path) for entry in entries for write in entry.writes}
+    fixed = state.keys() - live
+    complaints = [_state_complaint(entry, fixed, {STATE: state}) for entry in entries]
     need(None in complaints, f"the state fits no entry: {complaints[0]}")
+
+
+def _state_complaint(entry: SavedEntry, names: set[str], found: dict[Path, Any]) -> str | None:
+    for guard in entry.guards:
+        if access.slot_of(guard.path) in names and guard.test is not SAME and not checks.holds(guard, found):
+            return checks.complaint(guard, found)
+    return None
 
 
 class _EntryReader:
@@ -127,8 +132,8 @@ class _EntryReader:
     ) -> None:
         self.parameters, self.depth = parameters, depth
         self.values: dict[str, Value] = {}
-        self.checks: dict[Route, list[Check]] = {}
-        self.written: list[Route] = []
+        self.first_guards: dict[Path, Guard] = {}  # the first on a path says what is there
+        self.written: list[Path] = []
         self.shapes = shapes.Deriver()
         self.tensor = tensor
 
@@ -137,19 +142,20 @@ class _EntryReader:
         self.shapes.default_dtype = operands.from_torch(modes["default_dtype"], torch.dtype)
         if modes["autocast"] is not None:
             operands.from_torch(modes["autocast"], torch.dtype)
-        checks = _each(data, "checks", MAX_ITEMS, Check.decode)
-        for check in checks:
-            self.checks.setdefault(check.route, []).append(check)
+        guards = _each(data, "checks", MAX_ITEMS, lambda check: checks.decode(check, self.parameters))
+        for guard in guards:
+            self.first_guards.setdefault(guard.path, guard)
         inputs = dict(_each(data, "inputs", MAX_ITEMS, self._input))
         nodes = _each(data, "nodes", MAX_ITEMS, self._node)
         writes = _each(data, "writes", MAX_ITEMS, self._write)
         with at("result"):
             result = self._operand(data["result"])
         made = {value for node in nodes for value in node.outputs}
-        outputs = [value for value in _values_in((result, [write[2] for write in writes])) if value in made]
+        escaping = _values_in([result, *(write.value for write in writes)])
+        outputs = [value for value in escaping if value in made]
         graph = Graph(list(inputs), nodes, list(dict.fromkeys(outputs)), _MODE)
         distinct = typed(data["distinct"], bool)
-        return SavedEntry(modes, distinct, checks, inputs, self.written, graph, writes, result)
+        return SavedEntry(modes, distinct, guards, inputs, self.written, graph, writes, result)
 
     def _define(self, name: Any, value: Value) -> Value:
         need(typed(name, str) not in self.values, f"{name} is defined twice")
@@ -159,17 +165,18 @@ class _EntryReader:
     def _operand(self, data: Any) -> Any:
         return operands.decode(data, {"value": self.values.__getitem__})
 
-    def _input(self, data: dict[str, Any]) -> tuple[Value, Route]:
-        route = decode_route(data["path"])
-        need(route in self.checks, f"{show_route(route)} has no check")
-        check = self.checks[route][0]
-        spec, is_float = check.expected if check.test == "tensor" else None, check[1:] == ("kind", "float")
-        value = self._define(data["name"], Value(spec, show_route(route, self.parameters), is_float))
+    def _input(self, data: dict[str, Any]) -> tuple[Value, Path]:
+        path = access.decode(data["path"], self.parameters)
+        need(path in self.first_guards, f"{path} has no check")
+        guard = self.first_guards[path]
+        spec = guard.expected if guard.test is checks.LAYOUT else None
+        is_float = guard.test is checks.KIND and guard.expected == "float"
+        value = self._define(data["name"], Value(spec, str(path), is_float))
         self.shapes.add_input(value)
         if typed(data["written"], bool):
             need(spec, "only a tensor can be written in place")
-            self.written.append(route)
-        return value, route
+            self.written.append(path)
+        return value, path
 
     def _results(self, data: Any, depth: int = 0) -> Any:
         need(depth <= 2, "its results are nested too deeply")
@@ -211,13 +218,15 @@ class _EntryReader:
         self.shapes.leave_loop(node, loop.body, carried)
         return node
 
-    def _write(self, data: dict[str, Any]) -> tuple[str, Route, Any]:
-        action, route, value = data["action"], decode_route(data["path"]), self._operand(data["value"])
+    def _write(self, data: dict[str, Any]) -> Write:
+        action, path = data["action"], access.decode(data["path"], self.parameters)
+        value = self._operand(data["value"])
         need(action in _ACTIONS, f"{action!r} is not an action")
-        container = route[:-1] if action in ("set", "delete") else route
-        need(container == ("state",) or container in self.checks, f"{show_route(route)} has no check")
-        need(container is not route or type(value) is tuple, "it needs a tuple of items")
-        return action, route, value
+        is_one_item = action in ("set", "delete")
+        container = path.parent if is_one_item else path
+        need(container is STATE or container in self.first_guards, f"{path} has no check")
+        need(is_one_item or type(value) is tuple, "it needs a tuple of items")
+        return Write(action, path, value)
 
 
 def _is_plain(operand: Any) -> bool:

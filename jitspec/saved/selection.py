@@ -19,17 +19,17 @@ from ..host import signals, torch_private, torch_settings
 from .epilogue import writes_of
 from .errors import ProgramError, need
 from .rehearsal import rehearse
-from .slots import Slots
+from .slots import TargetState
 
 
-class Target(NamedTuple):
+class SaveTarget(NamedTuple):
     caches: list[Cache]
     bound: tuple[Any, ...]  # the instance, if entries expect it as their first argument
     parameters: list[str | None]  # for each position, the keyword that may fill it
     keywords: set[str]  # those that are parameters, so that their order cannot matter
 
     @staticmethod
-    def of(target: Any) -> Target:
+    def of(target: Any) -> SaveTarget:
         caches, function = caches_of(target), target
         if isinstance(target, nn.Module):
             function = target.forward
@@ -47,14 +47,16 @@ class Target(NamedTuple):
             declared = []
         positional = [p for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
         keywords = {p.name for p in declared if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-        return Target(caches, bound, [p.name if p.name in keywords else None for p in positional], keywords)
+        return SaveTarget(
+            caches, bound, [p.name if p.name in keywords else None for p in positional], keywords
+        )
 
 
 def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def current_traces(target: Target, slots: Slots) -> tuple[list[Trace], list[Trace]]:
+def current_traces(target: SaveTarget, state: TargetState) -> tuple[list[Trace], list[Trace]]:
     """Those that were recorded, latest first, and those that had to be rehearsed."""
     entries = [(cache, entry) for cache in target.caches for entry in list(cache.entries)]
     recorded = {entry.trace: cache for cache, entry in reversed(entries) if entry.refusal is None}
@@ -67,26 +69,26 @@ def current_traces(target: Target, slots: Slots) -> tuple[list[Trace], list[Trac
         )
     traces = list(recorded)
     for trace, cache in recorded.items():
-        if questions(trace) and not trace.graph.autocast:
-            fresh = [other for other in traces if _stale_state(other, slots, also_live=True) is None]
+        if settings_read(trace) and not trace.graph.autocast:
+            fresh = [other for other in traces if _stale_state(other, state, also_live=True) is None]
             traces += _other_branches(trace, cache, target.bound, fresh) if trace in fresh else []
     for trace in traces:
         for write in writes_of(trace):
             if any(v.spec or v.is_float or v not in trace.sources for v in ir.values_in(write.value)):
                 with signals.suppress(Exception):  # the place is gone, so the trace is stale
-                    slots.make_live(write.path)
+                    state.make_live(write.path)
     # Entries that wait for another value of live state are kept, but one must be able to take the next call.
-    reasons = [_stale(trace, slots, also_live=True) for trace in traces]
+    reasons = [_stale(trace, state, also_live=True) for trace in traces]
     need(
         None in reasons,
         f"none of its recorded calls fits it now: {reasons[0]}. Call it again as it is now, then save it. "
         "Python state that changes on every call has to be kept in a tensor",
     )
-    fitting = [trace for trace in traces if _stale(trace, slots, also_live=False) is None]
+    fitting = [trace for trace in traces if _stale(trace, state, also_live=False) is None]
     return [t for t in fitting if t in recorded], [t for t in fitting if t not in recorded]
 
 
-def questions(trace: Trace) -> list[Guard]:
+def settings_read(trace: Trace) -> list[Guard]:
     """The guards on settings that the call's own Python asked for, and so may have branched on."""
     asked = (guard for guard in trace.assumptions.guards if guard.place and guard.path.parent is None)
     return [g for g in asked if type(g.path.getter) is types.BuiltinFunctionType and _is_setting(g.path)]
@@ -106,7 +108,9 @@ def saw_argument_with_grad(trace: Trace) -> bool:
     arguments = trace.assumptions.spec
     asked = {guard.path.field(torch_private.TensorBase, "requires_grad") for guard in arguments.guards}
     flags = [guard.expected for guard in trace.assumptions.guards if guard.path in asked]  # under no_grad
-    return bool(questions(trace)) and any([*flags, *(tensor.requires_grad for tensor in arguments.tensors)])
+    return bool(settings_read(trace)) and any(
+        [*flags, *(tensor.requires_grad for tensor in arguments.tensors)]
+    )
 
 
 def _is_setting(path: Path) -> bool:
@@ -126,7 +130,9 @@ def _other_branches(trace: Trace, cache: Cache, bound: tuple[Any, ...], known: l
     found: list[Trace] = []
     for mode in (ir.Mode(False, False), ir.Mode(False, True), ir.Mode(True, False)):
         with evaluator.switched(mode):
-            is_covered = any(all(guard.holds({}) for guard in questions(other)) for other in alike + found)
+            is_covered = any(
+                all(guard.holds({}) for guard in settings_read(other)) for other in alike + found
+            )
             if not is_covered and (rehearsed := rehearse(cache.target, bound, trace)) is not None:
                 found.append(rehearsed)
     return found
@@ -157,24 +163,26 @@ def paths_of(guard: Guard) -> list[Path]:
     return [guard.path, guard.expected] if guard.test is guards.SAME else [guard.path]
 
 
-def _stale(trace: Trace, slots: Slots, also_live: bool) -> str | None:
+def _stale(trace: Trace, state: TargetState, also_live: bool) -> str | None:
     """How the target, or a setting, differs from what a trace assumes."""
-    for guard in questions(trace):  # a setting that a program cannot check is fixed in it, like Python state
+    for guard in settings_read(
+        trace
+    ):  # a setting that a program cannot check is fixed in it, like Python state
         if guard.path.getter not in torch_settings.SAVED.values() and not guard.holds({}):
             return f"{guard.path} is no longer {guard.test.show(guard.expected)}"
-    return _stale_state(trace, slots, also_live)
+    return _stale_state(trace, state, also_live)
 
 
-def _stale_state(trace: Trace, slots: Slots, also_live: bool) -> str | None:
+def _stale_state(trace: Trace, state: TargetState, also_live: bool) -> str | None:
     for check in trace.assumptions.classes:
         if not check.holds():
             return f"the class attribute {check.cls.__qualname__}.{check.changed()} has changed"
-    is_left_out = slots.is_argument if also_live else slots.varies
+    is_left_out = state.is_argument if also_live else state.varies
     for guard in trace.assumptions.guards:
         try:
             if is_about_modes(guard) or any(map(is_left_out, paths_of(guard))):
                 continue
-            if slots.holds(_without_grad(guard)):
+            if state.holds(_without_grad(guard)):
                 continue
         except Exception as error:  # an object on the way has changed its type
             signals.pass_on(error)

@@ -14,10 +14,9 @@ import torch
 
 from ..core import ir, ops
 from ..core.ir import Graph, Node, Value
-from ..core.tensor_spec import TensorSpec, extent
+from ..core.tensor_spec import TensorSpec, extent, significant_strides
 from ..host import torch_private
 from . import allowed, preconditions
-from .checks import same_layout
 from .errors import need
 
 MAX_EXPONENT = 1024
@@ -27,6 +26,14 @@ _UNKNOWN = object()  # a Python value that is not a number
 
 def _empty(spec: TensorSpec) -> torch.Tensor:
     return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
+
+
+def _has_layout(tensor: torch.Tensor, expected: TensorSpec) -> bool:
+    """A dimension of one element may have any stride, and so may an empty tensor."""
+    if tuple(tensor.shape) != expected.shape or tensor.dtype != expected.dtype:
+        return False
+    strides = significant_strides(expected.shape, tensor.stride())
+    return 0 in expected.shape or strides == significant_strides(expected.shape, expected.strides)
 
 
 class Deriver:
@@ -92,7 +99,7 @@ class Deriver:
         derived = stated._replace(shape=tuple(result.shape), strides=result.stride(), dtype=result.dtype)
         complaint = f"a result is {derived}, and is stated as {stated}"
         if torch_private.storage_id(result) in storages:
-            need(same_layout(result, stated), complaint)
+            need(_has_layout(result, stated), complaint)
             elements = extent(derived.shape, derived.strides)
             end = (result.storage_offset() + elements) * result.itemsize
             need(not elements or end <= result.untyped_storage().nbytes(), "a view lies outside its storage")

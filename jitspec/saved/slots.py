@@ -1,12 +1,14 @@
-"""Turns the paths of a trace into routes, which lead to an argument or to a named slot of the program.
+"""Turns the paths of a trace into those of a saved program, which lead to an argument or to a slot.
 
-A slot stands for one place in the target's objects, such as a key of a module's `_parameters`.
-It is *live* if calls put new tensors there. All other Python state is fixed when the program is saved.
+A slot is a named piece of state. It stands for one place in the target's objects, such as a key of a
+module's `_parameters`. It is *live* if calls put new tensors there. All other Python state is fixed when the
+program is saved.
 """
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -14,7 +16,8 @@ from torch import nn
 from ..core import constants, guards, paths
 from ..core.constants import MISSING
 from ..core.paths import ARGS, KWARGS, Path
-from .checks import Attribute, Route
+from . import access
+from .access import STATE, Access
 from .errors import need
 
 _ITEM_GETTERS = (dict.get, *(base.__getitem__ for base in guards.CONTAINERS if base is not set))
@@ -30,43 +33,50 @@ class Slot:
     value: Any
 
 
-def _step(path: Path) -> Any:
-    """How a route spells a path's last step, or MISSING if it cannot."""
+def _step(path: Path) -> Access | None:
+    """A path's last step as a saved program takes it, if it can."""
     if path.getter is paths.read_field:
-        return Attribute(path.extra[1])
+        _, name = path.extra
+        return Access(access.attribute, name)
     if path.parent is None or path.getter not in _ITEM_GETTERS:
-        return MISSING
-    return Attribute(path.extra[0]) if path.parent.getter is paths.instance_dict else path.extra[0]
+        return None
+    getter = access.attribute if path.parent.getter is paths.instance_dict else access.item
+    return Access(getter, path.extra[0])
 
 
-def _steps(lineage: list[Path]) -> Route:
-    steps = [(path, _step(path)) for path in lineage if path.getter is not paths.instance_dict]
-    for path, step in steps:
-        need(step is not MISSING, f"it reads {path}, which a saved program cannot")
-    need(
-        not lineage or lineage[-1].getter is not paths.instance_dict, f"it goes through vars({lineage[-1:]})"
-    )
-    return tuple(step for _, step in steps)
+def _steps(lineage: list[Path]) -> list[Access]:
+    steps = []
+    for path in lineage:
+        if (step := _step(path)) is not None:
+            steps.append(step)
+        else:  # an object's `__dict__` is part of the attribute access that follows
+            need(path.getter is paths.instance_dict, f"it reads {path}, which a saved program cannot")
+            need(path is not lineage[-1], f"it goes through vars({path})")
+    return steps
 
 
 def kind_at(path: Path) -> str:
-    """What a module calls the tensor that it holds at this path."""
+    """Whether a module holds the object at this path as a parameter, a buffer or an attribute."""
     step = _step(path.parent) if path.parent else None
-    return _KINDS.get(step.name, "attribute") if type(step) is Attribute else "attribute"
+    if step is None or step.getter is not access.attribute:
+        return "attribute"
+    return _KINDS.get(step.key, "attribute")
 
 
 def is_slot_name(name: str) -> bool:
     return all(part and part not in _RESERVED for part in name.split("."))
 
 
-class Slots:
+class TargetState:
+    """The state of the target that is being saved, and the slots that it has been given so far."""
+
     def __init__(self, bound: tuple[Any, ...], owner: Any) -> None:
         """`bound` holds the instance if a method gets it as its first argument. Names start at `owner`."""
         self.bound, self._namespace = bound, getattr(owner, "__dict__", MISSING)
         self.slots: dict[Any, Slot] = {}
         self._live: set[Any] = set()
         self._found: dict[Path, Any] = {ARGS: bound}
-        self._prefixes: set[str] = set()
+        self._submodules: set[str] = set()
         self._names: set[str] = set()
 
     def fetch(self, path: Path) -> Any:
@@ -77,14 +87,14 @@ class Slots:
 
     def is_argument(self, path: Path) -> bool:
         root, *rest = path.lineage()
-        return root == KWARGS or (root == ARGS and not (self.bound and rest and rest[0].extra == (0,)))
+        is_instance = self.bound and rest and rest[0].extra == (0,)
+        return root == KWARGS or (root == ARGS and not is_instance)
 
     def _place(self, path: Path) -> Any:
         """Equal for all paths that lead to one place."""
-        if path.parent is None or _step(path) is MISSING:
+        if path.parent is None or (step := _step(path)) is None:
             return path
-        key = path.extra[1] if path.getter is paths.read_field else path.extra[0]
-        return id(self.fetch(path.parent)), constants.constant_key(key)
+        return id(self.fetch(path.parent)), constants.constant_key(step.key)
 
     def _live_ancestor(self, path: Path) -> Path | None:
         return next((p for p in path.lineage() if self._place(p) in self._live), None)
@@ -97,35 +107,54 @@ class Slots:
         """Whether the object at a path may differ between calls of the loaded program."""
         return self.is_argument(path) or self._live_ancestor(path) is not None
 
-    def route(self, path: Path) -> Route:
-        """The route to a path's object. Outside the arguments, this gives it a slot."""
-        lineage = path.lineage()
+    def saved_path(self, path: Path, positions: Mapping[Any, int]) -> Path:
+        """How the saved program reaches a path's object. Outside the arguments, this gives it a slot.
+
+        `positions` has the keyword arguments that are saved as positional ones.
+        """
         if self.is_argument(path):
-            steps = _steps(lineage[1:])
-            if lineage[0] == KWARGS:
-                return ("kwargs", *steps)
-            return ("args", steps[0] - len(self.bound), *steps[1:]) if steps else ("args",)
+            return self._argument_path(path, positions)
         owner = self._live_ancestor(path) or path
         if (place := self._place(owner)) not in self.slots:
-            self.slots[place] = self._new_slot(owner)
-        return ("state", self.slots[place].name, *_steps(lineage[len(owner.lineage()) :]))
+            self.slots[place] = Slot(self._new_name(owner), kind_at(owner), self.fetch(owner))
+        below = _steps(path.lineage({owner}))
+        return access.follow(STATE, [Access(access.item, self.slots[place].name), *below])
 
-    def _new_slot(self, path: Path) -> Slot:
-        """Named as in the target's `state_dict`, where that is possible."""
-        lineage = path.lineage()
-        steps = [lineage[0].label if lineage[0].label.isidentifier() else MISSING, *map(_step, lineage[1:])]
-        start = max((i for i, p in enumerate(lineage) if self.fetch(p) is self._namespace), default=0)
-        words = [str(w.name if type(w) is Attribute else w) for w in steps[start:] if w is not MISSING]
-        words = [word.replace(".", "_") for word in words if word not in _UNNAMED] or ["value"]
-        name = ""
-        for count, word in enumerate(words, 1):
-            self._prefixes.add(name)
-            name = f"{name}.{word}" if name else word
-            while (
-                not is_slot_name(name)
-                or name in self._names
-                or (count == len(words) and name in self._prefixes)
-            ):
+    def _argument_path(self, path: Path, positions: Mapping[Any, int]) -> Path:
+        root, *below = path.lineage()
+        if not below:
+            return root
+        first, *rest = _steps(below)
+        if root == ARGS:
+            first = first._replace(key=first.key - len(self.bound))
+        elif first.key in positions:
+            root, first = ARGS, first._replace(key=positions[first.key])
+        return access.follow(root, [first, *rest])
+
+    def _words(self, path: Path) -> list[str]:
+        """The attribute names and keys on the way to a path's object, from the target if it lies there."""
+        words: list[str] = []
+        for each in path.lineage():
+            if self.fetch(each) is self._namespace:
+                words = []
+            if (step := _step(each)) is not None:
+                words.append(str(step.key))
+            elif each.parent is None and each.label.isidentifier():
+                words.append(each.label)
+        return [word.replace(".", "_") for word in words if word not in _UNNAMED]
+
+    def _new_name(self, path: Path) -> str:
+        """As in the target's `state_dict` where that is possible. Underscores resolve clashes."""
+        *parents, last = self._words(path) or ["value"]
+        prefix = ""
+        for word in parents:
+            name = prefix + word
+            while not is_slot_name(name) or name in self._names:
                 name += "_"
+            self._submodules.add(name)
+            prefix = name + "."
+        name = prefix + last
+        while not is_slot_name(name) or name in self._names or name in self._submodules:
+            name += "_"
         self._names.add(name)
-        return Slot(name, kind_at(path), self.fetch(path))
+        return name

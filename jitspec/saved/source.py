@@ -16,40 +16,48 @@ import torch
 from ..backends import replay
 from ..core import guards, ir, ops
 from ..core.constants import MISSING
+from ..core.guards import Guard
 from ..core.ir import Node, Scan, Value
+from ..core.paths import Path
 from ..frontend.precision.aliases import expect_overlaps
-from ..host import torch_private, torch_settings
+from ..host import torch_private
 from ..loops import run_scan
 from ..runtime import write_back
 from ..trace.python.builtins_table import OPERATORS
-from . import allowed, operands
-from .checks import Attribute, Check, Route
+from . import access, allowed, checks, operands
+from .epilogue import Write
 from .operands import Record
 from .reader import SavedEntry
 
 Homes = dict[str, tuple[dict[str, Any], str]]  # for each slot, the dict and the key that hold its value
 _ITEM = torch.ops.aten._local_scalar_dense.default
-# The tracer guards what is read, so reading is all that these checks need. `repr` pins a varying float.
+# The tracer guards what is read, so the function only has to read what these tests look at.
 _READS = {
-    "requires_grad": "{}.requires_grad",
-    "strides": "{}.stride()",
-    "length": "len({})",
-    "keys": "tuple({})",
-    "keywords": "tuple({})",
+    checks.REQUIRES_GRAD: "{}.requires_grad",
+    checks.ALL_STRIDES: "{}.stride()",
+    guards.LENGTH: "len({})",
+    guards.KEYS: "tuple({})",
+    checks.KEYWORDS: "tuple({})",
+}
+_WRITES: dict[tuple[str, Callable[..., Any]], str] = {
+    ("set", access.item): "{container}[{key}] = {value}",
+    ("set", access.attribute): "object.__setattr__({container}, {key}, {value})",
+    ("delete", access.item): "{container}.pop({key}, None)",
+    ("delete", access.attribute): "vars({container}).pop({key}, None)",
 }
 
 
 def function(entry: SavedEntry, homes: Homes, probe: bool = False) -> Callable[..., Any]:
     """It raises `Diverged` where values lead another way. A `probe` stops after the last such place."""
     code = _Writer(homes)
-    for check in entry.checks:
-        code.read(check)
-    code.variables.update({value: code.route(route) for value, route in entry.inputs.items()})
+    for guard in entry.guards:
+        code.read(guard)
+    code.variables.update({value: code.path(path) for value, path in entry.inputs.items()})
     nodes = entry.graph.nodes
     code.graph(nodes[: decisive_length(nodes)] if probe else nodes, entry.graph.inputs + entry.graph.outputs)
     if not probe:
-        for action, route, value in entry.writes:
-            code.write(action, route, code.operand(value))
+        for write in entry.writes:
+            code.write(write)
         code.add(f"return {code.operand(entry.result)}")
     run = code.build()
     # The casts are already in the graph.
@@ -58,8 +66,8 @@ def function(entry: SavedEntry, homes: Homes, probe: bool = False) -> Callable[.
 
 def decisive_length(nodes: list[Node]) -> int:
     """How many nodes must run before it is clear that an entry serves a call."""
-    checks = ir.expect, expect_overlaps
-    return max((i for i, node in enumerate(nodes, 1) if node.unsure or node.op in checks), default=0)
+    deciding = ir.expect, expect_overlaps
+    return max((i for i, node in enumerate(nodes, 1) if node.unsure or node.op in deciding), default=0)
 
 
 def _replace(container: Any, items: tuple[Any, ...]) -> None:
@@ -90,52 +98,48 @@ class _Writer(replay.Source):
         is_literal = cls is str or (cls is float and math.isfinite(operand))
         return ascii(operand) if is_literal else self.constant(operand)
 
-    def _item(self, route: Route) -> tuple[str, str]:
-        """The container and the key at the end of a route."""
-        if route[:-1] != ("state",):
-            return self.route(route[:-1]), self.operand(route[-1])
-        home, key = self._homes[route[1]]
-        return self.constant(home), self.operand(key)
+    def _container_and_key(self, path: Path) -> tuple[str, str]:
+        """Expressions for the two sides of a path's last step."""
+        assert path.parent is not None
+        if path.parent is access.STATE:
+            home, key = self._homes[access.key_of(path)]
+            return self.constant(home), self.operand(key)
+        return self.path(path.parent), self.operand(access.key_of(path))
 
-    def route(self, route: Route) -> str:
-        """A variable that holds the object at the end of a route."""
-        if len(route) == 1:
-            return route[0]
-        if route not in self.variables:
-            if type(route[-1]) is Attribute:
-                text = f"getattr({self.route(route[:-1])}, {self.operand(route[-1].name)}, None)"
-            else:
-                text = "{}[{}]".format(*self._item(route))
-            self.add(f"{self.variable(route, 'p')} = {text}")
-        return self.variables[route]
+    def path(self, path: Path) -> str:
+        """Fetched with Python's own syntax, for which the tracer makes guards."""
+        if path not in self.paths:
+            container, key = self._container_and_key(path)
+            is_attribute = path.getter is access.attribute
+            text = f"getattr({container}, {key}, None)" if is_attribute else f"{container}[{key}]"
+            self.paths[path] = f"p{len(self.paths)}"
+            self.add(f"{self.paths[path]} = {text}")
+        return self.paths[path]
 
-    def read(self, check: Check) -> None:
-        route = check.route
-        if route[0] == "settings":
-            return self.add(f"{self.constant(torch_settings.SAVED[route[1]])}()")
-        if check.test == "same":
-            self.route(check.expected)
-        if len(route) == 1:
-            return  # the cache guards the arguments' own layout
-        if check.expected is MISSING and type(route[-1]) is not Attribute:
-            home, key = self._item(route)
-            return self.add(f"{key} in {home}")
-        variable = self.route(route)
-        if template := "repr({})" if type(check.expected) is float else _READS.get(check.test):
-            self.add(template.format(variable))
+    def read(self, guard: Guard) -> None:
+        path = guard.path
+        if access.is_setting(path):
+            return self.add(f"{self.constant(path.getter)}()")
+        if guard.test is guards.SAME:
+            self.path(guard.expected)
+        if path.parent is None:
+            return  # the cache itself guards the number of arguments and their keywords
+        if guard.expected is MISSING and path.getter is access.item:
+            container, key = self._container_and_key(path)
+            return self.add(f"{key} in {container}")
+        variable = self.path(path)
+        if type(guard.expected) is float:
+            self.add(f"repr({variable})")  # which specialises on its value, even if the float varies
+        elif guard.test in _READS:
+            self.add(_READS[guard.test].format(variable))
 
-    def write(self, action: str, route: Route, value: str) -> None:
-        if action in ("replace", "extend"):
-            change = _replace if action == "replace" else list.extend
-            return self.add(f"{self.constant(change)}({self.route(route)}, {value})")
-        if type(route[-1]) is Attribute:
-            obj, name = self.route(route[:-1]), self.operand(route[-1].name)
-            is_set = action == "set"
-            return self.add(
-                f"object.__setattr__({obj}, {name}, {value})" if is_set else f"vars({obj}).pop({name}, None)"
-            )
-        home, key = self._item(route)
-        self.add(f"{home}[{key}] = {value}" if action == "set" else f"{home}.pop({key}, None)")
+    def write(self, write: Write) -> None:
+        value = self.operand(write.value)
+        if write.action in ("replace", "extend"):
+            change = _replace if write.action == "replace" else list.extend
+            return self.add(f"{self.constant(change)}({self.path(write.path)}, {value})")
+        container, key = self._container_and_key(write.path)
+        self.add(_WRITES[write.action, write.path.getter].format(container=container, key=key, value=value))
 
     def graph(self, nodes: list[Node], kept: list[Value]) -> None:
         last_use = {value: node for node in nodes for value in node.inputs + node.outputs}
