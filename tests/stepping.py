@@ -19,8 +19,8 @@ SIGNAL = signal.SIGINT
 _MAIN_THREAD = trace_hooks.ThreadState()
 _announced = set()  # ids of frames that have just had their call event
 _RESUME = dis.opmap["RESUME"]
-# The tracer skips the package's private modules. It would end a recording at the first handler that it saw.
-__name__ = "jitspec._stepping"
+# Or the tracer would end a recording at the first handler that it saw.
+__unwatched__ = True
 
 
 class _SignalWhenFreed:

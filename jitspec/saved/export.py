@@ -16,7 +16,7 @@ from ..core.ir import Graph, Node, Scan, Trace, Value
 from ..core.paths import ARGS, KWARGS, Path
 from ..frontend.wrappers import caches_of
 from ..host import torch_private, torch_settings
-from ..trace.python.sites import CallFrom
+from ..trace.sites import CallFrom
 from . import access, allowed, checks, folder, formats, operands
 from .epilogue import Write, records_of, writes_of
 from .errors import ProgramError, at, need

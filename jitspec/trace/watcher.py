@@ -21,9 +21,9 @@ from ..host.bytecode import Step
 from .python import functions
 from .python.calls import Calls
 from .python.instructions import Instructions
-from .python.verdict import HIDDEN, PLAIN
 from .refusal import Disturbance, Refusal, interrupted, raised
 from .state import State, races
+from .verdict import HIDDEN, PLAIN
 
 __unwatched__ = True
 

@@ -15,7 +15,7 @@ from ...core.ir import Mode, Node, Value
 from ...core.tensor_spec import TensorSpec
 from ...host import torch_private
 from ...runtime import undo
-from ..python import sites
+from .. import sites
 from ..refusal import Refusal
 from .dispatch import Interceptor, is_dense, tensors_in
 

@@ -26,10 +26,10 @@ from ...host import cpython, torch_private, torch_settings
 from ..refusal import Refusal
 from ..state import State
 from ..tensors.torch_calls import TorchCall, is_transparent, read_data
+from ..verdict import CONSUMES, HIDDEN, PLAIN, Verdict
 from . import attributes, builtins_table, containers, memoized
 from .builtins_table import BLIND, PURE, SHALLOW, VALUE_TYPES
 from .stateful_builtins import Special
-from .verdict import CONSUMES, HIDDEN, PLAIN, Verdict
 
 __unwatched__ = True
 

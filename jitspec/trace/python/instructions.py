@@ -18,10 +18,10 @@ from ...host.frames import NULL, FrameSlots
 from ..refusal import Refusal
 from ..state import State, writes
 from ..state.c_types import looks_into_items
+from ..verdict import CONSUMES, PLAIN, Verdict
 from . import attributes, containers
 from .builtins_table import OPERATORS
 from .calls import Calls
-from .verdict import CONSUMES, PLAIN, Verdict
 
 __unwatched__ = True
 

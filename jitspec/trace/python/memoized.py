@@ -9,7 +9,7 @@ from ...core import constants, guards, paths
 from ...core.tensor_spec import is_tensor
 from ..refusal import Refusal
 from ..state import State
-from .verdict import Verdict
+from ..verdict import Verdict
 
 __unwatched__ = True
 

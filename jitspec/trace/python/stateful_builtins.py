@@ -19,7 +19,7 @@ from ..state import State, identities
 from ..tensors.ambient import Settings
 from ..tensors.custom import FunctionCall, OperatorCall
 from ..tensors.torch_calls import TorchCall
-from .verdict import HIDDEN, PLAIN, Verdict
+from ..verdict import HIDDEN, PLAIN, Verdict
 
 __unwatched__ = True
 

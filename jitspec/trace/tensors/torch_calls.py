@@ -17,12 +17,12 @@ from ...core.ops import Call, Composite, Floats
 from ...core.tensor_spec import is_tensor
 from ...host import torch_private
 from ...runtime.undo.draws import has_tape
+from .. import sites
 from ..graph import detaching
 from ..graph.dispatch import tensors_in
-from ..python import sites
-from ..python.verdict import After
 from ..refusal import Refusal
 from ..state import State
+from ..verdict import After
 from . import composites
 from .whole_calls import READS_DATA, SEQUENCES, WholeCall
 

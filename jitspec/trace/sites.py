@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...host import signals
+from ..host import signals
 
 __unwatched__ = True
 
