@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from jitspec.backends import native
+from jitspec.backends.native.ir import verifier
 from jitspec.core import passes
 from jitspec.core.verifier import verify
 
@@ -32,5 +34,22 @@ def graphs_are_valid_after_each_pass(monkeypatch):
             yield name, result
 
     monkeypatch.setattr(passes, "stages", verified)
+    yield
+    assert not problems, problems[0]
+
+
+@pytest.fixture(autouse=True)
+def statements_are_valid_after_each_pass(monkeypatch):
+    stages, problems = native.stages, []
+
+    def verified(lowered):
+        for name in stages(lowered):
+            try:
+                verifier.verify(lowered)
+            except AssertionError as error:
+                problems.append(f"after {name}: {error}")
+            yield name
+
+    monkeypatch.setattr(native, "stages", verified)
     yield
     assert not problems, problems[0]

@@ -1,12 +1,13 @@
 """The native back end: guards, kernels and the calls between them, run by one native function.
 
-`_assemble` names the stages, and docs/architecture.md says what each does.
+A graph is lowered to statements (`lower`, `ir`), which `PASSES` rewrite (`optimise`). Each statement becomes
+a kernel (`codegen`), and the entry a table of instructions (`assemble`) for the `machine`.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...core.ir import MISS, Graph, Node, Scan, Trace, Unsupported
@@ -18,17 +19,36 @@ from .assemble.assembler import Assembler
 from .assemble.schedule import Schedule
 from .assemble.unwinding import diverge
 from .codegen import target
-from .ir.statements import blocks
+from .ir.statements import Lowered
 from .lower.looping import lower_loop
-from .lower.lowering import Lowered, lower
-from .optimise.batching import batch_products
+from .lower.lowering import lower
+from .optimise.batching import batch_matmuls
 from .optimise.chunking import chunk_batches
-from .optimise.copy_elision import forward_copies
+from .optimise.copy_elision import elide_copies
 from .optimise.fusion import fuse
-from .optimise.packing import plan_products
+from .optimise.packing import plan_contractions
 from .optimise.undo_log import protect_inputs
 
-__all__ = ["compile_graph", "compile_loop", "compile_trace"]
+__all__ = ["PASSES", "compile_graph", "compile_loop", "compile_trace", "stages"]
+
+# Each changes a `Lowered` in place. To hunt a wrong result, leave out any that is not marked as required.
+PASSES = (
+    fuse,  # drops what is dead and sees through copies, for the passes that follow
+    batch_matmuls,
+    plan_contractions,  # required: a contraction's kernel needs a tiling
+    fuse,  # merges the copies that planning added
+    protect_inputs,  # required: an abandoned hit must be undone
+    chunk_batches,
+    elide_copies,  # last, because it makes buffers overlap
+)
+
+
+def stages(lowered: Lowered) -> Iterator[str]:
+    """Run the passes. Yields the name of each stage when `lowered` has reached it."""
+    yield "lowering"
+    for step in PASSES:
+        step(lowered)
+        yield step.__name__
 
 
 def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> Program:
@@ -91,17 +111,9 @@ def _compile_plain(lowered: Lowered) -> Program:
 def _assemble(
     assembler: Assembler, lowered: Lowered, fall_back: Callable[[], None], finish: Callable[[], None]
 ) -> Program:
-    fuse(lowered.segments)  # first drop what is dead, and see through copies
-    for block in blocks(lowered.segments):
-        block[:] = batch_products(block)
-    for segment in lowered.segments:
-        segment.statements = plan_products(segment.statements, target.host())
-    fuse(lowered.segments)
-    inputs = set(lowered.input_buffers.values())
-    saved = protect_inputs(lowered.segments, inputs)
-    chunk_batches(lowered.segments, target.host(), {s for w in saved for s in (*saved[w].save, w)})
-    forward_copies(lowered.segments, inputs)
-    schedule = Schedule(assembler, lowered, target.host(), saved)
+    for _ in stages(lowered):
+        pass
+    schedule = Schedule(assembler, lowered, target.host())
     schedule.emit(assembler.handler(fall_back))
     finish()
     return Program(

@@ -18,11 +18,9 @@ from ....runtime import undo
 from ...replay import callable_for, check_layout
 from ..codegen import contract_kernel, library, map_kernel
 from ..codegen.target import Target
-from ..ir.statements import Count, Loop, Map, Statement, flattened
+from ..ir.statements import Count, Loop, Lowered, Map, Statement, flattened
 from ..ir.views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, InWindow
-from ..lower.lowering import Lowered
 from ..machine import ANY, ONE, SCRATCH
-from ..optimise.undo_log import Saved
 from . import scratch
 from .assembler import Assembler
 from .polling import Poller, is_long, may_be_long
@@ -44,12 +42,12 @@ def _in_mode(mode: ir.Mode, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 class Schedule:
     """`fall_back` is the handler for inputs that kernels cannot take: it runs before any effect."""
 
-    def __init__(
-        self, assembler: Assembler, lowered: Lowered, target: Target, saved: dict[Statement, Saved]
-    ) -> None:
+    def __init__(self, assembler: Assembler, lowered: Lowered, target: Target) -> None:
         self.assembler, self.lowered, self.graph = assembler, lowered, lowered.graph
-        statements = [statement for segment in lowered.segments for statement in segment.statements]
-        self._restores = {write: parts.restore for write, parts in saved.items() if parts.restore}
+        statements = lowered.statements
+        self._restores = {
+            write: backup.restore for write, backup in lowered.backups.items() if backup.restore
+        }
         statements += [statement for restore in self._restores.values() for statement in restore]
         self.offsets, self.scratch_bytes = scratch.place(statements)
         self.launches = {
@@ -100,7 +98,7 @@ class Schedule:
         buffers = {value: buffer for value, buffer in self.lowered.input_buffers.items() if buffer.size}
         changed = {value.base for node in self.graph.nodes for value in node.writes}
         written = [buffer for value, buffer in buffers.items() if value in changed]
-        used = {b for segment in self.lowered.segments for s in segment.statements for b in s.reads}
+        used = {buffer for statement in self.lowered.statements for buffer in statement.reads}
         others = [
             buffer
             for value, buffer in buffers.items()

@@ -9,9 +9,8 @@ from typing import NoReturn
 from ....core import ir
 from ....core.ir import Node, Value
 from ....runtime import undo
-from ..ir.statements import Statement
+from ..ir.statements import Lowered, Statement
 from ..ir.views import InTensor
-from ..lower.lowering import Lowered
 from ..optimise.undo_log import uncertain_steps
 from .assembler import Assembler
 

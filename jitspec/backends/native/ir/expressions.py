@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .views import Buffer, Nowhere, View
+from .views import Buffer, Nowhere, View, printed
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
@@ -58,6 +58,9 @@ class Expr:
         self, op: str, dtype: torch.dtype, args: tuple[Expr, ...] = (), detail: Detail = None
     ) -> None:
         self.op, self.dtype, self.args, self.detail = op, dtype, args, detail
+
+    def __repr__(self) -> str:
+        return printed(self)
 
     @property
     def view(self) -> View:

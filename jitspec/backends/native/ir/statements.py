@@ -8,9 +8,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....core.ir import Node, Value
+import torch
+
+from ....core.ir import Graph, Node, Value
 from .expressions import COUNTING, Expr, in_order, rewrite_loads
-from .views import Buffer, View
+from .views import Buffer, View, printed
+
+TYPICAL_LENGTH = 256  # a guess at a scan's length, which only the call knows
 
 
 class Map:
@@ -37,6 +41,9 @@ class Map:
         self.origin: tuple[Node, ...] = ()  # the nodes that it stands for
         self._set(expr, at)
 
+    def __repr__(self) -> str:
+        return printed(self)
+
     def _set(self, expr: Expr, at: Expr | None) -> None:
         self.expr, self.at = expr, at
         self.order = in_order([expr] if at is None else [at, expr])
@@ -46,13 +53,8 @@ class Map:
         return copy.copy(self)
 
     def become(self, other: Map) -> None:
-        self.out, self.expr, self.at, self.order, self.loads = (
-            other.out,
-            other.expr,
-            other.at,
-            other.order,
-            other.loads,
-        )
+        self.out, self.expr, self.at = other.out, other.expr, other.at
+        self.order, self.loads = other.order, other.loads
 
     def change_loads(self, change: Callable[[Expr], Expr]) -> None:
         new = rewrite_loads(self.order, change)
@@ -89,6 +91,8 @@ class Map:
         return self.out.numel * (2 + cost(self.order))
 
 
+# Rough costs in additions. "function" is about the length of a definition in `functions`, and "libm" is a
+# scalar call for each lane.
 _COSTS = {"constant": 0, "div": 4, "sqrt": 6, "function": 20, "libm": 400}
 
 
@@ -114,11 +118,16 @@ class Contract:
     b: View
     init: View | None
     origin: tuple[Node, ...] = ()
-    tiling: Tiling | None = None  # chosen by `packing.plan_products`
+    tiling: Tiling | None = None  # chosen by `packing.plan_contractions`
+
+    def __repr__(self) -> str:
+        return printed(self)
 
     @staticmethod
     def of(views: list[View]) -> Contract:
-        return Contract(views[0], views[1], views[2], views[3] if len(views) > 3 else None)
+        """The inverse of `views`."""
+        out, a, b, *init = views
+        return Contract(out, a, b, init[0] if init else None)
 
     @property
     def views(self) -> list[View]:
@@ -161,7 +170,11 @@ class Loop:
     body: list[Statement]
     origin: tuple[Node, ...] = ()
 
+    def __repr__(self) -> str:
+        return printed(self)
+
     def _outer(self, buffers: list[Buffer]) -> list[Buffer]:
+        """Seen from outside the loop, a window is the buffer that it moves through."""
         parents = {window.buffer: window.start.buffer for window in self.windows}
         return [parents.get(buffer.holder, buffer) for buffer in buffers]
 
@@ -176,13 +189,9 @@ class Loop:
     @property
     def trips(self) -> int:
         """The count, or a guess at it."""
-        return (
-            self.count
-            if isinstance(self.count, int)
-            else 1
-            if self.count.remainder
-            else 256 // self.count.divisor
-        )
+        if isinstance(self.count, int):
+            return self.count
+        return 1 if self.count.remainder else TYPICAL_LENGTH // self.count.divisor
 
     @property
     def work(self) -> int:
@@ -198,6 +207,40 @@ class Segment:
 
     calls: list[Node] = dataclasses.field(default_factory=list)
     statements: list[Statement] = dataclasses.field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return printed(self)
+
+
+class Backup(NamedTuple):
+    """Statements that save what a write to an input destroys, and that put it back."""
+
+    save: list[Statement]
+    restore: list[Statement]
+
+
+@dataclasses.dataclass(eq=False)
+class Lowered:
+    """A graph as segments. The native passes change it in place."""
+
+    graph: Graph
+    segments: list[Segment]
+    makers: dict[Value, Node]  # how to get the tensor object for a value that no call returns
+    buffers: dict[Value, Buffer]  # names the buffers in listings
+    input_buffers: dict[Value, Buffer] = dataclasses.field(default_factory=dict)
+    # Writes by kernels that version counters must show.
+    bumps: dict[Value, int] = dataclasses.field(default_factory=dict)
+    left_to_torch: dict[Node, str] = dataclasses.field(default_factory=dict)
+    uninitialised: set[Buffer] = dataclasses.field(default_factory=set)  # by `torch.empty` and its like
+    backups: dict[Statement, Backup] = dataclasses.field(default_factory=dict)  # by the write
+    threads: int = dataclasses.field(default_factory=torch.get_num_threads)  # how many to plan for
+
+    def __repr__(self) -> str:
+        return printed(self)
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [statement for segment in self.segments for statement in segment.statements]
 
 
 def blocks(segments: list[Segment]) -> list[list[Statement]]:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from ....core.ir import Value
 from ....core.tensor_spec import contiguous_strides, extent
+
+if TYPE_CHECKING:
+    from .printer import Printable
 
 
 @dataclasses.dataclass(slots=True)
@@ -92,6 +95,13 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
 
+def printed(item: Printable) -> str:
+    """The `repr` of the IR's classes."""
+    from .printer import show  # not at the top, because the printer imports those classes
+
+    return show(item)
+
+
 class View(NamedTuple):
     """Offsets and strides count elements."""
 
@@ -99,6 +109,9 @@ class View(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        return printed(self)
 
     @staticmethod
     def new(shape: Sequence[int], dtype: torch.dtype) -> View:

@@ -9,12 +9,14 @@ import torch
 from ....core.ir import Graph, Value, need
 from ....core.tensor_spec import extent
 from ..ir.expressions import load
-from ..ir.statements import Contract, Count, Loop, Segment, Statement, Window
+from ..ir.statements import Contract, Count, Loop, Lowered, Segment, Statement, Window
 from ..ir.views import Buffer, InSequence, View
 from .builder import Builder
-from .lowering import Lowered, Lowering, allocation
+from .lowering import Lowering, allocation
 
-BLOCK_ROWS = 16  # rows of input whose products are computed together
+# Steps are unrolled in blocks, so that `batching` can merge their input matmuls. A larger block reuses
+# the weights more, and takes longer to compile.
+BLOCK_ROWS = 16  # of a merged matmul: the tallest tile that `tiling` tries
 MAX_UNROLLED = 1000  # statements in a block
 
 
@@ -27,14 +29,14 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
     need(
         not any(node.writes and node.writes[0].base in body.inputs for node in body.nodes), "it writes inputs"
     )
-    length = Value()
-    starts, rows, captured = (
-        body.inputs[:carried],
-        body.inputs[carried:][:scanned],
-        body.inputs[carried + scanned :],
-    )
-    finals = [Value(value.tensor._replace(type=torch.Tensor, requires_grad=False)) for value in starts]
-    stacks = [Value(value.tensor) for value in body.outputs[carried:]]
+    length = Value(name="length")
+    starts, rows = body.inputs[:carried], body.inputs[carried : carried + scanned]
+    captured = body.inputs[carried + scanned :]
+    finals = [
+        Value(value.tensor._replace(type=torch.Tensor, requires_grad=False), f"final{number}")
+        for number, value in enumerate(starts)
+    ]
+    stacks = [Value(value.tensor, f"stack{number}") for number, value in enumerate(body.outputs[carried:])]
     outer = Lowering(body)
     fixed = {value: outer.view(value) for value in captured}
     carry = [outer.view(value) for value in finals]
@@ -46,6 +48,7 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
             here = [view._replace(offset=step * _step(view, reverse)) for view in sequences]
             inner = Lowering(body, {**dict(zip(starts + rows, state + here[:scanned], strict=True)), **fixed})
             builder.statements += inner.kernels_only()
+            outer.uninitialised |= inner.uninitialised
             results = [inner.view(value) for value in body.outputs]
             for row, result in zip(here[scanned:], results[carried:], strict=True):
                 builder.store(row, result)
@@ -56,18 +59,25 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
         windows = [Window(view.buffer, view, steps * _step(view, reverse)) for view in sequences]
         return Loop(count, windows, builder.statements)
 
-    single = loop(1, Count(length, 1, False))
+    single = loop(1, Count(length, 1, remainder=False))
     builder = Builder()
     for view, value in zip(carry, starts, strict=True):
         builder.store(view, outer.view(value))
     steps = _block_steps(single.body, {view.buffer for view in sequences[:scanned]})
     if steps > 1:
-        builder.statements.append(loop(steps, Count(length, steps, False)))
-        single.count = Count(length, steps, True)
+        builder.statements.append(loop(steps, Count(length, steps, remainder=False)))
+        single.count = Count(length, steps, remainder=True)
     builder.statements.append(single)
     makers = {value: allocation(value, body.mode) for value in finals}
     graph = dataclasses.replace(body, inputs=[length, *body.inputs, *stacks], outputs=finals)
-    return Lowered(graph, [Segment([], builder.statements)], makers, {}, {}, {})
+    moving = {value: view.buffer for value, view in zip([*rows, *stacks], sequences, strict=True)}
+    return Lowered(
+        graph,
+        [Segment([], builder.statements)],
+        makers,
+        outer.buffers | moving,
+        uninitialised=outer.uninitialised,
+    )
 
 
 def _sequence(value: Value, length: Value, reverse: bool) -> View:
@@ -88,7 +98,7 @@ def _like(builder: Builder, model: View, content: View) -> View:
 
 
 def _block_steps(statements: list[Statement], scanned: set[Buffer]) -> int:
-    """How many steps to unroll, so that their products of inputs and weights become one."""
+    """How many steps to unroll, so that their matmuls of inputs and weights become one."""
     for statement in statements:
         if isinstance(statement, Contract) and statement.a.buffer in scanned:
             return max(1, min(BLOCK_ROWS // statement.out.shape[0], MAX_UNROLLED // len(statements)))

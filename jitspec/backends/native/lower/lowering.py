@@ -7,7 +7,6 @@ only for a value that torch or the caller gets to see.
 from __future__ import annotations
 
 import collections
-import dataclasses
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from ....core.ir import Graph, Node, Unsupported, Value, need
 from ....core.tensor_spec import extent
 from ....host import torch_private
 from ..ir.expressions import DTYPES, Expr, load
-from ..ir.statements import Segment, Statement, can_fail, flattened
+from ..ir.statements import Lowered, Segment, Statement, can_fail, flattened
 from ..ir.views import (
     Buffer,
     InBuffer,
@@ -33,16 +32,6 @@ from .random import open_draws
 from .rules import rule_for
 
 aten = torch.ops.aten
-
-
-@dataclasses.dataclass
-class Lowered:
-    graph: Graph
-    segments: list[Segment]
-    makers: dict[Value, Node]  # how to get the tensor object for a value that no call returns
-    bumps: dict[Value, int]  # writes by kernels that version counters must show
-    left_to_torch: dict[Node, str]
-    input_buffers: dict[Value, Buffer]
 
 
 def lower(graph: Graph) -> Lowered:
@@ -63,6 +52,7 @@ class Lowering:
         self.exposed: dict[Value, set[Value]] = collections.defaultdict(set)
         self.bumps: collections.Counter[Value] = collections.Counter()
         self.left_to_torch: dict[Node, str] = {}
+        self.uninitialised: set[Buffer] = set()
         self.scalars: dict[Value, Expr] = {}
         self.read: set[Buffer] = set()  # by the statements of the last segment
         self.written: set[Buffer] = set()
@@ -100,7 +90,16 @@ class Lowering:
         }
         bumps = {visible[base]: count for base, count in self.bumps.items() if base in visible}
         inputs = {v: self._buffer(v) for v in graph.inputs if v.spec and v.spec.device.type == "cpu"}
-        return Lowered(graph, self.segments, self.makers, bumps, self.left_to_torch, inputs)
+        return Lowered(
+            graph,
+            self.segments,
+            self.makers,
+            self.buffers,
+            inputs,
+            bumps,
+            self.left_to_torch,
+            self.uninitialised,
+        )
 
     def _node(self, node: Node) -> None:
         outputs = node.outputs
@@ -163,6 +162,8 @@ class Lowering:
             self._apply_rule(builder, node, fresh)
         self.made_here.update({value: self.made_here.get(value, node) for value in fresh})
         self.buffers.update(fresh)
+        if not builder.statements:
+            self.uninitialised.update(fresh.values())
         return builder.statements
 
     def _pack(self, builder: Builder, node: Node, whole: Buffer) -> None:

@@ -5,14 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from ..ir.expressions import load
-from ..ir.statements import Contract, Map, Statement
+from ..ir.statements import Contract, Lowered, Map, Statement, blocks
 from ..ir.views import Buffer, View
 
 MIN_GROUP = 3
 MAX_ELEMENTS = 1 << 20  # of a merged result
 
 
-def batch_products(statements: list[Statement]) -> list[Statement]:
+def batch_matmuls(lowered: Lowered) -> None:
+    for block in blocks(lowered.segments):
+        block[:] = _batched(block)
+
+
+def _batched(statements: list[Statement]) -> list[Statement]:
     last_write: dict[Buffer, int] = {}
     open_groups: dict[Any, list[int]] = {}
     groups = []

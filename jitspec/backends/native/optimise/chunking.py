@@ -9,11 +9,10 @@ import collections
 import dataclasses
 import math
 
-import torch
-
+from ..codegen import target as targets
 from ..codegen.target import Target
 from ..ir.expressions import COUNTING
-from ..ir.statements import Contract, Loop, Map, Segment, Statement, Window, can_fail
+from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Window, can_fail
 from ..ir.views import Buffer, InWindow, View
 from .packing import simplified
 from .tiling import L2, best_tiling
@@ -72,13 +71,12 @@ class _Run:
     def is_independent_of(self, statement: Statement) -> bool:
         return self.written.isdisjoint(statement.reads) and self.accesses.keys().isdisjoint(statement.writes)
 
-    def finish(self, uses: collections.Counter[Buffer], target: Target) -> list[Statement]:
+    def finish(self, uses: collections.Counter[Buffer], target: Target, threads: int) -> list[Statement]:
         plain: list[Statement] = [statement for statement, _ in self.members]
         inside = collections.Counter(b for statement in plain for b in {*statement.reads, *statement.writes})
         local = {b for b in self.written if b.is_scratch and inside[b] == uses[b]}
         size = sum(buffer.nbytes for buffer in local)
         # Threads share each statement of a piece, which pays only if the piece is large.
-        threads = torch.get_num_threads()
         most = L2 if threads == 1 else 4 * threads * L2
         if size < max(MIN_BYTES, most):
             return plain
@@ -130,20 +128,21 @@ def _is_small(statement: Statement) -> bool:
     return all(buffer.is_scratch and buffer.nbytes < L2 for buffer in statement.writes)
 
 
-def chunk_batches(segments: list[Segment], target: Target, whole: set[Statement]) -> None:
-    """The statements in `whole` stay as they are."""
-    statements = [statement for segment in segments for statement in segment.statements]
+def chunk_batches(lowered: Lowered) -> None:
+    statements, target = lowered.statements, targets.host()
     uses = collections.Counter(b for statement in statements for b in {*statement.reads, *statement.writes})
     if sum(buffer.nbytes for buffer in uses if buffer.is_scratch) < MIN_BYTES:
         return
-    for segment in segments:
+    # A write that may have to be undone stays whole, as do the statements that save its old elements.
+    whole = {s for write, backup in lowered.backups.items() for s in (*backup.save, write)}
+    for segment in lowered.segments:
         run, done = _Run(), []
         for statement in segment.statements:
             if run.is_independent_of(statement) and not can_fail(statement) and _is_small(statement):
                 done.append(statement)  # it can go first, as the packing of a weight can
             elif statement in whole or not run.add(statement):
-                done += run.finish(uses, target)
+                done += run.finish(uses, target, lowered.threads)
                 run = _Run()
                 if statement in whole or not run.add(statement):
                     done.append(statement)
-        segment.statements = done + run.finish(uses, target)
+        segment.statements = done + run.finish(uses, target, lowered.threads)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import bisect
 import collections
 
-from ..ir.statements import Loop, Map, Segment, Statement, blocks, flattened
+from ..ir.statements import Loop, Lowered, Map, Statement, blocks, flattened
 from ..ir.views import (
     Buffer,
     InBuffer,
@@ -35,13 +35,13 @@ def _is_whole_copy(statement: Statement) -> bool:
     return is_alike and source.buffer.is_scratch and source.covers_buffer()
 
 
-def forward_copies(segments: list[Segment], inputs: set[Buffer]) -> None:
-    """Writes to `inputs` stay where they are, since a hit may be abandoned before them."""
-    everything = flattened([statement for segment in segments for statement in segment.statements])
+def elide_copies(lowered: Lowered) -> None:
+    """Writes to inputs stay where they are, since a hit may be abandoned before them."""
+    inputs, everything = set(lowered.input_buffers.values()), flattened(lowered.statements)
     uses = collections.Counter(
         b for statement in everything for b in {view.buffer for view in statement.views}
     )
-    for block in blocks(segments):
+    for block in blocks(lowered.segments):
         places: dict[Buffer, list[int]] = collections.defaultdict(list)
         for position, statement in enumerate(block):
             for buffer in {*statement.reads, *statement.writes}:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..ir.expressions import Expr, rewrite_loads
-from ..ir.statements import Loop, Map, Segment, Statement, can_fail, cost
+from ..ir.statements import Loop, Lowered, Map, Statement, can_fail, cost
 from ..ir.views import (
     Buffer,
     View,
@@ -21,14 +21,14 @@ MAX_LOADS = 32
 SLIGHT_COST = 16  # of a square root and a division, but not of an exponential
 
 
-def fuse(segments: list[Segment]) -> None:
-    statements = [statement for segment in segments for statement in segment.statements]
+def fuse(lowered: Lowered) -> None:
+    statements = lowered.statements
     if loops := [statement for statement in statements if isinstance(statement, Loop)]:
         # What a loop carries from one iteration to the next is also touched outside it.
         touches = collections.Counter(b for s in statements for b in {*s.reads, *s.writes})
         for loop in loops:
             _fuse([loop.body], {buffer for buffer in loop.writes if touches[buffer] == 1})
-    _fuse([segment.statements for segment in segments], None)
+    _fuse([segment.statements for segment in lowered.segments], None)
 
 
 def _fuse(blocks: list[list[Statement]], private: set[Buffer] | None) -> None:

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ....core.tensor_spec import contiguous_strides
+from ..codegen import target as targets
 from ..codegen.target import Target, lanes_for
 from ..ir.expressions import load, working
-from ..ir.statements import Contract, Loop, Map, Statement, Tiling
+from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Tiling
 from ..ir.views import Buffer, View, simplify
 from .tiling import L1, L2, best_tiling, footprint
 
@@ -32,8 +33,9 @@ class _Recipe(NamedTuple):
     pack: bool = False
 
 
-def plan_products(statements: list[Statement], target: Target) -> list[Statement]:
-    return _Planner(statements, target).plan(statements)
+def plan_contractions(lowered: Lowered) -> None:
+    for segment in lowered.segments:
+        segment.statements = _Planner(segment.statements, targets.host()).plan(segment.statements)
 
 
 class _Planner:

@@ -2,42 +2,42 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from ....core.ir import Node
 from ..ir.expressions import Expr, in_order, load, rewrite_loads
-from ..ir.statements import Loop, Map, Segment, Statement, can_fail
+from ..ir.statements import Backup, Loop, Lowered, Map, Segment, Statement, can_fail
 from ..ir.views import Buffer, View, same_elements
 from ..lower.builder import Builder
-
-
-class Saved(NamedTuple):
-    save: list[Statement]
-    restore: list[Statement]
 
 
 def uncertain_steps(segments: list[Segment]) -> list[Node | Statement]:
     """The calls and statements up to the last that can fail."""
     steps: list[Node | Statement] = [s for segment in segments for s in (*segment.calls, *segment.statements)]
-    risky = [i for i, s in enumerate(steps, 1) if (s.may_fail if isinstance(s, Node) else can_fail(s))]
-    return steps[: max(risky, default=0)]
+    while steps and not _can_fail(steps[-1]):
+        steps.pop()
+    return steps
 
 
-def protect_inputs(segments: list[Segment], inputs: set[Buffer]) -> dict[Statement, Saved]:
-    """Put statements in that save what a write to an input destroys, if a later step can fail."""
-    for segment in segments:
+def _can_fail(step: Node | Statement) -> bool:
+    return step.may_fail if isinstance(step, Node) else can_fail(step)
+
+
+def protect_inputs(lowered: Lowered) -> None:
+    """Add statements that save what a write to an input destroys, if a later step can fail."""
+    inputs, backups = set(lowered.input_buffers.values()), lowered.backups
+    for segment in lowered.segments:
         if any(not inputs.isdisjoint(statement.writes) for statement in segment.statements):
             segment.statements = _checks_first(segment.statements, inputs)
-    saved: dict[Statement, Saved] = {}
     regions: set[View] = set()
-    for step in uncertain_steps(segments):
+    for step in uncertain_steps(lowered.segments):
         if not isinstance(step, Node) and not inputs.isdisjoint(step.writes):
-            saved[step] = _saved(step, inputs, regions)
-    for segment in segments if saved else ():
-        segment.statements = [
-            new for old in segment.statements for new in ([*saved[old].save, old] if old in saved else [old])
-        ]
-    return saved
+            backups[step] = _backup(step, inputs, regions)
+    for segment in lowered.segments:
+        statements = []
+        for statement in segment.statements:
+            if statement in backups:
+                statements += backups[statement].save
+            statements.append(statement)
+        segment.statements = statements
 
 
 def _holders(buffers: list[Buffer]) -> set[Buffer]:
@@ -90,7 +90,7 @@ def _mask(statement: Map) -> Expr | None:
     return mask if keeps_old else None
 
 
-def _saved(statement: Statement, inputs: set[Buffer], regions: set[View]) -> Saved:
+def _backup(statement: Statement, inputs: set[Buffer], regions: set[View]) -> Backup:
     """`regions` are the views that have been saved whole, and so need not be again."""
     save, restore = Builder(), Builder()
     if isinstance(statement, Loop):
@@ -109,7 +109,7 @@ def _saved(statement: Statement, inputs: set[Buffer], regions: set[View]) -> Sav
         if target not in regions and _whole(target.buffer) not in regions:
             regions.add(_whole(target.buffer) if target.covers_buffer() else target)
             restore.store(target, save.contiguous(target))
-    return Saved(save.statements, restore.statements)
+    return Backup(save.statements, restore.statements)
 
 
 def _whole(buffer: Buffer) -> View:

@@ -1,0 +1,204 @@
+"""The plain meaning of statements, computed with torch. It is slow, and serves to find a miscompile.
+
+If its result is right before a pass and wrong after it, that pass is at fault. If it is right after the
+last pass, the fault is in code generation or in the machine's table.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ....core import evaluator
+from ....core.ir import Diverged, Node, Value
+from .expressions import COUNTING, Expr, load
+from .statements import Contract, Count, Loop, Lowered, Map, Statement
+from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, View
+
+Indices = Sequence[torch.Tensor]  # one for each dimension, of shapes that broadcast
+
+
+def _divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
+
+
+# Any other operation or function has the same name in torch.
+_OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "div": _divide,
+    "rem": torch.fmod,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "shl": torch.bitwise_left_shift,
+    "shr": torch.bitwise_right_shift,
+    "fma": lambda a, b, c: a * b + c,
+    "roundeven": torch.round,
+}
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}
+_RUNNING: dict[str, Any] = {
+    "sum": torch.cumsum,
+    "prod": torch.cumprod,
+    "max": lambda x, dim: x.cummax(dim).values,
+    "min": lambda x, dim: x.cummin(dim).values,
+}
+
+
+def evaluate(lowered: Lowered, inputs: Sequence[Any]) -> list[Any]:
+    """The outputs of `lowered.graph`. A failed check raises `Diverged`, and undoes nothing."""
+    state = _State(lowered, inputs)
+    for segment in lowered.segments:
+        for node in segment.calls:
+            state.call(node)
+        with torch.no_grad():
+            state.run(segment.statements)
+    return [state.object_for(value) for value in lowered.graph.outputs]
+
+
+class _State:
+    def __init__(self, lowered: Lowered, inputs: Sequence[Any]) -> None:
+        self._makers = lowered.makers
+        self._known = dict(zip(lowered.graph.inputs, inputs, strict=True))
+        self._scratch: dict[Buffer, torch.Tensor] = {}
+        self._moving: dict[Buffer, tuple[torch.Tensor, int]] = {}  # where each window and sequence is now
+
+    def call(self, node: Node) -> None:
+        for value in node.inputs:
+            self.object_for(value)
+        evaluator.run_nodes([node], self._known)
+
+    def object_for(self, value: Value) -> Any:
+        if value not in self._known:
+            self.call(self._makers[value])
+        return self._known[value]
+
+    def _memory(self, buffer: Buffer) -> tuple[torch.Tensor, int]:
+        """A flat tensor, and where the buffer starts in it."""
+        if buffer in self._moving:
+            return self._moving[buffer]
+        match buffer.home:
+            case InBuffer(parent, offset):
+                flat, start = self._memory(parent)
+                return flat, start + offset
+            case InTensor(value):
+                return _flat(self.object_for(value), buffer.size), 0
+            case InConstant(tensor):
+                return _flat(tensor, buffer.size), 0
+            case InFloat(value):
+                return torch.tensor([self.object_for(value)], dtype=torch.float64), 0
+            case InSequence(row, length, reverse):
+                size = self._known[length] * buffer.size
+                return _flat(self._known[row], size), size - buffer.size if reverse else 0
+        if buffer not in self._scratch:
+            filler = torch.nan if buffer.dtype.is_floating_point else 1  # shows what is read unwritten
+            self._scratch[buffer] = torch.full([buffer.size], filler, dtype=buffer.dtype)
+        return self._scratch[buffer], 0
+
+    def run(self, statements: list[Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, Loop):
+                self._loop(statement)
+            elif isinstance(statement, Contract):
+                self._contract(statement)
+            elif statement.at is None:
+                self._map(statement)
+            else:
+                self._scatter(statement, statement.at)
+
+    def _loop(self, loop: Loop) -> None:
+        count = loop.count
+        if isinstance(count, Count):
+            whole, rest = divmod(self._known[count.length], count.divisor)
+            count = rest if count.remainder else whole
+        for window in loop.windows:
+            flat, start = self._memory(window.start.buffer)
+            self._moving[window.buffer] = flat, start + window.start.offset
+        for _ in range(count):
+            self.run(loop.body)
+            for window in loop.windows:
+                flat, start = self._moving[window.buffer]
+                self._moving[window.buffer] = flat, start + window.step
+
+    def _contract(self, statement: Contract) -> None:
+        out, indices = statement.out, _all_indices(statement.out.shape)
+        a, b = (self._load(load(view), indices) for view in (statement.a, statement.b))
+        total, indices = _fold("sum", (a * b).expand(out.shape), out), _all_indices(out.own().shape)
+        if statement.init:
+            total = total + self._load(load(statement.init), indices)
+        self._store(out, indices, total)
+
+    def _map(self, statement: Map) -> None:
+        out, indices = statement.out, _all_indices(statement.out.shape)
+        value = self._values(statement, indices)[statement.expr].expand(out.shape)
+        if statement.required:
+            if not value.all():
+                raise Diverged
+        elif statement.reduce is None:
+            self._store(out, indices, value)
+        elif statement.along is not None:
+            self._store(out, indices, _RUNNING[statement.reduce](value, statement.along))
+        else:
+            self._store(out, _all_indices(out.own().shape), _fold(statement.reduce, value, out))
+
+    def _scatter(self, statement: Map, at: Expr) -> None:
+        """One element at a time, since a later one may read what an earlier one wrote."""
+        for indices in itertools.product(*map(torch.arange, statement.out.shape)):
+            values = self._values(statement, indices)
+            self._store(statement.out, indices, values[statement.expr], values[at])
+
+    def _values(self, statement: Map, indices: Indices) -> dict[Expr, torch.Tensor]:
+        values: dict[Expr, torch.Tensor] = {}
+        for expr in statement.order:
+            args = [values[arg] for arg in expr.args]
+            values[expr] = self._load(expr, indices, *args) if expr.op == "load" else _compute(expr, args)
+        return values
+
+    def _load(self, expr: Expr, indices: Indices, further: torch.Tensor | int = 0) -> torch.Tensor:
+        positions = _positions(expr.view, indices) + further
+        if expr.view.buffer is COUNTING:
+            return positions
+        flat, start = self._memory(expr.view.buffer)
+        return flat[start + positions].to(expr.dtype, copy=True)
+
+    def _store(
+        self, out: View, indices: Indices, value: torch.Tensor, further: torch.Tensor | int = 0
+    ) -> None:
+        flat, start = self._memory(out.buffer)
+        flat[start + _positions(out, indices) + further] = value.to(out.dtype)
+
+
+def _compute(expr: Expr, args: list[torch.Tensor]) -> torch.Tensor:
+    if expr.op == "constant":
+        return torch.tensor(expr.detail, dtype=torch.float64 if expr.is_float else torch.int64).to(expr.dtype)
+    if expr.op == "convert":
+        return args[0].to(expr.dtype)
+    if expr.op == "bitcast":
+        return args[0].view(expr.dtype)
+    if isinstance(expr.detail, torch.dtype):
+        return args[0].to(expr.detail).to(expr.dtype)
+    name = expr.detail if isinstance(expr.detail, str) else expr.op
+    return (_OPERATIONS.get(name) or getattr(torch, name))(*args)
+
+
+def _flat(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    return tensor.data.as_strided([size], [1])
+
+
+def _all_indices(shape: Sequence[int]) -> Indices:
+    return torch.meshgrid(*map(torch.arange, shape), indexing="ij") if shape else ()
+
+
+def _positions(view: View, indices: Indices) -> torch.Tensor:
+    return sum(
+        (index * stride for index, stride in zip(indices, view.strides, strict=True)),
+        torch.tensor(view.offset),
+    )
+
+
+def _fold(how: str, value: torch.Tensor, out: View) -> torch.Tensor:
+    for dim, stride in enumerate(out.strides):
+        if not stride:
+            value = _REDUCTIONS[how](value, dim, keepdim=True)
+    return value

@@ -1,0 +1,233 @@
+"""Prints statements as loops over flat buffers.
+
+    for i < 2, j < 8:   # aten.add, aten.tanh (cell.py:14)
+      v1[8*i + j] = tanh(x[8*i + j] + bias[j])
+
+A buffer is named after the value of the graph that it holds, or else numbered t0, t1 and so on.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ....core import ir
+from ....core.tensor_spec import dtype_name
+from .expressions import COUNTING, Expr, in_order
+from .statements import Contract, Count, Loop, Lowered, Map, Segment, Statement
+from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, InWindow, View
+
+MAX_INLINE = 60  # characters. A longer subexpression gets a line of its own.
+MAX_SHOWN = 8  # elements of a constant
+_INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"},
+    **{"and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="},
+}
+
+Printable = Expr | View | Statement | Segment | Lowered
+
+
+def show(item: Printable) -> str:
+    if isinstance(item, Lowered):
+        return Printer(item).program()
+    printer = Printer()
+    if isinstance(item, View):
+        return " ".join(filter(None, [printer.element(item), _ranges(item.shape)]))
+    if isinstance(item, Expr):
+        lines, (result,) = printer.expressions([item])
+        return "\n".join([*lines, result])
+    return "\n".join(printer.segment(item) if isinstance(item, Segment) else printer.statement(item))
+
+
+def origins(nodes: Sequence[ir.Node]) -> str:
+    """The operators that a statement stands for, and the user's lines."""
+    names = dict.fromkeys(node.name.removesuffix(".default") for node in nodes)
+    places = dict.fromkeys(str(node.place) for node in nodes if node.place)
+    return ", ".join(names) + (f" ({', '.join(places)})" if places else "")
+
+
+class Printer:
+    """A buffer keeps its name for as long as the printer lives, so that stages can be compared."""
+
+    def __init__(self, lowered: Lowered | None = None) -> None:
+        self._lowered = lowered
+        self._values = ir.Names([*lowered.graph.inputs, *lowered.graph.outputs] if lowered else [])
+        self._names: dict[Buffer, str] = {}
+        self._numbers = itertools.count()
+        self._mentioned: dict[Buffer, None] = {}
+        if lowered:
+            graph = lowered.graph
+            for value in [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]:
+                self._values.operand(value)  # numbers them as the printed graph does
+            self._names = {buffer: self._values.operand(value) for value, buffer in lowered.buffers.items()}
+
+    def program(self) -> str:
+        """The program as it is now: its buffers, its segments, and what an abandoned hit restores."""
+        assert self._lowered is not None
+        self._mentioned = {}
+        lines: list[str] = []
+        for segment in self._lowered.segments:
+            lines += self.segment(segment)
+        for backup in self._lowered.backups.values():
+            if backup.restore:
+                lines += ["if the hit is abandoned:", *self._block(backup.restore)]
+        declarations = [f"buffer {self._declaration(buffer)}" for buffer in self._mentioned.copy()]
+        return "\n".join([*declarations, *lines])
+
+    # Buffers
+
+    def name(self, buffer: Buffer) -> str:
+        if isinstance(buffer.home, InBuffer):
+            self.name(buffer.home.parent)
+        self._mentioned[buffer] = None
+        if buffer not in self._names:
+            self._names[buffer] = f"t{next(self._numbers)}"
+        return self._names[buffer]
+
+    def _declaration(self, buffer: Buffer) -> str:
+        return f"{self.name(buffer)}: {dtype_name(buffer.dtype)}[{buffer.size}], {self._home(buffer)}"
+
+    def _home(self, buffer: Buffer) -> str:
+        match buffer.home:
+            case InTensor(value):
+                return f"the tensor {self._values.operand(value)}"
+            case InFloat(value):
+                return f"the float {self._values.operand(value)}"
+            case InConstant(tensor):
+                return f"the constant {tensor.tolist()}" if tensor.numel() <= MAX_SHOWN else "a constant"
+            case InBuffer(parent, offset):
+                return f"in {self.name(parent)} at {offset}"
+            case InSequence(row, _, reverse):
+                return f"the current row of {self._values.operand(row)}" + (", last first" if reverse else "")
+            case InWindow():
+                return "a window"
+        return "scratch"
+
+    def element(self, view: View, extra: Sequence[str] = ()) -> str:
+        """As in `x[8*i + j + 16]`. `extra` is added to the position."""
+        moves = zip(_index_names(view.shape), view.strides, strict=True)
+        terms = [index if stride == 1 else f"{stride}*{index}" for index, stride in moves if index and stride]
+        if view.offset:
+            terms.append(str(view.offset))
+        position = " + ".join([*terms, *extra]).replace("+ -", "- ") or "0"
+        return f"({position})" if view.buffer is COUNTING else f"{self.name(view.buffer)}[{position}]"
+
+    # Expressions
+
+    def expressions(self, roots: list[Expr]) -> tuple[list[str], list[str]]:
+        """Lines that name the shared and the long subexpressions, and the text of each root."""
+        order = in_order(roots)
+        uses = collections.Counter([*roots, *(arg for expr in order for arg in expr.args)])
+        lines: list[str] = []
+        texts: dict[Expr, str] = {}
+        bare: dict[Expr, str] = {}  # without the parentheses that it needs as an infix operand
+        for expr in order:
+            if expr.op in _INFIX:
+                bare[expr] = f" {_INFIX[expr.op]} ".join(texts[arg] for arg in expr.args)
+                texts[expr] = f"({bare[expr]})"
+            else:
+                texts[expr] = bare[expr] = self._operation(expr, [bare[arg] for arg in expr.args])
+            is_long = len(bare[expr]) > MAX_INLINE and expr not in roots
+            if expr.args and (uses[expr] > 1 or is_long):
+                name = f"e{len(lines)}"
+                lines.append(f"{name} = {bare[expr]}")
+                texts[expr] = bare[expr] = name
+        return lines, [bare[root] for root in roots]
+
+    def _operation(self, expr: Expr, args: list[str]) -> str:
+        if expr.op == "load":
+            return self.element(expr.view, args)
+        if expr.op == "constant":
+            is_single = expr.dtype is torch.float32
+            return f"{expr.detail:.8g}" if is_single else str(expr.detail)
+        name = expr.op
+        if isinstance(expr.detail, str):
+            name = expr.detail
+        elif isinstance(expr.detail, torch.dtype):
+            name = f"round_to_{dtype_name(expr.detail)}"
+        elif expr.op in ("convert", "bitcast"):
+            name = f"{expr.op}_to_{dtype_name(expr.dtype)}"
+        return f"{name}({', '.join(args)})"
+
+    # Statements
+
+    def segment(self, segment: Segment) -> Iterator[str]:
+        for node in segment.calls:
+            operands = [self._values.operand(arg) for arg in node.args]
+            operands += [f"{key}={self._values.operand(arg)}" for key, arg in node.kwargs.items()]
+            results = ", ".join(map(self._values.operand, node.outputs))
+            call = f"call {node.name}({', '.join(operands)})"
+            yield _commented(f"{results} = {call}" if results else call, str(node.place or ""))
+        for statement in segment.statements:
+            yield from self.statement(statement)
+
+    def statement(self, statement: Statement) -> list[str]:
+        if isinstance(statement, Loop):
+            head, body = self._loop(statement)
+        else:
+            head = _ranges(statement.out.shape) or "once"
+            lines = self._map(statement) if isinstance(statement, Map) else self._contract(statement)
+            body = [f"  {line}" for line in lines]
+        return [_commented(f"{head}:", origins(statement.origin)), *body]
+
+    def _block(self, statements: list[Statement]) -> list[str]:
+        return [f"  {line}" for statement in statements for line in self.statement(statement)]
+
+    def _map(self, statement: Map) -> list[str]:
+        roots = [statement.expr] if statement.at is None else [statement.expr, statement.at]
+        lines, (value, *offset) = self.expressions(roots)
+        if statement.required:
+            return [*lines, f"require {value}"]
+        if statement.along is not None:
+            index = _index_names(statement.out.shape)[statement.along] or "nothing"
+            value = f"running {statement.reduce} along {index} of {value}"
+        elif statement.reduce:
+            value = f"{statement.reduce} over {_folded(statement.out)} of {value}"
+        return [*lines, f"{self.element(statement.out, offset)} = {value}"]
+
+    def _contract(self, statement: Contract) -> list[str]:
+        out, tiling = statement.out, statement.tiling
+        value = f"sum over {_folded(out)} of {self.element(statement.a)} * {self.element(statement.b)}"
+        if statement.init:
+            value = f"{self.element(statement.init)} + {value}"
+        lines = [f"{self.element(out)} = {value}"]
+        if tiling:
+            vector = _index_names(out.shape)[tiling.vector]
+            lines.append(f"in tiles of {list(tiling.counts)}, with {tiling.lanes} lanes along {vector}")
+        return lines
+
+    def _loop(self, loop: Loop) -> tuple[str, list[str]]:
+        count = str(loop.count)
+        if isinstance(loop.count, Count):
+            operator = "%" if loop.count.remainder else "//"
+            count = f"{self._values.operand(loop.count.length)} {operator} {loop.count.divisor}"
+        moves = []
+        for window in loop.windows:
+            move = f"  {self.name(window.buffer)} moves by {window.step}"
+            if isinstance(window.buffer.home, InWindow):
+                move += f" from {self.name(window.start.buffer)}[{window.start.offset}]"
+            moves.append(move)
+        return f"repeat {count} times", [*moves, *self._block(loop.body)]
+
+
+def _index_names(shape: Sequence[int]) -> list[str]:
+    """A name for each dimension. One of size one needs none."""
+    names = itertools.chain("ijklmnpq", (f"i{number}" for number in itertools.count(8)))
+    return ["" if size == 1 else next(names) for size in shape]
+
+
+def _ranges(shape: Sequence[int]) -> str:
+    ranges = [f"{index} < {size}" for index, size in zip(_index_names(shape), shape, strict=True) if index]
+    return f"for {', '.join(ranges)}" if ranges else ""
+
+
+def _folded(out: View) -> str:
+    pairs = zip(_index_names(out.shape), out.strides, strict=True)
+    return ", ".join(index for index, stride in pairs if index and not stride) or "nothing"
+
+
+def _commented(line: str, comment: str) -> str:
+    return f"{line}   # {comment}" if comment else line

@@ -1,0 +1,89 @@
+"""The rules that statements obey. Tests check them after each pass."""
+
+from __future__ import annotations
+
+from .expressions import COUNTING, HALVES, Expr
+from .statements import Contract, Count, Loop, Lowered, Map, Statement
+from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InWindow, View
+
+_MIXES_DTYPES = ("load", "where", "libm_if")  # all other operations take arguments of one dtype
+
+
+class InvalidStatement(AssertionError):
+    """A statement breaks a rule. That is a fault in jitspec."""
+
+
+def verify(lowered: Lowered) -> None:
+    """Raises `InvalidStatement`, with the rule and the printed statement."""
+    written = set(lowered.uninitialised)
+    for segment in lowered.segments:
+        _verify_block(segment.statements, None, written)
+    for backup in lowered.backups.values():
+        _verify_block(backup.restore, None, written)
+
+
+def _verify_block(statements: list[Statement], loop: Loop | None, written: set[Buffer]) -> None:
+    for statement in statements:
+        if isinstance(statement, Loop):
+            _verify_block(statement.body, statement, written)
+        elif problem := _shape_problem(statement) or _memory_problem(statement, loop, written):
+            raise InvalidStatement(f"a statement {problem}\n{statement}")
+        else:
+            written.update(_locate(buffer, loop)[0] for buffer in statement.writes)
+
+
+def _shape_problem(statement: Map | Contract) -> str | None:
+    out = statement.out
+    if any(view.shape != out.shape or len(view.strides) != out.rank for view in statement.views):
+        return "has views of different shapes"
+    if 0 in out.shape:
+        return "has no elements"
+    if isinstance(statement, Contract):
+        is_tiled_wrongly = statement.tiling and len(statement.tiling.counts) != out.rank
+        return "has a tiling of another rank" if is_tiled_wrongly else None
+    if not all(map(_is_well_typed, statement.order)):
+        return "has an operation on the wrong dtypes"
+    return None
+
+
+def _is_well_typed(expr: Expr) -> bool:
+    args_agree = expr.op in _MIXES_DTYPES or len({arg.dtype for arg in expr.args}) <= 1
+    return args_agree and expr.dtype not in HALVES
+
+
+def _memory_problem(statement: Map | Contract, loop: Loop | None, written: set[Buffer]) -> str | None:
+    if not all(_is_inside(view, loop) for view in statement.views if view.buffer is not COUNTING):
+        return "has a view that lies outside its buffer"
+    for buffer in statement.reads:
+        holder, _, _ = _locate(buffer, loop)
+        if holder.is_scratch and holder not in written:
+            return "reads scratch memory that nothing has written"
+    if any(isinstance(buffer.holder.home, (InConstant, InFloat)) for buffer in statement.writes):
+        return "writes to a constant"
+    return None
+
+
+def _locate(buffer: Buffer, loop: Loop | None) -> tuple[Buffer, int, int]:
+    """The buffer that holds this one, and the least and the greatest offset that it has in there."""
+    if isinstance(buffer.home, InBuffer):
+        holder, least, greatest = _locate(buffer.home.parent, loop)
+        return holder, least + buffer.home.offset, greatest + buffer.home.offset
+    if isinstance(buffer.home, InWindow):
+        window = next((w for w in loop.windows if w.buffer is buffer), None) if loop else None
+        if loop is None or window is None or isinstance(loop.count, Count):
+            raise InvalidStatement("a window is used outside its loop")
+        holder, start, _ = _locate(window.start.buffer, None)
+        first = start + window.start.offset
+        last = first + window.step * (loop.count - 1)
+        return holder, min(first, last), max(first, last)
+    return buffer, 0, 0
+
+
+def _is_inside(view: View, loop: Loop | None) -> bool:
+    low, high = view.span()
+    holder, least, greatest = _locate(view.buffer, loop)
+    start, end = 0, holder.size
+    if isinstance(holder.home, InSequence) and loop is not None:  # an unrolled loop takes several rows a time
+        step = next(window.step for window in loop.windows if window.buffer is holder)
+        start, end = (0, step) if step > 0 else (step + holder.size, holder.size)
+    return start <= least + low and greatest + high <= end
