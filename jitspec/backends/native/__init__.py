@@ -20,8 +20,7 @@ from .assemble.schedule import Schedule
 from .assemble.unwinding import diverge
 from .codegen import target
 from .ir.statements import Lowered
-from .lower.looping import lower_loop
-from .lower.lowering import lower
+from .lower import looping, lowering
 from .optimise.batching import batch_matmuls
 from .optimise.chunking import chunk_batches
 from .optimise.copy_elision import elide_copies
@@ -68,7 +67,7 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> Program:
     try:
         if graph.tracked:
             raise Unsupported(why_tracked)
-        lowered = lower(graph)
+        lowered = lowering.lower(graph)
     except Unsupported as reason:
         assembler.node(Node(replay.compile_graph(graph), tuple(graph.inputs), results=tuple(graph.outputs)))
         finish()
@@ -87,11 +86,11 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> Program:
 
 
 def compile_graph(graph: Graph) -> Program:
-    return _compile_plain(lower(graph))
+    return _compile_plain(lowering.lower(graph))
 
 
 def compile_loop(scan: Scan) -> Program:
-    return _compile_plain(lower_loop(scan.body, scan.carried, scan.scanned, scan.reverse))
+    return _compile_plain(looping.lower_loop(scan.body, scan.carried, scan.scanned, scan.reverse))
 
 
 def _compile_plain(lowered: Lowered) -> Program:
