@@ -201,7 +201,7 @@ class Cache:
         if not (self.options.strict or self._is_worth_recording(nearest, mismatch, candidates)):
             return (retrying and retrying.refusal) or unsettled(nearest, mismatch)
         try:
-            parts = spec.flatten(args, kwargs, self._names, pytrees=False)
+            parts = spec.flatten(args, kwargs, self._names)
         except spec.SpecError as error:
             return Refusal(str(error), "Pass fewer, flatter arguments.")
         return parts, miss_event(nearest, nearest.mismatch(args, kwargs) if nearest and mismatch else None)

@@ -1,24 +1,25 @@
-"""The cache key: what a call's arguments look like, without their data."""
+"""`ArgumentSpec`, the cache's key: what a call's arguments look like, without their data."""
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 import types
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..host import torch_private
-from . import constants, guards, paths
+from . import constants, guards, paths, trees
 from .constants import MAX_DEPTH, MISSING
-from .guards import EQUALS, IS, KEYS, LENGTH, TYPE, Guard, define_test
+from .guards import EQUALS, IS, KEYS, LENGTH, SAME, TYPE, Guard, define_test
 from .paths import ARGS, KWARGS, Path
 from .tensor_spec import TensorSpec, is_tensor
 
-MAX_SIZE = 100_000
+MAX_SIZE = 100_000  # objects in the arguments. Each becomes a guard, so this bounds the time to record.
+
+Key = tuple[Any, ...]  # a spec in flat form: see key.py
 
 
 class SpecError(ValueError):
@@ -88,11 +89,17 @@ def item_path(parent: Path, base: Any, key: Any) -> Path:
     return Path(dict.get, parent, (key, MISSING), label)
 
 
+def _slot_owner(cls: type, name: str) -> type | None:
+    """The class that defines the slot for an attribute, or None if instances keep it in their dict."""
+    owner = next((base for base in cls.__mro__ if name in vars(base)), None)
+    if owner is None or (owner is deque and name == "maxlen"):
+        return owner
+    return owner if type(vars(owner)[name]) is types.MemberDescriptorType else None
+
+
 def attribute_path(obj: Any, path: Path, name: str) -> Path:
     """Where an instance stores an attribute: in a slot or in its dict."""
-    owner = next((cls for cls in type(obj).__mro__ if name in vars(cls)), None)
-    is_maxlen = owner is deque and name == "maxlen"
-    if owner is not None and (is_maxlen or type(vars(owner)[name]) is types.MemberDescriptorType):
+    if (owner := _slot_owner(type(obj), name)) is not None:
         return path.field(owner, name)
     return item_path(path.then(paths.instance_dict), dict, name)
 
@@ -115,20 +122,35 @@ def contents(obj: Any, base: Any, path: Path) -> tuple[Guard, Children]:
     return Guard(path, KEYS, keys), children
 
 
-def _field_names(cls: type) -> list[str]:
-    is_record = dataclasses.is_dataclass(cls) and not issubclass(cls, torch.nn.Module)
-    return [field.name for field in dataclasses.fields(cls)] if is_record else []
+def field_names(cls: type) -> list[str]:
+    """The attributes of a record that belong to the spec. Other objects have none.
+
+    Records are dataclasses and classes registered with torch's pytree. A hit must run none of the user's
+    code, so the latter are described by all that they store, and not by their flatten function.
+    """
+    if trees.unregistered_kind_of(cls) is trees.DATACLASS:
+        return trees.field_names(cls)
+    if trees.kind_of(cls) is not trees.REGISTERED or issubclass(cls, torch.nn.Module):
+        return []
+    slots = [name for base in cls.__mro__ for name in vars(base) if _slot_owner(cls, name) is base]
+    return [*slots, "__dict__"] if cls.__dictoffset__ else slots
 
 
-def _pytree_parts(obj: Any) -> tuple[tuple[Any, ...], Any]:
-    children, context = torch_private.PYTREE_NODES[type(obj)].flatten_fn(obj)
-    return tuple(children), context
+def _field_path(obj: Any, path: Path, name: str) -> Path:
+    return path.then(paths.instance_dict) if name == "__dict__" else attribute_path(obj, path, name)
 
 
-def _is_pytree(cls: type) -> bool:
-    return (
-        cls in torch_private.PYTREE_NODES and not issubclass(cls, guards.CONTAINERS) and not _field_names(cls)
-    )
+def stored_values(obj: Any) -> list[Any]:
+    """The values of a record's fields, read without its attribute hooks. An unset one is `MISSING`."""
+    values: list[Any] = []
+    for name in field_names(type(obj)):
+        if name == "__dict__":
+            values.append(paths.instance_dict(obj))
+        elif (owner := _slot_owner(type(obj), name)) is not None:
+            values.append(paths.read_field(obj, owner, name))
+        else:
+            values.append(dict.get(paths.instance_dict(obj), name, MISSING))
+    return values
 
 
 class Part(NamedTuple):
@@ -139,9 +161,7 @@ class Part(NamedTuple):
     obj: Any
 
 
-def flatten(
-    args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str] = (), pytrees: bool = True
-) -> list[Part]:
+def flatten(args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str] = ()) -> list[Part]:
     """Every object in a call's arguments, parents first. `names` label the positional ones."""
     parts: list[Part] = []
     ancestors: list[int] = []
@@ -159,11 +179,9 @@ def flatten(
             ancestors.append(id(obj))
             if (base := guards.container_base(obj)) is not None:
                 layout, children = contents(obj, base, path)
-            elif pytrees and _is_pytree(type(obj)):
-                children = [(path.then(_pytree_parts), _pytree_parts(obj))]
-            elif fields := _field_names(type(obj)):
-                places = [attribute_path(obj, path, name) for name in fields]
-                children = [(child, child.fetch({path: obj})) for child in places]
+            else:
+                fields = [_field_path(obj, path, name) for name in field_names(type(obj))]
+                children = list(zip(fields, stored_values(obj), strict=True))
         if path is ARGS:
             for (child, _), name in zip(children, names, strict=False):
                 child.label = name
@@ -174,18 +192,61 @@ def flatten(
     return parts
 
 
+def _class_with_identity(guard: Guard) -> type | None:
+    """The class of the argument that `guard` describes, unless it is a constant or a plain tuple."""
+    if guard.test is TENSOR:
+        return guard.expected.type
+    if guard.test is ARRAY:
+        return np.ndarray
+    is_root = guard.path.parent is None
+    return guard.expected if guard.test is TYPE and guard.expected is not tuple and not is_root else None
+
+
+def tensor_item(tensor: TensorSpec) -> tuple[Any, ...]:
+    """A tensor's item in the flat key.
+
+    It lacks the trait, which would double the time to read it. Calls on tensors that have one run eagerly,
+    and guards tell them from the others.
+    """
+    key = tensor.key()
+    return key.type, key.shape, key.strides, key.dtype, key.device, key.requires_grad
+
+
+def alias_item(position: int) -> tuple[str, int]:
+    """The item in the flat key for an object that is also the one whose items begin at `position`."""
+    return "same as", position
+
+
+def _flat_key(checks: Sequence[Guard]) -> Key:
+    items: list[Any] = []
+    positions: dict[Path, int] = {}
+    for guard in checks:
+        positions.setdefault(guard.path, len(items))
+        if guard.test is TENSOR:
+            items.append(tensor_item(guard.expected))
+        elif guard.test is SAME:
+            items.append(alias_item(positions[guard.expected]))
+        elif guard.test is IS:
+            items.append(constants.constant_key(guard.expected))
+        else:
+            items.append(guard.expected if guard.test is TYPE else guard.key)
+    return tuple(items)
+
+
 class ArgumentSpec:
-    """The nesting of a call's arguments, a `TensorSpec` per tensor, and each other leaf.
+    """The nesting of a call's arguments, a `TensorSpec` per tensor, each other leaf, and which are aliases.
 
     Numbers, strings and other constants are kept by value, and any other object by its type.
-    It is a sequence of the same guards that a cache hit checks.
+    `guards` says this in the form that a hit checks, and `key` in the form that the cache looks up.
     """
 
-    __slots__ = ("guards",)
+    __slots__ = ("guards", "key")
     guards: tuple[Guard, ...]
+    key: Key
 
     def __init__(self, checks: Iterable[Guard]) -> None:
         object.__setattr__(self, "guards", tuple(checks))
+        object.__setattr__(self, "key", _flat_key(self.guards))
 
     @classmethod
     def of(cls, /, *args: Any, **kwargs: Any) -> ArgumentSpec:
@@ -194,28 +255,45 @@ class ArgumentSpec:
 
     @classmethod
     def from_parts(cls, parts: Iterable[Part]) -> ArgumentSpec:
-        return cls(guard for part in parts for guard in part[:2] if guard is not None)
+        checks: list[Guard] = []
+        first_paths: dict[int, Path] = {}  # by id
+        for guard, layout, obj in parts:
+            checks += [guard] if layout is None else [guard, layout]
+            if _class_with_identity(guard) is not None:
+                first = first_paths.setdefault(id(obj), guard.path)
+                if first is not guard.path:
+                    checks.append(Guard(guard.path, SAME, first))
+        return cls(checks)
 
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
         return tuple(guard.expected for guard in self.guards if guard.test is TENSOR)
 
+    @property
+    def distinct(self) -> list[Path]:
+        """The arguments that are different objects, where another call could pass one object for two."""
+        aliases = {guard.path for guard in self.guards if guard.test is SAME}
+        by_class: dict[type, list[Path]] = defaultdict(list)
+        for guard in self.guards:
+            if (cls := _class_with_identity(guard)) is not None and guard.path not in aliases:
+                by_class[cls].append(guard.path)
+        return [path for group in by_class.values() if len(group) > 1 for path in group]
+
     def diff(self, other: ArgumentSpec) -> list[str]:
         """One line for each difference, as in `args[1][0]: f32[8,32] -> f32[16,32]`."""
-        mine, theirs = self._by_path(), other._by_path()
+        theirs = other._by_path()
         lines = []
-        for path in {**mine, **theirs}:
-            before, after = mine.get(path), theirs.get(path)
-            if before and after and before != after:
-                first = 0 if before[0] != after[0] else -1
-                old, new = (g[first].test.show(g[first].expected) for g in (before, after))
-                lines.append(f"{path}: {old} -> {new}")
+        for path, mine in self._by_path().items():
+            for before, after in itertools.zip_longest(mine, theirs.get(path, mine)):
+                if before != after:
+                    lines.append(f"{path}: {_show(before)} -> {_show(after)}")
+                    break
         return lines
 
     def rebuild(self, leaves: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments again, given their tensors and other non-constant leaves in order."""
-        remaining, supply = iter(self._by_path().values()), iter(leaves)
-        return _rebuild(remaining, supply), _rebuild(remaining, supply)
+        builder = _Builder(iter(self._by_path().values()), iter(leaves))
+        return builder.next_object(), builder.next_object()
 
     def _by_path(self) -> dict[Path, list[Guard]]:
         grouped: dict[Path, list[Guard]] = {}
@@ -227,7 +305,7 @@ class ArgumentSpec:
         return isinstance(other, ArgumentSpec) and self.guards == other.guards
 
     def __hash__(self) -> int:
-        return hash(self.guards)
+        return hash(self.key)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("an ArgumentSpec is immutable")
@@ -238,36 +316,58 @@ class ArgumentSpec:
     def __str__(self) -> str:
         grouped = self._by_path()
         parents = {path.parent for path in grouped} | {ARGS, KWARGS}
-        leaves = (group[0] for path, group in grouped.items() if path not in parents)
-        return ", ".join(f"{guard.path}: {guard.test.show(guard.expected)}" for guard in leaves)
+        shown = []
+        for path, group in grouped.items():
+            if group[-1].test is SAME:
+                shown.append(group[-1])
+            elif path not in parents:
+                shown.append(group[0])
+        return ", ".join(f"{guard.path}: {_show(guard)}" for guard in shown)
 
     def __repr__(self) -> str:
         return f"ArgumentSpec({self})"
 
 
-def _rebuild(remaining: Iterator[list[Guard]], leaves: Iterator[Any]) -> Any:
-    guard, *layout = next(remaining)
-    if guard.test is IS or guard.test is EQUALS:
-        return guard.expected
-    if guard.test is not TYPE:
-        return next(leaves)
-    cls = guard.expected
-    if layout:
-        keys = layout[0].expected if layout[0].test is KEYS else range(layout[0].expected)
-        items = keys if issubclass(cls, set) else [_rebuild(remaining, leaves) for _ in keys]
+def _show(guard: Guard | None) -> str:
+    """None stands for the alias guard that one of two specs lacks."""
+    return "an object of its own" if guard is None else guard.test.show(guard.expected)
+
+
+class _Builder:
+    """Makes arguments from the guards on each path, parents first."""
+
+    def __init__(self, groups: Iterator[list[Guard]], leaves: Iterator[Any]) -> None:
+        self._groups, self._leaves = groups, leaves
+        self._built: dict[Path, Any] = {}
+
+    def next_object(self) -> Any:
+        guard, *others = next(self._groups)
+        by_test = {other.test: other.expected for other in others}
+        if guard.test is IS or guard.test is EQUALS:
+            obj = guard.expected
+        elif LENGTH in by_test or KEYS in by_test:
+            obj = self._container(guard.expected, by_test.get(KEYS) or range(by_test[LENGTH]))
+        elif guard.test is TYPE and field_names(guard.expected):
+            obj = self._record(guard.expected)
+        else:
+            obj = next(self._leaves)
+        self._built[guard.path] = self._built[by_test[SAME]] if SAME in by_test else obj
+        return self._built[guard.path]
+
+    def _container(self, cls: Any, keys: Sequence[Any]) -> Any:
+        if issubclass(cls, set):
+            return cls(keys)
+        children = [self.next_object() for _ in keys]
         if issubclass(cls, dict):
-            mapping = cls.__new__(cls)
-            (OrderedDict if issubclass(cls, OrderedDict) else dict).update(
-                mapping, zip(keys, items, strict=True)
-            )
+            mapping = cls.__new__(cls)  # a subclass's constructor may take anything
+            base = OrderedDict if issubclass(cls, OrderedDict) else dict
+            base.update(mapping, zip(keys, children, strict=True))
             return mapping
-        return cls(*items) if hasattr(cls, "_fields") else cls(items)
-    if _is_pytree(cls):
-        return torch_private.PYTREE_NODES[cls].unflatten_fn(*_rebuild(remaining, leaves))
-    if not _field_names(cls):
-        return next(leaves)
-    record = object.__new__(cls)
-    for name in _field_names(cls):
-        if (value := _rebuild(remaining, leaves)) is not MISSING:
-            object.__setattr__(record, name, value)
-    return record
+        kind = trees.unregistered_kind_of(cls)
+        assert kind is not None
+        return kind.build(cls, None, None, children)
+
+    def _record(self, cls: type) -> Any:
+        fields = {name: self.next_object() for name in field_names(cls)}
+        stored = {name: value for name, value in fields.items() if value is not MISSING}
+        return trees.DATACLASS.build(cls, tuple(stored), None, list(stored.values()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -47,6 +48,13 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
+@functools.lru_cache(maxsize=1024)  # each lookup of a call with a batch of one asks for this
+def stride_key(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Any, ...]:
+    """Equal for strides that differ only in dimensions of size 1, and give the same memory format."""
+    fixed = tuple(stride for size, stride in zip(shape, strides, strict=True) if size != 1)
+    return fixed, is_channels_last(shape, strides)
+
+
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from the first of a strided view to its last."""
     return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
@@ -90,13 +98,9 @@ class TensorSpec(NamedTuple):
         strides = [self.strides[dim] for dim in order if self.shape[dim] != 1]
         return bool(order) and strides == sorted(strides)
 
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> TensorSpec:
         """Equal for tensors that one trace serves. Free strides count only through the memory format."""
-        if not self.has_free_strides:
-            return self
-        pairs = zip(self.shape, self.strides, strict=True)
-        strides = tuple([0 if size == 1 else stride for size, stride in pairs])
-        return self._replace(strides=strides), is_channels_last(self.shape, self.strides)
+        return self._replace(strides=stride_key(self.shape, self.strides)) if self.has_free_strides else self
 
     def is_strided_like(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor of this shape has the same strides, as far as the key holds them."""
@@ -121,15 +125,28 @@ class TensorSpec(NamedTuple):
         return f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]" + (extra and f" ({extra})")
 
 
-def _tensor_spec(t: torch.Tensor, grad: bool) -> TensorSpec:
-    shape, strides = () if t.is_nested else tuple(t.shape), ()
-    if t.is_nested or t.layout is not torch.strided:
-        trait = "nested" if t.is_nested else str(t.layout).removeprefix("torch.")
-    else:
-        strides = t.stride()  # type: ignore[assignment]
-        trait = "conj" if t.is_conj() else "neg" if t.is_neg() else "quantized" if t.is_quantized else ""
-        trait = trait or ("wrapper" if torch_private.is_wrapper(t) else "")
-    return TensorSpec(type(t), shape, strides, t.dtype, t.device, grad and t.requires_grad, trait)
+def _tensor_spec(tensor: torch.Tensor, grad: bool) -> TensorSpec:
+    shape = () if tensor.is_nested else tuple(tensor.shape)
+    is_strided = not tensor.is_nested and tensor.layout is torch.strided
+    strides = tensor.stride() if is_strided else ()
+    requires_grad = grad and tensor.requires_grad
+    return TensorSpec(
+        type(tensor), shape, strides, tensor.dtype, tensor.device, requires_grad, _trait(tensor)
+    )
+
+
+def _trait(tensor: torch.Tensor) -> str:
+    if tensor.is_nested:
+        return "nested"
+    if tensor.layout is not torch.strided:
+        return str(tensor.layout).removeprefix("torch.")
+    if tensor.is_conj():
+        return "conj"
+    if tensor.is_neg():
+        return "neg"
+    if tensor.is_quantized:
+        return "quantized"
+    return "wrapper" if torch_private.is_wrapper(tensor) else ""
 
 
 def is_tensor(obj: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..cache import FallbackError, Options, Stats
 from ..core import constants, guards, paths, spec, tensor_spec
+from ..host import torch_private
 from . import precision, wrappers
 
 NAMES: set[tuple[str, str]] = set()  # (module, name)
@@ -36,6 +37,12 @@ def _copy_of(module: types.ModuleType, name: str) -> types.ModuleType:
     return copy
 
 
+def _pytree_parts(obj: Any) -> tuple[tuple[Any, ...], Any]:
+    """The step by which the paths of a 0.1.0 spec enter a class that is registered with torch's pytree."""
+    children, context = torch_private.PYTREE_NODES[type(obj)].flatten_fn(obj)
+    return tuple(children), context
+
+
 keep_names("jitspec.cache.cache", FallbackError=FallbackError)
 keep_names("jitspec.cache.counters", Stats=Stats)
 keep_names("jitspec.cache.options", Options=Options)
@@ -54,7 +61,7 @@ keep_names(
     ArgumentSpec=spec.ArgumentSpec,
     SpecError=spec.SpecError,
     TensorSpec=tensor_spec.TensorSpec,
-    _pytree_parts=spec._pytree_parts,
+    _pytree_parts=_pytree_parts,
 )
 keep_names(
     "jitspec.wrappers", JittedCallable=wrappers.JittedCallable, Settings=wrappers.Settings, wrap=wrappers.wrap

@@ -53,7 +53,7 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
         blanks = [_blank(guard) for guard in arguments.guards if guard.test in (spec.TENSOR, spec.ARRAY)]
         args, kwargs = arguments.rebuild([*bound, *blanks])
         with warnings.catch_warnings(action="ignore"):
-            recording.run(target, args, kwargs, spec.flatten(args, kwargs, pytrees=False))
+            recording.run(target, args, kwargs, spec.flatten(args, kwargs))
 
     def undo() -> None:
         writes = {value.base for node in nodes for value in node.writes}

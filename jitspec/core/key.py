@@ -1,0 +1,98 @@
+"""An `ArgumentSpec` as a flat tuple, which is quick to make, hash and compare.
+
+The tuple has one item for each guard of the spec, in the same order:
+
+    f(x, (h, 0.5))  ->  (tuple, 2, <x>, tuple, 2, <h>, (float, <bits>), dict, 0)
+
+`ArgumentSpec.key` derives it from the guards. `key_of` reads the same tuple from a call without making them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor, is_grad_enabled, strided
+from torch.nn import Parameter
+
+from ..host import signals, torch_private
+from . import constants, guards, spec
+from .constants import MAX_DEPTH, constant_key
+from .spec import MAX_SIZE, Key, SpecError
+from .tensor_spec import TensorSpec, is_tensor, stride_key
+
+__unwatched__ = True
+
+_MAX_ITEMS = 3 * MAX_SIZE  # an object has at most three: its type, its length or keys, and an alias
+
+
+def key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key | None:
+    """`ArgumentSpec.of(*args, **kwargs).key`, or None if the call has none. It runs no user code."""
+    if torch_private.is_jit_tracing():  # sizes are tensors there
+        return None
+    key: list[Any] = [tuple, len(args)]
+    positions: dict[int, int] = {}
+    try:
+        if torch_private.any_function_mode():  # which would see each read of a shape
+            with torch_private.without_function_modes():
+                return key_of(args, kwargs)
+        _add(key, args, positions, 0)
+        if kwargs:
+            key += dict, constant_key(tuple(kwargs))
+            _add(key, kwargs.values(), positions, 0)
+        else:
+            key += dict, 0
+    except Exception as error:
+        signals.pass_on(error)
+        return None
+    return tuple(key)
+
+
+def _add(key: list[Any], objects: Iterable[Any], positions: dict[int, int], depth: int) -> None:
+    """Append the items for `objects`. `positions` says, by id, where each earlier object begins in `key`."""
+    for obj in objects:
+        cls, position = type(obj), len(key)
+        children: Iterable[Any] = ()
+        if (cls is Tensor or cls is Parameter) and obj.layout is strided and not obj.is_nested:
+            shape, strides = obj.shape, obj.stride()
+            if 1 in shape:
+                strides = stride_key(shape, strides)
+            key.append((cls, shape, strides, obj.dtype, obj.device, obj.requires_grad and is_grad_enabled()))
+        elif cls is tuple or cls is list:
+            key += cls, len(obj)
+            children = obj
+        elif cls in constants.ATOMS or constants.is_constant(obj):
+            key.append(constant_key(obj))
+            continue
+        elif is_tensor(obj):
+            key.append(spec.tensor_item(TensorSpec.of(obj)))
+        elif cls is np.ndarray:
+            key.append(spec.ARRAY.observe(obj))
+        else:
+            key.append(cls)
+            children = _open(key, obj)
+        if cls is not tuple and (first := positions.setdefault(id(obj), position)) != position:
+            key.append(spec.alias_item(first))
+        if children:
+            if depth > MAX_DEPTH or position > _MAX_ITEMS:
+                raise SpecError("the arguments are cyclic, too deep or too many")
+            _add(key, children, positions, depth + 1)
+
+
+def _open(key: list[Any], obj: Any) -> list[Any]:
+    """The children of a container or a record. A container's length or keys are appended to `key`."""
+    base = guards.container_base(obj)
+    if base is None:
+        return spec.stored_values(obj)
+    items = list(base.__iter__(obj))
+    if not items or not issubclass(base, (dict, set)):
+        key.append(len(items))
+        return items
+    key.append(constant_key(tuple(items)))
+    return [] if base is set else [dict.get(obj, name) for name in items]
+
+
+def generalise(key: Key) -> Key:
+    """The key without what may vary between the calls that one entry serves: the values of floats."""
+    return tuple([float if type(item) is tuple and item[0] is float else item for item in key])
