@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +14,11 @@ from .loops import run_scan
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
-# Multiplications in one step. Beyond it, arithmetic outweighs overhead, and torch's own kernels are used.
+# Multiplications in one step's hidden-to-hidden matmul, beyond which torch's layer runs. A compiled loop
+# saves a fixed overhead per step, which no longer matters once the arithmetic is this large.
 MAX_STEP_WORK = 1 << 27
 State = tuple[Tensor, ...]  # (h,) or (h, c)
+CellStep = Callable[[State, Any], tuple[State, Tensor]]
 
 
 class _Recurrent(nn.RNNBase):
@@ -43,7 +46,7 @@ class _Recurrent(nn.RNNBase):
         return output, tuple(states) if self.mode == "LSTM" else states[0]
 
     def _suits_scan(self, x: Any, packed: bool) -> bool:
-        """Anything unusual, bad input included, goes to torch's layer, and so does what torch does."""
+        """Anything unusual goes to torch's layer, so that bad input raises torch's own error."""
         return (
             type(x) is Tensor
             and x.is_cpu
@@ -59,32 +62,37 @@ class _Recurrent(nn.RNNBase):
         if isinstance(input, PackedSequence):
             x, batch = input.data, [int(input.batch_sizes[0])]
         else:
-            x, batch = input, [input.shape[0 if self.batch_first else 1]] if input.dim() == 3 else []
-        if max(batch, default=1) * self._flat_weights[1].numel() > MAX_STEP_WORK:  # type: ignore[union-attr]
+            batch_dim = 0 if self.batch_first else 1
+            x = input
+            batch = [input.shape[batch_dim]] if input.dim() == 3 else []
+        w_hh: Any = self._flat_weights[1]
+        if max(batch, default=1) * w_hh.numel() > MAX_STEP_WORK:
             return None
-        sizes = [self.proj_size or self.hidden_size, self.hidden_size][: 1 + (self.mode == "LSTM")]
-        shapes = [(self.num_layers * (1 + self.bidirectional), *batch, size) for size in sizes]
+        h_size = self.proj_size or self.hidden_size
+        sizes = [h_size, self.hidden_size] if self.mode == "LSTM" else [h_size]
+        shapes = [(self.num_layers * _directions(self), *batch, size) for size in sizes]
         if hx is None:
             states = [x.new_zeros(shape) for shape in shapes]
         else:
             states = list(hx) if self.mode == "LSTM" and isinstance(hx, (tuple, list)) else [hx]
-            found = [isinstance(s, Tensor) and s.is_cpu and s.dtype is x.dtype and s.shape for s in states]
-            if found != shapes:
+            if not all([isinstance(s, Tensor) and s.is_cpu and s.dtype is x.dtype for s in states]):
+                return None
+            if [state.shape for state in states] != shapes:
                 return None
         return states if batch else [state.unsqueeze(1) for state in states]
 
     def _layers(
         self, x: Tensor, states: list[Tensor], batch_sizes: list[int] | None
     ) -> tuple[Tensor, list[Tensor]]:
-        directions, finals = 1 + self.bidirectional, []
-        each = len(self._flat_weights) // (self.num_layers * directions)
+        directions, finals = _directions(self), []
+        per_cell = len(self._flat_weights) // (self.num_layers * directions)
         for layer in range(self.num_layers):
             if layer and self.dropout and self.training:
                 x = F.dropout(x, self.dropout)
             outputs = []
-            for slot in range(layer * directions, (layer + 1) * directions):
-                step = self._step(self._flat_weights[slot * each : (slot + 1) * each])
-                state, reverse = tuple([s[slot] for s in states]), slot % directions == 1
+            for cell in range(layer * directions, (layer + 1) * directions):
+                step = self._step(self._flat_weights[cell * per_cell : (cell + 1) * per_cell])
+                state, reverse = tuple([s[cell] for s in states]), cell % directions == 1
                 if batch_sizes is None:
                     state, output = _scan(step, state, x, reverse)
                 else:
@@ -94,7 +102,7 @@ class _Recurrent(nn.RNNBase):
             x = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
         return x, [torch.stack(column) for column in zip(*finals, strict=True)]
 
-    def _step(self, weights: list[Any]) -> Any:
+    def _step(self, weights: list[Any]) -> CellStep:
         w_ih, w_hh = weights[:2]
         b_ih, b_hh = weights[2:4] if self.bias else (None, None)
         projection = weights[-1] if self.proj_size else None
@@ -108,7 +116,11 @@ class _Recurrent(nn.RNNBase):
         return step
 
 
-def _scan(step: Any, state: State, xs: Any, reverse: bool) -> tuple[State, Tensor]:
+def _directions(layer: nn.RNNBase) -> int:
+    return 2 if layer.bidirectional else 1
+
+
+def _scan(step: CellStep, state: State, xs: Any, reverse: bool) -> tuple[State, Tensor]:
     """As in torch's layers, the final state is a copy, and the last output does not depend on it."""
     return run_scan(step, state, xs, None, reverse, copies_carry=True)
 
@@ -118,16 +130,17 @@ def _reordered(state: Tensor, order: Tensor | None) -> Tensor:
 
 
 def _scan_packed(
-    step: Any, initial: State, x: Tensor, batch_sizes: list[int], reverse: bool
+    step: CellStep, initial: State, x: Tensor, batch_sizes: list[int], reverse: bool
 ) -> tuple[State, Tensor]:
-    """Scan padded rows, so that one compiled step serves any mix of lengths. An ended row keeps its state."""
+    """Scan padded rows, so that one step serves any mix of lengths. Ended sequences keep their state."""
     sizes = torch.tensor(batch_sizes)
     is_live = torch.arange(batch_sizes[0]) < sizes[:, None]
     padded = x.new_zeros(*is_live.shape, x.shape[-1]).index_put((is_live,), x)
 
     def masked(state: State, row: tuple[Tensor, Tensor]) -> tuple[State, Tensor]:
-        new, y = step(state, row[0])
-        return tuple([torch.where(row[1], a, b) for a, b in zip(new, state, strict=True)]), y
+        inputs, is_running = row
+        new, y = step(state, inputs)
+        return tuple([torch.where(is_running, a, b) for a, b in zip(new, state, strict=True)]), y
 
     final, ys = _scan(masked, initial, (padded, is_live[..., None]), reverse)
     return final, ys[is_live]
@@ -153,6 +166,6 @@ class LSTM(_Recurrent, nn.LSTM):
     """`torch.nn.LSTM`, with each layer run as one native loop."""
 
     def _cell(self, ih: Tensor, hh: Tensor, state: State) -> State:
-        enter, forget, candidate, leave = (ih + hh).chunk(4, 1)
-        c = torch.sigmoid(forget) * state[1] + torch.sigmoid(enter) * torch.tanh(candidate)
-        return torch.sigmoid(leave) * torch.tanh(c), c
+        input_gate, forget_gate, candidate, output_gate = (ih + hh).chunk(4, 1)
+        c = torch.sigmoid(forget_gate) * state[1] + torch.sigmoid(input_gate) * torch.tanh(candidate)
+        return torch.sigmoid(output_gate) * torch.tanh(c), c

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from checks import assert_native, counted
+from test_scan import native_loops  # noqa: F401
 from torch import nn, tensor
 from torch.testing import assert_close
 
@@ -326,3 +327,48 @@ def test_one_operator_that_writes_a_cast_and_another_tensor(path):
     for calls in range(1, CALLS + 1):
         call()
         assert model.count == calls and torch.equal(model.level, tensor([1, 0.1]))
+
+
+def test_an_eager_call_counts_the_versions_of_foreach_writes():
+    _, _, call = on_path("disabled", lambda self, count: torch._foreach_add_([count], 1), level=torch.ones(2))
+    count = tensor([0])
+    call(count)
+    assert count._version == 1
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_scan_in_an_eager_call_is_a_native_loop(native_loops, grad):  # noqa: F811
+    def body(self, xs):
+        xs.data_ptr()  # which cannot be traced
+        h, _ = jitspec.scan(lambda h, x: (h * self.gain + x, None), xs[0] * 0, xs)
+        self.level[0] = 1
+        return h
+
+    model, fast, call = on_path("native", body, level=torch.zeros(2), gain=tensor(2.0, requires_grad=grad))
+    for _ in range(CALLS + 1):
+        model.level.copy_(tensor([1.003, 0.1]))
+        h = call(torch.ones(4))
+        assert h == 15 and torch.equal(model.level, tensor([1, 0.1]))
+        assert not grad or torch.autograd.grad(h, model.gain) == (17,)
+    assert native_loops and not jitspec.stats(fast).hits
+
+
+@pytest.mark.filterwarnings("ignore:jitspec")
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("path", PATHS)
+def test_a_write_in_the_only_step_of_a_scan_lands(path, nested):
+    def body(self, xs):
+        def step(carry, x):
+            self.level[0] = 1
+            return carry, None
+
+        def outer(carry, x):
+            return jitspec.scan(step, carry, xs)
+
+        jitspec.scan(outer if nested else step, None, xs)
+
+    model, _, call = on_path(path, body, level=torch.zeros(2))
+    for _ in range(2 * CALLS):
+        model.level.copy_(tensor([1.003, 0.1]))
+        call(torch.ones(1))
+        assert torch.equal(model.level, tensor([1, 0.1]))

@@ -10,6 +10,7 @@ import torch
 from .. import compiler
 from ..core import trees
 from ..core.trees import Structure
+from ..frontend.precision import observers
 from ..host import torch_private
 from ..trace import loops as recording
 from . import checks
@@ -62,9 +63,8 @@ class _Progress:
         self.loop_xs = [_with_dense_rows(sequence) for sequence in self.xs]
         while self.remaining:
             structures = self.carry_structure, self.x_structure
-            outcome = try_step(
-                self.step, structures, self.loop_carry, self._next_row(self.loop_xs), self.reverse
-            )
+            row = self._next_row(self.loop_xs)
+            outcome = observers.suspended(try_step, self.step, structures, self.loop_carry, row, self.reverse)
             if isinstance(outcome, TracedStep):
                 return outcome
             self._advance(outcome.as_if_given(self.carry, self.loop_carry, outcome.may_settle))
@@ -103,9 +103,8 @@ class _Progress:
         if length < self.count:
             first = self.remaining - length if self.reverse else self.count - self.remaining
             xs = [sequence[first : first + length] for sequence in xs]
-        results = recording.record_call(
-            traced.scan, compiler.Loop.of, length, *self.loop_carry, *xs, *traced.captured
-        )
+        operands = [*self.loop_carry, *xs, *traced.captured]
+        results = observers.suspended(recording.record_call, traced.scan, compiler.Loop.of, length, *operands)
         carry, ys = list(results[: len(self.carry)]), list(results[len(self.carry) :])
         if not copies_carry:
             for position in traced.ending.constant:

@@ -13,6 +13,8 @@ from ..core import passes, trees
 from ..core.ir import Graph, Scan
 from ..core.tensor_spec import significant_strides
 from ..core.trees import Structure
+from ..frontend.precision import observers
+from ..host import torch_private
 from ..trace import loops as recording
 from . import checks
 from .carry import Location, mutable_containers, reordered
@@ -82,7 +84,7 @@ def run_traceable_step(
     step: StepFunction, structures: Structures, carry: list[Any], row: list[Any]
 ) -> StepResult:
     """`run_step` for a step that is known to trace: a jitted call, or a part of the one around it."""
-    if recording.current() is not None:
+    if recording.current() is not None or torch_private.dispatch_depth():  # nothing hits under a mode
         return run_step(step, structures, carry, row)
     return _single_steps.call((step, structures, carry, row), {})
 
@@ -118,7 +120,7 @@ def _trace_step(
 ) -> TracedStep | StepResult:
     inputs = [leaf[...] for leaf in leaves]  # distinct objects, even if the caller's are not
     mark = recording.begin_step()
-    result = run_step(step, structures, inputs[:carried], inputs[carried:])
+    result = observers.resumed(run_step, step, structures, inputs[:carried], inputs[carried:])
     if not recording.is_repeatable(mark):
         return result.as_if_given(leaves, inputs, may_settle=False)
     carry = [leaf.clone() for leaf in result.carry]

@@ -1,4 +1,9 @@
-"""The mixed-precision policy. It is ordinary Python around the target, and is traced along with it."""
+"""The mixed-precision policy. It is ordinary Python around the target, and is traced along with it.
+
+One call casts its inputs (`nests`) and the tensors of its modules (`shadows`), runs the target on the casts,
+and copies in-place writes back to the stored tensors (`casts`). `writes` finds those, with the help of
+`mirrors`. `aliases` keeps tensors that share memory sharing it.
+"""
 
 from __future__ import annotations
 
@@ -49,17 +54,17 @@ def under_policy(target: Callable[..., Any], precision: Precision) -> Callable[.
     dtype, output_dtype, cast_inputs = precision.param_dtype, precision.output_dtype, precision.cast_inputs
     classes = ShadowClasses(target.__self__ if type(target) is types.MethodType else target)
 
-    def enter(casts: Casts, args: Any, kwargs: Any) -> tuple[Shadows, Nests, Any]:
-        """Casts all that the call can reach. The last result is the target, `args` and `kwargs` to use."""
+    def enter(casts: Casts, args: Any, kwargs: Any) -> tuple[Shadows, Nests, Callable[[], Any]]:
+        """Cast all that the call can reach. The last result makes the call with those casts."""
         shadows, inputs = Shadows(classes, casts), Nests()
 
         def convert(leaf: Any) -> Any:
             return casts.of(leaf) if cast_inputs and _is_floating(leaf) else shadows.around(leaf)
 
-        # One by one, since a float in a container that is rebuilt cannot vary.
+        # One by one, since a trace is specialised on the floats in a container that is copied.
         function, cast_args = shadows.around(target), [inputs.map(convert, arg) for arg in args]
         cast_kwargs = {name: inputs.map(convert, arg) for name, arg in kwargs.items()}
-        return shadows, inputs, (function, cast_args, cast_kwargs)
+        return shadows, inputs, lambda: function(*cast_args, **cast_kwargs)
 
     def leave(leaf: Any) -> Any:
         return leaf.to(output_dtype) if _is_floating(leaf) else leaf
@@ -70,13 +75,12 @@ def under_policy(target: Callable[..., Any], precision: Precision) -> Callable[.
         if torch.compiler.is_dynamo_compiling():  # it cannot follow shadows
             return torch.compiler.disable(call)(*args, **kwargs)
         casts = Casts(dtype)
-        shadows, inputs, entered = enter(casts, args, kwargs)
+        shadows, inputs, run = enter(casts, args, kwargs)
         if casts.join_aliases():  # some casts have been replaced
             shadows.release()
-            shadows, inputs, entered = enter(casts, args, kwargs)
-        function, cast_args, cast_kwargs = entered
+            shadows, inputs, run = enter(casts, args, kwargs)
         try:
-            result = casts.writes.watch(lambda: function(*cast_args, **cast_kwargs))
+            result = casts.writes.watch(run)
         finally:
             shadows.release()
             casts.write_back()

@@ -1,4 +1,4 @@
-"""Finds the stored tensors that share memory. The tracer does not watch modules named `_*`."""
+"""Finds the stored tensors that share memory."""
 
 from __future__ import annotations
 
@@ -14,35 +14,37 @@ from ...host import torch_private
 
 __unwatched__ = True
 
-Group = tuple[tuple[int, int], ...]  # for each tensor, its position in the list and its offset in the group
+Group = tuple[tuple[int, int], ...]  # for each tensor, its position in the list and its offset in bytes
 
 
 def has_memory(tensor: Tensor) -> bool:
+    """Whether it is an ordinary strided tensor with an address."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return is_plain and not (tensor.is_nested or torch_private.is_wrapper(tensor)) and tensor.data_ptr() != 0
 
 
-def length(tensor: Tensor) -> int:
+def span(tensor: Tensor) -> int:
+    """How many elements of memory lie between its first and its last, inclusive."""
     return tensor.numel() if tensor.is_contiguous() else extent(tensor.shape, tensor.stride())
 
 
 def fill(view: Tensor, source: Tensor) -> None:
     """`view.copy_(source)`, also where both are expanded along the same dimensions."""
     if 0 in view.stride():
-        once = tuple(slice(None if stride else 1) for stride in view.stride())
+        once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in view.stride())
         view, source = view[once], source[once]
     view.copy_(source)
 
 
 def _sizes(tensors: Sequence[Tensor]) -> tuple[int, ...]:
-    return tuple(length(tensor) * tensor.itemsize for tensor in tensors)
+    return tuple(span(tensor) * tensor.itemsize for tensor in tensors)
 
 
 def _groups(tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> tuple[Group, ...]:
     """The groups whose ranges of memory overlap. Sizes and offsets count bytes."""
     groups: dict[int, list[tuple[int, int]]] = {}  # by the position of their first tensor
-    first = origin = end = 0
-    for start, position in sorted(zip(map(Tensor.data_ptr, tensors), range(len(sizes)), strict=True)):
+    first = origin = end = 0  # of the group so far: its first tensor, and its range of addresses
+    for start, position in sorted([(tensor.data_ptr(), i) for i, tensor in enumerate(tensors)]):
         if start >= end:
             first, origin, end = position, start, start + sizes[position]
         else:
@@ -71,7 +73,10 @@ def expect_overlaps(sizes: tuple[int, ...], expected: tuple[Group, ...], *tensor
 
 
 def guard_overlaps(tensors: Sequence[Tensor]) -> None:
-    """Tie the recording in progress, if any, to how these tensors overlap. The graph fixes its own views."""
+    """Make each hit of the recording in progress, if any, check that these tensors overlap as they do now.
+
+    It checks the graph's inputs that they are views of, since the views that the graph takes cannot vary.
+    """
     if (recording := trace.current()) is None:
         return
     operators = recording.operators

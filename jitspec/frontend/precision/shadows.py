@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -39,7 +40,10 @@ class Shadow(StandIn):
             return _Registry(self, attributes[name])
         if name == "_flat_weights":  # torch's recurrent layers list their weights a second time
             return [getattr(self, weight, None) for weight in attributes["_flat_weights_names"]]
-        return _slot(self, "_jitspec_shadows").around_attribute(attributes[name])
+        value = attributes[name]
+        if type(value) is OrderedDict:  # the tables of hooks, four of which each call of a module reads
+            return value
+        return _slot(self, "_jitspec_shadows").around_attribute(value)
 
     def __getattr__(self, name: str) -> Any:
         """Parameters, buffers and children are found here."""
@@ -57,7 +61,7 @@ class Shadow(StandIn):
     def _update_flat_weights(self) -> None:
         """Torch's recurrent layers would take the casts for new weights, and keep them."""
 
-    # A hook that keys its notes by module finds them under the original.
+    # A shadow equals its module, so that a hook can use either as a dict key.
 
     def __eq__(self, other: object) -> bool:
         return self._jitspec_module is original(other)
@@ -69,21 +73,30 @@ class Shadow(StandIn):
 def _read(shadow: Shadow, name: str, stored: Any) -> Any:
     """A parameter, buffer or child as the shadow's own code sees it."""
     members = _slot(shadow, "_jitspec_members")
+    if name in members:
+        source, converted = members[name]
+        if source is stored:
+            return converted
     if nn.parameter.is_lazy(stored):  # it is cast once it has values
         return stored
-    if name not in members or members[name][0] is not stored:
-        members[name] = stored, _convert(shadow, stored)
-    return members[name][1]
+    converted = _convert(shadow, stored)
+    members[name] = stored, converted
+    return converted
 
 
 def _convert(shadow: Shadow, value: Any) -> Any:
     shadows: Shadows = _slot(shadow, "_jitspec_shadows")
     if not isinstance(value, Tensor):
         return shadows.around(value)
-    # Batch norm takes half-precision inputs beside float32 statistics. Torch allows it no other mixture.
-    if isinstance(shadow, _BatchNorm) and value.dtype is torch.float32 and shadows.casts.dtype in _HALVES:
+    # Batch norm takes half-precision inputs beside float32 statistics. That is the only mix that it accepts.
+    is_batch_norm = issubclass(type(shadow), _BatchNorm)
+    if is_batch_norm and value.dtype is torch.float32 and shadows.casts.dtype in _HALVES:
         return value
     return shadows.cast(value)
+
+
+def _is_member(value: Any) -> bool:
+    return issubclass(type(value), (nn.Module, nn.Parameter))
 
 
 def _as_stored(value: Any, stored: Any) -> Any:
@@ -158,13 +171,12 @@ class Shadows:
     def around_attribute(self, value: Any) -> Any:
         """Models also keep children and parameters in plain lists and dicts, beside registering them."""
         cls = type(value)
-        if cls in (list, tuple, dict) and value:
-            first = value[next(iter(value))] if cls is dict else value[0]
-            if issubclass(type(first), (nn.Module, nn.Parameter)):
-                if cls is dict:
-                    return {key: self.around_attribute(item) for key, item in value.items()}
-                return cls([self.around_attribute(item) for item in value])
-        return self.cast(value) if type(value) is nn.Parameter else self.around(value)
+        # Only the first item decides, so that a trace is not guarded on all of a list of something else.
+        if cls is dict and value and _is_member(value[next(iter(value))]):
+            return {key: self.around_attribute(item) for key, item in value.items()}
+        if cls in (list, tuple) and value and _is_member(value[0]):
+            return cls([self.around_attribute(item) for item in value])
+        return self.cast(value) if cls is nn.Parameter else self.around(value)
 
     def release(self) -> None:
         """Break the cycle between this and its shadows."""

@@ -1,4 +1,4 @@
-"""Adds to a recording the nodes that repeat its writes to casts on their mirrors. See `_writes`.
+"""Adds to a recording the nodes that repeat its writes to casts on their mirrors. See `mirrors`.
 
 This waits until the call is over. Until then the tracer may replace the operators that it saw, as it does
 for `cache[n] = x` with a tensor `n`.
@@ -24,8 +24,9 @@ _BUILTINS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.Wrappe
 
 def can_repeat(op: torch_private.Operator) -> bool:
     """Whether it writes only to its first argument, and would do the same a second time."""
-    known = torch_private.signature(op)
-    return known.is_aten and known.written == (0,) and "nondeterministic_seeded" not in known.tags
+    signature = torch_private.signature(op)
+    is_random = "nondeterministic_seeded" in signature.tags
+    return signature.is_aten and signature.written == (0,) and not is_random
 
 
 def with_mirror(nodes: list[Node], memory: Value, mirror: Value, setup: list[Node]) -> list[Node] | Refusal:
@@ -54,7 +55,8 @@ class _Twins:
         if targets:
             self._follow_write(node, targets)
         elif _is_torch_call(node) and any(self._is_cast(v) and v.offset is None for v in node.outputs):
-            self._repeat(node)  # now, since a tensor that holds the index may change before the write
+            # A view at an index that a tensor holds. Its twin is taken now, as the index may change later.
+            self._repeat(node)
 
     def finish(self) -> list[Node]:
         return self._nodes + self._setup
@@ -65,10 +67,8 @@ class _Twins:
 
     def _follow_write(self, node: Node, targets: list[Value]) -> None:
         if isinstance(node.op, torch_private.Operator):
-            if not torch_private.signature(
-                node.op
-            ).written:  # batch norm, whose writes show only in the values
-                return
+            if not torch_private.signature(node.op).written:
+                return  # batch norm, whose writes show only in the values
             is_repeatable = can_repeat(node.op)
         elif _is_torch_call(node):
             is_repeatable = not node.draws and "out" not in node.kwargs
@@ -77,7 +77,7 @@ class _Twins:
         if is_repeatable and self._is_cast(node.args[0]) and len(targets) == len(node.writes):
             self._repeat(node)
             return
-        for twin in map(self._twin, targets):
+        for twin in map(self._twin, targets):  # NaN differs from every stored value
             self._add(Node(aten.fill_.Scalar, (twin, torch.nan), writes=(twin,)))
 
     def _repeat(self, node: Node) -> None:
@@ -89,6 +89,7 @@ class _Twins:
         self._add(twin)
 
     def _widened(self, value: Value) -> Value:
+        """What the twin of a node takes in place of this operand."""
         if self._is_cast(value):
             return self._twin(value)
         if value.spec is None or value.spec.dtype is not self._memory.tensor.dtype:
@@ -113,6 +114,7 @@ class _Twins:
         return self._twins[view]
 
     def _add(self, node: Node) -> None:
+        """The mirror is made just before its first use."""
         followed = self._nodes[-1]
         node.mode, node.place, node.tracked = followed.mode._replace(grad=False), followed.place, False
         self._nodes += [*self._setup, node]
