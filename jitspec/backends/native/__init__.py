@@ -108,7 +108,7 @@ def _compile_plain(lowered: Lowered) -> Program:
 
 
 def _assemble(
-    assembler: Assembler, lowered: Lowered, fall_back: Callable[[], None], finish: Callable[[], None]
+    assembler: Assembler, lowered: Lowered, fall_back: Callable[[], None], finish: Callable[[], object]
 ) -> Program:
     for _ in stages(lowered):
         pass

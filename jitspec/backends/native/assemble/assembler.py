@@ -1,4 +1,4 @@
-"""Writes a program for the machine: registers, objects and calls."""
+"""Writes a table for the machine: registers, objects and calls."""
 
 from __future__ import annotations
 
@@ -13,23 +13,41 @@ from ....core.ir import Node, Value
 from ....host import cpython, torch_layout, torch_private
 from ....runtime import undo
 from ...replay import callable_for
-from ..machine import ANY, HEADER, OPCODES, entry_point
+from ..machine import ANY, INSTRUCTIONS, ONE, OPCODES, Header, Table, entry_point
+from ..machine.fields import object_word, register_of
+from .scratch import ALIGNMENT
+
+LATER = 0  # stands for a position until `point_here` fills it in
 
 
 class Assembler:
     def __init__(self) -> None:
-        self.words = [0] * len(HEADER)
-        self.call_arguments = [1, 3]  # `args` and `kwargs`, in the first two registers
+        self.words = [0] * len(Header._fields)
+        self.call_arguments = [object_word(0), object_word(1)]  # `args` and `kwargs`
         # The object word of each path and value.
         self.objects: dict[Any, int] = dict(zip((paths.ARGS, paths.KWARGS), self.call_arguments, strict=True))
-        self.register_count, self.slot_count, self.most_arguments = 2, 2, 0
+        self.register_count = len(self.call_arguments)
+        self.slot_count = ONE + 1  # the machine fills the slots up to that one
+        self.most_arguments = 0
         self.kept: list[Any] = []  # every object whose address is in the program
         self.make: Callable[[Value], None] | None = None  # called for a value that has no register yet
-        self._handlers: list[tuple[list[int], Callable[[], None]]] = []
+        self._handlers: list[tuple[list[int], Callable[[], object]]] = []
 
-    def emit(self, name: str, *words: int) -> None:
-        self.words.append(OPCODES[name])
-        self.words += words
+    @property
+    def position(self) -> int:
+        """Where the next instruction goes."""
+        return len(self.words)
+
+    def emit(self, name: str, *operands: Any) -> int:
+        """Add an instruction, given its fields in the order that it declares them. Returns its position."""
+        opcode, position = OPCODES[name], len(self.words)
+        self.words.append(opcode)
+        self.words += INSTRUCTIONS[opcode].encode(operands)
+        return position
+
+    def point_here(self, position: int, field: str) -> None:
+        """Make a field of the earlier instruction at `position` refer to the next instruction."""
+        self.words[position + INSTRUCTIONS[self.words[position]].offsets[field]] = len(self.words)
 
     def address(self, obj: Any) -> int:
         self.kept.append(obj)
@@ -39,43 +57,45 @@ class Assembler:
         self.slot_count += 1
         return self.slot_count - 1
 
-    def produce(self, name: str, *words: int) -> int:
+    def produce(self, name: str, *operands: Any) -> int:
         """Emit an instruction that fills a new register. Returns the register's object word."""
-        self.emit(name, self.register_count, *words)
+        self.emit(name, self.register_count, *operands)
         self.register_count += 1
-        return 2 * self.register_count - 1
+        return object_word(self.register_count - 1)
 
-    def handler(self, body: Callable[[], None]) -> Callable[[], None]:
+    def drop(self, word: int) -> None:
+        self.emit("drop", register_of(word))
+
+    def handler(self, body: Callable[[], object]) -> Callable[[], None]:
         """A function that makes later failed checks run `body`, which is assembled at the end."""
         uses: list[int] = []
         self._handlers.append((uses, body))
 
         def select() -> None:
-            self.emit("on_failure", 0)
-            uses.append(len(self.words) - 1)
+            uses.append(self.emit("on_failure", LATER))
 
         return select
 
     def finish(self, scratch_bytes: int) -> Callable[..., Any]:
         for uses, body in self._handlers:
             for use in uses:
-                self.words[use] = len(self.words)
+                self.point_here(use, "to")
             body()
         slots = 8 * self.register_count
         arguments = slots + 8 * self.slot_count
         scratch = arguments + 8 * self.most_arguments
-        scratch += -scratch % 64
-        size = scratch + scratch_bytes + -scratch_bytes % 64
-        self.words[: len(HEADER)] = (
-            self.register_count,
-            size,
-            slots,
-            arguments,
-            scratch,
-            self.address(undo.is_failure),
+        scratch += -scratch % ALIGNMENT
+        size = scratch + scratch_bytes + -scratch_bytes % ALIGNMENT
+        self.words[: len(Header._fields)] = Header(
+            registers=self.register_count,
+            size=size,
+            slots_offset=slots,
+            arguments_offset=arguments,
+            scratch_offset=scratch,
+            is_failure=self.address(undo.is_failure),
         )
         address, library = entry_point()
-        return cpython.builtin(address, (bytearray(array.array("q", self.words)), self.kept, library))
+        return cpython.builtin(address, Table(bytearray(array.array("q", self.words)), self.kept, library))
 
     # Calls
 
@@ -86,7 +106,7 @@ class Assembler:
             return self.objects[operand]
         if type(operand) not in (tuple, list) or not ir.values_in(operand):
             return self.address(operand)
-        packed = self.produce("pack", len(operand), *[self.operand(item) for item in operand])
+        packed = self.produce("pack", [self.operand(item) for item in operand])
         return packed if type(operand) is tuple else self.call(list, [packed])
 
     def call(
@@ -95,7 +115,7 @@ class Assembler:
         self.most_arguments = max(self.most_arguments, len(words))
         names = self.address(keywords) if keywords else 0
         return self.produce(
-            "call", self.address(function), may_fail, names, len(words) - len(keywords), len(words), *words
+            "call", self.address(function), may_fail, names, len(words) - len(keywords), words
         )
 
     def node(self, node: Node, function: Any = None) -> None:
@@ -119,18 +139,15 @@ class Assembler:
                     self.objects[part] = self.produce("item", sequence, index, False)
                 elif part is not None:
                     self._unpack(part, self.produce("item", sequence, index, False))
-            self.emit("drop", sequence // 2)
-        self.emit("drop", word // 2)
+            self.drop(sequence)
+        self.drop(word)
 
-    def description(self, word: int, tensor: tensor_spec.TensorSpec, exact: bool) -> list[int]:
-        """Unless `exact`, a tensor and a parameter pass for each other, as they do in a kernel."""
+    def description(self, word: int, tensor: tensor_spec.TensorSpec, exact: bool) -> tuple[Any, ...]:
+        """The fields of `tensor` and `bind` that say what a tensor must be like.
+
+        Unless `exact`, a tensor and a parameter pass for each other, as they do in a kernel.
+        """
         types = (tensor.type, tensor.type) if exact else (torch.Tensor, torch.nn.Parameter)
         pairs = zip(tensor.shape, tensor.strides, strict=True)
-        dims = [number for size, stride in pairs for number in (size, ANY if size == 1 else stride)]
-        return [
-            word,
-            *map(self.address, types),
-            torch_layout.dtype_code(tensor.dtype),
-            len(tensor.shape),
-            *dims,
-        ]
+        dims = [(size, ANY if size == 1 else stride) for size, stride in pairs]
+        return word, *map(self.address, types), torch_layout.dtype_code(tensor.dtype), dims

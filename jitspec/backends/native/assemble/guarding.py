@@ -14,9 +14,11 @@ from ....core.guards import EQUALS, IS, KEYS, LENGTH, SAME, TYPE, Guard
 from ....core.ir import Assumptions
 from ....core.paths import Path
 from ....host import cpython, torch_private, torch_settings
+from ..machine import ANY
 from .assembler import Assembler
 
 _SIZED = (tuple, list, dict)  # these keep their length at the same offset
+_NOT_SEARCHED = (-1, 0)  # a lookup's cache before its first search: no dict has this version
 
 
 def fetch(code: Assembler, path: Path) -> int:
@@ -28,7 +30,7 @@ def fetch(code: Assembler, path: Path) -> int:
 
 def _lookup(code: Assembler, path: Path) -> list[int]:
     assert path.parent is not None
-    return [fetch(code, path.parent), code.address(path.extra[0]), code.address(MISSING), -1, 0]
+    return [fetch(code, path.parent), code.address(path.extra[0]), code.address(MISSING), *_NOT_SEARCHED]
 
 
 def _field_offset(path: Path) -> int | None:
@@ -73,8 +75,8 @@ def check(code: Assembler, assumptions: Assumptions, needed: Iterable[Path]) -> 
             _check(code, guard, _class_of(group[0]), assumptions.grad)
     if len(assumptions.distinct) > 1:
         objects = [fetch(code, path) for path in assumptions.distinct]
-        size = 1 << (4 * len(objects)).bit_length()
-        code.emit("distinct", len(objects), size - 1, 0, *objects, *[0] * (2 * size))
+        size = 1 << (4 * len(objects)).bit_length()  # at most a quarter full, so probes are short
+        code.emit("distinct", 0, objects, [(0, 0)] * size)
 
 
 def _check_in_passing(code: Assembler, path: Path, group: list[Guard]) -> bool:
@@ -128,14 +130,16 @@ def _check(code: Assembler, guard: Guard, cls: type, grad: bool) -> None:
     elif test is LENGTH and issubclass(cls, _SIZED):
         code.emit("field_is", obj, cpython.SIZE, expected)
     elif test is KEYS and cls is dict and expected:
-        code.emit("keys", obj, code.address(guard.accepts), len(expected), *map(code.address, expected))
+        code.emit("keys", obj, code.address(guard.accepts), list(map(code.address, expected)))
     elif test is EQUALS and type(expected) in (int, str):
         code.emit("equals", obj, code.address(expected))
     elif test is EQUALS and type(expected) is float and expected == expected:
         code.emit("field_is", obj, cpython.TYPE, code.address(float))
         code.emit("field_is", obj, cpython.FLOAT_VALUE, _bits(expected))
     elif test is spec.TENSOR and expected.is_plain and expected.device.type == "cpu":
-        code.emit("tensor", expected.requires_grad if grad else -1, *code.description(obj, expected, True))
+        code.emit(
+            "tensor", expected.requires_grad if grad else ANY, *code.description(obj, expected, exact=True)
+        )
         if expected.has_ambiguous_format:
             _check_strides(code, obj, guard)
     elif test is spec.STRIDES or test is spec.STRIDE_ORDER:
@@ -147,4 +151,4 @@ def _check(code: Assembler, guard: Guard, cls: type, grad: bool) -> None:
 
 def _check_strides(code: Assembler, tensor: int, guard: Guard) -> None:
     strides = guard.expected.strides
-    code.emit("strides", tensor, code.address(guard.accepts), len(strides), *strides)
+    code.emit("strides", tensor, code.address(guard.accepts), strides)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ....core.ir import Node, Value
 from ....host import torch_private
 from ..ir.statements import Count, Loop, Statement
-from .assembler import Assembler
+from .assembler import LATER, Assembler
 
 UNLOCK_WORK = 8_000_000  # about 100 µs; below it, waiting to get the GIL back would cost more
 POLL_WORK = 2_000_000  # between two looks at the clock
@@ -59,16 +59,15 @@ class Poller:
     def repeat(self, loop: Loop, counter: int, body: Callable[[], None]) -> None:
         """Run `body` until the counter is zero, and poll whenever its low bits are."""
         assembler, work_after = self._assembler, self._work
-        start, self._work = len(assembler.words), 0
+        start, self._work = assembler.position, 0
         body()
         trips_per_poll = POLL_WORK // (LAUNCH_WORK + sum(s.work + LAUNCH_WORK for s in loop.body))
         low_bits = (1 << max(trips_per_poll.bit_length() - 1, 0)) - 1
-        assembler.emit("repeat", counter, low_bits if self._polls else -1, start, 0)
-        reference = len(assembler.words) - 1
+        repeat = assembler.emit("repeat", counter, low_bits if self._polls else -1, start, LATER)
         if self._polls:
             self._poll()
             assembler.emit("jump", start)
-        assembler.words[reference] = len(assembler.words)
+        assembler.point_here(repeat, "if_zero")
         self._work = work_after
 
     def _pin(self) -> None:
@@ -80,12 +79,11 @@ class Poller:
     def _poll(self) -> None:
         """A run of kernels is long by the time that one is due, and so goes on without the GIL."""
         assembler = self._assembler
-        assembler.emit("unless_due", threading.main_thread().ident or 0, 0)
-        reference = len(assembler.words) - 1
+        skip = assembler.emit("unless_due", threading.main_thread().ident or 0, LATER)
         assembler.emit("lock")
         self._pin()
         assembler.emit("signals")
         if self._polls:
             assembler.emit("unlock")
-        assembler.words[reference] = len(assembler.words)
+        assembler.point_here(skip, "to")
         self._work = 0

@@ -22,7 +22,7 @@ from ..ir.statements import Count, Loop, Lowered, Map, Statement, flattened
 from ..ir.views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, InWindow
 from ..machine import ANY, ONE, SCRATCH
 from . import scratch
-from .assembler import Assembler
+from .assembler import LATER, Assembler
 from .polling import Poller, is_long, may_be_long
 from .unwinding import Unwinder
 
@@ -108,10 +108,10 @@ class Schedule:
             self._bind(buffer)
         if len(written) > MAX_PAIRED:
             spans = [(0, self.slots[b], b.nbytes, i < len(written)) for i, b in enumerate(written + others)]
-            self.assembler.emit("apart_many", len(spans), *[word for span in spans for word in span])
+            self.assembler.emit("apart_many", spans)
         elif written and len(written + others) > 1:
-            pairs = [word for buffer in written + others for word in (self.slots[buffer], buffer.nbytes)]
-            self.assembler.emit("apart", len(written), len(written + others), *pairs)
+            pairs = [(self.slots[buffer], buffer.nbytes) for buffer in written + others]
+            self.assembler.emit("apart", len(written), pairs)
 
     # Calls
 
@@ -151,7 +151,7 @@ class Schedule:
         large = {base for base in bases if base.tensor.nbytes >= DROP_BYTES}
         objects = self.assembler.objects
         for value in [v for v in objects if type(v) is Value and v.base in large] if large else ():
-            self.assembler.emit("drop", objects.pop(value) // 2)
+            self.assembler.drop(objects.pop(value))
 
     # Kernels
 
@@ -241,10 +241,9 @@ class Schedule:
                 self._loop(statement)
                 continue
             kernel, operands, parameters = self.launches[statement]
-            words = [word for operand in operands for word in self._location(*operand)] + parameters
-            self.assembler.emit(
-                "kernel", self.libraries[kernel].addresses[kernel], _tasks(kernel), len(words), *words
-            )
+            code = self.libraries[kernel].addresses[kernel]
+            locations = [self._location(buffer, offset) for buffer, offset in operands]
+            self.assembler.emit("kernel", code, _tasks(kernel), locations, parameters)
 
     def _loop(self, loop: Loop) -> None:
         assembler, counter = self.assembler, self.assembler.slot()
@@ -262,10 +261,10 @@ class Schedule:
                     ONE,
                 )
         if isinstance(loop.count, Count):
-            assembler.emit("count", counter, self._length(loop.count.length), *loop.count[1:], 0)
+            length, divisor, remainder = loop.count
+            skip = assembler.emit("count", counter, self._length(length), divisor, remainder, LATER)
         else:
             assembler.emit("set", counter, loop.count)
-        start = len(assembler.words)
 
         def body() -> None:
             self._launch(loop.body)
@@ -275,7 +274,7 @@ class Schedule:
 
         self._poller.repeat(loop, counter, body)
         if isinstance(loop.count, Count):
-            assembler.words[start - 1] = len(assembler.words)
+            assembler.point_here(skip, "if_zero")
 
 
 def _tensor_of(buffer: Buffer) -> Value | None:

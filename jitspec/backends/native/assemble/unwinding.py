@@ -12,14 +12,14 @@ from ....runtime import undo
 from ..ir.statements import Lowered, Statement
 from ..ir.views import InTensor
 from ..optimise.undo_log import uncertain_steps
-from .assembler import Assembler
+from .assembler import LATER, Assembler
 
 
 def diverge() -> NoReturn:
     raise ir.Diverged
 
 
-class _Steps:
+class _CleanUps:
     """A stack of clean-up steps. Ending early runs those pushed so far, the latest first.
 
     `instruction` tells the machine where to begin. The first step is the last to run, and must not return.
@@ -30,15 +30,14 @@ class _Steps:
         self._previous = 0  # the position of the step that was assembled last
         self.is_empty = True
 
-    def push(self, body: Callable[[], None]) -> None:
+    def push(self, body: Callable[[], object]) -> None:
         assembler, is_first = self._assembler, self.is_empty
         self.is_empty = False
-        assembler.emit(self._instruction, 0)
-        reference = len(assembler.words) - 1
+        selector = assembler.emit(self._instruction, LATER)
 
         def assemble() -> None:
-            following, self._previous = self._previous, len(assembler.words)
-            assembler.words[reference] = self._previous
+            following, self._previous = self._previous, assembler.position
+            assembler.point_here(selector, "to")
             if not is_first:
                 assembler.emit("on_failure", following)  # a step that fails is skipped
             body()
@@ -53,7 +52,10 @@ class Unwinder:
 
     def __init__(self, assembler: Assembler, lowered: Lowered) -> None:
         self._assembler, self._lowered = assembler, lowered
-        self._on_failure, self._on_error = _Steps(assembler, "on_failure"), _Steps(assembler, "on_error")
+        self._on_failure, self._on_error = (
+            _CleanUps(assembler, "on_failure"),
+            _CleanUps(assembler, "on_error"),
+        )
         calls = [step for step in uncertain_steps(lowered.segments) if isinstance(step, Node)]
         planner, (_, self._generators) = undo.writes.Planner(lowered.graph), lowered.graph.at_stake(calls)
         self._writes = {node: planner.writes(node) for node in calls}
@@ -75,7 +77,7 @@ class Unwinder:
 
         self.undo_with(give_up)
 
-    def undo_with(self, body: Callable[[], None]) -> None:
+    def undo_with(self, body: Callable[[], object]) -> None:
         """From here on, a failed check first runs what `body` assembles."""
 
         def with_the_gil() -> None:

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from ..ir.expressions import constant, fma, working
 from ..ir.statements import Contract, Tiling
-from ..ir.views import Buffer, View
-from ..optimise.tiling import L2, footprint, goes_back_and_forth
-from .target import lanes_for
+from ..ir.views import Buffer, View, footprint
+from .target import L2, goes_back_and_forth, lanes_for
 from .text import Code, Index
 from .vectors import TURN, Access, Kernel, Launch, Vector, stored_type
 

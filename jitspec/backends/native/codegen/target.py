@@ -9,6 +9,9 @@ import llvmlite.binding as llvm
 
 from ....host import signals
 
+# Bytes that can be counted on to stay in each cache: the sizes of a modest x86 core, not read from the host.
+L1, L2 = 32 << 10, 512 << 10
+
 
 class Target(NamedTuple):
     triple: str
@@ -25,11 +28,12 @@ class Target(NamedTuple):
     def of(triple: str, cpu: str, features: str) -> Target:
         present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
         if triple.startswith(("aarch64", "arm64")):
-            return Target(triple, cpu, features, 16, 32)
+            return Target(triple, cpu, features, vector_bytes=16, registers=32)
         if not triple.startswith("x86_64") or not present >= {"avx2", "fma", "f16c"}:
             raise RuntimeError("native code needs x86-64 with AVX2, or 64-bit Arm")
-        is_wide = present >= {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
-        return Target(triple, cpu, features, *((64, 32) if is_wide else (32, 16)))
+        if present >= {"avx512f", "avx512vl", "avx512bw", "avx512dq"}:
+            return Target(triple, cpu, features, vector_bytes=64, registers=32)
+        return Target(triple, cpu, features, vector_bytes=32, registers=16)
 
 
 @functools.cache
@@ -46,3 +50,12 @@ def _ask_llvm() -> Target:
 def lanes_for(size: int, most: int) -> int:
     """The narrowest power of two that holds `size` elements, up to `most`."""
     return min(most, 1 << (size - 1).bit_length())
+
+
+def goes_back_and_forth(size: int) -> bool:
+    """Whether every other pass over an operand of this many bytes takes its tiles in reverse.
+
+    A recurrence reads its weights again and again. If they are a little larger than L1, each pass then
+    starts with what the last one left there.
+    """
+    return L1 < size <= 8 * L1

@@ -224,6 +224,12 @@ def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
     return tuple(result)
 
 
+def footprint(view: View) -> int:
+    """The bytes that a view touches."""
+    low, high = view.span()
+    return min(high - low, view.own().numel) * view.dtype.itemsize
+
+
 def same_elements(a: View, b: View) -> bool:
     """Whether two views of one shape address the same element at every index."""
     pairs = zip(a.shape, a.strides, b.strides, strict=True)

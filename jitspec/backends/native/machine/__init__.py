@@ -3,33 +3,50 @@
 An entry is a table of instructions for it, so that guards and unrolled loops take no compile time.
 It is called as a builtin, `run(args, kwargs)`.
 
-An instruction is an opcode and the words that its docstring lists. An *object* word is an address, or
-`2 * register + 1`. Each register is written once and owns its reference until the call ends. *Slots*
+*Registers* hold Python objects. Each is written once and owns its reference until the call ends. *Slots*
 hold the addresses and counts that kernels use. A failed check jumps to where `on_failure` last pointed.
+Each instruction declares its fields where it is defined, in the terms of `fields`.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
 from ....host import cpython, torch_layout
 from ..codegen import library, target
 from ..codegen.text import Code
-from . import kernels, objects, signals  # noqa: F401  # they define the instructions
-from .core import C_FUNCTIONS, HEADER, ONE, OPCODES, SCRATCH, Emitter
+from . import kernels, objects, signals
+from .core import C_FUNCTIONS, ONE, SCRATCH, Emitter, Header
+from .fields import Instruction
 from .kernels import ANY
 
-__all__ = ["ANY", "HEADER", "ONE", "OPCODES", "SCRATCH", "entry_point"]
+__all__ = ["ANY", "INSTRUCTIONS", "ONE", "OPCODES", "SCRATCH", "Header", "Table", "entry_point"]
+
+INSTRUCTIONS = [
+    item
+    for module in (kernels, objects, signals)
+    for item in vars(module).values()
+    if type(item) is Instruction
+]
+OPCODES = {instruction.name: opcode for opcode, instruction in enumerate(INSTRUCTIONS)}
+
+
+class Table(NamedTuple):
+    """What the machine runs. It gets this as the builtin's `self`, and reads the first item."""
+
+    words: bytearray  # a `Header`, then the instructions
+    kept: list[Any]  # every object whose address is in the words
+    machine: library.Library
 
 
 class Machine(NamedTuple):
     layout: torch_layout.TensorLayout
 
     def emit(self) -> Code:
-        return Emitter(self.layout).run()
+        return Emitter(self.layout).run(INSTRUCTIONS)
 
 
 @functools.cache

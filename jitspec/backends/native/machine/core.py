@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ....host import cpython, torch_layout
 from ..codegen.text import UNLIKELY, Code, Function, Index
 from ..codegen.vectors import FAILED, SLOTS, TURN
+from .fields import Instruction
 
-# The words that begin a program. Offsets are into the call's private memory, which the registers begin.
-HEADER = ("registers", "size", "slots_offset", "arguments_offset", "scratch_offset", "is_failure")
+
+class Header(NamedTuple):
+    """The words that begin a table. Offsets are into the call's private memory, which the registers begin."""
+
+    registers: int  # how many
+    size: int  # of the private memory
+    slots_offset: int
+    arguments_offset: int  # room for the arguments of a `call`
+    scratch_offset: int
+    is_failure: int  # the address of a function that tells a failed check from any other exception
+
+
 SCRATCH, ONE = 0, 1  # the slots that hold the address of the scratch memory, and the number one
-MAX_SPARE = 64 << 20  # bytes of private memory kept for the next call
+# Bytes of private memory that are kept for the next call. That saves it the page faults of a fresh block,
+# at the price of memory that stays in use.
+MAX_SPARE = 64 << 20
 
 # The result's type, then the parameters'.
 C_FUNCTIONS = {
@@ -44,25 +58,20 @@ C_FUNCTIONS = {
     "jitspec_requires_grad": "i8 ptr",
 }
 
-# Emits an instruction's code. Returns how many words follow the opcode, or None if it jumps by itself.
-Instruction = Callable[["Emitter"], Index | None]
-OPCODES: dict[str, int] = {}
-_INSTRUCTIONS: list[Instruction] = []
-
-
-def instruction(function: Instruction) -> Instruction:
-    OPCODES[function.__name__.rstrip("_")] = len(_INSTRUCTIONS)
-    _INSTRUCTIONS.append(function)
-    return function
-
 
 class Emitter(Function):
+    """Writes the machine as one LLVM function. An instruction's `emit` gets it as `m`."""
+
+    _instruction: Instruction  # the one being written
+
     def __init__(self, layout: torch_layout.TensorLayout) -> None:
         super().__init__("ptr", "ptr %owner, ptr %arguments, i64 %count")
         self.layout = layout
         self._jumps: list[str] = []
+        self._ended = ""  # the last block that ended in a jump
+        self._lengths: dict[str, str] = {}  # of the current instruction's arrays
         self.program = self.c("PyByteArray_AsString", self.load("ptr", "%owner", cpython.ITEMS))
-        self.header = {name: self.load("i64", self.program, 8 * i) for i, name in enumerate(HEADER)}
+        self.header = {name: self.load("i64", self.program, 8 * i) for i, name in enumerate(Header._fields)}
         self.result, self.handler, self.thread = (self.stack("ptr") for _ in range(3))
         self.clean_up, self.deadline = self.stack("i64"), self.stack("i64")
         self.context = self.stack("[4 x i64]")
@@ -70,15 +79,18 @@ class Emitter(Function):
         self.slots = self.at(self.registers, self.header["slots_offset"])
         self.arguments = self.at(self.registers, self.header["arguments_offset"])
 
-    def run(self) -> Code:
+    def run(self, instructions: list[Instruction]) -> Code:
         self._initialise()
-        self._jump(self.at(self.program, 8 * len(HEADER)))
-        labels = [self.label() for _ in _INSTRUCTIONS]
-        for label, emit in zip(labels, _INSTRUCTIONS, strict=True):
+        self._jump(self.at(self.program, 8 * len(Header._fields)))
+        labels = [self.label() for _ in instructions]
+        for label, instruction in zip(labels, instructions, strict=True):
             self.start(label)
             with self.scope():
-                if (length := emit(self)) is not None:
-                    self._jump(self.place(length))
+                self._instruction = instruction
+                self._lengths = {name: self.word(name) for name in instruction.arrays}
+                instruction.emit(self)
+                if self.block != self._ended:
+                    self._jump(self._next_instruction())
         for label, emit_block in (("raised", self._raised), ("failed", self._failed), ("leave", self._leave)):
             self.start(label)
             with self.scope():
@@ -94,7 +106,7 @@ class Emitter(Function):
         return self.finish()
 
     def _take_memory(self) -> tuple[str, str]:
-        """The call's private memory and its size. The interpreter's lock protects the one spare block."""
+        """The call's private memory and its size. The GIL protects the one spare block."""
         self.declare("@spare = internal global ptr null")
         self.declare("@spare_size = internal global i64 0")
         spare, spare_size, wanted = (
@@ -136,7 +148,7 @@ class Emitter(Function):
         self.c("PyErr_NormalizeException", *places)
         kind, error, traceback = (self.load("ptr", place) for place in places)
         predicate = self.pure(f"inttoptr i64 {self.header['is_failure']} to ptr")
-        count = self.select(self.is_set(traceback), 2, 1)
+        count = self.select(self.is_set(traceback), 2, 1)  # its arguments are the exception and the traceback
         answer = self.c("PyObject_Vectorcall", predicate, places[1], count, "null")
         with self.when(self.is_set(answer)):
             is_failure = self.test("ne", self.c("PyObject_IsTrue", answer), 0, "i32")
@@ -182,14 +194,19 @@ class Emitter(Function):
     def _jump(self, address: str) -> None:
         self._jumps.append(f"[{address}, %{self.block}]")
         self.add("br label %dispatch")
+        self._ended = self.block
+
+    def leave(self) -> None:
+        self.add("br label %leave")
+        self._ended = self.block
 
     def go_to(self, position: Index) -> None:
         self._jump(self.at(self.program, position, "i64"))
 
-    def branch(self, condition: str, number: int) -> None:
-        """Go to the position in word `number`, which is the instruction's last, or else carry on."""
-        target = self.at(self.program, self.word(number), "i64")
-        self._jump(self.select(condition, target, self.place(number + 1), "ptr"))
+    def branch(self, condition: str, field: str) -> None:
+        """Go to the position in `field` if the condition holds, or else carry on."""
+        target = self.at(self.program, self.word(field), "i64")
+        self._jump(self.select(condition, target, self._next_instruction(), "ptr"))
 
     def check(self, condition: str, otherwise: str = "failed") -> None:
         passed = self.label()
@@ -204,34 +221,53 @@ class Emitter(Function):
     def is_set(self, pointer: str) -> str:
         return self.test("ne", pointer, "null", "ptr")
 
-    # The words of the current instruction
+    # The fields of the current instruction. A field of an array takes the `index` of the record.
 
-    def place(self, number: Index) -> str:
-        return self.at("%pc", self.linear([(number, 8)], 8))
+    def length(self, array: str) -> str:
+        return self._lengths[array]
 
-    def word(self, number: Index, kind: str = "i64") -> str:
-        return self.load(kind, self.place(number))
+    def place(self, field: str, index: Index | None = None) -> str:
+        """The address of a field's word."""
+        instruction = self._instruction
+        if index is None:
+            return self.at("%pc", 8 * instruction.offsets[field])
+        before: list[tuple[Index, int]] = []  # the length and the record's bytes of each earlier array
+        for name, array in instruction.arrays.items():
+            record_bytes = 8 * len(array.fields)
+            if field in array.fields:
+                first = 1 + len(instruction.offsets) + list(array.fields).index(field)
+                return self.at("%pc", self.linear([*before, (index, record_bytes)], 8 * first))
+            before.append((self.length(name), record_bytes))
+        raise KeyError(field)
 
-    def pointer(self, number: Index) -> str:
-        return self.word(number, "ptr")
+    def _next_instruction(self) -> str:
+        instruction = self._instruction
+        arrays = [(self.length(name), 8 * len(array.fields)) for name, array in instruction.arrays.items()]
+        return self.at("%pc", self.linear(arrays, 8 * (1 + len(instruction.offsets))))
 
-    def flag(self, number: Index) -> str:
-        return self.test("ne", self.word(number), 0)
+    def word(self, field: str, index: Index | None = None, kind: str = "i64") -> str:
+        return self.load(kind, self.place(field, index))
 
-    def register(self, index: Index) -> str:
-        return self.at(self.registers, index, "ptr")
+    def pointer(self, field: str, index: Index | None = None) -> str:
+        return self.word(field, index, "ptr")
 
-    def obj(self, number: Index) -> str:
-        word = self.word(number)
+    def flag(self, field: str, index: Index | None = None) -> str:
+        return self.test("ne", self.word(field, index), 0)
+
+    def register(self, number: Index) -> str:
+        return self.at(self.registers, number, "ptr")
+
+    def obj(self, field: str, index: Index | None = None) -> str:
+        word, place = self.word(field, index), self.place(field, index)
         in_register, register = self.pure(f"trunc i64 {word} to i1"), self.pure(f"lshr i64 {word}, 1")
-        return self.load("ptr", self.select(in_register, self.register(register), self.place(number), "ptr"))
+        return self.load("ptr", self.select(in_register, self.register(register), place, "ptr"))
 
-    def slot(self, number: Index) -> str:
-        return self.at(self.slots, self.word(number), "ptr")
+    def slot(self, field: str, index: Index | None = None) -> str:
+        return self.at(self.slots, self.word(field, index), "ptr")
 
     def put(self, obj: str) -> None:
-        """Hand a reference to the register that word 0 names."""
-        self.store("ptr", obj, self.register(self.word(0)))
+        """Hand a reference to the register that the field `into` names."""
+        self.store("ptr", obj, self.register(self.word("into")))
 
     # References and exceptions
 

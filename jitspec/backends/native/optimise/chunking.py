@@ -10,12 +10,12 @@ import dataclasses
 import math
 
 from ..codegen import target as targets
-from ..codegen.target import Target
+from ..codegen.target import L2, Target
 from ..ir.expressions import COUNTING
 from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Window, can_fail
 from ..ir.views import Buffer, InWindow, View
 from .packing import simplified
-from .tiling import L2, best_tiling
+from .tiling import best_tiling
 
 MIN_BYTES = 4 * L2  # of the intermediates
 

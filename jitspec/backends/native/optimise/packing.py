@@ -16,11 +16,11 @@ import torch
 
 from ....core.tensor_spec import contiguous_strides
 from ..codegen import target as targets
-from ..codegen.target import Target, lanes_for
+from ..codegen.target import L1, L2, Target, lanes_for
 from ..ir.expressions import load, working
 from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Tiling
-from ..ir.views import Buffer, View, simplify
-from .tiling import L1, L2, best_tiling, footprint
+from ..ir.views import Buffer, View, footprint, simplify
+from .tiling import best_tiling
 
 MAX_PACKED = 1 << 20  # bytes that packing may take beyond the size of the operands
 

@@ -10,28 +10,12 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from ..codegen.target import Target, lanes_for
+from ..codegen.target import L1, L2, Target, goes_back_and_forth, lanes_for
 from ..ir.expressions import HALVES, working
 from ..ir.statements import Contract, Tiling
-from ..ir.views import View
+from ..ir.views import footprint
 
-L1, L2 = 32 << 10, 512 << 10  # bytes that can be counted on to stay in each cache
 LATENCY = 4  # cycles of a multiply-add, of which two start in each cycle
-
-
-def footprint(view: View) -> int:
-    """The bytes that a view touches."""
-    low, high = view.span()
-    return min(high - low, view.own().numel) * view.dtype.itemsize
-
-
-def goes_back_and_forth(size: int) -> bool:
-    """Whether every other pass over an operand of this many bytes takes its tiles in reverse.
-
-    A recurrence reads its weights again and again. If they are a little larger than the first cache,
-    each pass then starts with what the last one left there.
-    """
-    return L1 < size <= 8 * L1
 
 
 def best_tiling(product: Contract, is_outer: bool, target: Target) -> Tiling | None:
