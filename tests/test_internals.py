@@ -127,7 +127,7 @@ def test_operands_are_read_from_the_value_stack():
             trace_hooks.opcode_events.start(frame)
         elif event == "return":
             trace_hooks.opcode_events.stop(frame)
-        step = bytecode.steps(frame.f_code).get(frame.f_lasti)
+        step = bytecode.decode(frame.f_code).get(frame.f_lasti)
         if event == "opcode" and step and step.action == "binary":
             slots = frames.FrameSlots(frame)
             seen.append((slots.function.__code__ is frame.f_code, slots[step.top - 2], slots[step.top - 1]))
@@ -146,7 +146,7 @@ def test_stack_depths_stay_within_the_frame(module):
         code = pending.pop()
         pending += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
         first = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
-        assert all(first <= step.top <= first + code.co_stacksize for step in bytecode.steps(code).values())
+        assert all(first <= step.top <= first + code.co_stacksize for step in bytecode.decode(code).values())
 
 
 # Torch

@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 __unwatched__ = True
 
 
-# Bytecode
-
-
-class Step(NamedTuple):
+class Decoded(NamedTuple):
     """One instruction: what it does, its argument, and the slot above the top of the stack."""
 
-    action: str | None
+    action: str | None  # None if it touches nothing but its own frame
     argument: Any
     top: int
+
+
+class CallShape(NamedTuple):
+    argument_count: int  # including those with keywords
+    keywords: tuple[str, ...] | None  # None if they lie on the stack
 
 
 def _each(action: str | None, names: str, argument: Any = None) -> dict[str, tuple[str | None, Any]]:
@@ -86,22 +88,30 @@ _ACTIONS = {
     **_each("format", "FORMAT_WITH_SPEC", 2),
 }
 _LAST = {"RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS"}
+_IDLE = {"RESUME", "NOP", "LOAD_CONST", "RETURN_VALUE", "RETURN_CONST"}
+_FORMAT_HAS_SPEC = 4  # a flag of FORMAT_VALUE
 _GOTO = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
-_decoded: dict[int, tuple[dict[int, Step], weakref.ref[types.CodeType]]] = {}
+_decoded: dict[int, tuple[dict[int, Decoded], weakref.ref[types.CodeType]]] = {}
 
 
-def steps(code: types.CodeType) -> dict[int, Step]:
-    """The steps of `code` by the offset (`f_lasti`) at which their trace event arrives."""
+def decode(code: types.CodeType) -> dict[int, Decoded]:
+    """The instructions of `code` by the offset (`f_lasti`) at which their trace event arrives."""
     if id(code) not in _decoded:
         # The callback is all C, because Python would drop an interruption that came in it.
         _decoded[id(code)] = _decode(code), weakref.ref(code, functools.partial(_decoded.pop, id(code)))
-    return _decoded[id(code)][0]
+    instructions, _reference = _decoded[id(code)]
+    return instructions
 
 
 def is_raise(code: types.CodeType, offset: int) -> bool:
     """Whether an instruction raises what Python code chose to: a `raise`, or a generator's `throw`."""
     return dis.opname[code.co_code[offset]] in ("RAISE_VARARGS", "RERAISE", "YIELD_VALUE", "RETURN_GENERATOR")
+
+
+def does_nothing(code: types.CodeType) -> bool:
+    """Whether it only returns a constant."""
+    return all(instruction.opname in _IDLE for instruction in dis.get_instructions(code))
 
 
 def has_handler(code: types.CodeType, offset: int) -> bool:
@@ -112,7 +122,7 @@ def has_handler(code: types.CodeType, offset: int) -> bool:
     return any(dis.opname[code.co_code[target]] != "CALL_INTRINSIC_1" for target in targets)
 
 
-def _decode(code: types.CodeType) -> dict[int, Step]:
+def _decode(code: types.CodeType) -> dict[int, Decoded]:
     bytecode = dis.Bytecode(code)
     instructions = list(bytecode)
     depths = _stack_depths(instructions, bytecode.exception_entries)  # type: ignore[attr-defined]
@@ -128,18 +138,19 @@ def _decode(code: types.CodeType) -> dict[int, Step]:
         action, argument = _ACTIONS.get(name, ("unknown", name))
         if name == "KW_NAMES":
             keywords = code.co_consts[number]
-        elif action == "call":  # keywords of None lie on the stack
-            argument, keywords = (number, None if name == "CALL_KW" else keywords), ()
+        elif action == "call":
+            argument = CallShape(number, None if name == "CALL_KW" else keywords)
+            keywords = ()
         elif action in ("load_cell", "store_cell"):
-            argument = number, instruction.argval
+            argument = number  # the slot
         elif action == "binary":
             argument = instruction.argval if name == "COMPARE_OP" else instruction.argrepr
         elif name == "FORMAT_VALUE":
-            argument = 2 if number & 4 else 1
+            argument = 2 if number & _FORMAT_HAS_SPEC else 1
         elif argument is None:
             argument = instruction.argval
         if start in depths:
-            decoded[start] = Step(action, argument, locals_count + depths[start])
+            decoded[start] = Decoded(action, argument, locals_count + depths[start])
         start = None
     return decoded
 
@@ -148,7 +159,9 @@ def _stack_depths(instructions: list[dis.Instruction], handlers: list[Any]) -> d
     """The depth of the value stack before each instruction. Frames do not record it after 3.11."""
     position = {instruction.offset: index for index, instruction in enumerate(instructions)}
     depths: dict[int, int] = {}
-    pending = [(0, 0)] + [(h.target, h.depth + 1 + h.lasti) for h in handlers]
+    pending = [(0, 0)]
+    for handler in handlers:  # it starts with the exception, and perhaps the offset at which that was raised
+        pending.append((handler.target, handler.depth + (2 if handler.lasti else 1)))
     while pending:
         offset, depth = pending.pop()
         for index in range(position[offset], len(instructions)):

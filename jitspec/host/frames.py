@@ -39,6 +39,10 @@ class FrameSlots:
         except ValueError:
             return NULL
 
+    def below(self, top: int, count: int) -> list[Any]:
+        """The last `count` slots before `top`."""
+        return [self[index] for index in range(top - count, top)]
+
     def arguments(self, code: types.CodeType) -> list[Any]:
         """The positional arguments of a frame that has just started."""
         if code.co_flags & _RESUMABLE:  # it may have started long ago, and deleted some
@@ -90,3 +94,18 @@ def _content(cell: types.CellType) -> Any:
 def package_of(frame: types.FrameType) -> str:
     """The top-level package whose code a frame runs, such as "torch"."""
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def is_bookkeeping(frame: types.FrameType) -> bool:
+    """Whether a frame, with all that it calls, is torch's housekeeping and no part of what a call does."""
+    module, function = frame.f_globals.get("__name__"), frame.f_code.co_qualname
+    # Torch calls these on its way to a dispatch mode, and would not without one.
+    if module in ("torch._ops", "torch._library.simple_registry"):
+        return True
+    # Once torch.compile has been used, it notes each new module, such as a slice of a ModuleList, and
+    # forgets it when it is freed.
+    if module == "torch._dynamo.mutation_guard":
+        return function.endswith(".tag")
+    if module == "torch._dynamo.utils":
+        return function.startswith("ExactWeakKeyDictionary.")
+    return function == "_showwarnmsg"  # it shows a warning from torch's C++

@@ -1,7 +1,15 @@
 """Records a call: the operators that it runs, and the Python state that it reads and writes.
 
-`watcher` follows the bytecode and reports to `calls`, `attributes` and `containers`, which turn each
-step into reads and writes of `state`. `operators` builds the graph, and `epilogue` what follows it.
+| Part | Its job |
+| --- | --- |
+| `recording`, `loops` | Make the call, with the hooks installed; what `scan` does to a recording |
+| `watcher` | Follows the bytecode, and applies a rule before each instruction |
+| `outcome`, `epilogue` | Turn what was seen into a trace, once the call has returned |
+| `python/` | The rules: what each instruction and builtin reads and writes |
+| `tensors/` | The rules for calls into torch |
+| `state/` | The objects that existed before the call: guards for reads, notes of writes |
+| `graph/` | Builds the graph from the operators that reach the dispatcher |
+| `verdict`, `sites`, `invoke`, `refusal` | Small things that the parts above share |
 """
 
 from .recording import Recording, current, detours, interrupt, why_not

@@ -6,8 +6,6 @@ real work happens with the recording paused.
 
 from __future__ import annotations
 
-import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,11 +13,11 @@ import torch
 
 from ..core import ir
 from ..core.ir import Graph, Mode, Node, Scan, Value
-from ..host import building, torch_private, trace_hooks
+from ..host import building, torch_private
 from ..runtime.undo import draws
 from . import recording as recordings
 from .graph import detaching
-from .recording import Recording, _active
+from .recording import Recording
 from .refusal import Refusal, raised
 from .tensors import ambient
 
@@ -39,17 +37,8 @@ def unrecorded(function: Callable[..., Any], *args: Any) -> Any:
     recording = current()
     if recording is None:
         return function(*args)
-    hook = sys.gettrace()
     try:
-        sys.settrace(None)
-        del _active[threading.get_ident()]
-        recording.operators.uninstall()
-        result = function(*args)
-        if recording.refusal is None:
-            recording.operators.install()
-            _active[threading.get_ident()] = recording
-            trace_hooks.start_tracing(hook)  # type: ignore[arg-type]
-        return result
+        return recording.call_paused(function, *args)
     except BaseException as error:
         recording.refuse(raised("a scan", error))
         raise
@@ -60,20 +49,22 @@ def give_up(reason: str) -> None:
         recording.refuse(Refusal(reason, _ADVICE))
 
 
-class Mark(NamedTuple):
-    nodes: int
-    writes: int
+class StepStart(NamedTuple):
+    """How far the recording had got before a step."""
+
+    node_count: int
+    write_count: int
     restore_random_state: Callable[[], None]
 
 
-def _mark(recording: Recording) -> Mark:
+def _step_start(recording: Recording) -> StepStart:
     restore = draws.Mark([torch.default_generator]).rewind
-    return Mark(len(recording.operators.nodes), len(recording.state.written), restore)
+    return StepStart(len(recording.operators.nodes), len(recording.state.written), restore)
 
 
-def begin_step() -> Mark | None:
+def begin_step() -> StepStart | None:
     recording = current()
-    return None if recording is None else unrecorded(_mark, recording)
+    return None if recording is None else unrecorded(_step_start, recording)
 
 
 def has_read_requires_grad() -> bool:
@@ -81,10 +72,10 @@ def has_read_requires_grad() -> bool:
     return recording is not None and recording.state.questions.reads_requires_grad
 
 
-def is_repeatable(mark: Mark | None) -> bool:
-    """Whether the step since `mark` is only a graph, with no effects. If not, the recording ends."""
+def is_repeatable(start: StepStart | None) -> bool:
+    """Whether the step since `start` is only a graph, with no effects. If not, the recording ends."""
     recording = current()
-    if recording is not None and (obstacle := unrecorded(_obstacle, recording, mark)):
+    if recording is not None and (obstacle := unrecorded(_obstacle, recording, start)):
         give_up(f"a scan's step {obstacle}")
     return current() is not None
 
@@ -98,12 +89,13 @@ def _outside_values(nodes: list[Node]) -> list[Value]:
     return list({value: None for node in nodes for value in node.inputs if value not in made})
 
 
-def _obstacle(recording: Recording, mark: Mark) -> str | None:
-    nodes = recording.operators.nodes[mark.nodes :]
+def _obstacle(recording: Recording, start: StepStart) -> str | None:
+    nodes = recording.operators.nodes[start.node_count :]
     made = {value for node in nodes for value in node.outputs}
     if detaching.reaches_outside(recording.operators, nodes):
         return "detaches in place a tensor that it did not make"
-    if len(recording.state.written) > mark.writes or any(v.base not in made for n in nodes for v in n.writes):
+    writes_outside = any(value.base not in made for node in nodes for value in node.writes)
+    if writes_outside or len(recording.state.written) > start.write_count:
         return "changes state outside its carry"
     if recording.operators.verbatim or any(node.unsure or node.op is ir.expect for node in nodes):
         return "depends on tensor values, or calls an autograd.Function that needs a gradient"
@@ -114,17 +106,19 @@ def _obstacle(recording: Recording, mark: Mark) -> str | None:
     return None
 
 
-def cut_step(mark: Mark | None, inputs: Any, outputs: Any, make: Callable[..., Any], *options: Any) -> Any:
-    """Take the repeatable step since `mark` out of the recording, as if it had not run.
+def cut_step(
+    start: StepStart | None, inputs: Any, outputs: Any, make: Callable[..., Any], *options: Any
+) -> Any:
+    """Take the repeatable step since `start` out of the recording, as if it had not run.
 
     Returns `make(graph, *options)`, and the objects that the graph takes after `inputs`. If that fails, the
     step stays as it ran, the recording ends, and the result is None.
     """
     recording = current()
-    assert recording is not None and mark is not None
+    assert recording is not None and start is not None
 
     def cut() -> tuple[Any, tuple[Any, ...]]:
-        graph, captured = _cut(recording, mark, inputs, outputs)
+        graph, captured = _cut(recording, start, inputs, outputs)
         return make(graph, *options), captured
 
     made = unrecorded(building.attempt, "making a loop", cut)
@@ -133,18 +127,19 @@ def cut_step(mark: Mark | None, inputs: Any, outputs: Any, make: Callable[..., A
             Refusal(f"making a loop of a scan's step failed with {made.reason}", "Please report this.")
         )
         return None
-    unrecorded(mark.restore_random_state)
+    unrecorded(start.restore_random_state)
     return made
 
 
 def _cut(
-    recording: Recording, mark: Mark, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    recording: Recording, start: StepStart, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
 ) -> tuple[Graph, tuple[Any, ...]]:
     operators, objects = recording.operators, _objects(recording)
-    nodes = operators.nodes[mark.nodes :]
-    given, results = ([operators.value(tensor) for tensor in tensors] for tensors in (inputs, outputs))
+    nodes = operators.nodes[start.node_count :]
+    given = [operators.value(tensor) for tensor in inputs]
+    results = [operators.value(tensor) for tensor in outputs]
     captured = [value for value in _outside_values(nodes) if value not in given]
-    del operators.nodes[mark.nodes :]
+    del operators.nodes[start.node_count :]
     graph = Graph(given + captured, nodes, results, Mode.current(), autocast=torch_private.any_autocast())
     recording.state.step_nodes += nodes
     ambient.apply_settings(graph)
@@ -168,12 +163,15 @@ def _record_call(
 ) -> tuple[torch.Tensor, ...]:
     operators, scalars = recording.operators, recording.state.scalars
     results = loop_of(scan, recording.backend_name)(*args)
+
+    def operand(arg: Any) -> Any:
+        if isinstance(arg, torch.Tensor):
+            return operators.value(arg)
+        return scalars.value(arg) or arg
+
     operators.emit(
         scan,
-        *(
-            operators.value(arg) if isinstance(arg, torch.Tensor) else scalars.value(arg) or arg
-            for arg in args
-        ),
+        *map(operand, args),
         result=operators.results(results, []),
         draws=scan.draws,
         may_fail=any(node.may_fail for node in scan.body.nodes),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..runtime import write_back
 from .epilogue import Epilogue
 from .graph import detaching
 from .graph.operators import Operators
-from .python.stateful_builtins import Special
+from .python.stateful_builtins import StatefulBuiltins
 from .refusal import Refusal
 from .state import State, identities, races
 from .tensors import ambient
@@ -22,32 +23,44 @@ from .tensors import ambient
 __unwatched__ = True
 
 
-def build_trace(state: State, special: Special, result: Any, arguments: spec.ArgumentSpec) -> Trace:
+def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments: spec.ArgumentSpec) -> Trace:
     operators = state.operators
-    if any(special.context_depth.values()):
+    if any(stateful.context_depth.values()):
         raise Refusal("it leaves a context variable changed", "Reset it before returning.")
-    if special.waiting:
+    if stateful.waiting:
         raise Refusal("it leaves a generator waiting inside a try or with block", "Exhaust or close it.")
     races.check_everything(state)
     for code in state.codes.values():
         state.scalars.pin_all(code.co_consts)
     operators.check_branches_first()
     epilogue = Epilogue(state)
-    for value in detaching.settle(operators):
-        epilogue.emit(torch_private.TensorBase.detach_, value)
-    for *warning, namespace in special.warnings:
-        state.hold(namespace, "")
-        epilogue.emit(write_back.warn, *warning, state.source(state.known[id(namespace)].path))
-    if special.changed_filters:
-        epilogue.emit(cpython.filters_mutated)
-    for record in list(state.written.values()):
-        epilogue.write_back(record)
+    _add_effects(epilogue, state, stateful)
     returned = epilogue.operand(result)
-    special.settings.guard()
+    stateful.settings.guard()
     _check_copied_lists(operators, epilogue)
     _guard_tensors(state)
     sources = {value: path for path, value in state.sources.items()}
-    used = ir.values_in((returned, *(node.args for node in epilogue.nodes)))
+    graph = _build_graph(
+        operators, sources, ir.values_in((returned, *(node.args for node in epilogue.nodes)))
+    )
+    return Trace(assumptions_of(state, arguments), sources, graph, epilogue.nodes, returned)
+
+
+def _add_effects(epilogue: Epilogue, state: State, stateful: StatefulBuiltins) -> None:
+    """What a hit does to the world once its graph has run."""
+    for value in detaching.settle(state.operators):
+        epilogue.emit(torch_private.TensorBase.detach_, value)
+    for message, category, site in stateful.warnings:
+        namespace = state.source(state.hold_dict(site.namespace, "").path)
+        epilogue.emit(write_back.warn, message, category, site.file, site.line, namespace)
+    if stateful.changed_filters:
+        epilogue.emit(cpython.filters_mutated)
+    for record in list(state.written.values()):
+        epilogue.write_back(record)
+
+
+def _build_graph(operators: Operators, sources: Iterable[Value], used: Iterable[Value]) -> Graph:
+    """`used` has the values that the epilogue and the result need."""
     made = {value for node in operators.nodes for value in node.outputs}
     outputs = [value for value in dict.fromkeys(used) if value in made]
     # What only the epilogue needs stays out, or an autograd node would keep it alive.
@@ -61,7 +74,7 @@ def build_trace(state: State, special: Special, result: Any, arguments: spec.Arg
     operators.check_writes(graph)
     operators.check_run_once(graph)
     detaching.mark(operators, graph)
-    return Trace(assumptions_of(state, arguments), sources, graph, epilogue.nodes, returned)
+    return graph
 
 
 def assumptions_of(state: State, arguments: spec.ArgumentSpec) -> Assumptions:
@@ -85,14 +98,15 @@ def _check_copied_lists(operators: Operators, epilogue: Epilogue) -> None:
 def _guard_tensors(state: State) -> None:
     """Guard what a tensor's spec leaves out, where the call depends on it."""
     operators = state.operators
-    enables_grad = not torch.is_grad_enabled() and any(node.mode.grad for node in operators.nodes)
-    reads_requires_grad = (
-        state.questions.reads_requires_grad or enables_grad
-    ) and not torch.is_grad_enabled()
+    # Under `no_grad` a spec leaves out `requires_grad`, but the call may read it or turn grad mode on.
+    needs_flags = not torch.is_grad_enabled() and (
+        state.questions.reads_requires_grad or any(node.mode.grad for node in operators.nodes)
+    )
     records = {operators.value(r.obj): r for r in state.known.values() if tensor_spec.is_tensor(r.obj)}
-    for value, record in records.items() if reads_requires_grad else ():
-        path = record.path.field(torch_private.TensorBase, "requires_grad")
-        state.guard(path, IS, operators.required_grad[value])
+    if needs_flags:
+        for value, record in records.items():
+            path = record.path.field(torch_private.TensorBase, "requires_grad")
+            state.guard(path, IS, operators.required_grad[value])
     _note_restrictions(operators, {value: record.obj for value, record in records.items()})
     for (value, question), answer in operators.facts.items():
         path = records[value].path.then(question, label=f"{{}}.{question.__name__}()")
@@ -105,8 +119,8 @@ def _note_restrictions(operators: Operators, inputs: dict[Value, torch.Tensor]) 
     detached: set[Value] = set()
     is_tracked = any(node.tracked for node in operators.nodes)
     for node in operators.nodes:
-        for base in [value.base for value in node.inputs if value.base in inputs] if node.tracked else ():
-            if not operators.required_grad[base]:  # autograd refuses to save an inference tensor
+        for base in [value.base for value in node.inputs if value.base in inputs]:
+            if node.tracked and not operators.required_grad[base]:  # autograd cannot save an inference tensor
                 operators.facts[base, torch_private.TensorBase.is_inference] = inputs[base].is_inference()
         if node.op is torch.ops.aten.detach_.default:
             detached.add(node.args[0])

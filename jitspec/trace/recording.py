@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -24,9 +25,16 @@ from .watcher import SPARE_CALLS, Watcher, too_deep
 
 __unwatched__ = True
 
+T = TypeVar("T")
 _active: dict[int, Recording] = {}  # by thread
-# Not empty while any thread records or has turned jitspec off, so that the usual hit tests one thing.
+# Each running recording and `disable` block. While it is empty, a call need not ask about its own thread.
 detours: set[object] = set()
+
+# Estimates of what recording takes, in microseconds. The cache's budget goes by these and not by a clock.
+_WORK_PER_CALL = 300
+_WORK_PER_INSTRUCTION = 4
+_WORK_PER_NODE = 40
+_WORK_PER_GUARD = 15
 
 
 def current() -> Recording | None:
@@ -68,7 +76,7 @@ class Recording:
     """One watched call. After `run`, it has either a `trace` or a `refusal`.
 
     `assumptions` are those of the trace, or those that led up to the refusal. They are None if the recording
-    is of no use to later calls.
+    is of no use to later calls. `operators` and `state` exist only until `run` ends.
     """
 
     def __init__(self, varying: frozenset[Path] = frozenset(), backend_name: str = "auto") -> None:
@@ -83,6 +91,7 @@ class Recording:
         self.operators = Operators(self._watcher.place, self.refuse)
         self.state = State(self.operators, varying, self._watcher.frame, self._watcher.place)
         self._calls = Calls(self.state)
+        self._watcher.report_to(self.state, self._calls)
 
     def run(
         self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any], parts: Sequence[spec.Part]
@@ -141,20 +150,35 @@ class Recording:
         torch.set_autocast_cache_enabled(False)  # or casts from before the call would appear in it
         self.operators.is_watched = True
         self.operators.install()
-        self._watcher.start(self.state, self._calls)
+        self._watcher.start()
 
     def _release(self) -> None:
-        steps, nodes, checks = self._watcher.step_count, len(self.operators.nodes), len(self.state.log.guards)
-        self.work = 300 + 4 * steps + 40 * nodes + 15 * checks
-        # These form cycles, which would keep the caller's tensors alive until the next collection.
-        calls, state = self._calls, self.state
-        for part in (self._watcher, self.operators, state.scalars, state, calls.special, calls):
-            vars(part).clear()
-        self.operators.recording = self._watcher.watching = False
-        self.operators.observers = []
-        self._watcher.previous = None
+        self.work = (
+            _WORK_PER_CALL
+            + _WORK_PER_INSTRUCTION * self._watcher.step_count
+            + _WORK_PER_NODE * len(self.operators.nodes)
+            + _WORK_PER_GUARD * len(self.state.log.guards)
+        )
+        # Its parts refer back to it. The cycles would keep the caller's tensors alive until a collection.
+        self._watcher.close()
+        self.operators.observers.clear()
+        del self._watcher, self._calls, self.state, self.operators
+
+    def call_paused(self, function: Callable[..., T], *args: Any) -> T:
+        """Call `function` as if nothing were being recorded. If it raises, the caller has to `refuse`."""
+        hook: Any = sys.gettrace()
+        sys.settrace(None)
+        del _active[threading.get_ident()]
+        self.operators.uninstall()
+        result = function(*args)
+        if self.refusal is None:
+            self.operators.install()
+            _active[threading.get_ident()] = self
+            trace_hooks.start_tracing(hook)
+        return result
 
     def _attempt(self, step: Callable[..., None], *args: Any) -> None:
+        """A failure in the tracer ends the recording, but not the call."""
         try:
             if self.refusal is None:
                 step(*args)
@@ -174,6 +198,7 @@ class Recording:
         collector.resume(self)
 
     def refuse(self, error: BaseException) -> None:
+        """Stop recording, and let the call go on eagerly. The first reason counts."""
         if self.refusal is not None:
             return
         self.refusal = refusal_for(error)
@@ -189,7 +214,9 @@ class Recording:
         state.hold(target, "self" if isinstance(target, torch.nn.Module) else constants.show(target))
 
     def _finish(self, result: Any, parts: Sequence[spec.Part]) -> None:
-        self.trace = build_trace(self.state, self._calls.special, result, spec.ArgumentSpec.from_parts(parts))
+        self.trace = build_trace(
+            self.state, self._calls.stateful, result, spec.ArgumentSpec.from_parts(parts)
+        )
 
     def _note_assumptions(self, parts: Sequence[spec.Part]) -> None:
         self.written = frozenset(record.path for record in self.state.written.values())

@@ -1,7 +1,14 @@
 """Watches a call run, one bytecode instruction at a time, and reports what each is about to touch.
 
-It skips the functions of a module that sets `__unwatched__`, but watches whatever they call. Nothing that
-such a function reads is guarded, and nothing that it writes is repeated on a hit.
+The marker `__unwatched__ = True` exempts a module's own functions, but not those that they call. Nothing
+that they read is guarded, and nothing that they write is repeated on a hit. Only the module's globals
+count, not its name. It is for jitspec's own bookkeeping, where that runs while events are being sent:
+
+- starting and ending a recording, and the way into the dispatch mode;
+- the cache, when the recorded call makes, calls or asks about another jitted function;
+- what `scan` and the precision policy do to the recording.
+
+The rules need no marker. They run inside the trace hook or under `call_untraced`, where no events come.
 """
 
 from __future__ import annotations
@@ -16,8 +23,8 @@ from typing import Any
 import torch
 
 from ..core.guards import Place
-from ..host import bytecode, cpython, frames, signals, torch_private, trace_hooks
-from ..host.bytecode import Step
+from ..host import bytecode, cpython, signals, torch_private, trace_hooks
+from ..host.frames import FrameSlots, is_bookkeeping
 from .python import functions
 from .python.calls import Calls
 from .python.instructions import Instructions
@@ -27,9 +34,11 @@ from .verdict import HIDDEN, PLAIN
 
 __unwatched__ = True
 
+# A call beyond these limits runs eagerly. They are round numbers that bound a recording's cost.
 MAX_FRAMES = 400
-MAX_STEPS = 5_000_000
-SPARE_CALLS = 50  # what the tracer needs of Python's recursion limit
+MAX_STEPS = 5_000_000  # instructions that have a rule, at some microseconds each
+SPARE_CALLS = 50  # of Python's recursion limit, kept free for the tracer's own frames
+# The folders of torch and jitspec. Messages point to the nearest line outside them.
 LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 # Special methods whose result C code converts, so that it loses its identity.
 _CONVERTERS = frozenset(
@@ -44,21 +53,25 @@ def too_deep() -> Refusal:
 class Watcher:
     """Owns the trace hook, and passes every event on to a debugger or coverage tool that had it before."""
 
+    state: State
+    calls: Calls
+
     def __init__(self, refuse: Callable[[BaseException], None]) -> None:
         self.refuse = refuse
-        self.frames: list[Frame] = []
+        self.frames: list[WatchedFrame] = []
         self.step_count = 0
         self.watching = False
-        self.previous: Any = None
+        self.previous: Any = None  # the hook of a debugger or coverage tool
         self.thread = trace_hooks.ThreadState()
-        self.state: State
-        self.calls: Calls
-        self._hook = self._on_call
+        self._hook: Any = self._on_call  # one object, to tell whether it is still installed
         self._handler: types.FrameType | None = None  # of a signal, until it is found to have returned
 
-    def start(self, state: State, calls: Calls) -> None:
+    def report_to(self, state: State, calls: Calls) -> None:
+        self.state, self.calls = state, calls
+
+    def start(self) -> None:
         self.previous = sys.gettrace()
-        self.state, self.calls, self.watching = state, calls, True
+        self.watching = True
         trace_hooks.start_tracing(self._hook)
 
     def saw_everything(self) -> bool:
@@ -73,6 +86,12 @@ class Watcher:
         for watched in self.frames:
             watched.release()
         self.frames.clear()
+
+    def close(self) -> None:
+        """Let go of the recording, which refers back to this watcher."""
+        self.watching = False
+        self.previous = self._hook = self._handler = None
+        del self.state, self.calls
 
     def reinstate_previous(self) -> None:
         """Python removes a hook that raises, and an interruption can come in ours."""
@@ -91,6 +110,7 @@ class Watcher:
         return Place(frame.f_code.co_filename, frame.f_lineno)
 
     def forward(self, hook: Any, frame: types.FrameType, event: str, arg: Any) -> Any:
+        """Pass an event on to another tool's hook, which may jump, or replace ours."""
         offset = frame.f_lasti
         try:
             local_hook = hook(frame, event, arg)
@@ -110,26 +130,12 @@ class Watcher:
         if not self.watching:
             return previous
         try:
-            if self._handler is not None and self._is_in_handler(frame):
-                if frame.f_code.co_filename.startswith(LIBRARIES):
-                    raise Disturbance("a signal handler used torch during the call")
+            slots = self._slots_if_watched(frame)
+            if slots is None:
                 return previous
-            if "__unwatched__" in frame.f_globals or torch_private.is_device_hook(frame):
-                return previous
-            if self.thread.calls_left.value < SPARE_CALLS:
-                raise too_deep()
-            if signals.are_handler_arguments(frames.FrameSlots(frame).arguments(frame.f_code), frame.f_back):
-                self._handler = frame  # it is no part of the call, so it runs unwatched
-                return previous
-            if self.frames and self.frames[-1].verdict.hides(frame):
-                return previous
-            if len(self.frames) > MAX_FRAMES:
-                raise Refusal(f"its calls nest more than {MAX_FRAMES} deep")
-            watched = Frame(self, frame, previous)
+            watched = WatchedFrame(self, frame, slots, previous)
             self.frames.append(watched)
             watched.enter()
-            frame.f_trace, frame.f_trace_lines = watched.on_event, previous is not None
-            trace_hooks.opcode_events.start(frame)
             if not self.watching:  # a signal handler has just ended the recording
                 watched.release()
         except BaseException as error:
@@ -138,82 +144,108 @@ class Watcher:
             return previous
         return frame.f_trace
 
+    def _slots_if_watched(self, frame: types.FrameType) -> FrameSlots | None:
+        """The slots of a frame that has just started, unless it is no part of the call."""
+        if self._handler is not None and self._is_in_handler(frame):
+            if frame.f_code.co_filename.startswith(LIBRARIES):
+                raise Disturbance("a signal handler used torch during the call")
+            return None
+        if "__unwatched__" in frame.f_globals or torch_private.is_device_hook(frame):
+            return None
+        if self.thread.calls_left.value < SPARE_CALLS:
+            raise too_deep()
+        slots = FrameSlots(frame)
+        if signals.are_handler_arguments(slots.arguments(frame.f_code), frame.f_back):
+            self._handler = frame
+            return None
+        if self.frames and self.frames[-1].verdict.hides(frame):
+            return None
+        if len(self.frames) > MAX_FRAMES:
+            raise Refusal(f"its calls nest more than {MAX_FRAMES} deep")
+        return slots
+
     def _is_in_handler(self, frame: types.FrameType) -> bool:
         if all(caller is not self._handler for caller, _line in traceback.walk_stack(frame)):
             self._handler = None
         return self._handler is not None
 
 
-class Frame(Instructions):
+class WatchedFrame(Instructions):
     """One running frame, and the trace events that it gets."""
 
-    def __init__(self, watcher: Watcher, frame: types.FrameType, previous: Any) -> None:
-        super().__init__(frame, watcher.state, watcher.calls)
+    def __init__(self, watcher: Watcher, frame: types.FrameType, slots: FrameSlots, previous: Any) -> None:
+        super().__init__(frame, slots, watcher.state, watcher.calls)
         self.watcher, self.previous = watcher, previous
-        self.steps = bytecode.steps(frame.f_code)
+        self.instructions: dict[int, bytecode.Decoded] = {}  # stays empty for torch's bookkeeping
         self.verdict = PLAIN  # on the instruction that is running
-        self.user_frame: types.FrameType | None = frame
+        self.user_frame: types.FrameType | None = frame  # the innermost that is not torch's or jitspec's
         if frame.f_code.co_filename.startswith(LIBRARIES):
             self.user_frame = watcher.frames[-1].user_frame if watcher.frames else None
 
     def enter(self) -> None:
-        code = self.frame.f_code
-        module = self.frame.f_globals.get("__name__")
-        shows_warning = code.co_name == "_showwarnmsg"  # one from torch's C++
-        if shows_warning or torch_private.is_bookkeeping(module, code.co_name):
-            self.steps, self.verdict = {}, HIDDEN
+        frame, code = self.frame, self.frame.f_code
+        frame.f_trace, frame.f_trace_lines = self.on_event, self.previous is not None
+        if is_bookkeeping(frame):
+            self.verdict = HIDDEN  # until it returns
             return
         functions.enter(self.state, self.slots.function)
         self.state.codes[id(code)] = code
+        self.instructions = bytecode.decode(code)
+        trace_hooks.opcode_events.start(frame)
 
-    def on_event(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+    def on_event(self, frame: types.FrameType, event: str, arg: Any) -> None:
         watcher = self.watcher
-        if event != "opcode" and self.previous is not None:
+        if self.previous is not None and event != "opcode":
             self.previous = watcher.forward(self.previous, frame, event, arg) or self.previous
         if not watcher.watching:
-            return None
+            return
         try:
             if event == "opcode":
                 if self.state.unconfirmed:
                     races.check_latest_reads(self.state)
-                step = self.steps.get(frame.f_lasti)
-                if step is not None:
-                    if self.verdict is not PLAIN:
-                        self._finish(step)
-                    if step.action is not None:
-                        watcher.step_count += 1
-                        if watcher.step_count > MAX_STEPS:
-                            raise Refusal(f"it runs more than {MAX_STEPS:,} Python instructions")
-                        self.verdict = getattr(self, step.action)(step.argument, step.top) or PLAIN
-                        if self.state.consumes_lazily:
-                            self.verdict, self.state.consumes_lazily = (
-                                self.verdict._replace(consumes=True),
-                                False,
-                            )
+                instruction = self.instructions.get(frame.f_lasti)
+                if instruction is None:
+                    return
+                action, argument, top = instruction
+                if self.verdict is not PLAIN:
+                    self._finish_previous(top)
+                if action is not None:
+                    self._apply_rule(action, argument, top)
             elif event == "return":
                 self._leave(arg)
             elif event == "exception":
-                self._note_exception(arg[1], arg[2])
+                self._note_exception(*arg)
         except BaseException as error:
             watcher.refuse(error)
             signals.pass_on(error)
-        return None
 
-    def _note_exception(self, error: BaseException, traceback: types.TracebackType) -> None:
+    def _apply_rule(self, action: str, argument: Any, top: int) -> None:
+        self.watcher.step_count += 1
+        if self.watcher.step_count > MAX_STEPS:
+            raise Refusal(f"it runs more than {MAX_STEPS:,} Python instructions")
+        self.verdict = getattr(self, action)(argument, top) or PLAIN
+        if self.state.consumes_lazily:
+            self.verdict = self.verdict._replace(consumes=True)
+            self.state.consumes_lazily = False
+
+    def _finish_previous(self, top: int) -> None:
+        """The previous instruction has run, and its result is on top of the stack."""
+        verdict, self.verdict = self.verdict, PLAIN
+        if verdict.after is not None:
+            result = self.slots[top - 1] if verdict.has_result else None
+            if verdict.makes_number and cpython.is_small_int(result):
+                result = self.slots.unshare_int(top - 1)
+            verdict.after(result)
+
+    def _note_exception(self, kind: type, error: BaseException, traceback: types.TracebackType) -> None:
         """The call may go on to catch it."""
-        verdict, self.verdict = self.verdict, PLAIN if self.steps else self.verdict
+        verdict = self.verdict
+        if self.instructions:
+            self.verdict = PLAIN
         if signals.is_interruption(error.with_traceback(traceback)):
             raise interrupted(error)
         if verdict.after is not None:
             raise raised("a call", error)
-
-    def _finish(self, step: Step) -> None:
-        verdict, self.verdict = self.verdict, PLAIN
-        if verdict.after is not None:
-            result = self.slots[step.top - 1] if verdict.has_result else None
-            if cpython.is_small_int(result) and verdict.makes_number:
-                result = self.slots.unshare_int(step.top - 1)
-            verdict.after(result)
 
     def _leave(self, result: Any) -> None:
         stack = self.watcher.frames
@@ -223,7 +255,7 @@ class Frame(Instructions):
             self.state.use(result)
             self.state.consumes_lazily = False
         elif id(result) in self.state.known and hasattr(type(result), "__next__"):
-            self.state.open(result)  # a loop may draw on an iterator that `__iter__` hands it
+            self.state.open(result)  # a loop may go through the iterator that `__iter__` hands it
         self.release()
         stack.pop()
 

@@ -21,7 +21,7 @@ from . import containers
 __unwatched__ = True
 
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
-_TUPLE_FIELD = type(vars(guards.Place)["line"])
+_TUPLE_FIELD = type(vars(guards.Place)["line"])  # the descriptor for a field of any named tuple
 _NAMES = ("__name__", "__qualname__", "__module__")
 # Answers that follow from a tensor's spec, or that come through the dispatcher.
 _TENSOR_ATTRIBUTES = set(
@@ -41,14 +41,20 @@ def lookup(classes: tuple[type, ...], name: str) -> tuple[Any, Any]:
     return None, MISSING
 
 
+def is_in_python(cls: type, name: str) -> bool:
+    """Whether a method is a Python function, whose frame will be watched."""
+    _owner, method = lookup(cls.__mro__, name)
+    return type(method) is types.FunctionType
+
+
 def _is_data_descriptor(obj: Any) -> bool:
     if type(obj) in (types.FunctionType, types.MethodDescriptorType):  # the usual case
         return False
-    classes = type(obj).__mro__
-    return lookup(classes, "__set__")[0] is not None or lookup(classes, "__delete__")[0] is not None
+    return any("__set__" in vars(cls) or "__delete__" in vars(cls) for cls in type(obj).__mro__)
 
 
 def _hold_class_attribute(state: State, owner: type, name: str, found: Any) -> None:
+    """Register what a class holds. The guard on the class settles its identity."""
     if found is MISSING or type(found) is types.MethodDescriptorType:
         return
     if type(found) in (staticmethod, classmethod):
@@ -60,7 +66,7 @@ def _hold_class_attribute(state: State, owner: type, name: str, found: Any) -> N
         if type(found) is property:
             found = found.fget
     elif type(found) is not types.FunctionType and type(found) not in (*_FIELDS, _TUPLE_FIELD):
-        getter = lookup(type(found).__mro__, "__get__")[1]
+        _, getter = lookup(type(found).__mro__, "__get__")
         if type(getter) is types.WrapperDescriptorType and _is_data_descriptor(found):
             raise Refusal(f"the descriptor {owner.__qualname__}.{name} is written in C")
     state.note_class(type(found))
@@ -73,12 +79,15 @@ def read(state: State, obj: Any, name: str, raw: bool = False) -> None:
     if cls in ATOMS:
         state.scalars.pin(obj)
         return
+    if (cls, name) in state.instance_attributes:
+        return _read_from_instance(state, obj, name, state.instance_attributes[cls, name])
     if cls is super:
         return read_through_super(state, obj.__thisclass__, obj.__self__, name)
     state.note_class(cls, name)
     if name in _COPYING_METHODS:
         state.read_hidden_fields(obj)
-    if not raw and type(type.__getattribute__(cls, "__getattribute__")) is types.FunctionType:
+    has_hook = type(type.__getattribute__(cls, "__getattribute__")) is types.FunctionType
+    if has_hook and not raw:
         return
     owner, found = lookup(cls.__mro__, name)
     if type(found) in _FIELDS:
@@ -93,18 +102,26 @@ def read(state: State, obj: Any, name: str, raw: bool = False) -> None:
     elif cls is types.MethodType and found is MISSING:
         read(state, obj.__func__, name)
     else:
-        if (namespace := state.namespace(obj)) is not None:
-            state.read_key(namespace, name)
-            if issubclass(cls, types.ModuleType) and name not in namespace.obj:
-                state.read_key(namespace, "__getattr__")
-        if found is MISSING and (record := state.find(obj)) is not None:
-            if cls is not np.ndarray and not hasattr(cls, "cache_info"):
-                state.require_transparent(record)
-            if isinstance(obj, dict) and lookup(cls.__mro__, "__getattr__")[1] in (
-                dict.__getitem__,
-                dict.get,
-            ):
-                state.read_key(record, name)
+        if not has_hook and name not in _COPYING_METHODS:
+            state.instance_attributes[cls, name] = found is not MISSING
+        _read_from_instance(state, obj, name, found is not MISSING)
+
+
+def _read_from_instance(state: State, obj: Any, name: str, is_in_class: bool) -> None:
+    """The class leaves the attribute to the instance's `__dict__`, and may have a fallback of its own."""
+    cls = type(obj)
+    if (namespace := state.namespace(obj)) is not None:
+        state.read_key(namespace, name)
+        if issubclass(cls, types.ModuleType) and name not in namespace.obj:
+            state.read_key(namespace, "__getattr__")
+    if is_in_class or (record := state.find(obj)) is None:
+        return
+    if state.base_of(cls) is not object and cls is not np.ndarray and not hasattr(cls, "cache_info"):
+        state.require_transparent(record)  # an array and an `lru_cache` are judged when they are used
+    if isinstance(obj, dict):
+        _, hook = lookup(cls.__mro__, "__getattr__")
+        if hook in (dict.__getitem__, dict.get):  # it shows its keys as attributes
+            state.read_key(record, name)
 
 
 def read_through_super(state: State, start: type, obj: Any, name: str) -> None:
@@ -147,7 +164,7 @@ def write(state: State, obj: Any, name: str, delete: bool = False, raw: bool = F
     """`obj.name = ...` or `del obj.name`."""
     cls = type(obj)
     state.note_class(cls, name)
-    hook = lookup(cls.__mro__, "__delattr__" if delete else "__setattr__")[1]
+    _, hook = lookup(cls.__mro__, "__delattr__" if delete else "__setattr__")
     if not raw and type(hook) is types.FunctionType:
         return
     if not raw and hook in (dict.__setitem__, dict.__delitem__):

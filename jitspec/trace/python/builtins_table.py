@@ -29,18 +29,20 @@ def _from(module: Any, names: str) -> list[Any]:
     return [getattr(module, name) for name in names.split()]
 
 
-OPERATORS: dict[str, Any] = {
-    symbol: getattr(operator, name)
-    for symbol, name in zip(
-        "+ - * / // % ** @ & | ^ << >> < <= > >= == != += -= *= /= //= %= **= @= &= |= ^= <<= >>=".split(),
-        """add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift lt le gt ge eq ne iadd isub
-        imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift""".split(),
-        strict=True,
-    )
+_ARITHMETIC = {
+    "+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow",
+    "@": "matmul", "&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift",
+}  # fmt: skip
+_COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+_OUT_OF_PLACE = {
+    symbol: getattr(operator, f"__{name}__") for symbol, name in (_ARITHMETIC | _COMPARISONS).items()
 }
+IN_PLACE = {f"{symbol}=": getattr(operator, f"__i{name}__") for symbol, name in _ARITHMETIC.items()}
+OPERATORS: dict[str, Any] = _OUT_OF_PLACE | IN_PLACE  # by their symbols
 
 # These may show where an object lies in memory.
 BY_ADDRESS = {hash, repr, str, ascii, format}
+PRINTING_METHODS = {"__repr__", "__str__", "__format__", "__hash__", "__mod__", "format", "format_map"}
 NEVER_CALL = {*BY_ADDRESS, set, frozenset, bool, any, all}  # a function is mere data to these
 # The result depends on nothing but the arguments and all that they hold.
 PURE = {
@@ -48,7 +50,7 @@ PURE = {
     *_from(builtins, "abs all any bin bool bytes chr complex divmod filter float frozenset"),
     *_from(builtins, "hex int map max min oct ord pow range round set slice sorted sum"),
     *(function for function in vars(math).values() if type(function) is types.BuiltinFunctionType),
-    *(function for function in OPERATORS.values() if not function.__name__.startswith("i")),
+    *_OUT_OF_PLACE.values(),
     *_from(operator, "neg pos abs not_ truth index invert contains getitem itemgetter"),
     *_from(itertools, "accumulate chain combinations count cycle groupby islice pairwise permutations"),
     *_from(itertools, "compress dropwhile filterfalse product repeat starmap takewhile zip_longest"),

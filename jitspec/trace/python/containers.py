@@ -11,10 +11,11 @@ import numpy as np
 
 from ...core import guards
 from ..refusal import Refusal
-from ..state import State, writes
+from ..state import Outside, State, writes
 
 __unwatched__ = True
 
+# Methods that go through the items, and those that also look into them.
 _SHALLOW_READS = set("items keys values copy __iter__ __reversed__ __add__ __mul__".split())
 _DEEP_READS = set(
     """index count __contains__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __repr__ __hash__ union intersection
@@ -58,14 +59,21 @@ def contains(state: State, obj: Any, item: Any) -> None:
     if type(obj) is types.MappingProxyType:
         obj = state.behind_proxy(obj)
     if isinstance(obj, dict):
-        record = state.find(obj)
-        state.read_key(record, item) if record else state.use(item)
+        _look_up(state, state.find(obj), item)
     elif type(obj) is set and type(item) is str and (record := state.find(obj)) and record.before is None:
         state.read_membership(record, item)
     elif _is_in_c(type(obj), "__contains__"):
         if type(item) is float and math.isnan(item):  # which is found only by its identity
             raise Refusal("it looks for NaN in a container", "Use math.isnan.")
         state.use([obj, item])
+
+
+def _look_up(state: State, record: Outside | None, key: Any) -> None:
+    """A key in a dict, which is local if it has no record."""
+    if record is None:
+        state.use(key)
+    else:
+        state.read_key(record, key)
 
 
 def store_item(state: State, obj: Any, key: Any, delete: bool = False, raw: bool = False) -> None:
@@ -95,7 +103,7 @@ def _is_in_c(cls: type, name: str) -> bool:
     return type(getattr(cls, name, None)) is not types.FunctionType
 
 
-def method(state: State, obj: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def method(state: State, obj: Any, name: str, args: tuple[Any, ...]) -> bool:
     """Account for a method call. Returns whether it also looks into its receiver and arguments."""
     record, is_dict = state.find(obj), isinstance(obj, dict)
     if name == "__len__":
@@ -109,9 +117,12 @@ def method(state: State, obj: Any, name: str, args: tuple[Any, ...], kwargs: dic
             raise Refusal(f"it adds a default to {record.path}")
         load_item(state, obj, args[0])
     elif is_dict and name in ("get", "__getitem__", "__contains__", "pop", "setdefault") and args:
-        state.read_key(record, args[0]) if record else state.use(args[0])
-        if record and name in ("pop", "setdefault") and dict.__contains__(obj, args[0]) == (name == "pop"):
-            writes.set_key(state, record, args[0], delete=name == "pop")
+        key = args[0]
+        _look_up(state, record, key)
+        if record and name == "pop" and dict.__contains__(obj, key):
+            writes.set_key(state, record, key, delete=True)
+        elif record and name == "setdefault" and not dict.__contains__(obj, key):
+            writes.set_key(state, record, key)
     elif name in _SHALLOW_READS or name == "__getitem__":
         for item in (obj, *args):
             state.open(item)
@@ -129,7 +140,8 @@ def method(state: State, obj: Any, name: str, args: tuple[Any, ...], kwargs: dic
             for source in args:
                 merge(state, source)
         elif name in _MOVES:
-            state.use(args[: 0 if name.startswith("append") else 1])
+            if not name.startswith("append"):
+                state.use(args[:1])  # an index, a count or a key
         else:
             return True
     return False

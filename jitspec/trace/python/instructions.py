@@ -19,12 +19,13 @@ from ..refusal import Refusal
 from ..state import State, writes
 from ..state.c_types import looks_into_items
 from ..verdict import CONSUMES, PLAIN, Verdict
-from . import attributes, containers
-from .builtins_table import OPERATORS
+from . import arithmetic, attributes, containers
+from .builtins_table import IN_PLACE, OPERATORS
 from .calls import Calls
 
 __unwatched__ = True
 
+_HAS_KWARGS = 1  # a flag of CALL_FUNCTION_EX
 _REFLECTED = {"-": "__rsub__", "/": "__rtruediv__", "**": "__rpow__"}
 
 
@@ -41,12 +42,16 @@ def _suits_tensor(operand: Any) -> bool:
 
 
 class Instructions:
-    """The instructions of one running frame. It has a method for each action in `_cpython.Step`."""
+    """The rules for the instructions of one running frame: a method for each action in `host.bytecode`.
 
-    def __init__(self, frame: types.FrameType, state: State, calls: Calls) -> None:
-        self.frame, self.slots = frame, FrameSlots(frame)
+    Each runs just before its instruction. It gets the instruction's argument, and `top`, the slot above the
+    value stack, so that `slots[top - 1]` is the last operand. It returns a verdict, or None for `PLAIN`.
+    """
+
+    def __init__(self, frame: types.FrameType, slots: FrameSlots, state: State, calls: Calls) -> None:
+        self.frame, self.slots = frame, slots
         self.state, self.calls = state, calls
-        waiting = calls.special.waiting
+        waiting = calls.stateful.waiting
         if waiting and frame.f_lasti >= waiting.get(id(frame), sys.maxsize):  # a new frame starts earlier
             del waiting[id(frame)]
 
@@ -54,20 +59,19 @@ class Instructions:
 
     def load_global(self, name: str, top: int) -> None:
         for namespace in (self.frame.f_globals, self.frame.f_builtins):
-            self.state.hold(namespace, "")
-            self.state.read_key(self.state.known[id(namespace)], name)
+            self.state.read_key(self.state.hold_dict(namespace, ""), name)
             if name in namespace:
                 break
 
     def store_global(self, name: str, top: int) -> None:
         writes.set_key(self.state, self.state.known[id(self.frame.f_globals)], name)
 
-    def load_cell(self, where: tuple[int, str], top: int) -> None:
-        if (record := self.state.find_cell(self.slots[where[0]])) is not None:
+    def load_cell(self, slot: int, top: int) -> None:
+        if (record := self.state.find_cell(self.slots[slot])) is not None:
             self.state.read_field(record, types.CellType, "cell_contents")
 
-    def store_cell(self, where: tuple[int, str], top: int) -> None:
-        if (record := self.state.find_cell(self.slots[where[0]])) is not None:
+    def store_cell(self, slot: int, top: int) -> None:
+        if (record := self.state.find_cell(self.slots[slot])) is not None:
             writes.set_field(self.state, record, types.CellType, "cell_contents")
 
     def make_function(self, flags: Any, top: int) -> None:
@@ -79,10 +83,9 @@ class Instructions:
         def finish(module: types.ModuleType) -> None:
             if len(sys.modules) != count:
                 raise Refusal(
-                    f"it imports {name} for the first time", "Nothing: the next call is traced.", True
+                    f"it imports {name} for the first time", "Nothing: the next call is traced.", passing=True
                 )
-            state.hold(sys.modules, "sys.modules")
-            state.read_key(state.known[id(sys.modules)], module.__name__)
+            state.read_key(state.hold_dict(sys.modules, "sys.modules"), module.__name__)
 
         return Verdict(finish, hides_frames=True)
 
@@ -101,11 +104,12 @@ class Instructions:
         attributes.write(self.state, self.slots[top - 1], name, delete=True)
 
     def _subscript(self, count: int, top: int) -> tuple[Any, Any]:
-        self.calls.special.frame = self.frame
-        key = self.slots[top - 1] if count == 1 else slice(self.slots[top - 2], self.slots[top - 1])
-        if count == 2:
-            self.state.use([key.start, key.stop])
-        return self.slots[top - count - 1], key
+        """The object and the key. A `count` of 2 means the two ends of a slice."""
+        if count == 1:
+            return self.slots[top - 2], self.slots[top - 1]
+        start, stop = self.slots[top - 2], self.slots[top - 1]
+        self.state.use([start, stop])
+        return self.slots[top - 3], slice(start, stop)
 
     def load_item(self, count: int, top: int) -> Verdict:
         return self.calls.load_item(*self._subscript(count, top))
@@ -113,9 +117,8 @@ class Instructions:
     def store_item(self, count: int, top: int) -> Verdict | None:
         (obj, key), item = self._subscript(count, top), self.slots[top - count - 2]
         if is_tensor(obj):
-            return self.calls.torch_call(operator.setitem, "__setitem__", (obj, key, item))._replace(
-                has_result=False
-            )
+            verdict = self.calls.torch_call(operator.setitem, "__setitem__", (obj, key, item))
+            return verdict._replace(has_result=False)
         containers.store_item(self.state, obj, key)
         if type(key) is slice:
             self.state.open(item)
@@ -134,7 +137,7 @@ class Instructions:
 
     def identity(self, _: Any, top: int) -> None:
         self._share_ints(top)
-        self.calls.special.identity(self.slots[top - 2], self.slots[top - 1])
+        self.calls.stateful.identity(self.slots[top - 2], self.slots[top - 1])
 
     def _share_ints(self, top: int) -> None:
         """Two ints are about to be compared by identity, so neither can be followed by its own any longer."""
@@ -152,29 +155,28 @@ class Instructions:
             state.note_class(type(right))
             return None
         if (is_tensor(left) and _suits_tensor(right)) or (is_tensor(right) and _suits_tensor(left)):
-            self.calls.special.frame = self.frame
             return self.calls.torch_call(function, function.__name__, operands)._replace(consumes=False)
-        if verdict := self.calls.arithmetic(function, operands):
+        if verdict := arithmetic.follow(state, function, operands):
             return verdict
-        if function.__name__[0] == "i" and guards.container_base(left) not in (None, tuple):
-            if not containers.method(state, left, f"__{function.__name__}__", (right,), {}):
+        if symbol in IN_PLACE and guards.container_base(left) not in (None, tuple):
+            if not containers.method(state, left, f"__{function.__name__}__", (right,)):
                 return None
         elif symbol in ("+", "+=", "*") and isinstance(left, (tuple, list)):
             state.open(left)
             state.open(right)
             return None
-        state.use(operands, by_address=symbol in ("%", "%=") and isinstance(left, (str, bytes)))
+        is_formatting = symbol in ("%", "%=") and isinstance(left, (str, bytes))
+        state.use(operands, by_address=is_formatting)
         return None
 
     def negate(self, _: Any, top: int) -> Verdict | None:
-        return self.calls.arithmetic(operator.neg, (self.slots[top - 1],)) or self.use(1, top)
+        return arithmetic.follow(self.state, operator.neg, (self.slots[top - 1],)) or self.use(1, top)
 
     def truth(self, _: Any, top: int) -> Verdict | None:
         obj = self.slots[top - 1]
         if type(obj) is bool:
             return None
         if is_tensor(obj):
-            self.calls.special.frame = self.frame
             return self.calls.truth(obj)
         if type(obj).__module__ == "numpy":
             self.state.operators.array_branches += 1
@@ -182,11 +184,11 @@ class Instructions:
         return self.calls.length(obj)
 
     def format(self, count: int, top: int) -> Verdict:
-        self.state.use([self.slots[top - 1 - i] for i in range(count)], by_address=True)
+        self.state.use(self.slots.below(top, count), by_address=True)
         return CONSUMES
 
     def use(self, count: int, top: int) -> Verdict:
-        self.state.use([self.slots[top - 1 - i] for i in range(count)])
+        self.state.use(self.slots.below(top, count))
         return CONSUMES
 
     # Collections and control
@@ -201,10 +203,11 @@ class Instructions:
     def suspend(self, _: Any, top: int) -> None:
         frame = self.frame
         if bytecode.has_handler(frame.f_code, frame.f_lasti):
-            self.calls.special.waiting[id(frame)] = frame.f_lasti
+            self.calls.stateful.waiting[id(frame)] = frame.f_lasti
 
     def build_map(self, count: int, top: int) -> None:
-        self.state.use([self.slots[top - 2 - 2 * i] for i in range(count)])
+        keys_and_values = self.slots.below(top, 2 * count)
+        self.state.use(keys_and_values[::2])
 
     def map_add(self, _: Any, top: int) -> None:
         self.state.use(self.slots[top - 2])
@@ -214,8 +217,8 @@ class Instructions:
         return CONSUMES
 
     def match_class(self, positional: int, top: int) -> None:
-        subject, cls, names = (self.slots[top - i] for i in (3, 2, 1))
-        self.calls.special.check_class(subject, cls)
+        subject, cls, names = self.slots.below(top, 3)
+        self.calls.stateful.check_class(subject, cls)
         attributes.read(self.state, cls, "__match_args__")
         if cls in type(subject).__mro__ or type(cls) is not type:
             for name in (*getattr(cls, "__match_args__", ())[:positional], *names):
@@ -232,30 +235,30 @@ class Instructions:
             if type(getattr(type(manager), name, None)) is not types.FunctionType:
                 raise Refusal(f"it enters a {type(manager).__qualname__}, which is written in C")
 
-    def call(self, shape: tuple[int, Any], top: int) -> Verdict:
-        count, keywords = shape
+    def call(self, shape: bytecode.CallShape, top: int) -> Verdict:
+        keywords = shape.keywords
         if keywords is None:
             top -= 1
             keywords = self.slots[top]
-        function, *args = [
-            x for x in map(self.slots.__getitem__, range(top - count - 2, top)) if x is not NULL
-        ]
+        # Below the arguments lie a method and its receiver, or any other callable and an empty slot.
+        function, *args = [obj for obj in self.slots.below(top, shape.argument_count + 2) if obj is not NULL]
         if type(function) is types.FunctionType:
             return PLAIN
         if function is operator.is_ or function is operator.is_not:
             self._share_ints(top)
         split = len(args) - len(keywords)
-        self.calls.special.frame = self.frame
         return self.calls.call(function, tuple(args[:split]), dict(zip(keywords, args[split:], strict=True)))
 
     def call_unpacked(self, flags: int, top: int) -> Verdict:
-        kwargs = self.slots[top - 1] if flags & 1 else {}
-        top -= flags & 1
-        (function,) = (x for x in (self.slots[top - 3], self.slots[top - 2]) if x is not NULL)
+        """`function(*args, **kwargs)`."""
+        kwargs = {}
+        if flags & _HAS_KWARGS:
+            top -= 1
+            kwargs = self.slots[top]
+        (function,) = (obj for obj in self.slots.below(top - 1, 2) if obj is not NULL)
         args = self.slots[top - 1]
         self.state.open(args)
         self.state.open(kwargs)
-        self.calls.special.frame = self.frame
         if isinstance(args, (tuple, list)):
             return self.calls.call(function, tuple(args), dict(kwargs))
         return self.calls.call_lazily(function, args, dict(kwargs))

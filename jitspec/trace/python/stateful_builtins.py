@@ -5,9 +5,12 @@ from __future__ import annotations
 import abc
 import collections
 import copy
+import operator
 import types
 import warnings
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +18,7 @@ from ...core import constants, guards, paths
 from ...core.tensor_spec import is_tensor
 from ...host import cpython, torch_private
 from ..refusal import Refusal
+from ..sites import Site
 from ..state import State, identities
 from ..tensors.ambient import Settings
 from ..tensors.custom import FunctionCall, OperatorCall
@@ -24,15 +28,22 @@ from ..verdict import HIDDEN, PLAIN, Verdict
 __unwatched__ = True
 
 
-class Special:
+class IssuedWarning(NamedTuple):
+    message: str
+    category: type[Warning]
+    site: Site
+
+
+class StatefulBuiltins:
+    """The rules for those builtins, and what they have seen so far."""
+
     def __init__(self, state: State) -> None:
         self.state = state
-        self.frame: Any = None  # the frame that makes the call
-        self.warnings: list[tuple[Any, ...]] = []
+        self.warnings: list[IssuedWarning] = []
         self.changed_filters = False
         # By the id of its frame, the offset at which a generator waits inside a `try` or `with` block.
         self.waiting: dict[int, int] = {}
-        self.context_depth: collections.Counter[int] = collections.Counter()  # sets less resets
+        self.context_depth: collections.Counter[int] = collections.Counter()  # sets minus resets
         self.settings = Settings(state)
 
     def check_class(self, obj: Any, classes: Any) -> Verdict:
@@ -43,8 +54,9 @@ class Special:
     def _note_unions(self, classes: Any) -> None:
         if type(classes) is types.UnionType and (record := self.state.find(classes)):
             self.state.guard(record.path, guards.IS, classes)
-        for part in classes if type(classes) is tuple else ():
-            self._note_unions(part)
+        elif type(classes) is tuple:
+            for part in classes:
+                self._note_unions(part)
 
     def abstract_check(self, cls: type, obj: Any) -> Verdict:
         self.state.guard_answer(abc.get_cache_token)  # changes with every `register`
@@ -57,9 +69,8 @@ class Special:
             return
         if constants.is_constant((left, right)):
             state.use([left, right])
-            if constants.constant_key(left) == constants.constant_key(right) and not cpython.is_small_int(
-                left
-            ):
+            are_equal = constants.constant_key(left) == constants.constant_key(right)
+            if are_equal and not cpython.is_small_int(left):
                 identities.compare_constants(state, left, right)
         elif id(left) in state.known and id(right) in state.known:
             if type(left) is tuple:
@@ -72,11 +83,12 @@ class Special:
 
     def take_id(self, obj: Any) -> None:
         # A set or dict that asks for a hash shows no more than which objects are the same.
-        if self.frame.f_code.co_name == "__hash__" or constants.is_singleton(obj):
+        if self.state.frame().f_code.co_name == "__hash__" or constants.is_singleton(obj):
             return
         record = self.state.find(obj)
-        if self.frame.f_globals is vars(copy):  # nor does the memo of `deepcopy`
-            self.state.compared.update([type(obj)] if record and type(obj) is not tuple else [])
+        if self.state.frame().f_globals is vars(copy):  # nor does the memo of `deepcopy`
+            if record is not None and type(obj) is not tuple:
+                self.state.compared.add(type(obj))
         elif record is None:
             raise Refusal("it takes the id of an object that it created")
         else:
@@ -104,14 +116,13 @@ class Special:
         if type(message) is not str:
             raise Refusal("it issues a warning that is not text")
         if self.changed_filters:  # the filters of now would be gone by the time that a hit warns
-            first: tuple[Any, ...] = next(iter(warnings.filters), ())
-            if first[:2] + first[3:] == ("ignore", None, None, 0) and issubclass(category, first[2]):
+            if _is_ignored_everywhere(category):
                 return HIDDEN
             raise Refusal("it issues a warning after changing the warning filters")
-        frame = self.frame
+        frame = self.state.frame()
         for _ in range(stacklevel - 1):
             frame = frame.f_back or frame
-        warning = message, category, frame.f_code.co_filename, frame.f_lineno, frame.f_globals
+        warning = IssuedWarning(message, category, Site.of(frame))
         self.state.guard_answer(paths.error_filters)  # a warning that raises would cut the call short
         return Verdict(lambda _: self.warnings.append(warning), hides_frames=True)
 
@@ -129,16 +140,18 @@ class Special:
         if not all(map(torch_private.is_cpu_default, modes)):
             raise Refusal("it enters a TorchFunctionMode", "Enter it outside the jitted function.")
 
-    def operator(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
+    def call_operator(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         """A call through `torch.ops`."""
         op = torch_private.unwrap_custom(op)
         library = torch_private.namespace_of(op)
         if library == "profiler":
             return HIDDEN
         if library == "aten":
-            call = TorchCall(self.state, self.frame, op, torch_private.name_of(op), args, kwargs)
+            call = TorchCall(self.state, self.state.frame(), op, torch_private.name_of(op), args, kwargs)
             return Verdict(call.finish, hides_frames=True)
-        custom = OperatorCall(self.state, self.frame, self.warnings, op, "a custom operator", args, kwargs)
+        custom = OperatorCall(
+            self.state, self.state.frame(), self.warnings, op, "a custom operator", args, kwargs
+        )
         return Verdict(custom.finish, hides_frames=True, shows=custom.shows)
 
     def custom_function(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
@@ -150,4 +163,33 @@ class Special:
         if not (torch.is_grad_enabled() and any(is_tensor(arg) and arg.requires_grad for arg in args)):
             return PLAIN
         name = f"{cls.__name__}.apply"
-        return Verdict(FunctionCall(state, self.frame, self.warnings, cls.apply, name, args, kwargs).finish)
+        return Verdict(
+            FunctionCall(state, self.state.frame(), self.warnings, cls.apply, name, args, kwargs).finish
+        )
+
+
+def _is_ignored_everywhere(category: type[Warning]) -> bool:
+    """Whether the first filter is that of `simplefilter("ignore")`, for this category or a base."""
+    if not warnings.filters:
+        return False
+    action, message, ignored, module, line = warnings.filters[0]
+    return (action, message, module, line) == ("ignore", None, None, 0) and issubclass(category, ignored)
+
+
+# Each gets the builtin's own arguments.
+RULES: dict[Any, Callable[..., Verdict | None]] = {
+    isinstance: StatefulBuiltins.check_class,
+    issubclass: StatefulBuiltins.check_class,
+    type: StatefulBuiltins.take_type,
+    id: StatefulBuiltins.take_id,
+    operator.is_: StatefulBuiltins.identity,
+    operator.is_not: StatefulBuiltins.identity,
+    weakref.ref: StatefulBuiltins.weak_reference,
+    warnings.warn: StatefulBuiltins.warn,
+    cpython.filters_mutated: StatefulBuiltins.change_filters,
+    vars(abc)["_abc_instancecheck"]: StatefulBuiltins.abstract_check,
+    vars(abc)["_abc_subclasscheck"]: StatefulBuiltins.abstract_check,
+    torch_private.dispatch_depth: StatefulBuiltins.dispatch_depth,
+    torch_private.push_function_mode: StatefulBuiltins.move_function_mode,
+    torch_private.pop_function_mode: StatefulBuiltins.move_function_mode,
+}

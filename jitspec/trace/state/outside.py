@@ -15,7 +15,7 @@ class Outside:
         "base",
         "before",
         "fields",
-        "key_paths",
+        "items_read",
         "keys",
         "namespace",
         "obj",
@@ -31,9 +31,7 @@ class Outside:
         # Reads
         self.opened = False  # its length or keys, and all items, are guarded
         self.namespace: Outside | None = None  # the record of its `__dict__`
-        self.key_paths: dict[
-            str, Path
-        ] = {}  # for the string keys that were read, to save building them again
+        self.items_read: dict[str, Any] = {}  # by string key, so that reading one again is quick
 
         # Writes
         self.before: Any = None  # a container's content before the first write

@@ -47,6 +47,7 @@ class State:
         place: Callable[[], Place | None],
     ) -> None:
         self.operators = operators
+        self.frame = frame
         self.log = GuardLog(place)
         self.add, self.note_class = self.log.add, self.log.note_class
         self.scalars = Scalars(operators, self.log.pin)
@@ -60,6 +61,9 @@ class State:
         self.compared: set[type] = set()  # the types of those whose identity made a difference
         self.own_writes_met = 0  # how often the call wrote to one, or read what it had written
         self.on_first_use: Callable[[Any], None] | None = None  # is told of each
+
+        # Attributes that a guarded class leaves to its instances, and whether it has one of that name itself.
+        self.instance_attributes: dict[tuple[type, str], bool] = {}
 
         # What the call ran and made
         self.codes: dict[int, types.CodeType] = {}  # all that ran, by id
@@ -184,6 +188,10 @@ class State:
         if record is None or record.path.getter is not paths.itself:
             self.reach(obj, paths.fixed(obj, label))
 
+    def hold_dict(self, namespace: dict[str, Any], label: str) -> Outside:
+        self.hold(namespace, label)
+        return self.known[id(namespace)]
+
     def find(self, obj: Any) -> Outside | None:
         """The record of an object that is about to be looked into, or None if it is local."""
         self.scalars.pin(obj)
@@ -242,8 +250,7 @@ class State:
         """The record of an outside object's `__dict__`."""
         if issubclass(type(obj), types.ModuleType):
             attributes = paths.instance_dict(obj)
-            self.hold(attributes, attributes.get("__name__", ""))
-            return self.known[id(attributes)]
+            return self.hold_dict(attributes, attributes.get("__name__", ""))
         record = self.find(obj)
         if record is None:
             return None
@@ -264,10 +271,12 @@ class State:
         if record.rewritten or key in record.keys:
             self.own_writes_met += 1
             return
-        path = record.key_paths.get(key) or spec.item_path(record.path, dict, key)
-        if type(key) is str:
-            record.key_paths[key] = path
-        self.reach(dict.get(record.obj, key, MISSING), path)
+        item = dict.get(record.obj, key, MISSING)
+        if type(key) is not str:
+            self.reach(item, spec.item_path(record.path, dict, key))
+        elif self._threaded or record.items_read.get(key, _UNREAD) is not item:
+            record.items_read[key] = item
+            self.reach(item, spec.item_path(record.path, dict, key))
 
     def _guard_key(self, record: Outside, key: Any) -> bool:
         """Guard that a later call would look up this very key, if that is possible."""
