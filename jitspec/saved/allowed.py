@@ -6,6 +6,7 @@ whose rows in `core/ops/table.py` say `saved`.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any
@@ -18,11 +19,18 @@ from ..host import torch_private
 from .errors import ProgramError, need
 
 SCAN = "jitspec.scan"
-_OWNERS = {"torch": torch, "Tensor": torch.Tensor}
-_OWNERS |= {
-    name.rpartition(".")[2].lstrip("_"): operator.attrgetter(name.partition(".")[2])(torch)
-    for name in torch_private.OPERATOR_MODULES
-}
+
+
+def _bindings_modules() -> dict[str, Any]:
+    """Where torch's Python bindings are, by their prefix in the file: `torch._C._nn` is "nn"."""
+    owners: dict[str, Any] = {"torch": torch, "Tensor": torch.Tensor}
+    for module in torch_private.OPERATOR_MODULES:
+        _, *parts = module.split(".")
+        owners[parts[-1].lstrip("_")] = functools.reduce(getattr, parts, torch)
+    return owners
+
+
+_OWNERS = _bindings_modules()
 
 
 def _table(owner: Any, prefix: str, names: str) -> dict[str, Any]:
@@ -62,12 +70,8 @@ def find(name: str) -> Any:
     match name.split("."):
         case ["aten", packet, overload] if ops.may_be_saved(packet):
             found = getattr(getattr(torch.ops.aten, packet), overload, None)
-            # TorchScript's operators on lists and strings share these names, and are not dispatched.
-            found = (
-                found
-                if isinstance(found, torch_private.Operator) and torch_private.is_dispatched(found)
-                else None
-            )
+            if not (isinstance(found, torch_private.Operator) and torch_private.is_dispatched(found)):
+                found = None  # TorchScript's operators on lists and strings share these names
         case [owner, function] if owner in _OWNERS and ops.may_be_saved(function):
             found = getattr(_OWNERS[owner], function, None)
     need(callable(found), f"{name} is not among the operators that a saved program may call")

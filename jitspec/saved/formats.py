@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
+from ..core import ops
+
 _TESTS_OF_2 = ("strides", "requires_grad")
-# As an aten operator or as its binding.
-_OPERATORS_OF_2 = re.compile(
-    r"\b(linalg[._](cond|eigvals|eigvalsh|matrix_rank|svdvals)|nanquantile|expect_overlaps|operator\.is_)\b"
-)
+_FUNCTIONS_OF_2 = ("jitspec.expect_overlaps", "operator.is_")  # torch's own say `saved_since` in their rows
 
 
 def oldest_for(entries: list[dict[str, Any]]) -> int:
-    checks = [check for entry in entries for check in entry["checks"]]
-    has_new_check = any(check["path"][0] == "settings" or check["test"] in _TESTS_OF_2 for check in checks)
-    return 2 if has_new_check or any(map(_has_new_operator, entries)) else 1
+    checks = [_format_of_check(check) for entry in entries for check in entry["checks"]]
+    nodes = [_format_of_node(node) for entry in entries for node in entry["nodes"]]
+    return max([1, *checks, *nodes])
 
 
-def _has_new_operator(scope: dict[str, Any]) -> bool:
-    """`scope` is an entry or the body of a scan."""
-    bodies = [node["body"] for node in scope["nodes"] if "body" in node]
-    return any(_OPERATORS_OF_2.search(node["op"]) for node in scope["nodes"]) or any(
-        map(_has_new_operator, bodies)
-    )
+def _format_of_check(check: dict[str, Any]) -> int:
+    root, *_ = check["path"]
+    return 2 if root == "settings" or check["test"] in _TESTS_OF_2 else 1
+
+
+def _format_of_node(node: dict[str, Any]) -> int:
+    if "body" in node:  # a scan
+        return max(map(_format_of_node, node["body"]["nodes"]), default=1)
+    if node["op"] in _FUNCTIONS_OF_2:
+        return 2
+    _, name, *_ = node["op"].split(".")
+    return ops.named(name).saved_since

@@ -53,12 +53,12 @@ def check_batch_norm(name: str, named: Named, node: Node) -> None:
 def check_attention(name: str, named: Named, node: Node) -> None:
     query, key, value, mask = named["query"], named["key"], named["value"], named["attn_mask"]
     batch, heads, steps, width = query.shape
-    fits = key.shape == value.shape and key.shape[::3] == (batch, width) and heads % key.shape[1] == 0
-    need(
-        fits and all(t.numel() and t.stride(-1) == 1 for t in (query, key, value)), "its operands do not fit"
-    )
+    key_batch, key_heads, key_steps, key_width = key.shape
+    fits = key.shape == value.shape and (key_batch, key_width) == (batch, width) and heads % key_heads == 0
+    has_dense_rows = all(tensor.numel() and tensor.stride(-1) == 1 for tensor in (query, key, value))
+    need(fits and has_dense_rows, "its operands do not fit")
     if mask is not None:
-        mask.expand(batch, heads, steps, key.shape[2])
+        mask.expand(batch, heads, steps, key_steps)  # raises unless it broadcasts
 
 
 def check_recurrent(name: str, named: Named, node: Node) -> tuple[torch.Tensor, ...] | None:
@@ -67,18 +67,21 @@ def check_recurrent(name: str, named: Named, node: Node) -> tuple[torch.Tensor, 
     directions = 2 if named["bidirectional"] else 1
     cells, batch, output = states[0].shape
     hidden = states[-1].shape[2]
-    need(len(states) == 1 + (name == "lstm"), "it has the wrong number of states")
+    need(len(states) == (2 if name == "lstm" else 1), "it has the wrong number of states")
     need(states[-1].shape[:2] == (cells, batch), "its states differ in shape")
     need(0 < cells == named["num_layers"] * directions <= len(params), "its state does not fit its layers")
-    gates, shapes = ops.named(name).gates * hidden, []
+    gates = ops.named(name).gates * hidden
+    shapes: list[tuple[int, ...]] = []
     for cell in range(cells):
-        shapes += [(gates, x.shape[-1] if cell < directions else directions * output), (gates, output)]
-        shapes += [(gates,)] * (2 if named["has_biases"] else 0) + [(output, hidden)] * (output != hidden)
+        is_first_layer = cell < directions
+        shapes += [(gates, x.shape[-1] if is_first_layer else directions * output), (gates, output)]
+        if named["has_biases"]:
+            shapes += [(gates,), (gates,)]
+        if output != hidden:  # an LSTM's projection
+            shapes.append((output, hidden))
     need([tuple(p.shape) for p in params] == shapes, "its weights do not fit its input and state")
     if "batch_sizes" in named:
         return None
-    need(
-        x.dim() == 3 and x.shape[0 if named["batch_first"] else 1] == batch,
-        "its input does not fit its state",
-    )
+    batch_dim = 0 if named["batch_first"] else 1
+    need(x.dim() == 3 and x.shape[batch_dim] == batch, "its input does not fit its state")
     return x.new_empty(*x.shape[:2], directions * output), *(x.new_empty(state.shape) for state in states)

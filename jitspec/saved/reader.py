@@ -134,12 +134,11 @@ class _EntryReader:
         self.values: dict[str, Value] = {}
         self.first_guards: dict[Path, Guard] = {}  # the first on a path says what is there
         self.written: list[Path] = []
-        self.shapes = shapes.Deriver()
         self.tensor = tensor
 
     def entry(self, data: dict[str, Any]) -> SavedEntry:
         modes = {key: data["modes"][key] for key in ("default_dtype", "autocast")}
-        self.shapes.default_dtype = operands.from_torch(modes["default_dtype"], torch.dtype)
+        default_dtype = operands.from_torch(modes["default_dtype"], torch.dtype)
         if modes["autocast"] is not None:
             operands.from_torch(modes["autocast"], torch.dtype)
         guards = _each(data, "checks", MAX_ITEMS, lambda check: checks.decode(check, self.parameters))
@@ -154,6 +153,7 @@ class _EntryReader:
         escaping = _values_in([result, *(write.value for write in writes)])
         outputs = [value for value in escaping if value in made]
         graph = Graph(list(inputs), nodes, list(dict.fromkeys(outputs)), _MODE)
+        shapes.derive(graph, default_dtype)
         distinct = typed(data["distinct"], bool)
         return SavedEntry(modes, distinct, guards, inputs, self.written, graph, writes, result)
 
@@ -172,7 +172,6 @@ class _EntryReader:
         spec = guard.expected if guard.test is checks.LAYOUT else None
         is_float = guard.test is checks.KIND and guard.expected == "float"
         value = self._define(data["name"], Value(spec, str(path), is_float))
-        self.shapes.add_input(value)
         if typed(data["written"], bool):
             need(spec, "only a tensor can be written in place")
             self.written.append(path)
@@ -199,24 +198,20 @@ class _EntryReader:
                 node = Node(op, tuple(self._operand(typed(data["args"], list))), kwargs)
                 need(_is_plain((node.args, list(kwargs.values()))), "an operator cannot take an object")
             node.results = self._results(data["results"])
-            self.shapes.derive(node)
         return node
 
     def _scan(self, data: dict[str, Any]) -> Node:
         """A loop's body is a scope of its own."""
         need(self.depth < MAX_LOOP_DEPTH, f"its loops nest more than {MAX_LOOP_DEPTH} deep")
         inner, body = _EntryReader(self.tensor, [], self.depth + 1), data["body"]
-        inner.shapes = self.shapes
         length, *args = self._operand(typed(data["args"], list))
         carried, scanned = operands.size(data["carried"]), operands.size(data["scanned"])
         inputs = [typed(value, Value) for value in _each(body, "inputs", MAX_ITEMS, inner._results)]
-        self.shapes.enter_loop(operands.size(length), args, inputs, carried, scanned)
         nodes = _each(body, "nodes", MAX_ITEMS, inner._node)
         outputs = _each(body, "outputs", MAX_ITEMS, lambda output: typed(inner._operand(output), Value))
         loop = Scan(Graph(inputs, nodes, outputs, _MODE), carried, scanned, typed(data["reverse"], bool))
-        node = Node(loop, (length, *args), results=self._results(typed(data["results"], list)))
-        self.shapes.leave_loop(node, loop.body, carried)
-        return node
+        results = self._results(typed(data["results"], list))
+        return Node(loop, (operands.size(length), *args), results=results)
 
     def _write(self, data: dict[str, Any]) -> Write:
         action, path = data["action"], access.decode(data["path"], self.parameters)

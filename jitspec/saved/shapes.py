@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import operator
 import warnings
+from collections.abc import Container
 from typing import Any
 
 import torch
 
-from ..core import ir, ops
-from ..core.ir import Graph, Node, Value
+from ..core import evaluator, ir, ops
+from ..core.evaluator import Known
+from ..core.ir import Graph, Node, Scan, Value
 from ..core.tensor_spec import TensorSpec, extent, significant_strides
 from ..host import torch_private
 from . import allowed, preconditions
-from .errors import need
+from .errors import at, need
 
-MAX_EXPONENT = 1024
+MAX_EXPONENT = 1024  # bounds the integers that a damaged file can ask for. No float reaches 2**1024.
 _GROWING = (operator.pow, operator.ipow, operator.lshift, operator.ilshift)
-_UNKNOWN = object()  # a Python value that is not a number
+_OPAQUE = object()  # a Python object, or a result that meta tensors cannot give
 
 
 def _empty(spec: TensorSpec) -> torch.Tensor:
@@ -36,66 +38,81 @@ def _has_layout(tensor: torch.Tensor, expected: TensorSpec) -> bool:
     return 0 in expected.shape or strides == significant_strides(expected.shape, expected.strides)
 
 
-class Deriver:
-    def __init__(self) -> None:
-        self.default_dtype = torch.float32  # when the entry was recorded
-        self._stand_ins: dict[Value, Any] = {}
-        self._objects: set[Value] = set()  # inputs that only a whole call or the epilogue can take
+def derive(graph: Graph, default_dtype: torch.dtype) -> None:
+    """Raises `ProgramError` if a result is not as stated. `default_dtype` is that of the recording."""
+    known = {value: _as_stated(value) for value in graph.inputs}
+    objects = {value for value in graph.inputs if known[value] is _OPAQUE}
+    _MetaRunner(default_dtype, objects).run(graph.nodes, known)
 
-    def add_input(self, value: Value) -> None:
-        self._take_as_stated(value)
-        if self._stand_ins[value] is _UNKNOWN:
-            self._objects.add(value)
 
-    def _take_as_stated(self, value: Value) -> None:
-        self._stand_ins[value] = _empty(value.spec) if value.spec else 1.0 if value.is_float else _UNKNOWN
+def _as_stated(value: Value) -> Any:
+    if value.spec is not None:
+        return _empty(value.spec)
+    return 1.0 if value.is_float else _OPAQUE
 
-    def derive(self, node: Node) -> None:
-        args, kwargs = ir.substitute((node.args, node.kwargs), self._stand_ins.__getitem__)
+
+class _MetaRunner:
+    """Gives the evaluator a node's results: a meta tensor for a tensor, and 1 of its type for a number."""
+
+    def __init__(self, default_dtype: torch.dtype, objects: set[Value]) -> None:
+        self._default_dtype = default_dtype
+        self._objects = objects  # inputs that are neither tensors nor floats, which no aten operator takes
+
+    def run(self, nodes: list[Node], known: Known) -> None:
+        positions = {node: position for position, node in enumerate(nodes)}
+
+        def run_node(node: Node, known: Known) -> Any:
+            with at(f"nodes[{positions[node]}]: {node.name}"):
+                return self._scan(node, known) if type(node.op) is Scan else self._call(node, known)
+
+        evaluator.run_nodes(nodes, known, run_node)
+
+    def _call(self, node: Node, known: Known) -> Any:
+        args, kwargs = ir.substitute((node.args, node.kwargs), known.__getitem__)
         if isinstance(node.op, torch_private.Operator):
             results = self._operator(node, args, kwargs)
         else:
             results = self._function(node, args)
-        if results is _UNKNOWN:
+        if results is _OPAQUE:
             node.unsure = any(value.spec for value in node.outputs)
-            for value in node.outputs:
-                self._take_as_stated(value)
-            return
-        sources = [self._stand_ins[value] for value in node.inputs if value.spec]
-        storages = set(map(torch_private.storage_id, sources))
-        for value, result in ir.pair_results(node.results, results):
-            need(
-                isinstance(result, torch.Tensor) == bool(value.spec),
-                "a result is of another kind than stated",
-            )
-            self._stand_ins[value] = self._compare(value.spec, result, storages) if value.spec else result
+            return ir.substitute(node.results, _as_stated)
+        storages = {torch_private.storage_id(known[value]) for value in node.inputs if value.spec}
+        return self._checked(node, results, storages)
 
-    def enter_loop(
-        self, length: int, args: list[Any], inputs: list[Value], carried: int, scanned: int
-    ) -> None:
-        need(length > 0 and carried + scanned <= len(args) == len(inputs), "its body takes other arguments")
-        for position, (arg, value) in enumerate(zip(args, inputs, strict=True)):
-            given = self._stand_ins[arg] if type(arg) is Value else arg
-            if position >= carried + scanned:
-                self._stand_ins[value] = given
-                continue
+    def _scan(self, node: Node, known: Known) -> Any:
+        scan, body = node.op, node.op.body
+        length, *args = ir.substitute(node.args, known.__getitem__)
+        fits = length > 0 and scan.first_captured <= len(args) == len(body.inputs)
+        need(fits, "its body takes other arguments")
+        inner = dict(zip(body.inputs, args, strict=True))
+        for position, value in enumerate(body.inputs[: scan.first_captured]):
+            given = inner[value]
             need(value.spec and isinstance(given, torch.Tensor), "its carry and sequences must be tensors")
-            if position >= carried:
+            if position >= scan.carried:
                 need(len(given) == length, f"a sequence does not have {length} rows")
                 given = given[0]
-            self._stand_ins[value] = self._compare(value.tensor, given, set())
+            inner[value] = self._compare(value.tensor, given)
+        self.run(body.nodes, inner)
+        gives_tensors = len(body.outputs) >= scan.carried and all(value.spec for value in body.outputs)
+        need(gives_tensors, "its body must give tensors")
+        outputs = [inner[value] for value in body.outputs]
+        carry, rows = outputs[: scan.carried], outputs[scan.carried :]
+        for value, output in zip(body.inputs, carry, strict=False):
+            self._compare(value.tensor, output)
+        return self._checked(node, [*carry, *(row.expand(length, *row.shape) for row in rows)])
 
-    def leave_loop(self, node: Node, body: Graph, carried: int) -> None:
-        need(len(body.outputs) >= carried and all(v.spec for v in body.outputs), "its body must give tensors")
-        outputs = [self._stand_ins[value] for value in body.outputs]
-        for value, output in zip(body.inputs[:carried], outputs, strict=False):
-            self._compare(value.tensor, output, set())
-        results = outputs[:carried] + [y.expand(node.args[0], *y.shape) for y in outputs[carried:]]
+    def _checked(self, node: Node, results: Any, storages: Container[int] = ()) -> Any:
+        """`storages` are those of the node's operands, which a result may alias."""
+        checked = {}
         for value, result in ir.pair_results(node.results, results):
-            need(value.spec, "its results must be tensors")
-            self._stand_ins[value] = self._compare(value.tensor, result, set())
+            is_tensor = isinstance(result, torch.Tensor)
+            need(is_tensor == bool(value.spec), "a result is of another kind than stated")
+            checked[value] = self._compare(value.tensor, result, storages) if is_tensor else result
+        return ir.substitute(node.results, checked.__getitem__)
 
-    def _compare(self, stated: TensorSpec, result: torch.Tensor, storages: set[int]) -> torch.Tensor:
+    def _compare(
+        self, stated: TensorSpec, result: torch.Tensor, storages: Container[int] = ()
+    ) -> torch.Tensor:
         derived = stated._replace(shape=tuple(result.shape), strides=result.stride(), dtype=result.dtype)
         complaint = f"a result is {derived}, and is stated as {stated}"
         if torch_private.storage_id(result) in storages:
@@ -105,32 +122,32 @@ class Deriver:
             need(not elements or end <= result.untyped_storage().nbytes(), "a view lies outside its storage")
             return result
         # Meta kernels need not choose the strides that the CPU's do, and follow the current default dtype.
-        follows_default = {derived.dtype, stated.dtype} == {torch.get_default_dtype(), self.default_dtype}
+        follows_default = {derived.dtype, stated.dtype} == {torch.get_default_dtype(), self._default_dtype}
         need(derived.shape == stated.shape and (derived.dtype == stated.dtype or follows_default), complaint)
         return _empty(stated)
 
     def _operator(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        known = torch_private.signature(node.op)
-        need(len(args) <= len(known.parameters), "it has too many arguments")
+        schema = torch_private.signature(node.op)
+        need(len(args) <= len(schema.parameters), "it has too many arguments")
         need(self._objects.isdisjoint(node.inputs), "it takes an input that is neither a tensor nor a float")
         named = torch_private.bind(node.op, args, kwargs)
-        if (results := preconditions.check(known.name, named, node)) is not None:
+        if (results := preconditions.check(schema.name, named, node)) is not None:
             return results
-        if known.name == "_local_scalar_dense":
+        if schema.name == "_local_scalar_dense":
             need(args[0].numel() == 1, "it needs a tensor with one element")
             return torch.ones((), dtype=args[0].dtype, device="cpu").item()
         if ops.of(node.op).compares:
             return True
-        if _depends_on_data(known, named):
-            return _UNKNOWN
-        if "device" in known.parameters[len(args) :]:
+        if _depends_on_data(schema, named):
+            return _OPAQUE
+        if "device" in schema.parameters[len(args) :]:
             kwargs = {**kwargs, "device": "meta"}
         need(not any(type(arg) is torch.device for arg in args), "a device must be passed by keyword")
         try:
             with warnings.catch_warnings(action="ignore"):
                 return node.op(*args, **kwargs)
         except NotImplementedError:  # torch has no meta kernel for it
-            return _UNKNOWN
+            return _OPAQUE
 
     def _function(self, node: Node, args: tuple[Any, ...]) -> Any:
         op = node.op
@@ -144,22 +161,21 @@ class Deriver:
             need(len(node.inputs) == 1 and not node.inputs[0].spec, "it needs one number")
             return None
         if op not in allowed.ARITHMETIC.values():
-            return _UNKNOWN  # a whole call of torch's, which reads tensor values
+            return _OPAQUE  # a torch function that reads tensor values outside the dispatcher
         is_number = [type(arg) in (Value, bool, int, float, complex) for arg in node.args]
         need(node.inputs and all(is_number), "it needs numbers")
-        if any(arg is _UNKNOWN or isinstance(arg, torch.Tensor) for arg in args):
-            return _UNKNOWN
+        if any(arg is _OPAQUE or isinstance(arg, torch.Tensor) for arg in args):
+            return _OPAQUE
         is_growing = op in _GROWING and all(type(arg) is int for arg in args)
         need(not is_growing or args[-1] <= MAX_EXPONENT, f"an exponent is above {MAX_EXPONENT}")
         try:
             return type(op(*args))(1)  # only its type is known
         except (ArithmeticError, ValueError):
-            return _UNKNOWN
+            return _OPAQUE
 
 
-def _depends_on_data(known: torch_private.Signature, named: dict[str, Any]) -> bool:
-    if known.name == "index":
+def _depends_on_data(schema: torch_private.Signature, named: dict[str, Any]) -> bool:
+    if schema.name == "index":
         return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in named["indices"])
-    # The meta kernel of `embedding_bag` gives its side results other shapes than the CPU's does.
-    is_ragged = "batch_sizes" in named or ops.named(known.name).is_ragged
-    return is_ragged or "dynamic_output_shape" in known.tags or any(a is _UNKNOWN for a in named.values())
+    is_ragged = "batch_sizes" in named or ops.named(schema.name).is_ragged
+    return is_ragged or "dynamic_output_shape" in schema.tags or any(a is _OPAQUE for a in named.values())

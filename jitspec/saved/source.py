@@ -6,14 +6,13 @@ Each global that the function reads costs a guard, which is why plain constants 
 
 from __future__ import annotations
 
-import keyword
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ..backends import replay
+from ..backends.replay.source import Source, last_uses
 from ..core import guards, ir, ops
 from ..core.constants import MISSING
 from ..core.guards import Guard
@@ -48,7 +47,7 @@ _WRITES: dict[tuple[str, Callable[..., Any]], str] = {
 
 
 def function(entry: SavedEntry, homes: Homes, probe: bool = False) -> Callable[..., Any]:
-    """It raises `Diverged` where values lead another way. A `probe` stops after the last such place."""
+    """It raises `Diverged` if the data takes another branch. A `probe` stops after the last such check."""
     code = _Writer(homes)
     for guard in entry.guards:
         code.read(guard)
@@ -74,7 +73,7 @@ def _replace(container: Any, items: tuple[Any, ...]) -> None:
     write_back.replace_items(container, guards.container_base(container), items)
 
 
-class _Writer(replay.Source):
+class _Writer(Source):
     def __init__(self, homes: Homes) -> None:
         super().__init__("saved", ["*args", "**kwargs"])
         self._homes = homes
@@ -89,7 +88,8 @@ class _Writer(replay.Source):
             return f"({items})" if cls is tuple else f"[{items}]"
         if cls is Record:
             if operand.cls is dict:
-                return "{" + ", ".join(": ".join(map(self.operand, pair)) for pair in operand.items) + "}"
+                pairs = [f"{self.operand(key)}: {self.operand(item)}" for key, item in operand.items]
+                return "{" + ", ".join(pairs) + "}"
             if operand.cls is list:
                 return self.operand(list(operand.items))
             items = self.operand(operand.items)
@@ -142,37 +142,27 @@ class _Writer(replay.Source):
         self.add(_WRITES[write.action, write.path.getter].format(container=container, key=key, value=value))
 
     def graph(self, nodes: list[Node], kept: list[Value]) -> None:
-        last_use = {value: node for node in nodes for value in node.inputs + node.outputs}
-        for value in kept:
-            last_use.pop(value, None)
-        done: list[str] = []
+        freed = last_uses(nodes, kept)
+        dead: list[str] = []  # deleted only before the next node, which may be rewritten to need them
         for before, node in zip([None, *nodes], nodes, strict=False):
-            if (
-                before
-                and before.op is _ITEM
-                and node.op in (bool, int, float)
-                and node.inputs == before.outputs
-            ):
-                # `bool(tensor)` serves all values that lead the same way, and `bool(tensor.item())` only one.
+            if before is not None and _converts_item(before, node):
+                # `bool(tensor)` serves all values that take the branch, and `bool(tensor.item())` only one.
                 self.node(Node(node.op, before.args, results=node.results))
             else:
-                if done:
-                    self.add(f"del {', '.join(done)}")
-                    done = []
+                if dead:
+                    self.add(f"del {', '.join(dead)}")
+                    dead = []
                 self.node(node)
-            values = dict.fromkeys(node.inputs + node.outputs)
-            done += [self.variables[value] for value in values if last_use.get(value) is node]
+            dead += [self.variables[value] for value in freed[node]]
 
     def node(self, node: Node) -> None:
         if type(node.op) is Scan:
             return self._scan(node, node.op)
-        words = [self.operand(arg) for arg in node.args]
-        for key, arg in node.kwargs.items():
-            is_plain = key.isascii() and key.isidentifier() and key[0] != "_" and not keyword.iskeyword(key)
-            words.append(f"{key}={self.operand(arg)}" if is_plain else f"**{{{key!a}: {self.operand(arg)}}}")
+        words = self.arguments(node)
         if node.op in _IN_PLACE:
-            self.add(f"t = {words[0]}")
-            self.add(f"t {_IN_PLACE[node.op]}= {words[1]}")
+            left, right = words
+            self.add(f"t = {left}")
+            self.add(f"t {_IN_PLACE[node.op]} {right}")
             text = "t"
         elif node.op in _SPELLINGS:
             text = _SPELLINGS[node.op].format(*words)
@@ -184,23 +174,29 @@ class _Writer(replay.Source):
                 name, stated = self.variables[value], f"{value.spec.shape}, {self.constant(value.spec.dtype)}"
                 self.add(f"if ({name}.shape, {name}.dtype) != ({stated}): raise {self.constant(ir.Diverged)}")
 
-    def _scan(self, node: Node, loop: Scan) -> None:
-        (length, *args), body = node.args, loop.body
-        carried, split, step = loop.carried, loop.carried + loop.scanned, self.variable(loop, "step")
-        self.variables.update(zip(body.inputs[split:], map(self.operand, args[split:]), strict=True))
+    def _scan(self, node: Node, scan: Scan) -> None:
+        length, *args = node.args
+        body, carried, first_captured = scan.body, scan.carried, scan.first_captured
+        for value, arg in zip(body.inputs[first_captured:], args[first_captured:], strict=True):
+            self.variables[value] = self.operand(arg)  # the step is a closure
+        step = self.variable(scan, "step")
         self.add(f"def {step}(carry, row):")
         self.indent += 1
-        self.add(f"{self.pattern(tuple(body.inputs[:split]))} = *carry, *row")
+        self.add(f"{self.pattern(tuple(body.inputs[:first_captured]))} = *carry, *row")
         self.graph(body.nodes, body.inputs + body.outputs)
-        self.add(f"return {self.operand((tuple(body.outputs[:carried]), tuple(body.outputs[carried:])))}")
+        self.add(f"return {self.operand(_split(body.outputs, carried))}")
         self.indent -= 1
-        operands = (
-            f"{step}, {self.operand(tuple(args[:carried]))}, {self.operand(tuple(args[carried:split]))}"
-        )
-        results = self.pattern((node.results[:carried], node.results[carried:]))
-        self.add(
-            f"{results} = {self.constant(run_scan)}({operands}, {length}, {loop.reverse}, copies_carry=True)"
-        )
+        carry, sequences = map(self.operand, _split(args[:first_captured], carried))
+        arguments = f"{step}, {carry}, {sequences}, {length}, {scan.reverse}, copies_carry=True"
+        self.add(f"{self.pattern(_split(node.results, carried))} = {self.constant(run_scan)}({arguments})")
+
+
+def _split(items: Sequence[Any], count: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    return tuple(items[:count]), tuple(items[count:])
+
+
+def _converts_item(before: Node, node: Node) -> bool:
+    return before.op is _ITEM and node.op in (bool, int, float) and node.inputs == before.outputs
 
 
 def _callable(op: Any) -> Any:
@@ -209,9 +205,9 @@ def _callable(op: Any) -> Any:
     return getattr(torch, torch_private.signature(op).name) if is_layer else op
 
 
-# The tracer follows a varying number through Python's syntax, and pins one that is handed to a function.
+# The tracer follows a varying number through operators, but specialises on one that a function takes.
 _SYMBOLS = {op: symbol for symbol, op in OPERATORS.items() if op in allowed.ARITHMETIC.values()}
-_IN_PLACE = {op: symbol[:-1] for op, symbol in _SYMBOLS.items() if op.__name__.startswith("i")}
+_IN_PLACE = {op: symbol for op, symbol in _SYMBOLS.items() if op.__name__.startswith("i")}
 _SPELLINGS: dict[Any, str] = {
     _ITEM: "{}.item()",
     ir.constant: "{}",
