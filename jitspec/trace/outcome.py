@@ -79,7 +79,7 @@ def _build_graph(operators: Operators, sources: Iterable[Value], used: Iterable[
 
 def assumptions_of(state: State, arguments: spec.ArgumentSpec) -> Assumptions:
     """All that the call has relied on so far."""
-    distinct = identities.distinct_paths(state)
+    distinct = identities.distinct_paths(state, arguments)
     log = state.log
     if asked_at := state.questions.places(state.sources):
         for guard in log.guards:

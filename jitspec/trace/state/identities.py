@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ...core import constants, guards, tensor_spec
+from ...core import constants, guards, spec, tensor_spec
 from ...core.guards import IS, SAME
 from ...core.paths import Path
 from . import c_types
@@ -40,13 +40,14 @@ def _holds(constant: Any, obj: Any) -> bool:
     return constant is obj
 
 
-def distinct_paths(state: State) -> list[Path]:
+def distinct_paths(state: State, arguments: spec.ArgumentSpec) -> list[Path]:
     """The objects that were distinct and must stay so, because the call could tell if two were one."""
     kinds = state.compared | {type(record.obj) for record in state.written.values()}
+    apart = {id(state.log.seen.get(path)) for path in arguments.distinct}  # aliased, they have another spec
     distinct = [
         record.path
         for record in state.known.values()
-        if type(record.obj) in kinds or tensor_spec.is_tensor(record.obj)
+        if type(record.obj) in kinds or tensor_spec.is_tensor(record.obj) or id(record.obj) in apart
     ]
     return distinct + _tie_nans(state) if float in state.compared else distinct
 
