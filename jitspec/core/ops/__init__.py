@@ -12,9 +12,9 @@ from typing import Any
 
 from ...host import torch_private
 from . import risks, table
-from .facts import AddedTerm, Call, Composite, Floats, Op, Region
+from .facts import AddedTerm, Call, Composite, FloatOperand, Op, Region
 
-__all__ = ["AddedTerm", "Call", "Composite", "Floats", "Op", "Region", "risks"]
+__all__ = ["AddedTerm", "Call", "Composite", "FloatOperand", "Op", "Region", "risks"]
 __unwatched__ = True
 
 _DEFAULTS = Op()

@@ -50,7 +50,7 @@ class AddedTerm(enum.Enum):
     ATTENTION_MASK = enum.auto()
 
 
-class Floats(enum.Enum):
+class FloatOperand(enum.Enum):
     """Which values a float argument may take, if it only enters arithmetic."""
 
     ANY = enum.auto()
@@ -79,7 +79,7 @@ class Op(NamedTuple):
     composite: Composite | None = None
     added_term: AddedTerm | None = None
     is_dropout: bool = False  # at a rate of 0, or outside training, it returns its argument
-    floats: Floats | None = None  # if set, a float that varies between calls can be its operand
+    floats: FloatOperand | None = None  # if set, a float that varies between calls can be its operand
 
     # What it does
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...host import torch_settings as settings
 from . import risks
-from .facts import AddedTerm, Call, Composite, Floats, Op, Region
+from .facts import AddedTerm, Call, Composite, FloatOperand, Op, Region
 
 __unwatched__ = True
 
@@ -98,14 +98,14 @@ row("empty_like", risks=risks.never, uninitialised=True, native="movement.lower_
 row("eye", native="movement.lower_eye", saved=True)
 row(
     "fill",
-    floats=Floats.MUST_FIT,
+    floats=FloatOperand.MUST_FIT,
     risks=risks.never,
     overwrites=True,
     native="movement.lower_full",
     saved=True,
 )
-row("full", floats=Floats.MUST_FIT, is_fill=True, native="movement.lower_full", saved=True)
-row("full_like", floats=Floats.MUST_FIT, risks=risks.never, native="movement.lower_full", saved=True)
+row("full", floats=FloatOperand.MUST_FIT, is_fill=True, native="movement.lower_full", saved=True)
+row("full_like", floats=FloatOperand.MUST_FIT, risks=risks.never, native="movement.lower_full", saved=True)
 row(
     "new_empty",
     call=Call.LIKE,
@@ -309,7 +309,7 @@ row("acos", native="pointwise.lower_acos")
 row("acosh", native="pointwise.lower_acosh")
 row(
     "add",
-    floats=Floats.ANY,
+    floats=FloatOperand.ANY,
     native="pointwise.lower_add",
     bindings={aten.add.Tensor: torch.add, aten.add_.Tensor: Tensor.add_},
 )
@@ -337,14 +337,14 @@ row("cosh", native="pointwise.lower_cosh")
 row("deg2rad", native="pointwise.lower_deg2rad")
 row(
     "div",
-    floats=Floats.ANY,
+    floats=FloatOperand.ANY,
     risks=risks.division,
     native="pointwise.lower_div",
     bindings={aten.div.Tensor: torch.div},
 )
 row("elu", native="pointwise.lower_elu", saved=True)
 row("elu_backward", native="pointwise.lower_elu_backward")
-row("eq", floats=Floats.ANY, native="pointwise.lower_eq")
+row("eq", floats=FloatOperand.ANY, native="pointwise.lower_eq")
 row("erf", native="pointwise.lower_erf")
 row("erfc", native="pointwise.lower_erfc")
 row("exp", native="pointwise.lower_exp", bindings={aten.exp.default: torch.exp})
@@ -356,11 +356,11 @@ row("fmax", native="pointwise.lower_fmax")
 row("fmin", native="pointwise.lower_fmin")
 row("fmod", risks=risks.division, native="pointwise.lower_fmod")
 row("frac", native="pointwise.lower_frac")
-row("ge", floats=Floats.ANY, native="pointwise.lower_ge")
+row("ge", floats=FloatOperand.ANY, native="pointwise.lower_ge")
 row("gelu", native="pointwise.lower_gelu", saved=True)
 row("gelu_backward", native="pointwise.lower_gelu_backward")
 row("glu", native="pointwise.lower_glu", saved=True)
-row("gt", floats=Floats.ANY, native="pointwise.lower_gt")
+row("gt", floats=FloatOperand.ANY, native="pointwise.lower_gt")
 row("hardshrink", native="pointwise.lower_hardshrink", saved=True)
 row("hardsigmoid", native="pointwise.lower_hardsigmoid", saved=True)
 row("hardswish", risks=risks.never, native="pointwise.lower_hardswish", saved=True)
@@ -370,7 +370,7 @@ row("isinf", native="pointwise.lower_isinf")
 row("isnan", native="pointwise.lower_isnan")
 row("isneginf", native="pointwise.lower_isneginf")
 row("isposinf", native="pointwise.lower_isposinf")
-row("le", floats=Floats.ANY, native="pointwise.lower_le")
+row("le", floats=FloatOperand.ANY, native="pointwise.lower_le")
 row("leaky_relu", native="pointwise.lower_leaky_relu", saved=True)
 row("leaky_relu_backward", native="pointwise.lower_leaky_relu_backward")
 row("lerp", native="pointwise.lower_lerp")
@@ -386,18 +386,18 @@ row("logical_not", native="pointwise.lower_logical_not")
 row("logical_or", native="pointwise.lower_logical_or")
 row("logical_xor", native="pointwise.lower_logical_xor")
 row("__lshift__", native="pointwise.lower_bitwise_left_shift", saved=True)
-row("lt", floats=Floats.ANY, native="pointwise.lower_lt")
+row("lt", floats=FloatOperand.ANY, native="pointwise.lower_lt")
 row("maximum", native="pointwise.lower_maximum")
 row("minimum", native="pointwise.lower_minimum")
 row("mish", risks=risks.never, native="pointwise.lower_mish", saved=True)
 row(
     "mul",
-    floats=Floats.ANY,
+    floats=FloatOperand.ANY,
     native="pointwise.lower_mul",
     bindings={aten.mul.Tensor: torch.mul, aten.mul_.Tensor: Tensor.mul_},
 )
 row("nan_to_num", native="pointwise.lower_nan_to_num")
-row("ne", floats=Floats.ANY, native="pointwise.lower_ne")
+row("ne", floats=FloatOperand.ANY, native="pointwise.lower_ne")
 row("neg", native="pointwise.lower_neg", bindings={aten.neg.default: torch.neg})
 row("pow", risks=risks.division, native="pointwise.lower_pow")
 row("_prelu_kernel", risks=risks.never, native="pointwise.lower_leaky_relu", saved=True)
@@ -415,7 +415,7 @@ row("rrelu_with_noise", native="pointwise.lower_rrelu", saved=True)
 row("rrelu_with_noise_backward", native="pointwise.lower_rrelu_backward")
 row("__rshift__", native="pointwise.lower_bitwise_right_shift", saved=True)
 row("rsqrt", native="pointwise.lower_rsqrt", bindings={aten.rsqrt.default: torch.rsqrt})
-row("rsub", floats=Floats.ANY, native="pointwise.lower_rsub", saved=True)
+row("rsub", floats=FloatOperand.ANY, native="pointwise.lower_rsub", saved=True)
 row("_safe_softmax", risks=risks.never, native="normalization.lower_safe_softmax", saved=True)
 row("sgn sign", native="pointwise.lower_sign")
 row(
@@ -434,7 +434,7 @@ row("softplus", risks=risks.never, native="pointwise.lower_softplus", saved=True
 row("softplus_backward", native="pointwise.lower_softplus_backward")
 row("softshrink", native="pointwise.lower_softshrink", saved=True)
 row("sqrt", native="pointwise.lower_sqrt", bindings={aten.sqrt.default: torch.sqrt})
-row("sub", floats=Floats.ANY, native="pointwise.lower_sub", bindings={aten.sub.Tensor: torch.sub})
+row("sub", floats=FloatOperand.ANY, native="pointwise.lower_sub", bindings={aten.sub.Tensor: torch.sub})
 row("tan", native="pointwise.lower_tan")
 row(
     "tanh",

@@ -13,7 +13,7 @@ import torch
 
 from ...core import constants, ir, ops
 from ...core.ir import Node, Value
-from ...core.ops import Call, Composite, Floats
+from ...core.ops import Call, Composite, FloatOperand
 from ...core.tensor_spec import is_tensor
 from ...host import torch_private
 from ...runtime.undo.draws import has_tape
@@ -215,7 +215,7 @@ class TorchCall(WholeCall):
         value = self.state.scalars.value(numbers[0])
         node.args = (*node.args[: places[0]], value, *node.args[places[0] + 1 :])
         is_alpha = torch_private.signature(node.op).parameters[places[0]] == "alpha"
-        node.may_fail |= is_alpha or floats is Floats.MUST_FIT  # the dtype may not hold it
+        node.may_fail |= is_alpha or floats is FloatOperand.MUST_FIT  # the dtype may not hold it
         return True
 
     def _finish_conversion(self, result: Any) -> None:

@@ -25,15 +25,20 @@ from ..ir.views import (
 # `rule(builder, out, *arguments)` lowers an operator. Tensors arrive as views, and every argument in the
 # order of the schema. `out` is a view, or a tuple of them. The rule also serves the in-place variant.
 Rule = Callable[..., None]
+# A reduction of at least `MIN_SPLIT` elements to fewer than `SPLITS` results is done in `SPLITS` parts, so
+# that threads can share it. A smaller one would not repay the second kernel.
 MIN_SPLIT, SPLITS = 1 << 18, 8
 MAX_SCALAR_LOOP = 1024  # beyond this many elements, torch's vector code beats calls into libm
+# Kernels multiply in float32 or float64. Torch has special instructions for integers and, on some processors,
+# for bfloat16. They repay the call to torch beyond this many multiplications, and with this much reuse.
+MAX_INTEGER_WORK = 1 << 17
+MAX_BFLOAT16_WORK, MIN_BFLOAT16_REUSE = 1 << 22, 16
 
 
 def _is_faster_in_torch(a: View, b: View, work: int) -> bool:
-    """Kernels multiply in float32 or float64, which loses to special instructions once data is reused."""
     if not a.dtype.is_floating_point:
-        return work > 1 << 17
-    is_dense = work > 1 << 22 and work >= 16 * max(a.own().numel, b.own().numel)
+        return work > MAX_INTEGER_WORK
+    is_dense = work > MAX_BFLOAT16_WORK and work >= MIN_BFLOAT16_REUSE * max(a.own().numel, b.own().numel)
     return is_dense and a.dtype is torch.bfloat16 and target.host().multiplies_bfloat16
 
 
@@ -67,11 +72,14 @@ class Builder:
             need(all(e.op != "libm" for e in statement.order), "torch has vector code for this function")
         self.statements.append(statement)
 
-    def store(self, out: View | None, value: Any, at: Expr | None = None) -> None:
+    def store(self, out: View | None, value: Expr | View | float, at: Expr | None = None) -> None:
         """Write an expression, a view or a number, broadcast to `out`."""
         if out is not None:
-            value = load(value) if type(value) is View else value
-            self._add(Map(out, value if type(value) is Expr else constant(value, out.dtype), at=at))
+            if isinstance(value, View):
+                value = load(value)
+            elif not isinstance(value, Expr):
+                value = constant(value, out.dtype)
+            self._add(Map(out, value, at=at))
 
     def compute(self, expr: Expr, dtype: torch.dtype | None = None) -> View:
         out = self.temp(shape_of(expr), dtype or expr.dtype)
@@ -82,27 +90,28 @@ class Builder:
         return self.compute(load(view), view.dtype)
 
     def reduce(self, op: str, expr: Expr, axes: Sequence[int], out: View | None = None) -> View:
-        """Fold `axes`, and keep them with size one. `out` may leave them out."""
+        """Reduce over `axes`, and keep them with size one. `out` may leave them out."""
         shape = shape_of(expr)
         need(0 not in shape, "it reduces an empty tensor")
-        folded = {axis % len(shape) for axis in axes} if shape else set()
-        kept = [1 if dim in folded else size for dim, size in enumerate(shape)]
+        reduced = {axis % len(shape) for axis in axes} if shape else set()
+        kept = [1 if dim in reduced else size for dim, size in enumerate(shape)]
         out = self.temp(kept, expr.dtype) if out is None else out.with_unit_dims(kept)
-        longest = max(folded, key=shape.__getitem__, default=0)
-        is_narrow = folded and math.prod(shape) >= MIN_SPLIT and out.numel < SPLITS
+        longest = max(reduced, key=shape.__getitem__, default=0)
+        is_narrow = reduced and math.prod(shape) >= MIN_SPLIT and out.numel < SPLITS
         if is_narrow and shape[longest] % SPLITS == 0 and shape[longest] > SPLITS:
-            # Too few results to share among threads, so fold parts of the input first.
+            # Too few results to share among threads, so reduce parts of the input first.
             def parts(e: Expr) -> Expr:
                 return load(e.view.expand(shape).split(longest, SPLITS, shape[longest] // SPLITS), *e.args)
 
             expr = rewrite_loads(in_order([expr]), parts)[expr]
-            partial = self.reduce(op, expr, [dim + (dim >= longest) for dim in folded])
+            partial = self.reduce(op, expr, [dim + 1 if dim >= longest else dim for dim in reduced])
             self.reduce(op, load(partial), [longest], out)
         else:
             self._add(Map(out.expand(shape), expr, op if tuple(kept) != shape else None))
         return out
 
     def accumulate(self, op: str, out: View, expr: Expr, dim: int) -> None:
+        """A running reduction along `dim`, as in `cumsum`."""
         self._add(Map(out, expr, op, along=dim % out.rank) if out.rank else Map(out, expr))
 
     def require(self, condition: Expr) -> None:
@@ -112,7 +121,7 @@ class Builder:
         self._add(Map(View(COUNTING, 0, shape, (0,) * len(shape)), condition, required=True))
 
     def require_fits(self, number: View, dtype: torch.dtype) -> None:
-        """Torch raises when it reads a value as a number, and `dtype` cannot hold it (`c10::overflows`)."""
+        """Require that `dtype` can hold the number, or else torch would raise (`c10::overflows`)."""
         if dtype in (number.dtype, torch.float64, torch.bool) or number.dtype is torch.bool:
             return
         value = load(number).to(torch.float64)
@@ -132,7 +141,8 @@ class Builder:
             result = self.temp(out.shape, out.dtype)
             self.contract(result, a, b, init)
             return self.store(out, result)
-        self.statements.append(Contract(*(view and view.expand(shape) for view in (out, a, b, init))))  # type: ignore[arg-type]
+        init = init.expand(shape) if init else None
+        self.statements.append(Contract(out.expand(shape), a.expand(shape), b.expand(shape), init))
 
     def matmul(self, out: View, a: View, b: View, init: View | None = None) -> None:
         """`out = init + a @ b`, with leading dimensions broadcast."""

@@ -1,6 +1,6 @@
-"""Opens up random operators into a bare draw and arithmetic, as torch itself does inside them.
+"""Splits random operators into one call to the RNG and arithmetic, as torch itself does inside them.
 
-The draw stays with torch, but no longer depends on any data. So it can run first, and does not divide
+The RNG call stays with torch, but no longer depends on any data. So it can run first, and does not divide
 the native code in two.
 """
 
@@ -29,18 +29,16 @@ def _parts(node: Node) -> list[Node]:
     if fill is not None and torch_private.overload_name(node.op) == "default":
         empty = dataclasses.replace(node, op=aten.empty_like.default, draws=())
         return [empty, _draw(node, fill, node.results)]
-    if (
-        node.op is aten.multinomial.default
-        and torch_private.bind(node.op, node.args, node.kwargs)["num_samples"] == 1
-    ):
-        spec = node.args[0].spec
-        if (
-            spec.device.type == "cpu"
-            and spec.dtype.itemsize >= 4
-            and spec.strides == contiguous_strides(spec.shape)
-        ):
-            return _one_category(node)
-    return [node]
+    return _one_category(node) if _samples_one_category(node) else [node]
+
+
+def _samples_one_category(node: Node) -> bool:
+    if node.op is not aten.multinomial.default:
+        return False
+    named = torch_private.bind(node.op, node.args, node.kwargs)
+    weights = named["self"].tensor
+    is_plain = weights.device.type == "cpu" and weights.strides == contiguous_strides(weights.shape)
+    return named["num_samples"] == 1 and is_plain and weights.dtype.itemsize >= 4
 
 
 def _draw(node: Node, op: Any, target: Value) -> Node:
@@ -48,7 +46,7 @@ def _draw(node: Node, op: Any, target: Value) -> Node:
 
 
 def _one_category(node: Node) -> list[Node]:
-    """The category whose weight is largest after each is divided by an exponential draw."""
+    """The category whose weight is largest after each is divided by exponential noise."""
     weights, parts = node.args[0], []
 
     def emit(

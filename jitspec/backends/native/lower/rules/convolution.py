@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,9 +13,18 @@ from ..builder import Builder
 from .movement import pad
 from .windows import Windows
 
+# A depthwise convolution is vectorised across its channels if its rows are shorter than `NARROW`, and so
+# would leave most lanes idle, and it has `MIN_CHANNELS`, which fill one 256-bit vector of float32.
 NARROW = 12
-MAX_COPIED = 1 << 17  # elements
+MIN_CHANNELS = 8
+MAX_COPIED = 1 << 17  # elements of a channels-last input that are worth copying in order to pad them
 MAX_TRANSPOSED_WORK = 1 << 24  # multiplications; beyond it torch's blocked kernels win
+
+
+class Geometry(NamedTuple):
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
 
 
 def _grouped(view: View, dim: int, groups: int) -> View:
@@ -41,11 +50,14 @@ def _channels_last(builder: Builder, shape: tuple[int, ...], dtype: torch.dtype,
     return builder.temp([shape[d] for d in order], dtype).permute(*map(order.index, range(len(shape))))
 
 
-def _convolve(builder: Builder, out: View, x: View, filters: View, bias: View | None, *geometry: Any) -> None:
+def _convolve(
+    builder: Builder, out: View, x: View, filters: View, bias: View | None, geometry: Geometry
+) -> None:
     windows, groups = Windows(out.shape[2:], filters.shape[3:], *geometry), filters.shape[0]
     init = bias and _grouped(bias, 0, groups).unsqueeze(2, 1 + 2 * windows.rank)
-    result, is_awkward = out, out.shape[-1] < NARROW or windows.stride[-1] * x.strides[-1] > 1
-    if groups == out.shape[1] == x.shape[1] and groups >= 8 and is_awkward:
+    result = out
+    wastes_lanes = out.shape[-1] < NARROW or windows.stride[-1] * x.strides[-1] > 1
+    if groups == out.shape[1] == x.shape[1] and groups >= MIN_CHANNELS and wastes_lanes:
         # Depthwise, with rows that do not fill a vector: run the vectors across the channels instead.
         need(x.strides[1] != 1 or x.numel <= MAX_COPIED, "torch pads a large input without copying it")
         result = _channels_last(builder, out.shape, out.dtype, 1)
@@ -53,17 +65,16 @@ def _convolve(builder: Builder, out: View, x: View, filters: View, bias: View | 
         pad(builder, padded, x, [0, 0, *windows.padding], 0)
         weights = _channels_last(builder, filters.shape, filters.dtype, 0)
         builder.store(weights, filters)
-        x, filters, windows = (
-            padded,
-            weights,
-            Windows(windows.counts, windows.size, windows.stride, [0], windows.dilation),
-        )
+        x, filters = padded, weights
+        windows = Windows(windows.counts, windows.size, windows.stride, [0], windows.dilation)
     builder.contract(*_aligned(builder, result, x, filters, windows), init)
     if result is not out:
         builder.store(out, result)
 
 
-def _spread(builder: Builder, out: View, x: View, filters: View, bias: View | None, *geometry: Any) -> None:
+def _convolve_transposed(
+    builder: Builder, out: View, x: View, filters: View, bias: View | None, geometry: Geometry
+) -> None:
     """The transposed convolution: an ordinary one with mirrored filters, over an input spaced by zeros."""
     need(out.numel * filters.numel // out.shape[1] <= MAX_TRANSPOSED_WORK, "it is large and transposed")
     windows, filters = Windows(x.shape[2:], filters.shape[3:], *geometry), filters.transpose(1, 2)
@@ -82,31 +93,53 @@ def _spread(builder: Builder, out: View, x: View, filters: View, bias: View | No
     pad(builder, padded, x, [0, 0, *(r - p for r, p in zip(reaches, windows.padding, strict=True))], 0)
     for dim in windows.axes:
         filters = filters.flip(dim)
-    _convolve(builder, out, padded, filters, bias, [1], [0], windows.dilation)
+    _convolve(builder, out, padded, filters, bias, Geometry([1], [0], windows.dilation))
 
 
 def lower_convolution(
-    builder: Builder, out: View, x: View, weight: View, bias: View | None, *options: Any
+    builder: Builder,
+    out: View,
+    x: View,
+    weight: View,
+    bias: View | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
 ) -> None:
-    *geometry, transposed, _, groups = options
     need(out.dtype.is_floating_point and weight.numel and x.numel and out.numel, "it is empty or on integers")
-    (_spread if transposed else _convolve)(builder, out, x, _grouped(weight, 0, groups), bias, *geometry)
+    convolve = _convolve_transposed if transposed else _convolve
+    convolve(builder, out, x, _grouped(weight, 0, groups), bias, Geometry(stride, padding, dilation))
 
 
 def lower_convolution_backward(
-    builder: Builder, out: Any, grad: View, x: View, weight: View, *options: Any
+    builder: Builder,
+    out: Any,
+    grad: View,
+    x: View,
+    weight: View,
+    bias_sizes: list[int] | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+    output_mask: list[bool],
 ) -> None:
-    _, *geometry, transposed, _, groups, _ = options
     need(weight.numel and x.numel and grad.numel, "it is empty")
     need(grad.numel * weight.numel // grad.shape[1] <= MAX_TRANSPOSED_WORK, "it is large")
-    if out[0]:
-        (_convolve if transposed else _spread)(
-            builder, out[0], grad, _grouped(weight, 0, groups), None, *geometry
-        )
-    if out[1]:
+    grad_x, grad_weight, grad_bias = out
+    geometry = Geometry(stride, padding, dilation)
+    if grad_x:
+        convolve = _convolve if transposed else _convolve_transposed
+        convolve(builder, grad_x, grad, _grouped(weight, 0, groups), None, geometry)
+    if grad_weight:
         y, source = (x, grad) if transposed else (grad, x)
         windows = Windows(y.shape[2:], weight.shape[2:], *geometry)
-        y, seen, filters = _aligned(builder, y, source, _grouped(out[1], 0, groups), windows)
+        y, seen, filters = _aligned(builder, y, source, _grouped(grad_weight, 0, groups), windows)
         builder.contract(filters, y, seen)
-    if out[2]:
-        builder.reduce("sum", load(grad), [0, *range(2, grad.rank)], out[2])
+    if grad_bias:
+        builder.reduce("sum", load(grad), [0, *range(2, grad.rank)], grad_bias)

@@ -16,6 +16,8 @@ from ...ir.views import InFloat, View
 from ..builder import Builder
 
 Formula = Callable[..., Any]
+# What type promotion looks at: a number's type, or whether a tensor has dimensions, and its dtype.
+Kind = type | tuple[bool, torch.dtype]
 
 
 class Dtype(enum.Enum):
@@ -84,16 +86,23 @@ class Elementwise:
 
 
 @functools.cache
-def _result_type(a: Any, b: Any, default: torch.dtype) -> torch.dtype:
-    """Each operand is a Python type, or a shape and a dtype. The answer depends on the default dtype."""
-    examples = (x(1) if isinstance(x, type) else torch.empty(x[0], dtype=x[1], device="cpu") for x in (a, b))
-    return torch.result_type(*examples)
+def _result_type(a: Kind, b: Kind, default: torch.dtype) -> torch.dtype:
+    """The answer depends on the default dtype, which therefore is part of the cache's key."""
+    return torch.result_type(_example(a), _example(b))
+
+
+def _example(kind: Kind) -> Any:
+    if isinstance(kind, type):
+        return kind(1)
+    has_dims, dtype = kind
+    return torch.empty([1] if has_dims else [], dtype=dtype, device="cpu")
+
+
+def _kind(operand: Any) -> Kind:
+    if type(operand) is not View:
+        return type(operand)
+    return float if isinstance(operand.buffer.home, InFloat) else (operand.rank > 0, operand.dtype)
 
 
 def _common_dtype(a: Any, b: Any) -> torch.dtype:
-    def kind(x: Any) -> Any:
-        if type(x) is not View:
-            return type(x)
-        return float if isinstance(x.buffer.home, InFloat) else ((1,) * min(x.rank, 1), x.dtype)
-
-    return _result_type(kind(a), kind(b), torch.get_default_dtype())
+    return _result_type(_kind(a), _kind(b), torch.get_default_dtype())

@@ -15,7 +15,7 @@ from ..builder import Builder, Rule
 
 
 def _offset(builder: Builder, indices: View, x: View, dim: int, wraps: bool = False) -> Expr:
-    """How far into `x` the positions along `dim` lie, after checking that they are in range."""
+    """The offset in `x` of each index along `dim`. An index that is out of range abandons the hit."""
     size = x.shape[dim]
     need(size and indices.numel and indices.dtype in (torch.int64, torch.int32), "it is empty or uses a mask")
     position = load(indices).to(torch.int64)
@@ -28,21 +28,22 @@ def _offset(builder: Builder, indices: View, x: View, dim: int, wraps: bool = Fa
 
 
 def _along(indices: View, x: View, dim: int) -> tuple[View, View]:
-    """One-dimensional indices, and `x` with that many positions along `dim`, ready to broadcast."""
+    """The indices, shaped to lie along `dim`, and `x` with a stride of 0 along it."""
     need(x.rank, "it indexes a scalar")
     count = indices.numel
     spread = indices.with_unit_dims([count]).unsqueeze(1, x.rank - 1 - dim % x.rank)
     return spread, x.replace_dim(dim, [count], [0])
 
 
-def _begin_with(builder: Builder, out: View, x: View, *others: Any) -> None:
+def _start_as_copy(builder: Builder, out: View, x: View, *others: Any) -> None:
+    """Start `out` as a copy of `x`, unless the operator works in place. It goes on to read `others`."""
     read = [other.buffer for other in others if type(other) is View]
     need(out.buffer not in read, "it reads the tensor that it writes")
     if not same_elements(out, x):
         builder.store(out, x)
 
 
-def _put(builder: Builder, target: View, offset: Expr, value: Any, accumulate: bool) -> None:
+def _put(builder: Builder, target: View, offset: Expr, value: Expr, accumulate: bool) -> None:
     builder.store(target, load(target, offset) + value if accumulate else value, at=offset)
 
 
@@ -75,13 +76,8 @@ def lower_embedding_backward(
     indices = indices.unsqueeze(-1)
     offset = _offset(builder, indices, out, 0)
     builder.store(out, 0)
-    _put(
-        builder,
-        out.select(0, 0).expand(grad.shape),
-        offset,
-        where(load(indices).eq(padding), 0, load(grad)),
-        True,
-    )
+    rows = where(load(indices).eq(padding), 0, load(grad))
+    _put(builder, out.select(0, 0).expand(grad.shape), offset, rows, accumulate=True)
 
 
 def lower_one_hot(builder: Builder, out: View, labels: View, classes: int) -> None:
@@ -98,17 +94,16 @@ def lower_index_select(builder: Builder, out: View, x: View, dim: int, indices: 
 
 def _index_write(accumulate: bool) -> Rule:
     def lower(
-        builder: Builder, out: View, x: View, dim: int, indices: View, source: View, alpha: Any = 1
+        builder: Builder, out: View, x: View, dim: int, indices: View, source: View, alpha: complex = 1
     ) -> None:
-        need(
-            source.rank == x.rank and alpha == 1 and not (accumulate and x.dtype is torch.bool),
-            "it is unusual",
-        )
+        need(source.rank == x.rank and alpha == 1, "it scales its source, or that is a scalar")
+        need(not (accumulate and x.dtype is torch.bool), "it adds booleans")
         spread, target = _along(indices, out, dim)
         offset = _offset(builder, spread, out, dim)
-        _begin_with(builder, out, x, source, indices)
-        # Torch hands just these to `scatter_add`. Its own loop rounds after each term, as `index_put` does.
-        if accumulate and x.rank > 1 and dim % x.rank in (0, x.rank - 1) and indices.dtype is torch.int64:
+        _start_as_copy(builder, out, x, source, indices)
+        # Torch hands only this case to `scatter_add`. Its own loop rounds after each term.
+        is_outer_dim = x.rank > 1 and dim % x.rank in (0, x.rank - 1)
+        if accumulate and is_outer_dim and indices.dtype is torch.int64:
             _add_in_float32(builder, out, target, offset, load(source))
         else:
             _put(builder, target, offset, load(source), accumulate)
@@ -120,23 +115,24 @@ lower_index_copy = _index_write(accumulate=False)
 lower_index_add = _index_write(accumulate=True)
 
 
-def _beside(x: View, dim: int, indices: View) -> View:
+def _gather_base(x: View, dim: int, indices: View) -> View:
+    """For `gather` and `scatter`: `x` in the shape of `indices`, with a stride of 0 along `dim`."""
     need(x.rank and x.rank == indices.rank, "it indexes a scalar")
     return x._replace(shape=indices.shape).replace_dim(dim, [indices.shape[dim]], [0])
 
 
 def lower_gather(builder: Builder, out: View, x: View, dim: int, indices: View, _: bool) -> None:
-    builder.store(out, load(_beside(x, dim, indices), _offset(builder, indices, x, dim)))
+    builder.store(out, load(_gather_base(x, dim, indices), _offset(builder, indices, x, dim)))
 
 
 def _scatter(accumulate: bool) -> Rule:
     def lower(
-        builder: Builder, out: View, x: View, dim: int, indices: View, source: Any, reduce: Any = None
+        builder: Builder, out: View, x: View, dim: int, indices: View, source: Any, reduce: str | None = None
     ) -> None:
         need(reduce is None and type(source) is not complex, "it reduces")
         need(not (accumulate and x.dtype is torch.bool), "it adds booleans")
-        target, offset = _beside(out, dim, indices), _offset(builder, indices, out, dim)
-        _begin_with(builder, out, x, indices, source)
+        target, offset = _gather_base(out, dim, indices), _offset(builder, indices, out, dim)
+        _start_as_copy(builder, out, x, indices, source)
         if type(source) is View:
             need(source.rank == indices.rank, "its source is a scalar")
             source = load(source._replace(shape=indices.shape))
@@ -157,7 +153,8 @@ def _advanced(builder: Builder, x: View, indices: list[View | None]) -> tuple[Vi
     given = {dim: view for dim, view in enumerate(indices) if view is not None}
     shape = broadcast(*(view.shape for view in given.values()))
     others = [dim for dim in range(x.rank) if dim not in given]
-    place = min(given) if max(given) - min(given) == len(given) - 1 else 0
+    are_adjacent = max(given) - min(given) == len(given) - 1
+    place = min(given) if are_adjacent else 0
     offsets = [
         _offset(builder, view.unsqueeze(view.rank, len(others) - place), x, dim, wraps=True)
         for dim, view in given.items()
@@ -171,16 +168,16 @@ def lower_index(builder: Builder, out: View, x: View, indices: list[View | None]
 
 
 def lower_index_put(
-    builder: Builder, out: View, x: View, indices: Any, values: View, accumulate: bool, *_: Any
+    builder: Builder, out: View, x: View, indices: list[View | None], values: View, accumulate: bool, *_: Any
 ) -> None:
     need(not (accumulate and x.dtype is torch.bool), "it adds booleans")
     if values.dtype is not x.dtype:  # torch allows this only where it calls `masked_fill`
         builder.require_fits(values, x.dtype)
-    mask = indices[0]
-    if len(indices) == 1 and mask.dtype is torch.bool and values.numel == 1 and not accumulate:
+    mask = indices[0] if len(indices) == 1 else None
+    if mask and mask.dtype is torch.bool and values.numel == 1 and not accumulate:
         chosen = load(mask.unsqueeze(mask.rank, x.rank - mask.rank))
         return builder.store(out, where(chosen, load(values.with_unit_dims([])).to(x.dtype), load(x)))
     target, offset = _advanced(builder, out, indices)
     need(values.rank <= target.rank, "its values have extra dimensions")
-    _begin_with(builder, out, x, values, *indices)
+    _start_as_copy(builder, out, x, values, *indices)
     _put(builder, target, offset, load(values), accumulate)

@@ -1,4 +1,4 @@
-"""Loss functions. `reduction` is 0 for none, 1 for the mean and 2 for the sum."""
+"""Loss functions."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from ...ir.views import View
 from ..builder import Builder, Rule, shape_of
 from .reductions import mean, store_kept
 
+_MEAN = 1  # as torch's `reduction`, which is 0 for none and 2 for the sum
+
 
 def _loss(loss: Callable[..., Expr]) -> Rule:
     """`loss` is a function of the error and of the operator's last arguments."""
@@ -21,7 +23,9 @@ def _loss(loss: Callable[..., Expr]) -> Rule:
         error = (load(x).to(out.dtype) - load(target).to(out.dtype)).to(out.dtype)
         losses = loss(error, *options).to(out.dtype)
         axes = range(len(shape_of(losses)) if reduction else 0)
-        total = mean(builder, losses, axes) if reduction == 1 else load(builder.reduce("sum", losses, axes))
+        total = (
+            mean(builder, losses, axes) if reduction == _MEAN else load(builder.reduce("sum", losses, axes))
+        )
         store_kept(builder, out, total)
 
     return lower
@@ -34,9 +38,8 @@ def _loss_backward(slope: Callable[..., Expr]) -> Rule:
         builder: Builder, out: View, grad: View, x: View, target: View, reduction: int, *options: Any
     ) -> None:
         need(x.numel, "it is empty")
-        builder.store(
-            out, slope(load(x) - load(target), *options) * (1 / x.numel if reduction == 1 else 1) * load(grad)
-        )
+        scale = 1 / x.numel if reduction == _MEAN else 1
+        builder.store(out, slope(load(x) - load(target), *options) * scale * load(grad))
 
     return lower
 
@@ -51,7 +54,9 @@ lower_smooth_l1_loss_backward = _loss_backward(
 )
 
 
-def _counts(builder: Builder, x: View, target: View, weight: View | None, ignored: int) -> tuple[Expr, Expr]:
+def _labels_and_weights(
+    builder: Builder, x: View, target: View, weight: View | None, ignored: int
+) -> tuple[Expr, Expr]:
     """Each row's class, or 0 where it is ignored, and its weight."""
     need(x.rank == 2 and x.numel, "it is unbatched or empty")
     label = load(target).to(torch.int64)
@@ -63,26 +68,33 @@ def _counts(builder: Builder, x: View, target: View, weight: View | None, ignore
 
 
 def lower_nll_loss(
-    builder: Builder, out: Any, x: View, target: View, weight: Any, reduction: int, ignored: int
+    builder: Builder, out: Any, x: View, target: View, weight: View | None, reduction: int, ignored: int
 ) -> None:
-    label, factor = _counts(builder, x, target, weight, ignored)
-    losses = where(
-        load(target).to(torch.int64).eq(ignored), 0, -load(x.select(1, 0), label * x.strides[1]) * factor
-    )
+    label, factor = _labels_and_weights(builder, x, target, weight, ignored)
+    out_loss, out_weight = out
+    is_ignored = load(target).to(torch.int64).eq(ignored)
+    losses = where(is_ignored, 0, -load(x.select(1, 0), label * x.strides[1]) * factor)
     if not reduction:
-        builder.store(out[1], 0)
-        return builder.store(out[0], losses)
+        builder.store(out_weight, 0)
+        return builder.store(out_loss, losses)
     total, weights = (load(builder.reduce("sum", expr, [0])) for expr in (losses, factor))
-    store_kept(builder, out[0], total / weights if reduction == 1 else total)
-    store_kept(builder, out[1], weights)
+    store_kept(builder, out_loss, total / weights if reduction == _MEAN else total)
+    store_kept(builder, out_weight, weights)
 
 
 def lower_nll_loss_backward(
-    builder: Builder, out: View, grad: View, x: View, target: View, *rest: Any
+    builder: Builder,
+    out: View,
+    grad: View,
+    x: View,
+    target: View,
+    weight: View | None,
+    reduction: int,
+    ignored: int,
+    total: View,
 ) -> None:
-    weight, reduction, ignored, total = rest
     target = target.unsqueeze(-1)
-    label, factor = _counts(builder, x, target, weight, ignored)
-    share = load(grad.unsqueeze(-1)) / load(total) if reduction == 1 else load(grad.unsqueeze(-1))
+    label, factor = _labels_and_weights(builder, x, target, weight, ignored)
+    share = load(grad.unsqueeze(-1)) / load(total) if reduction == _MEAN else load(grad.unsqueeze(-1))
     is_chosen = index(x.shape, 1).eq(label) & load(target).to(torch.int64).ne(ignored)
     builder.store(out, where(is_chosen, -share * factor, 0))

@@ -22,10 +22,12 @@ def lower_copy(builder: Builder, out: View, _: View, source: View, non_blocking:
 
 
 def lower_empty(builder: Builder, out: View, *_: Any) -> None:
-    """The buffer is all that it takes."""
+    """Nothing to compute: lowering has already made its buffer."""
 
 
-def _fill(value: Any = None, position: int = 0) -> Rule:
+def _fill(value: int | None = None, position: int = 0) -> Rule:
+    """Fill with `value`, or else with the argument at `position`."""
+
     def lower(builder: Builder, out: View, *args: Any) -> None:
         filler = args[position] if value is None else value
         need(type(filler) is not complex, "it fills with a complex number")
@@ -45,7 +47,8 @@ lower_new_full = _fill(position=2)
 
 def lower_arange(builder: Builder, out: View, *args: Any) -> None:
     numbers = list(itertools.takewhile(lambda arg: type(arg) in (int, float), args))
-    start, _, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    start = numbers[0] if len(numbers) > 1 else 0  # the overloads take (end), (start, end), and a step too
+    step = numbers[2] if len(numbers) > 2 else 1
     need(out.dtype.is_floating_point or float not in map(type, numbers), "it counts in fractions")
     position = index(out.shape, 0)
     wide = position.to(torch.float64) if out.dtype.is_floating_point else position
@@ -82,7 +85,10 @@ def pad(builder: Builder, out: View, x: View, before: list[int], value: Any) -> 
 
 def lower_constant_pad(builder: Builder, out: View, x: View, amounts: list[int], value: Any) -> None:
     need(type(value) is not complex, "it pads with a complex number")
-    pad(builder, out, x, [0] * (x.rank - len(amounts) // 2) + list(amounts[::2])[::-1], value)
+    before = [0] * x.rank
+    for back, amount in enumerate(amounts[::2], 1):  # torch lists (before, after) from the last dimension
+        before[-back] = amount
+    pad(builder, out, x, before, value)
 
 
 def _edge_pad(reflects: bool) -> Rule:
@@ -92,10 +98,10 @@ def _edge_pad(reflects: bool) -> Rule:
             dim, size = x.rank - back, x.shape[-back]
             is_last = back == len(amounts) // 2
             wider = out if is_last else builder.temp((*x.shape[:dim], *out.shape[dim:]), x.dtype)
-            edges = (left, size - 2, -1) if reflects else (0, size - 1, 0)
-            builder.store(wider.narrow(dim, 0, left), x.narrow(dim, edges[0], left, edges[2]))
+            left_start, right_start, step = (left, size - 2, -1) if reflects else (0, size - 1, 0)
+            builder.store(wider.narrow(dim, 0, left), x.narrow(dim, left_start, left, step))
             builder.store(wider.narrow(dim, left, size), x)
-            builder.store(wider.narrow(dim, left + size, right), x.narrow(dim, edges[1], right, edges[2]))
+            builder.store(wider.narrow(dim, left + size, right), x.narrow(dim, right_start, right, step))
             x = wider
 
     return lower
@@ -123,9 +129,12 @@ def lower_roll(builder: Builder, out: View, x: View, shifts: list[int], dims: li
 def _tile(builder: Builder, out: View, x: View, inner: bool) -> None:
     """Repeat `x` to the shape of `out`: each element in turn if `inner`, or else the whole."""
     x = x.unsqueeze(0, out.rank - x.rank)
-    for dim in reversed(range(out.rank if out.numel else 0)):
-        sizes = x.shape[dim], out.shape[dim] // x.shape[dim]
-        out, x = out.split(dim, *(sizes if inner else sizes[::-1])), x.unsqueeze(dim + inner)
+    for dim in reversed(range(out.rank)) if out.numel else ():
+        size, repeats = x.shape[dim], out.shape[dim] // x.shape[dim]
+        if inner:
+            out, x = out.split(dim, size, repeats), x.unsqueeze(dim + 1)
+        else:
+            out, x = out.split(dim, repeats, size), x.unsqueeze(dim)
     builder.store(out, x)
 
 
@@ -171,8 +180,8 @@ def lower_select_backward(
 
 
 def lower_slice_backward(
-    builder: Builder, out: View, grad: View, _: list[int], dim: int, *bounds: int
+    builder: Builder, out: View, grad: View, _: list[int], dim: int, start: int, end: int, step: int
 ) -> None:
-    start, _, step = slice(*bounds).indices(out.shape[dim])  # type: ignore[assignment]
+    start = range(out.shape[dim])[start:end:step].start
     builder.store(out, 0)
     builder.store(out.narrow(dim, start, grad.shape[dim], step), grad)

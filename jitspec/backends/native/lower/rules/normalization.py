@@ -58,10 +58,17 @@ def _moments(builder: Builder, x: View, axes: Sequence[int]) -> tuple[Expr, Expr
     return centre, mean(builder, deviation * deviation, axes)
 
 
+def _per_channel(x: View, view: View | None) -> Any:
+    """A vector of channels, shaped to broadcast over `x`. None stays None."""
+    return view.unsqueeze(1, x.rank - 2) if view else None
+
+
 def _affine(x: Expr, weight: View | None, bias: View | None) -> Expr:
     if weight and bias:
         return fma(x, load(weight), load(bias))
-    return x * load(weight) if weight else x + load(bias) if bias else x
+    if weight:
+        return x * load(weight)
+    return x + load(bias) if bias else x
 
 
 def normalize(
@@ -81,7 +88,7 @@ def normalize(
 
 
 def lower_layer_norm(
-    builder: Builder, out: Any, x: View, shape: list[int], weight: Any, bias: Any, eps: float
+    builder: Builder, out: Any, x: View, shape: list[int], weight: View | None, bias: View | None, eps: float
 ) -> None:
     statistics = normalize(builder, out[0], x, range(x.rank - len(shape), x.rank), weight, bias, eps)
     for view, expr in zip(out[1:], statistics, strict=True):
@@ -96,69 +103,110 @@ def lower_layer_norm_backward(
     shape: list[int],
     centre: View,
     scale: View,
-    weight: Any,
+    weight: View | None,
     *_: Any,
 ) -> None:
+    grad_x, grad_weight, grad_bias = out
     outer, inner = range(x.rank - len(shape)), range(x.rank - len(shape), x.rank)
     normal = (load(x) - load(centre)) * load(scale)
-    if out[0]:
-        pulled = _affine(load(grad), weight, None)
-        slope = mean(builder, pulled * normal, inner)
-        builder.store(out[0], (pulled - centre_of(builder, pulled, inner) - normal * slope) * load(scale))
-    if out[1]:
-        builder.reduce("sum", load(grad) * normal, outer, out[1])
-    if out[2]:
-        builder.reduce("sum", load(grad), outer, out[2])
+    if grad_x:
+        grad_normal = _affine(load(grad), weight, None)
+        slope = mean(builder, grad_normal * normal, inner)
+        builder.store(
+            grad_x, (grad_normal - centre_of(builder, grad_normal, inner) - normal * slope) * load(scale)
+        )
+    if grad_weight:
+        builder.reduce("sum", load(grad) * normal, outer, grad_weight)
+    if grad_bias:
+        builder.reduce("sum", load(grad), outer, grad_bias)
 
 
-def lower_group_norm(builder: Builder, out: Any, x: View, weight: Any, bias: Any, *sizes: Any) -> None:
-    _, channels, _, groups, eps = sizes
+def lower_group_norm(
+    builder: Builder,
+    out: Any,
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> None:
     result, grouped = (view.split(1, groups, channels // groups) for view in (out[0], x))
-    weight, bias = (
-        v and v.split(0, groups, channels // groups).unsqueeze(2, x.rank - 2) for v in (weight, bias)
-    )
+    if weight:
+        weight = weight.split(0, groups, channels // groups).unsqueeze(2, x.rank - 2)
+    if bias:
+        bias = bias.split(0, groups, channels // groups).unsqueeze(2, x.rank - 2)
     statistics = normalize(builder, result, grouped, range(2, grouped.rank), weight, bias, eps)
     for view, expr in zip(out[1:], statistics, strict=True):
         store_kept(builder, view, expr)
 
 
-def lower_batch_norm(builder: Builder, out: Any, x: View, *rest: Any) -> None:
-    weight, bias, running_mean, running_var = (view and view.unsqueeze(1, x.rank - 2) for view in rest[:4])
-    training, momentum, eps = rest[4:]
+def lower_batch_norm(
+    builder: Builder,
+    out: Any,
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> None:
+    result, saved_mean, saved_scale = out
+    weight, bias, running_mean, running_var = (
+        _per_channel(x, view) for view in (weight, bias, running_mean, running_var)
+    )
     need(x.numel, "it is empty")
     if not training:
         scale = builder.compute(_affine(rsqrt(load(running_var) + eps), weight, None))
-        return builder.store(out[0], _affine(load(x) - load(running_mean), scale, bias))
+        return builder.store(result, _affine(load(x) - load(running_mean), scale, bias))
     axes = [0, *range(2, x.rank)]
     count = count_of(x, axes)
     need(count > 1, "it has one value per channel")
     centre, variance = _moments(builder, x, axes)
     scale = builder.compute(rsqrt(variance + eps))
-    builder.store(out[0], _affine((load(x) - centre) * load(scale), weight, bias))
-    store_kept(builder, out[1], centre)
-    store_kept(builder, out[2], load(scale))
+    builder.store(result, _affine((load(x) - centre) * load(scale), weight, bias))
+    store_kept(builder, saved_mean, centre)
+    store_kept(builder, saved_scale, load(scale))
     for running, batch in ((running_mean, centre), (running_var, variance * (count / (count - 1)))):
         if running:
             builder.store(running.unsqueeze(0), batch * momentum + load(running) * (1 - momentum))
 
 
-def lower_batch_norm_backward(builder: Builder, out: Any, grad: View, x: View, *rest: Any) -> None:
+def lower_batch_norm_backward(
+    builder: Builder,
+    out: Any,
+    grad: View,
+    x: View,
+    weight: View | None,
+    running_mean: Any,
+    running_var: Any,
+    saved_mean: Any,
+    saved_scale: Any,
+    training: bool,
+    eps: float,
+    output_mask: list[bool],
+) -> None:
     need(x.numel, "it is empty")
-    views = (view and view.unsqueeze(1, x.rank - 2) for view in rest[:5])
-    (weight, running_mean, running_var, saved_mean, saved_scale), (training, eps) = views, rest[5:7]
+    grad_x, grad_weight, grad_bias = out
+    weight, running_mean, running_var, saved_mean, saved_scale = (
+        _per_channel(x, view) for view in (weight, running_mean, running_var, saved_mean, saved_scale)
+    )
     centre = load(saved_mean if training else running_mean)
     scale = load(saved_scale if training else builder.compute(rsqrt(load(running_var) + eps)))
     axes, normal = [0, *range(2, x.rank)], (load(x) - centre) * scale
-    slope, average = (
-        load(builder.reduce("sum", load(grad) * normal, axes)),
-        centre_of(builder, load(grad), axes),
-    )
+    slope = load(builder.reduce("sum", load(grad) * normal, axes))
+    average = centre_of(builder, load(grad), axes)
     count = count_of(x, axes)
-    pulled = load(grad) - average - normal * (slope / count) if training else load(grad)
-    builder.store(out[0], _affine(pulled * scale, weight, None))
-    for view, expr in zip(out[1:], (slope, average * count), strict=True):
-        if view:
-            store_kept(builder, view, expr)
+    grad_normal = load(grad) - average - normal * (slope / count) if training else load(grad)
+    builder.store(grad_x, _affine(grad_normal * scale, weight, None))
+    if grad_weight:
+        store_kept(builder, grad_weight, slope)
+    if grad_bias:
+        store_kept(builder, grad_bias, average * count)
 
 
 def lower_weight_norm(builder: Builder, out: tuple[View, View], v: View, gain: View, dim: int) -> None:

@@ -1,4 +1,4 @@
-"""Elementwise operators: one row each."""
+"""Elementwise operators. Most rules are only a formula."""
 
 from __future__ import annotations
 
@@ -87,10 +87,16 @@ def _power(context: Context, a: Expr, exponent: Any) -> Expr:
     return function("pow", a, exponent)
 
 
+def _may_be_nan(bound: Expr | float) -> bool:
+    return isinstance(bound, Expr) or math.isnan(bound)
+
+
 def _clamp(x: Expr, low: Any = None, high: Any = None) -> Expr:
-    for bound, with_tensor, with_number in ((low, maximum, at_least), (high, minimum, at_most)):
-        if bound is not None:
-            x = with_tensor(x, bound) if type(bound) is Expr or bound != bound else with_number(x, bound)
+    # `at_least` and `at_most` are cheaper, but only `maximum` and `minimum` pass on a NaN in the bound.
+    if low is not None:
+        x = maximum(x, low) if _may_be_nan(low) else at_least(x, low)
+    if high is not None:
+        x = minimum(x, high) if _may_be_nan(high) else at_most(x, high)
     return x
 
 
@@ -245,7 +251,7 @@ lower_xlogy = Elementwise(_xlogy, takes_context=True)
 
 # Activations, and the operators that autograd uses for their gradients
 
-_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715  # of the tanh approximation
 
 
 def gelu(x: Expr, approximate: str = "none") -> Expr:
@@ -277,7 +283,7 @@ def _elu(x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
 
 def _is_short(x: Expr) -> bool:
     """Whether torch's scalar loop takes all of it. Some kernels' vector loops treat a NaN differently."""
-    return math.prod(shape_of(x)) * x.dtype.itemsize < 64
+    return math.prod(shape_of(x)) * x.dtype.itemsize < 64  # its loops take two 256-bit vectors at a time
 
 
 def _elu_backward(
@@ -350,14 +356,21 @@ def lower_prelu_backward(builder: Builder, out: tuple[View, View], grad: View, x
 def lower_rrelu(
     builder: Builder, out: View, x: View, noise: View, low: float, high: float, training: bool, _: Any
 ) -> None:
-    need(not training, "it draws random numbers")
+    need(not training, "it uses the RNG")
     builder.store(out, _leaky(load(x), (low + high) / 2))
 
 
 def lower_rrelu_backward(
-    builder: Builder, out: View, grad: View, x: View, noise: View, *options: Any
+    builder: Builder,
+    out: View,
+    grad: View,
+    x: View,
+    noise: View,
+    low: float,
+    high: float,
+    training: bool,
+    _: bool,
 ) -> None:
-    low, high, training, _ = options
     slope = load(noise) if training else where(load(x) > 0, 1, load(x).like((low + high) / 2))
     builder.store(out, load(grad) * slope)
 

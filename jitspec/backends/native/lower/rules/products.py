@@ -1,4 +1,4 @@
-"""Matrix products. `einsum`, `linear` and `matmul` reach the dispatcher as these."""
+"""Matmuls. `einsum`, `linear` and `matmul` reach the dispatcher as these."""
 
 from __future__ import annotations
 
@@ -36,9 +36,8 @@ def lower_addmv(
 
 def lower_cross(builder: Builder, out: View, a: View, b: View, dim: int) -> None:
     (a0, a1, a2), (b0, b1, b2) = (map(load, view.chunks(3, dim)) for view in (a, b))
-    for part, expr in zip(
-        out.chunks(3, dim), (a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0), strict=True
-    ):
+    components = a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0
+    for part, expr in zip(out.chunks(3, dim), components, strict=True):
         builder.store(part, expr)
 
 

@@ -1,9 +1,9 @@
-"""Torch's recurrent layers as loops. The input products of all time steps are done at once."""
+"""Torch's recurrent layers as loops. One matmul handles the inputs of all time steps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .....core.ir import need
 from ...ir.expressions import Expr, at_least, load
@@ -11,9 +11,27 @@ from ...ir.functions import sigmoid, tanh
 from ...ir.views import View
 from ..builder import Builder, Rule
 
-# From the input and hidden products, the hidden state and the cell state, which it updates in place.
+# `cell(builder, ih, hh, h, c)` is the next hidden state. `ih` and `hh` are the results of the matmuls on the
+# input and on the hidden state `h`. An LSTM updates `c` in place, and the others get None.
 Cell = Callable[[Builder, View, View, View, Any], Expr]
-MAX_PRODUCTS = 1 << 24  # elements of the input products
+MAX_PRODUCTS = 1 << 24  # elements of `ih` for the whole sequence, which is held at once: 64 MB in float32
+
+
+class _Weights(NamedTuple):
+    """Of one direction of one layer, in torch's order."""
+
+    ih: View
+    hh: View
+    bias_ih: View | None = None
+    bias_hh: View | None = None
+    projection: View | None = None
+
+    @staticmethod
+    def of(parameters: list[View], has_biases: bool) -> _Weights:
+        if has_biases:
+            return _Weights(*parameters)
+        ih, hh, *rest = parameters
+        return _Weights(ih, hh, projection=rest[0] if rest else None)
 
 
 def _lstm(builder: Builder, ih: View, hh: View, h: View, c: View) -> Expr:
@@ -29,20 +47,19 @@ def _gru(builder: Builder, ih: View, hh: View, h: View, _: None) -> Expr:
 
 
 def _direction(
-    builder: Builder, cell: Cell, x: View, history: View, c: View | None, weights: list[Any]
+    builder: Builder, cell: Cell, x: View, history: View, c: View | None, weights: _Weights
 ) -> None:
     """Fill `history[1:]` from `history[0]`. Both it and `x` may run backwards through memory."""
-    w_ih, w_hh, b_ih, b_hh, projection = weights
     steps = x.shape[0]
-    need(steps * x.shape[1] * w_ih.shape[0] <= MAX_PRODUCTS, "its sequence is large")
+    need(steps * x.shape[1] * weights.ih.shape[0] <= MAX_PRODUCTS, "its sequence is large")
     is_reversed = x.strides[0] < 0
-    products = builder.linear(x.flip(0) if is_reversed else x, w_ih, b_ih)
+    products = builder.linear(x.flip(0) if is_reversed else x, weights.ih, weights.bias_ih)
     with builder.loop(steps) as current:
         before, after = (current(history.narrow(0, start, steps)) for start in (0, 1))
         ih = current(products.flip(0) if is_reversed else products)
-        h = cell(builder, ih, builder.linear(before, w_hh, b_hh), before, c)
-        if projection:
-            builder.matmul(after, builder.compute(h, x.dtype), projection.transpose())
+        h = cell(builder, ih, builder.linear(before, weights.hh, weights.bias_hh), before, c)
+        if weights.projection:
+            builder.matmul(after, builder.compute(h, x.dtype), weights.projection.transpose())
         else:
             builder.store(after, h)
 
@@ -53,24 +70,26 @@ def _layers(cell: Cell) -> Rule:
         has_biases, layers, dropout, training, bidirectional, batch_first = settings
         need(not (dropout and training and layers > 1), "it has dropout")
         h0, c0 = (state, None) if type(state) is View else state
-        x, result = (view.transpose(0, 1) if batch_first else view for view in (x, out[0]))
-        (steps, batch, _), size, directions = x.shape, h0.shape[-1], 1 + bidirectional
-        each = len(parameters) // (layers * directions)
+        result, last_h = out[:2]
+        last_c = out[2] if c0 else None
+        if batch_first:
+            x, result = x.transpose(0, 1), result.transpose(0, 1)
+        steps, batch, _ = x.shape
+        directions = 2 if bidirectional else 1
+        count = len(parameters) // (layers * directions)
         if c0:
-            builder.store(out[2], c0)
+            builder.store(last_c, c0)
         for layer in range(layers):
-            padded = builder.temp(
-                (steps + 2, batch, directions * size), x.dtype
-            )  # initial states at both ends
+            # The layer's outputs, with room for an initial state at each end.
+            padded = builder.temp((steps + 2, batch, directions * h0.shape[-1]), x.dtype)
             for backwards, part in enumerate(padded.chunks(directions)):
                 slot = layer * directions + backwards
-                weights = list(parameters[slot * each : (slot + 1) * each])
-                weights[2:2] = [] if has_biases else [None, None]
-                history = part.flip(0) if backwards else part
+                weights = _Weights.of(parameters[slot * count : (slot + 1) * count], has_biases)
+                inputs, history = (x.flip(0), part.flip(0)) if backwards else (x, part)
                 builder.store(history.select(0, 0), h0.select(0, slot))
-                c = c0 and out[2].select(0, slot)
-                _direction(builder, cell, x.flip(0) if backwards else x, history, c, [*weights, None][:5])
-                builder.store(out[1].select(0, slot), history.select(0, steps))
+                c = last_c.select(0, slot) if last_c else None
+                _direction(builder, cell, inputs, history, c, weights)
+                builder.store(last_h.select(0, slot), history.select(0, steps))
             x = padded.narrow(0, 1, steps)
         builder.store(result, x)
 

@@ -52,12 +52,13 @@ def centre_of(builder: Builder, expr: Expr, axes: Sequence[int]) -> Expr:
     """
     need(0 not in shape_of(expr), "it reduces an empty tensor")
     first, last = _at_position(expr, axes, 0), _at_position(expr, axes, -1)
-    origin = load(builder.compute(where(abs(first - last) < abs(first) / 16, first, 0)))
+    is_near = abs(first - last) < abs(first) / 16  # so the subtraction cancels at least four bits
+    origin = load(builder.compute(where(is_near, first, 0)))
     return load(builder.compute(origin + mean(builder, expr - origin, axes)))
 
 
 def store_kept(builder: Builder, out: View, expr: Expr) -> None:
-    """Store a result that still has its folded dimensions."""
+    """Store a result whose reduced dimensions still have size one, as with `keepdim=True`."""
     builder.store(out.with_unit_dims(shape_of(expr)), expr)
 
 
@@ -66,7 +67,7 @@ def _dims(rest: tuple[Any, ...]) -> Any:
     return rest[0] if rest and not isinstance(rest[0], torch.dtype) else None
 
 
-def _plain(op: str) -> Rule:
+def _reduction(op: str) -> Rule:
     def lower(builder: Builder, out: View, x: View, *rest: Any) -> None:
         need(out.dtype is not torch.bool or op in ("max", "min"), "it adds booleans")
         builder.reduce(op, load(x).to(out.dtype), axes_of(x, _dims(rest)), out)
@@ -74,10 +75,10 @@ def _plain(op: str) -> Rule:
     return lower
 
 
-lower_sum = _plain("sum")
-lower_prod = _plain("prod")
-lower_amax = _plain("max")
-lower_amin = _plain("min")
+lower_sum = _reduction("sum")
+lower_prod = _reduction("prod")
+lower_amax = _reduction("max")
+lower_amin = _reduction("min")
 
 
 def _logical(op: str) -> Rule:
@@ -101,9 +102,8 @@ def _first_extreme(
     best = load(builder.reduce(op, load(x), axes, values))
     steps = dict(zip(axes, contiguous_strides([x.shape[axis] for axis in axes]), strict=True))
     position = load(View(COUNTING, 0, x.shape, tuple(steps.get(dim, 0) for dim in range(x.rank))))
-    builder.reduce(
-        "min", where(load(x).eq(best) | load(x).is_nan(), position, count_of(x, axes) - 1), axes, out
-    )
+    is_extreme = load(x).eq(best) | load(x).is_nan()
+    builder.reduce("min", where(is_extreme, position, count_of(x, axes) - 1), axes, out)
 
 
 def _extreme(op: str) -> Rule:
@@ -111,7 +111,8 @@ def _extreme(op: str) -> Rule:
         if dim is None:
             builder.reduce(op, load(x), axes_of(x, None), out)
         else:
-            _first_extreme(builder, op, x, axes_of(x, dim), out[1], out[0])
+            values, positions = out
+            _first_extreme(builder, op, x, axes_of(x, dim), positions, values)
 
     return lower
 
@@ -129,24 +130,23 @@ lower_argmax = _position_of_extreme("max")
 lower_argmin = _position_of_extreme("min")
 
 
-def _spread(root: bool) -> Rule:
+def _variance(root: bool) -> Rule:
     def lower(builder: Builder, out: Any, x: View, dims: Any, correction: Any, keepdim: bool) -> None:
         axes, wide = axes_of(x, dims), load(x).to(torch.float64)  # as torch does
         freedom = count_of(x, axes) - (1 if correction is None else correction)
         need(freedom > 0, "it has no degrees of freedom, and torch warns")
         centre = centre_of(builder, wide, axes)
         variance = load(builder.reduce("sum", (wide - centre) * (wide - centre), axes)) / freedom
-        store_kept(
-            builder, out if type(out) is View else out[0], variance.apply("sqrt") if root else variance
-        )
-        if type(out) is not View:
-            store_kept(builder, out[1], centre)
+        result, out_mean = (out, None) if type(out) is View else out
+        store_kept(builder, result, variance.apply("sqrt") if root else variance)
+        if out_mean:
+            store_kept(builder, out_mean, centre)
 
     return lower
 
 
-lower_var = _spread(root=False)
-lower_std = _spread(root=True)
+lower_var = _variance(root=False)
+lower_std = _variance(root=True)
 
 
 def lower_vector_norm(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,11 @@ from ...ir.views import View
 from ..builder import Builder
 from .movement import pad
 
-MAX_UNROLLED = 9  # elements of a pooling window
+MAX_UNROLLED = 9  # elements of a window, as in 3 x 3. A larger one is a reduction, which is less code.
+MAX_BACKWARD_WINDOW = 27  # elements of a window. Each takes a statement in the backward pass.
+MAX_UNEVEN = 4096  # elements of an input with uneven windows, whose kernel computes each element's address
+_NO_POSITION = 1 << 62  # larger than any position
+Sizes = Sequence[int]  # one for each dimension, or one for all
 
 
 def _for_each_dim(numbers: int | Sequence[int], rank: int) -> list[int]:
@@ -28,7 +32,7 @@ class Windows:
     """The geometry of a sliding window over the last `len(counts)` dimensions."""
 
     def __init__(
-        self, counts: Sequence[int], size: Any, stride: Any, padding: Any, dilation: Any = (1,)
+        self, counts: Sequence[int], size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)
     ) -> None:
         self.counts, self.rank = tuple(counts), len(counts)
         self.size, self.stride, self.padding, self.dilation = (
@@ -46,7 +50,7 @@ class Windows:
         ]
         return (*shape[: -self.rank], *sizes)
 
-    def padded(self, builder: Builder, x: View, value: Any) -> View:
+    def padded(self, builder: Builder, x: View, value: float) -> View:
         need(x.numel, "it is empty")
         shape = self.padded_shape(x.shape)
         if shape == x.shape:
@@ -74,9 +78,9 @@ class Windows:
             return functools.reduce(maximum if op == "max" else operator.add, map(load, self.taps(view)))
         return load(builder.reduce(op, load(view), self.axes).with_unit_dims(view.shape[: -self.rank]))
 
-    def spread(self, builder: Builder, out: View, share: Any) -> None:
+    def scatter_back(self, builder: Builder, out: View, share: Callable[[int], Expr]) -> None:
         """Add up in `out` what each window hands to its elements. `share(i)` is that for position `i`."""
-        need(math.prod(self.size) <= MAX_UNROLLED * 3 and out.numel, "its window is large")
+        need(math.prod(self.size) <= MAX_BACKWARD_WINDOW and out.numel, "its window is large")
         total = builder.temp(self.padded_shape(out.shape), working(out.dtype))
         builder.store(total, 0)
         for position, tap in enumerate(self.taps(self.over(total))):
@@ -103,66 +107,97 @@ class Windows:
         return total
 
 
+def _store_position(builder: Builder, out: View, key: Expr, axes: Sequence[int]) -> None:
+    """Torch takes the first maximum but the last NaN, so `key` is `~position` at a NaN."""
+    least = load(builder.reduce("min", key, axes))
+    builder.store(out.unsqueeze(-1, 2), where(least < 0, ~least, least))
+
+
 def lower_max_pool(
-    builder: Builder, out: Any, x: View, size: Any, stride: Any, padding: Any, dilation: Any, _: bool
+    builder: Builder, out: Any, x: View, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, _: bool
 ) -> None:
     need(x.dtype.is_floating_point, "it pools integers")
     windows = Windows(out[0].shape[-2:], size, stride, padding, dilation)
     seen = windows.over(windows.padded(builder, x, -INF))
     peak = builder.compute(windows.fold(builder, "max", seen), x.dtype)
     builder.store(out[0], peak)
-    # Torch takes the first maximum, but the last NaN.
-    real = builder.temp(x.shape[-2:], torch.bool)
+    real = builder.temp(x.shape[-2:], torch.bool)  # padding is never the maximum, even beside -inf
     builder.store(real, True)
-    is_real, position = (
-        load(windows.over(windows.padded(builder, real, False))),
-        load(windows.positions(x.shape)),
-    )
+    is_real = load(windows.over(windows.padded(builder, real, False)))
+    position = load(windows.positions(x.shape))
     is_peak = load(seen).eq(load(peak.unsqueeze(-1, 2))) & is_real
-    first = load(
-        builder.reduce(
-            "min", where(load(seen).is_nan(), ~position, where(is_peak, position, 1 << 62)), windows.axes
-        )
-    )
-    builder.store(out[1].unsqueeze(-1, 2), where(first < 0, ~first, first))
+    key = where(load(seen).is_nan(), ~position, where(is_peak, position, _NO_POSITION))
+    _store_position(builder, out[1], key, windows.axes)
 
 
-def lower_max_pool1d(builder: Builder, out: View, x: View, *geometry: Any) -> None:
+def lower_max_pool1d(
+    builder: Builder, out: View, x: View, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, _: bool
+) -> None:
     need(x.dtype.is_floating_point, "it pools integers")
-    windows = Windows(out.shape[-1:], *geometry[:4])
+    windows = Windows(out.shape[-1:], size, stride, padding, dilation)
     builder.store(out, windows.fold(builder, "max", windows.over(windows.padded(builder, x, -INF))))
 
 
-def lower_max_pool_backward(builder: Builder, out: View, grad: View, x: View, *geometry: Any) -> None:
-    windows, chosen = Windows(grad.shape[-2:], *geometry[:4]), load(geometry[-1])
+def lower_max_pool_backward(
+    builder: Builder,
+    out: View,
+    grad: View,
+    x: View,
+    size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    _: bool,
+    indices: View,
+) -> None:
+    windows, chosen = Windows(grad.shape[-2:], size, stride, padding, dilation), load(indices)
     need(
         max(windows.padding) == 0 or x.shape[-1] >= windows.size[1] * windows.dilation[1], "its window wraps"
     )
     places = windows.taps(windows.positions(x.shape))
-    windows.spread(builder, out, lambda i: where(chosen.eq(load(places[i])), load(grad), 0))
+    windows.scatter_back(builder, out, lambda i: where(chosen.eq(load(places[i])), load(grad), 0))
 
 
-def lower_avg_pool(builder: Builder, out: View, x: View, *geometry: Any) -> None:
-    size, stride, padding, _, include_padding, divisor = geometry
+def lower_avg_pool(
+    builder: Builder,
+    out: View,
+    x: View,
+    size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool,
+    include_padding: bool,
+    divisor: int | None,
+) -> None:
     need(x.dtype.is_floating_point, "it pools integers")
     windows = Windows(out.shape[-2:], size, stride, padding)
     total = windows.fold(builder, "sum", windows.over(windows.padded(builder, x, 0)))
     builder.store(out, total / (divisor or windows.divisor(x.shape, include_padding)))
 
 
-def lower_avg_pool_backward(builder: Builder, out: View, grad: View, x: View, *geometry: Any) -> None:
-    size, stride, padding, _, include_padding, divisor = geometry
+def lower_avg_pool_backward(
+    builder: Builder,
+    out: View,
+    grad: View,
+    x: View,
+    size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool,
+    include_padding: bool,
+    divisor: int | None,
+) -> None:
     windows = Windows(grad.shape[-2:], size, stride, padding)
-    windows.spread(
+    windows.scatter_back(
         builder, out, lambda _: load(grad) / (divisor or windows.divisor(x.shape, include_padding))
     )
 
 
-def _adaptive(x: View, pooled: View) -> list[int] | None:
-    """The window size, if the windows are all alike."""
+def _even_window(x: View, pooled: View) -> list[int]:
+    """The window size of adaptive pooling if all windows are alike, or else an empty list."""
     need(x.numel and pooled.numel, "it is empty")
     sizes = [divmod(n, m) for n, m in zip(x.shape[-2:], pooled.shape[-2:], strict=True)]
-    return None if any(rest for _, rest in sizes) else [size for size, _ in sizes]
+    return [] if any(rest for _, rest in sizes) else [size for size, _ in sizes]
 
 
 def _bins(x: View, pooled: View) -> tuple[View, Expr, Expr, Expr]:
@@ -186,34 +221,31 @@ def _bins(x: View, pooled: View) -> tuple[View, Expr, Expr, Expr]:
 
 
 def lower_adaptive_avg_pool(builder: Builder, out: View, x: View, _: Any) -> None:
-    if size := _adaptive(x, out):
+    if size := _even_window(x, out):
         return lower_avg_pool(builder, out, x, size, size, [0], False, True, None)
-    need(x.numel <= 4096, "its windows are uneven")
+    need(x.numel <= MAX_UNEVEN, "its windows are uneven")
     view, offset, position, count = _bins(x, out)
     builder.reduce("sum", where(position < 0, 0, load(view, offset) / count), [-2, -1], out)
 
 
 def lower_adaptive_avg_pool_backward(builder: Builder, out: View, grad: View, x: View) -> None:
-    size = _adaptive(x, grad)
+    size = _even_window(x, grad)
     need(size, "its windows are uneven")
     lower_avg_pool_backward(builder, out, grad, x, size, size, [0], False, True, None)
 
 
 def lower_adaptive_max_pool(builder: Builder, out: Any, x: View, _: Any) -> None:
-    if size := _adaptive(x, out[0]):
+    if size := _even_window(x, out[0]):
         return lower_max_pool(builder, out, x, size, size, [0], [1], False)
-    need(x.numel <= 4096, "its windows are uneven")
+    need(x.numel <= MAX_UNEVEN, "its windows are uneven")
     view, offset, position, _ = _bins(x, out[0])
     seen = load(view, offset)
     peak = load(builder.reduce("max", seen, [-2, -1], out[0]))
-    rank = where(
-        position < 0, 1 << 62, where(seen.is_nan(), ~position, where(seen.eq(peak), position, 1 << 62))
-    )
-    first = load(builder.reduce("min", rank, [-2, -1]))
-    builder.store(out[1].unsqueeze(-1, 2), where(first < 0, ~first, first))
+    key = where(seen.is_nan(), ~position, where(seen.eq(peak), position, _NO_POSITION))
+    _store_position(builder, out[1], where(position < 0, _NO_POSITION, key), [-2, -1])
 
 
 def lower_adaptive_max_pool_backward(builder: Builder, out: View, grad: View, x: View, indices: View) -> None:
-    size = _adaptive(x, grad)
+    size = _even_window(x, grad)
     need(size, "its windows are uneven")
-    lower_max_pool_backward(builder, out, grad, x, size, size, [0], [1], indices)
+    lower_max_pool_backward(builder, out, grad, x, size, size, [0], [1], False, indices)
