@@ -146,7 +146,7 @@ def answer_or_error(function: Callable[[], Any]) -> Any:
         return type(error), str(error)
 
 
-def query(function: Callable[..., Any], *args: Any) -> Path:
+def result_of(function: Callable[..., Any], *args: Any) -> Path:
     """The path of an ambient setting."""
     return Path(function, None, args, f"{function.__name__}({', '.join(map(show, args))})")
 

@@ -1,7 +1,7 @@
-"""Objects that pass for a module and keep no state of their own.
+"""Proxies, which pass for a module and keep no state of their own.
 
-A stand-in is an instance of a subclass of the module's class. So the module's methods, properties and
-operators run with the stand-in as `self`, and `super()` works in them.
+A proxy is an instance of a subclass of the module's class. So the module's methods, properties and
+operators run with the proxy as `self`, and `super()` works in them.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from torch import nn
 _derived: weakref.WeakValueDictionary[tuple[type, int], type] = weakref.WeakValueDictionary()
 
 
-class StandIn:
-    """The base of the mixins that `derive` takes. Each lists the slots that it needs in `_jitspec_slots`."""
+class ModuleProxy:
+    """The base of the mixins that `proxy_class` takes. Each lists its slots in `_jitspec_slots`."""
 
     __slots__ = ()
     _jitspec_slots: tuple[str, ...] = ()
@@ -48,8 +48,8 @@ class StandIn:
         """The module lives on, so its own finalizer must not run."""
 
 
-def derive(mixin: type[StandIn], cls: type) -> type:
-    """The class of the `mixin` stand-ins for modules of class `cls`."""
+def proxy_class(mixin: type[ModuleProxy], cls: type) -> type:
+    """The class of the `mixin` proxies for modules of class `cls`."""
     derived = _derived.get((mixin, id(cls)))
     if derived is None:
         namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
@@ -60,8 +60,8 @@ def derive(mixin: type[StandIn], cls: type) -> type:
     return derived
 
 
-def stand_in(derived: type, module: nn.Module, **slots: Any) -> Any:
-    """An instance of a class from `derive`."""
+def new_proxy(derived: type, module: nn.Module, **slots: Any) -> Any:
+    """An instance of a class from `proxy_class`."""
     instance: Any = object.__new__(derived)
     object.__setattr__(instance, "_jitspec_module", module)
     for name, value in slots.items():
@@ -70,5 +70,5 @@ def stand_in(derived: type, module: nn.Module, **slots: Any) -> Any:
 
 
 def original(obj: Any) -> Any:
-    """The module behind a stand-in. Anything else stands for itself."""
-    return obj._jitspec_module if isinstance(obj, StandIn) else obj
+    """The module behind a proxy. Any other object is returned as it is."""
+    return obj._jitspec_module if isinstance(obj, ModuleProxy) else obj

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..cache import Cache, Options
 from .keywords import Keywords, keyword_order, positional_keywords, sort_keywords, take_positional
-from .module_proxy import StandIn, derive, original, stand_in
+from .module_proxy import ModuleProxy, new_proxy, original, proxy_class
 from .precision import Precision, under_policy
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -146,7 +146,7 @@ def _positional_names(function: Any) -> tuple[str, ...]:
 # Modules
 
 
-class JittedModule(StandIn):
+class JittedModule(ModuleProxy):
     """Mixed into a module's class. An instance has the original's `__dict__`, the same object."""
 
     __slots__ = ()
@@ -180,8 +180,8 @@ class JittedModule(StandIn):
 
 
 def _wrap_module(module: nn.Module, settings: Settings) -> Any:
-    return stand_in(
-        derive(JittedModule, type(module)),
+    return new_proxy(
+        proxy_class(JittedModule, type(module)),
         module,
         __dict__=vars(module),
         _jitspec_cache=_new_cache(module, settings),

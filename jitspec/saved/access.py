@@ -14,7 +14,7 @@ from ..core.constants import MISSING
 from ..core.paths import ARGS, KWARGS, Path
 from ..host import torch_settings
 from . import operands
-from .errors import limited, need, typed
+from .errors import limited, require, typed
 
 STATE = Path("state", None, (), "state")  # a dict of the slots' values, by name
 _ROOTS = {"args": ARGS, "kwargs": KWARGS, "state": STATE}
@@ -37,21 +37,21 @@ def attribute(obj: Any, name: str) -> Any:
         return MISSING
 
 
-class Access(NamedTuple):
+class PathStep(NamedTuple):
     """One step of a path."""
 
     getter: Callable[[Any, Any], Any]  # `item` or `attribute`
     key: Any
 
 
-def follow(path: Path, steps: Iterable[Access], parameters: Sequence[str | None] = ()) -> Path:
+def follow(path: Path, steps: Iterable[PathStep], parameters: Sequence[str | None] = ()) -> Path:
     """The path that goes on by these steps. `parameters` label the positional arguments."""
     for step in steps:
         path = path.then(step.getter, step.key, label=_label(path, step, parameters))
     return path
 
 
-def _label(parent: Path, step: Access, parameters: Sequence[str | None]) -> str:
+def _label(parent: Path, step: PathStep, parameters: Sequence[str | None]) -> str:
     if step.getter is attribute:
         return "{}." + step.key
     if parent is KWARGS or parent is STATE:
@@ -96,16 +96,16 @@ def decode(data: Any, parameters: Sequence[str | None], may_be_setting: bool = F
     """Only a guard may name a setting, so that nothing can write to one or compute with it."""
     root, *rest = limited(data, operands.MAX_NESTING, "steps in a path")
     if root == "settings" and may_be_setting:
-        need(len(rest) == 1 and typed(rest[0], str) in _SETTINGS, f"{rest} is not a known setting")
+        require(len(rest) == 1 and typed(rest[0], str) in _SETTINGS, f"{rest} is not a known setting")
         return setting(rest[0])
-    need(type(root) is str and root in _ROOTS, f"a path cannot start at {root!r}")
-    need(root != "state" or (rest and type(rest[0]) is str), "a path into the state needs a name")
+    require(type(root) is str and root in _ROOTS, f"a path cannot start at {root!r}")
+    require(root != "state" or (rest and type(rest[0]) is str), "a path into the state needs a name")
     return follow(_ROOTS[root], map(_decode_step, rest), parameters)
 
 
-def _decode_step(data: Any) -> Access:
+def _decode_step(data: Any) -> PathStep:
     if type(data) is dict and data.keys() == {"attribute"}:
-        return Access(attribute, operands.attribute_name(data["attribute"]))
+        return PathStep(attribute, operands.attribute_name(data["attribute"]))
     key = operands.decode(data, {})
-    need(constants.is_constant(key), "a key is not a constant")
-    return Access(item, key)
+    require(constants.is_constant(key), "a key is not a constant")
+    return PathStep(item, key)

@@ -16,7 +16,7 @@ import torch
 from ..core import ir, ops
 from ..frontend.precision.aliases import expect_overlaps
 from ..host import torch_private
-from .errors import ProgramError, need
+from .errors import ProgramError, require
 
 SCAN = "jitspec.scan"
 
@@ -74,7 +74,7 @@ def find(name: str) -> Any:
                 found = None  # TorchScript's operators on lists and strings share these names
         case [owner, function] if owner in _OWNERS and ops.may_be_saved(function):
             found = getattr(_OWNERS[owner], function, None)
-    need(callable(found), f"{name} is not among the operators that a saved program may call")
+    require(callable(found), f"{name} is not among the operators that a saved program may call")
     return found
 
 

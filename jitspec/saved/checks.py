@@ -22,7 +22,7 @@ from ..core.paths import Path, itself
 from ..core.tensor_spec import TensorSpec, is_tensor
 from ..host import signals
 from . import access, operands
-from .errors import ProgramError, need, typed
+from .errors import ProgramError, require, typed
 
 
 def _plain_spec(obj: Any) -> TensorSpec | None:
@@ -94,7 +94,7 @@ def _encode_test(guard: Guard) -> tuple[str, Any]:
         return "array", {"dtype": dtype, "shape": list(shape), "strides": list(strides)}
     if test is TYPE:
         is_code = issubclass(expected, types.FunctionType | types.MethodType | nn.Module)
-        need(not is_code, f"a {expected.__qualname__} cannot be an argument of a saved program")
+        require(not is_code, f"a {expected.__qualname__} cannot be an argument of a saved program")
         return "kind", _kind_of(expected)
     if test is SAME:
         return "same", access.encode(expected)
@@ -102,8 +102,8 @@ def _encode_test(guard: Guard) -> tuple[str, Any]:
         return "length", expected
     if test is KEYWORDS:
         return "keywords", sorted(expected)
-    need(test in (IS, EQUALS, KEYS), f"a saved program cannot check that {guard}")
-    need(constants.is_constant(expected), f"{show(expected)} cannot be saved")
+    require(test in (IS, EQUALS, KEYS), f"a saved program cannot check that {guard}")
+    require(constants.is_constant(expected), f"{show(expected)} cannot be saved")
     return "keys" if test is KEYS else "equals", operands.encode(expected)
 
 
@@ -145,7 +145,7 @@ def _tuple_of(cls: type, items: Any) -> tuple[Any, ...]:
 
 def _constant(data: Any) -> Any:
     value = operands.decode(data, {})
-    need(constants.is_constant(value), "a constant is expected")
+    require(constants.is_constant(value), "a constant is expected")
     return value
 
 

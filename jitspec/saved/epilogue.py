@@ -14,26 +14,26 @@ from .errors import ProgramError
 from .operands import Record
 
 
-class Write(NamedTuple):
+class StateWrite(NamedTuple):
     action: str  # "set", "delete", "replace" or "extend"
     path: Path  # of the item that is set or deleted, or of the container
     value: Any
 
 
-def _write(node: Node, sources: dict[Value, Path]) -> Write | None:
+def _write(node: Node, sources: dict[Value, Path]) -> StateWrite | None:
     """What an epilogue node does to an object that existed before the call."""
     if not node.args or type(node.args[0]) is not Value or node.args[0] not in sources:
         return None
     path, *rest = sources[node.args[0]], *node.args[1:]
     if node.op is write_back.write_field:
-        return Write("set", path.field(rest[0], rest[1]), rest[2])
+        return StateWrite("set", path.field(rest[0], rest[1]), rest[2])
     if node.op is write_back.replace_items or node.op is list.extend:
-        return Write("extend" if node.op is list.extend else "replace", path, rest[-1])
+        return StateWrite("extend" if node.op is list.extend else "replace", path, rest[-1])
     action = {"__setitem__": "set", "pop": "delete"}.get(node.name)
-    return Write(action, spec.item_path(path, dict, rest[0]), rest[1]) if action else None
+    return StateWrite(action, spec.item_path(path, dict, rest[0]), rest[1]) if action else None
 
 
-def writes_of(trace: Trace) -> list[Write]:
+def writes_of(trace: Trace) -> list[StateWrite]:
     return [write for node in trace.epilogue if (write := _write(node, trace.sources))]
 
 

@@ -16,7 +16,7 @@ class ProgramError(RuntimeError):
     """A program cannot be saved or loaded, or a loaded one has no entry for a call."""
 
 
-def need(condition: object, complaint: str) -> None:
+def require(condition: object, complaint: str) -> None:
     if not condition:
         raise ProgramError(complaint)
 
@@ -28,7 +28,7 @@ def typed(value: Any, cls: type[T]) -> T:
 
 
 def limited(items: Any, most: int, what: str) -> list[Any]:
-    need(len(typed(items, list)) <= most, f"it has more than {most:,} {what}")
+    require(len(typed(items, list)) <= most, f"it has more than {most:,} {what}")
     return items
 
 

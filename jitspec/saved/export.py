@@ -18,8 +18,8 @@ from ..frontend.wrappers import caches_of
 from ..host import torch_private, torch_settings
 from ..trace.sites import CallFrom
 from . import access, allowed, checks, folder, formats, operands
-from .epilogue import Write, records_of, writes_of
-from .errors import ProgramError, at, need
+from .epilogue import StateWrite, records_of, writes_of
+from .errors import ProgramError, at, require
 from .operands import Record
 from .selection import (
     SaveTarget,
@@ -118,7 +118,7 @@ def _merge_grad_modes(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _modes(trace: Trace) -> dict[str, str | None]:
     settings = {guard.path: guard.expected for guard in trace.assumptions.guards}
-    return checks.modes(lambda getter, *args: settings.get(paths.query(getter, *args)))
+    return checks.modes(lambda getter, *args: settings.get(paths.result_of(getter, *args)))
 
 
 def _function(node: Node) -> Any:
@@ -251,7 +251,7 @@ class _Exporter:
         }
         return {"carried": scan.carried, "scanned": scan.scanned, "reverse": scan.reverse, "body": body}
 
-    def _is_saved(self, write: Write) -> bool:
+    def _is_saved(self, write: StateWrite) -> bool:
         """Whether the program has to make a write. Raises if it has to and cannot."""
         if write.action == "extend":
             if not write.value:
@@ -260,10 +260,10 @@ class _Exporter:
                 raise ProgramError(f"it appends to {write.path}, {_ONLY_TENSORS}")
         if self.state.varies(write.path):
             return True
-        need(self._changes_nothing(write), f"it changes {write.path}, {_ONLY_TENSORS}")
+        require(self._changes_nothing(write), f"it changes {write.path}, {_ONLY_TENSORS}")
         return False
 
-    def _changes_nothing(self, write: Write) -> bool:
+    def _changes_nothing(self, write: StateWrite) -> bool:
         before = self.state.fetch(write.path)
         if write.action == "replace":
             before = Record.of(before).items
@@ -272,6 +272,6 @@ class _Exporter:
             after = MISSING
         return constants.constant_key(before) == constants.constant_key(after)
 
-    def _write(self, write: Write) -> dict[str, Any]:
+    def _write(self, write: StateWrite) -> dict[str, Any]:
         path = access.encode(self._path(write.path))
         return {"action": write.action, "path": path, "value": self._operand(write.value)}

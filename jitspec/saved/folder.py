@@ -21,7 +21,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from .errors import ProgramError, at, need, typed
+from .errors import ProgramError, at, require, typed
 from .weights import ALIGNMENT, Blocks
 
 FORMAT = 2  # the newest
@@ -49,18 +49,18 @@ def to_text(document: dict[str, Any]) -> bytes:
 
 
 def from_text(text: bytes) -> dict[str, Any]:
-    need(len(text) <= MAX_DESCRIPTION_BYTES, f"it has more than {MAX_DESCRIPTION_BYTES:,} bytes")
+    require(len(text) <= MAX_DESCRIPTION_BYTES, f"it has more than {MAX_DESCRIPTION_BYTES:,} bytes")
     document = typed(json.loads(text), dict)
-    need(document.get("producer") == PRODUCER, "it does not describe a jitspec program")
+    require(document.get("producer") == PRODUCER, "it does not describe a jitspec program")
     return document
 
 
 def _member(folder: Path, name: str) -> Path:
     """A regular file in the folder. A link may not lead out of it."""
-    need(Path(name).name == name and name != "..", "it is not a plain file name")
+    require(Path(name).name == name and name != "..", "it is not a plain file name")
     path = (folder / name).resolve(strict=True)
-    need(path.is_relative_to(folder.resolve()), "it is a link that leads out of the folder")
-    need(path.is_file(), "it is not a regular file")
+    require(path.is_relative_to(folder.resolve()), "it is a link that leads out of the folder")
+    require(path.is_file(), "it is not a regular file")
     return path
 
 
@@ -71,15 +71,15 @@ def _description(folder: Path) -> dict[str, Any]:
 
 def read(folder: Path) -> tuple[dict[str, Any], Blocks]:
     """The description, and the blocks mapped copy-on-write, so that no write reaches the file."""
-    need(folder.is_dir(), "it is not a folder. Pass the path that jitspec.save was given")
+    require(folder.is_dir(), "it is not a folder. Pass the path that jitspec.save was given")
     while True:
         document = _description(folder)
         with at("format"):
             version = typed(document["format"], int)
-        need(
+        require(
             version <= FORMAT, f"it has format {version}, newer than this release's {FORMAT}. Upgrade jitspec"
         )
-        need(version >= 1, f"there is no format {version}")
+        require(version >= 1, f"there is no format {version}")
         name = typed(document["weights"], str)
         try:
             return document, _read_blocks(folder, name)

@@ -20,7 +20,7 @@ from ..core.constants import MISSING
 from ..core.tensor_spec import TensorSpec, extent
 from ..host import cpython
 from ..runtime import write_back
-from .errors import ProgramError, limited, need, typed
+from .errors import ProgramError, limited, require, typed
 
 MAX_NESTING = 32
 MAX_RANK = 64
@@ -54,7 +54,7 @@ class Record:
     @staticmethod
     def of(obj: Any) -> Record:
         cls, base = type(obj), base_of(type(obj))
-        need(base and not callable(obj), f"a {cls.__qualname__} cannot be saved")
+        require(base and not callable(obj), f"a {cls.__qualname__} cannot be saved")
         container: Any = guards.container_base(obj)
         items = container.items(obj) if isinstance(obj, dict) else obj if container else ()
         attributes = dict(getattr(obj, "__dict__", {}))
@@ -94,13 +94,13 @@ def torch_name(constant: Any) -> str:
 
 def from_torch(name: Any, cls: type) -> Any:
     found = vars(torch).get(typed(name, str))
-    need(type(found) is cls, f"{name!r} is not a {cls.__name__}")
+    require(type(found) is cls, f"{name!r} is not a {cls.__name__}")
     return found
 
 
 def encode(obj: Any, special: Callable[[Any], Any] = lambda part: None, depth: int = 0) -> Any:
     """`obj` as JSON. `special` gets the first look at each part, and returns None to pass."""
-    need(depth <= MAX_NESTING, f"a value is nested more than {MAX_NESTING} levels deep")
+    require(depth <= MAX_NESTING, f"a value is nested more than {MAX_NESTING} levels deep")
     inner, cls = functools.partial(encode, special=special, depth=depth + 1), type(obj)
     if obj is None or cls in (bool, int, str):
         return obj
@@ -116,7 +116,7 @@ def encode(obj: Any, special: Callable[[Any], Any] = lambda part: None, depth: i
     if cls in _NAMED.values():
         return {cls.__name__: torch_name(obj)}
     if cls is torch.device:
-        need(obj.type == "cpu", f"it uses the device {obj}, and saved programs run on the CPU")
+        require(obj.type == "cpu", f"it uses the device {obj}, and saved programs run on the CPU")
         return {"device": "cpu"}
     if obj is ... or obj is MISSING:
         return {"marker": "ellipsis" if obj is ... else "missing"}
@@ -124,7 +124,7 @@ def encode(obj: Any, special: Callable[[Any], Any] = lambda part: None, depth: i
         return {"numpy": [obj.dtype.name, inner(obj.item())]}
     if isinstance(obj, enum.Enum):
         return {"enum": [cls.__module__, cls.__qualname__, inner(obj.value)]}
-    need(not constants.is_constant(obj), f"{constants.show(obj)} cannot be saved")
+    require(not constants.is_constant(obj), f"{constants.show(obj)} cannot be saved")
     record = obj if cls is Record else Record.of(obj)
     body = {
         "module": record.cls.__module__,
@@ -139,14 +139,14 @@ def encode(obj: Any, special: Callable[[Any], Any] = lambda part: None, depth: i
 
 def decode(data: Any, references: dict[str, Callable[[Any], Any]], depth: int = 0) -> Any:
     """The inverse of `encode`. `references` reads the tags that `special` wrote."""
-    need(depth <= MAX_NESTING, f"a value is nested more than {MAX_NESTING} levels deep")
+    require(depth <= MAX_NESTING, f"a value is nested more than {MAX_NESTING} levels deep")
     inner = functools.partial(decode, references=references, depth=depth + 1)
     if type(data) is list:
         return list(map(inner, data))
     if type(data) is not dict:
-        need(type(data) is not float or math.isfinite(data), "a number is out of range")
+        require(type(data) is not float or math.isfinite(data), "a number is out of range")
         return data
-    need(len(data) == 1, "a tagged value must have exactly one key")
+    require(len(data) == 1, "a tagged value must have exactly one key")
     ((tag, body),) = data.items()
     if tag in references:
         return references[tag](body)
@@ -196,10 +196,12 @@ def _record(body: dict[str, Any], inner: Callable[[Any], Any]) -> Record:
     )
     items = tuple(map(inner, typed(body["items"], list)))
     attributes = tuple((attribute_name(key), inner(v)) for key, v in typed(body["attributes"], dict).items())
-    need(not (items and base in (object, types.SimpleNamespace)), "an object cannot have items")
-    need(not fields or len(fields) == len(items), "a named tuple's fields and items differ in number")
+    require(not (items and base in (object, types.SimpleNamespace)), "an object cannot have items")
+    require(not fields or len(fields) == len(items), "a named tuple's fields and items differ in number")
     for item in items if issubclass(base, dict) else ():
-        need(len(typed(item, tuple)) == 2 and constants.is_constant(item[0]), "a dict's item is not a pair")
+        require(
+            len(typed(item, tuple)) == 2 and constants.is_constant(item[0]), "a dict's item is not a pair"
+        )
     cls = _imported(typed(body["module"], str), name)
     if cls is not None and cls is not object and base_of(cls) is base and _fields(cls) == fields:
         return Record(cls, base, items, attributes)
@@ -211,29 +213,31 @@ def _record(body: dict[str, Any], inner: Callable[[Any], Any]) -> Record:
 
 
 def attribute_name(name: Any) -> str:
-    need(not typed(name, str).startswith("__"), f"the attribute {name!r} belongs to Python")
+    require(not typed(name, str).startswith("__"), f"the attribute {name!r} belongs to Python")
     return name
 
 
 def encode_layout(spec: TensorSpec) -> dict[str, Any]:
-    need(spec.device.type == "cpu", f"it has a tensor on {spec.device}, and saved programs run on the CPU")
-    need(spec.trait in ("", "conj", "neg"), f"it has a {spec.trait} tensor")
+    require(spec.device.type == "cpu", f"it has a tensor on {spec.device}, and saved programs run on the CPU")
+    require(spec.trait in ("", "conj", "neg"), f"it has a {spec.trait} tensor")
     return {"dtype": torch_name(spec.dtype), "shape": list(spec.shape), "strides": list(spec.strides)}
 
 
 def decode_layout(data: dict[str, Any]) -> TensorSpec:
     """Python's integers cannot overflow, so what passes these limits also fits torch's 64 bits."""
     dtype = from_torch(data["dtype"], torch.dtype)
-    need(not torch_name(dtype).startswith(("q", "bits")), f"{dtype} is not supported")
+    require(not torch_name(dtype).startswith(("q", "bits")), f"{dtype} is not supported")
     shape, strides = (
         tuple(map(size, limited(data[k], MAX_RANK, "dimensions"))) for k in ("shape", "strides")
     )
-    need(len(shape) == len(strides), "a tensor's shape and strides differ in length")
+    require(len(shape) == len(strides), "a tensor's shape and strides differ in length")
     elements = max(math.prod(filter(None, shape)), extent(shape, strides))
-    need(elements * dtype.itemsize <= MAX_TENSOR_BYTES, f"a tensor has more than {MAX_TENSOR_BYTES:,} bytes")
+    require(
+        elements * dtype.itemsize <= MAX_TENSOR_BYTES, f"a tensor has more than {MAX_TENSOR_BYTES:,} bytes"
+    )
     return TensorSpec._make((torch.Tensor, shape, strides, dtype, CPU, False, ""))
 
 
 def size(number: Any) -> int:
-    need(0 <= typed(number, int) <= MAX_TENSOR_BYTES, f"{number} is out of range")
+    require(0 <= typed(number, int) <= MAX_TENSOR_BYTES, f"{number} is out of range")
     return number

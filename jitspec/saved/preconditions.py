@@ -9,7 +9,7 @@ import torch
 
 from ..core import ops
 from ..core.ir import Node
-from .errors import need
+from .errors import require
 
 Named = dict[str, Any]
 
@@ -29,25 +29,27 @@ def check_pieces(name: str, named: Named, node: Node) -> None:
         count = max(1, math.ceil(length / max(named["split_size"], 1)))
     else:
         count = named.get("sections", min(named.get("chunks", 0), length))
-    need(count <= len(node.results or ()), f"it has {count:,} results, more than stated")
+    require(count <= len(node.results or ()), f"it has {count:,} results, more than stated")
 
 
 def check_convolution(name: str, named: Named, node: Node) -> None:
     weight, bias, groups = named["weight"], named["bias"], named["groups"]
-    need(min(*named["stride"], *named["dilation"], groups) > 0, "a step is not positive")
+    require(min(*named["stride"], *named["dilation"], groups) > 0, "a step is not positive")
     for key in ("stride", "padding", "dilation", "output_padding"):
-        need(len(named[key]) in (1, weight.dim() - 2), f"{key} has the wrong length")
+        require(len(named[key]) in (1, weight.dim() - 2), f"{key} has the wrong length")
     channels = weight.shape[1] * groups if named["transposed"] else weight.shape[0]
-    need(bias is None or bias.shape == (channels,), f"bias does not have {channels} elements")
+    require(bias is None or bias.shape == (channels,), f"bias does not have {channels} elements")
 
 
 def check_batch_norm(name: str, named: Named, node: Node) -> None:
     channels = named["input"].shape[1]
     for key in ("weight", "bias", "running_mean", "running_var"):
         tensor = named.get(key)
-        need(tensor is None or tensor.shape == (channels,), f"{key} does not have {channels} elements")
+        require(tensor is None or tensor.shape == (channels,), f"{key} does not have {channels} elements")
     has_statistics = [named.get(key) is not None for key in ("running_mean", "running_var")]
-    need(all(has_statistics) or (named.get("training") and not any(has_statistics)), "statistics are missing")
+    require(
+        all(has_statistics) or (named.get("training") and not any(has_statistics)), "statistics are missing"
+    )
 
 
 def check_attention(name: str, named: Named, node: Node) -> None:
@@ -56,7 +58,7 @@ def check_attention(name: str, named: Named, node: Node) -> None:
     key_batch, key_heads, key_steps, key_width = key.shape
     fits = key.shape == value.shape and (key_batch, key_width) == (batch, width) and heads % key_heads == 0
     has_dense_rows = all(tensor.numel() and tensor.stride(-1) == 1 for tensor in (query, key, value))
-    need(fits and has_dense_rows, "its operands do not fit")
+    require(fits and has_dense_rows, "its operands do not fit")
     if mask is not None:
         mask.expand(batch, heads, steps, key_steps)  # raises unless it broadcasts
 
@@ -67,9 +69,9 @@ def check_recurrent(name: str, named: Named, node: Node) -> tuple[torch.Tensor, 
     directions = 2 if named["bidirectional"] else 1
     cells, batch, output = states[0].shape
     hidden = states[-1].shape[2]
-    need(len(states) == (2 if name == "lstm" else 1), "it has the wrong number of states")
-    need(states[-1].shape[:2] == (cells, batch), "its states differ in shape")
-    need(0 < cells == named["num_layers"] * directions <= len(params), "its state does not fit its layers")
+    require(len(states) == (2 if name == "lstm" else 1), "it has the wrong number of states")
+    require(states[-1].shape[:2] == (cells, batch), "its states differ in shape")
+    require(0 < cells == named["num_layers"] * directions <= len(params), "its state does not fit its layers")
     gates = ops.named(name).gates * hidden
     shapes: list[tuple[int, ...]] = []
     for cell in range(cells):
@@ -79,9 +81,9 @@ def check_recurrent(name: str, named: Named, node: Node) -> tuple[torch.Tensor, 
             shapes += [(gates,), (gates,)]
         if output != hidden:  # an LSTM's projection
             shapes.append((output, hidden))
-    need([tuple(p.shape) for p in params] == shapes, "its weights do not fit its input and state")
+    require([tuple(p.shape) for p in params] == shapes, "its weights do not fit its input and state")
     if "batch_sizes" in named:
         return None
     batch_dim = 0 if named["batch_first"] else 1
-    need(x.dim() == 3 and x.shape[batch_dim] == batch, "its input does not fit its state")
+    require(x.dim() == 3 and x.shape[batch_dim] == batch, "its input does not fit its state")
     return x.new_empty(*x.shape[:2], directions * output), *(x.new_empty(state.shape) for state in states)

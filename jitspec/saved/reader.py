@@ -15,8 +15,8 @@ from ..core.paths import Path
 from ..host import torch_private
 from . import access, allowed, checks, operands, shapes, weights
 from .access import STATE
-from .epilogue import Write
-from .errors import at, limited, need, typed
+from .epilogue import StateWrite
+from .errors import at, limited, require, typed
 from .operands import MAX_NESTING
 from .slots import Slot, is_slot_name
 
@@ -39,7 +39,7 @@ class SavedEntry:
     inputs: dict[Value, Path]
     written: list[Path]  # the inputs that the graph changes in place
     graph: Graph
-    writes: list[Write]
+    writes: list[StateWrite]
     result: Any
 
     def changes(self) -> list[str]:
@@ -72,13 +72,13 @@ def read(document: dict[str, Any], blocks: weights.Blocks) -> Contents:
         tensors = _each(document, "tensors", MAX_ITEMS, lambda data: weights.view(data, blocks))
 
         def tensor(index: Any) -> torch.Tensor:
-            need(0 <= typed(index, int) < len(tensors), f"there is no tensor {index}")
+            require(0 <= typed(index, int) < len(tensors), f"there is no tensor {index}")
             return tensors[index]
 
         parameters = _each(document, "parameters", MAX_PARAMETERS, lambda name: name and typed(name, str))
         slots = _slots(limited(list(typed(document["state"], dict).items()), MAX_ITEMS, "slots"), tensor)
         entries = _each(document, "entries", MAX_ENTRIES, lambda d: _EntryReader(tensor, parameters).entry(d))
-        need(entries, "it has no entry")
+        require(entries, "it has no entry")
         _check_state(slots, entries)
     return Contents(document, blocks, typed(document["name"], str), parameters, slots, entries)
 
@@ -98,10 +98,10 @@ def _slots(rows: list[tuple[str, Any]], tensor: Callable[[Any], torch.Tensor]) -
         with at(f"state[{name!r}]"):
             parts = limited(name.split("."), MAX_NESTING, "parts in its name")
             prefixes = (".".join(parts[:count]) for count in range(len(parts)))
-            need(is_slot_name(name) and names.isdisjoint(prefixes), "that name is not available")
+            require(is_slot_name(name) and names.isdisjoint(prefixes), "that name is not available")
             kind, value = data["kind"], operands.realise(operands.decode(data["value"], references))
-            need(kind in ("parameter", "buffer", "attribute"), f"{kind!r} is not a kind of state")
-            need(kind == "attribute" or value is None or type(value) is torch.Tensor, "it is not a tensor")
+            require(kind in ("parameter", "buffer", "attribute"), f"{kind!r} is not a kind of state")
+            require(kind == "attribute" or value is None or type(value) is torch.Tensor, "it is not a tensor")
             slots.append(Slot(name, kind, value))
     return slots
 
@@ -112,11 +112,11 @@ def _check_state(slots: list[Slot], entries: list[SavedEntry]) -> None:
     for index, entry in enumerate(entries):
         for path in entry.paths():
             name = access.slot_of(path)
-            need(name is None or name in state, f"entries[{index}]: there is no {path}")
+            require(name is None or name in state, f"entries[{index}]: there is no {path}")
     live = {access.slot_of(write.path) for entry in entries for write in entry.writes}
     fixed = state.keys() - live
     complaints = [_state_complaint(entry, fixed, {STATE: state}) for entry in entries]
-    need(None in complaints, f"the state fits no entry: {complaints[0]}")
+    require(None in complaints, f"the state fits no entry: {complaints[0]}")
 
 
 def _state_complaint(entry: SavedEntry, names: set[str], found: dict[Path, Any]) -> str | None:
@@ -158,7 +158,7 @@ class _EntryReader:
         return SavedEntry(modes, distinct, guards, inputs, self.written, graph, writes, result)
 
     def _define(self, name: Any, value: Value) -> Value:
-        need(typed(name, str) not in self.values, f"{name} is defined twice")
+        require(typed(name, str) not in self.values, f"{name} is defined twice")
         self.values[name] = value
         return value
 
@@ -167,18 +167,18 @@ class _EntryReader:
 
     def _input(self, data: dict[str, Any]) -> tuple[Value, Path]:
         path = access.decode(data["path"], self.parameters)
-        need(path in self.first_guards, f"{path} has no check")
+        require(path in self.first_guards, f"{path} has no check")
         guard = self.first_guards[path]
         spec = guard.expected if guard.test is checks.LAYOUT else None
         is_float = guard.test is checks.KIND and guard.expected == "float"
         value = self._define(data["name"], Value(spec, str(path), is_float))
         if typed(data["written"], bool):
-            need(spec, "only a tensor can be written in place")
+            require(spec, "only a tensor can be written in place")
             self.written.append(path)
         return value, path
 
     def _results(self, data: Any, depth: int = 0) -> Any:
-        need(depth <= 2, "its results are nested too deeply")
+        require(depth <= 2, "its results are nested too deeply")
         if type(data) is list:
             return tuple(self._results(item, depth + 1) for item in data)
         if data is None:
@@ -196,13 +196,13 @@ class _EntryReader:
             else:
                 kwargs = {key: self._operand(arg) for key, arg in typed(data["kwargs"], dict).items()}
                 node = Node(op, tuple(self._operand(typed(data["args"], list))), kwargs)
-                need(_is_plain((node.args, list(kwargs.values()))), "an operator cannot take an object")
+                require(_is_plain((node.args, list(kwargs.values()))), "an operator cannot take an object")
             node.results = self._results(data["results"])
         return node
 
     def _scan(self, data: dict[str, Any]) -> Node:
         """A loop's body is a scope of its own."""
-        need(self.depth < MAX_LOOP_DEPTH, f"its loops nest more than {MAX_LOOP_DEPTH} deep")
+        require(self.depth < MAX_LOOP_DEPTH, f"its loops nest more than {MAX_LOOP_DEPTH} deep")
         inner, body = _EntryReader(self.tensor, [], self.depth + 1), data["body"]
         length, *args = self._operand(typed(data["args"], list))
         carried, scanned = operands.size(data["carried"]), operands.size(data["scanned"])
@@ -213,15 +213,15 @@ class _EntryReader:
         results = self._results(typed(data["results"], list))
         return Node(loop, (operands.size(length), *args), results=results)
 
-    def _write(self, data: dict[str, Any]) -> Write:
+    def _write(self, data: dict[str, Any]) -> StateWrite:
         action, path = data["action"], access.decode(data["path"], self.parameters)
         value = self._operand(data["value"])
-        need(action in _ACTIONS, f"{action!r} is not an action")
+        require(action in _ACTIONS, f"{action!r} is not an action")
         is_one_item = action in ("set", "delete")
         container = path.parent if is_one_item else path
-        need(container is STATE or container in self.first_guards, f"{path} has no check")
-        need(is_one_item or type(value) is tuple, "it needs a tuple of items")
-        return Write(action, path, value)
+        require(container is STATE or container in self.first_guards, f"{path} has no check")
+        require(is_one_item or type(value) is tuple, "it needs a tuple of items")
+        return StateWrite(action, path, value)
 
 
 def _is_plain(operand: Any) -> bool:

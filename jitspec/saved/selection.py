@@ -17,7 +17,7 @@ from ..core.paths import ARGS, KWARGS, Path
 from ..frontend.wrappers import JittedModule, caches_of
 from ..host import signals, torch_private, torch_settings
 from .epilogue import writes_of
-from .errors import ProgramError, need
+from .errors import ProgramError, require
 from .rehearsal import rehearse
 from .slots import TargetState
 
@@ -35,9 +35,9 @@ class SaveTarget(NamedTuple):
             function = target.forward
             if not isinstance(target, JittedModule):
                 advice = "Pass the jitted method, or record calls of jitspec.jit(module)."
-                need(hasattr(function, "jitspec_cache"), f"the module's forward is not jitted. {advice}")
+                require(hasattr(function, "jitspec_cache"), f"the module's forward is not jitted. {advice}")
                 hooks = _has_hooks(target)
-                need(not hooks, f"the module's hooks run outside its jitted forward. {advice}")
+                require(not hooks, f"the module's hooks run outside its jitted forward. {advice}")
                 caches = caches_of(function)
         is_method = type(function) is types.MethodType and hasattr(function, "jitspec_cache")
         bound = (function.__self__,) if is_method and not isinstance(target, JittedModule) else ()
@@ -79,7 +79,7 @@ def current_traces(target: SaveTarget, state: TargetState) -> tuple[list[Trace],
                     state.make_live(write.path)
     # Entries that wait for another value of live state are kept, but one must be able to take the next call.
     reasons = [_stale(trace, state, also_live=True) for trace in traces]
-    need(
+    require(
         None in reasons,
         f"none of its recorded calls fits it now: {reasons[0]}. Call it again as it is now, then save it. "
         "Python state that changes on every call has to be kept in a tensor",

@@ -19,7 +19,7 @@ from ..core.ir import Graph, Node, Scan, Value
 from ..core.tensor_spec import TensorSpec, extent, significant_strides
 from ..host import torch_private
 from . import allowed, preconditions
-from .errors import at, need
+from .errors import at, require
 
 MAX_EXPONENT = 1024  # bounds the integers that a damaged file can ask for. No float reaches 2**1024.
 _GROWING = (operator.pow, operator.ipow, operator.lshift, operator.ilshift)
@@ -83,18 +83,18 @@ class _MetaRunner:
         scan, body = node.op, node.op.body
         length, *args = ir.substitute(node.args, known.__getitem__)
         fits = length > 0 and scan.first_captured <= len(args) == len(body.inputs)
-        need(fits, "its body takes other arguments")
+        require(fits, "its body takes other arguments")
         inner = dict(zip(body.inputs, args, strict=True))
         for position, value in enumerate(body.inputs[: scan.first_captured]):
             given = inner[value]
-            need(value.spec and isinstance(given, torch.Tensor), "its carry and sequences must be tensors")
+            require(value.spec and isinstance(given, torch.Tensor), "its carry and sequences must be tensors")
             if position >= scan.carried:
-                need(len(given) == length, f"a sequence does not have {length} rows")
+                require(len(given) == length, f"a sequence does not have {length} rows")
                 given = given[0]
             inner[value] = self._compare(value.tensor, given)
         self.run(body.nodes, inner)
         gives_tensors = len(body.outputs) >= scan.carried and all(value.spec for value in body.outputs)
-        need(gives_tensors, "its body must give tensors")
+        require(gives_tensors, "its body must give tensors")
         outputs = [inner[value] for value in body.outputs]
         carry, rows = outputs[: scan.carried], outputs[scan.carried :]
         for value, output in zip(body.inputs, carry, strict=False):
@@ -106,7 +106,7 @@ class _MetaRunner:
         checked = {}
         for value, result in ir.pair_results(node.results, results):
             is_tensor = isinstance(result, torch.Tensor)
-            need(is_tensor == bool(value.spec), "a result is of another kind than stated")
+            require(is_tensor == bool(value.spec), "a result is of another kind than stated")
             checked[value] = self._compare(value.tensor, result, storages) if is_tensor else result
         return ir.substitute(node.results, checked.__getitem__)
 
@@ -116,25 +116,31 @@ class _MetaRunner:
         derived = stated._replace(shape=tuple(result.shape), strides=result.stride(), dtype=result.dtype)
         complaint = f"a result is {derived}, and is stated as {stated}"
         if torch_private.storage_id(result) in storages:
-            need(_has_layout(result, stated), complaint)
+            require(_has_layout(result, stated), complaint)
             elements = extent(derived.shape, derived.strides)
             end = (result.storage_offset() + elements) * result.itemsize
-            need(not elements or end <= result.untyped_storage().nbytes(), "a view lies outside its storage")
+            require(
+                not elements or end <= result.untyped_storage().nbytes(), "a view lies outside its storage"
+            )
             return result
         # Meta kernels need not choose the strides that the CPU's do, and follow the current default dtype.
         follows_default = {derived.dtype, stated.dtype} == {torch.get_default_dtype(), self._default_dtype}
-        need(derived.shape == stated.shape and (derived.dtype == stated.dtype or follows_default), complaint)
+        require(
+            derived.shape == stated.shape and (derived.dtype == stated.dtype or follows_default), complaint
+        )
         return _empty(stated)
 
     def _operator(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema = torch_private.signature(node.op)
-        need(len(args) <= len(schema.parameters), "it has too many arguments")
-        need(self._objects.isdisjoint(node.inputs), "it takes an input that is neither a tensor nor a float")
+        require(len(args) <= len(schema.parameters), "it has too many arguments")
+        require(
+            self._objects.isdisjoint(node.inputs), "it takes an input that is neither a tensor nor a float"
+        )
         named = torch_private.bind(node.op, args, kwargs)
         if (results := preconditions.check(schema.name, named, node)) is not None:
             return results
         if schema.name == "_local_scalar_dense":
-            need(args[0].numel() == 1, "it needs a tensor with one element")
+            require(args[0].numel() == 1, "it needs a tensor with one element")
             return torch.ones((), dtype=args[0].dtype, device="cpu").item()
         if ops.of(node.op).compares:
             return True
@@ -142,7 +148,7 @@ class _MetaRunner:
             return _OPAQUE
         if "device" in schema.parameters[len(args) :]:
             kwargs = {**kwargs, "device": "meta"}
-        need(not any(type(arg) is torch.device for arg in args), "a device must be passed by keyword")
+        require(not any(type(arg) is torch.device for arg in args), "a device must be passed by keyword")
         try:
             with warnings.catch_warnings(action="ignore"):
                 return node.op(*args, **kwargs)
@@ -154,20 +160,20 @@ class _MetaRunner:
         if op is ir.literal or op is ir.constant:
             return _empty(TensorSpec.of(args[0]))
         if (count := allowed.ARITY.get(op)) is not None:
-            need(len(args) == count and not node.kwargs, f"it takes {count} operands")
+            require(len(args) == count and not node.kwargs, f"it takes {count} operands")
         if op is ir.data_of:
             return op(*args)
         if op is ir.expect:
-            need(len(node.inputs) == 1 and not node.inputs[0].spec, "it needs one number")
+            require(len(node.inputs) == 1 and not node.inputs[0].spec, "it needs one number")
             return None
         if op not in allowed.ARITHMETIC.values():
             return _OPAQUE  # a torch function that reads tensor values outside the dispatcher
         is_number = [type(arg) in (Value, bool, int, float, complex) for arg in node.args]
-        need(node.inputs and all(is_number), "it needs numbers")
+        require(node.inputs and all(is_number), "it needs numbers")
         if any(arg is _OPAQUE or isinstance(arg, torch.Tensor) for arg in args):
             return _OPAQUE
         is_growing = op in _GROWING and all(type(arg) is int for arg in args)
-        need(not is_growing or args[-1] <= MAX_EXPONENT, f"an exponent is above {MAX_EXPONENT}")
+        require(not is_growing or args[-1] <= MAX_EXPONENT, f"an exponent is above {MAX_EXPONENT}")
         try:
             return type(op(*args))(1)  # only its type is known
         except (ArithmeticError, ValueError):

@@ -17,8 +17,8 @@ from ..core import constants, guards, paths
 from ..core.constants import MISSING
 from ..core.paths import ARGS, KWARGS, Path
 from . import access
-from .access import STATE, Access
-from .errors import need
+from .access import STATE, PathStep
+from .errors import require
 
 _ITEM_GETTERS = (dict.get, *(base.__getitem__ for base in guards.CONTAINERS if base is not set))
 _KINDS = {"_parameters": "parameter", "_buffers": "buffer"}
@@ -33,25 +33,25 @@ class Slot:
     value: Any
 
 
-def _step(path: Path) -> Access | None:
+def _step(path: Path) -> PathStep | None:
     """A path's last step as a saved program takes it, if it can."""
     if path.getter is paths.read_field:
         _, name = path.extra
-        return Access(access.attribute, name)
+        return PathStep(access.attribute, name)
     if path.parent is None or path.getter not in _ITEM_GETTERS:
         return None
     getter = access.attribute if path.parent.getter is paths.instance_dict else access.item
-    return Access(getter, path.extra[0])
+    return PathStep(getter, path.extra[0])
 
 
-def _steps(lineage: list[Path]) -> list[Access]:
+def _steps(lineage: list[Path]) -> list[PathStep]:
     steps = []
     for path in lineage:
         if (step := _step(path)) is not None:
             steps.append(step)
         else:  # an object's `__dict__` is part of the attribute access that follows
-            need(path.getter is paths.instance_dict, f"it reads {path}, which a saved program cannot")
-            need(path is not lineage[-1], f"it goes through vars({path})")
+            require(path.getter is paths.instance_dict, f"it reads {path}, which a saved program cannot")
+            require(path is not lineage[-1], f"it goes through vars({path})")
     return steps
 
 
@@ -118,7 +118,7 @@ class TargetState:
         if (place := self._place(owner)) not in self.slots:
             self.slots[place] = Slot(self._new_name(owner), kind_at(owner), self.fetch(owner))
         below = _steps(path.lineage({owner}))
-        return access.follow(STATE, [Access(access.item, self.slots[place].name), *below])
+        return access.follow(STATE, [PathStep(access.item, self.slots[place].name), *below])
 
     def _argument_path(self, path: Path, positions: Mapping[Any, int]) -> Path:
         root, *below = path.lineage()

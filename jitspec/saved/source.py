@@ -24,7 +24,7 @@ from ..loops import run_scan
 from ..runtime import write_back
 from ..trace.python.builtins_table import OPERATORS
 from . import access, allowed, checks, operands
-from .epilogue import Write
+from .epilogue import StateWrite
 from .operands import Record
 from .reader import SavedEntry
 
@@ -133,7 +133,7 @@ class _Writer(Source):
         elif guard.test in _READS:
             self.add(_READS[guard.test].format(variable))
 
-    def write(self, write: Write) -> None:
+    def write(self, write: StateWrite) -> None:
         value = self.operand(write.value)
         if write.action in ("replace", "extend"):
             change = _replace if write.action == "replace" else list.extend

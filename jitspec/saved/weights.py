@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..core.tensor_spec import TensorSpec, extent
-from .errors import need, typed
+from .errors import require, typed
 from .operands import decode_layout, encode_layout, size
 
 ALIGNMENT = 64  # as in torch's own memory. Loads that straddle cache lines cost products up to a third
@@ -21,7 +21,7 @@ class Collector:
         self._tensors: dict[int, tuple[int, torch.Tensor, str]] = {}
 
     def add(self, tensor: torch.Tensor, name: str) -> int:
-        need(TensorSpec.of(tensor).is_plain, f"{name} is not a plain, strided tensor")
+        require(TensorSpec.of(tensor).is_plain, f"{name} is not a plain, strided tensor")
         return self._tensors.setdefault(id(tensor), (len(self._tensors), tensor, name))[0]
 
     def finish(self) -> tuple[list[dict[str, Any]], Blocks]:
@@ -53,8 +53,8 @@ def view(data: dict[str, Any], blocks: Blocks) -> torch.Tensor:
     if not elements:
         return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="cpu")
     end = (offset + elements) * width
-    need(end <= block.nbytes, f"it ends at byte {end:,} of a block that has {block.nbytes:,}")
-    need(block.data_ptr() % width == 0, "its block is not aligned")
+    require(end <= block.nbytes, f"it ends at byte {end:,} of a block that has {block.nbytes:,}")
+    require(block.data_ptr() % width == 0, "its block is not aligned")
     start = block.storage_offset() * block.itemsize // width + offset
     empty = torch.empty(0, dtype=spec.dtype, device="cpu")
     return empty.set_(block.untyped_storage(), start, spec.shape, spec.strides)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..module_proxy import StandIn, derive, original, stand_in
+from ..module_proxy import ModuleProxy, new_proxy, original, proxy_class
 from .casts import Casts
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -24,7 +24,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 _slot = object.__getattribute__
 
 
-class Shadow(StandIn):
+class Shadow(ModuleProxy):
     __slots__ = ()
     _jitspec_slots = ("_jitspec_shadows", "_jitspec_members")
     _jitspec_shadows: Shadows
@@ -133,9 +133,11 @@ class ShadowClasses:
 
     def __init__(self, root: Any) -> None:
         modules = root.modules() if isinstance(root, nn.Module) else ()
-        self._known = {cls: derive(Shadow, cls) for cls in {type(original(module)) for module in modules}}
+        self._known = {
+            cls: proxy_class(Shadow, cls) for cls in {type(original(module)) for module in modules}
+        }
         # The tracer does not look inside a cached function. It calls it again on each hit.
-        self._derive: Callable[..., type] = functools.cache(derive)
+        self._derive: Callable[..., type] = functools.cache(proxy_class)
 
     def of(self, cls: type) -> type:
         return self._known[cls] if cls in self._known else self._derive(Shadow, cls)
@@ -161,7 +163,7 @@ class Shadows:
         module = original(obj)  # a jitted child is inlined, without a policy of its own
         if module not in self._made:
             cls = self._classes.of(type(module))
-            shadow = self._made[module] = stand_in(cls, module, _jitspec_shadows=self, _jitspec_members={})
+            shadow = self._made[module] = new_proxy(cls, module, _jitspec_shadows=self, _jitspec_members={})
             # Read everything now, so that later reads change nothing, as a `scan` needs of its step.
             for registry in _REGISTRIES:
                 for name, stored in getattr(module, registry).items():

@@ -41,7 +41,7 @@ class Questions:
     def note_requires_grad(self, value: Value | None) -> None:
         """The answer follows from the grad mode, and for an input or its view from that input's flag."""
         self.reads_requires_grad = True
-        self.note_setting(paths.query(torch.is_grad_enabled))
+        self.note_setting(paths.result_of(torch.is_grad_enabled))
         if value is not None and package_of(self._frame()) not in _LIBRARIES:
             self._requires_grad.setdefault(value.base, self._place())
 

@@ -220,7 +220,7 @@ class State:
         answer = function(*args)
         if not constants.is_constant((args, answer)):
             raise Refusal(f"it calls {function.__name__}, whose answer cannot be guarded")
-        self.reach(answer, paths.query(function, *args))
+        self.reach(answer, paths.result_of(function, *args))
 
     def offer_cell(self, cell: types.CellType, path: Path) -> None:
         """A running function has this cell in its closure. It is registered only if it is used."""

@@ -65,7 +65,7 @@ class Settings:
         if getter is not torch.is_autocast_cache_enabled:  # a recording turns it off
             setting = torch_settings.read_by(getter, args)
             self._read[setting] = None
-            self._state.questions.note_setting(paths.query(setting.getter, *setting.args))
+            self._state.questions.note_setting(paths.result_of(setting.getter, *setting.args))
 
     def change(self, setter: Any) -> None:
         self._check_nodes()
@@ -86,7 +86,7 @@ class Settings:
         for setting in changed:
             if setting in _kernel_settings(ran) or any(map(_is_opaque, ran)):
                 raise Refusal(
-                    f"it changes {paths.query(setting.getter, *setting.args)} for some of its operators",
+                    f"it changes {paths.result_of(setting.getter, *setting.args)} for some of its operators",
                     "Change that setting outside the jitted function.",
                 )
 
