@@ -222,7 +222,7 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if type(structure) is not tuple:
         return None if structure is None else next(leaves)
     cls, keys, context, branches = structure
-    children = [unflatten(branch, leaves) for branch in branches]
+    children = [next(leaves) if branch == LEAF else unflatten(branch, leaves) for branch in branches]
     return tuple(children) if cls is tuple else container_kind(cls).build(cls, keys, context, children)
 
 

@@ -30,14 +30,15 @@ def count_steps(sequences: list[Any], structure: Structure, length: int | None) 
     all_tensors("xs", structure, sequences)
     count = length
     for position, sequence in enumerate(sequences):
-        if not sequence.dim():
+        shape = sequence.shape
+        if not shape:
             raise ValueError(f"{leaf_paths(structure, 'xs')[position]} has no leading dimension")
         if count is None:
-            count = sequence.shape[0]
-        elif count != sequence.shape[0]:
+            count = shape[0]
+        elif count != shape[0]:
             names = leaf_paths(structure, "xs")
             source = "length is" if length is not None else f"{names[0]} has"
-            raise ValueError(f"{names[position]} has leading size {sequence.shape[0]}, but {source} {count}")
+            raise ValueError(f"{names[position]} has leading size {shape[0]}, but {source} {count}")
     if count is None:
         raise ValueError("scan needs xs or length to know how many steps to take")
     return count

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from .. import compiler
 from ..core import trees
@@ -58,8 +59,11 @@ class _Progress:
 
     def trace_step(self) -> TracedStep | None:
         """Run single steps until the carry keeps its layout. None if the rest must run one by one too."""
-        if torch.compiler.is_compiling() or any([type(x) not in _PLAIN for x in self.carry + self.xs]):
+        if is_compiling():
             return None
+        for leaf in self.carry + self.xs:
+            if type(leaf) not in _PLAIN:
+                return None
         self.loop_xs = [_with_dense_rows(sequence) for sequence in self.xs]
         while self.remaining:
             structures = self.carry_structure, self.x_structure
@@ -125,16 +129,19 @@ class _Progress:
             self.reused = tuple([location for location in self.reused if location in reused])
 
     def _stack_rows(self) -> None:
-        if self.rows:
+        if len(self.rows) == 1 and self.blocks:  # the usual end under autograd. `cat` will copy it.
+            self.blocks.append([leaf.unsqueeze(0) for leaf in self.rows[0]])
+        else:
             self.blocks.append([torch.stack(column) for column in self._columns(self.rows)])
-            self.rows = []
+        self.rows = []
 
     def _columns(self, parts: list[list[torch.Tensor]]) -> list[Any]:
         """For each leaf of `y`, its parts in the order of `xs`."""
         return list(zip(*(parts[::-1] if self.reverse else parts), strict=True))
 
     def result(self) -> tuple[Any, Any]:
-        self._stack_rows()
+        if self.rows:
+            self._stack_rows()
         ys = self.blocks[0] if len(self.blocks) == 1 else [torch.cat(c) for c in self._columns(self.blocks)]
         if self.reused:
             containers = mutable_containers(self.init, self.init_structure)

@@ -106,13 +106,12 @@ def try_step(
         return alone
     recording.unrecorded(mark.restore_random_state)
     inside = _trace_step(*arguments)
-    return alone if _capture_the_same(alone, inside) else inside  # the cached one may be compiled already
-
-
-def _capture_the_same(first: TracedStep | StepResult, second: TracedStep | StepResult) -> bool:
-    if not isinstance(first, TracedStep) or not isinstance(second, TracedStep):
-        return False
-    return trees.are_identical(first.captured, second.captured)
+    if not isinstance(alone, TracedStep) or not isinstance(inside, TracedStep):
+        return inside
+    if len(alone.captured) != len(inside.captured):
+        return inside
+    is_same = all(a is b for a, b in zip(alone.captured, inside.captured, strict=True))
+    return alone if is_same else inside  # the cached one may be compiled already
 
 
 def _trace_step(
