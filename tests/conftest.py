@@ -42,8 +42,8 @@ def graphs_are_valid_after_each_pass(monkeypatch):
 def statements_are_valid_after_each_pass(monkeypatch):
     stages, problems = native.stages, []
 
-    def verified(lowered):
-        for name in stages(lowered):
+    def verified(lowered, passes):
+        for name in stages(lowered, passes):
             try:
                 verifier.verify(lowered)
             except AssertionError as error:

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 import jitspec
+from jitspec.backends import native
+from jitspec.backends.native.ir.statements import Map
 from jitspec.report import picture
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
@@ -81,6 +83,59 @@ def test_detail_comes_on_request():
     for flag, words in {"graph": "graph(x: f32[2,4])", "guards": "x is f32[2,4]", "code": "define "}.items():
         assert words in text_of(fast, **{flag: True})
         assert words not in text_of(fast)
+
+
+def listings(fast):
+    parts = re.split(r"^    (\w.*)\n(?=      )", str(jitspec.explain(fast, code=True)), flags=re.MULTILINE)
+    pairs = list(zip(parts[1::2], parts[2::2], strict=True))
+    titles = [title for title, _ in pairs]
+    return pairs[titles.index("Graph as recorded") : -1]  # the last is the miss
+
+
+def test_code_shows_each_stage_that_changed_something_in_order():
+    fast = jitspec.jit(lambda x: (x.exp(), (x @ X.T + 1.5).tanh())[1], warmup=0)
+    fast(X)
+    stages = dict(listings(fast))
+    assert list(stages) == [
+        "Graph as recorded",
+        "Graph after drop_unused",
+        "Replay code",
+        "Statements after lowering",
+        "Statements after fuse",
+        "Statements after plan_contractions",
+        "Machine table",
+        "LLVM IR",
+    ]
+    assert re.search(
+        r"kernel code=module\d@f\d+ .*as f32 1.5.*# aten.add.Tensor, aten.tanh", stages["Machine table"]
+    )
+
+
+def test_code_shows_backward_passes_and_loops():
+    def total(h, xs, w):
+        return jitspec.scan(lambda h, x: (torch.tanh(h + x * w), h), h, xs)[0].sum()
+
+    fast = jitspec.jit(total, warmup=0)
+    fast(torch.ones(4), torch.ones(5, 4), torch.ones(4, requires_grad=True))
+    stages = dict(listings(fast))
+    for program in ("Forward", "Loop", "Backward 1"):
+        for stage in ("graph to lower", "statements after lowering", "machine table", "LLVM IR"):
+            assert f"{program}: {stage}" in stages
+    assert "repeat length" in stages["Loop: statements after lowering"]
+
+
+def test_a_miscompile_shows_in_the_stage_that_made_it(monkeypatch):
+    def negate(lowered):
+        statements = lowered.segments[0].statements
+        statements[-1] = Map(statements[-1].out, -statements[-1].expr)
+
+    fast = jitspec.jit(lambda x: x.tanh(), warmup=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(native, "PASSES", (*native.PASSES, negate))
+        fast(X)
+    torch.testing.assert_close(fast(X), -X.tanh())
+    title, text = next(pair for pair in listings(fast) if "neg(tanh" in pair[1])
+    assert title == "Statements after negate" and "v0[4*i + j] = neg(tanh(x[4*i + j]))" in text
 
 
 def test_training_shows_both_passes():

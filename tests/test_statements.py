@@ -10,6 +10,7 @@ from programs import small_caches
 
 import jitspec
 from jitspec.backends import native
+from jitspec.backends.native.assemble.assembler import Assembler
 from jitspec.backends.native.ir.evaluator import evaluate
 from jitspec.backends.native.ir.expressions import load
 from jitspec.backends.native.ir.statements import Contract, Lowered, Map, Segment
@@ -17,6 +18,7 @@ from jitspec.backends.native.ir.verifier import InvalidStatement, verify
 from jitspec.backends.native.ir.views import View
 from jitspec.backends.native.lower.looping import lower_loop
 from jitspec.backends.native.lower.lowering import lower
+from jitspec.backends.native.machine.disassembler import decode
 from jitspec.core import evaluator
 from jitspec.core.ir import Scan
 
@@ -66,7 +68,7 @@ def test_every_stage_means_what_the_graph_does(function):
     graph = recorded(function, *arguments())
     lowered = lower(graph)
     with small_caches():
-        for stage in native.stages(lowered):
+        for stage in native.stages(lowered, native.PASSES):
             ours = arguments()
             theirs = [tensor.clone() for tensor in ours]
             got, want = evaluate(lowered, ours), evaluator.evaluate(graph, theirs)
@@ -82,7 +84,7 @@ def test_every_stage_of_a_loop_means_what_the_scan_does(reverse):
     args = torch.randn(2, 4), torch.randn(19, 2, 4), torch.randn(4, 4)
     (scan,) = [node.op for node in recorded(function, *args).nodes if type(node.op) is Scan]
     lowered = lower_loop(scan.body, scan.carried, scan.scanned, scan.reverse)
-    for _ in native.stages(lowered):
+    for _ in native.stages(lowered, native.PASSES):
         stack = torch.empty(19, 2, 4)
         (final,) = evaluate(lowered, (19, *args, stack))
         torch.testing.assert_close((final, stack), function(*args))
@@ -126,3 +128,16 @@ def test_the_verifier_finds_broken_statements():
     for words, statement in broken.items():
         with pytest.raises(InvalidStatement, match=words):
             verify(Lowered(None, [Segment([], [fill, statement])], {}, {}))
+
+
+def test_an_instruction_is_encoded_checked_and_decoded_by_its_declaration():
+    assembler = Assembler()
+    assembler.emit("kernel", 16, 0, [(2, 64), (3, 0)], [7])
+    assembler.point_here(assembler.emit("jump", 0), "to")
+    (_, kernel, fields), (_, _, jump) = decode(assembler.words)
+    assert kernel.name == "kernel" and jump == {"to": assembler.position}
+    assert fields["operands"] == [{"slot": 2, "byte_offset": 64}, {"slot": 3, "byte_offset": 0}]
+    assert fields["parameters"] == [{"bits": 7}]
+    for operands in [(16, 0, []), (16, 0, [(2,)], [])]:
+        with pytest.raises(TypeError, match="`kernel` takes"):
+            assembler.emit("kernel", *operands)

@@ -8,13 +8,21 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
 
 from ..core.ir import Graph, Node, Scan, Trace
+from ..core.spec import ArgumentSpec
 
 # The module behind each value of `backend=`. It is imported on first use, since loading LLVM takes time.
 NAMES = {"auto": "native", "replay": None, "native": "native"}
+
+
+class Listing(NamedTuple):
+    """One stage of a compile, as text."""
+
+    title: str
+    text: str
 
 
 @dataclasses.dataclass
@@ -24,13 +32,25 @@ class Program:
     run: Callable[[tuple[Any, ...], Any], Any]
     graph: Graph
     left_to_torch: list[tuple[Node, str]]
-    groups: list[tuple[Node, ...]] = dataclasses.field(default_factory=list)  # by kernel call
+    groups: list[tuple[Node, ...]] = dataclasses.field(default_factory=list)  # the nodes of each kernel call
     distinct_kernels: int = 0
     scratch_bytes: int = 0
     code: tuple[str, ...] = ()  # LLVM IR
+    listings: Callable[[], Iterable[Listing]] = tuple  # its stages, worked out only when they are asked for
     backward: list[Program] = dataclasses.field(default_factory=list)  # one for each autograd node
     loops: list[Program] = dataclasses.field(default_factory=list)  # those of its scans
     failures: dict[str, None] = dataclasses.field(default_factory=dict)  # of its later variants
+
+
+class KeyPacker(Protocol):
+    """Reads a call's `ArgumentSpec` as bytes, faster than Python can."""
+
+    @property
+    def pack(self) -> Callable[[tuple[Any, ...], dict[str, Any]], bytes | None]:
+        """`pack(args, kwargs)`. It returns None for a call that it cannot read."""
+
+    def covers(self, arguments: ArgumentSpec) -> bool:
+        """Whether every call that packs to the same bytes as one with this spec has this spec."""
 
 
 class Backend(Protocol):
@@ -50,6 +70,9 @@ class Backend(Protocol):
 
     def compile_loop(self, scan: Scan) -> Program:
         """`run((length, *inputs, *stacks), None)` fills the stacks and returns the final carry."""
+
+    def key_packer(self) -> KeyPacker:
+        """The cache asks for this once a target has several entries."""
 
 
 def choose(name: str) -> Backend | None:

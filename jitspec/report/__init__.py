@@ -1,4 +1,4 @@
-"""What `explain` returns. `summary` gathers the facts; `text` and `page` lay them out."""
+"""What `explain` returns. `summary` and `listings` gather the facts; `text` and `page` lay them out."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from ..cache import Cache
 from . import page, text
-from .summary import Detail, summarise
+from .listings import Detail
+from .summary import summarise
 
 __all__ = ["Detail", "Report"]
 

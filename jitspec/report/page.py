@@ -52,7 +52,7 @@ def _entry(entry: EntrySummary) -> Iterator[str]:
     tier = _tag("span", entry.backend, f"tier {entry.backend}")
     yield f"<summary>{_tag('b', entry.title)}{tier}{_tag('code', entry.arguments)}</summary>"
     yield _tag("p", entry.note)
-    for headline, steps in entry.passes:
+    for headline, steps in entry.programs:
         yield _tag("p", headline) + picture.draw(steps)
-    for title, listing in entry.listings.items():
+    for title, listing in entry.listings:
         yield f"<details>{_tag('summary', title)}{_tag('pre', listing)}</details>"

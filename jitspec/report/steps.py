@@ -50,7 +50,7 @@ def short_place(place: Place) -> str:
 
 
 def _short_name(node: Node) -> str:
-    if isinstance(node.op, torch_private.Operator) and torch_private.signature(node.op).is_aten:
+    if torch_private.is_aten(node.op):
         return torch_private.signature(node.op).name
     return node.name
 

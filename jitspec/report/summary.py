@@ -5,9 +5,10 @@ from __future__ import annotations
 import textwrap
 from typing import Any, NamedTuple
 
-from ..backends import Program
+from ..backends import Listing, Program
 from ..cache import Cache, Entry
 from ..core.ir import Node, Scan
+from .listings import Detail, listings_of, programs_of
 from .steps import Step, short_place, steps_of
 
 MAX_ENTRIES = 8  # shown unless detail is asked for
@@ -18,15 +19,7 @@ NEVER_CALLED = (
 )
 
 
-class Detail(NamedTuple):
-    """The listings to add to each entry."""
-
-    graph: bool
-    guards: bool
-    code: bool
-
-
-class Pass(NamedTuple):
+class ProgramSummary(NamedTuple):
     """One program of an entry."""
 
     headline: str
@@ -38,8 +31,8 @@ class EntrySummary(NamedTuple):
     backend: str
     arguments: str
     note: str  # why it is not native
-    passes: list[Pass]
-    listings: dict[str, str]
+    programs: list[ProgramSummary]
+    listings: list[Listing]
 
 
 class EventSummary(NamedTuple):
@@ -57,7 +50,8 @@ class TargetSummary(NamedTuple):
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def summarise(cache: Cache, detail: Detail) -> TargetSummary:
@@ -94,15 +88,15 @@ def _event(event: Any, count: int) -> EventSummary:
 
 def _entry(number: int, entry: Entry, cache: Cache, detail: Detail) -> EntrySummary:
     arguments = textwrap.shorten(str(entry.assumptions.spec), MAX_ARGUMENTS, placeholder=" ...")
-    listings = _listings(entry, detail)  # first, because it may build the replay, and that may fail
-    passes, loops = _passes(entry), _why_loops_replay(entry)
+    listings = listings_of(entry, detail)  # first, because it may build the replay, and that may fail
+    programs, loops = _programs(entry), _why_loops_replay(entry)
     has_kernels = entry.native is not None and bool(entry.native.groups or entry.native.loops)
     return EntrySummary(
         f"Entry {number}",
         "replay" if loops and not has_kernels else entry.backend,
         arguments or "no arguments",
         " ".join([_why_not_native(entry, cache), *loops]).strip(),
-        passes,
+        programs,
         listings,
     )
 
@@ -139,50 +133,19 @@ def _why_not_native(entry: Entry, cache: Cache) -> str:
     return "It is not compiled yet. More calls will compile it, and warmup=0 does so on the first."
 
 
-def _passes(entry: Entry) -> list[Pass]:
+def _programs(entry: Entry) -> list[ProgramSummary]:
     if entry.refusal:
         return []
     if not entry.native:
         graph = entry.trace.graph
         steps = steps_of(graph, [], [(node, "") for node in graph.nodes])
-        return [Pass(f"{counted(len(steps), 'operator')}, replayed through torch", steps)]
-    return [_native_pass(title, program) for title, program in _programs(entry).items()]
+        return [ProgramSummary(f"{counted(len(steps), 'operator')}, replayed through torch", steps)]
+    return [_native_program(title, program) for title, program in programs_of(entry).items()]
 
 
-def _programs(entry: Entry) -> dict[str, Any]:
-    """The native programs of an entry, by title."""
-    program = entry.native
-    numbered = {**_numbered("Loop", program.loops), **_numbered("Backward", program.backward)}
-    return {"Forward" if program.backward else "": program, **numbered}
-
-
-def _numbered(title: str, programs: list[Program]) -> dict[str, Program]:
-    return {f"{title} {n}" if len(programs) > 1 else title: each for n, each in enumerate(programs, 1)}
-
-
-def _native_pass(title: str, program: Any) -> Pass:
+def _native_program(title: str, program: Program) -> ProgramSummary:
     fused = len({node for group in program.groups for node in group})
     headline = f"{counted(fused, 'operator')} in {counted(len(program.groups), 'kernel call')}"
     headline += f", {len(program.left_to_torch) or 'nothing'} left to torch"
     steps = steps_of(program.graph, program.groups, program.left_to_torch)
-    return Pass(f"{title}: {headline}" if title else headline, steps)
-
-
-def _listings(entry: Entry, detail: Detail) -> dict[str, str]:
-    listings, assumptions = {}, entry.assumptions
-    programs = _programs(entry) if entry.native else {}
-    if detail.graph and not entry.refusal:
-        listings["Graph"] = str(entry.trace.graph)
-        listings.update({f"{title} graph": str(each.graph) for title, each in programs.items() if title})
-    if detail.guards:
-        lines = [repr(guard) for guard in assumptions.guards]
-        lines += [f"the class {check.cls.__qualname__} is unchanged" for check in assumptions.classes]
-        if len(assumptions.distinct) > 1:
-            lines.append(f"{len(assumptions.distinct)} of these objects are distinct from each other")
-        listings["Guards"] = "\n".join(lines)
-    if detail.code and not entry.refusal:
-        listings["Replay code"] = getattr(entry.replay, "source", "")
-        for title, program in programs.items():
-            if program.code:
-                listings[f"{title} LLVM IR".strip()] = "\n".join(program.code)
-    return listings
+    return ProgramSummary(f"{title}: {headline}" if title else headline, steps)

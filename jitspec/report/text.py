@@ -47,11 +47,11 @@ def _entry(entry: EntrySummary) -> Iterator[str]:
     yield f"  {entry.title}: {entry.backend}"
     yield from _wrapped(entry.arguments, 2)
     yield from _wrapped(entry.note, 2)
-    for headline, steps in entry.passes:
+    for headline, steps in entry.programs:
         yield f"    {headline}"
         yield from _rows([step for step in steps if step.is_kernel], "kernel")
         yield from _rows([step for step in steps if step.reason], "torch")
-    for title, listing in entry.listings.items():
+    for title, listing in entry.listings:
         yield f"\n    {title}"
         yield textwrap.indent(listing.rstrip(), "      ")
 
@@ -63,9 +63,12 @@ def _rows(steps: list[Step], label: str) -> Iterator[str]:
         rows[", ".join(step.operators), step.place, step.reason] += step.calls
     for (operators, place, reason), count in list(rows.items())[:MAX_ROWS]:
         notes = ", ".join(filter(None, [f"{count:,} calls" if count > 1 else "", place]))
-        first, *rest = _wrapped(operators + (notes and f"  ({notes})") + (reason and f": {reason}"), 7) or [
-            ""
-        ]
-        yield from [f"      {label:8}{first.lstrip()}", *rest]
+        row = operators
+        if notes:
+            row += f"  ({notes})"
+        if reason:
+            row += f": {reason}"
+        lines = "\n".join(_wrapped(row, 7))  # the label takes the place of the first line's indent
+        yield f"      {label:8}{lines.lstrip()}"
     if len(rows) > MAX_ROWS:
         yield f"      {label:8}... and {sum(list(rows.values())[MAX_ROWS:]):,} more"

@@ -6,32 +6,39 @@ a kernel (`codegen`), and the entry a table of instructions (`assemble`) for the
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ...core.ir import MISS, Graph, Node, Scan, Trace, Unsupported
 from ...core.paths import ARGS
 from ...host import building
-from .. import Program, replay
+from .. import Listing, Program, replay
 from .assemble import guarding
 from .assemble.assembler import Assembler
 from .assemble.schedule import Schedule
 from .assemble.unwinding import diverge
 from .codegen import target
+from .codegen.library import Library
+from .ir.printer import Printer, origins
 from .ir.statements import Lowered
 from .lower import looping, lowering
+from .machine.disassembler import disassemble
 from .optimise.batching import batch_matmuls
 from .optimise.chunking import chunk_batches
 from .optimise.copy_elision import elide_copies
 from .optimise.fusion import fuse
 from .optimise.packing import plan_contractions
 from .optimise.undo_log import protect_inputs
+from .packed_key import key_packer
 
-__all__ = ["PASSES", "compile_graph", "compile_loop", "compile_trace", "stages"]
+__all__ = ["PASSES", "compile_graph", "compile_loop", "compile_trace", "key_packer", "stages"]
 
-# Each changes a `Lowered` in place. To hunt a wrong result, leave out any that is not marked as required.
-PASSES = (
+Rewrite = Callable[[Lowered], None]  # a pass, which changes the statements in place
+
+# To hunt a wrong result, leave out any that is not marked as required.
+PASSES: Sequence[Rewrite] = (
     fuse,  # drops what is dead and sees through copies, for the passes that follow
     batch_matmuls,
     plan_contractions,  # required: a contraction's kernel needs a tiling
@@ -42,10 +49,10 @@ PASSES = (
 )
 
 
-def stages(lowered: Lowered) -> Iterator[str]:
+def stages(lowered: Lowered, passes: Sequence[Rewrite]) -> Iterator[str]:
     """Run the passes. Yields the name of each stage when `lowered` has reached it."""
     yield "lowering"
-    for step in PASSES:
+    for step in passes:
         step(lowered)
         yield step.__name__
 
@@ -64,14 +71,17 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> Program:
             assembler.node(node)
         assembler.emit("return", assembler.operand(trace.result))
 
+    lower = functools.partial(lowering.lower, graph)
     try:
         if graph.tracked:
             raise Unsupported(why_tracked)
-        lowered = lowering.lower(graph)
+        lowered = lower()
     except Unsupported as reason:
         assembler.node(Node(replay.compile_graph(graph), tuple(graph.inputs), results=tuple(graph.outputs)))
         finish()
-        return Program(assembler.finish(0), graph, [(node, str(reason)) for node in graph.nodes])
+        run = assembler.finish(scratch_bytes=0)
+        left = [(node, str(reason)) for node in graph.nodes]
+        return Program(run, graph, left, listings=functools.partial(_code_listings, run, [], []))
     build = functools.partial(replay.compile_trace, original)
     replayed = functools.cache(lambda: building.attempt("generating the replay", build))
 
@@ -82,19 +92,23 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> Program:
     def fall_back() -> None:
         assembler.emit("return", assembler.call(run_replay, assembler.call_arguments))
 
-    return _assemble(assembler, lowered, fall_back, finish)
+    return _assemble(assembler, lowered, lower, fall_back, finish)
 
 
 def compile_graph(graph: Graph) -> Program:
-    return _compile_plain(lowering.lower(graph))
+    return _compile_plain(functools.partial(lowering.lower, graph))
 
 
 def compile_loop(scan: Scan) -> Program:
-    return _compile_plain(looping.lower_loop(scan.body, scan.carried, scan.scanned, scan.reverse))
+    return _compile_plain(
+        functools.partial(looping.lower_loop, scan.body, scan.carried, scan.scanned, scan.reverse)
+    )
 
 
-def _compile_plain(lowered: Lowered) -> Program:
-    assembler, graph = Assembler(), lowered.graph
+def _compile_plain(lower: Callable[[], Lowered]) -> Program:
+    """A program without guards, from a tuple of inputs to a tuple of outputs."""
+    assembler, lowered = Assembler(), lower()
+    graph = lowered.graph
 
     def refuse() -> None:
         assembler.call(diverge, [])
@@ -102,25 +116,58 @@ def _compile_plain(lowered: Lowered) -> Program:
     assembler.handler(refuse)()
     for position, value in enumerate(graph.inputs):
         assembler.objects[value] = guarding.fetch(assembler, ARGS.then(tuple.__getitem__, position))
-    return _assemble(
-        assembler, lowered, refuse, lambda: assembler.emit("return", assembler.operand(tuple(graph.outputs)))
-    )
+
+    def finish() -> None:
+        assembler.emit("return", assembler.operand(tuple(graph.outputs)))
+
+    return _assemble(assembler, lowered, lower, refuse, finish)
 
 
 def _assemble(
-    assembler: Assembler, lowered: Lowered, fall_back: Callable[[], None], finish: Callable[[], object]
+    assembler: Assembler,
+    lowered: Lowered,
+    lower: Callable[[], Lowered],
+    fall_back: Callable[[], None],
+    finish: Callable[[], None],
 ) -> Program:
-    for _ in stages(lowered):
+    """`lower` gives the statements afresh, so that no stage has to be kept for `explain`."""
+    passes, threads = PASSES, lowered.threads
+    for _ in stages(lowered, passes):
         pass
     schedule = Schedule(assembler, lowered, target.host())
     schedule.emit(assembler.handler(fall_back))
     finish()
+    run = assembler.finish(schedule.scratch_bytes)
+    groups = [statement.origin for statement in schedule.launches]
+    libraries = list(dict.fromkeys(schedule.libraries.values()))
+
+    def listings() -> Iterator[Listing]:
+        yield from _statement_listings(dataclasses.replace(lower(), threads=threads), passes)
+        yield from _code_listings(run, libraries, groups)
+
     return Program(
-        assembler.finish(schedule.scratch_bytes),
+        run,
         lowered.graph,
-        list(lowered.left_to_torch.items()),
-        [statement.origin for statement in schedule.launches],
-        len(schedule.libraries),
-        schedule.scratch_bytes,
-        tuple({library.text: None for library in schedule.libraries.values()}),
+        left_to_torch=list(lowered.left_to_torch.items()),
+        groups=groups,
+        distinct_kernels=len(schedule.libraries),
+        scratch_bytes=schedule.scratch_bytes,
+        code=tuple(library.text for library in libraries),
+        listings=listings,
     )
+
+
+def _statement_listings(lowered: Lowered, passes: Sequence[Rewrite]) -> Iterator[Listing]:
+    yield Listing("graph to lower", str(lowered.step or lowered.graph))
+    printer, previous = Printer(lowered), ""
+    for stage in stages(lowered, passes):
+        if (text := printer.program()) != previous:
+            yield Listing(f"statements after {stage}", text)
+        previous = text
+
+
+def _code_listings(run: Any, libraries: list[Library], groups: list[tuple[Node, ...]]) -> Iterator[Listing]:
+    yield Listing("machine table", disassemble(run.__self__, libraries, list(map(origins, groups))))
+    if libraries:
+        modules = [f"; module{number}\n{library.text}" for number, library in enumerate(libraries)]
+        yield Listing("LLVM IR", "\n".join(modules))

@@ -233,6 +233,7 @@ class Lowered:
     left_to_torch: dict[Node, str] = dataclasses.field(default_factory=dict)
     uninitialised: set[Buffer] = dataclasses.field(default_factory=set)  # by `torch.empty` and its like
     backups: dict[Statement, Backup] = dataclasses.field(default_factory=dict)  # by the write
+    step: Graph | None = None  # for a scan, its body. `graph` has the inputs and outputs of the whole loop.
     threads: int = dataclasses.field(default_factory=torch.get_num_threads)  # how many to plan for
 
     def __repr__(self) -> str:

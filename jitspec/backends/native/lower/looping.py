@@ -77,6 +77,7 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
         makers,
         outer.buffers | moving,
         uninitialised=outer.uninitialised,
+        step=body,
     )
 
 

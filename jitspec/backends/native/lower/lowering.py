@@ -103,7 +103,7 @@ class Lowering:
 
     def _node(self, node: Node) -> None:
         outputs = node.outputs
-        is_aten = _is_aten(node)
+        is_aten = torch_private.is_aten(node.op)
         is_view = outputs and all(value.base is not value and value.offset is not None for value in outputs)
         if is_view and not node.writes and (is_aten or node.op in (ir.data_of, torch_private.reinterpret)):
             self.makers.update(dict.fromkeys(outputs, node))
@@ -265,7 +265,7 @@ class Lowering:
             return True
         if node.draws and self.has_check:  # the next attempt might not make this draw, and so not take it
             return True
-        if _is_aten(node) or not any(value.spec for value in (*node.inputs, *node.outputs)):
+        if torch_private.is_aten(node.op) or not any(value.spec for value in (*node.inputs, *node.outputs)):
             return False
         if isinstance(node.op, torch_private.OPERATOR_WRAPPERS):  # a custom operator may touch anything
             return bool(self.segments[-1].statements)
@@ -290,10 +290,6 @@ class Lowering:
 def allocation(value: Value, mode: ir.Mode) -> Node:
     spec = value.tensor
     return Node(torch_private.empty_strided, (spec.shape, spec.strides, spec.dtype), results=value, mode=mode)
-
-
-def _is_aten(node: Node) -> bool:
-    return isinstance(node.op, torch_private.Operator) and torch_private.signature(node.op).is_aten
 
 
 def _views_in(operands: list[Any]) -> list[View]:

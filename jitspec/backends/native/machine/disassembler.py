@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import struct
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -71,9 +72,20 @@ def _word(kind: Kind, word: int, names: dict[int, str]) -> str:
         return f"s{word}"
     if kind is Kind.FLAG:
         return str(bool(word))
+    if kind is Kind.BITS:
+        return _bits(word)
     if word in names:  # a number may be an address too, as for `field_is`
         return names[word]
     return hex(word) if word and kind in (Kind.OBJECT, Kind.ADDRESS) else str(word)
+
+
+def _bits(word: int) -> str:
+    """Only the kernel knows the type, so add the float that the word would be unless it is denormal."""
+    if abs(word) >= 1 << 52:
+        return f"{word:#x} (as f64 {struct.unpack('d', struct.pack('q', word))[0]})"
+    if 1 << 23 <= word < 1 << 32:
+        return f"{word:#x} (as f32 {struct.unpack('f', struct.pack('I', word))[0]:.8g})"
+    return str(word)
 
 
 def _describe(obj: Any) -> str:
@@ -84,5 +96,5 @@ def _describe(obj: Any) -> str:
     if kind is types.MethodType:
         return _describe(obj.__func__)
     if kind in _ROUTINES:
-        return obj.__name__
-    return str(obj) if issubclass(kind, (Marker, torch_private.Operator)) else f"<{show(obj)}>"
+        return obj.__name__ or "an operator"
+    return str(obj) if issubclass(kind, (Marker, torch_private.Operator)) else show(obj)

@@ -23,11 +23,12 @@ class Kind(enum.Enum):
     SLOT = enum.auto()  # the number of a slot
     POSITION = enum.auto()  # of an instruction in the table
     NUMBER = enum.auto()
+    BITS = enum.auto()  # of a float32, a float64 or an integer
     FLAG = enum.auto()
     CACHE = enum.auto()  # the instruction keeps something here from one call to the next
 
 
-REGISTER, OBJECT, ADDRESS, SLOT, POSITION, NUMBER, FLAG, CACHE = Kind
+REGISTER, OBJECT, ADDRESS, SLOT, POSITION, NUMBER, BITS, FLAG, CACHE = Kind
 
 
 def object_word(register: int) -> int:

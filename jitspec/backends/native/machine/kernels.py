@@ -7,7 +7,20 @@ from ....host.cpython import TYPE
 from ..codegen.text import Index
 from ..codegen.vectors import FAILED, OPERANDS
 from .core import Emitter
-from .fields import ADDRESS, CACHE, FLAG, NUMBER, OBJECT, POSITION, REGISTER, SLOT, Array, Kind, instruction
+from .fields import (
+    ADDRESS,
+    BITS,
+    CACHE,
+    FLAG,
+    NUMBER,
+    OBJECT,
+    POSITION,
+    REGISTER,
+    SLOT,
+    Array,
+    Kind,
+    instruction,
+)
 
 ANY = -1  # as a stride or `requires_grad`, any; as a size given to `bind`, the number of rows
 # What a tensor must be like. It may have either type.
@@ -149,7 +162,7 @@ def apart_many(m: Emitter) -> None:
 
 
 @instruction(
-    code=ADDRESS, tasks=NUMBER, operands=Array(slot=SLOT, byte_offset=NUMBER), parameters=Array(bits=NUMBER)
+    code=ADDRESS, tasks=NUMBER, operands=Array(slot=SLOT, byte_offset=NUMBER), parameters=Array(bits=BITS)
 )
 def kernel(m: Emitter) -> None:
     """Runs a kernel, which reads the two arrays itself. With no `tasks`, it runs on this thread alone."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ....host.cpython import DICT_VERSION, ITEMS, SIZE, TYPE
 from ..codegen.text import Index
 from .core import Emitter
-from .fields import ADDRESS, CACHE, FLAG, NUMBER, OBJECT, POSITION, REGISTER, Array, Kind, instruction
+from .fields import ADDRESS, BITS, CACHE, FLAG, NUMBER, OBJECT, POSITION, REGISTER, Array, Kind, instruction
 from .kernels import dimensions
 
 _PY_EQ = 2
@@ -187,7 +187,7 @@ def dispatch_keys(m: Emitter) -> None:
         m.check(m.test("eq", m.load("i64", stored, offset), m.word(name)))
 
 
-@instruction(denormal=NUMBER, expected=FLAG)
+@instruction(denormal=BITS, expected=FLAG)
 def flushes(m: Emitter) -> None:
     """Checks whether the processor takes a denormal double for zero."""
     is_zero = m.pure(f"fcmp oeq double {m.word('denormal', kind='double')}, 0.0")
