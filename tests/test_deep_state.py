@@ -164,3 +164,58 @@ def test_containers_find_a_nan_by_its_identity(ask, order):
             b = a if is_same else float("nan")
             assert fast(x, a, b) == ask(a, b)
     assert jitspec.stats(fast).hits >= 5
+
+
+def _in_tuple(holder, nan):
+    holder.content = (1, (2, nan))
+    return lambda other: holder.content == (1, (2, other))
+
+
+def _in_frozenset(holder, nan):
+    holder.content = frozenset({nan})
+    return lambda other: len(holder.content | {other})
+
+
+def _as_key(holder, nan):
+    holder.content = {nan: 2}
+    return lambda other: holder.content.get(other, 3)
+
+
+def _in_key(holder, nan):
+    holder.content = {(1, nan): 2}
+    return lambda other: holder.content.get((1, other), 3)
+
+
+def _among_keys(holder, nan):
+    holder.content = {nan: 2}
+    return lambda other: list(holder.content).count(other)
+
+
+def _in_set(holder, nan):
+    holder.content = {nan}
+    return lambda other: holder.content == {other}
+
+
+@pytest.mark.parametrize("store", [_in_tuple, _in_frozenset, _as_key, _in_key, _among_keys, _in_set])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("backend", ["replay", "native"])
+def test_a_nan_in_outside_state_is_found_by_its_identity(store, order, backend):
+    holder, x, stored = types.SimpleNamespace(), torch.ones(1), float("nan")
+    ask = store(holder, stored)
+    fast = jitspec.jit(lambda x, other: x * ask(other), backend=backend)
+    for is_same in [True, False][::order]:
+        for _ in range(4):
+            other = stored if is_same else float("nan")
+            assert fast(x, other) == ask(other)
+    assert jitspec.stats(fast).hits >= 5
+    for _ in range(2):
+        store(holder, float("nan"))
+        assert fast(x, stored) == ask(stored)
+
+
+def test_each_nan_is_stored_under_a_key_of_its_own():
+    table = {}
+    fast = jitspec.jit(lambda key: table.__setitem__(key, 1))
+    for count in range(1, 5):
+        fast(float("nan"))
+        assert len(table) == count
