@@ -56,6 +56,10 @@ def _with_families(facts: Op, full_name: str) -> Op:
 def add(name: str, **facts: Any) -> None:
     """Add a row after the table has loaded. The name must not have one yet."""
     table.row(name, **facts)
+    forget_lookups()
+
+
+def forget_lookups() -> None:
     named.cache_clear()
     _of_overload.cache_clear()
 
