@@ -300,6 +300,27 @@ def test_a_warning_that_comes_once_leaves_the_call_native():
         torch.set_warn_always(False)
 
 
+@pytest.mark.parametrize("warn", [torch.tensor, lambda x: x[torch.ones(2, dtype=torch.uint8)]])
+def test_a_step_may_fail_after_a_warning_that_python_shows_once(warn):
+    def function(x):
+        y = warn(x)
+        return y + 1 if x.sum() > 0 else -y
+
+    def shown(function, action, signs):
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.resetwarnings()
+            warnings.simplefilter(action)
+            results = [function(sign * ones(2)).tolist() for sign in signs]
+        return results, [(str(w.message), w.lineno) for w in seen]
+
+    fast = jitspec.jit(function, warmup=0)
+    assert shown(fast, "default", [1] * 4) == shown(function, "default", [1] * 4)
+    assert hits(fast) == 3
+    assert_native(fast, whole=False)
+    for action in ("default", "ignore", "always"):
+        assert shown(fast, action, [-1, 1, -1]) == shown(function, action, [-1, 1, -1])
+
+
 def test_a_warning_is_not_repeated_by_an_abandoned_hit():
     def function(x):
         y = x[:1].var()

@@ -37,7 +37,7 @@ class CompiledLoop:
         stacks = [
             torch_private.empty_strided((length, *s.shape[1:]), s.strides, s.dtype) for s in self._stacks
         ]
-        mark = draws.Mark(self._generators) if self._generators else None
+        mark = draws.Checkpoint(self._generators) if self._generators else None
         try:
             if self.is_loop:
                 return *self.program.run((length, *args, *stacks), None), *stacks

@@ -29,7 +29,7 @@ def optimise(graph: Graph) -> Graph:
 
 
 def drop_unused(graph: Graph) -> Graph:
-    """Remove work that nothing needs. Whatever writes, draws or can raise stays."""
+    """Remove work that nothing needs. Whatever writes, uses the RNG or can raise stays."""
     needed, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if node.has_effect or not needed.isdisjoint(node.outputs):

@@ -58,7 +58,7 @@ class StepStart(NamedTuple):
 
 
 def _step_start(recording: Recording) -> StepStart:
-    restore = draws.Mark([torch.default_generator]).rewind
+    restore = draws.Checkpoint([torch.default_generator]).rewind
     return StepStart(len(recording.operators.nodes), len(recording.state.written), restore)
 
 

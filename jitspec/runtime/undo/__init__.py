@@ -1,7 +1,8 @@
 """Takes back what a hit has done, when a check fails or an operator raises half way.
 
 `writes` saves the elements that a call to torch is about to change, and `draws` lets the next attempt
-have the same random numbers. Kernels save what they write in `backends.native.saving`.
+have the same random numbers. Native kernels have their own log, in
+`backends/native/optimise/undo_log.py`.
 """
 
 from __future__ import annotations
@@ -30,10 +31,10 @@ def is_failure(error: BaseException, traceback: types.TracebackType | None = Non
 class Log(list[writes.Restore]):
     """How to undo one call. Its items put elements back, and are to be called last to first."""
 
-    __slots__ = ("_mark", "_versions")
+    __slots__ = ("_checkpoint", "_versions")
 
     def __init__(self, *generators: torch.Generator) -> None:
-        self._mark = draws.Mark(generators) if generators else None
+        self._checkpoint = draws.Checkpoint(generators) if generators else None
         self._versions: list[tuple[torch.Tensor, int, int]] = []
 
     def before(self, write: writes.Write, target: torch.Tensor, *operands: Any) -> None:
@@ -55,8 +56,8 @@ class Log(list[writes.Restore]):
             added = (torch_private.version(tensor) or 0) - version
             # Other threads' writes have to stay counted.
             torch_private.lower_version(tensor, added if draws.is_only_thread() else min(added, bumps))
-        if self._mark is not None:
-            self._mark.rewind()
+        if self._checkpoint is not None:
+            self._checkpoint.rewind()
 
     def abandon(self) -> NoReturn:
         self.roll_back()

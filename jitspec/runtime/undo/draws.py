@@ -1,9 +1,10 @@
-"""Lets the next attempt at a call have the random numbers of an attempt that was given up.
+"""Gives the next attempt at a call the random numbers of an attempt that was abandoned.
 
-Drawing again would bias a sample whenever the failed check depended on the draw. In a process with one
-thread, the generator is simply set back. With more it never is, because torch draws without the GIL, and
-so nothing can tell that no other thread has drawn meanwhile. Instead the results go on a *tape*, from which
-the next attempt takes them. That attempt makes the same draws first, as no draw runs ahead of a check.
+Sampling again would bias the result whenever the failed check depended on the sample. In a process with one
+thread, the RNG state is simply restored. With more it never is, because torch samples without the GIL, and
+so nothing can tell that no other thread has used the RNG meanwhile. Instead each *draw*, which is one call
+of a random operator, puts its result on a *tape*, from which the next attempt takes it. That attempt makes
+the same draws first, as no draw runs ahead of a check.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from ...core.ir import Node
 from ...host import cpython, signals, torch_private
 
 aten = torch.ops.aten
-tapes: dict[int, weakref.ref[_Tape]] = {}  # by thread, while a mark or `waiting` holds them
+tapes: dict[int, weakref.ref[_Tape]] = {}  # by thread, while a checkpoint or `waiting` holds them
 waiting: dict[int, _Tape] = {}  # by thread, the tapes with draws that the next attempt has yet to take
 
 
@@ -38,13 +39,8 @@ def _copied(result: Any) -> Any:
     return result.clone() if isinstance(result, torch.Tensor) else tuple(map(_copied, result))
 
 
-def _written(op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    known = torch_private.signature(op)
-    return [args[i] if i < len(args) else kwargs[known.parameters[i]] for i in known.written]
-
-
 def _request(op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """What a draw asks for."""
+    """Equal for draws that can stand in for each other."""
     named = torch_private.bind(op, args, kwargs)
     for name in ("generator", "out"):  # the draw may have resized `out`
         named.pop(name, None)
@@ -73,7 +69,7 @@ class _Tape:
             waiting.pop(threading.get_ident(), None)
 
     def draw(self, op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        targets = _written(op, args, kwargs)
+        targets = torch_private.written_arguments(op, args, kwargs)
         if self.position < len(self.draws):
             old_op, old_args, old_kwargs, products = self.draws[self.position]
             if _request(old_op, old_args, old_kwargs) == _request(op, args, kwargs):
@@ -97,7 +93,10 @@ def _hand_over(products: Any, op: torch_private.Operator, targets: list[torch.Te
     """Have the effect of an earlier draw, and return its result."""
     if not targets:
         return _copied(products)
-    result, *contents = products if _has_noise(op) else (products, products)
+    if _has_noise(op):
+        result, *contents = products
+    else:
+        result, contents = products, [products]
     for target, content in zip(targets, contents, strict=True):
         if target.shape != content.shape:
             target.resize_(content.shape)
@@ -114,8 +113,8 @@ def has_tape() -> bool:
     return _current_tape() is not None
 
 
-class Mark:
-    """A place in this thread's random streams. On a tape, draws are kept for as long as it lives."""
+class Checkpoint:
+    """The state of this thread's RNGs. If that is a place on a tape, the tape lives as long as this does."""
 
     __slots__ = ("_generators", "_position", "_states", "_tape")
 
@@ -131,7 +130,7 @@ class Mark:
             self._position = tape.position
 
     def rewind(self) -> None:
-        """Have the draws since the mark come again. Afterwards, `discard` any that nothing has taken."""
+        """Repeat the draws since the checkpoint. Afterwards, `discard` any that nothing has taken."""
         if self._tape is not None:
             self._tape.register()
             self._tape.move_to(self._position)
@@ -151,7 +150,7 @@ def discard() -> None:
 
 
 def without_tape(work: Callable[[], object]) -> None:
-    """For work between two attempts whose draws are not the call's, such as those on stand-ins."""
+    """For work between two attempts whose draws are not the call's, such as a trial run on dummy tensors."""
     tape = _current_tape()
     if tape is None:
         work()
@@ -167,8 +166,13 @@ def without_tape(work: Callable[[], object]) -> None:
 # Every draw passes through one of the following.
 
 
+def has_randomness(op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """For an operator that is tagged as random. Attention is, but only uses the RNG for dropout."""
+    return torch_private.bind(op, args, kwargs).get("dropout_p") != 0
+
+
 def _has_draws_inside(op: torch_private.Operator, args: tuple[Any, ...]) -> bool:
-    """Whether the tape holds an operator's inner draws, which is how native code makes some of them."""
+    """Whether the tape holds the draws inside an operator, since native code may split it into those."""
     known = torch_private.signature(op)
     if op is aten.multinomial.default:
         return args[1] == 1
@@ -183,7 +187,7 @@ def run(op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any
         may_draw = "nondeterministic_seeded" in known.tags or not known.is_aten
         if may_draw and _has_draws_inside(op, args):
             return taped(torch_private.run_kernel, op, args, kwargs)
-        if may_draw and torch_private.bind(op, args, kwargs).get("dropout_p") != 0:
+        if may_draw and has_randomness(op, args, kwargs):
             return tape.draw(op, args, kwargs)
     return torch_private.below_mode(op)(*args, **kwargs)
 
@@ -213,16 +217,14 @@ def callable_for(node: Node, function: Callable[..., Any]) -> Callable[..., Any]
     op = node.op
     if isinstance(op, Permanent):
         return function  # a scan, whose own nodes come here
-    is_bare = (
-        isinstance(op, torch_private.Operator) and not node.tracked and not _has_draws_inside(op, node.args)
-    )
-    is_bare = is_bare and not _has_noise(op)
+    is_operator = isinstance(op, torch_private.Operator)
+    is_single_draw = is_operator and not (node.tracked or _has_draws_inside(op, node.args) or _has_noise(op))
 
     def draw(*args: Any, **kwargs: Any) -> Any:
         reference = tapes.get(threading.get_ident())
         if reference is None or (tape := reference()) is None or torch_private.dispatch_depth():
             return function(*args, **kwargs)
-        if not is_bare or tape.position < len(tape.draws):
+        if not is_single_draw or tape.position < len(tape.draws):
             return taped(function, *args, **kwargs)
         result = function(*args, **kwargs)  # the usual case, spelled out since each hit pays for it
         tape.draws.append((op, args, kwargs, _copied(result)))

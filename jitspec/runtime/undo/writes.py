@@ -5,6 +5,7 @@ Other threads may be writing the rest of the tensor, and it may be far larger th
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -105,11 +106,9 @@ _SAVES: dict[Region, tuple[Save, tuple[str, ...]]] = {
 def _name(op: Any) -> str:
     """The name of one of torch's own functions, which says what it writes. Any other has none."""
     if isinstance(op, torch_private.Operator):
-        return torch_private.signature(op).name if torch_private.signature(op).is_aten else ""
-    is_custom = isinstance(op, torch_private.OPERATOR_WRAPPERS) or isinstance(
-        getattr(op, "__self__", None), type
-    )
-    return "" if is_custom else op.__name__
+        return torch_private.signature(op).name if torch_private.is_aten(op) else ""
+    is_function_apply = isinstance(getattr(op, "__self__", None), type)
+    return "" if is_function_apply or isinstance(op, torch_private.OPERATOR_WRAPPERS) else op.__name__
 
 
 def _region(op: Any, kwargs: dict[str, Any]) -> Region | None:
@@ -133,9 +132,8 @@ def _targets(node: Node) -> list[Value]:
         return list(node.writes)
     views = ir.values_in(node.kwargs.get("out", node.args[:1]))
     name = _name(node.op)
-    is_in_place = (
-        name.endswith("_") or getattr(operator, name, None) is node.op or (name and "out" in node.kwargs)
-    )
+    is_python_operator = getattr(operator, name, None) is node.op  # such as `iadd` or `setitem`
+    is_in_place = name.endswith("_") or is_python_operator or (name and "out" in node.kwargs)
     by_base = {view.base: view for view in views}
     if is_in_place and len(by_base) == len(views):
         return [by_base.get(value.base, value) for value in node.writes]
@@ -168,10 +166,14 @@ class Planner:
 
     def writes(self, node: Node) -> list[Write]:
         targets = [value for value in _targets(node) if value.base in self._inputs] if node.writes else []
-        is_counted = not isinstance(node.op, torch_private.Operator) or bool(
-            torch_private.signature(node.op).written
+        if not targets:
+            return []
+        # Batch norm's writes are not in its schema, and so bump no version.
+        is_undeclared = (
+            isinstance(node.op, torch_private.Operator) and not torch_private.signature(node.op).written
         )
-        return [self._plan(node, t, targets.count(t) if is_counted else 0) for t in dict.fromkeys(targets)]
+        counts = collections.Counter(targets)
+        return [self._plan(node, target, 0 if is_undeclared else count) for target, count in counts.items()]
 
     def _plan(self, node: Node, target: Value, bumps: int) -> Write:
         write = _write_to(target, node.op, node.args, node.kwargs, bumps)
@@ -199,8 +201,10 @@ class Spy(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        known, named = torch_private.signature(op), torch_private.bind(op, args, kwargs)
-        written = [named[known.parameters[position]] for position in known.written]
+        named, written = (
+            torch_private.bind(op, args, kwargs),
+            torch_private.written_arguments(op, args, kwargs),
+        )
         declared = [item for arg in written for item in (arg if isinstance(arg, (list, tuple)) else [arg])]
         statistics = [named.get("running_mean"), named.get("running_var")]  # batch norm's schema omits them
         for targets, bumps in ((declared, 1), (statistics, 0)):

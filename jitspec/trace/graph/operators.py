@@ -15,6 +15,7 @@ from ...core.ir import Mode, Node, Value
 from ...core.tensor_spec import TensorSpec
 from ...host import torch_private
 from ...runtime import undo
+from ...runtime.undo import draws
 from .. import sites
 from ..refusal import Refusal
 from .dispatch import Interceptor, is_dense, tensors_in
@@ -32,16 +33,44 @@ def _risks(op: torch_private.Operator, specs: list[TensorSpec]) -> ops.risks.Ris
     return ops.of(op).risks(known, specs)
 
 
+def _written_tensors(
+    op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[torch.Tensor]:
+    if ops.of(op).writes_statistics:
+        named = torch_private.bind(op, args, kwargs)
+        if named.get("training", True):
+            return list(tensors_in([named["running_mean"], named["running_var"]]))
+    if not torch_private.signature(op).written:
+        return []
+    return list(tensors_in(torch_private.written_arguments(op, args, kwargs)))
+
+
+def _has_absolute_offset(op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return (
+        op is aten.as_strided.default and torch_private.bind(op, args, kwargs)["storage_offset"] is not None
+    )
+
+
+def _out_of_place(op: torch_private.Operator) -> torch_private.Operator:
+    if op is aten.transpose_.default:  # the one whose overload is named differently
+        return aten.transpose.int
+    packet = getattr(aten, torch_private.name_of(op).removesuffix("_"))
+    return getattr(packet, torch_private.overload_name(op))
+
+
 class Operators(Interceptor):
+    """The graph so far, and the value that stands for each live tensor."""
+
     def __init__(self, place: Callable[[], Place | None], refuse: Callable[[BaseException], None]) -> None:
         super().__init__(refuse)
         self.nodes: list[Node] = []
         self.inputs: list[Value] = []
         self.required_grad: dict[Value, bool] = {}  # by input, when the call first met it
-        # What the call needs of its inputs beyond their specs: the answer to each question.
+        # What the call relies on beyond its inputs' specs: `(input, predicate)`, and the recorded answer.
         self.facts: dict[tuple[Value, Callable[[torch.Tensor], Any]], Any] = {}
-        self.detaches: dict[Node, bool] = {}  # those for `detach_`, and whether the tensor may be saved
+        self.detaches: dict[Node, bool] = {}  # the nodes for `detach_`: whether autograd may have saved it
         self.verbatim = False
+        self.changed_filters = False  # the call has changed the warning filters
         self.borrowed: list[Value] = []  # tensors that live in the memory of a NumPy array
         self.site: sites.Site | None = None  # the line that last called torch
         # What concerns custom operators and `autograd.Function`s.
@@ -50,7 +79,7 @@ class Operators(Interceptor):
         self.hides_inputs = False  # a node may use inputs that are not among its operands
         self.run_once: dict[Node, str] = {}  # nodes with an effect that cannot be undone, and what it is
         self.branch_checks: dict[Node, list[Node]] = {}  # what shows beforehand how such a node branches
-        self.copied_lists: list[tuple[list[Any], list[Any]]] = []  # that a hit builds anew, and their items
+        self.copied_lists: list[tuple[list[Any], list[Any]]] = []  # each with its items at the time
         self._place = place
         self._is_input: set[Value] = set()
         # Weak, so that recording frees intermediates as early as eager does.
@@ -124,27 +153,20 @@ class Operators(Interceptor):
         node = Node(op, self._operand(args), {k: self._operand(v) for k, v in kwargs.items()})
         node.mode, node.place = Mode.current(), self._place()
         node.may_fail, node.unsure = _risks(op, [value.tensor for value in node.inputs])
-        draws = "nondeterministic_seeded" in known.tags
-        writes_statistics = ops.of(op).writes_statistics
-        written = []
-        if known.written or draws or writes_statistics:
-            named = torch_private.bind(op, args, kwargs)
-            written = list(tensors_in([named[known.parameters[i]] for i in known.written]))
-            if writes_statistics and named.get("training", True):
-                written = list(tensors_in([named["running_mean"], named["running_var"]]))
-            if draws and named.get("dropout_p", 1) != 0:
-                node.draws = (torch_private.default_generator(next(tensors_in(result)).device),)
+        if "nondeterministic_seeded" in known.tags and draws.has_randomness(op, args, kwargs):
+            node.draws = (torch_private.default_generator(next(tensors_in(result)).device),)
+        written = _written_tensors(op, args, kwargs)
         node.writes = tuple(map(self.value, written))
         self._append(node)
         if "inplace_view" in known.tags or any(self.is_reshaped(t) for t in written):
             self._record_reshape(node, written)
         else:
             node.results = self.results(result, tensors)
-        if node.mode.grad and known.name != "detach" and any(t.requires_grad for t in tensors):
+        if node.mode.grad and op is not aten.detach.default and any(t.requires_grad for t in tensors):
             kinds = [value.spec.dtype for value in (*node.outputs, *node.writes) if value.spec]
             node.tracked = any(dtype.is_floating_point or dtype.is_complex for dtype in kinds)
-        if known.name == "as_strided" and torch_private.bind(op, args, kwargs)["storage_offset"] is not None:
-            node.results.offset = None if node.results.base in self._is_input else node.results.offset
+        if _has_absolute_offset(op, args, kwargs) and node.results.base in self._is_input:
+            node.results.offset = None  # an input may lie anywhere in its storage
         if any(value.spec and value.spec.trait == "nested" for value in node.outputs):
             if len(node.outputs) > 1:
                 raise Refusal(f"{op} returns several results, some of them nested tensors")
@@ -174,7 +196,10 @@ class Operators(Interceptor):
         graph.verbatim |= self.hides_inputs and bool(written & self._is_input)
 
     def check_branches_first(self) -> None:
-        """A call that is known to branch as it did has no effects, so a step that can fail may follow it."""
+        """Before a custom function that a failing step may follow, check that it will branch as it did.
+
+        It then has no unknown effects, so the hit may be abandoned after it.
+        """
         can_fail = False
         for position, node in reversed(list(enumerate(self.nodes))):
             if can_fail and node in self.branch_checks:
@@ -190,7 +215,7 @@ class Operators(Interceptor):
                 raise Refusal(f"{self.run_once[node]}, before a step that can fail", "Do that last.")
 
     def note_overlaps(self, graph: ir.Graph) -> None:
-        """Torch refuses most writes that overlap another operand, and no spec says where a tensor lies."""
+        """Torch raises for most writes that overlap another operand, and specs do not show overlaps."""
         tensors = self.tensors()
         apart: dict[tuple[Value, Value], None] = {}
         for node in graph.nodes:
@@ -206,25 +231,23 @@ class Operators(Interceptor):
         graph.apart = tuple(apart)
 
     def is_reshaped(self, tensor: torch.Tensor) -> bool:
-        now = TensorSpec.of(tensor)
-        return now[1:3] != self.value(tensor).tensor[1:3]
+        now, then = TensorSpec.of(tensor), self.value(tensor).tensor
+        return (now.shape, now.strides) != (then.shape, then.strides)
 
     def _record_reshape(self, node: Node, written: list[torch.Tensor]) -> None:
         if any(value in self._is_input for value in node.writes):
             raise Refusal(f"{node.op} changes the shape or storage of an input")
-        name = torch_private.signature(node.op).name
         fresh = [Value(TensorSpec.of(tensor)._replace(requires_grad=False)) for tensor in written]
         for tensor, old, new in zip(written, node.writes, fresh, strict=True):
             new.view_of(old, 0)
             self.bind(tensor, new)
         node.results = fresh[0] if len(fresh) == 1 else tuple(fresh)
         if ops.of(node.op).in_place_is_view:
-            overload = "int" if name == "transpose_" else torch_private.overload_name(node.op)
-            node.op = getattr(getattr(aten, name[:-1]), overload)
+            node.op = _out_of_place(node.op)
             node.writes, node.may_fail = (), False
         else:
             self.verbatim = True
-            if name == "set_":
+            if torch_private.name_of(node.op) == "set_":
                 raise Refusal("it calls Tensor.set_")
 
     def results(self, result: Any, operands: list[torch.Tensor]) -> Any:

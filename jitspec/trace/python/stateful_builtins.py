@@ -20,7 +20,7 @@ from ...host import cpython, torch_private
 from ..refusal import Refusal
 from ..sites import Site
 from ..state import State, identities
-from ..tensors.ambient import Settings
+from ..tensors.ambient import SettingsUse
 from ..tensors.custom import FunctionCall, OperatorCall
 from ..tensors.torch_calls import TorchCall
 from ..verdict import HIDDEN, PLAIN, Verdict
@@ -44,7 +44,7 @@ class StatefulBuiltins:
         # By the id of its frame, the offset at which a generator waits inside a `try` or `with` block.
         self.waiting: dict[int, int] = {}
         self.context_depth: collections.Counter[int] = collections.Counter()  # sets minus resets
-        self.settings = Settings(state)
+        self.settings = SettingsUse(state)
 
     def check_class(self, obj: Any, classes: Any) -> Verdict:
         self.state.note_class(obj if isinstance(obj, type) else type(obj))

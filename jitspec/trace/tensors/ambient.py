@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from ...core.ir import Graph, Mode, Node, Value
 from ...host import torch_private, torch_settings
 from ...host.torch_settings import Setting
 from ..refusal import Refusal
+from ..sites import CallFrom
 from ..state import State
 from .strides import guard_free_strides
 
@@ -48,7 +50,7 @@ def _guard(state: State, settings: Iterable[Setting]) -> None:
         state.guard_answer(getter, *args)
 
 
-class Settings:
+class SettingsUse:
     """The settings that a call reads and changes.
 
     They are guarded at its end. By then it must have put them back, so they have their callers' values.
@@ -80,9 +82,9 @@ class Settings:
         """A hit runs its operators under the caller's settings, except for the modes that nodes carry."""
         nodes = self._state.operators.nodes
         ran, self._checked = list(_with_bodies(nodes[self._checked :])), len(nodes)
-        changed = (
-            self._changed() - {Setting(torch.is_grad_enabled), *torch_settings.AUTOCAST} if ran else set()
-        )
+        if not ran:
+            return
+        changed = self._changed() - {Setting(torch.is_grad_enabled), *torch_settings.AUTOCAST}
         for setting in changed:
             if setting in _kernel_settings(ran) or any(map(_is_opaque, ran)):
                 raise Refusal(
@@ -102,6 +104,29 @@ class Settings:
         if nodes:
             _guard_operators(state, nodes)
         guard_free_strides(state, nodes)
+        _guard_warning_filters(state)
+
+
+def shows_repeated_warnings() -> bool:
+    """Whether a filter may show a warning from torch again, when its line has already issued it."""
+    for action, _, category, _, _ in warnings.filters:
+        if action in ("always", "all") and category.__module__.partition(".")[0] in ("builtins", "torch"):
+            return True
+    return vars(warnings)["defaultaction"] in ("always", "all")
+
+
+def _guard_warning_filters(state: State) -> None:
+    """A hit may be abandoned after a call that warns, provided that Python drops the second warning."""
+    operators = state.operators
+    if not operators.run_once:
+        return
+    last = max((i for i, node in enumerate(operators.nodes) if node.may_fail), default=0)
+    early = [node for node in operators.nodes[:last] if type(node.op) is CallFrom]
+    if early:
+        state.guard_answer(shows_repeated_warnings)
+        if not shows_repeated_warnings():
+            for node in early:
+                operators.run_once.pop(node, None)
 
 
 def _with_bodies(nodes: Sequence[Node]) -> Iterator[Node]:
@@ -160,7 +185,7 @@ def _guard_operators(state: State, nodes: list[Node]) -> None:
 
 
 def apply_settings(graph: Graph) -> None:
-    """Make a graph say what the settings do to its operators, which kernels would not know."""
+    """Write the settings' effects into the graph, since native kernels do not read them."""
     graph.verbatim |= any(setting.read() == "bf16" for setting in _roundings(graph.nodes))
     if torch_settings.DETERMINISTIC.read() and torch_settings.FILLS_EMPTY.read():
         graph.verbatim |= any(_has_gaps(node.results.tensor) for node in graph.nodes if _is_empty(node))

@@ -29,12 +29,8 @@ __unwatched__ = True
 _ADVICE = "Do that outside it."
 
 
-def _package(frame: types.FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
 def _is_machinery(frame: types.FrameType) -> bool:
-    return _package(frame) in ("torch", "jitspec")
+    return frames.package_of(frame) in ("torch", "jitspec")
 
 
 def _is_inside_handler(frame: Any) -> bool:
@@ -107,7 +103,7 @@ class CustomCall(WholeCall):
         return []
 
     def _check_autocast(self) -> None:
-        """The node turns it on again."""
+        """Allowed here, since `_UnderAutocast` turns it on again."""
 
     def _check_hidden_writes(self, node: Node, inner: list[Node]) -> None:
         """Undo would put back the whole tensor, and with it the rows that other threads are writing."""
@@ -120,7 +116,7 @@ class CustomCall(WholeCall):
                 )
 
     def _note_draws(self, node: Node) -> None:
-        """A kernel in C++ draws without dispatching."""
+        """A kernel in C++ uses the RNG without dispatching."""
         self.operators.uninstall()
         has_drawn = not torch.equal(self._random_state, torch.default_generator.get_state())
         self.operators.install()
@@ -170,7 +166,7 @@ class OperatorCall(CustomCall):
 
     def shows(self, frame: types.FrameType) -> bool:
         """Whether a frame is the user's kernel. Torch's wrappers around it are not watched."""
-        if _is_machinery(frame) or _package(frame) in sys.stdlib_module_names:
+        if _is_machinery(frame) or frames.package_of(frame) in sys.stdlib_module_names:
             return False
         caller: Any = frame.f_back
         while caller is not self._frame and _is_machinery(caller):

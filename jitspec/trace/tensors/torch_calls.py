@@ -73,11 +73,11 @@ class TorchCall(WholeCall):
         packet, args = getattr(aten, self.name), self.args
         if not args or self.followed or torch_private.any_autocast():
             return None
-        if hasattr(packet, "default"):
+        if not self.facts.gates:
             return packet.default if len(self.tensors) == 1 else None
         is_packed = len(args) > 1 and is_tensor(args[1]) and not args[1].is_floating_point()
         op = packet.data if is_packed else packet.input
-        # A tape of random draws gets to see a layer's dropout only through the recorder.
+        # The RNG tape (see `undo.draws`) sees a layer's dropout only if its parts are recorded.
         if self.kwargs or (has_tape() and _has_dropout(torch_private.bind(op, tuple(args), {}))):
             return None
         return op
@@ -132,6 +132,8 @@ class TorchCall(WholeCall):
         gives_tensors = any(True for _ in tensors_in(result)) or self.facts.call is Call.SET_ITEM
         if self.as_one is not None or not gives_tensors:
             raise Refusal(f"{self.name} issues a warning", "Do as the warning says.", passing=True)
+        if self.operators.changed_filters:  # a hit would make the call under the caller's filters
+            raise Refusal(f"{self.name} issues a warning after the call has changed the warning filters")
         node = self.record_whole(result)
         node.op = sites.CallFrom(site, self.function, self.name)
         self.operators.run_once[node] = f"{self.name} issues a warning"
@@ -139,8 +141,8 @@ class TorchCall(WholeCall):
     def _finish_tensors(self, nodes: list[Node], returned: list[torch.Tensor], result: Any) -> None:
         needs_whole = self._needs_whole(nodes, returned)
         varies = any(node.op is ir.expect for node in nodes)  # C++ took a number from a tensor
-        if self.followed and (needs_whole or varies or not self._pass_float(nodes)):
-            varies = True
+        if self.followed and not varies:
+            varies = needs_whole or not self._pass_float(nodes)
         if varies and self._took_short_cut(nodes, returned):
             self.state.use(self.followed)
             varies = False
@@ -151,7 +153,7 @@ class TorchCall(WholeCall):
                 self.operators.emit(ir.expect, is_same, False, may_fail=True)
 
     def _took_short_cut(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
-        """Whether it drew nothing or returned an argument, as `dropout` does only at a rate of 0."""
+        """Whether it skipped the RNG or returned an argument, as `dropout` does only at a rate of 0."""
         if self.facts.is_dropout and any(arg is False for arg in (*self.args, *self.kwargs.values())):
             return False  # outside training, it does so at any rate
         made = {value for node in nodes for value in node.outputs}
