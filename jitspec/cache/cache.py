@@ -24,8 +24,8 @@ from .entry import EAGER, Entry, Mismatch
 from .floats import Floats
 from .history import Event, History, caller, miss_event, unsettled
 from .options import Options
-from .router import Router
 from .switch import disable, is_disabled
+from .table import Table
 
 __unwatched__ = True
 
@@ -43,9 +43,9 @@ all_caches: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionar
 
 
 class Cache:
-    """Tries the entry that it expects, then those that the router finds, then records or runs eagerly.
+    """Tries the predicted entry, then those under the call's `ArgumentSpec`, then records or runs eagerly.
 
-    It expects the entry that followed the last one the last time, so that calls which repeat or go
+    It predicts the entry that followed the last one the last time, so that calls which repeat or go
     round in a cycle need no lookup.
     """
 
@@ -62,7 +62,7 @@ class Cache:
     def _reset(self) -> None:
         self.entries: dict[Entry, None] = {}  # oldest first
         self.history = History(self.name)
-        self._router, self._budget, self._floats = Router(), Budget(), Floats()
+        self._table, self._budget, self._floats = Table(), Budget(), Floats()
         self._last: Entry | None = None  # served the last hit
         self._successors: dict[Entry | None, Entry] = {}
         self._rest = 0  # calls to run eagerly before the next lookup
@@ -74,10 +74,6 @@ class Cache:
         trace.interrupt("jitspec.clear")
         with lock:
             self._reset()
-
-    def insist(self) -> None:
-        """Record the next miss whatever the earlier ones cost."""
-        self._budget, self._rest = Budget(), 0
 
     def stats(self) -> Stats:
         trace.interrupt("jitspec.stats")
@@ -117,20 +113,28 @@ class Cache:
         self.counters.fallbacks += 1
         return self.target(*args, **kwargs)
 
+    def call_or_record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`call` for a caller with a budget of its own: a miss is recorded whatever the earlier ones cost."""
+        return self._look_up(args, kwargs, failed=None, abandoned=False, must_record=True)
+
     def _look_up(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], failed: Entry | None, abandoned: bool
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        failed: Entry | None,
+        abandoned: bool,
+        must_record: bool = False,
     ) -> Any:
         """An `abandoned` hit may have left its random draws for the attempts that follow."""
         try:
-            candidates = self._router.find(args, kwargs)
-            for entry in reversed(candidates):
+            candidates = self._table.find(args, kwargs)
+            for entry in candidates:
                 if entry is failed:
                     continue
-                is_due = not entry.final and entry.hits >= max(self._warmup(), entry.backoff.until)
-                if is_due and entry.any_mismatch(args, kwargs) is None:
-                    self._compile(entry)
+                if not entry.final:
+                    self._compile_if_due(entry, args, kwargs)
                 try:
-                    result = entry.attempt(args, kwargs)
+                    result = (entry.run or entry.attempt)(args, kwargs)
                 except Diverged:
                     abandoned = True
                     continue
@@ -138,25 +142,27 @@ class Cache:
                     continue
                 entry.hits += 1
                 if result is not EAGER:
-                    self._count_hit(entry)
+                    counters = self.counters
+                    entry.last_used = counters.hits = counters.hits + 1
+                    if entry.final:
+                        self._successors[self._last] = entry
+                    else:  # it has to be looked up, so that it earns its compile
+                        self._successors.pop(self._last, None)
+                    self._last = entry
                     return result
                 entry.last_used = self.counters.hits
                 if not entry.is_due_another_try:
-                    return self._fall_back(args, kwargs, entry.refusal, len(entry.marks))
-                return self._miss(args, kwargs, candidates, retrying=entry)
-            return self._miss(args, kwargs, candidates)
+                    return self._fall_back(args, kwargs, entry.refusal, len(entry.guard_hashes))
+                return self._miss(args, kwargs, candidates, must_record, retrying=entry)
+            return self._miss(args, kwargs, candidates, must_record)
         finally:
             if abandoned:
                 draws.discard()
 
-    def _count_hit(self, entry: Entry) -> None:
-        counters, successors = self.counters, self._successors
-        entry.last_used = counters.hits = counters.hits + 1
-        if entry.final:
-            successors[self._last] = entry
-        else:  # it has to be looked up, so that it earns its compile
-            successors.pop(self._last, None)
-        self._last = entry
+    def _compile_if_due(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        is_due = entry.hits >= max(self._warmup(), entry.backoff.until)
+        if is_due and entry.any_mismatch(args, kwargs) is None:
+            self._compile(entry)
 
     def _warmup(self) -> int:
         if self.options.warmup is not None:
@@ -169,6 +175,8 @@ class Cache:
                 entry.backoff.begin(entry.hits)
                 draws.without_tape(entry.compile)
                 self._compiled += 1
+                if entry.native and len(self.entries) > 1:  # a lone entry is always predicted
+                    self._table.pack_keys_with(self.options.backend)
 
     # Calls that no entry serves
 
@@ -176,11 +184,12 @@ class Cache:
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        candidates: list[Entry],
+        candidates: Sequence[Entry],
+        must_record: bool,
         retrying: Entry | None = None,
     ) -> Any:
         try:
-            plan = trace.why_not() or self._plan(args, kwargs, candidates, retrying)
+            plan = trace.why_not() or self._plan(args, kwargs, candidates, must_record, retrying)
         except Exception as error:
             signals.pass_on(error)
             plan = refusal_for(error)
@@ -190,15 +199,22 @@ class Cache:
         return self._record(args, kwargs, parts, event, retrying is not None)
 
     def _plan(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], candidates: list[Entry], retrying: Entry | None
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        candidates: Sequence[Entry],
+        must_record: bool,
+        retrying: Entry | None,
     ) -> tuple[list[spec.Part], Event] | Refusal:
         """The call's arguments and why it is recorded, or else why it is not."""
-        nearest = self._router.nearest(args, kwargs)
+        nearest = self._table.nearest(args, kwargs)
         mismatch = nearest.any_mismatch(args, kwargs) if nearest else None
         if self._floats.note(mismatch, self.entries):
             self._drop(self._floats.outdates)
             self._budget.forgive()
-        if not (self.options.strict or self._is_worth_recording(nearest, mismatch, candidates)):
+        if not (
+            self.options.strict or must_record or self._is_worth_recording(nearest, mismatch, candidates)
+        ):
             return (retrying and retrying.refusal) or unsettled(nearest, mismatch)
         try:
             parts = spec.flatten(args, kwargs, self._names)
@@ -207,7 +223,7 @@ class Cache:
         return parts, miss_event(nearest, nearest.mismatch(args, kwargs) if nearest and mismatch else None)
 
     def _is_worth_recording(
-        self, nearest: Entry | None, mismatch: Mismatch | None, candidates: list[Entry]
+        self, nearest: Entry | None, mismatch: Mismatch | None, candidates: Sequence[Entry]
     ) -> bool:
         hits = self.counters.hits
         if nearest is None or mismatch is None:
@@ -277,7 +293,7 @@ class Cache:
         with lock:
             self.entries = {entry: None for entry in self.entries if not is_unwanted(entry)}
             self._last, self._successors = None, {}
-            self._router.rebuild(list(self.entries))
+            self._table.rebuild(list(self.entries))
 
     def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Any, guards: int = 0) -> Any:
         self._count_fallback(refusal)

@@ -11,7 +11,8 @@ from ..backends.replay import Run
 from ..core import passes
 from ..core.constants import Marker, is_constant, show
 from ..core.guards import SAME, TYPE, Guard, all_distinct
-from ..core.ir import MISS, Trace
+from ..core.ir import MISS, Assumptions, Trace
+from ..core.key import generalise
 from ..core.paths import ARGS, KWARGS, Path
 from ..host import building, signals
 from ..host.building import Failure
@@ -56,6 +57,12 @@ def _describe(guard: Guard, found: dict[Path, Any]) -> Mismatch:
     return Mismatch(f"{guard.path} is {now}, was {before}", guard, guard.test.key(seen))
 
 
+def _has_varying_argument(assumptions: Assumptions) -> bool:
+    """Whether the guards admit calls with other specs, since they leave the value of a float open."""
+    floats = {guard for guard in assumptions.spec.guards if type(guard.expected) is float}
+    return bool(floats) and not floats.issubset(assumptions.guards)
+
+
 def _optimise(trace: Trace) -> Trace:
     return dataclasses.replace(trace, graph=passes.optimise(trace.graph))
 
@@ -70,13 +77,16 @@ class Entry:
         assert recording.assumptions is not None
         self.assumptions, self.refusal, self.work = recording.assumptions, recording.refusal, recording.work
         self.recorded = self._trace = recording.trace
+        self.is_general = _has_varying_argument(self.assumptions)
+        exact_key = self.assumptions.spec.key
+        self.key = generalise(exact_key) if self.is_general else exact_key
         self._written = recording.written
         self._backend_name = recording.backend_name
         self._is_optimised = self._is_compiling = False
         self.backoff = building.Backoff()  # counts in hits
         self._replay: Run | None = None
         self._suspect: Guard | None = None  # the guard that failed last
-        self.marks = [hash(guard) for guard in self.assumptions.guards]
+        self.guard_hashes = [hash(guard) for guard in self.assumptions.guards]
         self.run: Any = None
         self.native: Any = None  # the compiled program
         self.not_native: str | None = None  # why there is none

@@ -27,7 +27,7 @@ from . import gc_hook
 from .budget import Budget
 from .entry import Entry
 from .floats import Floats
-from .router import Router
+from .table import Table
 
 __unwatched__ = True
 
@@ -37,7 +37,7 @@ HOLDER_LEVELS, MAX_HOLDERS = 3, 200  # each level of the search for holders scan
 # own goes with the next collection, and its class with the one after.
 MAX_SEARCHES = 3
 _LIBRARIES = ("torch.", "jitspec.", "contextlib")
-_HOLD_WEAKLY = (Entry, Router, Budget, Floats)
+_HOLD_WEAKLY = (Entry, Table, Budget, Floats)
 
 
 class Owner(Protocol):

@@ -99,8 +99,7 @@ def try_step(
         return step_cache.call(arguments, {})
     # Inside a jitted call. A recording of its own shows whether the step has effects, even on objects
     # that the caller made. If it has none it can run again, for the caller to guard what it reads.
-    step_cache.insist()  # the caller's budget allowed this recording, and other steps' misses do not count
-    alone = recording.unrecorded(step_cache.call, arguments, {})
+    alone = recording.unrecorded(step_cache.call_or_record, arguments, {})
     if isinstance(alone, StepResult) and not alone.may_settle:
         recording.give_up("a scan's step cannot be traced, as explain(jitspec.scan) shows")
         return alone

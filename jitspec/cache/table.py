@@ -1,0 +1,108 @@
+"""The dictionary from an `ArgumentSpec`, in its flat form, to the entries that were recorded with it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import backends
+from ..backends import KeyPacker, replay
+from ..core.key import generalise, key_of
+from ..core.spec import Key
+from ..host import building
+from . import guard_tree
+from .entry import Entry
+from .guard_tree import Probe, Tree
+
+__unwatched__ = True
+
+# Strides of size-1 dimensions give one key any number of packed forms. This only bounds their memory.
+MAX_PACKED = 4096
+
+
+class Table:
+    """Looks a call up by its exact key, and then by its general one.
+
+    The entries of one key differ in the state that they read, or in the branches that they took.
+    A tree over their guards chooses among them.
+    """
+
+    def __init__(self) -> None:
+        self.specialised: dict[Key, Tree] = {}
+        self.general: dict[Key, Tree] = {}  # entries that take a float argument as an input
+        self._all: Tree = []  # across keys, only to find what a miss is compared with
+        self._probes: dict[Probe, replay.Run] = {}
+        # Native code reads a key much faster than `key_of`, but as bytes. So remember where those led.
+        self._packer: KeyPacker | None = None
+        self._pack: replay.Run = _not_packed
+        self._by_packed_key: dict[bytes | None, Tree] = {}
+        self._has_tried_packer = False
+
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Entry]:
+        """The entries that could serve a call, in the order to try them."""
+        pack, remembered = self._pack, self._by_packed_key
+        packed = pack(args, kwargs)
+        tree = remembered.get(packed)
+        if type(tree) is list:
+            return tree
+        if tree is not None:
+            return guard_tree.find(tree, args, kwargs)
+        if not self._all or (key := key_of(args, kwargs)) is None:
+            return []
+        tree = self.specialised.get(key, [])
+        found = guard_tree.find(tree, args, kwargs)
+        if self.general and (general := self.general.get(generalise(key))):
+            return _traces_first(found + guard_tree.find(general, args, kwargs))
+        if found and packed and self._packer and self._packer.covers(found[0].assumptions.spec):
+            if len(remembered) >= MAX_PACKED:
+                remembered.clear()
+            remembered[packed] = tree
+        return found
+
+    def nearest(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry | None:
+        """The entry, under any key, that agrees with a call for longest."""
+        return guard_tree.nearest(self._all, args, kwargs)
+
+    def rebuild(self, entries: list[Entry]) -> None:
+        """Hold these entries, which are listed oldest first, and no others."""
+        entries = _traces_first(entries[::-1])
+        specialised: dict[Key, list[Entry]] = {}
+        general: dict[Key, list[Entry]] = {}
+        for entry in entries:
+            groups = general if entry.is_general else specialised
+            groups.setdefault(entry.key, []).append(entry)
+        compiled, self._probes = self._probes, {}
+
+        def compile_probe(probe: Probe) -> replay.Run:
+            if probe not in self._probes:
+                self._probes[probe] = compiled.get(probe) or replay.compile_probe(*probe)
+            return self._probes[probe]
+
+        def tree_of(group: list[Entry]) -> Tree:
+            if len(group) < 2:
+                return group
+            tree = building.attempt("building a guard tree", lambda: guard_tree.build(group, compile_probe))
+            return group if isinstance(tree, building.Failure) else tree
+
+        self.specialised = {key: tree_of(group) for key, group in specialised.items()}
+        self.general = {key: tree_of(group) for key, group in general.items()}
+        self._all = tree_of(entries)
+        self._by_packed_key = {}
+
+    def pack_keys_with(self, backend_name: str) -> None:
+        """Have a back end read the keys from now on. If it cannot, Python goes on doing so."""
+        backend = backends.choose(backend_name)
+        if backend is None or self._has_tried_packer:
+            return
+        packer = building.attempt("compiling the key's reader", backend.key_packer)
+        if not isinstance(packer, building.Failure):
+            self._packer, self._pack = packer, packer.pack
+        self._has_tried_packer = True
+
+
+def _not_packed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    return None
+
+
+def _traces_first(entries: list[Entry]) -> list[Entry]:
+    """An eager entry's guards stop early, so it must not come before a trace that they also admit."""
+    return sorted(entries, key=lambda entry: entry.refusal is not None)
