@@ -1,5 +1,6 @@
 """What a hit, a miss and a fallback cost, as the arguments and the guarded state grow."""
 
+import random
 import statistics
 import time
 import warnings
@@ -17,6 +18,7 @@ MAXSIZE = 128
 MISSES = 5
 SETTLING_CALLS = 50_000  # lookups thin out as fallbacks go on
 UNSETTLED_CALLS = 5000
+RANDOM_CALLS = 5000  # so many that each spec is followed by many others
 
 
 # Each scenario gives a function and the arguments that it is called with in rotation.
@@ -42,6 +44,12 @@ def live_specs(count):
     return lambda x: x + x, [(randn(8 + extra),) for extra in range(count)]
 
 
+def live_specs_in_random_order(count):
+    """The next entry cannot be predicted, so each call is looked up by its `ArgumentSpec`."""
+    function, calls = live_specs(count)
+    return function, random.Random(0).choices(calls, k=RANDOM_CALLS)
+
+
 def modules(count):
     return nn.Sequential(*(nn.Linear(8, 8) for _ in range(count))), [(randn(1, 8),)]
 
@@ -50,6 +58,7 @@ SCENARIOS = {
     tensors: (1, 10, 100, 1000),
     nesting_depth: (1, 10, 100),
     live_specs: (1, 10, 100),
+    live_specs_in_random_order: (100,),
     modules: (1, 10, 100),
 }
 
@@ -110,6 +119,24 @@ def never_settling():
     return {"label": f"{UNSETTLED_CALLS:,} calls, no two alike", "eager": eager, "fallback": jitted}
 
 
+def over_one_spec():
+    """The time of a hit among 100 specs over that with one, in interleaved rounds."""
+    scenarios = {
+        "one": live_specs(1),
+        targets.ROTATION: live_specs(100),
+        targets.RANDOM_ORDER: live_specs_in_random_order(100),
+    }
+    runners = {}
+    for name, (function, calls) in scenarios.items():
+        fast = jitspec.jit(function, maxsize=MAXSIZE, warmup=0)
+        runners[name] = rotating(fast, calls)
+        with counters.expect(fast, "hits", len(calls)):
+            seconds_per_call(*runners[name], len(calls))
+    times = median_microseconds(runners)
+    one = times.pop("one")
+    return [targets.Figure(name, "cache", microseconds / one) for name, microseconds in times.items()]
+
+
 def main(options):
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "jitspec: .* runs eagerly")
@@ -127,9 +154,9 @@ def main(options):
     progress("cache costs, calls that never settle")
     with torch.no_grad():
         records[never_settling] = never_settling()
+        figures = over_one_spec()
 
     columns = {"label": "Scenario", "eager": "eager", "hit": "hit", "miss": "miss", "fallback": "fallback"}
     print_records("Cache costs, µs per call", columns, records.values(), notes)
-    if slowdown := targets.ratio(records[live_specs, 100].get("hit"), records[live_specs, 1].get("hit")):
-        targets.print_verdicts([targets.Figure(targets.ROTATION, "cache", slowdown)])
+    targets.print_verdicts(figures)
     return not notes

@@ -30,7 +30,8 @@ WARM_START = "seconds for the first call, warm disk cache"
 DYNAMO = "imports of torch._dynamo"
 LOOP_TIME = "time to native code, 500 steps over 50"
 LOOP_MEMORY = "memory to native code, 500 steps over 50"
-ROTATION = "time of a hit, 100 live specs over 1"
+ROTATION = "time of a hit, 100 live specs in a cycle over 1"
+RANDOM_ORDER = "time of a hit, 100 live specs in random order over 1"
 EXTRA_MEMORY = "peak MB above eager's"
 GROWTH = "MB gained over a million hits"
 
@@ -102,6 +103,7 @@ TARGETS = [
     Target(LOOP_TIME, ["lstm_loop"], at_most=10),
     Target(LOOP_MEMORY, ["lstm_loop"], at_most=10),
     Target(ROTATION, ["cache"], at_most=ROTATION_NOISE),
+    Target(RANDOM_ORDER, ["cache"], at_most=2),
     Target(EXTRA_MEMORY, HEAVY, at_most=MEMORY_NOISE_MB),
     Target(EXTRA_MEMORY, TRAINING, at_most=MEMORY_NOISE_MB),
     Target(GROWTH, ["lstm_step"], at_most=MEMORY_NOISE_MB),

@@ -12,19 +12,19 @@ from .frontend.precision import Precision
 from .frontend.wrappers import Settings, caches_of, wrap
 from .report import Detail, Report
 
-Target = TypeVar("Target", bound=Callable[..., Any])
+Jittable = TypeVar("Jittable", bound=Callable[..., Any])
 
 
 @overload
 def jit(
-    target: Target,
+    target: Jittable,
     *,
     backend: str = ...,
     warmup: int | None = ...,
     maxsize: int = ...,
     strict: bool = ...,
     precision: Precision | None = ...,
-) -> Target: ...
+) -> Jittable: ...
 @overload
 def jit(
     *,
@@ -33,7 +33,7 @@ def jit(
     maxsize: int = ...,
     strict: bool = ...,
     precision: Precision | None = ...,
-) -> Callable[[Target], Target]: ...
+) -> Callable[[Jittable], Jittable]: ...
 def jit(
     target: Any = ...,
     *,
@@ -83,9 +83,9 @@ def stats(target: Any = None) -> Stats:
     """A snapshot of the counters of one jitted thing, or of the whole process."""
     rows = [each.stats() for each in _caches(target)]
     if target is None:
-        gone = cache.retired
-        rows.append(Stats(gone.hits, gone.misses, gone.fallbacks, gone.evictions))
-    return Stats(*map(sum, zip(*rows, strict=True)))
+        retired = cache.retired
+        rows.append(Stats(retired.hits, retired.misses, retired.fallbacks, retired.evictions))
+    return Stats(*(sum(column) for column in zip(*rows, strict=True)))
 
 
 def clear(target: Any = None) -> None:

@@ -1,74 +1,87 @@
-"""When a miss is worth recording. Everything here counts calls and work, never time.
+"""Decides when a miss is worth recording. It counts calls and work, never time, so every run decides alike.
 
-Recording costs many eager calls. That cost is a debt, which hits pay back. A little debt is
-free. Beyond that a kind of call must come back, the more often the higher the debt, before it is recorded.
+A recording costs as much as hundreds of eager calls. That cost is booked as a debt, which later hits repay.
+While the debt is below one allowance, every miss is recorded. Above it, calls must differ from the cached
+entries in the same way several times before they are recorded: once more for each further allowance.
+
+The constants trade the time lost on calls that never repeat against the delay before those that do get hits.
+They were chosen, not fitted. `python -m bench cache` shows their effect.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable
 
 __unwatched__ = True
 
-ALLOWANCE = 60_000  # in `Recording.work`, so about 60 ms
-MIN_FREE_RECORDINGS = 3
-HITS_TO_REPAY = 50
-CYCLES_TO_WAIT = 100  # sightings of a state that the calls pass through on their way to the next
-SELF_MADE_DEBT = 0.5  # enough for a call that sets its state up, and the next
-MAX_SIGHTINGS = 4096
-PATIENCE = 64  # eager calls in a row before lookups thin out
-MAX_REST = 64
-REST_PER_GUARD = 8
+ALLOWANCE = 60_000  # the debt that is free, in units of `Recording.work`: about 60 ms
+MIN_FREE_RECORDINGS = 3  # no recording is charged more than this share of the allowance
+HITS_TO_REPAY = 50  # this many hits cancel the debt of one recording
+
+# A call may change what its own guards check, as a step counter or a growing KV cache does. Such calls get
+# a smaller allowance, which covers one call that initialises the state and the one after. Then a value is
+# recorded only when two calls in a row have it, or when it has been seen CYCLES_TO_WAIT times.
+SELF_MADE_DEBT = 0.5
+CYCLES_TO_WAIT = 100
+MAX_SIGHTINGS = 4096  # bounds the memory for differences that have not been recorded
+
+# After PATIENCE eager calls in a row, some calls skip the lookup, which can cost more than a small call.
+PATIENCE = 64
+STREAK_PER_SKIP = 8  # so the wait for hits to resume is at most an eighth of the eager streak
+MAX_SKIPS = 64  # between two lookups, unless the lookup reads many objects
+SKIPS_PER_READ = 8
 
 
 class Budget:
     def __init__(self) -> None:
         self._debt = 0.0  # in allowances
         self._last_cost = 0.0
-        self._hits = 0
-        self._sightings: dict[Any, int] = {}
-        self._latest: Any = None
-        self._streak = self._streak_hits = 0
+        self._repaid_hits = 0  # the cache's count of hits when the debt was last updated
+        self._sightings: dict[Hashable, int] = {}
+        self._latest_difference: Hashable = None
+        self._streak = 0  # eager calls in a row
+        self._hits_before_streak = 0
 
     def charge(self, work: int) -> None:
         self._last_cost = min(work / ALLOWANCE, 1 / MIN_FREE_RECORDINGS)
         self._debt += self._last_cost
 
     def forgive(self) -> None:
-        """The next recording is likely to serve many more calls than the earlier ones could."""
+        """Allow one more recording, because it is likely to serve many more calls than the earlier ones."""
         self._debt = min(self._debt, 1 - 1 / MIN_FREE_RECORDINGS)
 
     def forget_sightings(self) -> None:
-        self._sightings, self._latest = {}, None
+        self._sightings, self._latest_difference = {}, None
 
-    def allows(self, novelty: Any, hits: int, self_made: bool = False) -> bool:
-        """Whether to record a call. `novelty` identifies how it differs from every entry.
+    def allows(self, difference: Hashable, hits: int, self_made: bool = False) -> bool:
+        """Whether to record a call. `difference` identifies how it differs from every entry.
 
-        It is `self_made` if the calls cause that difference themselves, as when they grow a cache.
+        That is `self_made` if the calls cause it themselves. `hits` is the cache's count so far.
         """
-        if hits != self._hits:
-            self._debt = max(0.0, self._debt - (hits - self._hits) * self._last_cost / HITS_TO_REPAY)
-            self._hits = hits
-        seen, needed = self._sightings.pop(novelty, 0), int(self._debt + 1e-9)
-        if self_made and self._debt > SELF_MADE_DEBT and novelty != self._latest:
+        repaid = (hits - self._repaid_hits) * self._last_cost / HITS_TO_REPAY
+        self._debt, self._repaid_hits = max(0.0, self._debt - repaid), hits
+        seen = self._sightings.pop(difference, 0)
+        needed = int(self._debt + 1e-9)  # three thirds must round to one
+        if self_made and self._debt > SELF_MADE_DEBT and difference != self._latest_difference:
             needed += CYCLES_TO_WAIT
-        self._latest = novelty
+        self._latest_difference = difference
         if seen >= needed:
             self._streak = 0
             return True
         if len(self._sightings) >= MAX_SIGHTINGS:
             self._sightings.clear()
-        self._sightings[novelty] = seen + 1
+        self._sightings[difference] = seen + 1
         return False
 
-    def rest(self, hits: int, guards: int) -> int:
+    def lookups_to_skip(self, hits: int, reads: int) -> int:
         """After an eager call: how many more to run eagerly without looking for an entry.
 
-        A lookup that had to check many `guards` is spread over more calls.
+        `reads` is how many guards or items of a key its lookup read. A costlier lookup is made less often.
         """
-        if hits != self._streak_hits:
-            self._streak, self._streak_hits = 0, hits
-        longest = max(MAX_REST, REST_PER_GUARD * guards)
-        rest = min(self._streak // 8, longest) if self._streak >= PATIENCE else 0
-        self._streak += 1 + rest
-        return rest
+        if hits != self._hits_before_streak:
+            self._streak, self._hits_before_streak = 0, hits
+        skips = 0
+        if self._streak >= PATIENCE:
+            skips = min(self._streak // STREAK_PER_SKIP, max(MAX_SKIPS, SKIPS_PER_READ * reads))
+        self._streak += 1 + skips
+        return skips

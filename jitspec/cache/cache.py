@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import trace
 from ..core import spec
+from ..core.guards import Place
 from ..core.ir import MISS, Diverged
 from ..host import signals, torch_private
 from ..host.lock import lock
@@ -21,17 +22,20 @@ from . import orphans
 from .budget import Budget
 from .counters import Counters, Stats, retired
 from .entry import EAGER, Entry, Mismatch
-from .floats import Floats
-from .history import Event, History, caller, miss_event, unsettled
+from .floats import VaryingFloats
+from .history import Event, EventHistory, caller, miss_event, unsettled
 from .options import Options
 from .switch import disable, is_disabled
-from .table import Table
+from .table import EntryTable
 
 __unwatched__ = True
 
-EARLY_ENTRIES = 8  # these go native by their third call
-LATE_WARMUP = 50  # the hits that any later entry must earn first
-MAX_OUTCOMES = 8  # entries that differ only in the tensor values that they expect
+# Compiling takes milliseconds and saves microseconds per hit. Most targets have a few entries, which should
+# be fast at once. A target with many has some that are hardly used.
+EARLY_ENTRIES = 8  # these are compiled on their third call
+LATE_WARMUP = 50  # the hits after which any later entry is compiled
+# Entries that differ only in the tensor values that they branch on. A call may have to try each in turn.
+MAX_OUTCOMES = 8
 _PROFILER, _PROFILING = torch_private.PROFILER_FLAG
 
 
@@ -61,14 +65,15 @@ class Cache:
 
     def _reset(self) -> None:
         self.entries: dict[Entry, None] = {}  # oldest first
-        self.history = History(self.name)
-        self._table, self._budget, self._floats = Table(), Budget(), Floats()
+        self.history = EventHistory(self.name)
+        self._table = EntryTable(self.options.backend)
+        self._budget, self._floats = Budget(), VaryingFloats()
         self._last: Entry | None = None  # served the last hit
-        self._successors: dict[Entry | None, Entry] = {}
-        self._rest = 0  # calls to run eagerly before the next lookup
+        self._successors: dict[Entry | None, Entry] = {}  # what is predicted after each entry
+        self._skips = 0  # calls to run eagerly before the next lookup
         self._compiled = 0
-        self._explained = self.counters.fallbacks  # how many of them the history holds
-        self._refused: set[tuple[Any, ...]] = set()
+        self._explained = self.counters.fallbacks  # the fallbacks that the history accounts for
+        self._refused: set[tuple[str, Place | None]] = set()  # the reasons why recordings failed
 
     def clear(self) -> None:
         trace.interrupt("jitspec.clear")
@@ -84,7 +89,7 @@ class Cache:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], profiled: bool = False) -> Any:
         if is_dynamo_compiling():
             return self.target(*args, **kwargs)
-        if detours:
+        if detours:  # some thread is recording, or has turned jitspec off
             if trace.current() is not None:
                 return inline(self, args, kwargs)
             if is_disabled():
@@ -104,12 +109,12 @@ class Cache:
                         return result
                 except Diverged:
                     abandoned = bool(draws.waiting)
-            if abandoned or self._rest <= 0:
+            if abandoned or self._skips <= 0:
                 return self._look_up(args, kwargs, entry, abandoned)
-        except BaseException:  # an interruption can come anywhere, and no later call may get these draws
+        except BaseException:  # an abandoned hit's RNG results must not reach a later call
             draws.discard()
             raise
-        self._rest -= 1
+        self._skips -= 1
         self.counters.fallbacks += 1
         return self.target(*args, **kwargs)
 
@@ -125,7 +130,10 @@ class Cache:
         abandoned: bool,
         must_record: bool = False,
     ) -> Any:
-        """An `abandoned` hit may have left its random draws for the attempts that follow."""
+        """Serve a call that the predicted entry, `failed`, did not.
+
+        If that entry was `abandoned` half way, the attempts that follow reuse the random numbers it took.
+        """
         try:
             candidates = self._table.find(args, kwargs)
             for entry in candidates:
@@ -146,13 +154,13 @@ class Cache:
                     entry.last_used = counters.hits = counters.hits + 1
                     if entry.final:
                         self._successors[self._last] = entry
-                    else:  # it has to be looked up, so that it earns its compile
+                    else:  # only lookups count its hits, and those decide when it is compiled
                         self._successors.pop(self._last, None)
                     self._last = entry
                     return result
                 entry.last_used = self.counters.hits
-                if not entry.is_due_another_try:
-                    return self._fall_back(args, kwargs, entry.refusal, len(entry.guard_hashes))
+                if entry.refusal is not None and not entry.is_due_another_try:
+                    return self._fall_back(args, kwargs, entry.refusal, len(entry.assumptions.guards))
                 return self._miss(args, kwargs, candidates, must_record, retrying=entry)
             return self._miss(args, kwargs, candidates, must_record)
         finally:
@@ -175,8 +183,6 @@ class Cache:
                 entry.backoff.begin(entry.hits)
                 draws.without_tape(entry.compile)
                 self._compiled += 1
-                if entry.native and len(self.entries) > 1:  # a lone entry is always predicted
-                    self._table.pack_keys_with(self.options.backend)
 
     # Calls that no entry serves
 
@@ -184,7 +190,7 @@ class Cache:
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        candidates: Sequence[Entry],
+        candidates: list[Entry],
         must_record: bool,
         retrying: Entry | None = None,
     ) -> Any:
@@ -194,7 +200,7 @@ class Cache:
             signals.pass_on(error)
             plan = refusal_for(error)
         if isinstance(plan, Refusal):
-            return self._fall_back(args, kwargs, plan)
+            return self._fall_back(args, kwargs, plan, self._table.longest_key)
         parts, event = plan
         return self._record(args, kwargs, parts, event, retrying is not None)
 
@@ -202,7 +208,7 @@ class Cache:
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        candidates: Sequence[Entry],
+        candidates: list[Entry],
         must_record: bool,
         retrying: Entry | None,
     ) -> tuple[list[spec.Part], Event] | Refusal:
@@ -212,23 +218,26 @@ class Cache:
         if self._floats.note(mismatch, self.entries):
             self._drop(self._floats.outdates)
             self._budget.forgive()
-        if not (
-            self.options.strict or must_record or self._is_worth_recording(nearest, mismatch, candidates)
-        ):
-            return (retrying and retrying.refusal) or unsettled(nearest, mismatch)
+        if nearest and nearest.refusal and not (mismatch or candidates or nearest.refusal.passing):
+            return nearest.refusal  # it was refused before the argument that differs was read
+        must_record |= self.options.strict
+        if not (must_record or self._is_worth_recording(nearest, mismatch, candidates)):
+            return retrying.refusal if retrying and retrying.refusal else unsettled(nearest, mismatch)
         try:
             parts = spec.flatten(args, kwargs, self._names)
         except spec.SpecError as error:
             return Refusal(str(error), "Pass fewer, flatter arguments.")
-        return parts, miss_event(nearest, nearest.mismatch(args, kwargs) if nearest and mismatch else None)
+        if nearest and mismatch:
+            mismatch = nearest.mismatch(args, kwargs)  # the first in the order of reading explains best
+        return parts, miss_event(nearest, mismatch)
 
     def _is_worth_recording(
-        self, nearest: Entry | None, mismatch: Mismatch | None, candidates: Sequence[Entry]
+        self, nearest: Entry | None, mismatch: Mismatch | None, candidates: list[Entry]
     ) -> bool:
         hits = self.counters.hits
         if nearest is None or mismatch is None:
             return len(candidates) < MAX_OUTCOMES and self._budget.allows(id(nearest), hits)
-        return self._budget.allows(mismatch.novelty, hits, nearest.changes(mismatch.guard))
+        return self._budget.allows(mismatch.difference, hits, nearest.changes(mismatch.guard))
 
     def _record(
         self,
@@ -261,7 +270,7 @@ class Cache:
     def _keep(self, entry: Entry, event: Event, is_retry: bool) -> None:
         refusal = entry.refusal
         if refusal is not None:
-            # What stops a first call is often done once, like an import. So try a second time.
+            # A first call often does something once, such as an import. So keep only a repeated refusal.
             if (refusal.reason, refusal.place) in self._refused and not is_retry:
                 self._insert(entry)
             self._refused.add((refusal.reason, refusal.place))
@@ -275,8 +284,8 @@ class Cache:
     def _insert(self, entry: Entry) -> None:
         with lock:
             # Of two that were last used at the same count, the older goes first.
-            surplus = sorted(self.entries, key=lambda old: old.last_used)
-            surplus = surplus[: max(0, len(surplus) + 1 - self.options.maxsize)]
+            by_last_use = sorted(self.entries, key=lambda old: old.last_used)
+            surplus = by_last_use[: max(0, len(by_last_use) + 1 - self.options.maxsize)]
             self.counters.evictions += sum(old.refusal is None for old in surplus)
             entry.last_used = self.counters.hits
             self.entries = {**self.entries, entry: None}
@@ -284,7 +293,7 @@ class Cache:
             orphans.watch(self, entry)
 
     def forget(self, is_orphan: Callable[[Entry], bool]) -> None:
-        """Drop entries, and the paths that the policies remember, which lead to the same objects."""
+        """Drop entries, and the remembered paths that could keep the same classes and functions alive."""
         self._drop(is_orphan)
         self._budget.forget_sightings()
         self._floats.keep_only(self.entries)
@@ -295,12 +304,12 @@ class Cache:
             self._last, self._successors = None, {}
             self._table.rebuild(list(self.entries))
 
-    def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Any, guards: int = 0) -> Any:
+    def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Refusal, reads: int) -> Any:
         self._count_fallback(refusal)
-        self._rest = self._budget.rest(self.counters.hits, guards)
+        self._skips = self._budget.lookups_to_skip(self.counters.hits, reads)
         if not draws.is_waiting():
             return self.target(*args, **kwargs)
-        self._successors.pop(self._last, None)  # taking draws from a tape is slow, so avoid a repeat
+        self._successors.pop(self._last, None)  # reusing random numbers is slow, so do not predict it again
         with disable():
             return draws.taped(self.target, *args, **kwargs)
 
@@ -314,7 +323,7 @@ class Cache:
         self.history.warn_if_stuck(event, self.counters)
 
     def _explain(self, event: Event) -> None:
-        """Book the latest fallback, and those before it that skipped the lookup."""
+        """Add the latest fallback to the history, with those before it that skipped the lookup."""
         self.history.add(event, max(1, self.counters.fallbacks - self._explained))
         self._explained = self.counters.fallbacks
 

@@ -1,8 +1,9 @@
-"""One recording, and the tiers that it moves through as it gets calls."""
+"""A cache entry: one recording, and the tiers (replay, then compiled code) that run it."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any
 
 from .. import backends, compiler
@@ -10,7 +11,7 @@ from ..backends import replay
 from ..backends.replay import Run
 from ..core import passes
 from ..core.constants import Marker, is_constant, show
-from ..core.guards import SAME, TYPE, Guard, all_distinct
+from ..core.guards import SAME, TYPE, Guard
 from ..core.ir import MISS, Assumptions, Trace
 from ..core.key import generalise
 from ..core.paths import ARGS, KWARGS, Path
@@ -33,7 +34,7 @@ class Mismatch:
     found: Any = None  # the key of what the guard saw
 
     @property
-    def novelty(self) -> Any:
+    def difference(self) -> Hashable:
         """Equal for calls that differ in the same way, whichever entry they are compared with."""
         return (self.guard.path, self.found) if self.guard else self.text
 
@@ -51,9 +52,8 @@ def _describe(guard: Guard, found: dict[Path, Any]) -> Mismatch:
     if guard.test is SAME:
         return Mismatch(f"{guard.path} is no longer {before}", guard)
     seen = guard.test.observe(obj)
-    now = show(obj) if seen is None else guard.test.show(seen)
-    if guard.test is TYPE and is_constant(obj):
-        now = show(obj)
+    is_shown_by_value = seen is None or (guard.test is TYPE and is_constant(obj))
+    now = show(obj) if is_shown_by_value else guard.test.show(seen)
     return Mismatch(f"{guard.path} is {now}, was {before}", guard, guard.test.key(seen))
 
 
@@ -70,7 +70,8 @@ def _optimise(trace: Trace) -> Trace:
 class Entry:
     """`run(args, kwargs)` gives the result or `MISS`. It is None until the entry is first tried.
 
-    What fails to build is not tried again: the entry stays in the tier below. What was interrupted is.
+    An entry with a `refusal` has no trace, and its `run` gives `EAGER`. If a tier fails to build, the entry
+    stays in the one below for good. A build that a signal interrupted is tried again.
     """
 
     def __init__(self, recording: Recording) -> None:
@@ -87,12 +88,11 @@ class Entry:
         self._replay: Run | None = None
         self._suspect: Guard | None = None  # the guard that failed last
         self.guard_hashes = [hash(guard) for guard in self.assumptions.guards]
-        self.run: Any = None
-        self.native: Any = None  # the compiled program
+        self.run: Any = None  # a `Run`. It is not typed as optional, so that a hit need not test for None.
+        self.native: Any = None  # a `backends.Program`
         self.not_native: str | None = None  # why there is none
-        self.final = (
-            self.refusal is not None or backends.NAMES[self._backend_name] is None
-        )  # it stays in its tier
+        # Whether it stays in its tier.
+        self.final = self.refusal is not None or backends.NAMES[self._backend_name] is None
         self.hits = 0  # counted only while it is found by lookup, which is enough to choose its tier
         self.last_used = 0  # the cache's count of hits at the time
 
@@ -141,7 +141,7 @@ class Entry:
 
     @property
     def is_due_another_try(self) -> bool:
-        """A refusal that may pass is put to the test ever more rarely: on its 4th, 16th, 64th... use."""
+        """If its refusal may be temporary, the call is recorded again on its 4th, 16th, 64th... use."""
         is_power_of_four = self.hits.bit_count() == 1 and self.hits.bit_length() % 2 == 1
         return self.refusal is not None and self.refusal.passing and self.hits > 1 and is_power_of_four
 
@@ -181,14 +181,14 @@ class Entry:
             if not check.holds():
                 return Mismatch(f"the class attribute {check.cls.__qualname__}.{check.changed()} has changed")
         objects = [path.fetch(found) for path in self.assumptions.distinct]
-        if all_distinct(objects):
-            return None
-        first: dict[int, Any] = {}
-        pairs = zip(self.assumptions.distinct, objects, strict=True)
-        path, other = next((p, first[id(o)]) for p, o in pairs if first.setdefault(id(o), p) is not p)
-        return Mismatch(f"{path} is the same object as {other}, was another")
+        first_paths: dict[int, Path] = {}
+        for path, obj in zip(self.assumptions.distinct, objects, strict=True):
+            if (first := first_paths.setdefault(id(obj), path)) is not path:
+                return Mismatch(f"{path} is the same object as {first}, was another")
+        return None
 
     def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`run`, for an entry that may not have it yet."""
         if self.run is None:
             # Many entries never get a second call, so generate no code until one comes.
             if self.any_mismatch(args, kwargs) is not None:

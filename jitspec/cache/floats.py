@@ -11,10 +11,11 @@ from .entry import Entry, Mismatch
 
 __unwatched__ = True
 
-MISSES = 3  # the misses that one float must cause
+# The misses that one float must cause. One that switches between two values stays a constant.
+MISSES = 3
 
 
-class Floats:
+class VaryingFloats:
     def __init__(self) -> None:
         self.varying: frozenset[Path] = frozenset()
         self._misses: collections.Counter[Path] = collections.Counter()
@@ -27,7 +28,8 @@ class Floats:
         self._misses[guard.path] += 1
         if self._misses[guard.path] < MISSES:
             return False
-        # Floats that change tend to do so together, so one takes the others with it.
+        # Floats often change together, as a time and a step size do. So every float whose value differs
+        # between the entries starts to vary now, which saves its own misses.
         values = collections.defaultdict(set)
         for entry in entries:
             for other in entry.assumptions.guards:
@@ -43,5 +45,5 @@ class Floats:
         self._misses = collections.Counter()
 
     def outdates(self, entry: Entry) -> bool:
-        """Whether an entry is tied to one value of a varying float."""
+        """Whether an entry is specialised to one value of a float that now varies."""
         return any(g.test is EQUALS and g.path in self.varying for g in entry.assumptions.guards)

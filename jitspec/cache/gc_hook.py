@@ -82,5 +82,5 @@ class Hook:
             self._raiser.errors.append(error)
             is_true = ctypes.pythonapi.PyObject_IsTrue
             self._deferred["stop"] = functools.partial(_add_pending_call, is_true, self._raiser)
-        else:  # no handler runs there, so it came by this way
+        else:  # signal handlers run only on the main thread, so this was an asynchronous exception
             self._deferred["stop"] = functools.partial(_set_async_exception, thread, type(error))

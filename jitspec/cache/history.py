@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import warnings
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..core import guards, ir, spec
 from ..core.guards import Guard, Place
@@ -15,21 +15,22 @@ from .entry import Entry, Mismatch
 
 __unwatched__ = True
 
-MAX_EVENTS = 64
-WARN_AFTER = 100  # eager calls in a row
+MAX_EVENTS = 64  # bounds the memory, and the length of a report
+WARN_AFTER = 100  # eager calls in a row, which is more than a warm-up explains
 _RESUMES = "It is traced again once its calls repeat."
 _logger = logging.getLogger("jitspec")
 
 
 class Event(NamedTuple):
-    kind: str  # "miss" or "fallback"
+    kind: Literal["miss", "fallback"]
     reason: str
     advice: str
     place: Place | None
 
     def __str__(self) -> str:
         what = "was traced" if self.kind == "miss" else "ran eagerly"
-        return f"{what}{f' ({self.place})' if self.place else ''}: {self.reason}. {self.advice}".strip()
+        where = f" ({self.place})" if self.place else ""
+        return f"{what}{where}: {self.reason}. {self.advice}".strip()
 
 
 def caller() -> Place | None:
@@ -68,7 +69,7 @@ def miss_event(nearest: Entry | None, mismatch: Mismatch | None) -> Event:
 
 
 def unsettled(nearest: Entry | None, mismatch: Mismatch | None) -> Refusal:
-    """Why a call that would have been a miss runs eagerly instead. The misses show the values."""
+    """Why a miss runs eagerly instead of being recorded. It names no values, so that repeats merge."""
     miss = miss_event(nearest, mismatch)
     what = f"{mismatch.guard.path} keeps changing" if mismatch and mismatch.guard else miss.reason
     refusal = Refusal(f"its calls keep differing: {what}", f"{miss.advice} {_RESUMES}".strip())
@@ -76,7 +77,7 @@ def unsettled(nearest: Entry | None, mismatch: Mismatch | None) -> Refusal:
     return refusal
 
 
-class History:
+class EventHistory:
     """The most recent distinct events, each with its count."""
 
     def __init__(self, name: str) -> None:

@@ -8,7 +8,7 @@ from ..backends import NAMES
 
 __unwatched__ = True
 
-DEFAULT_MAXSIZE = 128
+DEFAULT_MAXSIZE = 128  # as for `functools.lru_cache`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +21,13 @@ class Options:
     def __post_init__(self) -> None:
         if self.backend not in NAMES:
             raise ValueError(f"backend must be one of {', '.join(map(repr, NAMES))}, not {self.backend!r}")
-        for name, least in (("warmup", 0), ("maxsize", 1)):
-            value = getattr(self, name)
-            if name == "warmup" and value is None:
-                continue
-            if not isinstance(value, int) or isinstance(value, bool):
-                raise TypeError(f"{name} must be an integer, not {value!r}")
-            if value < least:
-                raise ValueError(f"{name} must be at least {least}, not {value}")
+        if self.warmup is not None:
+            _check_count("warmup", self.warmup, least=0)
+        _check_count("maxsize", self.maxsize, least=1)
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")

@@ -26,18 +26,21 @@ from ..host.lock import lock
 from . import gc_hook
 from .budget import Budget
 from .entry import Entry
-from .floats import Floats
-from .table import Table
+from .floats import VaryingFloats
+from .table import EntryTable
 
 __unwatched__ = True
 
-MAX_OBJECTS = 1_000_000  # what lies beyond counts as outside, which can only keep more alive
-HOLDER_LEVELS, MAX_HOLDERS = 3, 200  # each level of the search for holders scans the whole heap
+# These limits bound the time that is added to a collection. Reaching one can only keep more alive.
+MAX_OBJECTS = 1_000_000  # references from any further objects count as coming from outside
+HOLDER_LEVELS = 3  # each level of the search for referrers scans the whole heap
+MAX_HOLDERS = 200  # the scan compares each reference with each object that it looks for
 # After this many collections without a new entry, the search stops. A model that then dies in a cycle of its
 # own goes with the next collection, and its class with the one after.
 MAX_SEARCHES = 3
 _LIBRARIES = ("torch.", "jitspec.", "contextlib")
-_HOLD_WEAKLY = (Entry, Table, Budget, Floats)
+_UNREFERENCED = 0  # no object has this id
+_HOLD_WEAKLY = (Entry, EntryTable, Budget, VaryingFloats)
 
 
 class Owner(Protocol):
@@ -54,7 +57,7 @@ _owners: weakref.WeakKeyDictionary[Owner, int] = weakref.WeakKeyDictionary()  # 
 
 def watch(owner: Owner, entry: Entry) -> None:
     """Look after a cache from now on, if its new entry holds something that may die."""
-    if any(True for _ in _mortals(entry)):
+    if any(True for _ in _collectables(entry)):
         _owners[owner] = MAX_SEARCHES
         _hook.install()
 
@@ -66,7 +69,7 @@ def _is_importable(cls: type) -> bool:
     return found is cls
 
 
-def _is_mortal(obj: Any) -> bool:
+def _is_collectable(obj: Any) -> bool:
     """Whether it is a class, a closure or a function's globals, and no module is known to hold it."""
     if type(obj) is types.FunctionType:
         return bool(obj.__closure__) and not str(obj.__globals__.get("__name__")).startswith(_LIBRARIES)
@@ -74,20 +77,21 @@ def _is_mortal(obj: Any) -> bool:
         return obj is not getattr(sys.modules.get(str(obj.get("__name__"))), "__dict__", None)
     if not issubclass(type(obj), type) or not cpython.is_mutable_class(obj):
         return False
-    # Torch hides some classes behind the objects that stand for its modules. It makes only layers' anew.
+    # Some of torch's classes cannot be imported by name, but it only creates `nn.Module` classes at run time.
     is_torchs = str(obj.__module__).startswith(_LIBRARIES) and not issubclass(obj, torch.nn.Module)
     return not is_torchs and not _is_importable(obj)
 
 
-def _mortals(entry: Entry) -> Iterator[Any]:
+def _collectables(entry: Entry) -> Iterator[Any]:
     held = [check.cls for check in entry.assumptions.classes]
     for guard in entry.assumptions.guards:
         if guard.test is guards.IS or guard.test is guards.TYPE:
             held.append(guard.expected)
         parent = guard.path.parent
         if guard.path.getter is paths.read_field and parent and parent.getter is paths.itself:
-            held.append(parent.extra[0])  # such as a function that was found through a class
-    return filter(_is_mortal, {id(obj): obj for obj in held}.values())
+            (fixed_object,) = parent.extra
+            held.append(fixed_object)  # such as a function that was found through a class
+    return filter(_is_collectable, {id(obj): obj for obj in held}.values())
 
 
 def _scan(find: Callable[..., list[Any]], *args: Any) -> list[Any]:
@@ -140,10 +144,10 @@ class _Heap:
     def dead(self) -> set[int]:
         """The ids of the objects that only entries and garbage keep alive."""
         objects = self.objects
-        objects[0] = []  # shows how many references the counting itself adds
+        objects[_UNREFERENCED] = []  # its count shows how many references the counting itself adds
         counts = dict(zip(objects, map(sys.getrefcount, objects.values()), strict=True))
         inside = collections.Counter(map(id, gc.get_referents(*objects.values())))
-        level = {key for key, count in counts.items() if count - inside[key] > counts[0]}
+        level = {key for key, count in counts.items() if count - inside[key] > counts[_UNREFERENCED]}
         dead = set(objects)
         while level:
             dead -= level
@@ -152,9 +156,10 @@ class _Heap:
         return dead
 
 
-def _in_doubt(owner: Owner, ends: set[int]) -> set[int]:
-    """The ids of the mortal objects in a cache's entries, except for those that its target holds."""
-    own, keys = _Heap(ends), {id(obj) for entry in owner.entries for obj in _mortals(entry)}
+def _suspects(owner: Owner, ends: set[int]) -> set[int]:
+    """The ids of the collectable objects in a cache's entries, except for those that its target holds."""
+    own = _Heap(ends)
+    keys = {id(obj) for entry in owner.entries for obj in _collectables(entry)}
     own.add_reachable([owner.target] if keys else [], skipped=_HOLD_WEAKLY, goals=keys)
     return keys.difference(own.objects)
 
@@ -162,14 +167,14 @@ def _in_doubt(owner: Owner, ends: set[int]) -> set[int]:
 def _dead() -> set[int]:
     modules = [module for module in list(sys.modules.values()) if type(module) is types.ModuleType]
     ends = {*map(id, modules), *map(id, map(vars, modules))}
-    doubts = {owner: keys for owner in list(_owners) if (keys := _in_doubt(owner, ends))}
-    if not doubts:
+    suspects = {owner: keys for owner in list(_owners) if (keys := _suspects(owner, ends))}
+    if not suspects:
         return set()
-    heap, keys = _Heap(ends), set().union(*doubts.values())
-    heap.add_reachable(list(doubts))
-    searched = set().union(*(doubts[owner] for owner in doubts if _owners[owner] > 0))
-    _owners.update({owner: _owners[owner] - 1 for owner in doubts})
-    doubts.clear()
+    heap, keys = _Heap(ends), set().union(*suspects.values())
+    heap.add_reachable(list(suspects))
+    searched = set().union(*(suspects[owner] for owner in suspects if _owners[owner] > 0))
+    _owners.update({owner: _owners[owner] - 1 for owner in suspects})
+    suspects.clear()
     if searched:
         heap.add_possible_garbage(searched & heap.objects.keys())
     return heap.dead() & keys
@@ -178,7 +183,7 @@ def _dead() -> set[int]:
 def _drop_orphans() -> None:
     dead = _dead()
     for owner in list(_owners) if dead else ():
-        orphans = {entry for entry in owner.entries if not dead.isdisjoint(map(id, _mortals(entry)))}
+        orphans = {entry for entry in owner.entries if not dead.isdisjoint(map(id, _collectables(entry)))}
         if orphans:
             owner.forget(orphans.__contains__)
 

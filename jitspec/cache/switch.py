@@ -38,6 +38,6 @@ def disable() -> Iterator[None]:
             yield
         finally:
             restore()
-    except BaseException:  # as in `_signals.with_clean_up`
+    except BaseException:  # a signal may have interrupted `restore` itself, as in `signals.with_clean_up`
         restore()
         raise

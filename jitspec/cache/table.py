@@ -9,6 +9,7 @@ from ..backends import KeyPacker, replay
 from ..core.key import generalise, key_of
 from ..core.spec import Key
 from ..host import building
+from ..host.lock import lock
 from . import guard_tree
 from .entry import Entry
 from .guard_tree import Probe, Tree
@@ -17,46 +18,62 @@ __unwatched__ = True
 
 # Strides of size-1 dimensions give one key any number of packed forms. This only bounds their memory.
 MAX_PACKED = 4096
+# Lookups in Python that find a compiled entry, before the back end takes over. Its reader takes about 20 ms
+# to compile, once per process, which a target whose calls are predicted should not pay.
+PACK_AFTER = 256
 
 
-class Table:
+class EntryTable:
     """Looks a call up by its exact key, and then by its general one.
 
     The entries of one key differ in the state that they read, or in the branches that they took.
     A tree over their guards chooses among them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, backend_name: str) -> None:
         self.specialised: dict[Key, Tree] = {}
         self.general: dict[Key, Tree] = {}  # entries that take a float argument as an input
+        self.longest_key = 0
         self._all: Tree = []  # across keys, only to find what a miss is compared with
         self._probes: dict[Probe, replay.Run] = {}
         # Native code reads a key much faster than `key_of`, but as bytes. So remember where those led.
         self._packer: KeyPacker | None = None
         self._pack: replay.Run = _not_packed
         self._by_packed_key: dict[bytes | None, Tree] = {}
-        self._has_tried_packer = False
+        self._backend_name = backend_name
+        self._slow_lookups = 0
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Entry]:
         """The entries that could serve a call, in the order to try them."""
         pack, remembered = self._pack, self._by_packed_key
         packed = pack(args, kwargs)
         tree = remembered.get(packed)
-        if type(tree) is list:
-            return tree
         if tree is not None:
-            return guard_tree.find(tree, args, kwargs)
+            return tree if type(tree) is list else guard_tree.find(tree, args, kwargs)
         if not self._all or (key := key_of(args, kwargs)) is None:
             return []
         tree = self.specialised.get(key, [])
         found = guard_tree.find(tree, args, kwargs)
         if self.general and (general := self.general.get(generalise(key))):
             return _traces_first(found + guard_tree.find(general, args, kwargs))
-        if found and packed and self._packer and self._packer.covers(found[0].assumptions.spec):
+        if found and self._packer is None:
+            self._count_slow_lookup(found[0])
+        elif found and packed and self._packer and self._packer.covers(found[0].assumptions.spec):
             if len(remembered) >= MAX_PACKED:
                 remembered.clear()
             remembered[packed] = tree
         return found
+
+    def _count_slow_lookup(self, entry: Entry) -> None:
+        """Have the back end read keys once that pays. If it cannot, Python goes on doing so."""
+        if entry.native is None:
+            return
+        self._slow_lookups += 1
+        if self._slow_lookups == PACK_AFTER and (backend := backends.choose(self._backend_name)):
+            with lock:
+                packer = building.attempt("compiling the key's reader", backend.key_packer)
+            if not isinstance(packer, building.Failure):
+                self._packer, self._pack = packer, packer.pack
 
     def nearest(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry | None:
         """The entry, under any key, that agrees with a call for longest."""
@@ -86,17 +103,8 @@ class Table:
         self.specialised = {key: tree_of(group) for key, group in specialised.items()}
         self.general = {key: tree_of(group) for key, group in general.items()}
         self._all = tree_of(entries)
+        self.longest_key = max(map(len, [*specialised, *general]), default=0)
         self._by_packed_key = {}
-
-    def pack_keys_with(self, backend_name: str) -> None:
-        """Have a back end read the keys from now on. If it cannot, Python goes on doing so."""
-        backend = backends.choose(backend_name)
-        if backend is None or self._has_tried_packer:
-            return
-        packer = building.attempt("compiling the key's reader", backend.key_packer)
-        if not isinstance(packer, building.Failure):
-            self._packer, self._pack = packer, packer.pack
-        self._has_tried_packer = True
 
 
 def _not_packed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

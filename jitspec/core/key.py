@@ -9,7 +9,7 @@ The tuple has one item for each guard of the spec, in the same order:
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ def _add(key: list[Any], objects: Iterable[Any], positions: dict[int, int], dept
     """Append the items for `objects`. `positions` says, by id, where each earlier object begins in `key`."""
     for obj in objects:
         cls, position = type(obj), len(key)
-        children: Iterable[Any] = ()
+        children: Sequence[Any] = ()
         if (cls is Tensor or cls is Parameter) and obj.layout is strided and not obj.is_nested:
             shape, strides = obj.shape, obj.stride()
             if 1 in shape:
@@ -75,7 +75,7 @@ def _add(key: list[Any], objects: Iterable[Any], positions: dict[int, int], dept
         if cls is not tuple and (first := positions.setdefault(id(obj), position)) != position:
             key.append(spec.alias_item(first))
         if children:
-            if depth > MAX_DEPTH or position > _MAX_ITEMS:
+            if depth > MAX_DEPTH or position + len(children) > _MAX_ITEMS:
                 raise SpecError("the arguments are cyclic, too deep or too many")
             _add(key, children, positions, depth + 1)
 
@@ -85,6 +85,8 @@ def _open(key: list[Any], obj: Any) -> list[Any]:
     base = guards.container_base(obj)
     if base is None:
         return spec.stored_values(obj)
+    if base.__len__(obj) > MAX_SIZE:
+        raise SpecError("an argument has too many items")
     items = list(base.__iter__(obj))
     if not items or not issubclass(base, (dict, set)):
         key.append(len(items))

@@ -30,11 +30,18 @@ def _array_key(array: Any) -> Any:
     return (array.dtype.str, array.shape, array.strides) if type(array) is np.ndarray else None
 
 
+def _show_array(key: tuple[str, tuple[int, ...], tuple[int, ...]]) -> str:
+    dtype, shape, _ = key
+    return f"an array {np.dtype(dtype)}{list(shape)}"
+
+
 def _observe_tensor(obj: Any) -> TensorSpec | None:
     return TensorSpec.of(obj) if is_tensor(obj) else None
 
 
 class Geometry(NamedTuple):
+    """A tensor's shape with all its strides, those of dimensions of size 1 included."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
@@ -56,9 +63,7 @@ TENSOR = define_test("TENSOR", _observe_tensor, lambda spec: spec and spec.key()
 # These follow `TENSOR` where a call depends on the strides that it leaves free.
 STRIDES = define_test("STRIDES", Geometry.of, paths.itself, str)
 STRIDE_ORDER = define_test("STRIDE_ORDER", Geometry.of, Geometry.order_key, str)
-ARRAY = define_test(
-    "ARRAY", _array_key, paths.itself, lambda key: f"an array {np.dtype(key[0])}{list(key[1])}"
-)
+ARRAY = define_test("ARRAY", _array_key, paths.itself, _show_array)
 
 
 def describe(obj: Any, path: Path, place: guards.Place | None = None) -> Guard:

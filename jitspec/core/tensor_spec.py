@@ -74,7 +74,9 @@ class TensorSpec(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor, grad: bool | None = None) -> TensorSpec:
         """`grad` is the grad mode to describe it under, if not the current one."""
-        cls, grad = type(tensor), torch.is_grad_enabled() if grad is None else grad
+        cls = type(tensor)
+        if grad is None:
+            grad = torch.is_grad_enabled()
         if cls is torch.Tensor or cls is torch.nn.Parameter:
             return _tensor_spec(tensor, grad)
         with torch_private.without_subclass_hooks():
@@ -114,15 +116,19 @@ class TensorSpec(NamedTuple):
         return not self.trait and self.type in (torch.Tensor, torch.nn.Parameter)
 
     def __repr__(self) -> str:
-        notes = [
-            self.type.__name__ if self.type is not torch.Tensor else "",
-            f"strides {self.strides}" if self.strides not in ((), contiguous_strides(self.shape)) else "",
-            str(self.device) if self.device.type != "cpu" else "",
-            "requires_grad" if self.requires_grad else "",
-            self.trait,
-        ]
-        extra = ", ".join(filter(None, notes))
-        return f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]" + (extra and f" ({extra})")
+        notes = []
+        if self.type is not torch.Tensor:
+            notes.append(self.type.__name__)
+        if self.strides not in ((), contiguous_strides(self.shape)):
+            notes.append(f"strides {self.strides}")
+        if self.device.type != "cpu":
+            notes.append(str(self.device))
+        if self.requires_grad:
+            notes.append("requires_grad")
+        if self.trait:
+            notes.append(self.trait)
+        text = f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]"
+        return f"{text} ({', '.join(notes)})" if notes else text
 
 
 def _tensor_spec(tensor: torch.Tensor, grad: bool) -> TensorSpec:

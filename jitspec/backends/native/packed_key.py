@@ -100,13 +100,13 @@ class _Packing(NamedTuple):
     name: str = "key"  # libraries are found by equality, and the machine is described by a layout too
 
     def emit(self) -> Code:
-        return _Emitter(self.layout).run()
+        return _PackFunction(self.layout).run()
 
 
 class _Array:
     """Words on the stack. When it is full, the function gives up."""
 
-    def __init__(self, code: _Emitter, capacity: int) -> None:
+    def __init__(self, code: _PackFunction, capacity: int) -> None:
         self._code, self._capacity = code, capacity
         self.start, self._count = code.stack(f"[{capacity} x i64]"), code.stack("i64")
         code.store("i64", 0, self._count)
@@ -124,7 +124,7 @@ class _Array:
         code.store("i64", code.linear([(count, 1)], 1), self._count)
 
 
-class _Emitter(Function):
+class _PackFunction(Function):
     """`pack(args, kwargs)`. It calls no Python code, so nothing can change the objects in its queue."""
 
     def __init__(self, layout: torch_layout.TensorLayout) -> None:

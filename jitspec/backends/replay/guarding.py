@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,14 +15,15 @@ from ...core.paths import Path
 from ...host import signals, torch_settings
 from .source import Run, Source
 
-PIECE = 2000  # the most guards that are compiled at once
+PIECE = 2000  # the most guards in one function, which bounds the memory that Python's compiler takes
 
 
 def _failure(code: Source, guard: Guard, grad: bool) -> str:
     """An expression that is true when the guard fails."""
     obj, expected, constant = code.path(guard.path), guard.expected, code.constant
     if guard.test is guards.IS:
-        return f"{obj} is not {code.name(expected) if type(expected) is int else constant(expected)}"
+        name = code.name(expected) if type(expected) is int else constant(expected)  # a literal is a new int
+        return f"{obj} is not {name}"
     if guard.test is guards.SAME:
         return f"{obj} is not {code.path(expected)}"
     if guard.test is guards.TYPE:
@@ -37,26 +38,33 @@ def _failure(code: Source, guard: Guard, grad: bool) -> str:
         plain = f"type({obj}) in {constant(guards.CONTAINERS)}"
         return f"(len({obj}) if {plain} else {constant(guards.raw_length)}({obj})) != {expected}"
     if guard.test is spec.TENSOR and expected.is_plain:
-        strides = f"{obj}.stride() != {constant(expected.strides)}"
-        conditions = [
-            f"type({obj}) is not {constant(expected.type)}",
-            f"{obj}.shape != {constant(expected.shape)}",
-            f"({strides} and not {constant(guard.accepts)}({obj}))" if expected.has_free_strides else strides,
-            f"{obj}.dtype is not {constant(expected.dtype)}",
-            f"not {obj}.is_cpu"
-            if expected.device.type == "cpu"
-            else f"{obj}.device != {constant(expected.device)}",
-            f"{obj}.layout is not {constant(torch.strided)}",
-            f"{obj}.is_neg()",
-        ]
-        if expected.dtype.is_complex:
-            conditions.append(f"{obj}.is_conj()")
-        if grad:
-            conditions.append(f"{obj}.requires_grad is not {expected.requires_grad}")
-        return " or ".join(conditions)
+        return " or ".join(_tensor_failures(code, guard, grad))
     if guard.test is spec.STRIDES or guard.test is spec.STRIDE_ORDER:
         return f"{obj}.stride() != {constant(expected.strides)} and not {constant(guard.accepts)}({obj})"
     return f"not {constant(guard.accepts)}({obj})"
+
+
+def _tensor_failures(code: Source, guard: Guard, grad: bool) -> Iterator[str]:
+    """An expression for each way in which an object can differ from a plain tensor's spec."""
+    obj, expected, constant = code.path(guard.path), guard.expected, code.constant
+    other_strides = f"{obj}.stride() != {constant(expected.strides)}"
+    yield f"type({obj}) is not {constant(expected.type)}"
+    yield f"{obj}.shape != {constant(expected.shape)}"
+    if expected.has_free_strides:
+        yield f"({other_strides} and not {constant(guard.accepts)}({obj}))"
+    else:
+        yield other_strides
+    yield f"{obj}.dtype is not {constant(expected.dtype)}"
+    if expected.device.type == "cpu":
+        yield f"not {obj}.is_cpu"
+    else:
+        yield f"{obj}.device != {constant(expected.device)}"
+    yield f"{obj}.layout is not {constant(torch.strided)}"
+    yield f"{obj}.is_neg()"
+    if expected.dtype.is_complex:
+        yield f"{obj}.is_conj()"
+    if grad:
+        yield f"{obj}.requires_grad is not {expected.requires_grad}"
 
 
 def write_guards(code: Source, assumptions: Assumptions, paths: Iterable[Path] = ()) -> list[str]:
