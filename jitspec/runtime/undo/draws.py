@@ -52,6 +52,8 @@ def _listed(operand: Any) -> Any:
 
 
 class _Tape:
+    is_private = False
+
     def __init__(self) -> None:
         self.draws: list[_Draw] = []
         self.position = 0  # of the next draw
@@ -81,6 +83,23 @@ class _Tape:
         self.draws.append((op, args, kwargs, _copied((result, *targets) if _has_noise(op) else result)))
         self.position += 1
         return result
+
+
+class _PrivateTape(_Tape):
+    """Keeps nothing, and gives each draw a generator of its own in place of the one that it asked for."""
+
+    is_private = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator()
+
+    def draw(self, op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        parameters = torch_private.signature(op).parameters
+        if "generator" not in parameters:  # `rand` leaves the draw to `uniform_`, which takes one
+            return taped(torch_private.run_kernel, op, args, kwargs)
+        named = {**dict(zip(parameters, args, strict=False)), **kwargs, "generator": self._generator}
+        return torch_private.direct(op)(**named)
 
 
 def _has_noise(op: torch_private.Operator) -> bool:
@@ -145,8 +164,21 @@ def is_waiting() -> bool:
 
 def discard() -> None:
     """Forget this thread's tape, since the call is over."""
-    tapes.pop(threading.get_ident(), None)
+    tape = _current_tape()
+    if tape is None or not tape.is_private:
+        tapes.pop(threading.get_ident(), None)
     waiting.pop(threading.get_ident(), None)
+
+
+def privately(work: Callable[[], object]) -> None:
+    """Run a recording or an entry so that it advances none of the user's generators."""
+    tape = _PrivateTape()
+
+    def register_and_work() -> None:
+        tape.register()
+        work()
+
+    signals.with_clean_up(register_and_work, lambda: tapes.pop(threading.get_ident(), None))
 
 
 def without_tape(work: Callable[[], object]) -> None:
@@ -224,7 +256,7 @@ def callable_for(node: Node, function: Callable[..., Any]) -> Callable[..., Any]
         reference = tapes.get(threading.get_ident())
         if reference is None or (tape := reference()) is None or torch_private.dispatch_depth():
             return function(*args, **kwargs)
-        if not is_single_draw or tape.position < len(tape.draws):
+        if not is_single_draw or tape.is_private or tape.position < len(tape.draws):
             return taped(function, *args, **kwargs)
         result = function(*args, **kwargs)  # the usual case, spelled out since each hit pays for it
         tape.draws.append((op, args, kwargs, _copied(result)))
