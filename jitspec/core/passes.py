@@ -109,10 +109,9 @@ def fold_constants(graph: Graph) -> Graph:
         is_known = node.op is ir.literal or (_is_functional(node) and all(v in known for v in node.inputs))
         if not (node.outputs and is_small and is_known):
             return evaluator.UNKNOWN
+        plain = dataclasses.replace(node, mode=Mode(grad=False, inference=False))
         with torch_private.outside_transforms():
-            return evaluator.run_node(
-                dataclasses.replace(node, mode=Mode(grad=False, inference=False)), known
-            )
+            return evaluator.run_node(plain, known)
 
     known: evaluator.Known = {}
     evaluator.run_nodes(graph.nodes, known, fold)

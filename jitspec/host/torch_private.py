@@ -260,15 +260,6 @@ OPERATOR_WRAPPERS = (Operator, _private("_ops.OpOverloadPacket"), CustomOp)
 OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 
 
-def is_bookkeeping(module: Any, function: str) -> bool:
-    """Whether a Python function is torch's own housekeeping, which is no part of what a call does."""
-    # Torch calls these on its way to a dispatch mode, and would not without one.
-    if module in ("torch._ops", "torch._library.simple_registry"):
-        return True
-    # Once torch.compile has been used, this notes every new module, such as a slice of a ModuleList.
-    return module == "torch._dynamo.mutation_guard" and function == "tag"
-
-
 def is_operator_binding(function: Any) -> bool:
     """Whether a builtin is one of torch's generated bindings, such as `torch.add`."""
     name = function.__name__

@@ -51,13 +51,15 @@ class Interceptor(torch_private.DispatchMode):
         kwargs = kwargs or {}
         if self.recording and self.is_watched and self._thread.suspended.value and not self.is_busy:
             self._refuse(Disturbance("a signal handler or a debugger used torch during the call"))
-        if not self.recording or op.namespace == "profiler":  # a range's name changes no result
+        if not self.recording:
             result = torch_private.below_mode(op)(*args, **kwargs)
             self._notify(op, args, kwargs)
             return result
         return self._thread.call_untraced(self._intercept, op, args, kwargs)
 
     def _intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.namespace == "profiler":  # a range's name changes no result
+            return torch_private.below_mode(op)(*args, **kwargs)
         was_busy, self.is_busy = self.is_busy, True
         try:
             if torch_private.signature(op).is_composite and all(map(is_dense, tensors_in(args))):
