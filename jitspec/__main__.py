@@ -32,10 +32,11 @@ def inspect(options: argparse.Namespace) -> int:
     print(f"{contents.name}: a valid program of format {document['format']}")
     print(f"saved with torch {document.get('torch')}")
     print(f"weights and state: {len(document['tensors'])} tensors, {_size(weights)}")
-    for slot in contents.slots if options.state else ():
-        is_tensor = isinstance(slot.value, torch.Tensor)
-        shown = jitspec.TensorSpec.of(slot.value) if is_tensor else type(slot.value).__name__
-        print(f"  {slot.name}: {shown}")
+    if options.state:
+        for slot in contents.slots:
+            is_tensor = isinstance(slot.value, torch.Tensor)
+            shown = jitspec.TensorSpec.of(slot.value) if is_tensor else type(slot.value).__name__
+            print(f"  {slot.name}: {shown}")
     for index, entry in enumerate(contents.entries):
         print(f"entry {index}: ({signature(entry)}), {len(entry.graph.nodes)} operators")
         if changed := entry.changes():
@@ -92,15 +93,14 @@ def doctor(options: argparse.Namespace) -> int:
     print(f"jitspec {jitspec.__version__}")
     print(f"{platform.python_implementation()} {platform.python_version()} on {platform.platform()}")
     for package in _PACKAGES:
-        print(
-            package, next((d.version for d in importlib.metadata.distributions(name=package)), "is missing")
-        )
+        versions = (found.version for found in importlib.metadata.distributions(name=package))
+        print(package, next(versions, "is missing"))
     print(f"processor: {_processor()}")
     problems = {backend: _backend_problem(backend) for backend in ("replay", "native")}
     for backend, problem in problems.items():
-        print(f"{backend} back end: {f'not usable: {problem}' if problem else 'works'}")
+        print(f"{backend} back end:", f"not usable: {problem}" if problem else "works")
     print(f"disk cache: {_cache_status()}")
-    return int(any(problems.values()))
+    return 1 if any(problems.values()) else 0
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -114,9 +114,8 @@ def main(arguments: list[str] | None = None) -> int:
     command = commands.add_parser("cache", help="show or clear the disk cache of machine code")
     command.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
     command.set_defaults(run=cache)
-    commands.add_parser("doctor", help="show versions, CPU features and usable back ends").set_defaults(
-        run=doctor
-    )
+    command = commands.add_parser("doctor", help="show versions, CPU features and usable back ends")
+    command.set_defaults(run=doctor)
     options = parser.parse_args(arguments)
     try:
         return options.run(options)

@@ -39,8 +39,6 @@ class Permanent:
     """A base for jitspec's own objects that traces may keep and compare by identity."""
 
 
-# Constants
-
 _BY_VALUE: set[type] = {int, str, bytes, torch.device, torch.Size, re.Pattern}
 _BY_IDENTITY: set[type] = {
     bool,
@@ -80,29 +78,29 @@ def is_singleton(value: Any) -> bool:
     return cls in _BY_IDENTITY or issubclass(cls, _SINGLETON_BASES)
 
 
-def is_constant(value: Any, room: int = MAX_DEPTH) -> bool:
-    """Whether it cannot change, refers to nothing that can, and nests no more than `room` levels deep."""
+def is_constant(value: Any, levels: int = MAX_DEPTH) -> bool:
+    """Whether it cannot change, refers to nothing that can, and nests at most `levels` deep."""
     cls = type(value)
     if cls is tuple or cls is frozenset:
-        return room > 0 and all(map(is_constant, value, itertools.repeat(room - 1)))
+        return levels > 0 and all(map(is_constant, value, itertools.repeat(levels - 1)))
     if cls is slice:
-        return is_constant((value.start, value.stop, value.step), room)
+        return is_constant((value.start, value.stop, value.step), levels)
     return cls in ATOMS or is_singleton(value) or issubclass(cls, np.dtype)
 
 
-def constant_key(value: Any, room: int = MAX_DEPTH) -> Any:
+def constant_key(value: Any, levels: int = MAX_DEPTH) -> Any:
     """A hashable that tells 1 from 1.0 from True and 0.0 from -0.0, and equates NaNs."""
     cls = type(value)
     if cls in _BY_VALUE or cls in _BY_IDENTITY:
         return cls, value
     if cls is float:
         return cls, None if math.isnan(value) else struct.pack("d", value)
-    if (cls is tuple or cls is frozenset) and room >= 0:
-        return cls, *map(constant_key, value, itertools.repeat(room - 1))
+    if (cls is tuple or cls is frozenset) and levels >= 0:
+        return cls, *map(constant_key, value, itertools.repeat(levels - 1))
     if cls is complex:
         return cls, constant_key((value.real, value.imag))
     if cls is slice or cls is range:
-        return cls, constant_key((value.start, value.stop, value.step), room)
+        return cls, constant_key((value.start, value.stop, value.step), levels)
     if cls in _NUMPY_SCALARS:
         return cls, value.tobytes()
     return cls, value if issubclass(cls, np.dtype) else id(value)

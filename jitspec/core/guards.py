@@ -1,6 +1,6 @@
-"""Guards as data: where an object is found (`Path`) and what must hold of it (`Guard`).
+"""Guards as data: what must hold of the object at a `Path`.
 
-The tracer writes them, both back ends turn them into code, and `explain` prints them.
+The tracer writes them, both back ends turn them into code, `explain` prints them, and `save` stores them.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from ..host import cpython
 from .constants import MISSING, constant_key, show
 from .paths import Path, itself
 
+CONTAINERS: tuple[Any, ...] = (tuple, list, OrderedDict, dict, set, deque)  # a subclass before its base
+
 
 class Place(NamedTuple):
     """A line of the user's code."""
@@ -23,9 +25,6 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
-
-
-# Guards
 
 
 class Test(NamedTuple):
@@ -43,7 +42,10 @@ class Test(NamedTuple):
 _TESTS: dict[str, Test] = {}
 
 
-def define_test(name: str, observe: Any, key: Any, show: Any) -> Test:
+def define_test(
+    name: str, observe: Callable[[Any], Any], key: Callable[[Any], Any], show: Callable[[Any], str]
+) -> Test:
+    """A test that pickles can refer to by its name, which therefore must not change."""
     _TESTS[name] = Test(name, observe, key, show)
     return _TESTS[name]
 
@@ -58,9 +60,6 @@ def container_base(obj: Any) -> Any:
     if not issubclass(cls, CONTAINERS):
         return None
     return next(base for base in CONTAINERS if issubclass(cls, base))
-
-
-CONTAINERS: tuple[Any, ...] = (tuple, list, OrderedDict, dict, set, deque)
 
 
 def raw_length(obj: Any) -> int:
@@ -102,6 +101,11 @@ class Guard:
     def __repr__(self) -> str:
         return f"{self.path} is {self.test.show(self.expected)}"
 
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """The objects that it looks at."""
+        return (self.path, self.expected) if self.test is SAME else (self.path,)
+
     def accepts(self, obj: Any) -> bool:
         return self.test.key(self.test.observe(obj)) == self.key
 
@@ -130,7 +134,8 @@ class ClassGuard:
         self._entries = {name: self._lookup(name) for name in self._special}
 
     def _special_names(self) -> set[str]:
-        return {n for space in self._namespaces for n in space if n[-2:] == "__" == n[:2]} - self._IGNORED
+        names = (name for namespace in self._namespaces for name in namespace)
+        return {name for name in names if name[:2] == "__" and name[-2:] == "__"} - self._IGNORED
 
     def _lookup(self, name: str) -> list[Any]:
         return [space.get(name, MISSING) for space in self._namespaces]
@@ -155,7 +160,7 @@ class ClassGuard:
         version = self.version.value
         if self.changed() is not None:
             return False
-        self.checked.value = version or -1
+        self.checked.value = version or -1  # a tag of 0 means that the class has none, and proves nothing
         return True
 
 

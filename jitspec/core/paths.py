@@ -12,10 +12,8 @@ from typing import Any
 from ..host import signals
 from .constants import MAX_DEPTH, MISSING, Marker, constant_key, show
 
-_MAX_SHOWN = 3 * MAX_DEPTH  # a path with more steps is shown by its last few
-
-
-# Paths
+_MAX_SHOWN = 3 * MAX_DEPTH  # more steps than any argument has. A longer path is shown by its last few.
+_LAST_FEW = 8
 
 
 class Path:
@@ -54,7 +52,7 @@ class Path:
         path = self
         steps: list[str] = []
         while path.parent is not None and path.label.startswith("{}"):
-            if self.depth > _MAX_SHOWN and len(steps) == 8:
+            if self.depth > _MAX_SHOWN and len(steps) == _LAST_FEW:
                 return f"({path.depth:,} steps)" + "".join(reversed(steps))
             steps.append(path.label[2:])
             path = path.parent
@@ -130,6 +128,7 @@ def error_filters() -> tuple[Any, ...]:
 
 
 def call_again(function: Any, args: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
+    """The getter for the result of a memoized function."""
     return function(*args, **dict(keywords))
 
 
@@ -139,6 +138,7 @@ def fixed(value: Any, label: str) -> Path:
 
 
 def answer_or_error(function: Callable[[], Any]) -> Any:
+    """For a getter of a setting that can raise. The error is guarded as its answer would be."""
     try:
         return function()
     except RuntimeError as error:
@@ -147,7 +147,7 @@ def answer_or_error(function: Callable[[], Any]) -> Any:
 
 
 def result_of(function: Callable[..., Any], *args: Any) -> Path:
-    """The path of an ambient setting."""
+    """The path of what a function returns, such as one of torch's settings."""
     return Path(function, None, args, f"{function.__name__}({', '.join(map(show, args))})")
 
 

@@ -1,10 +1,10 @@
 """Programs that run without their Python source. `docs/saving.md` describes the format.
 
-save: selection (with rehearsal) -> export (with epilogue and slots) -> reader -> folder
+save: target -> selection (with rehearsal) -> export (with epilogue and slots) -> reader -> folder
 load: folder -> reader (with shapes and preconditions) -> program (with source)
 
-Both ways use `access` for paths, `checks` for guards, `operands` for values, `weights` for tensors and
-`allowed` for operators.
+Both ways use `access` for paths, `checks` for guards, `operands` for values, `weights` for tensors,
+`allowed` for operators and `modes` for torch's modes.
 """
 
 from __future__ import annotations

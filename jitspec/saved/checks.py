@@ -7,9 +7,8 @@ and a few others come back with a test that accepts more than the tracer's does.
 from __future__ import annotations
 
 import enum
-import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -147,14 +146,6 @@ def _constant(data: Any) -> Any:
     value = operands.decode(data, {})
     require(constants.is_constant(value), "a constant is expected")
     return value
-
-
-def modes(ask: Callable[..., Any] = operator.call) -> dict[str, str | None]:
-    """The settings that change which operators a call runs. `ask` answers for torch's getters."""
-    autocast = None
-    if ask(torch.is_autocast_enabled, "cpu"):
-        autocast = operands.torch_name(ask(torch.get_autocast_dtype, "cpu"))
-    return {"default_dtype": operands.torch_name(ask(torch.get_default_dtype)), "autocast": autocast}
 
 
 def holds(guard: Guard, found: dict[Path, Any]) -> bool:

@@ -34,7 +34,7 @@ def limited(items: Any, most: int, what: str) -> list[Any]:
 
 @contextlib.contextmanager
 def at(place: str) -> Iterator[None]:
-    """Say where a failure happened. A file can hold anything, so whatever it sets off is its fault."""
+    """Say where a failure happened. A file can hold anything, so any exception becomes a `ProgramError`."""
     try:
         yield
     except ProgramError as error:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..core import constants, guards, ir, paths, spec, tensor_spec
+from ..core import constants, guards, ir, spec, tensor_spec
 from ..core.constants import MISSING
 from ..core.guards import Guard
 from ..core.ir import Graph, Node, Scan, Trace, Value
@@ -17,20 +17,13 @@ from ..core.paths import ARGS, KWARGS, Path
 from ..frontend.wrappers import caches_of
 from ..host import torch_private, torch_settings
 from ..trace.sites import CallFrom
-from . import access, allowed, checks, folder, formats, operands
+from . import access, allowed, checks, folder, formats, modes, operands
 from .epilogue import StateWrite, records_of, writes_of
 from .errors import ProgramError, at, require
 from .operands import Record
-from .selection import (
-    SaveTarget,
-    asked_for_grad,
-    current_traces,
-    is_about_modes,
-    paths_of,
-    saw_argument_with_grad,
-    settings_read,
-)
+from .selection import current_traces
 from .slots import Slot, TargetState, kind_at
+from .target import SaveTarget
 from .weights import Blocks, Collector
 
 _ONLY_TENSORS = "and a saved program carries only tensors between calls"
@@ -79,7 +72,7 @@ def _entries(
     entries: dict[str, dict[str, Any]] = {}
     failures = []
     traces = [*sorted(recorded, key=lambda trace: trace.graph.tracked), *rehearsed]
-    for trace in sorted(traces, key=saw_argument_with_grad):
+    for trace in sorted(traces, key=modes.saw_argument_with_grad):
         try:
             entry = _Exporter(trace, target, state, tensors).entry()
         except ProgramError as error:
@@ -116,11 +109,6 @@ def _merge_grad_modes(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [group[0] if len(group) == 1 else json.loads(text) for text, group in groups.items()]
 
 
-def _modes(trace: Trace) -> dict[str, str | None]:
-    settings = {guard.path: guard.expected for guard in trace.assumptions.guards}
-    return checks.modes(lambda getter, *args: settings.get(paths.result_of(getter, *args)))
-
-
 def _function(node: Node) -> Any:
     """Without the wrapper that attributes warnings to the user's line: a saved program has no source."""
     return node.op.function if type(node.op) is CallFrom else node.op
@@ -152,7 +140,7 @@ class _Exporter:
         result = self._operand(trace.result)
         written, _ = trace.graph.at_stake(trace.graph.nodes)
         return {
-            "modes": _modes(trace),
+            "modes": modes.recorded(trace),
             # Containers count as distinct only where the call could tell objects apart.
             "distinct": KWARGS in trace.assumptions.distinct,
             "checks": [*self._signature_checks(), *self._setting_checks(), *self._other_checks()],
@@ -179,14 +167,14 @@ class _Exporter:
         return [checks.encode(count), checks.encode(keywords)]
 
     def _setting_checks(self) -> Iterator[dict[str, Any]]:
-        for guard in settings_read(self.trace):
+        for guard in modes.settings_read(self.trace):
             if (name := guard.path.getter.__name__) in torch_settings.SAVED:
                 yield checks.encode(Guard(access.setting(name), guards.EQUALS, guard.expected))
 
     def _other_checks(self) -> Iterator[dict[str, Any]]:
         inputs = set(self.inputs.values())
         for guard in self.trace.assumptions.guards:
-            if (tensor := asked_for_grad(guard)) is not None and self.state.is_argument(tensor):
+            if (tensor := modes.requires_grad_read(guard)) is not None and self.state.is_argument(tensor):
                 yield checks.encode(Guard(self._path(tensor), checks.REQUIRES_GRAD, guard.expected))
             if self._needs_check(guard, inputs):
                 with at(str(guard.path)):
@@ -196,7 +184,7 @@ class _Exporter:
 
     def _needs_check(self, guard: Guard, inputs: set[Path]) -> bool:
         """Whether it guards an input, or something else that may differ between calls of the program."""
-        if guard.path in (ARGS, KWARGS) or is_about_modes(guard):
+        if guard.path in (ARGS, KWARGS) or modes.is_about_modes(guard):
             return False
         if guard.test in (spec.STRIDES, spec.STRIDE_ORDER) and guard.place is None:
             return False  # only operators depend on these, and the loaded program runs those again
@@ -204,7 +192,7 @@ class _Exporter:
             is_input = guard.expected in inputs and kind_at(guard.path) != "attribute"
         else:
             is_input = guard.path in inputs
-        return is_input or any(map(self.state.varies, paths_of(guard)))
+        return is_input or any(map(self.state.varies, guard.paths))
 
     def _name(self, value: Value) -> str:
         if value in self.trace.sources:

@@ -27,7 +27,8 @@ from .weights import ALIGNMENT, Blocks
 FORMAT = 2  # the newest
 PRODUCER = "jitspec"
 DESCRIPTION = "program.json"
-MAX_DESCRIPTION_BYTES = 256 << 20
+MAX_DESCRIPTION_BYTES = 256 << 20  # bounds the memory that parsing a damaged file can take
+_ROW_KEYS = ("op", "path", "block", "kind", "tuple")  # an object with one of these is written on one line
 _OWN = re.compile(r"jitspec-[0-9a-f]{32}\.(safetensors|part)")
 
 
@@ -35,15 +36,17 @@ def to_text(document: dict[str, Any]) -> bytes:
     """JSON with one line for each tensor, check and node."""
 
     def lay_out(data: Any, depth: int) -> str:
-        is_row = type(data) is dict and not data.keys().isdisjoint(("op", "path", "block", "kind", "tuple"))
+        is_row = type(data) is dict and not data.keys().isdisjoint(_ROW_KEYS)
         if is_row or type(data) not in (dict, list) or not data:
             return json.dumps(data, ensure_ascii=False, allow_nan=False)
         if type(data) is list:
-            rows, ends = [lay_out(item, depth + 1) for item in data], "[]"
+            opening, closing = "[", "]"
+            rows = [lay_out(item, depth + 1) for item in data]
         else:
-            rows, ends = [f"{lay_out(k, 0)}: {lay_out(v, depth + 1)}" for k, v in data.items()], "{}"
+            opening, closing = "{", "}"
+            rows = [f"{lay_out(key, 0)}: {lay_out(item, depth + 1)}" for key, item in data.items()]
         margin = "\n" + " " * depth
-        return ends[0] + ",".join(f"{margin} {row}" for row in rows) + margin + ends[1]
+        return opening + ",".join(f"{margin} {row}" for row in rows) + margin + closing
 
     return (lay_out(document, 0) + "\n").encode(errors="backslashreplace")  # escapes a lone surrogate
 
@@ -150,8 +153,8 @@ def _write_blocks(blocks: Blocks, path: Path) -> None:
     """The library cannot align the data. So write again, with the padding that the header lacked."""
     safetensors.torch.save_file(blocks, path, {"padding": ""})
     with path.open("rb") as file:
-        lacking = -(8 + int.from_bytes(file.read(8), "little")) % ALIGNMENT
-    if lacking:
+        header_end = 8 + int.from_bytes(file.read(8), "little")  # the file starts with its header's length
+    if lacking := -header_end % ALIGNMENT:
         path.unlink()
         safetensors.torch.save_file(blocks, path, {"padding": " " * lacking})
 

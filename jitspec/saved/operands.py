@@ -9,8 +9,8 @@ import functools
 import math
 import sys
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,9 @@ from ..host import cpython
 from ..runtime import write_back
 from .errors import ProgramError, limited, require, typed
 
+# Like the limits in `reader`, these bound what a damaged file can cost.
 MAX_NESTING = 32
+MAX_FIELDS = 4096
 MAX_RANK = 64
 MAX_TENSOR_BYTES = 1 << 40
 CPU = torch.device("cpu")
@@ -30,15 +32,24 @@ CPU = torch.device("cpu")
 BASES: dict[str, Any] = {base.__name__: base for base in (*guards.CONTAINERS, types.SimpleNamespace, object)}
 _NAMED = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 _MARKERS = {"ellipsis": ..., "missing": MISSING}
-# Each is rebuilt from a list of its parts.
-_COMPOSITES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "tuple": (tuple, list, tuple),
-    "size": (torch.Size, list, torch.Size),
-    "frozenset": (frozenset, list, frozenset),
-    "bytes": (bytes, list, bytes),
-    "complex": (complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
-    "slice": (slice, lambda s: [s.start, s.stop, s.step], lambda parts: slice(*parts)),
-    "range": (range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
+
+
+class _Composite(NamedTuple):
+    """A constant that is stored as a list of its parts."""
+
+    cls: type
+    split: Callable[[Any], Iterable[Any]]
+    join: Callable[[list[Any]], Any]
+
+
+_COMPOSITES = {
+    "tuple": _Composite(tuple, list, tuple),
+    "size": _Composite(torch.Size, list, torch.Size),
+    "frozenset": _Composite(frozenset, list, frozenset),
+    "bytes": _Composite(bytes, list, bytes),
+    "complex": _Composite(complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
+    "slice": _Composite(slice, lambda s: [s.start, s.stop, s.step], lambda parts: slice(*parts)),
+    "range": _Composite(range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
 }
 
 
@@ -55,8 +66,9 @@ class Record:
     def of(obj: Any) -> Record:
         cls, base = type(obj), base_of(type(obj))
         require(base and not callable(obj), f"a {cls.__qualname__} cannot be saved")
-        container: Any = guards.container_base(obj)
-        items = container.items(obj) if isinstance(obj, dict) else obj if container else ()
+        items: Iterable[Any] = ()
+        if container := guards.container_base(obj):
+            items = container.items(obj) if isinstance(obj, dict) else obj
         attributes = dict(getattr(obj, "__dict__", {}))
         if dataclasses.is_dataclass(obj):  # its fields may be slots
             attributes.update((field.name, getattr(obj, field.name)) for field in dataclasses.fields(obj))
@@ -73,9 +85,8 @@ def base_of(cls: type) -> Any:
 
 def build(cls: Any, base: Any, items: tuple[Any, ...], attributes: tuple[tuple[str, Any], ...]) -> Any:
     """The object that a `Record` describes. No constructor of the user's runs."""
-    obj = (
-        cls(items) if cls.__module__ == "torch.return_types" else write_back.new_object(cls, base, items, ())
-    )
+    is_struct = cls.__module__ == "torch.return_types"  # a C type, which `tuple.__new__` cannot make
+    obj = cls(items) if is_struct else write_back.new_object(cls, base, items, ())
     for name, value in attributes:
         object.__setattr__(obj, name, value)
     return obj
@@ -110,9 +121,9 @@ def encode(obj: Any, special: Callable[[Any], Any] = lambda part: None, depth: i
         return list(map(inner, obj))
     if (found := special(obj)) is not None:
         return found
-    for tag, (composite, parts, _) in _COMPOSITES.items():
-        if cls is composite:
-            return {tag: list(map(inner, parts(obj)))}
+    for tag, composite in _COMPOSITES.items():
+        if cls is composite.cls:
+            return {tag: list(map(inner, composite.split(obj)))}
     if cls in _NAMED.values():
         return {cls.__name__: torch_name(obj)}
     if cls is torch.device:
@@ -151,7 +162,7 @@ def decode(data: Any, references: dict[str, Callable[[Any], Any]], depth: int = 
     if tag in references:
         return references[tag](body)
     if tag in _COMPOSITES:
-        return _COMPOSITES[tag][2](list(map(inner, typed(body, list))))
+        return _COMPOSITES[tag].join(list(map(inner, typed(body, list))))
     if tag in _NAMED:
         return from_torch(body, _NAMED[tag])
     match tag, body:
@@ -172,7 +183,10 @@ def decode(data: Any, references: dict[str, Callable[[Any], Any]], depth: int = 
 
 
 def _fields(cls: type) -> list[str]:
-    return list(getattr(cls, "_fields", getattr(cls, "__match_args__", ()))) if issubclass(cls, tuple) else []
+    """Those of a named tuple, or of one of `torch.return_types`."""
+    if not issubclass(cls, tuple):
+        return []
+    return list(getattr(cls, "_fields", getattr(cls, "__match_args__", ())))
 
 
 def _imported(module: str, name: str) -> Any:
@@ -183,25 +197,20 @@ def _imported(module: str, name: str) -> Any:
     return found if isinstance(found, type) else None
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=1024)  # bounded, since the names come from files
 def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
     return collections.namedtuple(name, fields, rename=True)
 
 
 def _record(body: dict[str, Any], inner: Callable[[Any], Any]) -> Record:
-    base, name, fields = (
-        BASES[body["base"]],
-        typed(body["class"], str),
-        limited(body["fields"], 4096, "fields"),
-    )
+    base, name = BASES[body["base"]], typed(body["class"], str)
+    fields = limited(body["fields"], MAX_FIELDS, "fields")
     items = tuple(map(inner, typed(body["items"], list)))
     attributes = tuple((attribute_name(key), inner(v)) for key, v in typed(body["attributes"], dict).items())
     require(not (items and base in (object, types.SimpleNamespace)), "an object cannot have items")
     require(not fields or len(fields) == len(items), "a named tuple's fields and items differ in number")
-    for item in items if issubclass(base, dict) else ():
-        require(
-            len(typed(item, tuple)) == 2 and constants.is_constant(item[0]), "a dict's item is not a pair"
-        )
+    if issubclass(base, dict):
+        require(all(map(_is_dict_item, items)), "a dict's item is not a pair")
     cls = _imported(typed(body["module"], str), name)
     if cls is not None and cls is not object and base_of(cls) is base and _fields(cls) == fields:
         return Record(cls, base, items, attributes)
@@ -210,6 +219,10 @@ def _record(body: dict[str, Any], inner: Callable[[Any], Any]) -> Record:
     if fields and base is tuple:
         return Record(_named_tuple(name.rpartition(".")[2], tuple(fields)), tuple, items)
     return Record(base, base, items)
+
+
+def _is_dict_item(item: Any) -> bool:
+    return type(item) is tuple and len(item) == 2 and constants.is_constant(item[0])
 
 
 def attribute_name(name: Any) -> str:
@@ -227,15 +240,14 @@ def decode_layout(data: dict[str, Any]) -> TensorSpec:
     """Python's integers cannot overflow, so what passes these limits also fits torch's 64 bits."""
     dtype = from_torch(data["dtype"], torch.dtype)
     require(not torch_name(dtype).startswith(("q", "bits")), f"{dtype} is not supported")
-    shape, strides = (
-        tuple(map(size, limited(data[k], MAX_RANK, "dimensions"))) for k in ("shape", "strides")
-    )
+    shape = tuple(map(size, limited(data["shape"], MAX_RANK, "dimensions")))
+    strides = tuple(map(size, limited(data["strides"], MAX_RANK, "dimensions")))
     require(len(shape) == len(strides), "a tensor's shape and strides differ in length")
     elements = max(math.prod(filter(None, shape)), extent(shape, strides))
     require(
         elements * dtype.itemsize <= MAX_TENSOR_BYTES, f"a tensor has more than {MAX_TENSOR_BYTES:,} bytes"
     )
-    return TensorSpec._make((torch.Tensor, shape, strides, dtype, CPU, False, ""))
+    return TensorSpec(torch.Tensor, shape, strides, dtype, CPU)
 
 
 def size(number: Any) -> int:

@@ -18,7 +18,7 @@ from ..core.paths import ARGS, KWARGS, Path
 from ..frontend.keywords import take_positional
 from ..runtime import undo
 from ..runtime.undo import draws
-from . import access, checks, source
+from . import access, checks, modes, source
 from .errors import ProgramError
 from .reader import Contents, SavedEntry
 
@@ -53,7 +53,7 @@ class _Runner:
             if failed.isdisjoint(guard.path.lineage()) and not checks.holds(guard, found):
                 failed.add(guard.path)
                 lines.append(checks.complaint(guard, found))
-        for key, mode in checks.modes().items():
+        for key, mode in modes.current().items():
             if mode != self.entry.modes[key]:
                 lines.append(f"{key} is {mode}, was saved as {self.entry.modes[key]}")
         if self.entry.distinct and not lines and not guards.all_distinct(self._tensor_arguments(found)):
@@ -102,7 +102,7 @@ class _Dispatcher(Cache):
 
     @target.setter
     def target(self, _: Callable[..., Any]) -> None:
-        pass
+        """`Cache.__init__` assigns it, but the saved entry that fits the call decides."""
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self._choose(args, kwargs)
@@ -169,6 +169,7 @@ class Program(nn.Module):
         self._connect()
 
     def _home(self, name: str, kind: str) -> tuple[dict[str, Any], str]:
+        """The dict and the key that hold a slot's value. Submodules are made as needed."""
         *parents, key = name.split(".")
         module: Any = self
         for parent in parents:
@@ -178,6 +179,7 @@ class Program(nn.Module):
         return {"parameter": module._parameters, "buffer": module._buffers}.get(kind, vars(module)), key
 
     def _connect(self) -> None:
+        """Make the cache and `forward`, which a copy or a pickle leaves out."""
         homes = {slot.name: self._home(slot.name, slot.kind) for slot in self._contents.slots}
         cache, parameters = _Dispatcher(self._contents, homes), tuple(self._contents.parameters)
 
@@ -194,9 +196,8 @@ class Program(nn.Module):
         return attributes["_cache"].call(args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            key: value for key, value in super().__getstate__().items() if key not in ("forward", "_cache")
-        }
+        state = super().__getstate__()
+        return {key: value for key, value in state.items() if key not in ("forward", "_cache")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

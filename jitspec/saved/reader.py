@@ -17,6 +17,7 @@ from . import access, allowed, checks, operands, shapes, weights
 from .access import STATE
 from .epilogue import StateWrite
 from .errors import at, limited, require, typed
+from .modes import Modes
 from .operands import MAX_NESTING
 from .slots import Slot, is_slot_name
 
@@ -25,6 +26,7 @@ MAX_ENTRIES = 1024
 MAX_PARAMETERS = 4096
 MAX_ITEMS = 500_000  # tensors or slots in a program; checks, inputs, nodes or writes in an entry
 MAX_LOOP_DEPTH = 8
+MAX_RESULT_DEPTH = 2  # an operator returns at most a tuple of lists
 _MODE = Mode(grad=False, inference=False)
 _ACTIONS = ("set", "delete", "replace", "extend")
 
@@ -33,7 +35,7 @@ _ACTIONS = ("set", "delete", "replace", "extend")
 class SavedEntry:
     """If `guards` hold: fetch `inputs`, run `graph`, do `writes`, return `result`."""
 
-    modes: dict[str, str | None]
+    modes: Modes
     distinct: bool  # no tensor may be passed twice, unless a guard says so
     guards: list[Guard]
     inputs: dict[Value, Path]
@@ -49,9 +51,8 @@ class SavedEntry:
 
     def paths(self) -> list[Path]:
         """Everything that it reads or writes outside its graph."""
-        guarded = [guard.path for guard in self.guards]
-        aliased = [guard.expected for guard in self.guards if guard.test is SAME]
-        return [*self.inputs.values(), *aliased, *guarded, *(write.path for write in self.writes)]
+        guarded = [path for guard in self.guards for path in guard.paths]
+        return [*self.inputs.values(), *guarded, *(write.path for write in self.writes)]
 
 
 @dataclasses.dataclass
@@ -178,12 +179,13 @@ class _EntryReader:
         return value, path
 
     def _results(self, data: Any, depth: int = 0) -> Any:
-        require(depth <= 2, "its results are nested too deeply")
+        require(depth <= MAX_RESULT_DEPTH, "its results are nested too deeply")
         if type(data) is list:
             return tuple(self._results(item, depth + 1) for item in data)
         if data is None:
             return None
-        return self._define(data["name"], Value(operands.decode_layout(data) if len(data) > 1 else None))
+        is_tensor = data.keys() != {"name"}
+        return self._define(data["name"], Value(operands.decode_layout(data) if is_tensor else None))
 
     def _node(self, data: dict[str, Any]) -> Node:
         if data["op"] == allowed.SCAN:

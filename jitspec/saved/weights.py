@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,40 +10,46 @@ from ..core.tensor_spec import TensorSpec, extent
 from .errors import require, typed
 from .operands import decode_layout, encode_layout, size
 
-ALIGNMENT = 64  # as in torch's own memory. Loads that straddle cache lines cost products up to a third
+ALIGNMENT = 64  # as torch's allocator gives. Loads that straddle cache lines cost matmuls up to a third
 Blocks = dict[str, torch.Tensor]
+
+
+class _Numbered(NamedTuple):
+    number: int
+    tensor: torch.Tensor
+    name: str
 
 
 class Collector:
     """Numbers the tensors that a program refers to."""
 
     def __init__(self) -> None:
-        self._tensors: dict[int, tuple[int, torch.Tensor, str]] = {}
+        self._tensors: dict[int, _Numbered] = {}  # by id
 
     def add(self, tensor: torch.Tensor, name: str) -> int:
         require(TensorSpec.of(tensor).is_plain, f"{name} is not a plain, strided tensor")
-        return self._tensors.setdefault(id(tensor), (len(self._tensors), tensor, name))[0]
+        return self._tensors.setdefault(id(tensor), _Numbered(len(self._tensors), tensor, name)).number
 
     def finish(self) -> tuple[list[dict[str, Any]], Blocks]:
-        views: list[dict[str, Any]] = []
+        views: dict[int, dict[str, Any]] = {}
         blocks: Blocks = {}
         names: dict[tuple[int, int], str] = {}
         # The widest dtype comes first and names the block, since safetensors aligns a block to its dtype.
-        for index, tensor, name in sorted(self._tensors.values(), key=lambda row: -row[1].itemsize):
+        for number, tensor, name in sorted(self._tensors.values(), key=lambda row: -row.tensor.itemsize):
             layout, storage = encode_layout(TensorSpec.of(tensor)), tensor.untyped_storage()
             key = storage.data_ptr(), storage.nbytes()
             if key not in names:
-                names[key] = f"{name}#{index}" if name in blocks or name == "__metadata__" else name
+                names[key] = f"{name}#{number}" if name in blocks or name == "__metadata__" else name
                 blocks[names[key]] = _whole_storage(tensor)
-            views.append({"index": index, "block": names[key], "offset": tensor.storage_offset(), **layout})
-        return sorted(views, key=lambda view: view.pop("index")), blocks
+            views[number] = {"block": names[key], "offset": tensor.storage_offset(), **layout}
+        return [views[number] for number in sorted(views)], blocks
 
 
 def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
     dtype = tensor.dtype.to_real()  # safetensors lacks most complex types
     flat = torch.empty(0, dtype=dtype).set_(tensor.untyped_storage())
-    if excess := -flat.nbytes % ALIGNMENT:  # or it would push the next block off its alignment
-        return torch.cat([flat.view(torch.uint8), flat.new_zeros(excess, dtype=torch.uint8)]).view(dtype)
+    if padding := -flat.nbytes % ALIGNMENT:  # or it would push the next block off its alignment
+        return torch.cat([flat.view(torch.uint8), flat.new_zeros(padding, dtype=torch.uint8)]).view(dtype)
     return flat.view(tensor.shape) if flat.numel() == tensor.numel() and tensor.is_contiguous() else flat
 
 
