@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -405,3 +406,20 @@ if os.fork() == 0:
 raise SystemExit(os.wait()[1] != 0)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_call_that_may_warn_stays_behind_an_earlier_check():
+    def function(x):
+        return torch.tensor(x) if x.sum() > 0 else x - 1
+
+    fast = jitspec.jit(function, warmup=0)
+    torch.set_warn_always(True)
+    try:
+        with pytest.warns(UserWarning, match="copy construct"):
+            fast(torch.ones(2))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert fast(-torch.ones(2)).tolist() == [-2, -2]
+    finally:
+        torch.set_warn_always(False)
+    assert not caught

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -49,7 +48,6 @@ def shape_of(expr: Expr) -> tuple[int, ...]:
 class Builder:
     def __init__(self) -> None:
         self.statements: list[Statement] = []
-        self.operands: list[Any] = []  # of the node being lowered, as the graph has them
         self.in_place = False
 
     def temp(self, shape: Sequence[int], dtype: torch.dtype) -> View:

@@ -183,17 +183,17 @@ class Lowering:
         facts = ops.of(node.op)
         why = "it draws from torch's random generator" if node.draws else "it has no kernel"
         need(facts.native and (builder.in_place or node.outputs), why)
-        builder.operands = [
+        operands = [
             ir.substitute(arg, self.view)
             for arg in torch_private.bind(node.op, node.args, node.kwargs).values()
         ]
         if builder.in_place:
-            target, out = node.args[0], builder.operands[0]
+            target, out = node.args[0], operands[0]
             need(
                 all(s or n < 2 for n, s in zip(out.shape, out.strides, strict=True)),
                 "it writes to an expanded tensor",
             )
-            for other in _views_in(builder.operands[1:]):
+            for other in _views_in(operands[1:]):
                 # Torch lets some overlaps pass, and its result then depends on the order of its loops.
                 is_same = facts.overwrites and other.shape == out.shape and same_elements(other, out)
                 need(is_same or not may_overlap(other, out), "it reads memory that it also writes")
@@ -203,7 +203,7 @@ class Lowering:
                 out = out._replace(buffer=fresh[target.base])
         else:
             out = ir.substitute(node.results, lambda value: self.view(value, fresh))
-        rule_for(facts)(builder, out, *builder.operands)
+        rule_for(facts)(builder, out, *operands)
         if builder.in_place and target.versioned:
             self.bumps[target.base] += 1
 
@@ -264,6 +264,8 @@ class Lowering:
         if not (self.written.isdisjoint(reads) and self.read.isdisjoint(writes)):
             return True
         if node.draws and self.has_check:  # the next attempt might not make this draw, and so not take it
+            return True
+        if node.unsure and self.has_check and not torch_private.is_aten(node.op):  # a whole call may warn
             return True
         if torch_private.is_aten(node.op) or not any(value.spec for value in (*node.inputs, *node.outputs)):
             return False
