@@ -211,7 +211,7 @@ class Cache:
         candidates: list[Entry],
         must_record: bool,
         retrying: Entry | None,
-    ) -> tuple[list[spec.Part], Event] | Refusal:
+    ) -> tuple[list[spec.ArgumentPart], Event] | Refusal:
         """The call's arguments and why it is recorded, or else why it is not."""
         nearest = self._table.nearest(args, kwargs)
         mismatch = nearest.any_mismatch(args, kwargs) if nearest else None
@@ -243,7 +243,7 @@ class Cache:
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        parts: list[spec.Part],
+        parts: list[spec.ArgumentPart],
         event: Event,
         is_retry: bool,
     ) -> Any:

@@ -158,7 +158,7 @@ def stored_values(obj: Any) -> list[Any]:
     return values
 
 
-class Part(NamedTuple):
+class ArgumentPart(NamedTuple):
     """One object in the arguments. `layout` guards its length or keys, if it is a container."""
 
     guard: Guard
@@ -166,9 +166,9 @@ class Part(NamedTuple):
     obj: Any
 
 
-def flatten(args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str] = ()) -> list[Part]:
+def flatten(args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str] = ()) -> list[ArgumentPart]:
     """Every object in a call's arguments, parents first. `names` label the positional ones."""
-    parts: list[Part] = []
+    parts: list[ArgumentPart] = []
     ancestors: list[int] = []
     pending: list[tuple[Path, Any, int]] = [(KWARGS, kwargs, 0), (ARGS, args, 0)]
     while pending:
@@ -190,7 +190,7 @@ def flatten(args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str] 
         if path is ARGS:
             for (child, _), name in zip(children, names, strict=False):
                 child.label = name
-        parts.append(Part(guard, layout, obj))
+        parts.append(ArgumentPart(guard, layout, obj))
         pending += [(child, item, depth + 1) for child, item in reversed(children)]
         if len(parts) + len(pending) > MAX_SIZE:
             raise SpecError(f"the arguments hold more than {MAX_SIZE:,} objects")
@@ -259,7 +259,7 @@ class ArgumentSpec:
         return cls.from_parts(flatten(args, kwargs))
 
     @classmethod
-    def from_parts(cls, parts: Iterable[Part]) -> ArgumentSpec:
+    def from_parts(cls, parts: Iterable[ArgumentPart]) -> ArgumentSpec:
         checks: list[Guard] = []
         first_paths: dict[int, Path] = {}  # by id
         for guard, layout, obj in parts:

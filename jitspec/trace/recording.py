@@ -94,7 +94,11 @@ class Recording:
         self._watcher.report_to(self.state, self._calls)
 
     def run(
-        self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any], parts: Sequence[spec.Part]
+        self,
+        target: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        parts: Sequence[spec.ArgumentPart],
     ) -> Any:
         """Make the call, and return its result or let its exception through."""
         try:
@@ -103,7 +107,11 @@ class Recording:
             self._release()
 
     def _record(
-        self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any], parts: Sequence[spec.Part]
+        self,
+        target: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        parts: Sequence[spec.ArgumentPart],
     ) -> Any:
         modes, grad, caching = ambient.modes(), torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
 
@@ -207,18 +215,18 @@ class Recording:
         self.refusal.passing |= any(node.op is ir.expect or node.unsure for node in self.operators.nodes)
         self._stop(keep_observers=True)
 
-    def _prepare(self, target: Any, parts: Sequence[spec.Part]) -> None:
+    def _prepare(self, target: Any, parts: Sequence[spec.ArgumentPart]) -> None:
         state = self.state
         ambient.guard_modes(state)
         state.take_arguments(parts)
         state.hold(target, "self" if isinstance(target, torch.nn.Module) else constants.show(target))
 
-    def _finish(self, result: Any, parts: Sequence[spec.Part]) -> None:
+    def _finish(self, result: Any, parts: Sequence[spec.ArgumentPart]) -> None:
         self.trace = build_trace(
             self.state, self._calls.stateful, result, spec.ArgumentSpec.from_parts(parts)
         )
 
-    def _note_assumptions(self, parts: Sequence[spec.Part]) -> None:
+    def _note_assumptions(self, parts: Sequence[spec.ArgumentPart]) -> None:
         self.written = frozenset(record.path for record in self.state.written.values())
         if self.trace is not None:
             self.assumptions = self.trace.assumptions

@@ -86,7 +86,7 @@ class State:
 
     # Registering
 
-    def take_arguments(self, parts: Sequence[spec.Part]) -> None:
+    def take_arguments(self, parts: Sequence[spec.ArgumentPart]) -> None:
         """Guard the arguments by their spec."""
         for guard, layout, obj in parts:
             if layout is None:
