@@ -88,3 +88,23 @@ def test_an_interruption_anywhere_in_a_step_gets_out_and_leaves_the_next_step_ri
             assert stepping.process_state() == state and not draws.waiting, place
             assert totals[-1].tolist() in ([0] * 3, [1] * 3), place
     assert len(points) > 20 and all(entry.native.backward for entry in entries(fast))
+
+
+@pytest.mark.parametrize("backend", ["replay", "native"])
+@pytest.mark.parametrize("company", [contextlib.nullcontext, idle_thread])
+def test_an_abandoned_hit_takes_back_the_statistics_of_batch_norm(backend, company):
+    def step(net, x):
+        h = net(x)
+        return h.tanh() if h[0, 0] > 0 else h * h
+
+    def run(call):
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+        for _ in range(16):
+            call(net, torch.randn(8, 3)).sum().backward()
+        return net[1].weight.grad, [*net.buffers()], [buffer._version for buffer in net.buffers()]
+
+    fast = jitspec.jit(step, backend=backend)
+    with company():
+        torch.testing.assert_close(run(fast), run(step))
+    assert jitspec.stats(fast).hits == 14

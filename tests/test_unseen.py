@@ -321,6 +321,12 @@ def test_a_step_may_fail_after_a_warning_that_python_shows_once(warn):
         assert shown(fast, action, [-1, 1, -1]) == shown(function, action, [-1, 1, -1])
 
 
+def test_a_hit_does_not_warn_ahead_of_a_check_that_fails():
+    fast = jitspec.jit(lambda x: torch.tensor(x) if x.sum() > 0 else x + 1, warmup=0)
+    counts = [len(warnings_of(fast, "always", sign * ones(2))[1]) for sign in (1, 1, 1, -1)]
+    assert counts == [1, 1, 1, 0] and hits(fast) == 2
+
+
 def test_a_warning_is_not_repeated_by_an_abandoned_hit():
     def function(x):
         y = x[:1].var()

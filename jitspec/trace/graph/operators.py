@@ -58,6 +58,10 @@ def _out_of_place(op: torch_private.Operator) -> torch_private.Operator:
     return getattr(packet, torch_private.overload_name(op))
 
 
+def _writes_statistics(node: Node) -> bool:
+    return torch_private.is_aten(node.op) and ops.of(node.op).writes_statistics
+
+
 class Operators(Interceptor):
     """The graph so far, and the value that stands for each live tensor."""
 
@@ -181,7 +185,8 @@ class Operators(Interceptor):
         """Refuse writes that an entry could not take back when it is abandoned half way."""
         for node in graph.uncertain_part():
             bases = [value.base for value in node.writes]
-            if any(base in self.borrowed or (node.tracked and base in self._is_input) for base in bases):
+            gives_history = node.tracked and not _writes_statistics(node)  # which never get any
+            if any(base in self.borrowed or (gives_history and base in self._is_input) for base in bases):
                 raise Refusal(
                     "it changes an input in a way that cannot be undone, before a step that can fail",
                     "Do the in-place write last.",
