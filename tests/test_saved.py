@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from checks import assert_native, assert_same, counted, entries
 from saved_models import Answer, Pair, sample_arguments, save_sample
+from stored_objects import Box
 from torch import nn
 
 import jitspec
@@ -344,6 +345,14 @@ def test_dispatch_and_the_nearest_entry(reload):
         loaded(x, [h, h])
     with jitspec.disable():
         assert_same(loaded(x, (h, h)), x + h * h)
+
+
+def test_an_argument_of_a_registered_pytree_class(reload):
+    loaded = reload(recorded(lambda box: box.content + 1, [Box(X)]))
+    for _ in range(4):
+        assert_same(loaded(Box(X * 2)), X * 2 + 1)
+    with pytest.raises(ProgramError, match=r"box\.content is f32\[1,4\], was saved as f32\[3,4\]"):
+        loaded(Box(X[:1]))
 
 
 def test_errors_of_operators_come_through(reload):

@@ -85,6 +85,14 @@ def test_saving_has_no_effects(tmp_path):
             assert_same(loaded(x), model(x))
 
 
+def test_one_tensor_passed_twice_is_rehearsed_as_one(tmp_path):
+    fast, x = jitspec.jit(lambda a, b, c: a + b + c if torch.is_grad_enabled() else a * b - c), torch.ones(2)
+    fast(x, x, torch.ones(1))
+    loaded = reloaded(fast, tmp_path)
+    with torch.no_grad():
+        assert_same(loaded(x, x, torch.ones(1)), x - 1)
+
+
 def test_branch_that_cannot_be_traced_is_turned_down(tmp_path, capsys):
     log = []
 
@@ -216,3 +224,41 @@ def test_saving_keeps_what_another_thread_writes_and_draws(tmp_path, monkeypatch
         )
         jitspec.save(fast, tmp_path)
     assert weight == len(streams) > 0 and calls == 0 and torch.equal(torch.get_rng_state(), streams[-1])
+
+
+def noisy_scan(x):
+    return jitspec.scan(lambda h, row: (h + row * torch.rand(4), h), x[0], x.repeat(20, 1))[0] + torch.rand(4)
+
+
+OWN_GENERATOR = torch.Generator()
+RANDOM = {
+    "rand": lambda x: x + torch.rand(4) + torch.randn(4) + torch.rand_like(x) + torch.randn_like(x),
+    "integers": lambda x: x + torch.randint(9, (4,)) + torch.randperm(4) + torch.randint_like(x, 2, 9),
+    "own generator": lambda x: x + torch.randn(4, generator=OWN_GENERATOR),
+    "in place": lambda x: x.clone().uniform_().bernoulli_(0.5).exponential_(),
+    "distributions": lambda x: torch.normal(x, 1.0) + torch.bernoulli(x * 0 + 0.5) + torch.poisson(x * x),
+    "multinomial": lambda x: torch.multinomial(x * x + 1, 1) + torch.multinomial(x * x + 1, 2),
+    "dropout": lambda x: nn.functional.dropout(x) + torch.native_dropout(x, 0.5, True)[0],
+    "rrelu": lambda x: nn.functional.rrelu(x, training=True),
+    "attention": lambda x: nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+    "gru": nn.GRU(4, 4, 2, dropout=0.5).requires_grad_(False),
+    "scan": noisy_scan,
+}
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_saving_uses_no_random_numbers_while_another_thread_lives(name, tmp_path):
+    function, x = RANDOM[name], torch.ones(3, 4)
+    fast = jitspec.jit(lambda x: x + 1 if torch.is_grad_enabled() else function(x))
+    fast(x)
+    streams = torch.get_rng_state(), OWN_GENERATOR.get_state()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        jitspec.save(fast, tmp_path)
+    assert_same((torch.get_rng_state(), OWN_GENERATOR.get_state()), streams)
+    loaded = jitspec.load(tmp_path)
+    with torch.no_grad():
+        torch.manual_seed(0)
+        got = loaded(x)
+        torch.manual_seed(0)
+        assert_same(got, function(x))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..core import constants, guards, ir, spec, tensor_spec
+from ..core import constants, guards, ir, paths, spec, tensor_spec
 from ..core.constants import MISSING
 from ..core.guards import Guard
 from ..core.ir import Graph, Node, Scan, Trace, Value
@@ -186,6 +186,8 @@ class _Exporter:
         """Whether it guards an input, or something else that may differ between calls of the program."""
         if guard.path in (ARGS, KWARGS) or modes.is_about_modes(guard):
             return False
+        if guard.path.getter is paths.instance_dict and guard in self.trace.assumptions.spec.guards:
+            return False  # of a registered pytree class. The program checks each attribute instead.
         if guard.test in (spec.STRIDES, spec.STRIDE_ORDER) and guard.place is None:
             return False  # only operators depend on these, and the loaded program runs those again
         if guard.test is guards.SAME:  # a tied weight keeps both its names

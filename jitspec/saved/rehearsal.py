@@ -41,11 +41,9 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
     if trace.why_not() is not None:
         return None
     recording = _Rehearsal(frozenset(path for value, path in recorded.sources.items() if value.is_float))
-    state = recording.state  # which lets go of its parts at the end
+    state = recording.state  # the recording empties it when it ends, so take the parts now
     written, known, sources, nodes = state.written, state.known, state.sources, state.operators.nodes
-    snapshots: list[tuple[Any, Callable[[], object]]] = [
-        (torch.default_generator, _snapshot(torch.default_generator))
-    ]
+    snapshots = [(torch.default_generator, _snapshot(torch.default_generator))]
     state.on_first_use = lambda obj: snapshots.append((obj, _snapshot(obj)))
 
     def run() -> None:
@@ -58,7 +56,7 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
     def undo() -> None:
         writes = {value.base for node in nodes for value in node.writes}
         for obj, restore in reversed(snapshots):
-            # Other threads' writes and draws are never taken back.
+            # With other threads alive, restore only what the call wrote, so as not to undo their work.
             is_written = tensor_spec.is_tensor(obj) and sources.get(known[id(obj)].path) in writes
             if draws.is_only_thread() or is_written or (writes and type(obj) is np.ndarray):
                 restore()
@@ -66,7 +64,8 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
             _undo_writes(record)
 
     try:
-        signals.with_clean_up(run, undo)
+        # With other threads alive, an RNG cannot be set back, so the call draws from one of its own.
+        signals.with_clean_up(run if draws.is_only_thread() else lambda: draws.privately(run), undo)
     except _Stop:
         return None
     except Exception as error:  # zeros are not valid input, or an argument cannot be made up
@@ -77,13 +76,14 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
 
 
 def _blank(guard: guards.Guard) -> Any:
+    """A tensor or an array of zeros that passes the guard."""
     if guard.test is spec.ARRAY:
         dtype, shape, strides = guard.expected
-        return np.ndarray(shape, dtype, bytearray(tensor_spec.extent(shape, strides) + 16), strides=strides)
+        size = tensor_spec.extent(shape, strides) + np.dtype(dtype).itemsize  # NumPy's strides are in bytes
+        return np.ndarray(shape, dtype, bytearray(size), strides=strides)
     tensor = guard.expected
-    memory = torch.zeros(
-        tensor_spec.extent(tensor.shape, tensor.strides), dtype=tensor.dtype, device=tensor.device
-    )
+    size = tensor_spec.extent(tensor.shape, tensor.strides)
+    memory = torch.zeros(size, dtype=tensor.dtype, device=tensor.device)
     return memory.as_strided(tensor.shape, tensor.strides)
 
 
