@@ -14,6 +14,7 @@ from torch.autograd import forward_ad, grad
 
 import jitspec
 from jitspec.autograd import compiled_part
+from jitspec.autograd.scan.unrolled import Unroller
 
 
 class Warm(Exception):
@@ -513,6 +514,46 @@ def test_torch_func_around_the_backward_pass():
     agree(lambda x: x.sin().exp(), scenario, 3)
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("some", [False, True])
+def test_autocast_around_the_backward_pass_alone(create_graph, some, by_torch):
+    def scenario(f, x, w):
+        x, w = x.float(), w.float()
+        loss, inputs = f(x, w).sum(), [w] if some else [x, w]
+        with torch.autocast("cpu"):
+            rounded = grad(loss, inputs, retain_graph=True, create_graph=create_graph)
+        return rounded, grad(loss, inputs)
+
+    rounded, exact = agree(lambda x, w: (x @ w).tanh(), scenario, (2, 3), (3, 3))
+    assert not torch.allclose(rounded[0], exact[0])
+    assert not by_torch
+
+
+def test_a_sparse_gradient_meets_a_dense_one():
+    def scenario(f, w, x):
+        rows = F.embedding(torch.tensor([0, 2]), f(w, x.detach()), sparse=True)
+        return grad(rows.square().sum(), w)
+
+    agree(lambda w, x: w.sin() * x + w, scenario, (3, 2), (3, 2))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"batch_first": True}, {"bidirectional": True}, {"proj_size": 2}, {"dtype": torch.float64}],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_a_write_to_an_lstms_output_raises_where_eager_has_saved_it(options):
+    layer = nn.LSTM(2, 3, **options)
+
+    def scenario(f, x):
+        x = x.to(layer.weight_ih_l0.dtype)
+        output, (h, _) = f(x)
+        output.mul_(2)
+        return [outcome(grad, result.sum(), x, retain_graph=True) for result in (output, h)]
+
+    agree(layer, scenario, (3, 2, 2))
+
+
 def test_compiling_never_moves_the_generator(monkeypatch):
     layer = nn.GRU(3, 3, 2, dropout=0.5)
     fast = jitspec.jit(lambda x: torch.bernoulli(layer(F.rrelu(x, training=True))[0].sigmoid()))
@@ -577,6 +618,24 @@ def test_a_scans_rows_may_be_detached_and_its_weight_laid_out_anew():
         return grad(loss, (h, w))
 
     agree_in_scan(scenario)
+
+
+@pytest.mark.parametrize("in_forward", [False, True])
+def test_a_scans_backward_pass_under_autocast(in_forward, monkeypatch):
+    unrolled, unroll = [], Unroller.unroll
+    monkeypatch.setattr(Unroller, "unroll", lambda *args: unrolled.append(1) or unroll(*args))
+
+    def run(scan):
+        torch.manual_seed(1)
+        h, xs, w = randn(2, 3), randn(5, 2, 3, requires_grad=True), randn(3, 3)
+        with torch.autocast("cpu", enabled=in_forward):
+            ys = scan(lambda h, x: (h @ w + x, h.sin()), h, xs)[1]
+        with torch.autocast("cpu"):
+            return grad(ys.sum(), xs)
+
+    for _ in range(4):
+        assert_equal(run(jitspec.scan), run(plain_scan))
+    assert bool(unrolled) != in_forward  # then its matmul is in bfloat16 anyway
 
 
 def test_two_heads_on_a_carry_that_saves_nothing():

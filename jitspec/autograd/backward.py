@@ -60,7 +60,12 @@ def _visit(node: torch_autograd.Node, gradients: dict[Edge, Any], checks_nan: bo
         if checks_nan and gradient.isnan().any():
             raise RuntimeError(f"Function '{node.name()}' returned nan values in its {index}th output.")
         earlier = gradients.get(edge)
-        gradients[edge] = gradient if earlier is None else earlier + gradient
+        gradients[edge] = gradient if earlier is None else _sum(earlier, gradient)
+
+
+def _sum(earlier: torch.Tensor, later: torch.Tensor) -> torch.Tensor:
+    """Torch adds a sparse tensor to a dense one, but not the other way round."""
+    return earlier + later if earlier.layout is torch.strided else later + earlier
 
 
 @dataclasses.dataclass
@@ -78,9 +83,13 @@ class BackwardGraph:
 
 
 def record(
-    tape: Tape, part: Part, tangents: Sequence[TensorSpec | None], unpack: Unpack | None = None
+    tape: Tape,
+    part: Part,
+    tangents: Sequence[TensorSpec | None],
+    autocast: torch.dtype | None = None,
+    unpack: Unpack | None = None,
 ) -> BackwardGraph:
-    """What a part computes from such tangents. Its saved tensors are zeros.
+    """What a part computes from such tangents, in a pass under that `autocast`. Its saved tensors are zeros.
 
     With `unpack` they are real, and the graph is the one for `create_graph=True`: torch has other formulas
     for that, which autograd can go through.
@@ -104,11 +113,13 @@ def record(
     gradients: dict[Edge, Any] = {}
 
     def visit_all() -> None:
-        with recorder.installed(grad=create):
+        with recorder.installed(grad=create), torch.autocast("cpu", autocast, enabled=autocast is not None):
             edges = [edge for edge, spec in zip(part.outputs, tangents, strict=True) if spec]
             gradients.update(zip(edges, map(recorder.stand_in, given), strict=True))
             for node in part.nodes:
                 _visit(node, gradients, checks_nan=False)
+                for index in tape.checked_by.get(node, ()):
+                    stand_in(index)
                 saved_by[node] = current.copy()
                 current.clear()
                 alive.clear()

@@ -41,14 +41,15 @@ class _Replayed(NamedTuple):
 
 
 class Plan:
-    """The nodes of a part that a pass runs if it wants the gradients of certain inputs.
+    """The nodes of a part that a pass runs if it wants the gradients of certain inputs, under some autocast.
 
     Eager skips a tangent that is None, and lays a gradient out like the tangent that it comes from. So
     there is a program for each combination of layouts.
     """
 
-    def __init__(self, owner: CompiledPart, wanted: frozenset[int]) -> None:
+    def __init__(self, owner: CompiledPart, wanted: frozenset[int], autocast: torch.dtype | None) -> None:
         self.layout = layout = owner.layout
+        self._autocast = autocast
         self._failures = owner.failures
         nodes = [node for node in owner.part.nodes if not wanted.isdisjoint(owner.reach[node])]
         inputs = [edge if i in wanted else _UNWANTED for i, edge in enumerate(owner.part.inputs)]
@@ -110,7 +111,7 @@ class Plan:
         tangents, specs = _limited(dense, self._replayed)
         replayed = self._replayed.get(_layouts(specs))
         if replayed is None:
-            recorded = backward.record(self.layout.tape, self.part, specs, saved)
+            recorded = backward.record(self.layout.tape, self.part, specs, self._autocast, saved)
             replayed = _Replayed(_replay(recorded.graph), recorded)
             if not recorded.depends_on_values:
                 self._replayed[_layouts(specs)] = replayed
@@ -128,7 +129,7 @@ class Plan:
     def _compiled_for(self, specs: Sequence[TensorSpec | None]) -> _Compiled | None:
         def build() -> None:
             with torch_private.outside_transforms():
-                self.compile(specs, backward.record(self.layout.tape, self.part, specs))
+                self.compile(specs, backward.record(self.layout.tape, self.part, specs, self._autocast))
 
         with lock:
             if _layouts(specs) not in self._compiled:
@@ -179,9 +180,12 @@ class CompiledPart:
         self.failures: dict[str, None] = parent.failures if parent else {}  # of later compiles, for `explain`
         self.reach = part.reach()
         self.single_use = frozenset(filter(torch_autograd.runs_only_once, part.nodes))
-        self.everything = Plan(self, frozenset(range(len(part.inputs))))
+        self.all_inputs = frozenset(range(len(part.inputs)))
+        self.everything = Plan(self, self.all_inputs, autocast=None)
         self.everything.single_use = self.single_use  # the same object, which is quick to compare
-        self._plans: dict[frozenset[int], Plan] = {}
+        self._plans: dict[tuple[frozenset[int], torch.dtype | None], Plan] = {
+            (self.all_inputs, None): self.everything
+        }
         self.cover = self._cover()
         # The inputs and outputs that the history of saved tensors leads to, by position.
         self.history_inputs: list[int] = []
@@ -190,9 +194,9 @@ class CompiledPart:
             self._find_histories()
 
     def plan(self, wanted: frozenset[int]) -> Plan:
-        if len(wanted) == len(self.part.inputs):
-            return self.everything
-        return self._plans.get(wanted) or self._plans.setdefault(wanted, Plan(self, wanted))
+        """The plan for the running pass."""
+        key = wanted, torch_autograd.autocast_dtype()
+        return self._plans.get(key) or self._plans.setdefault(key, Plan(self, *key))
 
     def _cover(self) -> list[int]:
         """A few inputs such that a pass which wants them all runs every node that it would check or free."""

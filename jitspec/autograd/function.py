@@ -22,10 +22,8 @@ class JitspecFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *inputs: torch.Tensor) -> Any:
         compiled, outputs, ctx.saved = call
-        ctx.compiled, ctx.wanted = (
-            compiled,
-            {},
-        )  # by output, the last pass that asked `is_wanted`, and the answer
+        ctx.compiled = compiled
+        ctx.wanted = {}  # by output, the last pass that asked `is_wanted`, and the answer
         ctx.set_materialize_grads(False)
         if compiled.history_outputs:  # the only way to get at an output's history without a cycle
             ctx.save_for_backward(*[outputs[index] for index in compiled.history_outputs])
@@ -35,7 +33,7 @@ class JitspecFunction(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Any) -> Any:
         if torch.is_grad_enabled():
             return None, *_differentiable_gradients(ctx, tangents)
-        if torch_autograd.visits_everything():
+        if torch_autograd.visits_everything() and not torch.is_autocast_enabled("cpu"):
             plan = ctx.compiled.everything
         else:
             plan = _plan(ctx, exact=torch_autograd.is_observed())
@@ -84,8 +82,10 @@ def placeholder(spec: TensorSpec) -> torch.Tensor:
 def _plan(ctx: Any, exact: bool) -> Plan:
     """Unless `exact`, the plan may also compute gradients that nobody wants, which saves asking for each."""
     compiled, edges = ctx.compiled, ctx.next_functions
-    if not exact and all(is_wanted(*edges[index]) for index in compiled.cover):
-        return compiled.everything
+    if torch_autograd.visits_everything() or (
+        not exact and all(is_wanted(*edges[i]) for i in compiled.cover)
+    ):
+        return compiled.plan(compiled.all_inputs)
     return compiled.plan(frozenset([index for index, edge in enumerate(edges) if is_wanted(*edge)]))
 
 
@@ -127,7 +127,7 @@ _Node = torch_autograd.node_class(JitspecFunction)
 
 
 def _differentiable_gradients(ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
-    plan = ctx.compiled.everything if torch_autograd.visits_everything() else _plan(ctx, exact=True)
+    plan = _plan(ctx, exact=True)
     ctx.saved.is_shared = True
     holders = ctx.saved.use(plan.single_use, plan.checked)
     if torch.is_anomaly_enabled():

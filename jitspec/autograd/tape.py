@@ -71,6 +71,7 @@ class Tape:
     obstacles: dict[torch_autograd.Node, str]  # nodes that only stand for an operator's own, and why
     layers: dict[torch_autograd.Node, list[Edge]]  # for each result of a recurrent layer, all of that layer's
     loops: dict[torch_autograd.Node, LoopCall]
+    checked_by: dict[torch_autograd.Node, list[int]]  # saved tensors that only eager's node would unpack
 
     @property
     def output_edges(self) -> list[Edge | None]:
@@ -195,6 +196,7 @@ class _Run:
         self.obstacles: dict[torch_autograd.Node, str] = {}
         self.layers: dict[torch_autograd.Node, list[Edge]] = {}
         self.loops: dict[torch_autograd.Node, LoopCall] = {}
+        self.checked_by: dict[torch_autograd.Node, list[int]] = {}
         self.first_edges: dict[int, Edge | None] = {}  # of views, by id
         with torch_private.outside_transforms():
             self.leaf = torch.empty((), device="cpu", requires_grad=True)
@@ -224,7 +226,16 @@ class _Run:
         need(checks[0] == checks[1], "an operator reads tensor values")
         outputs = [self._recorded(value) for value in graph.outputs]
         return Tape(
-            nodes, outputs, starts, histories, self.saved, changed, self.obstacles, self.layers, self.loops
+            nodes,
+            outputs,
+            starts,
+            histories,
+            self.saved,
+            changed,
+            self.obstacles,
+            self.layers,
+            self.loops,
+            self.checked_by,
         )
 
     def _recorded(self, value: Value) -> Value:
@@ -302,7 +313,7 @@ class _Run:
         result = _step_by_step(call) if node.op is torch.ops.aten.lstm.input else call()
         self.recorder.answers = {}
         if ops.of(node.op).gates:
-            result = self._as_one_layer(result)
+            result = self._as_one_layer(node, result)
         for value, tensor in ir.pair_results(node.results, result):
             wanted = significant_strides(tensor.shape, value.tensor.strides)
             is_alike = significant_strides(tensor.shape, tensor.stride()) == wanted
@@ -310,12 +321,25 @@ class _Run:
             self.first_edges[id(tensor)] = edge_of(tensor)
         return result
 
-    def _as_one_layer(self, results: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    def _as_one_layer(self, node: Node, results: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         """Each result of a recurrent layer depends on all its inputs, so its steps can stay in one part."""
         edges = [Edge(result.grad_fn, result.output_nr) for result in results]
         results = tuple(map(torch_autograd.with_own_node, results))
         self.layers.update((result.grad_fn, edges) for result in results)
+        if node.op is torch.ops.aten.lstm.input and self._runs_on_onednn(node):
+            output = self.pack(results[0].detach())
+            self.checked_by.update((edge.node, [output]) for edge in edges)
         return results
+
+    def _runs_on_onednn(self, lstm: Node) -> bool:
+        """Whether the output comes straight from oneDNN's operator, which saves it."""
+        args, kwargs = ir.substitute((lstm.args, lstm.kwargs), self.tensors.__getitem__)
+        named = torch_private.bind(lstm.op, args, kwargs) | {"dropout": 0.0}
+        with self.recorder.paused():
+            output, _, _ = with_hook(lambda _: None, lambda: lstm.op(**named))
+        base = torch_private.view_base(output)
+        maker = edge_of(output if base is None else base)
+        return maker is not None and maker.node.name().startswith("MkldnnRnnLayer")
 
     def _answers(self, node: Node) -> dict[Any, Any]:
         """An operator's results, where the trace tells what they look like. Zeros would make some raise."""

@@ -155,6 +155,11 @@ def runs_only_once(node: Node) -> bool:
     return holds_tensor or node.name() == "torch::autograd::CopySlices"
 
 
+def autocast_dtype() -> torch.dtype | None:
+    """A pass that is started under `torch.autocast` runs the derivatives' operators under it too."""
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
 def is_observed() -> bool:
     """Whether something watches the operators of this pass: a dispatch mode, anomaly or forward mode."""
     return torch_private.dispatch_depth() or torch.is_anomaly_enabled() or _FORWARD_AD[_LEVEL] >= 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -71,7 +72,11 @@ class DifferentiableLoop:
 
         part = whole(list(filter(None, edges)), starts)
         tape.check(part.nodes)
-        recorded = backward.record(tape, part, list(map(backward.tangent_spec, part.outputs)))
+        tangents = list(map(backward.tangent_spec, part.outputs))
+        self._record = functools.cache(
+            functools.partial(backward.record, tape, part, tangents)
+        )  # by autocast
+        recorded = self._record(None)
         need(not recorded.depends_on_values, "it reads values")
         self.single_use = frozenset(filter(torch_autograd.runs_only_once, part.nodes))
         carry = whole(list(filter(None, edges[: scan.carried])), starts)
@@ -138,6 +143,9 @@ class DifferentiableLoop:
         """None if the compiled loop would not do what eager does."""
         if any(map(torch_private.is_wrapper, tangents.values())):
             return None
+        autocast = torch_autograd.autocast_dtype()
+        if autocast and len(self._record(autocast).graph.nodes) != len(self._record(None).graph.nodes):
+            return None  # it adds casts
         reached = self.backward.reached(set(tangents), length)
         if not reached:
             return {}
