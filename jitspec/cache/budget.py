@@ -12,8 +12,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-__unwatched__ = True
-
 ALLOWANCE = 60_000  # the debt that is free, in units of `Recording.work`: about 60 ms
 MIN_FREE_RECORDINGS = 3  # no recording is charged more than this share of the allowance
 HITS_TO_REPAY = 50  # this many hits cancel the debt of one recording

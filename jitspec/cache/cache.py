@@ -28,7 +28,7 @@ from .options import Options
 from .switch import disable, is_disabled
 from .table import EntryTable
 
-__unwatched__ = True
+__unwatched__ = True  # a recorded call may call a jitted function, or ask for its stats
 
 # Compiling takes milliseconds and saves microseconds per hit. Most targets have a few entries, which should
 # be fast at once. A target with many has some that are hardly used.

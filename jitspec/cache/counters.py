@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-__unwatched__ = True
-
 
 class Stats(NamedTuple):
     """Each call counts once: served by a trace, recorded, or run eagerly."""

@@ -20,8 +20,6 @@ from ..host.building import Failure
 from ..host.lock import lock
 from ..trace import Recording, Refusal
 
-__unwatched__ = True
-
 EAGER = Marker("EAGER")  # the result of an entry that stands for a call which cannot be traced
 
 

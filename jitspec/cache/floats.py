@@ -9,8 +9,6 @@ from ..core.guards import EQUALS
 from ..core.paths import ARGS, KWARGS, Path
 from .entry import Entry, Mismatch
 
-__unwatched__ = True
-
 # The misses that one float must cause. One that switches between two values stays a constant.
 MISSES = 3
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from ..host import signals
 
-__unwatched__ = True
+__unwatched__ = True  # another thread may turn the collector on during a recording
 
 _OLDEST = 2  # the generation of a full collection
 _logger = logging.getLogger("jitspec")

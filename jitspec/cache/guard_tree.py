@@ -20,8 +20,6 @@ from ..core.paths import Path
 from ..host import signals
 from .entry import Entry
 
-__unwatched__ = True
-
 Probe = tuple[Path, Callable[[Any], Any]]  # an object, and what to observe of it
 
 

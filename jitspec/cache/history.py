@@ -13,8 +13,6 @@ from ..trace import LIBRARIES, Refusal
 from .counters import Counters
 from .entry import Entry, Mismatch
 
-__unwatched__ = True
-
 MAX_EVENTS = 64  # bounds the memory, and the length of a report
 WARN_AFTER = 100  # eager calls in a row, which is more than a warm-up explains
 _RESUMES = "It is traced again once its calls repeat."

@@ -6,8 +6,6 @@ import dataclasses
 
 from ..backends import NAMES
 
-__unwatched__ = True
-
 DEFAULT_MAXSIZE = 128  # as for `functools.lru_cache`
 
 

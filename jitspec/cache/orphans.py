@@ -29,8 +29,6 @@ from .entry import Entry
 from .floats import VaryingFloats
 from .table import EntryTable
 
-__unwatched__ = True
-
 # These limits bound the time that is added to a collection. Reaching one can only keep more alive.
 MAX_OBJECTS = 1_000_000  # references from any further objects count as coming from outside
 HOLDER_LEVELS = 3  # each level of the search for referrers scans the whole heap

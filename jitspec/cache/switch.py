@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from .. import trace
 from ..trace import detours
 
-__unwatched__ = True
+__unwatched__ = True  # a recorded call may enter `disable`
 
 _OFF_EVERYWHERE = os.environ.get("JITSPEC_DISABLE", "").lower() not in ("", "0", "false")
 _off = contextvars.ContextVar("jitspec_disabled", default=_OFF_EVERYWHERE)

@@ -14,8 +14,6 @@ from . import guard_tree
 from .entry import Entry
 from .guard_tree import Probe, Tree
 
-__unwatched__ = True
-
 # Strides of size-1 dimensions give one key any number of packed forms. This only bounds their memory.
 MAX_PACKED = 4096
 # Lookups in Python that find a compiled entry, before the back end takes over. Its reader takes about 20 ms

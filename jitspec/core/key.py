@@ -22,8 +22,6 @@ from .constants import MAX_DEPTH, constant_key
 from .spec import MAX_SIZE, Key, SpecError
 from .tensor_spec import TensorSpec, is_tensor, stride_key
 
-__unwatched__ = True
-
 _MAX_ITEMS = 3 * MAX_SIZE  # an object has at most three: its type, its length or keys, and an alias
 
 

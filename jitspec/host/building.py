@@ -12,8 +12,6 @@ import torch
 
 from . import collector, signals, torch_private
 
-__unwatched__ = True
-
 T = TypeVar("T")
 _preserve_dispatch_keys = torch_private._private("_C._PreserveDispatchKeyGuard")
 _logger = logging.getLogger("jitspec")

@@ -8,8 +8,6 @@ import types
 import weakref
 from typing import Any, NamedTuple
 
-__unwatched__ = True
-
 
 class Decoded(NamedTuple):
     """One instruction: what it does, its argument, and the slot above the top of the stack."""

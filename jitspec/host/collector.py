@@ -10,8 +10,6 @@ import gc
 import os
 import threading
 
-__unwatched__ = True
-
 _pauses: dict[object, int] = {}  # the thread of each owner
 _found_it_on: set[object] = set()  # owners that turned it off, if it has not been turned on since
 

@@ -16,8 +16,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Generic
 
-__unwatched__ = True
-
 VERSION = sys.version_info[:2]
 WORD = ctypes.sizeof(ctypes.c_void_p)
 SUPPORTED = (

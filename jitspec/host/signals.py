@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 
 from . import bytecode, cpython
 
-__unwatched__ = True
+__unwatched__ = True  # a recording judges an exception before its watch ends
 
 T = TypeVar("T")
 _SIGNALS = tuple(map(int, signal.valid_signals()))

@@ -11,8 +11,6 @@ from torch.autograd.graph import GradientEdge
 
 from . import cpython, signals, torch_layout, torch_private
 
-__unwatched__ = True
-
 Node = Any  # a `grad_fn`
 
 # Whether the running pass retains its graph.

@@ -16,8 +16,6 @@ from torch import _C
 from .cpython import word_at
 from .torch_private import empty_strided, outside_transforms, storage_id
 
-__unwatched__ = True
-
 
 class TensorLayout(NamedTuple):
     """Byte offsets into `THPVariable`, `c10::TensorImpl` and `c10::StorageImpl`, and their codes."""

@@ -12,7 +12,7 @@ import torch
 from torch import _C
 from torch.utils import _python_dispatch
 
-__unwatched__ = True
+__unwatched__ = True  # the precision policy and the dispatch mode use it during a recorded call
 
 ABSENT: list[str] = []  # the names that this torch lacks. If there are any, every call runs eagerly.
 

@@ -21,8 +21,6 @@ from torch import _C
 
 from . import torch_layout, torch_private
 
-__unwatched__ = True
-
 
 class Setting(NamedTuple):
     getter: Callable[..., Any]

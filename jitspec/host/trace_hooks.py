@@ -13,7 +13,7 @@ from typing import Any
 
 from .cpython import SUPPORTED, VERSION, c_api
 
-__unwatched__ = True
+__unwatched__ = True  # `call_untraced` is entered while events are still being sent
 
 # Byte offsets into `PyThreadState`, from `Include/cpython/pystate.h`.
 _THREAD_CALLS_LEFT = {(3, 11): 32, (3, 12): 28}.get(VERSION, 44)

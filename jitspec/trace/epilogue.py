@@ -15,8 +15,6 @@ from ..runtime import write_back
 from .refusal import Refusal
 from .state import Outside, State
 
-__unwatched__ = True
-
 _CONTAINERS = (tuple, list, dict, collections.OrderedDict, set)
 
 

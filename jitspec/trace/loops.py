@@ -21,7 +21,7 @@ from .recording import Recording
 from .refusal import Refusal, raised
 from .tensors import ambient
 
-__unwatched__ = True
+__unwatched__ = True  # `scan` calls it from watched code
 
 _ADVICE = "Pass what changes from step to step in the carry."
 

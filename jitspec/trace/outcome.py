@@ -20,8 +20,6 @@ from .refusal import Refusal
 from .state import State, identities, races
 from .tensors import ambient
 
-__unwatched__ = True
-
 
 def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments: spec.ArgumentSpec) -> Trace:
     operators = state.operators

@@ -23,7 +23,7 @@ from .state import State
 from .tensors import ambient
 from .watcher import SPARE_CALLS, Watcher, too_deep
 
-__unwatched__ = True
+__unwatched__ = True  # it starts and ends the watch, and watched code asks for `current`
 
 T = TypeVar("T")
 _active: dict[int, Recording] = {}  # by thread

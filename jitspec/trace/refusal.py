@@ -8,7 +8,7 @@ from ..core import spec
 from ..core.guards import Place
 from ..host import signals
 
-__unwatched__ = True
+__unwatched__ = True  # a refusal is made before the watch ends
 
 _logger = logging.getLogger("jitspec")
 

@@ -14,8 +14,6 @@ from typing import Any, NamedTuple
 
 from ..host import signals
 
-__unwatched__ = True
-
 _REGISTRY = "__warningregistry__"
 _QUIET_MODULE = "<jitspec trial>"
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-__unwatched__ = True
-
 After = Callable[[Any], None]  # receives the result of the instruction
 
 

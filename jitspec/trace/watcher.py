@@ -32,7 +32,7 @@ from .refusal import Disturbance, Refusal, interrupted, raised
 from .state import State, races
 from .verdict import HIDDEN, PLAIN
 
-__unwatched__ = True
+__unwatched__ = True  # it is still watching when the recording comes to stop it
 
 # A call beyond these limits runs eagerly. They are round numbers that bound a recording's cost.
 MAX_FRAMES = 400

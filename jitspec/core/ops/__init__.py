@@ -15,7 +15,6 @@ from . import risks, table
 from .facts import AddedTerm, Call, Composite, FloatOperand, Op, Region
 
 __all__ = ["AddedTerm", "Call", "Composite", "FloatOperand", "Op", "Region", "risks"]
-__unwatched__ = True
 
 _DEFAULTS = Op()
 

@@ -10,8 +10,6 @@ from ...host.torch_private import Operator
 from ...host.torch_settings import Setting
 from . import risks
 
-__unwatched__ = True
-
 
 class Call(enum.Enum):
     """What a torch function or Tensor method does out of the dispatcher's sight."""

@@ -10,8 +10,6 @@ import torch
 from ...host.torch_private import Signature
 from ..tensor_spec import TensorSpec
 
-__unwatched__ = True
-
 
 class Risks(NamedTuple):
     may_fail: bool

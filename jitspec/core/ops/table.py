@@ -15,8 +15,6 @@ from ...host import torch_settings as settings
 from . import risks
 from .facts import AddedTerm, Call, Composite, FloatOperand, Op, Region
 
-__unwatched__ = True
-
 aten = torch.ops.aten
 ROWS: dict[str, Op] = {}
 FAMILIES: list[tuple[str, dict[str, Any]]] = []

@@ -16,8 +16,6 @@ from ...core.tensor_spec import contiguous_strides
 from ...host import torch_private
 from ...trace import Refusal
 
-__unwatched__ = True
-
 aten = torch.ops.aten
 _BUILTINS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 

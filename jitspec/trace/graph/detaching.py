@@ -13,8 +13,6 @@ from ...host import torch_private
 from ..refusal import Refusal
 from .operators import Operators
 
-__unwatched__ = True
-
 aten = torch.ops.aten
 
 

@@ -11,7 +11,7 @@ from ...host import signals, torch_private, trace_hooks
 from ...runtime.undo import draws
 from ..refusal import Disturbance, raised
 
-__unwatched__ = True
+__unwatched__ = True  # torch enters the dispatch mode from watched code
 
 
 def tensors_in(obj: Any) -> Iterator[torch.Tensor]:

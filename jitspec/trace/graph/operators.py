@@ -20,7 +20,7 @@ from .. import sites
 from ..refusal import Refusal
 from .dispatch import Interceptor, is_dense, tensors_in
 
-__unwatched__ = True
+__unwatched__ = True  # the precision policy looks values up and adds nodes during the call
 
 aten = torch.ops.aten
 MAX_NODES = 200_000  # bounds the time and memory that recording an unrolled loop can take

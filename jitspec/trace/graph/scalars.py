@@ -20,8 +20,6 @@ from ...host import cpython
 from ..refusal import Refusal
 from .operators import Operators
 
-__unwatched__ = True
-
 
 class Followed(NamedTuple):
     obj: Any  # held so that its id stays taken

@@ -18,8 +18,6 @@ from ..refusal import Refusal
 from ..state import State, writes
 from . import containers
 
-__unwatched__ = True
-
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _TUPLE_FIELD = type(vars(guards.Place)["line"])  # the descriptor for a field of any named tuple
 _NAMES = ("__name__", "__qualname__", "__module__")

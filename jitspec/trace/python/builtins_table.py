@@ -22,8 +22,6 @@ import torch
 from ...core import constants
 from ...host import torch_private, torch_settings
 
-__unwatched__ = True
-
 
 def _from(module: Any, names: str) -> list[Any]:
     return [getattr(module, name) for name in names.split()]

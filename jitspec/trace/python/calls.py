@@ -28,8 +28,6 @@ from . import arithmetic, attributes, builtins_table, callbacks, containers, mem
 from .builtins_table import BLIND, PURE, SHALLOW, VALUE_TYPES
 from .stateful_builtins import StatefulBuiltins
 
-__unwatched__ = True
-
 _LRU_CACHE = type(functools.lru_cache(lambda: None))
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)

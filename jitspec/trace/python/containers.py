@@ -13,8 +13,6 @@ from ...core import guards
 from ..refusal import Refusal
 from ..state import Outside, State, writes
 
-__unwatched__ = True
-
 # Methods that go through the items, and those that also look into them.
 _SHALLOW_READS = set("items keys values copy __iter__ __reversed__ __add__ __mul__".split())
 _DEEP_READS = set(

@@ -23,8 +23,6 @@ from . import arithmetic, attributes, containers
 from .builtins_table import IN_PLACE, OPERATORS
 from .calls import Calls
 
-__unwatched__ = True
-
 _HAS_KWARGS = 1  # a flag of CALL_FUNCTION_EX
 _REFLECTED = {"-": "__rsub__", "/": "__rtruediv__", "**": "__rpow__"}
 

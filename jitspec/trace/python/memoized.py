@@ -11,8 +11,6 @@ from ..refusal import Refusal
 from ..state import State
 from ..verdict import Verdict
 
-__unwatched__ = True
-
 
 def call(state: State, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
     """Guard that the result is in the table, and then fetch it by making the call again.

@@ -25,8 +25,6 @@ from ..tensors.custom import FunctionCall, OperatorCall
 from ..tensors.torch_calls import TorchCall
 from ..verdict import HIDDEN, PLAIN, Verdict
 
-__unwatched__ = True
-
 
 class IssuedWarning(NamedTuple):
     message: str

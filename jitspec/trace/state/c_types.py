@@ -16,8 +16,6 @@ from ...core import guards, tensor_spec
 from ...core.constants import ATOMS
 from ...host import cpython
 
-__unwatched__ = True
-
 # C types whose whole state can be seen through their attributes or items.
 TRANSPARENT = {
     object,

@@ -18,8 +18,6 @@ from ..sites import CallFrom
 from ..state import State
 from .strides import guard_free_strides
 
-__unwatched__ = True
-
 aten = torch.ops.aten
 
 

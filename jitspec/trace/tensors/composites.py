@@ -15,8 +15,6 @@ from ...core.tensor_spec import is_tensor
 from ...host import torch_private
 from ..refusal import Refusal
 
-__unwatched__ = True
-
 
 def runs_unseen(name: str, facts: Op, tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> bool:
     """Whether a call has to run without the recorder, and be made again as a whole."""

@@ -24,8 +24,6 @@ from ..refusal import Refusal
 from ..state import State
 from .whole_calls import WholeCall
 
-__unwatched__ = True
-
 _ADVICE = "Do that outside it."
 
 

@@ -9,8 +9,6 @@ from ...core.guards import Guard
 from ...core.ir import Node, Value
 from ..state import State
 
-__unwatched__ = True
-
 
 def guard_free_strides(state: State, nodes: list[Node]) -> None:
     if state.questions.strides_read_at or any(ops.of(node.op).reads_strides for node in nodes):

@@ -26,8 +26,6 @@ from ..verdict import After
 from . import composites
 from .whole_calls import READS_DATA, SEQUENCES, WholeCall
 
-__unwatched__ = True
-
 aten = torch.ops.aten
 
 _METADATA = (Call.METADATA, Call.RANK, Call.STRIDES)

@@ -19,8 +19,6 @@ from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
 from ..state import State
 
-__unwatched__ = True
-
 READS_DATA = (Call.COPIES_DATA, Call.SHARES_DATA, Call.READS_TENSORS, Call.READS_OPTIONS)
 SEQUENCES = (tuple, list, collections.deque)
 
