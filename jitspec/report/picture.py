@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from html import escape
+from typing import NamedTuple
 
 from .steps import Step
 
@@ -15,15 +16,20 @@ CHARACTER, CHIP, PAD, GAP = 7.3, 20, 6, 16
 LINE = int((WIDTH - MARGIN - LABEL - 4 * PAD) / CHARACTER)  # characters
 
 
+class _Span(NamedTuple):
+    top: int
+    bottom: int
+
+
 def draw(steps: list[Step]) -> str:
     if not steps:
         return ""
     parts, bottom = [], 1 - GAP
-    spans: dict[Step, tuple[int, int]] = {}
+    spans: dict[Step, _Span] = {}
     for step in steps[:MAX_STEPS]:
         box, height = _box(step, bottom + GAP)
-        spans[step] = bottom + GAP, bottom + GAP + height
-        bottom = spans[step][1]
+        spans[step] = _Span(bottom + GAP, bottom + GAP + height)
+        bottom = spans[step].bottom
         parts += [box, *(_arrow(spans[source], spans[step]) for source in step.sources)]
     if len(steps) > MAX_STEPS:
         bottom += CHIP + PAD
@@ -75,13 +81,13 @@ def _box(step: Step, top: int) -> tuple[str, int]:
     return frame + "".join(parts), height
 
 
-def _arrow(source: tuple[int, int], target: tuple[int, int]) -> str:
-    """From one box to a later one. Each is given by its top and bottom."""
-    if target[0] - source[1] == GAP:
+def _arrow(source: _Span, target: _Span) -> str:
+    """From one box to a later one."""
+    if target.top - source.bottom == GAP:
         x = MARGIN + LABEL // 2
-        line, head = f"M{x} {source[1]}v{GAP - 6}", f"M{x} {target[0]}l-4 -7h8z"
+        line, head = f"M{x} {source.bottom}v{GAP - 6}", f"M{x} {target.top}l-4 -7h8z"
     else:
-        start, end = source[1] - 10, target[0] + 14
+        start, end = source.bottom - 10, target.top + 14
         bend = MARGIN - min(MARGIN + 15, 25 + (end - start) // 6)
         line, head = (
             f"M{MARGIN} {start}C{bend} {start} {bend} {end} {MARGIN - 6} {end}",

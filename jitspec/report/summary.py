@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..backends import Listing, Program
 from ..cache import Cache, Entry
+from ..cache.history import Event
 from ..core.ir import Node, Scan
 from .listings import Detail, listings_of, programs_of
 from .steps import Step, short_place, steps_of
@@ -79,7 +80,7 @@ def summarise(cache: Cache, detail: Detail) -> TargetSummary:
     )
 
 
-def _event(event: Any, count: int) -> EventSummary:
+def _event(event: Event, count: int) -> EventSummary:
     what = "Traced" if event.kind == "miss" else "Ran eagerly"
     times = f" {count:,} times" if count > 1 else ""
     place = f" at {short_place(event.place)}" if event.place else ""

@@ -69,7 +69,7 @@ def check(code: Assembler, assumptions: Assumptions, needed: Iterable[Path]) -> 
     done: set[Path] = set()
     for guard in assumptions.guards:
         path, group = guard.path, by_path[guard.path]
-        if guard is group[0] and path not in used and _check_in_passing(code, path, group):
+        if guard is group[0] and path not in used and _fetch_and_check(code, path, group):
             done.add(path)
         if path not in done:
             _check(code, guard, _class_of(group[0]), assumptions.grad)
@@ -79,9 +79,10 @@ def check(code: Assembler, assumptions: Assumptions, needed: Iterable[Path]) -> 
         code.emit("distinct", 0, objects, [(0, 0)] * size)
 
 
-def _check_in_passing(code: Assembler, path: Path, group: list[Guard]) -> bool:
+def _fetch_and_check(code: Assembler, path: Path, group: list[Guard]) -> bool:
     """Most guards are of a few forms that one instruction can both fetch and check."""
     tests, expected = [guard.test for guard in group], group[0].expected
+    # CPython has one object for each small int.
     is_identity = tests == [IS] or (tests == [EQUALS] and type(expected) is int and 0 <= expected < 256)
     is_empty = tests == [TYPE, LENGTH] and group[1].expected == 0 and issubclass(expected, _SIZED)
     is_stored = tests == [IS] and expected is not None and expected is not MISSING  # not a null pointer

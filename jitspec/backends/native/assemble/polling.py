@@ -1,4 +1,4 @@
-"""Assembles the points at which a long call lets go of the GIL and runs signal handlers."""
+"""Assembles the points at which a long call releases the GIL and runs signal handlers."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from ....host import torch_private
 from ..ir.statements import Count, Loop, Statement
 from .assembler import LATER, Assembler
 
+# Work is counted in scalar operations, as by `Statement.work`. Only the orders of magnitude matter.
 UNLOCK_WORK = 8_000_000  # about 100 µs; below it, waiting to get the GIL back would cost more
-POLL_WORK = 2_000_000  # between two looks at the clock
+POLL_WORK = 2_000_000  # between two looks at the clock: about 25 µs, which dwarfs the look
 LAUNCH_WORK = 500  # what starting a kernel is worth
+# Nothing says what a torch operator costs, so these are generous.
+CALL_WORK, WORK_PER_BYTE = POLL_WORK // 16, 16
 
 
 def is_long(run: list[Statement]) -> bool:
@@ -35,7 +38,7 @@ class Poller:
 
     def after_call(self, node: Node) -> None:
         size = sum(value.tensor.nbytes for value in (*node.inputs, *node.outputs) if value.spec)
-        self._work += POLL_WORK // 16 + 16 * size  # generous, as nothing says what an operator costs
+        self._work += CALL_WORK + WORK_PER_BYTE * size
         if self._work >= POLL_WORK:
             self._poll()
 
@@ -57,7 +60,7 @@ class Poller:
         self._work += statement.work + LAUNCH_WORK
 
     def repeat(self, loop: Loop, counter: int, body: Callable[[], None]) -> None:
-        """Run `body` until the counter is zero, and poll whenever its low bits are."""
+        """Run `body` until the counter is zero, and poll whenever the counter's low bits are zero."""
         assembler, work_after = self._assembler, self._work
         start, self._work = assembler.position, 0
         body()
@@ -77,7 +80,7 @@ class Poller:
             self._assembler.produce("pin", storage_of, self._assembler.operand(value))
 
     def _poll(self) -> None:
-        """A run of kernels is long by the time that one is due, and so goes on without the GIL."""
+        """If a poll is due, the run of kernels has proved long, so it goes on without the GIL."""
         assembler = self._assembler
         skip = assembler.emit("unless_due", threading.main_thread().ident or 0, LATER)
         assembler.emit("lock")

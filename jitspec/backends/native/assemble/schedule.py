@@ -18,6 +18,7 @@ from ....runtime import undo
 from ...replay import callable_for, check_layout
 from ..codegen import contract_kernel, library, map_kernel
 from ..codegen.target import Target
+from ..codegen.vectors import KernelSpec
 from ..ir.statements import Count, Loop, Lowered, Map, Statement, flattened
 from ..ir.views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, InWindow
 from ..machine import ANY, ONE, SCRATCH
@@ -26,21 +27,24 @@ from .assembler import LATER, Assembler
 from .polling import Poller, is_long, may_be_long
 from .unwinding import Unwinder
 
-MAX_PAIRED = 16  # written inputs that are compared with every other. With more, sorting is quicker.
-DROP_BYTES = 1 << 14  # larger tensors are freed after their last use
+# Up to this many written inputs are compared with every other input. With more, one sorted sweep is used.
+MAX_PAIRED = 16
+# Tensors of this size are freed after their last use. Smaller ones wait for the end of the call, which saves
+# an instruction each and holds little memory.
+DROP_BYTES = 1 << 14
+
+CallOrRun = Node | list[Statement]
 
 
 def _in_mode(mode: ir.Mode, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with (
-        torch_private.InferenceGuard(mode.inference),
-        torch_private.without_autocast(),
-    ):  # it restores grad mode too
+    # The inference guard restores grad mode too.
+    with torch_private.InferenceGuard(mode.inference), torch_private.without_autocast():
         torch.set_grad_enabled(mode.grad)
         return function(*args, **kwargs)
 
 
 class Schedule:
-    """`fall_back` is the handler for inputs that kernels cannot take: it runs before any effect."""
+    """Compiles the kernels, and assembles the calls to them and to torch in order."""
 
     def __init__(self, assembler: Assembler, lowered: Lowered, target: Target) -> None:
         self.assembler, self.lowered, self.graph = assembler, lowered, lowered.graph
@@ -54,7 +58,7 @@ class Schedule:
             s: map_kernel.describe(s, target) if isinstance(s, Map) else contract_kernel.describe(s)
             for s in flattened(statements)
         }
-        self.libraries = library.load([kernel for kernel, _, _ in self.launches.values()], target)
+        self.libraries = library.load([launch.kernel for launch in self.launches.values()], target)
         self.written = {buffer.holder for statement in statements for buffer in statement.writes}
         self.slots: dict[Buffer | Value, int] = {}
         self._bound: set[Buffer] = set()  # whose slots are current
@@ -63,6 +67,7 @@ class Schedule:
         assembler.make = lambda value: self._call(lowered.makers[value])
 
     def emit(self, fall_back: Callable[[], None]) -> None:
+        """`fall_back` selects the handler for inputs that kernels cannot take, before any effect."""
         assembler, segments = self.assembler, self.lowered.segments
         fall_back()
         if not segments[0].calls:
@@ -71,9 +76,11 @@ class Schedule:
         self._unwinder.begin()
         if self._unwinder.has_log:
             self._bound.clear()
-        steps: list[Any] = [
-            step for segment in segments for step in (*segment.calls, segment.statements) if step
-        ]
+        steps: list[CallOrRun] = []
+        for segment in segments:
+            steps += segment.calls
+            if segment.statements:
+                steps.append(segment.statements)
         last_use = {base: step for step in steps for base in self._bases(step)}
         for value in (*self.graph.inputs, *self.graph.outputs):
             last_use.pop(value.base, None)
@@ -107,7 +114,8 @@ class Schedule:
         for buffer in written + others:
             self._bind(buffer)
         if len(written) > MAX_PAIRED:
-            spans = [(0, self.slots[b], b.nbytes, i < len(written)) for i, b in enumerate(written + others)]
+            spans = [(0, self.slots[buffer], buffer.nbytes, True) for buffer in written]
+            spans += [(0, self.slots[buffer], buffer.nbytes, False) for buffer in others]
             self.assembler.emit("apart_many", spans)
         elif written and len(written + others) > 1:
             pairs = [(self.slots[buffer], buffer.nbytes) for buffer in written + others]
@@ -117,7 +125,7 @@ class Schedule:
 
     def _call(self, node: Node) -> None:
         assembler, function, call = self.assembler, callable_for(node), node
-        if node.draws:  # go straight to torch while no thread has a tape
+        if node.draws:  # call torch directly unless some thread has RNG results to reuse
             choices = undo.draws.tapes, callable_for(dataclasses.replace(node, draws=())), function
             chosen = Value()
             assembler.objects[chosen] = assembler.produce("if_empty", *map(assembler.address, choices))
@@ -126,21 +134,24 @@ class Schedule:
             function = functools.partial(_in_mode, node.mode, function)
         assembler.node(call, function)
         self._bound.clear()  # Python has run, so another thread may have moved a tensor's data
-        for value in node.outputs if node.unsure else ():
-            if value.spec is not None:
+        for value in node.outputs:
+            if node.unsure and value.spec is not None:
                 assembler.call(
                     check_layout, [assembler.operand(value), assembler.address(value.spec)], may_fail=True
                 )
 
     def _needs_switch(self, node: Node) -> bool:
         """Whether a call would come out differently under the ambient modes than it did when recorded."""
-        graph, specs = self.graph, [value.base.spec for value in (*node.inputs, *node.outputs) if value.spec]
+        graph, specs = (
+            self.graph,
+            [value.base.tensor for value in (*node.inputs, *node.outputs) if value.spec],
+        )
         if node.op is torch_private.empty_strided or node.op is torch_private.reinterpret or not specs:
             return bool(specs) and node.mode.inference != graph.mode.inference
-        differs = node.mode.grad != graph.mode.grad and any(spec.requires_grad for spec in specs)  # type: ignore[union-attr]
+        differs = node.mode.grad != graph.mode.grad and any(spec.requires_grad for spec in specs)
         return differs or graph.autocast or node.mode.inference != graph.mode.inference
 
-    def _bases(self, step: Node | list[Statement]) -> list[Value]:
+    def _bases(self, step: CallOrRun) -> list[Value]:
         if isinstance(step, Node):
             return [value.base for value in (*step.inputs, *step.outputs) if value.spec]
         return [
@@ -149,14 +160,17 @@ class Schedule:
 
     def _drop(self, bases: set[Value]) -> None:
         large = {base for base in bases if base.tensor.nbytes >= DROP_BYTES}
+        if not large:
+            return
         objects = self.assembler.objects
-        for value in [v for v in objects if type(v) is Value and v.base in large] if large else ():
+        for value in [v for v in objects if type(v) is Value and v.base in large]:
             self.assembler.drop(objects.pop(value))
 
     # Kernels
 
     @staticmethod
     def _external(statements: list[Statement]) -> list[Buffer]:
+        """The buffers outside scratch memory that the statements touch."""
         touched = dict.fromkeys(
             buffer.holder for statement in statements for buffer in (*statement.reads, *statement.writes)
         )
@@ -168,6 +182,7 @@ class Schedule:
                 self.assembler.operand(buffer.home.value)
 
     def _bind(self, buffer: Buffer) -> None:
+        """Put the buffer's address in its slot."""
         assembler, home = self.assembler, buffer.home
         if buffer in self._bound:
             return
@@ -284,5 +299,5 @@ def _tensor_of(buffer: Buffer) -> Value | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tasks(kernel: Any) -> int:
+def _tasks(kernel: KernelSpec) -> int:
     return kernel.tasks()

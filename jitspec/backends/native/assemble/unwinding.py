@@ -57,7 +57,8 @@ class Unwinder:
             _CleanUps(assembler, "on_error"),
         )
         calls = [step for step in uncertain_steps(lowered.segments) if isinstance(step, Node)]
-        planner, (_, self._generators) = undo.writes.Planner(lowered.graph), lowered.graph.at_stake(calls)
+        planner = undo.writes.Planner(lowered.graph)
+        _, self._generators = lowered.graph.at_stake(calls)
         self._writes = {node: planner.writes(node) for node in calls}
         self._unbumped = {v: count for v, count in lowered.bumps.items() if v in lowered.input_buffers}
         self.has_log = bool(self._generators) or any(self._writes.values())

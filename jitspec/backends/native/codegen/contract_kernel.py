@@ -14,7 +14,11 @@ from .text import Code, Index
 from .vectors import TURN, Access, Kernel, Launch, Vector, stored_type
 
 MAX_CHAIN = 256  # additions in a row before a sum starts afresh, which keeps the error as low as BLAS's
-MAX_UNROLLED = 72  # multiplications written out when the innermost sum is short
+MAX_UNROLLED = (
+    72  # multiply-adds written out when the innermost sum is short; trades code size for loop overhead
+)
+# Threads share a contraction only if it outweighs waking them and moving the result between their caches.
+# Both are estimates, on the scale of `tiling`.
 PARALLEL_CYCLES = 20_000
 HANDOVER_CYCLES = 0.5  # for each byte of a result that the next kernel must fetch from another core
 
@@ -26,10 +30,10 @@ class ContractKernel(NamedTuple):
     parallel: bool
 
     def emit(self) -> Code:
-        return _Emitter(self).run()
+        return _ContractEmitter(self).run()
 
     def tasks(self) -> int:
-        return math.prod(_Plan(self).task_sizes) if self.parallel else 0
+        return math.prod(_ContractPlan(self).task_sizes) if self.parallel else 0
 
 
 def describe(statement: Contract) -> Launch:
@@ -41,12 +45,12 @@ def describe(statement: Contract) -> Launch:
     return Launch(kernel, [view.start for view in statement.views], [])
 
 
-class _Plan:
+class _ContractPlan:
     def __init__(self, kernel: ContractKernel) -> None:
         self.shape, (self.out, self.a, self.b, *init) = kernel.shape, kernel.accesses
         self.init = init[0] if init else None
         self.parallel = kernel.parallel
-        self.vector, self.lanes, self.counts, _ = kernel.tiling
+        self.vector, self.lanes, self.counts = kernel.tiling.vector, kernel.tiling.lanes, kernel.tiling.counts
         dims = range(len(self.shape))
         self.units = [self.lanes if dim == self.vector else 1 for dim in dims]
         self.spans = [count * unit for count, unit in zip(self.counts, self.units, strict=True)]
@@ -60,17 +64,17 @@ class _Plan:
 
     def _loop_order(self) -> list[int]:
         """The output's order, unless that would stream a large operand many times: then it goes outermost."""
-        sizes = self.bytes_of(self.a), self.bytes_of(self.b)
-        if max(sizes) <= L2:
+        a_bytes, b_bytes = self.bytes_of(self.a), self.bytes_of(self.b)
+        if max(a_bytes, b_bytes) <= L2:
             return self.kept
-        larger = self.a if sizes[0] > sizes[1] else self.b
+        larger = self.a if a_bytes > b_bytes else self.b
         return sorted(self.kept, key=lambda dim: not larger.strides[dim])
 
     def bytes_of(self, access: Access) -> int:
         return footprint(View(Buffer(access.dtype, 0), 0, self.shape, access.strides))
 
 
-class _Emitter(_Plan):
+class _ContractEmitter(_ContractPlan):
     def __init__(self, kernel: ContractKernel) -> None:
         super().__init__(kernel)
         self.code = Kernel(len(kernel.accesses))
@@ -89,6 +93,7 @@ class _Emitter(_Plan):
         return code.finish()
 
     def _turned(self, index: Index, count: int) -> Index:
+        """The index counted from the end, on the passes that go backwards."""
         if self.backwards is None or count == 1:
             return index
         return self.code.select(self.backwards, self.code.linear([(index, -1)], count - 1), index)
@@ -105,7 +110,10 @@ class _Emitter(_Plan):
             access: code.address(access, corner) for access in (self.out, self.a, self.b, self.init) if access
         }
         totals = dict(zip(self.cells, self._sum(starts), strict=True))
-        (self._finish_dot if self.is_dot else self._finish_outer)(totals, starts)
+        if self.is_dot:
+            self._finish_dot(totals, starts)
+        else:
+            self._finish_outer(totals, starts)
 
     def _position(self, cell: tuple[int, ...]) -> list[Index]:
         """Where a cell lies in its tile. A last vector that would stick out moves back."""
@@ -115,6 +123,7 @@ class _Emitter(_Plan):
         ]
 
     def _sum(self, starts: dict[Access, str]) -> list[Vector]:
+        """The loops over the summed dimensions. Returns a vector of sums for each cell of the tile."""
         code, (*outer, last) = self.code, self.sums
         size, span = self.shape[last], self.spans[last]
         whole, tail = divmod(size, span)
@@ -156,7 +165,7 @@ class _Emitter(_Plan):
 
         lengths = [*(self.shape[dim] for dim in outer), whole]
         chunk = max(1, MAX_CHAIN // max(1, math.prod(lengths[1:])))
-        if lengths[0] <= chunk * 3 // 2:
+        if lengths[0] <= chunk * 3 // 2:  # a short second chain is not worth its code
             return [self.zero._replace(name=total) for total in run(0, lengths[0])]
 
         def part(first: Index, totals: list[str]) -> list[str]:
@@ -184,9 +193,10 @@ class _Emitter(_Plan):
             )
 
         def operand(access: Access, cell: tuple[int, ...]) -> Vector:
-            key = access, offset(access, cell)
+            distance = offset(access, cell)
+            key = access, distance
             if key not in loaded:
-                pointer = code.at(pointers[access], key[1], stored_type(access.dtype))
+                pointer = code.at(pointers[access], distance, stored_type(access.dtype))
                 loaded[key] = code.read(pointer, access.dtype, access.strides[self.vector], count, self.lanes)
             return loaded[key]
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from ....host import signals
 
 MAX_BYTES = 256 << 20
-_KEPT = 0.9  # the share of that which a trim leaves
-_TRIMS = 64  # while `MAX_BYTES` are written
-_SUFFIXES = (".jitspec-code", ".jitspec-part")  # a finished entry, and one being written
+_KEPT = 0.9  # the share of `MAX_BYTES` that a trim leaves
+_TRIMS = 64  # on average while `MAX_BYTES` are written, so the cache rarely outgrows what a trim freed
+_FINISHED, _UNFINISHED = ".jitspec-code", ".jitspec-part"  # suffixes
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _logger = logging.getLogger("jitspec")
 
@@ -42,7 +42,7 @@ def entries(place: Path) -> list[tuple[Path, os.stat_result]]:
     """The cache's own files, least recently used first."""
     found = []
     for path in place.iterdir() if place.is_dir() else ():
-        if path.suffix in _SUFFIXES:
+        if path.suffix in (_FINISHED, _UNFINISHED):
             with signals.suppress(FileNotFoundError):  # another process has just removed it
                 found.append((path, path.lstat()))
     return sorted(found, key=lambda entry: entry[1].st_mtime)
@@ -83,7 +83,7 @@ def _read(path: Path, key: bytes) -> bytes | None:
 
 
 def _write(path: Path, key: bytes, content: bytes) -> None:
-    handle, name = tempfile.mkstemp(_SUFFIXES[1], dir=path.parent)
+    handle, name = tempfile.mkstemp(_UNFINISHED, dir=path.parent)
     try:
         with os.fdopen(handle, "wb") as file:
             file.write(hashlib.sha256(key + content).digest() + content)
@@ -95,7 +95,7 @@ def _write(path: Path, key: bytes, content: bytes) -> None:
 
 
 def _is_due_a_trim(key: bytes, size: int) -> bool:
-    """A trim lists the whole folder, so few writes do it. The key, a hash, draws the lot.
+    """A trim lists the whole folder, so few writes do it. The key is a hash, and picks them at random.
 
     That takes no counter, which processes would have to share.
     """
@@ -108,7 +108,7 @@ def fetch(parts: dict[str, str], make: Callable[[], bytes]) -> bytes:
     path = None
     with signals.suppress(OSError, RuntimeError):  # the second is for a user with no home folder
         if place := _usable_folder():
-            path = place / (key.hex() + _SUFFIXES[0])
+            path = place / (key.hex() + _FINISHED)
             if (content := _read(path, key)) is not None:
                 return content
     content = make()

@@ -70,8 +70,12 @@ def module_text(functions: list[Code]) -> str:
 
 @functools.cache
 def _initialise(is_host: bool) -> None:
-    llvm.initialize_native_target() if is_host else llvm.initialize_all_targets()
-    llvm.initialize_native_asmprinter() if is_host else llvm.initialize_all_asmprinters()
+    if is_host:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
 
 
 def _machine(target: Target) -> Any:

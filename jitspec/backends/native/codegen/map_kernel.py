@@ -28,9 +28,21 @@ from .vectors import (
     vector_type,
 )
 
-CHUNK = 256  # vectors in one parallel task
-MAX_FLOAT_TERMS = 64  # a longer chain of float32 additions is done in float64
-PARALLEL_WORK = 600_000
+MAX_FLOAT_TERMS = 64  # a longer chain of float32 additions is done in float64, to bound its error
+# The rest are estimates with no measurement on record. Costs are on the scale of `statements.cost`.
+# Threads share a kernel only if its work and its size outweigh waking them.
+PARALLEL_WORK, PARALLEL_ELEMENTS = 600_000, 1 << 14
+CHUNK = 256  # vectors in one parallel task: enough to hide its set-up, and few enough to balance the threads
+# A cheap reduction down the columns of a tensor that outgrows L2 is bound by memory. It takes up to this
+# many vectors of each row at once, so that it uses whole cache lines.
+WIDE_VECTORS, WIDE_ELEMENTS, WIDE_COST = 8, 1 << 18, 8
+MAX_TRANSPOSED_COST = 4  # of an expression that is written out for each row of a transposed tile
+MAX_UNROLLED_COST = 64  # of one iteration of a reduction that is unrolled
+# Cycles for each vector, which choose the dimension that lanes run along.
+GATHER, GATHER_LANE = 2, 1.5  # a gather takes the first, and the second for each lane
+TRANSPOSE = 5
+SHUFFLE = 2  # for each further vector that a strided load spans
+FOLD_LEVEL = 3  # to halve the lanes of a result
 _COMBINE = {"sum": operator.add, "prod": operator.mul, "max": maximum, "min": minimum}
 
 
@@ -70,10 +82,10 @@ class MapKernel(NamedTuple):
     target: Target
 
     def emit(self) -> Code:
-        return _Emitter(self).run()
+        return _MapEmitter(self).run()
 
     def tasks(self) -> int:
-        return math.prod(_Plan(self).task_sizes) if self.parallel else 0
+        return math.prod(_MapPlan(self).task_sizes) if self.parallel else 0
 
 
 class _Numbering:
@@ -124,7 +136,7 @@ def describe(statement: Map, target: Target) -> Launch:
     numbering, remaining = _Numbering(), iter(load_strides)
     for expr in statement.order:
         numbering.add(expr, remaining)
-    is_large = statement.work >= PARALLEL_WORK and out.numel >= 1 << 14
+    is_large = statement.work >= PARALLEL_WORK and out.numel >= PARALLEL_ELEMENTS
     kernel = MapKernel(
         shape=shape,
         operations=tuple(numbering.operations),
@@ -142,8 +154,8 @@ def describe(statement: Map, target: Target) -> Launch:
     return Launch(kernel, list(numbering.operands), list(numbering.parameters))
 
 
-class _Plan:
-    """Which dimension the lanes run along, and how the others become loops."""
+class _MapPlan:
+    """Which dimension the lanes run along (`vector`), and how the others become loops."""
 
     def __init__(self, kernel: MapKernel) -> None:
         self.kernel = kernel
@@ -156,9 +168,10 @@ class _Plan:
         self.vector: int | None = min([*reversed(dims), None], key=self._cycles)
         self.size = 1 if self.vector is None else shape[self.vector]
         self.lanes = lanes_for(self.size, self.most_lanes)
-        if self.folded and self.vector not in self.folded and math.prod(shape) > 1 << 18 and kernel.cost <= 8:
-            while self.lanes < 8 * self.most_lanes and 4 * self.lanes <= self.size:
-                self.lanes *= 2  # going down the columns of a large tensor, take more of each row at once
+        folds_columns = self.folded and self.vector not in self.folded
+        if folds_columns and math.prod(shape) > WIDE_ELEMENTS and kernel.cost <= WIDE_COST:
+            while self.lanes < WIDE_VECTORS * self.most_lanes and 4 * self.lanes <= self.size:
+                self.lanes *= 2
         self.across = self._across(self.vector)
         self.outer = [d for d in dims if d not in self.folded and d != self.vector]
         self.steps = 1 if self.vector in self.folded else -(-self.size // self.lanes)
@@ -186,6 +199,7 @@ class _Plan:
         return next((s.index(1) for s in far if 1 in s and kernel.shape[s.index(1)] >= 3), None)
 
     def _cycles(self, dim: int | None) -> float:
+        """An estimate for the kernel with its lanes along `dim`, or in scalar code for None."""
         kernel, total = self.kernel, math.prod(self.kernel.shape)
         if dim is None:
             return total * (kernel.cost + 2)
@@ -195,23 +209,25 @@ class _Plan:
         ):
             return math.inf
         lanes, across = lanes_for(size, self.most_lanes), self._across(dim)
-        gather, each = 2 + 1.5 * lanes, kernel.cost + 1.0
+        gather, each = GATHER + GATHER_LANE * lanes, kernel.cost + 1.0
         for load in self.loads:
             strides = load.strides
             if self.is_far(load, dim):
-                each += 5 if across is not None and strides[across] == 1 else gather
+                each += TRANSPOSE if across is not None and strides[across] == 1 else gather
+            elif any(varying[arg] for arg in load.args):
+                each += gather
             else:
-                each += (
-                    gather if any(varying[arg] for arg in load.args) else max(abs(strides[dim]) - 1, 0) * 2
-                )
-        each += 2 * gather if out and out.strides[dim] not in (0, 1) else 0
+                each += max(abs(strides[dim]) - 1, 0) * SHUFFLE
+        if out and out.strides[dim] not in (0, 1):
+            each += 2 * gather  # a scatter
+        vectors = total // size * -(-size // lanes)
+        if dim not in self.folded:
+            return vectors * each
         outputs = total // math.prod(kernel.shape[d] for d in self.folded)
-        return total // size * -(-size // lanes) * each + (
-            outputs * 3 * lanes.bit_length() if dim in self.folded else 0
-        )
+        return vectors * each + outputs * FOLD_LEVEL * lanes.bit_length()
 
 
-class _Emitter(_Plan):
+class _MapEmitter(_MapPlan):
     def __init__(self, kernel: MapKernel) -> None:
         super().__init__(kernel)
         self.code = Kernel(kernel.operands)
@@ -233,17 +249,12 @@ class _Emitter(_Plan):
             indices[dim] = self._clamped(index, kernel.shape[dim]) if dim == self.across else index
         if self.vector in self.folded:
             return self._fold_lanes(indices)
-        hoisted = (
-            {}
-            if kernel.reduce or self.across is not None or self.steps == 1
-            else self._values(indices, 0, {}, uniform_only=True)
-        )
+        hoisted: dict[int, Vector] = {}
+        if not kernel.reduce and self.across is None and self.steps != 1:
+            hoisted = self._values(indices, 0, {}, uniform_only=True)
         # The last vector overlaps the one before, unless computing an element twice would change it.
-        tail = (
-            self.size % self.lanes
-            if (kernel.in_place or kernel.at is not None) and self.size > self.lanes
-            else 0
-        )
+        only_once = kernel.in_place or kernel.at is not None
+        tail = self.size % self.lanes if only_once and self.size > self.lanes else 0
         whole, count = self.steps - bool(tail), min(self.size, self.lanes)
 
         def step(index: Index, _: Any = None, count: int = count) -> None:
@@ -252,7 +263,9 @@ class _Emitter(_Plan):
 
         if self.chunks == 1:
             code.loop(0, whole, step)
-            return step(whole, count=tail) if tail else None
+            if tail:
+                step(whole, count=tail)
+            return
         first = code.linear([(task[-1], CHUNK)])
         with code.when(code.test("slt", first, whole)):
             code.loop(first, code.smaller(code.linear([(first, 1)], CHUNK), whole), step)
@@ -261,6 +274,7 @@ class _Emitter(_Plan):
                 step(whole, count=tail)
 
     def _clamped(self, index: Index, size: int) -> Index:
+        """Where a vector starts. A last one that would stick out moves back."""
         start = self.code.linear([(index, self.lanes)])
         return self.code.smaller(start, max(size - self.lanes, 0)) if size % self.lanes else start
 
@@ -346,7 +360,7 @@ class _Emitter(_Plan):
                 self._with(indices, across, code.linear([(offset, 1)], indices[across])), count, rows
             )
 
-        if self.kernel.cost <= 4 and len(tiles) == 1:  # small enough to unroll, and so to stay in registers
+        if self.kernel.cost <= MAX_TRANSPOSED_COST and len(tiles) == 1:  # the tile stays in registers
             for offset in range(height):
                 row(offset, {number: rows[offset] for number, rows in tiles.items()})
             return
@@ -414,9 +428,9 @@ class _Emitter(_Plan):
         code, kernel, lanes = self.code, self.kernel, self.lanes
         dims = [dim for dim in self.folded if dim != self.vector]
         sizes, (whole, tail) = [kernel.shape[dim] for dim in dims], divmod(self.size, lanes)
-        unroll = next(
-            n for n in (4, 2, 1) if whole % n == 0 and (n == 1 or (whole and n * kernel.cost <= 64))
-        )
+        # Several totals hide the latency of an addition.
+        fits = [n for n in (4, 2) if whole and whole % n == 0 and n * kernel.cost <= MAX_UNROLLED_COST]
+        unroll = max(fits, default=1)
         start = self._start(math.prod(sizes) * (whole // unroll + bool(tail)))
         kind = vector_type(start.dtype, lanes)
 

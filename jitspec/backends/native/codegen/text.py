@@ -39,11 +39,13 @@ class Function:
         self._lines.append("  " + line)
 
     def do(self, instruction: str) -> str:
+        """Add an instruction, and return the name of its result."""
         self._count += 1
         self._lines.append(f"  %v{self._count} = {instruction}")
         return f"%v{self._count}"
 
     def pure(self, instruction: str) -> str:
+        """As `do`, but an equal instruction that is in scope is reused."""
         if instruction not in self._known:
             self._known[instruction] = self.do(instruction)
         return self._known[instruction]
@@ -79,7 +81,9 @@ class Function:
             if isinstance(index, str) and factor:
                 term = index if factor == 1 else self.pure(f"mul i64 {index}, {factor}")
                 total = term if total is None else self.pure(f"add i64 {total}, {term}")
-        return fixed if total is None else self.pure(f"add i64 {total}, {fixed}") if fixed else total
+        if total is None:
+            return fixed
+        return self.pure(f"add i64 {total}, {fixed}") if fixed else total
 
     def at(self, pointer: str, offset: Index, kind: str = "i8") -> str:
         return pointer if offset == 0 else self.pure(f"getelementptr {kind}, ptr {pointer}, i64 {offset}")
@@ -116,7 +120,7 @@ class Function:
     @contextlib.contextmanager
     def when(self, condition: str, rarely: bool = False) -> Iterator[None]:
         then, after = self.label(), self.label()
-        self.add(f"br i1 {condition}, label %{then}, label %{after}{UNLIKELY * rarely}")
+        self.add(f"br i1 {condition}, label %{then}, label %{after}{UNLIKELY if rarely else ''}")
         self.start(then)
         with self.scope():
             yield
@@ -171,8 +175,12 @@ class Function:
         return list(level([], [value for _, value in carried]) or ())
 
     def unravel(self, flat: Index, sizes: Sequence[int]) -> list[Index]:
+        """The indices that a flat position stands for."""
         indices: list[Index] = []
         for dim, size in enumerate(sizes):
             quotient = self.pure(f"udiv i64 {flat}, {math.prod(sizes[dim + 1 :])}")
-            indices.append(0 if size == 1 else self.pure(f"urem i64 {quotient}, {size}") if dim else quotient)
+            if size == 1:
+                indices.append(0)
+            else:
+                indices.append(quotient if dim == 0 else self.pure(f"urem i64 {quotient}, {size}"))
         return indices

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -15,8 +15,9 @@ from ..ir.views import Buffer
 from .target import lanes_for
 from .text import Code, Function, Index
 
-MAX_SHUFFLED_STRIDE = 4  # up to here, a wide load and a shuffle beat a gather
-# Byte offsets into the context that the machine hands to a kernel.
+MAX_SHUFFLED_STRIDE = 4  # up to here, a few wide loads and a shuffle take fewer instructions than a gather
+# Byte offsets into the context that the machine hands to a kernel. A failed check sets FAILED, and a kernel
+# that goes back and forth flips TURN.
 SLOTS, OPERANDS, FAILED, TURN = 0, 8, 16, 24
 
 _FLOAT_TYPES = {torch.float16: "half", torch.bfloat16: "i16", torch.float32: "float", torch.float64: "double"}
@@ -54,10 +55,19 @@ class Access(NamedTuple):
     strides: tuple[int, ...]
 
 
+class KernelSpec(Hashable, Protocol):
+    """Everything that a kernel's code depends on. Equal ones share their machine code."""
+
+    def emit(self) -> Code: ...
+
+    def tasks(self) -> int:
+        """How many parts threads share it in, or 0 if one thread runs it."""
+
+
 class Launch(NamedTuple):
     """A kernel, the buffer and offset of each of its operands, and its parameters."""
 
-    kernel: Any
+    kernel: KernelSpec
     operands: list[tuple[Buffer, int]]
     parameters: list[int]
 
@@ -83,8 +93,12 @@ def stored_type(dtype: torch.dtype) -> str:
     return _FLOAT_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
 
 
+def _lane_type(dtype: torch.dtype) -> str:
+    return "i1" if dtype is torch.bool else stored_type(dtype)
+
+
 def vector_type(dtype: torch.dtype, lanes: int) -> str:
-    return f"<{lanes} x {'i1' if dtype is torch.bool else stored_type(dtype)}>"
+    return f"<{lanes} x {_lane_type(dtype)}>"
 
 
 def _suffix(scalar: str, lanes: int) -> str:
@@ -107,7 +121,7 @@ class Kernel(Function):
     """`void kernel(begin, end, context)`, the signature that `torch_parallel_for` calls.
 
     The context points at the call's slots, and at a (slot, byte offset) pair for each operand, which
-    the kernel's parameters follow.
+    the kernel's parameters follow. Those are the arrays of the machine's `kernel` instruction.
     """
 
     def __init__(self, operands: int) -> None:
@@ -179,7 +193,7 @@ class Kernel(Function):
             return Vector(detail.name, dtype, detail.lanes)
         if op == "constant":
             literal = f"0x{struct.pack('>d', detail).hex()}" if dtype.is_floating_point else detail
-            return Vector(_constants(vector_type(dtype, 1)[5:-1], [literal]), dtype, 1)
+            return Vector(_constants(_lane_type(dtype), [literal]), dtype, 1)
         if op == "function":
             return self.evaluate(DEFINITIONS[str(detail)](*(arg.expr for arg in args)))
         if op == "round_to":
@@ -204,16 +218,14 @@ class Kernel(Function):
         if op == "libm":
             return self._libm(str(detail), args)
         if op == "libm_if":
-            fix_up = lambda: self.do(f"select {x}, {kind} {self._libm(str(detail), args[2:])}, {args[1]}")  # noqa: E731
-            return self.either(kind, args[1].name, self.any_lane(x), fix_up)
+            return self._libm_if(str(detail), *args)
         if op in _INTRINSICS:
             name = f"llvm.{_INTRINSICS[op]}.{_suffix(stored_type(dtype), x.lanes)}"
             return self.call(kind, name, *((kind, arg.name) for arg in args), pure=True)
         if x.dtype.is_floating_point:
             return self.pure(f"{_FLOAT_OPS.get(op, 'f' + op)} {x}, {args[1].name}")
-        return self.pure(
-            f"{(_SIGNED_OPS if x.dtype.is_signed else _UNSIGNED_OPS).get(op, op)} {x}, {args[1].name}"
-        )
+        instructions = _SIGNED_OPS if x.dtype.is_signed else _UNSIGNED_OPS
+        return self.pure(f"{instructions.get(op, op)} {x}, {args[1].name}")
 
     def any_lane(self, flags: Vector) -> str:
         return self.pure(f"icmp ne i{flags.lanes} {self.pure(f'bitcast {flags} to i{flags.lanes}')}, 0")
@@ -221,11 +233,20 @@ class Kernel(Function):
     def _libm(self, name: str, args: list[Vector]) -> str:
         x = args[0]
         scalar, result = stored_type(x.dtype), "poison"
+        symbol = f"{name}f" if x.dtype is torch.float32 else name
         for lane in range(x.lanes):
             arguments = [(scalar, self.scalar(arg, lane)) for arg in args]
-            value = self.call(scalar, name + "f" * (x.dtype is torch.float32), *arguments, pure=True)
+            value = self.call(scalar, symbol, *arguments, pure=True)
             result = self.pure(f"insertelement {x.type} {result}, {scalar} {value}, i32 {lane}")
         return result
+
+    def _libm_if(self, name: str, is_rare: Vector, usual: Vector, argument: Vector) -> str:
+        """`usual`, except in the rare lanes, which get the C library's result."""
+
+        def fix_up() -> str:
+            return self.do(f"select {is_rare}, {usual.type} {self._libm(name, [argument])}, {usual}")
+
+        return self.either(usual.type, usual.name, self.any_lane(is_rare), fix_up)
 
     def _convert(self, x: Vector, dtype: torch.dtype) -> str:
         if dtype is torch.bool:
@@ -274,10 +295,9 @@ class Kernel(Function):
     def address(self, access: Access, indices: Sequence[Index], start: str | None = None) -> str:
         terms = list(zip(indices, access.strides, strict=True))
         pointer, kind = start or self.pointers[access.operand], stored_type(access.dtype)
-        moving = self.linear([term for term in terms if isinstance(term[0], str)])
-        return self.at(
-            self.at(pointer, moving, kind), self.linear([t for t in terms if isinstance(t[0], int)]), kind
-        )
+        moving = self.linear([(index, stride) for index, stride in terms if isinstance(index, str)])
+        fixed = self.linear([(index, stride) for index, stride in terms if isinstance(index, int)])
+        return self.at(self.at(pointer, moving, kind), fixed, kind)
 
     def _lane_pointers(self, pointer: str, scalar: str, offsets: Vector) -> tuple[str, str]:
         return f"<{offsets.lanes} x ptr>", self.pure(f"getelementptr {scalar}, ptr {pointer}, {offsets}")
@@ -335,24 +355,25 @@ class Kernel(Function):
         """Store the first `count` lanes."""
         scalar, lanes = stored_type(dtype), vector.lanes
         kind, mask = f"<{lanes} x {scalar}>", _mask([lane < count for lane in range(lanes)])
-        value = kind, self._to_stored(vector, dtype)
+        stored = self._to_stored(vector, dtype)
+        value = kind, stored
         if stride != 1 and count > 1:
             pointers = self._lane_pointers(pointer, scalar, self.counting(0, stride, lanes))
             self.call(
                 "void", f"llvm.masked.scatter.{_suffix(scalar, lanes)}.v{lanes}p0", value, pointers, mask
             )
         elif count == lanes:
-            self.add(f"store {kind} {value[1]}, ptr {pointer}, align 1")
+            self.add(f"store {kind} {stored}, ptr {pointer}, align 1")
         else:
             self.call("void", f"llvm.masked.store.{_suffix(scalar, lanes)}.p0", value, ("ptr", pointer), mask)
 
 
-def identity(op: str, dtype: torch.dtype) -> Any:
+def identity(op: str, dtype: torch.dtype) -> float:
+    """What a reduction starts from."""
     if op in ("sum", "prod"):
         return int(op == "prod")
     if dtype is torch.bool:
         return op == "min"
-    limits = (
-        (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    )
-    return limits[op == "min"]
+    if dtype.is_floating_point:
+        return math.inf if op == "min" else -math.inf
+    return torch.iinfo(dtype).max if op == "min" else torch.iinfo(dtype).min

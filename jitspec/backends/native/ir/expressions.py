@@ -118,6 +118,7 @@ class Expr:
 
 
 def constant(value: Any, dtype: torch.dtype) -> Expr:
+    # Zeros bypass `_rounded`, whose cache takes -0.0 for 0.0.
     if dtype in HALVES:
         value = _rounded(float(value), dtype) if value else float(value)
     elif dtype is torch.float32:
@@ -127,8 +128,8 @@ def constant(value: Any, dtype: torch.dtype) -> Expr:
     elif dtype is torch.bool:
         value = int(bool(value))
     else:
-        bits = 8 * dtype.itemsize
-        value = (int(value) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
+        half = 1 << (8 * dtype.itemsize - 1)
+        value = (int(value) + half) % (2 * half) - half  # wraps to the signed range, as LLVM wants
     return Expr("constant", working(dtype), (), value)
 
 

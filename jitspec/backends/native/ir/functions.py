@@ -25,6 +25,7 @@ MAX_ULP = {
     "cos": 2,
     "pow": 2,
 }
+_SATURATED = 40  # exp(-40) is less than half an ulp of 1, even in float64
 _IN_LIBM_FOR_DOUBLES = ("erf", "sin", "cos", "pow")
 
 
@@ -55,6 +56,8 @@ def rsqrt(x: Expr) -> Expr:
 
 
 class _Format:
+    """An IEEE format: the integer of its size, its fraction bits and exponent bias, and series to match."""
+
     def __init__(
         self, integer: torch.dtype, fraction: int, bias: int, series: Sequence[float], log_terms: int
     ):
@@ -62,18 +65,27 @@ class _Format:
         self.series = series  # of (exp(r) - 1 - r) / r**2 for |r| <= log(2) / 2
         self.log_terms = log_terms
         self.rounder = 1.5 * 2.0**fraction  # adding it rounds to an integer, kept in the low bits
-        self.ln2_high = math.floor(math.log(2) * 2 ** (fraction // 2)) / 2 ** (
-            fraction // 2
-        )  # exact in products
-        self.ln2_low = (math.log(2) - self.ln2_high) + 2.3190468138462996e-17
+        # log(2) in two parts. The first has so few bits that its products with an exponent are exact.
+        self.ln2_high = math.floor(math.log(2) * 2 ** (fraction // 2)) / 2 ** (fraction // 2)
+        self.ln2_low = (math.log(2) - self.ln2_high) + 2.3190468138462996e-17  # what a double lacks of log(2)
 
 
 _FORMATS = {
     # A minimax fit for the relative error of expm1.
     torch.float32: _Format(
-        torch.int32, 23, 127, [0.49999997, 0.16666543, 0.0416672, 0.008366514, 0.0013882522], 4
+        torch.int32,
+        fraction=23,
+        bias=127,
+        series=[0.49999997, 0.16666543, 0.0416672, 0.008366514, 0.0013882522],
+        log_terms=4,
     ),
-    torch.float64: _Format(torch.int64, 52, 1023, [1 / math.factorial(n) for n in range(2, 14)], 10),
+    torch.float64: _Format(
+        torch.int64,
+        fraction=52,
+        bias=1023,
+        series=[1 / math.factorial(n) for n in range(2, 14)],
+        log_terms=10,
+    ),
 }
 # A minimax fit of -log(erfc(x)) / x on [0, 4], for the relative error of erf.
 _ERF = [
@@ -127,17 +139,21 @@ def _moderate_expm1(x: Expr) -> Expr:
 
 
 def _expm1(x: Expr) -> Expr:
-    return where(x > 40, _exp(x), where(x.eq(0), x, _moderate_expm1(at_most(at_least(x, -40), 40))))
+    return where(
+        x > _SATURATED,
+        _exp(x),
+        where(x.eq(0), x, _moderate_expm1(at_most(at_least(x, -_SATURATED), _SATURATED))),
+    )
 
 
 def _sigmoid(x: Expr) -> Expr:
     limit = _FORMATS[x.dtype].bias * math.log(2)
-    p, bits = _reduce(at_most(at_least(-x, -40), limit + 1))  # past the limit the scale is infinite
+    p, bits = _reduce(at_most(at_least(-x, -_SATURATED), limit + 1))  # past the limit the scale is infinite
     return 1 / fma(p + 1, _two_to(bits, x.dtype), 1)
 
 
 def _tanh(x: Expr) -> Expr:
-    e = _moderate_expm1(at_most(abs(x) * 2, 40))
+    e = _moderate_expm1(at_most(abs(x) * 2, _SATURATED))
     return (e / (e + 2)).apply("copysign", x)
 
 
@@ -170,7 +186,7 @@ def _sine(name: str, quarter_turns: int) -> Callable[[Expr], Expr]:
         wide, rounder = x.to(torch.float64), _FORMATS[torch.float64].rounder
         shifted = fma(wide, 2 / math.pi, rounder)
         n, high = shifted - rounder, math.floor(math.pi * 2**31) / 2**32
-        low = (math.pi / 2 - high) + 6.123233995736766e-17
+        low = (math.pi / 2 - high) + 6.123233995736766e-17  # what a double lacks of pi / 2
         r = fma(n, -low, fma(n, -high, wide)).to(x.dtype)
         quadrant = shifted.bits_as(torch.int64).to(torch.int32) + quarter_turns
         odd = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 5)]

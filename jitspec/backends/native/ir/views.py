@@ -260,14 +260,15 @@ def simplify(
 ) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
     """Drop dimensions of size one, order the rest by their strides, and merge neighbours where all allow."""
     dims = [
-        (size, column) for size, column in zip(shape, zip(*strides, strict=True), strict=True) if size != 1
+        (column, size) for column, size in zip(zip(*strides, strict=True), shape, strict=True) if size != 1
     ]
-    dims.sort(key=lambda dim: [-abs(s) for s in dim[1]])
-    merged: list[tuple[int, tuple[int, ...]]] = []
-    for size, column in dims:
-        if merged and all(outer == inner * size for outer, inner in zip(merged[-1][1], column, strict=True)):
-            size *= merged.pop()[0]
-        merged.append((size, column))
-    return tuple(n for n, _ in merged), [
-        tuple([column[i] for _, column in merged]) for i in range(len(strides))
-    ]
+    dims.sort(key=lambda dim: [-abs(stride) for stride in dim[0]])
+    sizes: list[int] = []
+    columns: list[tuple[int, ...]] = []  # for each dimension, its stride in each view
+    for column, size in dims:
+        if columns and all(outer == inner * size for outer, inner in zip(columns[-1], column, strict=True)):
+            size *= sizes.pop()
+            columns.pop()
+        sizes.append(size)
+        columns.append(column)
+    return tuple(sizes), [tuple([column[i] for column in columns]) for i in range(len(strides))]

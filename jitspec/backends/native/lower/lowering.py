@@ -85,9 +85,8 @@ class Lowering:
         for base, values in self.exposed.items():
             if base in self.made_here:
                 self._plan_allocation(base, values)
-        visible = {value.base: value for value in graph.outputs if value.versioned} | {
-            v: v for v in graph.inputs
-        }
+        visible = {value.base: value for value in graph.outputs if value.versioned}
+        visible.update({value: value for value in graph.inputs})
         bumps = {visible[base]: count for base, count in self.bumps.items() if base in visible}
         inputs = {v: self._buffer(v) for v in graph.inputs if v.spec and v.spec.device.type == "cpu"}
         return Lowered(
@@ -169,7 +168,8 @@ class Lowering:
     def _pack(self, builder: Builder, node: Node, whole: Buffer) -> None:
         """Have kernels write their results straight into the packed tensor. Anything else is copied there."""
         visible = {value.base for value in self.graph.outputs}
-        for value, offset in zip(*node.args[1:], strict=True):
+        _, values, offsets = node.args
+        for value, offset in zip(values, offsets, strict=True):
             view = self.view(value)
             if view.buffer.is_scratch and value not in visible:
                 view.buffer.home = InBuffer(whole, offset)
@@ -225,12 +225,14 @@ class Lowering:
         return True
 
     def _is_only_checked(self, value: Value, dtype: torch.dtype) -> bool:
-        return value not in self.graph.outputs and all(
-            self._is_only_checked(user.results, torch.bool)
-            if user.op is bool
-            else user.op is ir.expect and not dtype.is_floating_point
-            for user in self.users[value]
-        )
+        """Whether a scalar is used only to compare it with the recorded one, perhaps as a bool."""
+
+        def is_check(user: Node) -> bool:
+            if user.op is bool:
+                return self._is_only_checked(user.results, torch.bool)
+            return user.op is ir.expect and not dtype.is_floating_point
+
+        return value not in self.graph.outputs and all(map(is_check, self.users[value]))
 
     def _add(self, statements: list[Statement], node: Node) -> None:
         for statement in statements:
@@ -244,6 +246,7 @@ class Lowering:
     # Calls
 
     def _expose(self, value: Value) -> None:
+        """Torch or the caller sees this value, so it needs a real tensor."""
         if value.spec is not None:
             self.exposed[value.base].add(value)
             if value.base in self.made_here:
@@ -259,11 +262,12 @@ class Lowering:
         self.segments[-1].calls.append(node)
 
     def _must_wait(self, node: Node) -> bool:
+        """Whether a call has to come after the statements of the last segment."""
         reads = [self.buffers.get(value.base) for value in node.inputs]
         writes = [self.buffers.get(value.base) for value in node.writes]
         if not (self.written.isdisjoint(reads) and self.read.isdisjoint(writes)):
             return True
-        if node.draws and self.has_check:  # the next attempt might not make this draw, and so not take it
+        if node.draws and self.has_check:  # if the check fails, the call may go on without using the RNG
             return True
         if node.unsure and self.has_check and not torch_private.is_aten(node.op):  # a whole call may warn
             return True

@@ -13,7 +13,7 @@ from ....host import torch_private
 from ..codegen.library import Library
 from . import INSTRUCTIONS, Header, Table
 from .core import ONE, SCRATCH
-from .fields import Instruction, Kind, register_of
+from .fields import Instruction, Word, register_of
 
 _ROUTINES = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
 
@@ -59,24 +59,24 @@ def decode(words: list[int]) -> Iterator[tuple[int, Instruction, dict[str, Any]]
         position = end
 
 
-def _shown(fields: dict[str, Kind]) -> list[tuple[str, Kind]]:
-    return [(name, kind) for name, kind in fields.items() if kind is not Kind.CACHE]
+def _shown(fields: dict[str, Word]) -> list[tuple[str, Word]]:
+    return [(name, kind) for name, kind in fields.items() if kind is not Word.CACHE]
 
 
-def _word(kind: Kind, word: int, names: dict[int, str]) -> str:
-    if kind is Kind.REGISTER:
+def _word(kind: Word, word: int, names: dict[int, str]) -> str:
+    if kind is Word.REGISTER:
         return f"r{word}"
-    if kind is Kind.OBJECT and word % 2:
+    if kind is Word.OBJECT and word % 2:
         return f"r{register_of(word)}"
-    if kind is Kind.SLOT:
+    if kind is Word.SLOT:
         return f"s{word}"
-    if kind is Kind.FLAG:
+    if kind is Word.FLAG:
         return str(bool(word))
-    if kind is Kind.BITS:
+    if kind is Word.BITS:
         return _bits(word)
     if word in names:  # a number may be an address too, as for `field_is`
         return names[word]
-    return hex(word) if word and kind in (Kind.OBJECT, Kind.ADDRESS) else str(word)
+    return hex(word) if word and kind in (Word.OBJECT, Word.ADDRESS) else str(word)
 
 
 def _bits(word: int) -> str:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .core import Emitter
 
 
-class Kind(enum.Enum):
+class Word(enum.Enum):
     """What a word holds."""
 
     REGISTER = enum.auto()  # the number of a register
@@ -28,7 +28,7 @@ class Kind(enum.Enum):
     CACHE = enum.auto()  # the instruction keeps something here from one call to the next
 
 
-REGISTER, OBJECT, ADDRESS, SLOT, POSITION, NUMBER, BITS, FLAG, CACHE = Kind
+REGISTER, OBJECT, ADDRESS, SLOT, POSITION, NUMBER, BITS, FLAG, CACHE = Word
 
 
 def object_word(register: int) -> int:
@@ -43,16 +43,16 @@ def register_of(word: int) -> int:
 class Array:
     """Any number of records, each with these fields."""
 
-    def __init__(self, **fields: Kind) -> None:
+    def __init__(self, **fields: Word) -> None:
         self.fields = fields
 
 
 class Instruction:
     """`emit` writes the machine's code for it. Unless that code jumps, the next instruction follows."""
 
-    def __init__(self, emit: Callable[[Emitter], None], fields: dict[str, Kind | Array]) -> None:
+    def __init__(self, emit: Callable[[Emitter], None], fields: dict[str, Word | Array]) -> None:
         self.name, self.emit = emit.__name__.rstrip("_"), emit
-        self.plain = {name: kind for name, kind in fields.items() if isinstance(kind, Kind)}
+        self.plain = {name: kind for name, kind in fields.items() if isinstance(kind, Word)}
         self.arrays = {name: array for name, array in fields.items() if isinstance(array, Array)}
         assert list(fields) == [*self.plain, *self.arrays], "arrays come last"
         # The opcode is word 0. An array's name stands for the word that holds its length.
@@ -79,5 +79,5 @@ class Instruction:
         return words
 
 
-def instruction(**fields: Kind | Array) -> Callable[[Callable[[Emitter], None]], Instruction]:
+def instruction(**fields: Word | Array) -> Callable[[Callable[[Emitter], None]], Instruction]:
     return lambda emit: Instruction(emit, fields)

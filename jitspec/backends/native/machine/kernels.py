@@ -18,13 +18,13 @@ from .fields import (
     REGISTER,
     SLOT,
     Array,
-    Kind,
+    Word,
     instruction,
 )
 
 ANY = -1  # as a stride or `requires_grad`, any; as a size given to `bind`, the number of rows
 # What a tensor must be like. It may have either type.
-_DESCRIPTION: dict[str, Kind | Array] = {
+_DESCRIPTION: dict[str, Word | Array] = {
     "tensor": OBJECT,
     "type": ADDRESS,
     "other_type": ADDRESS,

@@ -5,12 +5,12 @@ from __future__ import annotations
 from ....host.cpython import DICT_VERSION, ITEMS, SIZE, TYPE
 from ..codegen.text import Index
 from .core import Emitter
-from .fields import ADDRESS, BITS, CACHE, FLAG, NUMBER, OBJECT, POSITION, REGISTER, Array, Kind, instruction
+from .fields import ADDRESS, BITS, CACHE, FLAG, NUMBER, OBJECT, POSITION, REGISTER, Array, Word, instruction
 from .kernels import dimensions
 
 _PY_EQ = 2
 _GOLDEN_RATIO = -7046029254386353131  # times 2**64, for hashing
-_LOOKUP: dict[str, Kind] = {
+_LOOKUP: dict[str, Word] = {
     "mapping": OBJECT,
     "key": ADDRESS,
     "if_absent": ADDRESS,

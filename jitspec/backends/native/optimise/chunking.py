@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
 
 from ..codegen import target as targets
@@ -17,7 +18,10 @@ from ..ir.views import Buffer, InWindow, View
 from .packing import simplified
 from .tiling import best_tiling
 
-MIN_BYTES = 4 * L2  # of the intermediates
+# These are margins for error in the estimates. No measurement of them is on record.
+MIN_BYTES = 4 * L2  # of the intermediates. Below that, too much of them stays in the cache anyway.
+SHARED_PIECE = 4  # with several threads, a piece holds this many times L2 for each, to pay for sharing it out
+MAX_SLOWDOWN = 1.05  # of a contraction that is cut up, by the estimate of `tiling`
 
 
 def _batch_dim(statement: Statement) -> int | None:
@@ -29,19 +33,13 @@ def _batch_dim(statement: Statement) -> int | None:
     if isinstance(statement, Contract):
         assert statement.tiling is not None
         return dim if dim != statement.tiling.vector else None
-    counts = any(view.buffer is COUNTING and view.strides[dim] for view in statement.views)
-    return (
-        None
-        if statement.required
-        or statement.indexes
-        or counts
-        or dim == statement.along
-        or out.strides[dim] <= 0
-        else dim
-    )
+    if statement.required or statement.indexes or dim == statement.along or out.strides[dim] <= 0:
+        return None
+    uses_position = any(view.buffer is COUNTING and view.strides[dim] for view in statement.views)
+    return None if uses_position else dim
 
 
-class _Run:
+class _Chain:
     """Statements in which piece i of whatever one writes is read only by piece i of the others."""
 
     def __init__(self) -> None:
@@ -51,6 +49,7 @@ class _Run:
         self.accesses: dict[Buffer, list[tuple[View, int]]] = collections.defaultdict(list)
 
     def add(self, statement: Statement) -> bool:
+        """Whether the statement could join."""
         dim = _batch_dim(statement)
         if dim is None or isinstance(statement, Loop):
             return False
@@ -72,36 +71,35 @@ class _Run:
         return self.written.isdisjoint(statement.reads) and self.accesses.keys().isdisjoint(statement.writes)
 
     def finish(self, uses: collections.Counter[Buffer], target: Target, threads: int) -> list[Statement]:
+        """A loop over the pieces, or the statements as they were if that does not pay."""
         plain: list[Statement] = [statement for statement, _ in self.members]
         inside = collections.Counter(b for statement in plain for b in {*statement.reads, *statement.writes})
         local = {b for b in self.written if b.is_scratch and inside[b] == uses[b]}
         size = sum(buffer.nbytes for buffer in local)
-        # Threads share each statement of a piece, which pays only if the piece is large.
-        most = L2 if threads == 1 else 4 * threads * L2
+        most = L2 if threads == 1 else SHARED_PIECE * threads * L2
         if size < max(MIN_BYTES, most):
             return plain
-        count = next(
-            n
-            for n in range(2, self.pieces + 1)
-            if self.pieces % n == 0 and (size <= n * most or n == self.pieces)
-        )
+        divisors = [n for n in range(2, self.pieces + 1) if self.pieces % n == 0]
+        count = next((n for n in divisors if size <= n * most), self.pieces)
         loop = Loop(count, [], [])
+        # What stands for a buffer in the loop, by the buffer and the elements from one piece to the next.
         buffers = {
             (buffer, buffer.size // count): Buffer(buffer.dtype, buffer.size // count) for buffer in local
         }
 
         def piece(view: View, dim: int) -> View:
             length = view.shape[dim] // count
-            key = view.buffer, length * view.strides[dim]
-            if key[1] and key not in buffers:
+            step = length * view.strides[dim]
+            key = view.buffer, step
+            if step and key not in buffers:
                 buffers[key] = Buffer(view.dtype, view.buffer.size, InWindow())
-                loop.windows.append(Window(buffers[key], View(view.buffer, 0, (), ()), key[1]))
+                loop.windows.append(Window(buffers[key], View(view.buffer, 0, (), ()), step))
             return view.narrow(dim, 0, length)._replace(buffer=buffers.get(key, view.buffer))
 
         for statement, dim in self.members:
             if isinstance(statement, Map):
                 statement = statement.copy()
-                statement.change_views(lambda view: piece(view, dim))  # noqa: B023
+                statement.change_views(functools.partial(piece, dim=dim))
             else:
                 whole = statement.tiling
                 assert whole is not None
@@ -109,7 +107,7 @@ class _Run:
                 views = [piece(view, dim) for view in statement.views]
                 statement = dataclasses.replace(simplified(Contract.of(views)), origin=statement.origin)
                 statement.tiling = best_tiling(statement, is_outer, target)
-                if statement.tiling is None or statement.tiling.cycles * count > 1.05 * whole.cycles:
+                if statement.tiling is None or statement.tiling.cycles * count > MAX_SLOWDOWN * whole.cycles:
                     return plain
             loop.body.append(statement)
         return [loop]
@@ -136,13 +134,13 @@ def chunk_batches(lowered: Lowered) -> None:
     # A write that may have to be undone stays whole, as do the statements that save its old elements.
     whole = {s for write, backup in lowered.backups.items() for s in (*backup.save, write)}
     for segment in lowered.segments:
-        run, done = _Run(), []
+        chain, done = _Chain(), []
         for statement in segment.statements:
-            if run.is_independent_of(statement) and not can_fail(statement) and _is_small(statement):
+            if chain.is_independent_of(statement) and not can_fail(statement) and _is_small(statement):
                 done.append(statement)  # it can go first, as the packing of a weight can
-            elif statement in whole or not run.add(statement):
-                done += run.finish(uses, target, lowered.threads)
-                run = _Run()
-                if statement in whole or not run.add(statement):
+            elif statement in whole or not chain.add(statement):
+                done += chain.finish(uses, target, lowered.threads)
+                chain = _Chain()
+                if statement in whole or not chain.add(statement):
                     done.append(statement)
-        segment.statements = done + run.finish(uses, target, lowered.threads)
+        segment.statements = done + chain.finish(uses, target, lowered.threads)

@@ -1,6 +1,6 @@
 """Removes copies, as `stack` and `cat` make, by computing the source where the copy would put it.
 
-It runs last, because the other passes take different buffers for different memory.
+It runs last, because the other passes assume that different buffers do not overlap.
 """
 
 from __future__ import annotations
@@ -17,16 +17,16 @@ from ..ir.views import (
     same_elements,
 )
 
-MAX_NEIGHBOURS = 64  # other accesses to the destination that are looked at
+# Other accesses to the destination that are checked for overlap. With more the copy stays, which keeps the
+# pass from taking quadratic time.
+MAX_NEIGHBOURS = 64
 
 
 def _is_whole_copy(statement: Statement) -> bool:
-    if not (
-        isinstance(statement, Map)
-        and statement.is_pointwise
-        and len(statement.order) == 1
-        and statement.loads
-    ):
+    """Whether it copies all of a scratch buffer, and keeps its dtype and layout."""
+    if not isinstance(statement, Map) or not statement.is_pointwise:
+        return False
+    if statement.expr.op != "load" or statement.expr.args:
         return False
     source, out = statement.expr.view, statement.out
     is_alike = source.dtype is out.dtype and same_elements(
@@ -53,11 +53,10 @@ def elide_copies(lowered: Lowered) -> None:
             source, out = copy.expr.view.buffer, copy.out
             own = places[source]
             if (
-                uses[source] != len(own)
-                or source in holders
-                or out.buffer in inputs
-                or isinstance(out.buffer.home, InBuffer)
-            ):
+                uses[source] != len(own) or source in holders
+            ):  # used in another block, or holds a moved buffer
+                continue
+            if out.buffer in inputs or isinstance(out.buffer.home, InBuffer):
                 continue
             if any(isinstance(block[i], Loop) or (i > position and source in block[i].writes) for i in own):
                 continue

@@ -16,9 +16,16 @@ from ..ir.views import (
     simplify,
 )
 
+# No measurement of these limits is on record. A larger kernel saves trips through memory, but spills
+# registers, takes longer to compile, and is less likely to be shared with another statement.
 MAX_OPERATIONS = 160
 MAX_LOADS = 32
-SLIGHT_COST = 16  # of a square root and a division, but not of an exponential
+# The rest are on the scale of `statements.cost`.
+CHEAP_COST = 3  # with one load, no dearer to recompute at every use than to store and load
+SLIGHT_COST = 16  # covers a square root and a division, but not an exponential
+# A value that is the same along a row is computed once for the row, in scalar code. That pays if the row
+# fills a vector, and for a value of more than slight cost only if it is much longer.
+SHORT_ROW, LONG_ROW = 8, 256
 
 
 def fuse(lowered: Lowered) -> None:
@@ -32,11 +39,15 @@ def fuse(lowered: Lowered) -> None:
 
 
 def _fuse(blocks: list[list[Statement]], private: set[Buffer] | None) -> None:
-    """Go from the last statement to the first, so that a result's readers are already merged."""
-    placed = [(block, statement) for block in blocks for statement in block]
+    """Go from the last statement to the first, so that a result's readers are already merged.
+
+    Only the scratch buffers in `private` may go, or any if that is None.
+    """
+    statements = [statement for block in blocks for statement in block]
+    block_of = [block for block in blocks for _ in block]
     readers: dict[Buffer, set[int]] = collections.defaultdict(set)
     writers: dict[Buffer, list[int]] = collections.defaultdict(list)
-    for position, (_, statement) in enumerate(placed):
+    for position, statement in enumerate(statements):
         for buffer in statement.reads:
             readers[buffer].add(position)
         for buffer in set(statement.writes):
@@ -49,23 +60,20 @@ def _fuse(blocks: list[list[Statement]], private: set[Buffer] | None) -> None:
         return any(bisect.bisect(writers[b], start) != bisect.bisect_left(writers[b], end) for b in buffers)
 
     removed = set()
-    for position in reversed(range(len(placed))):
-        block, statement = placed[position]
+    for position in reversed(range(len(statements))):
+        statement = statements[position]
         if can_fail(statement) or not all(map(is_private, statement.writes)):
             continue
         users = sorted({user for buffer in statement.writes for user in readers[buffer] if user > position})
         if users:
-            if not (
-                isinstance(statement, Map)
-                and statement.is_pointwise
-                and len(writers[statement.out.buffer]) == 1
-            ):
+            if not isinstance(statement, Map) or not statement.is_pointwise:
                 continue
-            if any(placed[user][0] is not block for user in users) or is_written_between(
-                statement.reads, position, users[-1]
-            ):
+            is_written_once = len(writers[statement.out.buffer]) == 1
+            if not is_written_once or any(block_of[user] is not block_of[position] for user in users):
                 continue
-            if not _inline(statement, [placed[user][1] for user in users]):
+            if is_written_between(statement.reads, position, users[-1]):
+                continue
+            if not _inline(statement, [statements[user] for user in users]):
                 continue
         removed.add(id(statement))
         for buffer in statement.reads:
@@ -78,7 +86,7 @@ def _fuse(blocks: list[list[Statement]], private: set[Buffer] | None) -> None:
 def _inline(producer: Map, users: list[Statement]) -> bool:
     """Put the producer's expression into each user, if all can take it and it adds little work."""
     buffer, reads = producer.out.buffer, set(producer.reads)
-    is_cheap = cost(producer.order) <= 3 and len(producer.loads) <= 1
+    is_cheap = cost(producer.order) <= CHEAP_COST and len(producer.loads) <= 1
     evaluations, merged = 0, []
     for user in users:
         if not isinstance(user, Map) or any(e.args for e in user.loads if e.view.buffer is buffer):
@@ -109,12 +117,11 @@ def _evaluations(view: View, each: int) -> int:
 
     What is the same along a row is computed once for the row, but not in vectors.
     """
-    length, stride = next(
-        ((n, s) for n, s in zip(view.shape[::-1], view.strides[::-1], strict=True) if n > 1), (1, 1)
-    )
+    dims = [(size, stride) for size, stride in zip(view.shape, view.strides, strict=True) if size > 1]
+    length, stride = dims[-1] if dims else (1, 1)
     rows = view.numel // length
-    is_slight = each <= SLIGHT_COST or rows <= 2 or length >= 256
-    return rows if stride == 0 and length >= 8 and is_slight else view.numel
+    is_slight = each <= SLIGHT_COST or rows <= 2 or length >= LONG_ROW
+    return rows if stride == 0 and length >= SHORT_ROW and is_slight else view.numel
 
 
 class _Place(NamedTuple):
@@ -146,7 +153,7 @@ def _merged(producer: Map, user: Map) -> Map | None:
         def moved(e: Expr) -> Expr:
             strides = strides_of[e.view]
             offset = e.view.offset + sum(i * s for i, s in zip(place.start, strides, strict=True))
-            steps = tuple([step and step * strides[dim] for dim, step in place.moves])
+            steps = tuple([step * strides[dim] if step else 0 for dim, step in place.moves])
             return Expr("load", e.dtype, e.args, View(e.view.buffer, offset, view.shape, steps))
 
         return rewrite_loads(producer.order, moved)[producer.expr].to(buffer.dtype)
@@ -167,6 +174,7 @@ def _merged(producer: Map, user: Map) -> Map | None:
 def _locate(
     view: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> _Place | _Split | None:
+    """Where `view` lies in the producer's output, which has this offset, shape and strides."""
     rest, start = view.offset - offset, []
     for stride in strides:
         position, rest = divmod(rest, stride)
@@ -183,7 +191,10 @@ def _locate(
         inner = shape[dim] // step if step > 0 and shape[dim] % step == 0 else 0
         if size > inner > 1 and size % inner == 0:
             return _Split(own, inner)
-        (high if step > 0 else low)[dim] += step * (size - 1)
+        if step > 0:
+            high[dim] += step * (size - 1)
+        else:
+            low[dim] += step * (size - 1)
         moves.append((dim, step))
     is_inside = all(a >= 0 and b < size for a, b, size in zip(low, high, shape, strict=True))
     return _Place(start, moves) if is_inside and rest == 0 else None

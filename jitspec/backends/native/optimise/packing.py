@@ -10,19 +10,28 @@ import collections
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ....core.tensor_spec import contiguous_strides
 from ..codegen import target as targets
 from ..codegen.target import L1, L2, Target, lanes_for
+from ..codegen.vectors import MAX_SHUFFLED_STRIDE
 from ..ir.expressions import load, working
 from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Tiling
 from ..ir.views import Buffer, View, footprint, simplify
 from .tiling import best_tiling
 
-MAX_PACKED = 1 << 20  # bytes that packing may take beyond the size of the operands
+# Bytes that a copy may take beyond the largest operand. Packing overlapping windows, as of a convolution,
+# multiplies their size, so this trades memory for speed.
+MAX_PACKED = 1 << 20
+MAX_USES = 64  # a copy that is shared this often is nearly free, and the cap lets `_choose` hit its cache
+PANEL_SHARE = 8  # a packed panel is as wide as one in this many vector registers, like a typical tile
+# Estimated cycles of a copy, on the scale of `tiling`: to launch it, and for each vector by how it is read.
+COPY_LAUNCH = 30
+COPY_CONTIGUOUS, COPY_SHUFFLED, COPY_GATHERED_LANE = 1.5, 4, 1.5
+COPY_BEYOND_L1 = 3  # more for each vector
 
 
 class _Recipe(NamedTuple):
@@ -31,6 +40,12 @@ class _Recipe(NamedTuple):
     operand: int  # 0 for `a`, 1 for `b`
     group: tuple[int, ...] = ()
     pack: bool = False
+
+
+class _Choice(NamedTuple):
+    recipe: _Recipe
+    tiling: Tiling
+    cycles: float  # with the copies
 
 
 def plan_contractions(lowered: Lowered) -> None:
@@ -42,14 +57,16 @@ class _Planner:
     def __init__(self, statements: list[Statement], target: Target) -> None:
         self.target = target
         self.planned: list[Statement] = []
-        self.packed: dict[Any, Buffer] = {}
+        self.packed: dict[tuple[View, tuple[int, ...]], Buffer] = {}  # by the source and the copy's strides
         changing = {buffer for statement in statements for buffer in statement.writes}
         self.uses: collections.Counter[View] = collections.Counter()  # of operands that stay as they are
         for outer in statements:
-            body, trips = (outer.body, outer.trips) if isinstance(outer, Loop) else ([outer], 1)
-            moving = {window.buffer for window in outer.windows} if isinstance(outer, Loop) else set()
-            for product in (simplified(s) for s in body if isinstance(s, Contract)):
-                for view in (product.a, product.b):
+            body: list[Statement] = [outer]
+            trips, moving = 1, set()
+            if isinstance(outer, Loop):
+                body, trips, moving = outer.body, outer.trips, {window.buffer for window in outer.windows}
+            for contraction in (simplified(s) for s in body if isinstance(s, Contract)):
+                for view in (contraction.a, contraction.b):
                     if view.buffer not in changing and view.buffer not in moving and footprint(view) <= L2:
                         self.uses[view] += trips
 
@@ -57,48 +74,51 @@ class _Planner:
         for statement in statements:
             if isinstance(statement, Loop):
                 statement.body = [part for inner in statement.body for part in self._parts(inner)]
-            parts = self._parts(statement)
+            parts = self._parts(statement)  # this may add a shared copy to `planned`
             self.planned += parts
         return self.planned
 
     def _parts(self, statement: Statement) -> list[Statement]:
         if not isinstance(statement, Contract):
             return [statement]
-        product = simplified(statement)
-        uses = [min(max(self.uses[view], 1), 64) for view in (product.a, product.b)]
-        layouts = tuple((view.dtype, view.strides) for view in product.views)
-        choice = _choose(product.out.shape, layouts, tuple(uses), self.target)
+        contraction = simplified(statement)
+        uses = [min(max(self.uses[view], 1), MAX_USES) for view in (contraction.a, contraction.b)]
+        layouts = tuple((view.dtype, view.strides) for view in contraction.views)
+        choice = _choose(contraction.out.shape, layouts, tuple(uses), self.target)
         if choice is None:
-            parts = _as_reduction(product)
+            parts = _as_reduction(contraction)
         else:
-            before, product, after = _apply(choice[0], product, self.target)
-            product.tiling = choice[1]
-            parts = [*before, product, *after]
+            before, contraction, after = _apply(choice.recipe, contraction, self.target)
+            contraction.tiling = choice.tiling
+            parts = [*before, contraction, *after]
         for part in parts:
             part.origin = statement.origin
-        if choice is not None and before and uses[choice[0].operand] > 1:
-            key = before[0].expr.view, before[0].out[1:]
+        if choice is not None and before and uses[choice.recipe.operand] > 1:
+            copy = parts.pop(0)
+            key = before[0].expr.view, before[0].out.strides
             if key not in self.packed:
-                self.packed[key] = product.b.buffer
-                self.planned.append(before[0])  # ahead of the loop, if this is inside one
-            product.b = product.b._replace(buffer=self.packed[key])
-            del parts[0]
+                self.packed[key] = contraction.b.buffer
+                self.planned.append(copy)  # ahead of the loop, if this is inside one
+            contraction.b = contraction.b._replace(buffer=self.packed[key])
         return parts
 
 
-def simplified(product: Contract) -> Contract:
-    shape, strides = simplify(product.out.shape, [view.strides for view in product.views])
+def simplified(contraction: Contract) -> Contract:
+    shape, strides = simplify(contraction.out.shape, [view.strides for view in contraction.views])
     return Contract.of(
-        [View(v.buffer, v.offset, shape, s) for v, s in zip(product.views, strides, strict=True)]
+        [View(v.buffer, v.offset, shape, s) for v, s in zip(contraction.views, strides, strict=True)]
     )
 
 
-def _as_reduction(product: Contract) -> list[Statement]:
-    terms, out = load(product.a) * load(product.b), product.out.own()
+def _as_reduction(contraction: Contract) -> list[Statement]:
+    """For a contraction that no tiling suits, such as one of integers."""
+    terms, out = load(contraction.a) * load(contraction.b), contraction.out.own()
     total = View.new(out.shape, terms.dtype)
-    result = load(total) + load(product.init._replace(shape=out.shape)) if product.init else load(total)
-    fold = "sum" if out.shape != product.out.shape else None
-    return [Map(total.expand(product.out.shape), terms, fold), Map(out, result)]
+    result = (
+        load(total) + load(contraction.init._replace(shape=out.shape)) if contraction.init else load(total)
+    )
+    fold = "sum" if out.shape != contraction.out.shape else None
+    return [Map(total.expand(contraction.out.shape), terms, fold), Map(out, result)]
 
 
 def _laid_out(
@@ -114,14 +134,15 @@ def _laid_out(
 
 
 def _is_run(view: View, group: tuple[int, ...]) -> bool:
+    """Whether these dimensions together are contiguous."""
     return tuple(view.strides[dim] for dim in group) == contiguous_strides([view.shape[dim] for dim in group])
 
 
-def _apply(recipe: _Recipe, product: Contract, target: Target) -> tuple[list[Map], Contract, list[Map]]:
+def _apply(recipe: _Recipe, contraction: Contract, target: Target) -> tuple[list[Map], Contract, list[Map]]:
     """The copies to make before, the contraction with the vector operand as `b`, and the copies after."""
     operand, group, pack = recipe
-    out, init = product.out, product.init
-    a, b = (product.a, product.b) if operand else (product.b, product.a)
+    out, init = contraction.out, contraction.init
+    a, b = (contraction.a, contraction.b) if operand else (contraction.b, contraction.a)
     before, after = [], []
     dtype = working(b.dtype)
     lanes = target.vector_bytes // dtype.itemsize
@@ -132,31 +153,33 @@ def _apply(recipe: _Recipe, product: Contract, target: Target) -> tuple[list[Map
         result = load(temp) + load(init._replace(shape=kept)) if init and init_moves else load(temp)
         after.append(Map(out.own(), result))
         out, init = temp.expand(out.shape), None if init_moves else init
-    product = Contract(out, a, b, init)
+    contraction = Contract(out, a, b, init)
     if pack:
-        panel, size = lanes * target.registers // 8, b.shape[group[-1]]
+        panel, size = lanes * target.registers // PANEL_SHARE, b.shape[group[-1]]
         if len(group) == 1 and size > panel and size % panel == 0:  # each tile then reads one straight run
-            product = Contract.of([view.split(group[0], size // panel, panel) for view in product.views])
+            contraction = Contract.of(
+                [view.split(group[0], size // panel, panel) for view in contraction.views]
+            )
             group = (group[0] + 1,)
-        source = product.b.own()
+        source = contraction.b.own()
         others = sorted(
-            (d for d in range(source.rank) if d not in group), key=lambda d: not product.out.strides[d]
+            (d for d in range(source.rank) if d not in group), key=lambda d: not contraction.out.strides[d]
         )
         packed = _laid_out(source.shape, others, group, dtype, lanes)
         before.append(Map(packed, load(source)))
-        product.b = packed.expand(product.b.shape)
-    return before, simplified(product), after
+        contraction.b = packed.expand(contraction.b.shape)
+    return before, simplified(contraction), after
 
 
-def _recipes(product: Contract) -> Iterator[_Recipe]:
-    out = product.out
+def _recipes(contraction: Contract) -> Iterator[_Recipe]:
+    out = contraction.out
     yield _Recipe(1)
     yield from (
         _Recipe(1, (d,))
         for d in range(out.rank)
-        if out.strides[d] == product.a.strides[d] == product.b.strides[d] == 1
+        if out.strides[d] == contraction.a.strides[d] == contraction.b.strides[d] == 1
     )
-    for operand, vector, other in ((1, product.b, product.a), (0, product.a, product.b)):
+    for operand, vector, other in ((1, contraction.b, contraction.a), (0, contraction.a, contraction.b)):
         own = tuple(
             d for d in range(out.rank) if out.strides[d] and vector.strides[d] and not other.strides[d]
         )
@@ -166,29 +189,40 @@ def _recipes(product: Contract) -> Iterator[_Recipe]:
 
 @functools.lru_cache(maxsize=4096)
 def _choose(
-    shape: tuple[int, ...], layouts: tuple[Any, ...], uses: tuple[int, ...], target: Target
-) -> tuple[_Recipe, Tiling] | None:
-    """The cheapest recipe. `uses` says how many products would share a copy of each operand."""
-    product = Contract.of([View(Buffer(dtype, 0), 0, shape, strides) for dtype, strides in layouts])
-    if not product.out.dtype.is_floating_point or 0 not in product.out.strides:
+    shape: tuple[int, ...],
+    layouts: tuple[tuple[torch.dtype, tuple[int, ...]], ...],
+    uses: tuple[int, ...],
+    target: Target,
+) -> _Choice | None:
+    """The cheapest recipe. `uses` says how many contractions would share a copy of each operand."""
+    contraction = Contract.of([View(Buffer(dtype, 0), 0, shape, strides) for dtype, strides in layouts])
+    if not contraction.out.dtype.is_floating_point or 0 not in contraction.out.strides:
         return None
-    limit = MAX_PACKED + max(map(footprint, product.views))
-    options: list[tuple[float, int, _Recipe, Tiling]] = []
-    for recipe in _recipes(product):
-        before, main, after = _apply(recipe, product, target)
+    limit = MAX_PACKED + max(map(footprint, contraction.views))
+    options = []
+    for recipe in _recipes(contraction):
+        before, main, after = _apply(recipe, contraction, target)
         tiling = best_tiling(main, bool(recipe.group), target)
         if tiling and all(copy.out.buffer.nbytes <= limit for copy in before):
             copying = sum(_copy_cycles(copy, target) for copy in before) / uses[recipe.operand]
             copying += sum(_copy_cycles(copy, target) for copy in after)
-            options.append((tiling.cycles + copying, len(options), recipe, tiling))
-    return min(options)[2:] if options else None
+            options.append(_Choice(recipe, tiling, tiling.cycles + copying))
+    return min(options, key=lambda option: option.cycles, default=None)
 
 
 def _copy_cycles(copy: Map, target: Target) -> float:
     shape, (_, source) = simplify(copy.out.shape, [copy.out.strides, copy.loads[0].view.strides])
     if not shape:
-        return 30
+        return COPY_LAUNCH
     lanes = lanes_for(shape[-1], target.vector_bytes // working(copy.out.dtype).itemsize)
-    per_vector = 1.5 if source[-1] == 1 else 4 if 1 in source or abs(source[-1]) <= 4 else 1.5 * lanes
-    per_vector += 3 * (footprint(copy.out) > L1)
-    return 30 + math.prod(shape[:-1]) * -(-shape[-1] // lanes) * per_vector
+    if source[-1] == 1:
+        per_vector = COPY_CONTIGUOUS
+    elif (
+        1 in source or abs(source[-1]) <= MAX_SHUFFLED_STRIDE
+    ):  # transposed in tiles, or picked from a wide load
+        per_vector = COPY_SHUFFLED
+    else:
+        per_vector = COPY_GATHERED_LANE * lanes
+    if footprint(copy.out) > L1:
+        per_vector += COPY_BEYOND_L1
+    return COPY_LAUNCH + math.prod(shape[:-1]) * -(-shape[-1] // lanes) * per_vector

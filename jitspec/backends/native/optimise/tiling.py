@@ -2,6 +2,10 @@
 
 There are two forms. In the *outer* form a vector runs along the output, and the other operand is
 broadcast. In the *dot* form it runs along the sum, and is folded at the end.
+
+The cycle counts describe a core that starts two multiply-adds and two loads in each cycle. They are
+estimates that only have to rank tiles, and no measurement of them is on record. After changing one, run the
+benchmarks.
 """
 
 from __future__ import annotations
@@ -13,14 +17,24 @@ from collections.abc import Iterable
 from ..codegen.target import L1, L2, Target, goes_back_and_forth, lanes_for
 from ..ir.expressions import HALVES, working
 from ..ir.statements import Contract, Tiling
-from ..ir.views import footprint
+from ..ir.views import View, footprint
 
-LATENCY = 4  # cycles of a multiply-add, of which two start in each cycle
+LATENCY = 4  # cycles of a multiply-add
+PER_CYCLE = 2  # multiply-adds that start in each cycle
+NEAR_LOAD, FAR_LOAD = 0.5, 1.5  # cycles for a vector from L1, and for one that streams from further away
+# The share of load time that is left when a pass starts with the tiles that the last one left in L1.
+BACK_AND_FORTH = 0.6
+STEP_OVERHEAD = 0.5  # cycles to count and branch, for each step of a sum
+TILE_OVERHEAD = 12  # cycles to find a tile's addresses and to enter and leave its loop
+# Cycles to finish one vector of sums. The outer form stores it, and the dot form first adds up its lanes.
+FINISH_OUTER, FINISH_DOT = 1, 1.75
+# Of two equal tiles, prefer the one with longer runs of memory. At most two cycles, so it only breaks ties.
+LONGER_RUN_BONUS = 1 / 8
 
 
-def best_tiling(product: Contract, is_outer: bool, target: Target) -> Tiling | None:
+def best_tiling(contraction: Contract, is_outer: bool, target: Target) -> Tiling | None:
     """In the outer form, the output and `b` are contiguous along the same dimension."""
-    out, a, b = product.out, product.a, product.b
+    out, a, b = contraction.out, contraction.a, contraction.b
     dims = range(out.rank)
     kept = sorted((d for d in dims if out.strides[d]), key=lambda d: abs(out.strides[d]))
     sums = [d for d in dims if not out.strides[d]]
@@ -29,50 +43,65 @@ def best_tiling(product: Contract, is_outer: bool, target: Target) -> Tiling | N
         return None
     vector = kept[0] if is_outer else dots[0]
     lanes = lanes_for(out.shape[vector], target.vector_bytes // working(a.dtype).itemsize)
+    # The extent of each dimension, in vectors along `vector`.
     units = [-(-size // lanes) if dim == vector else size for dim, size in enumerate(out.shape)]
-    choices = _choices(product, kept, units, None if is_outer else lanes)
+    choices = _choices(contraction, kept, units, None if is_outer else lanes)
     is_thin = not any(a.strides[d] for d in kept)  # a vector times a matrix
-    if is_outer and (is_thin or math.prod(units[d] for d in choices) < 2 * LATENCY):  # split each sum
+    if is_outer and (is_thin or math.prod(units[d] for d in choices) < PER_CYCLE * LATENCY):
+        # Too few independent sums to hide the latency, so split each one.
         choices[sums[-1]] = [n for n in (1, 2, 4, 8) if units[sums[-1]] % n == 0]
-    load_cycles = [1.5 if footprint(view) > L1 and view.strides[vector] else 0.5 for view in (a, b)]
-    widening = [(view.dtype in HALVES) * (1 if view.strides[vector] else 1.5) for view in (a, b)]
+    a_load, b_load = (_load_cycles(view, vector) for view in (a, b))
+    a_widening, b_widening = (_widening(view, vector) for view in (a, b))
+    finish = FINISH_OUTER if is_outer else FINISH_DOT
+    sizes = [[n for n in options if n <= units[d]] for d, options in choices.items()]
     best = None
-    for picked in itertools.product(
-        *([n for n in options if n <= units[d]] for d, options in choices.items())
-    ):
-        held = math.prod(picked)
+    for picked in itertools.product(*sizes):
+        held = math.prod(picked)  # vectors of sums
         if held >= target.registers:
             continue
         tile = dict(zip(choices, picked, strict=True))
-        loads = [math.prod(n for d, n in tile.items() if view.strides[d]) for view in (a, b)]
-        shared = min(loads) if min(loads) < held else 1
-        if held + shared + 1 > target.registers:
+        a_loads, b_loads = (math.prod(n for d, n in tile.items() if view.strides[d]) for view in (a, b))
+        # The operand with fewer values stays in registers if they are reused. The other passes through one.
+        fewer = min(a_loads, b_loads)
+        resident = fewer if fewer < held else 1
+        if held + resident + 1 > target.registers:
             continue
-        arithmetic = (held + loads[0] * widening[0] + loads[1] * widening[1]) / 2
+        arithmetic = (held + a_loads * a_widening + b_loads * b_widening) / PER_CYCLE
         tiles, steps = (math.prod(-(-units[d] // tile.get(d, 1)) for d in group) for group in (kept, sums))
-        memory = loads[0] * load_cycles[0] + loads[1] * load_cycles[1]
-        is_one_run = not is_outer or picked[0] * lanes == b.strides[sums[-1]]
+        memory = a_loads * a_load + b_loads * b_load
+        run = tile[kept[0]]  # along the output's innermost dimension
+        is_one_run = not is_outer or run * lanes == b.strides[sums[-1]]
         if is_thin and is_one_run and tiles >= 3 and goes_back_and_forth(footprint(b)):
-            memory *= 0.6
-        step = max(arithmetic, memory, LATENCY) + 0.5
-        cycles = tiles * (steps * step + held * (1 if is_outer else 1.75) + 12) + held
-        cycles -= picked[0] / 8  # of two equal tiles, the one with longer runs of memory
+            memory *= BACK_AND_FORTH
+        step = max(arithmetic, memory, LATENCY) + STEP_OVERHEAD
+        cycles = tiles * (steps * step + held * finish + TILE_OVERHEAD) + held - run * LONGER_RUN_BONUS
         if best is None or cycles < best.cycles:
             best = Tiling(vector, lanes, tuple(tile.get(d, 1) for d in dims), cycles)
     return best
 
 
+def _load_cycles(operand: View, vector: int) -> float:
+    return FAR_LOAD if footprint(operand) > L1 and operand.strides[vector] else NEAR_LOAD
+
+
+def _widening(operand: View, vector: int) -> float:
+    """The instructions that turn one load into float32. A broadcast half takes more than a vector of them."""
+    if operand.dtype not in HALVES:
+        return 0
+    return 1 if operand.strides[vector] else 1.5
+
+
 def _choices(
-    product: Contract, kept: list[int], units: list[int], dot_lanes: int | None
+    contraction: Contract, kept: list[int], units: list[int], dot_lanes: int | None
 ) -> dict[int, Iterable[int]]:
     """Tile sizes to try: along the output's innermost dimension, across it, and along one more."""
     first = kept[0]
     choices: dict[int, Iterable[int]] = {first: range(1, 9)}
     if dot_lanes is not None:  # the sums along it are gathered into one vector
         # Rows that come from far memory are prefetched best when there are few at a time.
-        counts = (4, 8, 16) if max(footprint(product.a), footprint(product.b)) <= L2 else (4, 8)
+        counts = (4, 8, 16) if max(footprint(contraction.a), footprint(contraction.b)) <= L2 else (4, 8)
         choices[first] = sorted({min(n, units[first], dot_lanes) for n in counts})
-    along = product.b if product.b.strides[first] else product.a
+    along = contraction.b if contraction.b.strides[first] else contraction.a
     if crossing := [d for d in kept[1:] if not along.strides[d]]:
         choices[max(crossing, key=units.__getitem__)] = range(1, 17)
     if rest := [d for d in kept if d not in choices]:
