@@ -51,7 +51,7 @@ def _add_effects(epilogue: Epilogue, state: State, stateful: StatefulBuiltins) -
     for message, category, site in stateful.warnings:
         namespace = state.source(state.hold_dict(site.namespace, "").path)
         epilogue.emit(write_back.warn, message, category, site.file, site.line, namespace)
-    if stateful.changed_filters:
+    if state.operators.changed_filters:
         epilogue.emit(cpython.filters_mutated)
     for record in list(state.written.values()):
         epilogue.write_back(record)

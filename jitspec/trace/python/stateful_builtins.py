@@ -38,7 +38,6 @@ class StatefulBuiltins:
     def __init__(self, state: State) -> None:
         self.state = state
         self.warnings: list[IssuedWarning] = []
-        self.changed_filters = False
         # By the id of its frame, the offset at which a generator waits inside a `try` or `with` block.
         self.waiting: dict[int, int] = {}
         self.context_depth: collections.Counter[int] = collections.Counter()  # sets minus resets
@@ -113,7 +112,9 @@ class StatefulBuiltins:
         category = category or UserWarning
         if type(message) is not str:
             raise Refusal("it issues a warning that is not text")
-        if self.changed_filters:  # the filters of now would be gone by the time that a hit warns
+        if (
+            self.state.operators.changed_filters
+        ):  # the filters of now would be gone by the time that a hit warns
             if _is_ignored_everywhere(category):
                 return HIDDEN
             raise Refusal("it issues a warning after changing the warning filters")
@@ -125,7 +126,7 @@ class StatefulBuiltins:
         return Verdict(lambda _: self.warnings.append(warning), hides_frames=True)
 
     def change_filters(self) -> None:
-        self.changed_filters = True
+        self.state.operators.changed_filters = True
 
     def dispatch_depth(self) -> Verdict:
         """The eager call would not see the recorder on the stack of dispatch modes."""
