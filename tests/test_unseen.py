@@ -327,6 +327,15 @@ def test_a_hit_does_not_warn_ahead_of_a_check_that_fails():
     assert counts == [1, 1, 1, 0] and hits(fast) == 2
 
 
+def test_a_warning_that_the_call_hides_stays_hidden():
+    def function(x):
+        with warnings.catch_warnings(action="ignore"):
+            return torch.tensor(x)
+
+    fast = jitspec.jit(function, warmup=0)
+    assert not any(warnings_of(fast, "always", ones(2))[1] for _ in range(4))
+
+
 def test_a_warning_is_not_repeated_by_an_abandoned_hit():
     def function(x):
         y = x[:1].var()
