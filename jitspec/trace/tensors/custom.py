@@ -22,7 +22,7 @@ from ..graph.dispatch import tensors_in
 from ..invoke import invoke
 from ..refusal import Refusal
 from ..state import State
-from .whole_calls import WholeCall
+from .whole_calls import SEQUENCES, WholeCall
 
 _ADVICE = "Do that outside it."
 
@@ -221,7 +221,7 @@ class FunctionCall(CustomCall):
                 self.operators.copied_lists.append((obj, list(obj)))
 
     def _operand(self, obj: Any) -> Any:
-        if type(obj) is tuple or not isinstance(obj, (tuple, list)) or constants.is_constant(obj):
+        if type(obj) is tuple or not isinstance(obj, SEQUENCES) or constants.is_constant(obj):
             return super()._operand(obj)
         if (record := self.state.find(obj)) is not None:
             return self.state.source(record.path)
