@@ -127,7 +127,7 @@ class ClassGuard:
     def __init__(self, cls: type) -> None:
         self.cls = cls
         self.version = cpython.class_version(cls)
-        self.checked = ctypes.c_int64(-1)  # the version last found unchanged
+        self.checked = ctypes.c_int64(self.version.value or -1)  # the version last found unchanged
         self._mro = cls.__mro__
         self._namespaces = [vars(base) for base in self._mro if cpython.is_mutable_class(base)]
         self._special = self._special_names()
