@@ -54,3 +54,10 @@ def test_inference_decorator_under_grad_mode_is_native(mode):
         assert_same(got, act(x))
         assert got.is_inference() == act(x).is_inference()
     assert_native(fast)
+
+
+def test_a_call_sees_its_callers_autocast_cache():
+    fast, x = jitspec.jit(lambda x: x + torch.is_autocast_cache_enabled()), torch.zeros(2)
+    for enabled in (True, True, True, False, False, True):
+        with torch.autocast("cpu", cache_enabled=enabled):
+            assert_same(fast(x), x + enabled)

@@ -59,13 +59,17 @@ class SettingsUse:
         self._read: dict[Setting, None] = {}
         self._before: dict[Setting, Any] = {}  # the caller's value of each that may have changed
         self._checked = 0  # how many nodes ran before the last change
+        self._autocast_cache = torch.is_autocast_cache_enabled()  # the caller's; a recording turns it off
 
     def read(self, getter: Any, args: tuple[Any, ...]) -> None:
         self._state.use(args)
-        if getter is not torch.is_autocast_cache_enabled:  # a recording turns it off
+        if getter is not torch.is_autocast_cache_enabled:
             setting = torch_settings.read_by(getter, args)
             self._read[setting] = None
             self._state.questions.note_setting(paths.result_of(setting.getter, *setting.args))
+        elif self._state.frame().f_globals is not vars(torch.amp.autocast_mode):
+            torch.set_autocast_cache_enabled(self._autocast_cache)
+            raise Refusal("it asks whether autocast's cache is on, which a recording turns off")
 
     def change(self, setter: Any) -> None:
         self._check_nodes()

@@ -218,7 +218,13 @@ class FunctionCall(CustomCall):
             for item in obj:
                 self._inspect_passed(item)
             if type(obj) is list:
-                self.operators.copied_lists.append((obj, list(obj)))
+                self._note_copy(obj)
+
+    def _note_copy(self, items: list[Any]) -> None:
+        """Each use gets a list of its own on a hit, so one backward pass would not see another's changes."""
+        if any(items is copied for copied, _ in self.operators.copied_lists):
+            raise Refusal("it passes a list that it made to an autograd.Function twice", "Pass a tuple.")
+        self.operators.copied_lists.append((items, list(items)))
 
     def _operand(self, obj: Any) -> Any:
         if type(obj) is tuple or not isinstance(obj, SEQUENCES) or constants.is_constant(obj):
