@@ -11,7 +11,7 @@ from .frontend import pickles as _pickles  # noqa: F401  # so that pickles find 
 from .frontend.precision import Precision
 from .loops import scan
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ArgumentSpec",
     "FallbackError",

@@ -1,1 +1,1 @@
-"""The data that every stage shares: the cache key, guards, and graphs evaluator verifier."""
+"""The data that every stage shares: the cache key, guards, and graphs."""
