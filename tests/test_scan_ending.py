@@ -223,3 +223,27 @@ def test_containers_that_the_step_changes_in_place_are_those_of_init(native_loop
         assert state is init[0] and state["layers"][0] is memory and (state["h"], memory.total) == (4, 10)
         assert fresh == [4] and init[1][0] is zero
     assert native_loops and (not jitted or jitspec.stats(run).hits)
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
+def test_a_readouts_hook_is_called_only_if_the_loss_reaches_it(jitted, used):
+    w, readout, xs = randn(3, requires_grad=True), randn(3, requires_grad=True), randn(6, 3)
+    seen = []
+    readout.register_hook(lambda gradient: seen.append(gradient * 1))
+
+    def model(run):
+        return run(lambda h, x: (h := (h * w + x).tanh(), h * readout), torch.zeros(3), xs)
+
+    def gradients(call):
+        w.grad = readout.grad = None
+        seen.clear()
+        results = call()
+        sum(results[i].sum() for i in used).backward()
+        return w.grad, readout.grad, list(seen)
+
+    fast = (jitspec.jit if jitted else lambda f: f)(lambda: model(scan))
+    for _ in range(6):
+        assert_close(gradients(fast), gradients(lambda: model(loop)))
+    if jitted:
+        assert entries(fast)[0].native.backward

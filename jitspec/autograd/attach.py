@@ -30,6 +30,7 @@ def differentiable(trace: Trace, backend: Backend, find_loop: FindLoop) -> tuple
     results = _Results(tape, graph.inputs)
     starts = {*tape.starts.values(), *results.views}
     parts = _oldest_first(partition(results.ends, starts, tape.layers, tape.loops), results)
+    need(all(part.inputs for part in parts), "a result's only history is a view taken under no_grad")
     tape.check([node for part in parts for node in part.nodes])
     recordings = _record_all(tape, [part for part in parts if part.nodes[0] not in tape.loops])
     saved = [recorded.saved for _, recorded in recordings.values()]

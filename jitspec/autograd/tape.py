@@ -145,7 +145,6 @@ def _check(graph: Graph) -> None:
     need(all(spec.device.type == "cpu" for spec in specs), "it does not run on the CPU")
     need(sum(spec.nbytes for spec in specs) <= MAX_BYTES and len(graph.nodes) <= MAX_NODES, "it is large")
     for node in graph.nodes:
-        need(not node.mode.inference, "part of it runs in inference mode")
         need(all(v.offset is not None for v in node.outputs), f"where {node.name} looks depends on data")
         if node.tracked and _is_aten(node) and ops.of(node.op).gates:
             named = torch_private.bind(node.op, node.args, node.kwargs)

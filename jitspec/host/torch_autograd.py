@@ -127,6 +127,10 @@ def history_of(tensor: torch.Tensor) -> torch.Tensor:
     return history
 
 
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def versions(tensors: Sequence[torch.Tensor]) -> list[Any]:
     """What changes when a saved tensor is written, or loses its history to `detach_`."""
     return [(tensor._version, tensor.is_leaf) for tensor in tensors]

@@ -23,7 +23,7 @@ from ..matmul_sums import merge_matmul_sums
 from ..partition import Part, whole
 from ..recorder import NO_GRAD
 from ..saved import SavedTensors, freed_error
-from ..tape import Tape, record
+from ..tape import Tape, linked, record
 from .gradients import BackwardLoop, StepGradients
 from .holders import LoopHolders
 from .unrolled import BackwardPass, Unroller
@@ -73,9 +73,8 @@ class DifferentiableLoop:
         part = whole(list(filter(None, edges)), starts)
         tape.check(part.nodes)
         tangents = list(map(backward.tangent_spec, part.outputs))
-        self._record = functools.cache(
-            functools.partial(backward.record, tape, part, tangents)
-        )  # by autocast
+        # The step's backward graph, for the dtype of the autocast that a pass runs under, or for None.
+        self._record = functools.cache(functools.partial(backward.record, tape, part, tangents))
         recorded = self._record(None)
         need(not recorded.depends_on_values, "it reads values")
         self.single_use = frozenset(filter(torch_autograd.runs_only_once, part.nodes))
@@ -88,7 +87,10 @@ class DifferentiableLoop:
         self.forward = CompiledLoop(dataclasses.replace(scan, body=passes.optimise(body)), backend)
         self.backward = BackwardLoop(scan, self._step_gradients(scan, tape, part, recorded), backend)
         self.unroller = Unroller(scan, self.holders)
-        self._require_one_carry(len(needs_grad))
+        reached = [self.backward.reached(frozenset([i]), len(needs_grad)) for i in self.outputs]
+        self._require_one_carry(reached)
+        # Indices into `inputs`, of those that some output does not depend on, such as a readout's weights.
+        self._partly_used = [n for n, i in enumerate(self.inputs) if not all(i in each for each in reached)]
 
     def _step_gradients(self, scan: Scan, tape: Tape, part: Part, recorded: BackwardGraph) -> StepGradients:
         graph = merge_matmul_sums(backward.on_holders(recorded, self.holders.layout))
@@ -103,9 +105,9 @@ class DifferentiableLoop:
             gradients=dict(zip(reached, graph.outputs, strict=True)),
         )
 
-    def _require_one_carry(self, steps: int) -> None:
+    def _require_one_carry(self, reached: list[frozenset[int]]) -> None:
         """One node makes each result depend on every argument, which two separate recurrences do not."""
-        carries = [self.backward.reached({i}, steps).intersection(self.backward.carry) for i in self.outputs]
+        carries = [inputs.intersection(self.backward.carry) for inputs in reached]
         need(all(a & b for a, b in itertools.combinations(carries, 2)), "its outputs are independent")
 
     def __call__(self, length: int, *args: Any) -> tuple[torch.Tensor, ...]:
@@ -130,7 +132,18 @@ class DifferentiableLoop:
     ) -> tuple[torch.Tensor, ...]:
         """Give history to `outputs`, which the forward loop has computed."""
         saved = save(self.holders.kept(holders), self.single_use, inputs, late_writes)
+        for index in self._partly_used:
+            if torch_autograd.has_hooks(inputs[index]):
+                return self._attach_steps(length, outputs, saved)
         return _apply((self, length, outputs, saved), *inputs)
+
+    def _attach_steps(
+        self, length: int, outputs: tuple[torch.Tensor, ...], saved: SavedTensors
+    ) -> tuple[torch.Tensor, ...]:
+        """Behind one node, the hooks of an input that a pass does not reach would be called with None."""
+        histories = dict(zip(self.inputs, saved.histories, strict=True))
+        results = self.unroller.unroll(length, saved, histories, []).results
+        return tuple([linked(output, results[i]) for i, output in zip(self.outputs, outputs, strict=True)])
 
     def frees_all(self, done: BackwardPass) -> bool:
         """Whether in eager every later pass would raise, or have no use for what was saved."""
@@ -146,7 +159,7 @@ class DifferentiableLoop:
         autocast = torch_autograd.autocast_dtype()
         if autocast and len(self._record(autocast).graph.nodes) != len(self._record(None).graph.nodes):
             return None  # it adds casts
-        reached = self.backward.reached(set(tangents), length)
+        reached = self.backward.reached(frozenset(tangents), length)
         if not reached:
             return {}
         with torch_private.without_autocast():

@@ -51,6 +51,7 @@ class BackwardLoop:
         self._ys = [i for i in sorted(step.tangents) if i >= carried]
         self.loop = CompiledLoop(self._scan(step, list(matmuls.values())), backend)
         self._sources = _sources(step)
+        self._reached: dict[tuple[frozenset[int], int], frozenset[int]] = {}
 
     def _scan(self, step: StepGradients, matmuls: list[Matmul]) -> Scan:
         inputs, builder = self._forward.body.inputs, Builder(NO_GRAD)
@@ -73,11 +74,15 @@ class BackwardLoop:
         )
         return Scan(passes.optimise(body), len(carry_in), len(rows_in), not self._forward.reverse)
 
-    def reached(self, outputs: set[int], length: int) -> set[int]:
+    def reached(self, outputs: frozenset[int], length: int) -> frozenset[int]:
         """The inputs that get a gradient from these outputs. As in eager, the others get None."""
-        inputs = {i for i, sources in self._sources.items() if sources & outputs}
-        one_step_back = outputs | inputs.intersection(self.carry)
-        return inputs if one_step_back == outputs or length == 1 else self.reached(one_step_back, length - 1)
+        key = outputs, min(length, len(self.carry) + 1)  # by then a gradient has spread through the carry
+        if key not in self._reached:
+            for _ in range(key[1]):
+                inputs = frozenset(i for i, sources in self._sources.items() if sources & outputs)
+                outputs |= inputs.intersection(self.carry)
+            self._reached[key] = inputs
+        return self._reached[key]
 
     def __call__(
         self, length: int, tangents: dict[int, torch.Tensor], saved: Sequence[torch.Tensor]
