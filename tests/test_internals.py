@@ -149,6 +149,23 @@ def test_stack_depths_stay_within_the_frame(module):
         assert all(first <= step.top <= first + code.co_stacksize for step in bytecode.decode(code).values())
 
 
+@pytest.mark.parametrize("module", [inspect, torch.nn.functional])
+def test_names_and_symbols_are_decoded_as_by_dis(module):
+    for function in filter(inspect.isfunction, vars(module).values()):
+        decoded, start = bytecode.decode(function.__code__), None
+        for instruction in dis.get_instructions(function):
+            start = instruction.offset if start is None else start
+            if instruction.opname == "EXTENDED_ARG":
+                continue
+            found, start = decoded.get(start), None
+            if found is None or found.action == "unknown":
+                continue
+            if instruction.opcode in dis.hasname or instruction.opname == "COMPARE_OP":
+                assert found.argument == instruction.argval
+            elif instruction.opname == "BINARY_OP":
+                assert found.argument == instruction.argrepr
+
+
 # Torch
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dis
 import functools
+import opcode
 import types
 import weakref
 from typing import Any, NamedTuple
+
+from .cpython import VERSION
 
 
 class Decoded(NamedTuple):
@@ -20,6 +23,12 @@ class Decoded(NamedTuple):
 class CallShape(NamedTuple):
     argument_count: int  # including those with keywords
     keywords: tuple[str, ...] | None  # None if they lie on the stack
+
+
+class _Raw(NamedTuple):
+    name: str
+    number: int  # its argument
+    end: int  # the offset of the next instruction
 
 
 def _each(action: str | None, names: str, argument: Any = None) -> dict[str, tuple[str | None, Any]]:
@@ -89,7 +98,18 @@ _LAST = {"RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS"}
 _IDLE = {"RESUME", "NOP", "LOAD_CONST", "RETURN_VALUE", "RETURN_CONST"}
 _FORMAT_HAS_SPEC = 4  # a flag of FORMAT_VALUE
 _GOTO = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
-_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_JUMPS = {dis.opname[number] for number in dis.hasjrel}
+_NAMED = {dis.opname[number] for number in dis.hasname}
+# How many low bits of an argument are flags and not the index, as in `dis`.
+_FLAG_BITS = {
+    "LOAD_GLOBAL": 1,
+    "LOAD_ATTR": 0 if VERSION == (3, 11) else 1,
+    "LOAD_SUPER_ATTR": 2,
+    "COMPARE_OP": {(3, 11): 0, (3, 12): 4}.get(VERSION, 5),
+}
+_CACHE = dis.opmap.get("CACHE")  # fills the space that an instruction keeps for its inline cache
+_BINARY_SYMBOLS = [symbol for _name, symbol in getattr(opcode, "_nb_ops", ())]
+_INTRINSICS = getattr(opcode, "_intrinsic_1_descs", ())  # from 3.12
 _decoded: dict[int, tuple[dict[int, Decoded], weakref.ref[types.CodeType]]] = {}
 
 
@@ -114,72 +134,93 @@ def does_nothing(code: types.CodeType) -> bool:
 
 def has_handler(code: types.CodeType, offset: int) -> bool:
     """Whether an instruction is inside a `try` or `with` block."""
-    handlers = dis.Bytecode(code).exception_entries if code.co_exceptiontable else []  # type: ignore[attr-defined]
-    targets = [handler.target for handler in handlers if handler.start <= offset < handler.end]
+    targets = [handler.target for handler in _handlers(code) if handler.start <= offset < handler.end]
     # From 3.12 each generator has a handler of its own, which turns StopIteration into an error.
     return any(dis.opname[code.co_code[target]] != "CALL_INTRINSIC_1" for target in targets)
 
 
 def _decode(code: types.CodeType) -> dict[int, Decoded]:
-    bytecode = dis.Bytecode(code)
-    instructions = list(bytecode)
-    depths = _stack_depths(instructions, bytecode.exception_entries)  # type: ignore[attr-defined]
+    instructions = _unpack(code)
+    depths = _stack_depths(instructions, _handlers(code))
     locals_count = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
-    decoded, start, keywords = {}, None, ()
-    for instruction in instructions:
-        start = instruction.offset if start is None else start
-        name, number = instruction.opname, instruction.arg or 0
-        if name == "EXTENDED_ARG":  # the event comes for the prefix
-            continue
+    decoded, keywords = {}, ()
+    for offset, depth in sorted(depths.items()):
+        name, number, _end = instructions[offset]
         if name == "CALL_INTRINSIC_1":
-            name = instruction.argrepr
+            name = _INTRINSICS[number]
         action, argument = _ACTIONS.get(name, ("unknown", name))
         if name == "KW_NAMES":
             keywords = code.co_consts[number]
         elif action == "call":
             argument = CallShape(number, None if name == "CALL_KW" else keywords)
             keywords = ()
-        elif action in ("load_cell", "store_cell"):
-            argument = number  # the slot
-        elif action == "binary":
-            argument = instruction.argval if name == "COMPARE_OP" else instruction.argrepr
         elif name == "FORMAT_VALUE":
             argument = 2 if number & _FORMAT_HAS_SPEC else 1
-        elif argument is None:
-            argument = instruction.argval
-        if start in depths:
-            decoded[start] = Decoded(action, argument, locals_count + depths[start])
-        start = None
+        elif action is not None and argument is None:
+            argument = _argument(code, name, number)
+        decoded[offset] = Decoded(action, argument, locals_count + depth)
     return decoded
 
 
-def _stack_depths(instructions: list[dis.Instruction], handlers: list[Any]) -> dict[int, int]:
-    """The depth of the value stack before each instruction. Frames do not record it after 3.11."""
-    position = {instruction.offset: index for index, instruction in enumerate(instructions)}
+def _argument(code: types.CodeType, name: str, number: int) -> str | int:
+    """The name or the operator's symbol that an argument stands for, or else the number itself."""
+    index = number >> _FLAG_BITS.get(name, 0)
+    if name in _NAMED:
+        return code.co_names[index]
+    if name == "COMPARE_OP":
+        return dis.cmp_op[index]
+    return _BINARY_SYMBOLS[index] if name == "BINARY_OP" else number
+
+
+def _unpack(code: types.CodeType) -> dict[int, _Raw]:
+    """The instructions by offset. `dis` also describes each one, which more than doubles the time.
+
+    An instruction with EXTENDED_ARG prefixes starts at the first of them, which is where its event comes.
+    """
+    data, instructions = code.co_code, {}
+    start = position = number = 0
+    while position < len(data):
+        name = dis.opname[data[position]]
+        number = number << 8 | data[position + 1]
+        position += 2
+        if name != "EXTENDED_ARG":
+            while position < len(data) and data[position] == _CACHE:
+                position += 2
+            instructions[start] = _Raw(name, number, position)
+            start, number = position, 0
+    return instructions
+
+
+def _handlers(code: types.CodeType) -> list[Any]:
+    return dis.Bytecode(code).exception_entries if code.co_exceptiontable else []  # type: ignore[attr-defined]
+
+
+def _stack_depths(instructions: dict[int, _Raw], handlers: list[Any]) -> dict[int, int]:
+    """The depth of the value stack before each reachable instruction. Frames do not record it after 3.11."""
     depths: dict[int, int] = {}
     pending = [(0, 0)]
     for handler in handlers:  # it starts with the exception, and perhaps the offset at which that was raised
         pending.append((handler.target, handler.depth + (2 if handler.lasti else 1)))
     while pending:
         offset, depth = pending.pop()
-        for index in range(position[offset], len(instructions)):
-            instruction = instructions[index]
-            if instruction.offset in depths:
+        while offset not in depths:
+            depths[offset] = depth
+            name, number, end = instructions[offset]
+            if name in _JUMPS:
+                target = end - 2 * number if "BACKWARD" in name else end + 2 * number
+                pending.append((target, depth + _stack_effect(name, number, jump=True)))
+            if name in _LAST or name in _GOTO:
                 break
-            depths[instruction.offset] = depth
-            if instruction.opcode in _JUMPS:
-                pending.append((instruction.argval, depth + _stack_effect(instruction, True)))
-            if instruction.opname in _LAST or instruction.opname in _GOTO:
-                break
-            depth += _stack_effect(instruction, False)
+            offset, depth = end, depth + _stack_effect(name, number, jump=False)
     return depths
 
 
-def _stack_effect(instruction: dis.Instruction, jump: bool) -> int:
-    if instruction.opname == "RETURN_GENERATOR":
+def _stack_effect(name: str, number: int, jump: bool) -> int:
+    if name == "RETURN_GENERATOR":
         return 1  # the value sent on the first resumption
-    if instruction.opname == "PRECALL":  # `dis` books the arguments here, but CALL pops them
+    if name == "PRECALL":  # `dis` books the arguments here, but CALL pops them
         return 0
-    if instruction.opname == "CALL":
-        return -1 - (instruction.arg or 0)
-    return dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
+    if name == "CALL":
+        return -1 - number
+    operation = dis.opmap[name]
+    return dis.stack_effect(operation, number if operation >= dis.HAVE_ARGUMENT else None, jump=jump)

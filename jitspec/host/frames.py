@@ -25,13 +25,15 @@ NULL = object()  # an empty slot of the value stack
 class FrameSlots:
     """The locals, cells and value stack of a frame that is stopped in a trace event."""
 
-    __slots__ = ("_address", "_objects", "function")
+    __slots__ = ("_address", "_objects")
 
     def __init__(self, frame: types.FrameType) -> None:
-        data = word_at(id(frame) + _FRAME_DATA)
-        self.function: Any = _Objects.from_address(data + _FRAME_FUNCTION)[0]
-        self._address = data + _FRAME_LOCALS
+        self._address = word_at(id(frame) + _FRAME_DATA) + _FRAME_LOCALS
         self._objects = _Objects.from_address(self._address)
+
+    @property
+    def function(self) -> Any:
+        return ctypes.py_object.from_address(self._address - _FRAME_LOCALS + _FRAME_FUNCTION).value
 
     def __getitem__(self, index: int) -> Any:
         try:

@@ -194,23 +194,31 @@ class WatchedFrame(Instructions):
         trace_hooks.opcode_events.start(frame)
 
     def on_event(self, frame: types.FrameType, event: str, arg: Any) -> None:
-        watcher = self.watcher
+        """Runs before every instruction, so it makes no call that it can avoid."""
+        watcher, state = self.watcher, self.state
         if self.previous is not None and event != "opcode":
             self.previous = watcher.forward(self.previous, frame, event, arg) or self.previous
         if not watcher.watching:
             return
         try:
             if event == "opcode":
-                if self.state.unconfirmed:
-                    races.check_latest_reads(self.state)
+                if state.unconfirmed:
+                    races.check_latest_reads(state)
                 instruction = self.instructions.get(frame.f_lasti)
                 if instruction is None:
                     return
                 action, argument, top = instruction
                 if self.verdict is not PLAIN:
                     self._finish_previous(top)
-                if action is not None:
-                    self._apply_rule(action, argument, top)
+                if action is None:
+                    return
+                watcher.step_count += 1
+                if watcher.step_count > MAX_STEPS:
+                    raise Refusal(f"it runs more than {MAX_STEPS:,} Python instructions")
+                self.verdict = getattr(self, action)(argument, top) or PLAIN
+                if state.consumes_lazily:
+                    self.verdict = self.verdict._replace(consumes=True)
+                    state.consumes_lazily = False
             elif event == "return":
                 self._leave(arg)
             elif event == "exception":
@@ -218,15 +226,6 @@ class WatchedFrame(Instructions):
         except BaseException as error:
             watcher.refuse(error)
             signals.pass_on(error)
-
-    def _apply_rule(self, action: str, argument: Any, top: int) -> None:
-        self.watcher.step_count += 1
-        if self.watcher.step_count > MAX_STEPS:
-            raise Refusal(f"it runs more than {MAX_STEPS:,} Python instructions")
-        self.verdict = getattr(self, action)(argument, top) or PLAIN
-        if self.state.consumes_lazily:
-            self.verdict = self.verdict._replace(consumes=True)
-            self.state.consumes_lazily = False
 
     def _finish_previous(self, top: int) -> None:
         """The previous instruction has run, and its result is on top of the stack."""

@@ -172,7 +172,7 @@ class Instructions:
 
     def truth(self, _: Any, top: int) -> Verdict | None:
         obj = self.slots[top - 1]
-        if type(obj) is bool:
+        if type(obj) is bool or obj is None:
             return None
         if is_tensor(obj):
             return self.calls.truth(obj)
@@ -239,9 +239,13 @@ class Instructions:
             top -= 1
             keywords = self.slots[top]
         # Below the arguments lie a method and its receiver, or any other callable and an empty slot.
-        function, *args = [obj for obj in self.slots.below(top, shape.argument_count + 2) if obj is not NULL]
+        bottom = top - shape.argument_count - 2
+        function = self.slots[bottom]
+        if function is NULL:
+            function = self.slots[bottom + 1]
         if type(function) is types.FunctionType:
             return PLAIN
+        _function, *args = [obj for obj in self.slots.below(top, top - bottom) if obj is not NULL]
         if function is operator.is_ or function is operator.is_not:
             self._share_ints(top)
         split = len(args) - len(keywords)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
+from typing import Any
 
 from ...core import constants, guards, paths
 from ...core.paths import Path
@@ -19,14 +20,14 @@ _PLAIN_READS = (dict.get, list.__getitem__, collections.deque.__getitem__, set._
 
 def check_latest_reads(state: State) -> None:
     """After an instruction. Another thread may have changed what it read, and may change that back later."""
-    _check_reads(state, state.unconfirmed)
+    _check_reads(state, [(path, state.log.seen[path]) for path in state.unconfirmed])
     state.unconfirmed.clear()
 
 
 def check_everything(state: State) -> None:
     """After the call."""
     log = state.log
-    _check_reads(state, log.seen)
+    _check_reads(state, log.seen.items())
     for guard in log.guards:
         if guard.test is guards.LENGTH or guard.test is guards.KEYS:
             obj = log.seen[guard.path]
@@ -38,15 +39,13 @@ def check_everything(state: State) -> None:
             raise changed(f"{cls.__qualname__}.{class_guard.changed()}")
 
 
-def _check_reads(state: State, reads: Iterable[Path]) -> None:
-    seen = state.log.seen
-    for path in reads:
-        if path.getter not in _PLAIN_READS or path.parent not in seen:
+def _check_reads(state: State, reads: Iterable[tuple[Path, Any]]) -> None:
+    for path, before in reads:
+        if path.getter not in _PLAIN_READS or path.parent is None:
             continue
-        parent = seen[path.parent]
-        if id(parent) in state.written:
+        parent = state.log.seen.get(path.parent)
+        if parent is None or id(parent) in state.written:
             continue
-        before = seen[path]
         try:
             now = path.getter(parent, *path.extra)
         except IndexError:

@@ -125,12 +125,14 @@ class State:
             first = self.known[id(obj)].path
             if not (is_fixed and first.getter is paths.itself):
                 self.guard(path, SAME, first)
+        elif tensor_spec.is_tensor(obj):
+            self._add_tensor(obj, path)
         else:
-            # Even a fixed object may be given another class, or an array another shape.
-            may_differ = not is_fixed or cpython.is_mutable_class(cls) or cls is np.ndarray
-            if guard_type and may_differ:
-                self.add(self._describe(obj, path))
-            self._register(obj, path)
+            if cls is np.ndarray:  # even a fixed one may be given another shape
+                self.add(spec.describe(obj, path))
+            elif guard_type and (not is_fixed or cpython.is_mutable_class(cls)):  # or another class
+                self.guard(path, TYPE, cls)
+            self._read_wrapped(self._register(obj, path))
 
     def _follow_float(self, number: float, path: Path) -> bool:
         """Make a varying float an input. That fails if the same object is already used as a constant."""
@@ -143,25 +145,25 @@ class State:
             return False
         return True
 
-    def _describe(self, obj: Any, path: Path) -> Guard:
-        if tensor_spec.is_tensor(obj):
-            return Guard(path, spec.TENSOR, self._spec_on_entry(obj))
-        return spec.describe(obj, path)
-
-    def _spec_on_entry(self, tensor: torch.Tensor) -> tensor_spec.TensorSpec:
-        """Guards are checked under the caller's grad mode, whichever mode the call has entered since."""
-        return tensor_spec.TensorSpec.of(tensor, self.grad_on_entry)
-
-    def _register(self, obj: Any, path: Path) -> None:
+    def _register(self, obj: Any, path: Path) -> Outside:
         record = Outside(obj, path)
         self.known.setdefault(id(obj), record)
         if self.on_first_use is not None:
             self.on_first_use(obj)
-        cls = type(obj)
-        if tensor_spec.is_tensor(obj):
-            self.sources[path] = self.operators.add_input(obj, str(path))
-            self.sources[path].spec = self._spec_on_entry(obj)
-        elif record.base is tuple:
+        return record
+
+    def _add_tensor(self, tensor: torch.Tensor, path: Path) -> None:
+        # Guards are checked under the caller's grad mode, whichever mode the call has entered since.
+        on_entry = tensor_spec.TensorSpec.of(tensor, self.grad_on_entry)
+        self.guard(path, spec.TENSOR, on_entry)
+        self._register(tensor, path)
+        value = self.sources[path] = self.operators.add_input(tensor, str(path))
+        value.spec = on_entry
+
+    def _read_wrapped(self, record: Outside) -> None:
+        """Read at once what C code can take out of an object with no instruction to show it."""
+        obj, path, cls = record.obj, record.path, type(record.obj)
+        if record.base is tuple:
             self._open_tuple(record)
         elif issubclass(cls, property) and path.getter is not paths.itself:
             self._read_fields(record, property, "fget", "fset", "fdel")
@@ -194,15 +196,16 @@ class State:
 
     def find(self, obj: Any) -> Outside | None:
         """The record of an object that is about to be looked into, or None if it is local."""
-        self.scalars.pin(obj)
         record = self.known.get(id(obj))
         if record is not None:
             return record
+        self.scalars.pin(obj)
         if type(obj) is types.FunctionType and id(obj.__code__) not in self.made_functions:
             self.hold(obj, obj.__qualname__)  # found through a class, which is guarded
-        elif issubclass(type(obj), enum.Enum):  # a constant, but one with attributes
-            self._register(obj, paths.fixed(obj, f"{type(obj).__qualname__}.{obj._name_}"))
-            self.log.seen[self.known[id(obj)].path] = obj
+        elif isinstance(type(obj), enum.EnumType):  # a constant, but one with attributes
+            path = paths.fixed(obj, f"{type(obj).__qualname__}.{obj._name_}")
+            self._read_wrapped(self._register(obj, path))
+            self.log.seen[path] = obj
         elif self.lent and self._is_lent(obj):
             raise Refusal("it goes on using an array that it has turned into a tensor", "Use torch.tensor.")
         return self.known.get(id(obj))
