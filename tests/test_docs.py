@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import tomllib
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
@@ -44,6 +45,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_architecture_page_lists_the_package_in_the_order_of_its_imports():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    table = page.split("## The package")[1].split("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == " | ".join(layers).split(" | ")
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
