@@ -372,3 +372,27 @@ def test_a_write_in_the_only_step_of_a_scan_lands(path, nested):
         model.level.copy_(tensor([1.003, 0.1]))
         call(torch.ones(1))
         assert torch.equal(model.level, tensor([1, 0.1]))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float64])
+def test_assigning_to_data(dtype):
+    def body(self, x):
+        self.total.data = self.total + x
+
+    model, _, call = on_path("native", body, dtype, total=torch.zeros(2))
+    for count in range(1, CALLS + 1):
+        call(torch.ones(2))
+        assert model.total.tolist() == [count, count]
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+@pytest.mark.parametrize("path", PATHS)
+def test_batch_statistics_under_a_wider_type(path, mode):
+    def body(self, x):
+        return nn.functional.batch_norm(x, self.mean, self.var, training=True, momentum=0.5)
+
+    model, _, call = on_path(path, body, torch.float64, mean=torch.zeros(1), var=torch.ones(1))
+    for count in range(1, CALLS + 1):
+        with mode():
+            call(tensor([[0.0], [2.0]]))
+        assert model.mean.item() == 1 - 0.5**count

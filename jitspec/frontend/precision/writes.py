@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ... import trace
 from ...host import torch_private
+from .aliases import has_memory
 from .mirrors import Mirrors
 from .observers import observed
 
@@ -49,8 +50,7 @@ class Writes:
         from_graph = self._written_in_graph(casts)
         if from_graph is not None:
             return from_graph
-        can_compare = not torch_private.foreign_mode()  # under `vmap` or a fake mode there are no values
-        return [self._has_changed(cast, can_compare) for cast in casts]
+        return [self._has_changed(cast) for cast in casts]
 
     def _written_in_graph(self, casts: list[Tensor]) -> list[bool] | None:
         """The answer that follows from the recording, if there is one, and so holds for every hit."""
@@ -65,14 +65,17 @@ class Writes:
         self._mirrors.record(recording, self._first_node)
         return [value.base in written for value in values]
 
-    def _has_changed(self, cast: Tensor, can_compare: bool) -> bool:
+    def _has_changed(self, cast: Tensor) -> bool:
         if self.has_new_version(cast) or self._mirrors.of(cast) is not None:
             return True
-        # Writes through `.data` or NumPy, in batch norm and in inference mode skip the version counter.
-        if not can_compare or cast.layout is not torch.strided or cast.is_meta:
+        if cast.layout is not torch.strided or cast.is_meta:
             return False
+        if torch_private.foreign_mode() and not has_memory(cast):
+            return False  # under `vmap` or a fake mode there are no values
+        # Writes through `.data` or NumPy, in batch norm and in inference mode skip the version counter.
         old = self._before[cast].values
-        return not (torch.equal(cast, old) or torch.allclose(cast, old, rtol=0, atol=0, equal_nan=True))
+        with torch_private.outside_transforms():
+            return not (torch.equal(cast, old) or torch.allclose(cast, old, rtol=0, atol=0, equal_nan=True))
 
     def has_new_version(self, cast: Tensor) -> bool:
         return torch_private.version(cast) != self._before[cast].version
