@@ -61,3 +61,39 @@ def test_a_call_sees_its_callers_autocast_cache():
     for enabled in (True, True, True, False, False, True):
         with torch.autocast("cpu", cache_enabled=enabled):
             assert_same(fast(x), x + enabled)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_teacher_inside_a_training_call_is_native(mode):
+    torch.manual_seed(0)
+    student, teacher = nn.Linear(3, 2), nn.Linear(3, 2)
+
+    def loss(x):
+        with mode():
+            goal = teacher(x).tanh()
+        return (student(x) - goal).square().mean(), goal
+
+    fast = jitspec.jit(loss)
+    for expect in ("miss", "hit", "hit", "hit"):
+        x = torch.randn(4, 3)
+        got, want = counted(fast, x, expect=expect), loss(x)
+        assert_same(got, want)
+        assert got[1].is_inference() == want[1].is_inference()
+        assert_same(*(torch.autograd.grad(y[0], student.weight) for y in (got, want)))
+    assert assert_native(fast).backward
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_result_of_an_unrecorded_view_requires_grad(mode):
+    torch.manual_seed(0)
+    layer = nn.Linear(3, 3)
+
+    def f(x):
+        with mode():
+            row = layer.weight[0]
+        return layer(x), x + row
+
+    fast = jitspec.jit(f)
+    for expect in ("miss", "hit", "hit", "hit"):
+        x = torch.randn(3)
+        assert_same(counted(fast, x, expect=expect), f(x))
