@@ -88,7 +88,7 @@ def loop(xs):
 @pytest.mark.parametrize("is_jitted", [False, True])
 @pytest.mark.parametrize(
     "name",
-    ["compiler.loops.CompiledLoop", "autograd.scan.DifferentiableLoop", "compiler.loops.Loop.__init__"],
+    ["compiler.loops.CompiledLoop", "autograd.scan.DifferentiableLoop", "compiler.loops.ScanRunner.__init__"],
 )
 def test_a_scan_that_fails_to_build(monkeypatch, name, is_jitted):
     jitspec.clear(jitspec.scan)

@@ -345,7 +345,7 @@ def test_a_timeout_that_a_backward_compile_overruns_stops_few_passes(monkeypatch
 
 
 def test_a_timeout_that_a_scans_compile_overruns_stops_few_calls(monkeypatch):
-    monkeypatch.setattr(loops.Loop, "_compile", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(loops.ScanRunner, "_compile", lambda *_: signal.raise_signal(signal.SIGINT))
     timeouts = 0
 
     def step(total, x):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..backends import Backend, Program
+from ..backends import Backend, CompiledProgram
 from ..core import ir, passes
 from ..core.ir import Graph, Node, Trace, Value, need
 from ..core.tensor_spec import TensorSpec
@@ -24,7 +24,9 @@ from .saved import SavedLayout
 from .tape import Edge, FindLoop, LoopCall, Tape, record
 
 
-def differentiable(trace: Trace, backend: Backend, find_loop: FindLoop) -> tuple[Trace, list[Program]]:
+def differentiable(
+    trace: Trace, backend: Backend, find_loop: FindLoop
+) -> tuple[Trace, list[CompiledProgram]]:
     """The new trace, and the backward program of each autograd node that it attaches."""
     graph, tape = trace.graph, record(trace.graph, find_loop)
     results = _Results(tape, graph.inputs)

@@ -22,7 +22,7 @@ def contiguous(spec: TensorSpec, shape: tuple[int, ...] | None = None) -> Tensor
     return untracked(spec)._replace(shape=shape, strides=contiguous_strides(shape))
 
 
-class Builder:
+class NodeBuilder:
     def __init__(self, mode: Mode) -> None:
         self.nodes: list[Node] = []
         self._mode = mode

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends import Program, replay
+from ..backends import CompiledProgram, replay
 from ..core import ir, passes
 from ..core.evaluator import evaluate
 from ..core.ir import need
@@ -31,7 +31,7 @@ Tangents = Sequence[torch.Tensor | None]
 
 
 class _Compiled(NamedTuple):
-    program: Program
+    program: CompiledProgram
     reached: list[int]  # as in `BackwardGraph`
 
 
@@ -63,7 +63,7 @@ class Plan:
         self._uncompiled_passes = 0
         self._backoff = building.Backoff()
 
-    def compile(self, specs: Sequence[TensorSpec | None], recorded: BackwardGraph) -> Program:
+    def compile(self, specs: Sequence[TensorSpec | None], recorded: BackwardGraph) -> CompiledProgram:
         need(not recorded.depends_on_values, "it reads values")
         graph = merge_matmul_sums(backward.on_holders(recorded, self.layout))
         program = self.layout.backend.compile_graph(passes.optimise(graph))

@@ -13,7 +13,7 @@ import torch
 
 from ..core import passes
 from ..core.ir import Graph, Node, Value
-from .builder import Builder, contiguous
+from .builder import NodeBuilder, contiguous
 
 aten = torch.ops.aten
 MIN_TERMS = 3  # with fewer, copying the factors together saves too little
@@ -70,7 +70,7 @@ def _terms(graph: Graph) -> dict[Value, list[Matmul]]:
 
 
 def _as_one_matmul(total: Node, matmuls: list[Matmul]) -> list[Node]:
-    builder, spec = Builder(total.mode), total.results.tensor
+    builder, spec = NodeBuilder(total.mode), total.results.tensor
     left = builder.transpose(builder.cat_rows([builder.transpose(matmul.a) for matmul in matmuls]))
     right = builder.cat_rows([matmul.b for matmul in matmuls])
     shape = left.tensor.shape[0], right.tensor.shape[1]

@@ -26,7 +26,7 @@ class Listing(NamedTuple):
 
 
 @dataclasses.dataclass
-class Program:
+class CompiledProgram:
     """Compiled code, and what `explain` says about it."""
 
     run: Callable[[tuple[Any, ...], Any], Any]
@@ -37,8 +37,8 @@ class Program:
     scratch_bytes: int = 0
     code: tuple[str, ...] = ()  # LLVM IR
     listings: Callable[[], Iterable[Listing]] = tuple  # its stages, worked out only when they are asked for
-    backward: list[Program] = dataclasses.field(default_factory=list)  # one for each autograd node
-    loops: list[Program] = dataclasses.field(default_factory=list)  # those of its scans
+    backward: list[CompiledProgram] = dataclasses.field(default_factory=list)  # one for each autograd node
+    loops: list[CompiledProgram] = dataclasses.field(default_factory=list)  # those of its scans
     failures: dict[str, None] = dataclasses.field(default_factory=dict)  # of its later variants
 
 
@@ -59,16 +59,16 @@ class Backend(Protocol):
     It then raises `Diverged`, as it does for inputs that it cannot take.
     """
 
-    def compile_trace(self, trace: Trace, original: Trace, why_tracked: str) -> Program:
+    def compile_trace(self, trace: Trace, original: Trace, why_tracked: str) -> CompiledProgram:
         """`run(args, kwargs)` returns the call's result, or `MISS` if a guard fails.
 
         `trace` may have been rewritten, so a call that the back end cannot take replays the `original`.
         """
 
-    def compile_graph(self, graph: Graph) -> Program:
+    def compile_graph(self, graph: Graph) -> CompiledProgram:
         """`run(inputs, None)` returns the outputs. Raises `Unsupported` if it has no code for the graph."""
 
-    def compile_loop(self, scan: Scan) -> Program:
+    def compile_loop(self, scan: Scan) -> CompiledProgram:
         """`run((length, *inputs, *stacks), None)` fills the stacks and returns the final carry."""
 
     def key_packer(self) -> KeyPacker:

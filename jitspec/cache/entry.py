@@ -87,7 +87,7 @@ class Entry:
         self._suspect: Guard | None = None  # the guard that failed last
         self.guard_hashes = [hash(guard) for guard in self.assumptions.guards]
         self.run: Any = None  # a `Run`. It is not typed as optional, so that a hit need not test for None.
-        self.native: Any = None  # a `backends.Program`
+        self.native: Any = None  # a `backends.CompiledProgram`
         self.not_native: str | None = None  # why there is none
         # Whether it stays in its tier.
         self.final = self.refusal is not None or backends.NAMES[self._backend_name] is None

@@ -7,13 +7,13 @@ import logging
 from typing import Any
 
 from .. import backends
-from ..backends import Backend, Program, replay
+from ..backends import Backend, CompiledProgram, replay
 from ..backends.loop import CompiledLoop
 from ..core.ir import Node, Trace, expect_no_sibling
 from ..host import signals
-from .loops import Loop, with_loops
+from .loops import ScanRunner, with_loops
 
-__all__ = ["Loop", "compile_replay", "compile_trace"]
+__all__ = ["ScanRunner", "compile_replay", "compile_trace"]
 
 _logger = logging.getLogger("jitspec")
 
@@ -23,7 +23,7 @@ def compile_replay(trace: Trace, backend_name: str) -> replay.Run:
     return replay.compile_trace(dataclasses.replace(trace, graph=with_loops(trace.graph, backend_name)))
 
 
-def compile_trace(trace: Trace, backend_name: str) -> Program:
+def compile_trace(trace: Trace, backend_name: str) -> CompiledProgram:
     backend = backends.choose(backend_name)
     assert backend is not None
     trace = dataclasses.replace(trace, graph=with_loops(trace.graph, backend_name))
@@ -37,7 +37,7 @@ def compile_trace(trace: Trace, backend_name: str) -> Program:
     return program
 
 
-def _with_backward(trace: Trace, backend: Backend) -> Program:
+def _with_backward(trace: Trace, backend: Backend) -> CompiledProgram:
     from .. import autograd  # on first use, to keep `import jitspec` quick
 
     try:
@@ -52,10 +52,10 @@ def _with_backward(trace: Trace, backend: Backend) -> Program:
 
 
 def _differentiable_loop(node: Node, needs_grad: tuple[bool, ...]) -> Any:
-    return node.op.compiled(needs_grad) if type(node.op) is Loop else None
+    return node.op.compiled(needs_grad) if type(node.op) is ScanRunner else None
 
 
 def _compiled_loop(node: Node) -> CompiledLoop | None:
-    if type(node.op) is Loop and not node.tracked:
+    if type(node.op) is ScanRunner and not node.tracked:
         return node.op.compiled(())
     return node.op if type(node.op) is CompiledLoop else None

@@ -22,7 +22,7 @@ WARMUP_STEPS = 4000  # replaying this many takes about as long as a compile
 NeedsGrad = tuple[bool, ...]  # for each of the body's inputs, or empty if none needs a gradient
 
 
-class Loop(Permanent):
+class ScanRunner(Permanent):
     """A scan as a callable. It replays until it has had a few calls, or until its entry is compiled."""
 
     __name__ = "scan"
@@ -37,10 +37,10 @@ class Loop(Permanent):
         self._backoff = building.Backoff()
 
     @staticmethod
-    def of(scan: Scan, backend_name: str) -> Loop:
+    def of(scan: Scan, backend_name: str) -> ScanRunner:
         """All entries whose graphs hold this scan share its code, whatever their lengths."""
         if backend_name not in scan.loops:
-            scan.loops[backend_name] = Loop(scan, backend_name)
+            scan.loops[backend_name] = ScanRunner(scan, backend_name)
         return scan.loops[backend_name]
 
     def __call__(self, length: int, *args: Any) -> tuple[torch.Tensor, ...]:
@@ -85,7 +85,7 @@ class Loop(Permanent):
 def with_loops(graph: Graph, backend_name: str) -> Graph:
     """The graph with each scan as a call that runs it."""
     nodes = [
-        dataclasses.replace(node, op=Loop.of(node.op, backend_name)) if type(node.op) is Scan else node
+        dataclasses.replace(node, op=ScanRunner.of(node.op, backend_name)) if type(node.op) is Scan else node
         for node in graph.nodes
     ]
     return dataclasses.replace(graph, nodes=nodes)

@@ -108,7 +108,9 @@ class _Progress:
             first = self.remaining - length if self.reverse else self.count - self.remaining
             xs = [sequence[first : first + length] for sequence in xs]
         operands = [*self.loop_carry, *xs, *traced.captured]
-        results = observers.suspended(recording.record_call, traced.scan, compiler.Loop.of, length, *operands)
+        results = observers.suspended(
+            recording.record_call, traced.scan, compiler.ScanRunner.of, length, *operands
+        )
         carry, ys = list(results[: len(self.carry)]), list(results[len(self.carry) :])
         if not copies_carry:
             for position in traced.ending.constant:

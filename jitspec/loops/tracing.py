@@ -148,7 +148,9 @@ def _strides(tensor: torch.Tensor) -> list[int]:
 
 def _make_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> tuple[Scan, Ending]:
     scan = Scan(passes.optimise(body), carried, scanned, reverse)
-    compiler.Loop.of(scan, "auto")  # builds its replay now, while a failure can still mean the plain loop
+    compiler.ScanRunner.of(
+        scan, "auto"
+    )  # builds its replay now, while a failure can still mean the plain loop
     return scan, Ending(body, carried)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..backends import Listing, Program
+from ..backends import CompiledProgram, Listing
 from ..cache import Entry
 from ..core import passes
 from ..core.ir import Assumptions, Graph
@@ -21,7 +21,7 @@ class Detail(NamedTuple):
     code: bool
 
 
-def programs_of(entry: Entry) -> dict[str, Program]:
+def programs_of(entry: Entry) -> dict[str, CompiledProgram]:
     """The native programs of an entry, by title. The main one has none, unless there is a backward pass."""
     program = entry.native
     if program is None:
@@ -30,7 +30,7 @@ def programs_of(entry: Entry) -> dict[str, Program]:
     return {"Forward" if program.backward else "": program, **numbered}
 
 
-def _numbered(title: str, programs: list[Program]) -> dict[str, Program]:
+def _numbered(title: str, programs: list[CompiledProgram]) -> dict[str, CompiledProgram]:
     return {f"{title} {n}" if len(programs) > 1 else title: each for n, each in enumerate(programs, 1)}
 
 

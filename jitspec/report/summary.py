@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from typing import Any, NamedTuple
 
-from ..backends import Listing, Program
+from ..backends import CompiledProgram, Listing
 from ..cache import Cache, Entry
 from ..cache.history import Event
 from ..core.ir import Node, Scan
@@ -144,7 +144,7 @@ def _programs(entry: Entry) -> list[ProgramSummary]:
     return [_native_program(title, program) for title, program in programs_of(entry).items()]
 
 
-def _native_program(title: str, program: Program) -> ProgramSummary:
+def _native_program(title: str, program: CompiledProgram) -> ProgramSummary:
     fused = len({node for group in program.groups for node in group})
     headline = f"{counted(fused, 'operator')} in {counted(len(program.groups), 'kernel call')}"
     headline += f", {len(program.left_to_torch) or 'nothing'} left to torch"

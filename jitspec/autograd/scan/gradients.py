@@ -17,7 +17,7 @@ from ...backends.loop import CompiledLoop
 from ...core import passes
 from ...core.ir import Graph, Scan, Value
 from ...core.tensor_spec import TensorSpec
-from ..builder import Builder, contiguous
+from ..builder import NodeBuilder, contiguous
 from ..matmul_sums import Matmul, matmul_behind
 from ..recorder import NO_GRAD
 
@@ -54,7 +54,7 @@ class BackwardLoop:
         self._reached: dict[tuple[frozenset[int], int], frozenset[int]] = {}
 
     def _scan(self, step: StepGradients, matmuls: list[Matmul]) -> Scan:
-        inputs, builder = self._forward.body.inputs, Builder(NO_GRAD)
+        inputs, builder = self._forward.body.inputs, NodeBuilder(NO_GRAD)
         carry_in, carry_out = [], []
         for i in self.carry:
             carry_in.append(step.tangents.get(i) or Value(contiguous(inputs[i].tensor)))
@@ -130,7 +130,7 @@ class _StackedMatmul:
         if spec.dtype.itemsize >= 4:  # a half type would be rounded after each block
             shapes = (height, width), (BLOCK_ROWS, height), (BLOCK_ROWS, width)
             total, left, right = (Value(contiguous(spec, shape)) for shape in shapes)
-            builder = Builder(NO_GRAD)
+            builder = NodeBuilder(NO_GRAD)
             result = builder.emit(aten.addmm.default, (total, builder.transpose(left), right), total.tensor)
             body = Graph([total, left, right], builder.nodes, [result], NO_GRAD)
             self._add_blocks = CompiledLoop(Scan(body, carried=1, scanned=2, reverse=False), backend)

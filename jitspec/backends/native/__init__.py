@@ -14,7 +14,7 @@ from typing import Any
 from ...core.ir import MISS, Graph, Node, Scan, Trace, Unsupported
 from ...core.paths import ARGS
 from ...host import building
-from .. import Listing, Program, replay
+from .. import CompiledProgram, Listing, replay
 from .assemble import guarding
 from .assemble.assembler import Assembler
 from .assemble.schedule import Schedule
@@ -57,7 +57,7 @@ def stages(lowered: Lowered, passes: Sequence[Rewrite]) -> Iterator[str]:
         yield step.__name__
 
 
-def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> Program:
+def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledProgram:
     """A graph that kernels cannot serve is replayed, between native guards and a native epilogue."""
     assembler, graph = Assembler(), trace.graph
     assembler.handler(lambda: assembler.emit("return", assembler.address(MISS)))()
@@ -81,7 +81,7 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> Program:
         finish()
         run = assembler.finish(scratch_bytes=0)
         left = [(node, str(reason)) for node in graph.nodes]
-        return Program(run, graph, left, listings=functools.partial(_code_listings, run, [], []))
+        return CompiledProgram(run, graph, left, listings=functools.partial(_code_listings, run, [], []))
     build = functools.partial(replay.compile_trace, original)
     replayed = functools.cache(lambda: building.attempt("generating the replay", build))
 
@@ -95,17 +95,17 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> Program:
     return _assemble(assembler, lowered, lower, fall_back, finish)
 
 
-def compile_graph(graph: Graph) -> Program:
+def compile_graph(graph: Graph) -> CompiledProgram:
     return _compile_plain(functools.partial(lowering.lower, graph))
 
 
-def compile_loop(scan: Scan) -> Program:
+def compile_loop(scan: Scan) -> CompiledProgram:
     return _compile_plain(
         functools.partial(looping.lower_loop, scan.body, scan.carried, scan.scanned, scan.reverse)
     )
 
 
-def _compile_plain(lower: Callable[[], Lowered]) -> Program:
+def _compile_plain(lower: Callable[[], Lowered]) -> CompiledProgram:
     """A program without guards, from a tuple of inputs to a tuple of outputs."""
     assembler, lowered = Assembler(), lower()
     graph = lowered.graph
@@ -129,7 +129,7 @@ def _assemble(
     lower: Callable[[], Lowered],
     fall_back: Callable[[], None],
     finish: Callable[[], None],
-) -> Program:
+) -> CompiledProgram:
     """`lower` gives the statements afresh, so that no stage has to be kept for `explain`."""
     passes, threads = PASSES, lowered.threads
     for _ in stages(lowered, passes):
@@ -145,7 +145,7 @@ def _assemble(
         yield from _statement_listings(dataclasses.replace(lower(), threads=threads), passes)
         yield from _code_listings(run, libraries, groups)
 
-    return Program(
+    return CompiledProgram(
         run,
         lowered.graph,
         left_to_torch=list(lowered.left_to_torch.items()),

@@ -61,7 +61,7 @@ _C_FUNCTIONS = {
 }
 
 
-class KeyPacker(NamedTuple):
+class NativePacker(NamedTuple):
     """The native `backends.KeyPacker`."""
 
     pack: Callable[[tuple[Any, ...], dict[str, Any]], bytes | None]
@@ -85,14 +85,14 @@ def _is_packed(guard: Guard) -> bool:
 
 
 @functools.cache
-def key_packer() -> KeyPacker:
+def key_packer() -> NativePacker:
     packing = _Packing(torch_layout.layout())
     llvm.add_symbol("jitspec_requires_grad", packing.layout.requires_grad)
     for name in _C_FUNCTIONS:
         if name.startswith("Py"):
             llvm.add_symbol(name, cpython.symbol(name))
     compiled = library.load([packing], target.host())[packing]
-    return KeyPacker(cpython.builtin(compiled.addresses[packing], (*_KNOWN, compiled)))
+    return NativePacker(cpython.builtin(compiled.addresses[packing], (*_KNOWN, compiled)))
 
 
 class _Packing(NamedTuple):

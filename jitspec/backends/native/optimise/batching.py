@@ -49,9 +49,8 @@ def _merge(members: list[Contract]) -> list[list[Statement]]:
     shape, step = (count, *first.out.shape), members[1].a.offset - first.a.offset
     gathering: list[Statement] = []
     places = [(first.a.buffer, first.a.offset + i * step) for i in range(count)]
-    if step > 0 and places == [
-        member.a.start for member in members
-    ]:  # evenly spaced, so one view has them all
+    is_evenly_spaced = step > 0 and places == [member.a.start for member in members]
+    if is_evenly_spaced:  # one view has them all
         a = View(first.a.buffer, first.a.offset, shape, (step, *first.a.strides))
     else:
         a = View.new((count, *first.a.own().shape), first.a.dtype)

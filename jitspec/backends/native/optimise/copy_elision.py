@@ -46,15 +46,15 @@ def elide_copies(lowered: Lowered) -> None:
         for position, statement in enumerate(block):
             for buffer in {*statement.reads, *statement.writes}:
                 places[buffer].append(position)
-        removed, holders = set(), set()
+        removed: set[int] = set()
+        holders: set[Buffer] = set()  # those that another buffer has been moved into
         for position, copy in enumerate(block):
             if not isinstance(copy, Map) or not _is_whole_copy(copy):
                 continue
             source, out = copy.expr.view.buffer, copy.out
             own = places[source]
-            if (
-                uses[source] != len(own) or source in holders
-            ):  # used in another block, or holds a moved buffer
+            is_used_in_another_block = uses[source] != len(own)
+            if is_used_in_another_block or source in holders:
                 continue
             if out.buffer in inputs or isinstance(out.buffer.home, InBuffer):
                 continue

@@ -21,7 +21,7 @@ MAX_COPIED = 1 << 17  # elements of a channels-last input that are worth copying
 MAX_TRANSPOSED_WORK = 1 << 24  # multiplications; beyond it torch's blocked kernels win
 
 
-class Geometry(NamedTuple):
+class WindowOptions(NamedTuple):
     stride: list[int]
     padding: list[int]
     dilation: list[int]
@@ -51,7 +51,7 @@ def _channels_last(builder: Builder, shape: tuple[int, ...], dtype: torch.dtype,
 
 
 def _convolve(
-    builder: Builder, out: View, x: View, filters: View, bias: View | None, geometry: Geometry
+    builder: Builder, out: View, x: View, filters: View, bias: View | None, geometry: WindowOptions
 ) -> None:
     windows, groups = Windows(out.shape[2:], filters.shape[3:], *geometry), filters.shape[0]
     init = bias and _grouped(bias, 0, groups).unsqueeze(2, 1 + 2 * windows.rank)
@@ -73,7 +73,7 @@ def _convolve(
 
 
 def _convolve_transposed(
-    builder: Builder, out: View, x: View, filters: View, bias: View | None, geometry: Geometry
+    builder: Builder, out: View, x: View, filters: View, bias: View | None, geometry: WindowOptions
 ) -> None:
     """The transposed convolution: an ordinary one with mirrored filters, over an input spaced by zeros."""
     need(out.numel * filters.numel // out.shape[1] <= MAX_TRANSPOSED_WORK, "it is large and transposed")
@@ -93,7 +93,7 @@ def _convolve_transposed(
     pad(builder, padded, x, [0, 0, *(r - p for r, p in zip(reaches, windows.padding, strict=True))], 0)
     for dim in windows.axes:
         filters = filters.flip(dim)
-    _convolve(builder, out, padded, filters, bias, Geometry([1], [0], windows.dilation))
+    _convolve(builder, out, padded, filters, bias, WindowOptions([1], [0], windows.dilation))
 
 
 def lower_convolution(
@@ -111,7 +111,7 @@ def lower_convolution(
 ) -> None:
     need(out.dtype.is_floating_point and weight.numel and x.numel and out.numel, "it is empty or on integers")
     convolve = _convolve_transposed if transposed else _convolve
-    convolve(builder, out, x, _grouped(weight, 0, groups), bias, Geometry(stride, padding, dilation))
+    convolve(builder, out, x, _grouped(weight, 0, groups), bias, WindowOptions(stride, padding, dilation))
 
 
 def lower_convolution_backward(
@@ -132,7 +132,7 @@ def lower_convolution_backward(
     need(weight.numel and x.numel and grad.numel, "it is empty")
     need(grad.numel * weight.numel // grad.shape[1] <= MAX_TRANSPOSED_WORK, "it is large")
     grad_x, grad_weight, grad_bias = out
-    geometry = Geometry(stride, padding, dilation)
+    geometry = WindowOptions(stride, padding, dilation)
     if grad_x:
         convolve = _convolve if transposed else _convolve_transposed
         convolve(builder, grad_x, grad, _grouped(weight, 0, groups), None, geometry)
