@@ -1,4 +1,4 @@
-"""The safety net under everything that jitspec builds: optimised graphs, replay code and native code."""
+"""Turns an error in building a graph, replay code or native code into a reason to do without it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from . import collector, signals, torch_private
 
 T = TypeVar("T")
 _preserve_dispatch_keys = torch_private._private("_C._PreserveDispatchKeyGuard")
+_BACKOFF_FACTOR = 16  # a larger one loses fewer calls to timeouts, and stays longer on replay
 _logger = logging.getLogger("jitspec")
 
 
@@ -24,7 +25,7 @@ class Failure(NamedTuple):
 
 
 class Backoff:
-    """Spaces out the tries at a compile, or a timeout that is too short for it would stop every call."""
+    """Spaces out the attempts at a compile. Otherwise a timeout that is too short for it stops every call."""
 
     def __init__(self) -> None:
         self.until = 0  # the count of calls at which the next try is due
@@ -32,12 +33,14 @@ class Backoff:
 
     def begin(self, calls: int) -> None:
         """A try starts, and may be interrupted. The first to be interrupted is repeated at once."""
-        self.until, self._wait = calls + self._wait - 1, 16 * self._wait
+        self.until = calls + self._wait - 1
+        self._wait *= _BACKOFF_FACTOR
 
 
 def _free_locals(error: BaseException) -> None:
     """A context manager that missed its exit acts when it is freed, which must not be at some later time."""
-    for frame, _line in reversed(list(traceback.walk_tb(error.__traceback__))[1:]):
+    _catcher, *frames = [frame for frame, _line in traceback.walk_tb(error.__traceback__)]
+    for frame in reversed(frames):
         with contextlib.suppress(RuntimeError):  # it is still running
             frame.clear()
             _ = frame.f_locals  # refreshes the copy that Python keeps once they have been read

@@ -15,6 +15,7 @@ _found_it_on: set[object] = set()  # owners that turned it off, if it has not be
 
 
 def pause(owner: object) -> None:
+    """Each pause has an owner, and not a count, so that an interrupted `resume` can be repeated."""
     _pauses[owner] = threading.get_ident()
     if gc.isenabled():
         _found_it_on.add(owner)

@@ -42,7 +42,7 @@ def _code_of(handler: Any) -> types.CodeType | None:
 
 
 def _note_handlers() -> None:
-    """They are remembered, because a handler may put another in its place before it raises."""
+    """Remember the installed handlers, because a handler may put another in its place before it raises."""
     handlers = filter(callable, map(cpython.signal_handler, _SIGNALS))
     _handler_codes.update(filter(None, map(_code_of, handlers)))
 
@@ -59,10 +59,10 @@ def _is_handler(frame: types.FrameType, caller: types.FrameType) -> bool:
         return True
     if frame.f_back is not caller:  # the exception was raised a second time
         return False
-    names, rest, _, values = inspect.getargvalues(frame)
+    names, varargs, _, values = inspect.getargvalues(frame)
     arguments = [values.get(name) for name in names]
-    if rest is not None and type(values.get(rest)) is tuple:
-        arguments += values[rest]
+    if varargs is not None and type(values.get(varargs)) is tuple:
+        arguments += values[varargs]
     return are_handler_arguments(arguments, caller)
 
 

@@ -13,33 +13,43 @@ from typing import NamedTuple
 import torch
 from torch import _C
 
-from .cpython import word_at
+from .cpython import WORD, word_at
 from .torch_private import empty_strided, outside_transforms, storage_id
 
 
 class TensorLayout(NamedTuple):
     """Byte offsets into `THPVariable`, `c10::TensorImpl` and `c10::StorageImpl`, and their codes."""
 
+    # In the Python object
     impl: int
+
+    # In the `TensorImpl`
     storage: int
     autograd: int
-    version: int
-    version_count: int
+    version: int  # the pointer to the version counter
+    version_count: int  # in that counter
     rank: int  # followed by five sizes and five strides, or by a pointer to both
     offset: int
     dtype: int
     keys: int
+
+    # In the `StorageImpl`
     data: int
     capacity: int
     shared_flag: int  # set while the storage is copy-on-write
+
+    # Dispatch keys and functions
     key_mask: int  # leaves out the keys that only tell inference tensors apart
     cpu_keys: int
     requires_grad: int  # address of TensorImpl::requires_grad()
     parallel_for: int  # address of torch_parallel_for, from the stable ABI
 
 
-INLINE_RANK = 5
-_OMP_PAUSE_SOFT = 1
+INLINE_RANK = 5  # C10_SIZES_AND_STRIDES_MAX_INLINE_SIZE
+_OMP_PAUSE_SOFT = 1  # from omp.h
+
+# The probe's metadata. Any numbers will do that occur nowhere else in its structs.
+_SHAPE, _STRIDES, _OFFSET, _STORAGE_SIZE, _WRITES = (7, 11), (13, 3), 17, 1009, 19
 
 
 def function_address(library: str, name: str) -> int:
@@ -58,10 +68,10 @@ def end_thread_pool_at_fork() -> None:
 
 
 def _find(address: int, words: int, *wanted: int) -> int:
-    """The offset of a run of known words in a struct."""
-    found = [word_at(address + 8 * i) for i in range(words)]
+    """The offset of a run of known words among the first `words` of a struct."""
+    found = [word_at(address + WORD * i) for i in range(words)]
     (index,) = (i for i in range(words) if tuple(found[i : i + len(wanted)]) == wanted)
-    return 8 * index
+    return WORD * index
 
 
 @functools.cache
@@ -71,21 +81,26 @@ def layout() -> TensorLayout:
     The order of the fields is that of `c10/core/TensorImpl.h` and `StorageImpl.h`.
     """
     with outside_transforms():
-        probe = torch.zeros(1009, dtype=torch.float32).as_strided((7, 11), (13, 3), 17).detach()
-        for _ in range(19):
+        probe = torch.zeros(_STORAGE_SIZE, dtype=torch.float32).as_strided(_SHAPE, _STRIDES, _OFFSET).detach()
+        for _ in range(_WRITES):
             probe.zero_()
         with torch.inference_mode():
             frozen = torch.zeros(1)
         shared = torch._lazy_clone(frozen)
     impl, storage = probe._cdata, storage_id(probe)
-    storage_at, rank = _find(impl, 8, storage), _find(impl, 20, 2, 7, 11)
-    offset = _find(impl, 22, 17, 77)
+    storage_at = _find(impl, 8, storage)
+    autograd_at, version_at = storage_at + WORD, storage_at + 3 * WORD
+    rank = _find(impl, 20, len(_SHAPE), *_SHAPE)
+    strides_at = rank + WORD + WORD * INLINE_RANK
+    offset = _find(impl, 22, _OFFSET, probe.numel())
     keys, frozen_keys = (_C._dispatch_keys(t).raw_repr() for t in (probe, frozen))
-    version_at, capacity = storage_at + 24, _find(storage, 10, 1009 * 4)
-    flag = capacity + 8 + 3
+    capacity = _find(storage, 10, _STORAGE_SIZE * probe.itemsize)
+    flag = capacity + WORD + 3  # the fourth of the bools that follow
     checks = [
-        word_at(impl + rank + 8 + 8 * INLINE_RANK) == 13 and offset == rank + 8 + 16 * INLINE_RANK,
-        word_at(frozen._cdata + version_at) == 0 and word_at(impl + storage_at + 8) == 0,
+        word_at(impl + strides_at) == _STRIDES[0],
+        offset == strides_at + WORD * INLINE_RANK,
+        word_at(frozen._cdata + version_at) == 0,  # an inference tensor has no version counter
+        word_at(impl + autograd_at) == 0,
         [ctypes.c_uint8.from_address(s + flag).value for s in (storage, storage_id(shared))] == [0, 1],
     ]
     if not all(checks):
@@ -94,13 +109,13 @@ def layout() -> TensorLayout:
     return TensorLayout(
         impl=_find(id(probe), 4, impl),
         storage=storage_at,
-        autograd=storage_at + 8,
+        autograd=autograd_at,
         version=version_at,
         version_count=4 * list(counter).index(probe._version),
         rank=rank,
         offset=offset,
-        dtype=offset + 16,
-        keys=_find(impl, offset // 8 + 4, keys),
+        dtype=offset + 2 * WORD,  # after the number of elements
+        keys=_find(impl, offset // WORD + 4, keys),
         data=_find(storage, 3, probe.untyped_storage().data_ptr()),
         capacity=capacity,
         shared_flag=flag,

@@ -19,11 +19,13 @@ _CONTAINERS = (tuple, list, dict, collections.OrderedDict, set)
 
 
 class Epilogue:
+    """Collects nodes that rebuild the objects that the call made, and repeat its writes to outside ones."""
+
     def __init__(self, state: State) -> None:
         self.state = state
         self.nodes: list[Node] = []
-        self._built: dict[int, Value | None] = {}  # None while it is being built
-        self._alive: list[Any] = []
+        self._built: dict[int, Value | None] = {}  # by id; None while it is being built
+        self._alive: list[Any] = []  # so that those ids stay taken
         self._depth = 0
 
     def emit(self, function: Any, *args: Any) -> Value:
@@ -120,6 +122,7 @@ class Epilogue:
         ]
 
     def write_back(self, record: Outside) -> None:
+        """Bring an outside object from how the call found it to how it is now."""
         obj, base, target = record.obj, record.base, self.state.source(record.path)
         for owner, name in record.fields:
             self.emit(
@@ -133,5 +136,5 @@ class Epilogue:
                     self.emit(base.pop, target, key, None)
             for key in [key for key in record.keys if dict.__contains__(obj, key)]:
                 self.emit(base.__setitem__, target, key, self.operand(dict.__getitem__(obj, key)))
-        elif record.before is not None:
+        elif record.before is not None:  # a list that was only appended to
             self.emit(list.extend, target, tuple(map(self.operand, obj[len(record.before) :])))

@@ -1,6 +1,6 @@
 """The frames through which a recording enters a target.
 
-The tracer skips its own code and the cache's. It watches these, and so judges the target like any callee.
+Their callers are marked as unwatched and this module is not, so the target is judged like any callee.
 """
 
 from __future__ import annotations

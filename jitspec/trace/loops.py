@@ -1,7 +1,7 @@
 """What `scan` needs of a recording: to cut a step out of it, and to put a whole loop in.
 
-The watcher does not look into this module, but it watches both its callers and its callees. So all
-real work happens with the recording paused.
+The watcher skips this module, but it watches both its callers and its callees. So all real
+work happens with the recording paused.
 """
 
 from __future__ import annotations
@@ -85,6 +85,7 @@ def _objects(recording: Recording) -> dict[Value, Any]:
 
 
 def _outside_values(nodes: list[Node]) -> list[Value]:
+    """The values that these nodes use and do not make, in order."""
     made = {value for node in nodes for value in node.outputs}
     return list({value: None for node in nodes for value in node.inputs if value not in made})
 

@@ -1,6 +1,6 @@
 """Calls that seem to come from a line of the user's code.
 
-Python books a warning from torch's C++ on the line that made the call. That line's module decides
+Python attributes a warning from torch's C++ to the line that made the call. That line's module decides
 which filters apply, and remembers whether the warning has been shown.
 """
 
@@ -31,7 +31,7 @@ class Site(NamedTuple):
 _call = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 (its code has to be one line)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096)  # more lines than most models have, at one small code object each
 def _call_code(file: str, line: int) -> types.CodeType:
     return _call.__code__.replace(co_filename=file, co_firstlineno=line)
 

@@ -44,10 +44,11 @@ def call(state: State, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 def _table_and_key(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """This follows `lru_cache_tp_traverse` and `lru_cache_make_key` in CPython's `_functoolsmodule.c`."""
-    table, _, keyword_mark, *_ = gc.get_referents(function)[-6:]
+    *_, table, _wrapped, keyword_mark, _link_type, _info_type, _attributes = gc.get_referents(function)
     key = args
     if kwargs:
         key += (keyword_mark, *(part for item in kwargs.items() for part in item))
     if function.cache_parameters()["typed"]:
         key += tuple(map(type, (*args, *kwargs.values())))
-    return table, key[0] if len(key) == 1 and type(key[0]) in (int, str) else key
+    is_own_key = len(key) == 1 and type(key[0]) in (int, str)
+    return table, key[0] if is_own_key else key
