@@ -16,7 +16,7 @@ _logger = logging.getLogger("jitspec")
 class Refusal(Exception):
     """Raised inside the tracer, never into the user's code. The call goes on eagerly.
 
-    It is `passing`, that is transient, if a call that meets the same guards might still be traced another time.
+    It is `passing` (transient) if a call that meets the same guards might still be traced another time.
     """
 
     def __init__(

@@ -154,11 +154,14 @@ class Watcher:
             return None
         if self.thread.calls_left.value < SPARE_CALLS:
             raise too_deep()
+        verdict = self.frames[-1].verdict if self.frames else PLAIN  # on the instruction that calls it
+        if verdict is HIDDEN and is_bookkeeping(frame):  # a short cut for several frames of each operator
+            return None
         slots = FrameSlots(frame)
         if signals.are_handler_arguments(slots.arguments(frame.f_code), frame.f_back):
             self._handler = frame
             return None
-        if self.frames and self.frames[-1].verdict.hides(frame):
+        if verdict.hides(frame):
             return None
         if len(self.frames) > MAX_FRAMES:
             raise Refusal(f"its calls nest more than {MAX_FRAMES} deep")

@@ -12,7 +12,7 @@ from ...core import ir
 from ...core.tensor_spec import extent
 from ...host import torch_private
 
-__unwatched__ = True
+__unwatched__ = True  # the policy calls it during a recorded call, and it adds what it needs to the graph
 
 Group = tuple[tuple[int, int], ...]  # for each tensor, its position in the list and its offset in bytes
 

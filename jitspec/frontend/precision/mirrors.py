@@ -19,7 +19,7 @@ from ...trace.recording import Recording
 from . import mirror_nodes
 from .aliases import fill, has_memory
 
-__unwatched__ = True
+__unwatched__ = True  # the policy calls it during a recorded call, and it adds what it needs to the graph
 
 
 class Mirrors:

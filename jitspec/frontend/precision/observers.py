@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from ... import trace
 from ...host import signals, torch_private
 
-__unwatched__ = True
+__unwatched__ = True  # the policy calls it during a recorded call, for bookkeeping that no hit repeats
 
 T = TypeVar("T")
 Observer = Callable[[torch_private.Operator, tuple[Any, ...], dict[str, Any]], None]

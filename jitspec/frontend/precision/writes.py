@@ -14,7 +14,7 @@ from .aliases import has_memory
 from .mirrors import Mirrors
 from .observers import observed
 
-__unwatched__ = True
+__unwatched__ = True  # the policy calls it during a recorded call, for bookkeeping that no hit repeats
 
 
 class _Before(NamedTuple):

@@ -251,14 +251,15 @@ class State:
 
     def namespace(self, obj: Any) -> Outside | None:
         """The record of an outside object's `__dict__`."""
+        record = self.known.get(id(obj))
+        if record is not None and record.namespace is not None:
+            return record.namespace
         if issubclass(type(obj), types.ModuleType):
             attributes = paths.instance_dict(obj)
             return self.hold_dict(attributes, attributes.get("__name__", ""))
         record = self.find(obj)
         if record is None:
             return None
-        if record.namespace is not None:
-            return record.namespace
         is_thread_local = issubclass(type(obj), threading.local)
         if is_thread_local or type(obj).__dictoffset__:
             path = record.path.then(paths.thread_dict if is_thread_local else paths.instance_dict)
