@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from checks import assert_native, assert_same, entries
-from programs import CompiledProgram
+from programs import Program
 from stateful_world import plain_scan
 from torch import nn, randn
 
@@ -26,7 +26,7 @@ def recorded(function, *args):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_each_stage_evaluates_to_the_same_bits(seed):
-    program = CompiledProgram(seed)
+    program = Program(seed)
     graph = recorded(program.function, *program.inputs(1))
     listing = str(graph)
     results = []
