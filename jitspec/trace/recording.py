@@ -29,6 +29,7 @@ T = TypeVar("T")
 _active: dict[int, Recording] = {}  # by thread
 # Each running recording and `disable` block. While it is empty, a call need not ask about its own thread.
 detours: set[object] = set()
+_UNSEEN = "Python's trace hook did not see all of it"
 
 # Estimates of what recording takes, in microseconds. The cache's budget goes by these and not by a clock.
 _WORK_PER_CALL = 300
@@ -148,7 +149,7 @@ class Recording:
                 self.refusal, self._was_interrupted = refusal_for(error), True
             raise
         if self.refusal is None and not self._watcher.saw_everything():
-            self.refuse(Disturbance("Python's trace hook did not see all of it"))
+            self.refuse(Disturbance(_UNSEEN))
         return result
 
     def _start(self) -> None:
@@ -210,6 +211,8 @@ class Recording:
         if self.refusal is not None:
             return
         self.refusal = refusal_for(error)
+        if current() is self and self._watcher.has_lost_hook() and not isinstance(self.refusal, Disturbance):
+            self.refusal = Disturbance(_UNSEEN)  # the rules have missed events, so their reason means nothing
         self.refusal.place = self._watcher.place()
         # After a branch on a tensor's value, the guards alone do not lead here.
         self.refusal.passing |= any(node.op is ir.expect or node.unsure for node in self.operators.nodes)

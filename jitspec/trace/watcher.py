@@ -78,6 +78,10 @@ class Watcher:
         """After the call: whether events came, and kept coming to the end of each frame."""
         return self.step_count > 0 and not self.frames and sys.gettrace() is self._hook
 
+    def has_lost_hook(self) -> bool:
+        """As when an interruption came in the hook. On 3.13 the frames that are running still get events."""
+        return self.watching and sys.gettrace() is not self._hook
+
     def stop(self) -> None:
         """Hand the hook back, unless another tool has taken it. Safe to repeat."""
         if self.watching:
@@ -120,7 +124,7 @@ class Watcher:
             raise
         if frame.f_lasti != offset:
             self.refuse(Disturbance("a debugger jumped to another line"))
-        if self.watching and sys.gettrace() is not self._hook:
+        if self.has_lost_hook():
             self.previous = sys.gettrace()
             trace_hooks.start_tracing(self._hook)
         return local_hook
