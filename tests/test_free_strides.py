@@ -113,3 +113,14 @@ def test_free_strides_order_the_dimensions_of_an_indexed_or_expanded_result(f, o
             x = strided((2, 3, 1, 1), strides)
             assert_same(fast(x), f(x))
     assert jitspec.stats(fast).hits >= 9
+
+
+@pytest.mark.parametrize("center", [False, True])
+def test_the_spectra_of_chunks_share_an_entry(center):
+    def spectrum(chunk):
+        return torch.stft(chunk, 16, 4, window=torch.ones(16), center=center, return_complex=True).abs()
+
+    fast = jitspec.jit(spectrum)
+    for length in range(100, 106):
+        chunk = torch.randn(1, length)[:, 7:71]
+        assert_same(counted(fast, chunk, expect="miss" if length == 100 else "hit"), spectrum(chunk))

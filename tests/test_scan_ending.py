@@ -247,3 +247,38 @@ def test_a_readouts_hook_is_called_only_if_the_loss_reaches_it(jitted, used):
         assert_close(gradients(fast), gradients(lambda: model(loop)))
     if jitted:
         assert entries(fast)[0].native.backward
+
+
+START = torch.ones(3)
+IDENTITY_STEPS = {
+    "in the first step": lambda c, x: ((c[0] + x, c[1] * 2), x * (c[0] is c[1])),
+    "in later steps": lambda c, x: ((h := c[0] + x, h), x * (c[0] is c[1]) + torch.rand(3)),
+    "with a captured tensor": lambda c, x: ((c[0] + x, c[0]), x * (c[1] is START)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:jitspec")
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize("init", [(START, START), (START, START + 1)], ids=["twice", "apart"])
+@pytest.mark.parametrize("name", IDENTITY_STEPS)
+def test_a_step_sees_which_tensors_are_one_object(name, init, jitted):
+    step, xs = IDENTITY_STEPS[name], randn(5, 3)
+    fast = (jitspec.jit if jitted else lambda f: f)(lambda: scan(step, init, xs))
+    for seed in range(6):
+        torch.manual_seed(seed)
+        got = fast(), torch.rand(1)
+        torch.manual_seed(seed)
+        assert_close(got, (loop(step, init, xs), torch.rand(1)))
+
+
+def test_attention_in_a_step_is_still_a_loop():
+    attention, memory, xs = torch.nn.MultiheadAttention(4, 2), randn(3, 4), randn(5, 1, 4)
+
+    def step(carry, x):  # torch asks whether the query is the key
+        return (h := attention(carry[0], memory, memory)[0] + carry[1], x * 2), h
+
+    init, fast = (torch.zeros(1, 4),) * 2, jitspec.jit(lambda init: scan(step, init, xs), strict=True)
+    with torch.no_grad():
+        for _ in range(4):
+            assert_close(fast(init), loop(step, init, xs))
+    assert entries(fast)[0].native.loops

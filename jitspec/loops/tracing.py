@@ -116,11 +116,18 @@ def try_step(
 def _trace_step(
     step: StepFunction, structures: Structures, carried: int, reverse: bool, *leaves: torch.Tensor
 ) -> TracedStep | StepResult:
+    def run(given: Sequence[torch.Tensor]) -> StepResult:
+        return observers.resumed(run_step, step, structures, list(given[:carried]), list(given[carried:]))
+
+    if recording.current() is None:
+        return run(leaves)
     inputs = [leaf[...] for leaf in leaves]  # distinct objects, even if the caller's are not
     mark = recording.begin_step()
-    result = observers.resumed(run_step, step, structures, inputs[:carried], inputs[carried:])
+    result = run(inputs)
     if not recording.is_repeatable(mark):
         return result.as_if_given(leaves, inputs, may_settle=False)
+    if recording.undo_if_identity_matters(mark, _could_be_same, leaves, inputs, result.carry):
+        return run(leaves)
     carry = [leaf.clone() for leaf in result.carry]
     old_structure, _ = structures
     if not _look_alike(carry, inputs[:carried]) or result.structure != old_structure:
@@ -131,6 +138,18 @@ def _trace_step(
         return result.as_if_given(leaves, inputs, may_settle=False)
     (scan, ending), captured = cut
     return TracedStep(scan, ending, captured, result.y_structure, result.reused)
+
+
+def _could_be_same(
+    a: torch.Tensor, b: torch.Tensor, leaves: Sequence[Any], inputs: list[Any], new_carry: list[Any]
+) -> bool:
+    """Whether the plain loop would have one object for both, in its first step or in a later one."""
+    old_carry = inputs[: len(new_carry)]
+    for _ in range(len(new_carry) + 1):
+        if _original(a, leaves, inputs) is _original(b, leaves, inputs):
+            return True
+        a, b = _original(a, new_carry, old_carry), _original(b, new_carry, old_carry)
+    return False
 
 
 def _look_alike(new: list[torch.Tensor], old: list[torch.Tensor]) -> bool:
@@ -148,9 +167,8 @@ def _strides(tensor: torch.Tensor) -> list[int]:
 
 def _make_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> tuple[Scan, Ending]:
     scan = Scan(passes.optimise(body), carried, scanned, reverse)
-    compiler.ScanRunner.of(
-        scan, "auto"
-    )  # builds its replay now, while a failure can still mean the plain loop
+    # This builds its replay now, while a failure can still mean the plain loop.
+    compiler.ScanRunner.of(scan, "auto")
     return scan, Ending(body, carried)
 
 

@@ -54,12 +54,16 @@ class StepStart(NamedTuple):
 
     node_count: int
     write_count: int
+    comparison_count: int
     restore_random_state: Callable[[], None]
 
 
 def _step_start(recording: Recording) -> StepStart:
     restore = draws.Checkpoint([torch.default_generator]).rewind
-    return StepStart(len(recording.operators.nodes), len(recording.state.written), restore)
+    state = recording.state
+    return StepStart(
+        len(recording.operators.nodes), len(state.written), len(state.questions.told_apart), restore
+    )
 
 
 def begin_step() -> StepStart | None:
@@ -70,6 +74,25 @@ def begin_step() -> StepStart | None:
 def has_read_requires_grad() -> bool:
     recording = current()
     return recording is not None and recording.state.questions.reads_requires_grad
+
+
+def undo_if_identity_matters(start: StepStart | None, could_be_same: Callable[..., bool], *args: Any) -> bool:
+    """Whether the repeatable step since `start` told two tensors apart that `could_be_same(a, b, *args)`.
+
+    If so the recording ends, and the step can run again.
+    """
+    recording = current()
+    assert recording is not None and start is not None
+
+    def matters() -> bool:
+        pairs = recording.state.questions.told_apart[start.comparison_count :]
+        return any(could_be_same(a, b, *args) for a, b in pairs)
+
+    if not unrecorded(matters):
+        return False
+    unrecorded(start.restore_random_state)
+    give_up("a scan's step asks whether two tensors are the same object, and in some step they are")
+    return True
 
 
 def is_repeatable(start: StepStart | None) -> bool:

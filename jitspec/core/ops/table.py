@@ -36,7 +36,7 @@ def family(pattern: str, **facts: Any) -> None:
 # Families. Torch has dozens of each, and adds more. A false match only costs a guard.
 
 family("conv|pool|norm|sample|pad|shuffle", follows_format=True)
-family(r"as_strided|view\.dtype", reads_strides=True)
+family(r"as_strided_|view\.dtype", reads_strides=True)
 family("dropout", is_dropout=True)
 family("empty|resize", kernel_settings=(settings.DETERMINISTIC, settings.FILLS_EMPTY))
 family("sparse", decomposition_settings=settings.SPARSE_CHECKS)

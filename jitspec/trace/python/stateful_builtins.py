@@ -62,6 +62,8 @@ class StatefulBuiltins:
     def identity(self, left: Any, right: Any) -> None:
         """`left is right`."""
         state = self.state
+        if left is not right and is_tensor(left) and is_tensor(right):
+            state.questions.told_apart.append((left, right))
         if type(left) is not type(right) or constants.is_singleton(left):
             return
         if constants.is_constant((left, right)):

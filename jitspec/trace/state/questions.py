@@ -26,6 +26,8 @@ class Questions:
         self._frame, self._place = frame, place  # of the instruction that is running
         self.reads_requires_grad = False  # in any code, not only the user's
         self.strides_read_at: Place | None = None
+        # The pairs of tensors for which `is` was false, in any code. `scan` gives its step new objects.
+        self.told_apart: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._settings: dict[Path, Place | None] = {}
         self._requires_grad: dict[Value, Place | None] = {}
 
