@@ -99,12 +99,12 @@ def test_code_shows_each_stage_that_changed_something_in_order():
     assert list(stages) == [
         "Graph as recorded",
         "Graph after drop_unused",
-        "Replay code",
         "Statements after lowering",
         "Statements after fuse",
         "Statements after plan_contractions",
         "Machine table",
         "LLVM IR",
+        "Replay code",
     ]
     assert re.search(
         r"kernel code=module\d@f\d+ .*as f32 1.5.*# aten.add.Tensor, aten.tanh", stages["Machine table"]

@@ -63,7 +63,7 @@ def _operand_key(operand: Any) -> Any:
     return operand if type(operand) is Value else constant_key(operand)
 
 
-def _reading(node: Node, renamed: dict[Value, Value]) -> Node:
+def _with_renamed_inputs(node: Node, renamed: dict[Value, Value]) -> Node:
     """The node with its inputs renamed. Its views of a renamed base are renamed too, to new values."""
     for value in node.outputs:
         if value.base in renamed:
@@ -83,7 +83,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     for node in graph.nodes:
         outputs = node.outputs
         if not renamed.keys().isdisjoint(node.inputs):
-            node = _reading(node, renamed)
+            node = _with_renamed_inputs(node, renamed)
         made = [value.base for value in node.outputs]
         if (
             _is_functional(node)

@@ -56,15 +56,15 @@ def _guards(assumptions: Assumptions) -> Iterator[str]:
 
 
 def _stages(entry: Entry) -> Iterator[Listing]:
-    """Each stage from the recording to LLVM IR."""
+    """Each stage from the recording to LLVM IR, and then the replay."""
     assert entry.recorded is not None
     graphs = _rebuilt(_graph_stages(entry.recorded.graph))
     yield from graphs
-    yield Listing("Replay code", getattr(entry.replay, "source", ""))
     for name, program in programs_of(entry).items():
         for title, text in _rebuilt(iter(program.listings())):
             if text != graphs[-1].text:
                 yield Listing(f"{name}: {title}" if name else title[0].upper() + title[1:], text)
+    yield Listing("Replay code", getattr(entry.replay, "source", ""))
 
 
 def _graph_stages(graph: Graph) -> Iterator[Listing]:

@@ -40,7 +40,7 @@ def interrupted(error: BaseException) -> Disturbance:
 
 def changed(what: object) -> Refusal:
     return Refusal(
-        f"{what} changed during the call, perhaps on another thread",
+        f"{what} changed during the call, on another thread or in set-up that runs once",
         "Nothing, if that is rare: it is traced again later.",
         passing=True,
     )

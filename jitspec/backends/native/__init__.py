@@ -159,11 +159,16 @@ def _assemble(
 
 def _statement_listings(lowered: Lowered, passes: Sequence[Rewrite]) -> Iterator[Listing]:
     yield Listing("graph to lower", str(lowered.step or lowered.graph))
-    printer, previous = Printer(lowered), ""
+    printer = Printer(lowered)
+    previous: list[str] = []
     for stage in stages(lowered, passes):
-        if (text := printer.program()) != previous:
-            yield Listing(f"statements after {stage}", text)
-        previous = text
+        lines = printer.program().splitlines()
+        if lines != previous:
+            declared = {line for line in previous if line.startswith("buffer ")}
+            yield Listing(
+                f"statements after {stage}", "\n".join(line for line in lines if line not in declared)
+            )
+        previous = lines
 
 
 def _code_listings(run: Any, libraries: list[Library], groups: list[tuple[Node, ...]]) -> Iterator[Listing]:
