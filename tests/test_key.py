@@ -16,6 +16,7 @@ from checks import counted, entries
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, ones
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
@@ -24,6 +25,7 @@ from jitspec import ArgumentSpec
 from jitspec.backends.native import packed_key
 from jitspec.cache import table
 from jitspec.core.key import generalise, key_of
+from jitspec.core.spec import MAX_SIZE
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 backends = pytest.mark.parametrize("backend", ["replay", "native"])
@@ -59,6 +61,7 @@ for registered in (Box, SlotBox):
 
 CONSTANTS = [None, True, 1, 2**70, 1.0, 0.0, -0.0, math.nan, "a", "ab", b"a", torch.int64]
 CONSTANTS += [Colour.red, Colour.green, Opaque, Box, torch.Size([1]), slice(1)]
+CONSTANTS += [torch.device(name) for name in ("cpu", "cpu:0", "meta")]
 # A recipe names a leaf, or a node and its children, so that two calls can be built alike from new objects.
 LEAVES = {
     "vector": lambda: ones(2),
@@ -200,6 +203,20 @@ def test_one_object_twice_is_not_two_objects(make, first_is_aliased, backend):
     assert_shared_if_equal(jitspec.jit(reads_nothing, backend=backend, warmup=0), calls, specs)
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [lambda box: box, lambda box: [Box(box)] * 2, lambda _: {Opaque(): 1}, lambda _: [0] * (MAX_SIZE + 1)],
+    ids=["itself", "children", "objects as keys", "too many"],
+)
+def test_a_registered_object_that_stores_what_has_no_spec_counts_by_its_type(extra):
+    fast = jitspec.jit(lambda box: box.value + 1, backend="replay")
+    for size, expected in (2, "miss"), (3, "miss"), (2, "hit"), (3, "hit"):
+        box = Box(ones(size))
+        box.extra = extra(box)
+        assert counted(fast, box, expect=expected).tolist() == [2] * size
+    assert ArgumentSpec.of(box).rebuild([box]) == ((box,), {})
+
+
 def test_keywords_after_a_default_may_come_in_any_order():
     fast = jitspec.jit(lambda x, unused=0, a=0, *, b=0: x * a + b)
     counted(fast, ones(2), a=1, b=2, expect="miss")
@@ -266,6 +283,14 @@ def test_tensors_that_are_not_plain_have_keys():
         assert key_of((tensor,), {}) == ArgumentSpec.of(tensor).key
 
 
+@pytest.mark.parametrize("transform", [lambda function: function, torch.vmap])
+def test_symbolic_sizes_run_eagerly(transform):
+    fast = jitspec.jit(lambda x: x + x)
+    fast(ones(2))
+    graph = make_fx(lambda x: transform(fast)(x), tracing_mode="symbolic")(ones(5, 4))
+    assert torch.equal(graph(ones(3, 2)), 2 * ones(3, 2))
+
+
 def test_a_function_mode_does_not_see_the_key_being_read():
     class Refusing(TorchFunctionMode):
         __torch_function__ = never_called
@@ -321,17 +346,25 @@ def test_a_varying_float_uses_the_general_key(backend):
     counted(fast, ones(2), 1, expect="miss")
 
 
-def test_lookups_in_random_order_leave_python_once_each_key_is_known(monkeypatch):
-    fast, inputs = jitspec.jit(lambda x: x + x, warmup=0), [ones(size) for size in range(2, 7)]
+@pytest.mark.parametrize("other", [lambda _: None, lambda _: Colour.red, lambda x: x.device, Record, SlotBox])
+def test_lookups_in_random_order_leave_python_once_each_key_is_known(monkeypatch, other):
+    fast, inputs = jitspec.jit(lambda x, _: x + x, warmup=0), [ones(size) for size in range(2, 7)]
     order = random.Random(0).choices(inputs, k=60)
     for x in order:
-        fast(x)
+        fast(x, other(x))
     monkeypatch.setattr(table, "key_of", never_called)
     for x in order:
-        assert counted(fast, x, expect="hit").shape == x.shape
+        assert counted(fast, x, other(x), expect="hit").shape == x.shape
     monkeypatch.undo()
     jitspec.clear(fast)
-    counted(fast, inputs[0], expect="miss")
+    counted(fast, x, other(x), expect="miss")
+
+
+def test_records_whose_packed_keys_agree_find_their_own_entries():
+    fast = jitspec.jit(lambda record: record.value + 1, warmup=0)
+    for size in random.Random(0).choices(range(2, 6), k=40):
+        assert fast(Record(ones(size))).tolist() == [2] * size
+    assert jitspec.stats(fast).hits == 36
 
 
 def test_an_argument_that_cannot_be_traced_is_blamed_whatever_follows_it():

@@ -32,7 +32,7 @@ class EntryTable:
         self.specialised: dict[Key, Tree] = {}
         self.general: dict[Key, Tree] = {}  # entries that take a float argument as an input
         self.longest_key = 0
-        self._all: Tree = []  # across keys, only to find what a miss is compared with
+        self._all: Tree = []  # across keys
         self._probes: dict[Probe, replay.Run] = {}
         # Native code reads a key much faster than `key_of`, but as bytes. So remember where those led.
         self._packer: KeyPacker | None = None
@@ -50,16 +50,20 @@ class EntryTable:
             return tree if type(tree) is list else guard_tree.find(tree, args, kwargs)
         if not self._all or (key := key_of(args, kwargs)) is None:
             return []
-        tree = self.specialised.get(key, [])
+        try:
+            tree = self.specialised.get(key, [])
+        except TypeError:  # symbolic sizes have no hash
+            return []
         found = guard_tree.find(tree, args, kwargs)
         if self.general and (general := self.general.get(generalise(key))):
             return _traces_first(found + guard_tree.find(general, args, kwargs))
         if found and self._packer is None:
             self._count_slow_lookup(found[0])
-        elif found and packed and self._packer and self._packer.covers(found[0].assumptions.spec):
+        elif found and packed and self._packer:
             if len(remembered) >= MAX_PACKED:
                 remembered.clear()
-            remembered[packed] = tree
+            # Bytes that leave out a part, such as a dataclass's fields, stand for many keys.
+            remembered[packed] = tree if self._packer.covers(found[0].assumptions.spec) else self._all
         return found
 
     def _count_slow_lookup(self, entry: Entry) -> None:

@@ -29,25 +29,34 @@ def key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key | None:
     """`ArgumentSpec.of(*args, **kwargs).key`, or None if the call has none. It runs no user code."""
     if torch_private.is_jit_tracing():  # sizes are tensors there
         return None
-    key: list[Any] = [tuple, len(args)]
-    positions: dict[int, int] = {}
     try:
         if torch_private.any_function_mode():  # which would see each read of a shape
             with torch_private.without_function_modes():
                 return key_of(args, kwargs)
-        _add(key, args, positions, 0)
-        if kwargs:
-            key += dict, constant_key(tuple(kwargs))
-            _add(key, kwargs.values(), positions, 0)
-        else:
-            key += dict, 0
+        try:
+            return _read(args, kwargs, open_registered=True)
+        except SpecError:  # as in `spec.flatten`
+            return _read(args, kwargs, open_registered=False)
     except Exception as error:
         signals.pass_on(error)
         return None
+
+
+def _read(args: tuple[Any, ...], kwargs: dict[str, Any], open_registered: bool) -> Key:
+    key: list[Any] = [tuple, len(args)]
+    positions: dict[int, int] = {}
+    _add(key, args, positions, 0, open_registered)
+    if kwargs:
+        key += dict, constant_key(tuple(kwargs))
+        _add(key, kwargs.values(), positions, 0, open_registered)
+    else:
+        key += dict, 0
     return tuple(key)
 
 
-def _add(key: list[Any], objects: Iterable[Any], positions: dict[int, int], depth: int) -> None:
+def _add(
+    key: list[Any], objects: Iterable[Any], positions: dict[int, int], depth: int, open_registered: bool
+) -> None:
     """Append the items for `objects`. `positions` says, by id, where each earlier object begins in `key`."""
     for obj in objects:
         cls, position = type(obj), len(key)
@@ -64,33 +73,42 @@ def _add(key: list[Any], objects: Iterable[Any], positions: dict[int, int], dept
             key.append(constant_key(obj))
             continue
         elif is_tensor(obj):
-            key.append(spec.tensor_item(TensorSpec.of(obj)))
+            key.append(_unusual_tensor_item(obj))
         elif cls is np.ndarray:
             key.append(spec.ARRAY.observe(obj))
         else:
             key.append(cls)
-            children = _open(key, obj)
+            children = _open(key, obj, open_registered)
         if cls is not tuple and (first := positions.setdefault(id(obj), position)) != position:
             key.append(spec.alias_item(first))
         if children:
-            if depth > MAX_DEPTH or position + len(children) > _MAX_ITEMS:
+            if depth > MAX_DEPTH or len(children) > MAX_SIZE or position > _MAX_ITEMS:
                 raise SpecError("the arguments are cyclic, too deep or too many")
-            _add(key, children, positions, depth + 1)
+            _add(key, children, positions, depth + 1, open_registered)
 
 
-def _open(key: list[Any], obj: Any) -> list[Any]:
+def _unusual_tensor_item(tensor: Tensor) -> tuple[Any, ...]:
+    described = TensorSpec.of(tensor)
+    if any(type(number) is not int for number in (*described.shape, *described.strides)):
+        raise SpecError("a size is symbolic")  # comparing it would constrain it, as under `torch.export`
+    return spec.tensor_item(described)
+
+
+def _open(key: list[Any], obj: Any, open_registered: bool) -> list[Any]:
     """The children of a container or a record. A container's length or keys are appended to `key`."""
     base = guards.container_base(obj)
     if base is None:
-        return spec.stored_values(obj)
+        return [spec.stored_value(obj, name) for name in spec.field_names(type(obj), open_registered)]
     if base.__len__(obj) > MAX_SIZE:
         raise SpecError("an argument has too many items")
     items = list(base.__iter__(obj))
     if not items or not issubclass(base, (dict, set)):
         key.append(len(items))
         return items
-    key.append(constant_key(tuple(items)))
-    return [] if base is set else [dict.get(obj, name) for name in items]
+    if not constants.is_constant(names := tuple(items)):
+        raise SpecError("an argument has keys that are not constants")
+    key.append(constant_key(names))
+    return [] if base is set else [dict.get(obj, name) for name in names]
 
 
 def generalise(key: Key) -> Key:

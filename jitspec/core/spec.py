@@ -96,10 +96,11 @@ def item_path(parent: Path, base: Any, key: Any) -> Path:
 
 def _slot_owner(cls: type, name: str) -> type | None:
     """The class that defines the slot for an attribute, or None if instances keep it in their dict."""
-    owner = next((base for base in cls.__mro__ if name in vars(base)), None)
-    if owner is None or (owner is deque and name == "maxlen"):
-        return owner
-    return owner if type(vars(owner)[name]) is types.MemberDescriptorType else None
+    for base in cls.__mro__:
+        if name in vars(base):
+            is_slot = type(vars(base)[name]) is types.MemberDescriptorType
+            return base if is_slot or (base is deque and name == "maxlen") else None
+    return None
 
 
 def attribute_path(obj: Any, path: Path, name: str) -> Path:
@@ -127,35 +128,39 @@ def contents(obj: Any, base: Any, path: Path) -> tuple[Guard, Children]:
     return Guard(path, KEYS, keys), children
 
 
-def field_names(cls: type) -> list[str]:
+def field_names(cls: type, open_registered: bool = True) -> list[str]:
     """The attributes of a record that belong to the spec. Other objects have none.
 
     Records are dataclasses and classes registered with torch's pytree. A hit must run none of the user's
     code, so the latter are described by all that they store, and not by their flatten function.
     """
-    if trees.unregistered_kind_of(cls) is trees.DATACLASS:
-        return trees.field_names(cls)
-    if trees.kind_of(cls) is not trees.REGISTERED or issubclass(cls, torch.nn.Module):
-        return []
-    slots = [name for base in cls.__mro__ for name in vars(base) if _slot_owner(cls, name) is base]
-    return [*slots, "__dict__"] if cls.__dictoffset__ else slots
+    kind = trees.kind_of(cls)
+    if kind is trees.REGISTERED and trees.unregistered_kind_of(cls) is not trees.DATACLASS:
+        return _stored_names(cls) if open_registered and not issubclass(cls, torch.nn.Module) else []
+    return [] if kind is None else trees.field_names(cls)
+
+
+def _stored_names(cls: type) -> list[str]:
+    members = [
+        name
+        for base in cls.__mro__[:-1]  # `object` has none
+        for name, member in vars(base).items()
+        if type(member) is types.MemberDescriptorType and _slot_owner(cls, name) is base
+    ]
+    return [*members, "__dict__"] if cls.__dictoffset__ and "__dict__" not in members else members
 
 
 def _field_path(obj: Any, path: Path, name: str) -> Path:
     return path.then(paths.instance_dict) if name == "__dict__" else attribute_path(obj, path, name)
 
 
-def stored_values(obj: Any) -> list[Any]:
-    """The values of a record's fields, read without its attribute hooks. An unset one is `MISSING`."""
-    values: list[Any] = []
-    for name in field_names(type(obj)):
-        if name == "__dict__":
-            values.append(paths.instance_dict(obj))
-        elif (owner := _slot_owner(type(obj), name)) is not None:
-            values.append(paths.read_field(obj, owner, name))
-        else:
-            values.append(dict.get(paths.instance_dict(obj), name, MISSING))
-    return values
+def stored_value(obj: Any, name: str) -> Any:
+    """A record's field, read without its attribute hooks. An unset one is `MISSING`."""
+    if name == "__dict__":
+        return paths.instance_dict(obj)
+    if (owner := _slot_owner(type(obj), name)) is not None:
+        return paths.read_field(obj, owner, name)
+    return dict.get(paths.instance_dict(obj), name, MISSING)
 
 
 class ArgumentPart(NamedTuple):
@@ -167,7 +172,20 @@ class ArgumentPart(NamedTuple):
 
 
 def flatten(args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str] = ()) -> list[ArgumentPart]:
-    """Every object in a call's arguments, parents first. `names` label the positional ones."""
+    """Every object in a call's arguments, parents first. `names` label the positional ones.
+
+    A registered class may store more than it would flatten, such as a link to its parent. If the arguments
+    have no spec for that reason, such objects count by their type alone.
+    """
+    try:
+        return _flatten(args, kwargs, names, open_registered=True)
+    except SpecError:
+        return _flatten(args, kwargs, names, open_registered=False)
+
+
+def _flatten(
+    args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str], open_registered: bool
+) -> list[ArgumentPart]:
     parts: list[ArgumentPart] = []
     ancestors: list[int] = []
     pending: list[tuple[Path, Any, int]] = [(KWARGS, kwargs, 0), (ARGS, args, 0)]
@@ -185,8 +203,8 @@ def flatten(args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str] 
             if (base := guards.container_base(obj)) is not None:
                 layout, children = contents(obj, base, path)
             else:
-                fields = [_field_path(obj, path, name) for name in field_names(type(obj))]
-                children = list(zip(fields, stored_values(obj), strict=True))
+                fields = field_names(type(obj), open_registered)
+                children = [(_field_path(obj, path, name), stored_value(obj, name)) for name in fields]
         if path is ARGS:
             for (child, _), name in zip(children, names, strict=False):
                 child.label = name
@@ -297,7 +315,7 @@ class ArgumentSpec:
 
     def rebuild(self, leaves: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments again, given their tensors and other non-constant leaves in order."""
-        builder = _Builder(iter(self._by_path().values()), iter(leaves))
+        builder = _Builder(self._by_path(), iter(leaves))
         return builder.next_object(), builder.next_object()
 
     def _by_path(self) -> dict[Path, list[Guard]]:
@@ -341,8 +359,9 @@ def _show(guard: Guard | None) -> str:
 class _Builder:
     """Makes arguments from the guards on each path, parents first."""
 
-    def __init__(self, groups: Iterator[list[Guard]], leaves: Iterator[Any]) -> None:
-        self._groups, self._leaves = groups, leaves
+    def __init__(self, by_path: dict[Path, list[Guard]], leaves: Iterator[Any]) -> None:
+        self._groups, self._leaves = iter(by_path.values()), leaves
+        self._opened = {ancestor for path in by_path for ancestor in path.lineage()[:-1]}
         self._built: dict[Path, Any] = {}
 
     def next_object(self) -> Any:
@@ -352,7 +371,7 @@ class _Builder:
             obj = guard.expected
         elif LENGTH in by_test or KEYS in by_test:
             obj = self._container(guard.expected, by_test.get(KEYS) or range(by_test[LENGTH]))
-        elif guard.test is TYPE and field_names(guard.expected):
+        elif guard.path in self._opened:
             obj = self._record(guard.expected)
         else:
             obj = next(self._leaves)

@@ -4,18 +4,20 @@ The function visits the arguments breadth first. For each object it writes the a
 
 | Object | Words |
 | --- | --- |
-| None, a bool or a dtype | Its address |
+| None, a bool, a dtype, a class or an enum member | Its address |
+| A device | Its hash, which mixes its type and index |
 | A float or an int | Its bits |
 | A string | Its length and its characters |
 | A tuple, a list or a dict | Its length. Its items, or its keys and values, join the queue. |
 | A tensor | Dtype, `requires_grad` under grad mode, rank, sizes and strides |
 
-All but constants and plain tuples also get the position at which the same object first came.
+Any object that may be an alias also gets the position at which the same object first came.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -38,12 +40,14 @@ MAX_OBJECTS = 512
 MAX_WORDS = 4096
 
 _BY_ADDRESS = (types.NoneType, bool, torch.dtype)
+_BASES_BY_ADDRESS = (type, enum.Enum)
 _BY_VALUE = (float, int, str)
 # The function gets these objects in a tuple, so that its code holds no address and can be cached on disk.
 _KNOWN = (
     *_BY_ADDRESS,
+    *_BASES_BY_ADDRESS,
     *_BY_VALUE,
-    *(tuple, list, dict, torch.Tensor, torch.nn.Parameter),
+    *(tuple, list, dict, torch.device, torch.Tensor, torch.nn.Parameter),
     *(None, True, torch.is_grad_enabled),
 )
 # The result's type, then the parameters'.
@@ -52,6 +56,7 @@ _C_FUNCTIONS = {
     "PyDict_Next": "i32 ptr ptr ptr ptr",
     "PyLong_AsLongLongAndOverflow": "i64 ptr ptr",
     "PyObject_CallNoArgs": "ptr ptr",
+    "PyObject_Hash": "i64 ptr",
     "PyType_IsSubtype": "i32 ptr ptr",
     "PyUnicode_GetLength": "i64 ptr",
     "PyUnicode_ReadChar": "i32 ptr i64",
@@ -72,8 +77,10 @@ class NativePacker(NamedTuple):
 
 def _is_packed(guard: Guard) -> bool:
     """Whether the bytes say all that a guard checks. They do not look into a dataclass, for example."""
-    if guard.test is guards.IS or guard.test is guards.EQUALS:
-        return type(guard.expected) in (*_BY_ADDRESS, *_BY_VALUE, torch.Size)
+    if guard.test is guards.IS:
+        return issubclass(type(guard.expected), (*_BY_ADDRESS, *_BASES_BY_ADDRESS))
+    if guard.test is guards.EQUALS:
+        return type(guard.expected) in (*_BY_VALUE, torch.Size, torch.device)
     if guard.test is guards.KEYS:
         return all(type(key) in _BY_VALUE for key in guard.expected)
     if guard.test is guards.TYPE:
@@ -167,6 +174,8 @@ class _PackFunction(Function):
             self._int(obj)
         with self._case(self._is_one_of(cls, str)):
             self._str(obj)
+        with self._case(self._is_one_of(cls, torch.device)):
+            self._words.append(self._c("PyObject_Hash", obj))
         self._words.append(self._first_position(obj))
         with self._case(self._is_one_of(cls, torch.Tensor, torch.nn.Parameter)):
             self._tensor(self.load("ptr", obj, self.layout.impl))
@@ -174,9 +183,10 @@ class _PackFunction(Function):
             self._sequence(obj, self.load("ptr", obj, ITEMS))
         with self._case(self._is_one_of(cls, dict)):
             self._dict(obj)
-        with self._case(
-            self.test("ne", self._c("PyType_IsSubtype", cls, self._known_object(tuple)), 0, "i32")
-        ):
+        for base in _BASES_BY_ADDRESS:
+            with self._case(self._is_subclass(cls, base)):
+                self._words.append(obj, "ptr")
+        with self._case(self._is_subclass(cls, tuple)):
             self._sequence(obj, self.at(obj, ITEMS))
 
     def _first_position(self, obj: str) -> str:
@@ -263,6 +273,9 @@ class _PackFunction(Function):
     def _is_one_of(self, cls: str, *classes: type) -> str:
         tests = [self.test("eq", cls, self._known_object(other), "ptr") for other in classes]
         return functools.reduce(lambda a, b: self.pure(f"or i1 {a}, {b}"), tests)
+
+    def _is_subclass(self, cls: str, base: type) -> str:
+        return self.test("ne", self._c("PyType_IsSubtype", cls, self._known_object(base)), 0, "i32")
 
     def _c(self, name: str, *args: Index) -> str:
         result, *parameters = _C_FUNCTIONS[name].split()
