@@ -28,7 +28,7 @@ keep_names("jitspec.saved.reader", read=reader.read)
 
 
 def save(target: Callable[..., Any], path: str | os.PathLike[str]) -> None:
-    """StateWrite the recorded calls of a jitted module, function or bound method into the folder `path`.
+    """Write the recorded calls of a jitted module, function or bound method into the folder `path`.
 
     Only entries that fit the target as it is now are saved, with its current weights. Raises
     `ProgramError` if there is none, or if one does something that a saved program cannot.

@@ -201,10 +201,8 @@ class Spy(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        named, written = (
-            torch_private.bind(op, args, kwargs),
-            torch_private.written_arguments(op, args, kwargs),
-        )
+        named = torch_private.bind(op, args, kwargs)
+        written = torch_private.written_arguments(op, args, kwargs)
         declared = [item for arg in written for item in (arg if isinstance(arg, (list, tuple)) else [arg])]
         statistics = [named.get("running_mean"), named.get("running_var")]  # batch norm's schema omits them
         for targets, bumps in ((declared, 1), (statistics, 0)):

@@ -142,10 +142,8 @@ class Schedule:
 
     def _needs_switch(self, node: Node) -> bool:
         """Whether a call would come out differently under the ambient modes than it did when recorded."""
-        graph, specs = (
-            self.graph,
-            [value.base.tensor for value in (*node.inputs, *node.outputs) if value.spec],
-        )
+        graph = self.graph
+        specs = [value.base.tensor for value in (*node.inputs, *node.outputs) if value.spec]
         if node.op is torch_private.empty_strided or node.op is torch_private.reinterpret or not specs:
             return bool(specs) and node.mode.inference != graph.mode.inference
         differs = node.mode.grad != graph.mode.grad and any(spec.requires_grad for spec in specs)

@@ -52,10 +52,8 @@ class Unwinder:
 
     def __init__(self, assembler: Assembler, lowered: Lowered) -> None:
         self._assembler, self._lowered = assembler, lowered
-        self._on_failure, self._on_error = (
-            _CleanUps(assembler, "on_failure"),
-            _CleanUps(assembler, "on_error"),
-        )
+        self._on_failure = _CleanUps(assembler, "on_failure")
+        self._on_error = _CleanUps(assembler, "on_error")
         calls = [step for step in uncertain_steps(lowered.segments) if isinstance(step, Node)]
         planner = undo.writes.Planner(lowered.graph)
         _, self._generators = lowered.graph.at_stake(calls)

@@ -14,9 +14,8 @@ from .text import Code, Index
 from .vectors import TURN, Access, Kernel, Launch, Vector, stored_type
 
 MAX_CHAIN = 256  # additions in a row before a sum starts afresh, which keeps the error as low as BLAS's
-MAX_UNROLLED = (
-    72  # multiply-adds written out when the innermost sum is short; trades code size for loop overhead
-)
+# Multiply-adds written out when the innermost sum is short. It trades code size for loop overhead.
+MAX_UNROLLED = 72
 # Threads share a contraction only if it outweighs waking them and moving the result between their caches.
 # Both are estimates, on the scale of `tiling`.
 PARALLEL_CYCLES = 20_000

@@ -121,9 +121,8 @@ class _Numbering:
 
 def _as_word(number: Expr) -> int:
     """The bits of a float constant, as a word of the table."""
-    return struct.unpack("<q", struct.pack("<d" if number.dtype is torch.float64 else "<f4x", number.detail))[
-        0
-    ]
+    bits = struct.pack("<d" if number.dtype is torch.float64 else "<f4x", number.detail)
+    return int.from_bytes(bits, "little", signed=True)
 
 
 def describe(statement: Map, target: Target) -> Launch:
@@ -346,10 +345,8 @@ class _MapEmitter(_MapPlan):
         height, tiles = min(lanes, self.kernel.shape[across]), {}
         for number, o in enumerate(self.kernel.operations):
             if o.op == "load" and self.is_far(o, self.vector) and o.strides[across] == 1:
-                corner, step = (
-                    code.address(o.access, indices),
-                    self._stride(o.access) * o.stored.itemsize,
-                )
+                corner = code.address(o.access, indices)
+                step = self._stride(o.access) * o.stored.itemsize
                 columns = [
                     code.read(code.at(corner, i * step), o.stored, 1, height, lanes) for i in range(count)
                 ]

@@ -12,14 +12,7 @@ from ....core.ir import need
 from ..codegen import target
 from ..ir.expressions import COUNTING, INF, Expr, constant, in_order, load, rewrite_loads
 from ..ir.statements import Contract, Loop, Map, Statement, Window
-from ..ir.views import (
-    Buffer,
-    InWindow,
-    View,
-    broadcast,
-    may_overlap,
-    same_elements,
-)
+from ..ir.views import Buffer, InWindow, View, broadcast, may_overlap, same_elements
 
 # `rule(builder, out, *arguments)` lowers an operator. Tensors arrive as views, and every argument in the
 # order of the schema. `out` is a view, or a tuple of them. The rule also serves the in-place variant.

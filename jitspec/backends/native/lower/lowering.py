@@ -17,16 +17,7 @@ from ....core.tensor_spec import extent
 from ....host import torch_private
 from ..ir.expressions import DTYPES, Expr, load
 from ..ir.statements import Lowered, Segment, Statement, can_fail, flattened
-from ..ir.views import (
-    Buffer,
-    InBuffer,
-    InConstant,
-    InFloat,
-    InTensor,
-    View,
-    may_overlap,
-    same_elements,
-)
+from ..ir.views import Buffer, InBuffer, InConstant, InFloat, InTensor, View, may_overlap, same_elements
 from .builder import Builder
 from .random import open_draws
 from .rules import rule_for

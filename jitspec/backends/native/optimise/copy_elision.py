@@ -9,13 +9,7 @@ import bisect
 import collections
 
 from ..ir.statements import Loop, Lowered, Map, Statement, blocks, flattened
-from ..ir.views import (
-    Buffer,
-    InBuffer,
-    View,
-    may_overlap,
-    same_elements,
-)
+from ..ir.views import Buffer, InBuffer, View, may_overlap, same_elements
 
 # Other accesses to the destination that are checked for overlap. With more the copy stays, which keeps the
 # pass from taking quadratic time.

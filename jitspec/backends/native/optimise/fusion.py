@@ -9,12 +9,7 @@ from typing import NamedTuple
 
 from ..ir.expressions import Expr, rewrite_loads
 from ..ir.statements import Loop, Lowered, Map, Statement, can_fail, cost
-from ..ir.views import (
-    Buffer,
-    View,
-    same_elements,
-    simplify,
-)
+from ..ir.views import Buffer, View, same_elements, simplify
 
 # No measurement of these limits is on record. A larger kernel saves trips through memory, but spills
 # registers, takes longer to compile, and is less likely to be shared with another statement.

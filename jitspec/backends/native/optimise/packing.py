@@ -217,10 +217,8 @@ def _copy_cycles(copy: Map, target: Target) -> float:
     lanes = lanes_for(shape[-1], target.vector_bytes // working(copy.out.dtype).itemsize)
     if source[-1] == 1:
         per_vector = COPY_CONTIGUOUS
-    elif (
-        1 in source or abs(source[-1]) <= MAX_SHUFFLED_STRIDE
-    ):  # transposed in tiles, or picked from a wide load
-        per_vector = COPY_SHUFFLED
+    elif 1 in source or abs(source[-1]) <= MAX_SHUFFLED_STRIDE:
+        per_vector = COPY_SHUFFLED  # transposed in tiles, or picked from a wide load
     else:
         per_vector = COPY_GATHERED_LANE * lanes
     if footprint(copy.out) > L1:
