@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import functools
 import pickle
 import subprocess
 import sys
@@ -235,6 +236,18 @@ def test_keywords_in_any_order(reload):
     assert_same(loaded(X, mode=Mode.FAST, shift=3), X * 2 + 3)
     with pytest.raises(ProgramError, match="shift is 4, was saved as 3"):
         loaded(X, mode=Mode.FAST, shift=4)
+
+
+def test_keywords_that_the_signature_does_not_show(reload):
+    @functools.wraps(lambda *args, **kwargs: None)
+    def scaled(x, *, gain, shift):
+        return x * gain + shift
+
+    fast = jitspec.jit(scaled)
+    fast(X, shift=3, gain=2)
+    loaded = reload(fast)
+    assert_same(loaded(X, shift=3, gain=2), X * 2 + 3)
+    assert_same(loaded(X, gain=2, shift=3), X * 2 + 3)
 
 
 def test_records_as_arguments(reload):

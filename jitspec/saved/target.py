@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..cache import Cache
+from ..frontend.keywords import keyword_order
 from ..frontend.wrappers import JittedModule, caches_of
 from .errors import require
 
@@ -44,4 +45,6 @@ def _signature(function: Any) -> tuple[list[str | None], set[str]]:
         declared = []
     positional = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     keywords = {p.name for p in declared if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    return [name if name in keywords else None for name in positional], keywords
+    # `jit` sorts keywords by the function's code, which `functools.wraps` hides from the signature.
+    sorted_by_jit = keyword_order(getattr(function, "__wrapped__", None))
+    return [name if name in keywords else None for name in positional], keywords.union(sorted_by_jit)
