@@ -186,3 +186,16 @@ def test_an_old_entry_that_is_still_in_use_comes_first():
     assert jitspec.stats(fast).hits == 1
     text = str(jitspec.explain(fast))
     assert text.index("x: f32[3]") < text.index("x: f32[5]")
+
+
+def test_stages_are_not_rebuilt_under_another_default_dtype():
+    fast = jitspec.jit(lambda x: x + torch.arange(4) * 0.5, warmup=0)
+    fast(X)
+    before = text_of(fast, code=True)
+    torch.set_default_dtype(torch.float64)
+    try:
+        report = text_of(fast, code=True)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert "set the default dtype back to torch.float32" in report and "f64" not in report
+    assert text_of(fast, code=True) == before

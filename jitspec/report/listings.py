@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from ..backends import CompiledProgram, Listing
 from ..cache import Entry
-from ..core import passes
+from ..core import passes, paths
 from ..core.ir import Assumptions, Graph
 from ..host import building
 from ..host.lock import lock
@@ -58,6 +60,11 @@ def _guards(assumptions: Assumptions) -> Iterator[str]:
 def _stages(entry: Entry) -> Iterator[Listing]:
     """Each stage from the recording to LLVM IR, and then the replay."""
     assert entry.recorded is not None
+    for guard in entry.assumptions.guards:
+        # It decides type promotion, and is global, so it cannot be switched for this thread alone.
+        if guard.path == paths.result_of(torch.get_default_dtype) and not guard.holds({}):
+            yield Listing("No stages", f"To list them, set the default dtype back to {guard.expected}.")
+            return
     graphs = _rebuilt(_graph_stages(entry.recorded.graph))
     yield from graphs
     for name, program in programs_of(entry).items():
