@@ -82,6 +82,15 @@ def test_load_names_what_is_wrong(tmp_path, place, value, message):
         jitspec.load(tmp_path)
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="slices are hashable")
+def test_a_key_must_be_hashable(tmp_path):
+    save(tmp_path)
+    check = {"path": ["kwargs", {"slice": [0, 1, None]}], "test": "length", "expected": 0}
+    edit(tmp_path, "entries.0.checks.1", check)
+    with pytest.raises(ProgramError, match="unhashable"):
+        jitspec.load(tmp_path)
+
+
 @pytest.mark.parametrize("find", [weights_of, lambda path: path / "program.json"])
 def test_files_must_be_regular_and_inside(tmp_path, find):
     save(tmp_path / "program")

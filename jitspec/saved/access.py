@@ -108,4 +108,5 @@ def _decode_step(data: Any) -> PathStep:
         return PathStep(attribute, operands.attribute_name(data["attribute"]))
     key = operands.decode(data, {})
     require(constants.is_constant(key), "a key is not a constant")
+    hash(key)  # raises for a constant that no dict can look up, as a slice is before Python 3.12
     return PathStep(item, key)
