@@ -114,9 +114,7 @@ class StatefulBuiltins:
         category = category or UserWarning
         if type(message) is not str:
             raise Refusal("it issues a warning that is not text")
-        if (
-            self.state.operators.changed_filters
-        ):  # the filters of now would be gone by the time that a hit warns
+        if self.state.operators.changed_filters:  # they would be gone by the time that a hit warns
             if _is_ignored_everywhere(category):
                 return HIDDEN
             raise Refusal("it issues a warning after changing the warning filters")
