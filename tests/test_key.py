@@ -25,7 +25,7 @@ from jitspec import ArgumentSpec
 from jitspec.backends.native import packed_key
 from jitspec.cache import table
 from jitspec.core.key import generalise, key_of
-from jitspec.core.spec import MAX_SIZE
+from jitspec.core.object_guards import MAX_SIZE
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 backends = pytest.mark.parametrize("backend", ["replay", "native"])

@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from .. import trace
-from ..core import spec
+from ..core import object_guards, spec
 from ..core.guards import Place
 from ..core.ir import MISS, Diverged
 from ..host import signals, torch_private
@@ -225,7 +225,7 @@ class Cache:
             return retrying.refusal if retrying and retrying.refusal else unsettled(nearest, mismatch)
         try:
             parts = spec.flatten(args, kwargs, self._names)
-        except spec.SpecError as error:
+        except object_guards.SpecError as error:
             return Refusal(str(error), "Pass fewer, flatter arguments.")
         if nearest and mismatch:
             mismatch = nearest.mismatch(args, kwargs)  # the first in the order of reading explains best

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ..backends import replay
-from ..core import constants, guards, spec, tensor_spec
+from ..core import constants, guards, object_guards, tensor_spec
 from ..core.guards import Guard
 from ..core.paths import Path
 from ..host import signals
@@ -35,7 +35,7 @@ _TENSOR_FIELDS: dict[str, Any] = {
     "requires_grad": operator.attrgetter("requires_grad"),
     "device": operator.attrgetter("device"),
 }
-_DESCRIPTIONS = {guards.IS, guards.EQUALS, guards.TYPE, spec.TENSOR, spec.ARRAY}
+_DESCRIPTIONS = {guards.IS, guards.EQUALS, guards.TYPE, object_guards.TENSOR, object_guards.ARRAY}
 
 
 def _key_order(obj: Any) -> Any:
@@ -52,17 +52,17 @@ _OBSERVERS: dict[guards.Test, Callable[[Any], Any]] = {
     guards.IS: id,
     guards.LENGTH: guards.raw_length,
     guards.KEYS: _key_order,
-    spec.TENSOR: _tensor_key,
-    spec.ARRAY: spec.ARRAY.observe,
-    spec.STRIDES: spec.Geometry.of,
-    spec.STRIDE_ORDER: lambda tensor: spec.Geometry.of(tensor).order_key(),
+    object_guards.TENSOR: _tensor_key,
+    object_guards.ARRAY: object_guards.ARRAY.observe,
+    object_guards.STRIDES: object_guards.Geometry.of,
+    object_guards.STRIDE_ORDER: lambda tensor: object_guards.Geometry.of(tensor).order_key(),
 }
 
 
 def _class_of(guard: Guard) -> type:
-    if guard.test is spec.TENSOR:
+    if guard.test is object_guards.TENSOR:
         return guard.expected.type
-    if guard.test is spec.ARRAY:
+    if guard.test is object_guards.ARRAY:
         return np.ndarray
     return guard.expected if guard.test is guards.TYPE else type(guard.expected)
 
@@ -80,7 +80,7 @@ def _splits(group: list[Guard]) -> Iterator[_Split]:
     if tests <= {guards.LENGTH, guards.KEYS}:
         lengths = [guard.expected if guard.test is guards.LENGTH else len(guard.expected) for guard in group]
         yield _Split(guards.raw_length, lengths)
-    if tests == {spec.TENSOR} and all(guard.expected.is_plain for guard in group):
+    if tests == {object_guards.TENSOR} and all(guard.expected.is_plain for guard in group):
         for name, read in _TENSOR_FIELDS.items():
             yield _Split(read, [getattr(guard.expected, name) for guard in group])
         if not any(guard.expected.has_free_strides for guard in group):

@@ -7,7 +7,7 @@ import sys
 import warnings
 from typing import Literal, NamedTuple
 
-from ..core import guards, ir, spec
+from ..core import guards, ir, object_guards
 from ..core.guards import Guard, Place
 from ..trace import LIBRARIES, Refusal
 from .counters import Counters
@@ -42,7 +42,7 @@ def caller() -> Place | None:
 def _advice(guard: Guard | None) -> str:
     if guard is None:
         return "Nothing, unless that happens often."
-    if guard.test in (spec.TENSOR, spec.ARRAY):
+    if guard.test in (object_guards.TENSOR, object_guards.ARRAY):
         return "If it varies a lot, pad it to a few fixed sizes."
     if guard.test in (guards.LENGTH, guards.KEYS):
         return "If it keeps growing, use a tensor of fixed size, or let it grow outside the jitted function."

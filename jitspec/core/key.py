@@ -19,7 +19,8 @@ from torch.nn import Parameter
 from ..host import signals, torch_private
 from . import constants, guards, spec
 from .constants import MAX_DEPTH, constant_key
-from .spec import MAX_SIZE, Key, SpecError
+from .object_guards import ARRAY, MAX_SIZE, SpecError
+from .spec import Key
 from .tensor_spec import TensorSpec, is_tensor, stride_key
 
 _MAX_ITEMS = 3 * MAX_SIZE  # an object has at most three: its type, its length or keys, and an alias
@@ -75,7 +76,7 @@ def _add(
         elif is_tensor(obj):
             key.append(_unusual_tensor_item(obj))
         elif cls is np.ndarray:
-            key.append(spec.ARRAY.observe(obj))
+            key.append(ARRAY.observe(obj))
         else:
             key.append(cls)
             children = _open(key, obj, open_registered)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import types
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,119 +13,22 @@ import torch
 
 from . import constants, guards, paths, trees
 from .constants import MAX_DEPTH, MISSING
-from .guards import EQUALS, IS, KEYS, LENGTH, SAME, TYPE, Guard, define_test
+from .guards import EQUALS, IS, KEYS, LENGTH, SAME, TYPE, Guard
+from .object_guards import (
+    ARRAY,
+    MAX_SIZE,
+    TENSOR,
+    Children,
+    SpecError,
+    attribute_path,
+    contents,
+    describe,
+    slot_owner,
+)
 from .paths import ARGS, KWARGS, Path
-from .tensor_spec import TensorSpec, is_tensor
-
-MAX_SIZE = 100_000  # objects in the arguments. Each becomes a guard, so this bounds the time to record.
+from .tensor_spec import TensorSpec
 
 Key = tuple[Any, ...]  # a spec in flat form: see key.py
-
-
-class SpecError(ValueError):
-    """The arguments are cyclic, too deep or too many to serve as a key."""
-
-
-def _array_key(array: Any) -> Any:
-    return (array.dtype.str, array.shape, array.strides) if type(array) is np.ndarray else None
-
-
-def _show_array(key: tuple[str, tuple[int, ...], tuple[int, ...]]) -> str:
-    dtype, shape, _ = key
-    return f"an array {np.dtype(dtype)}{list(shape)}"
-
-
-def _observe_tensor(obj: Any) -> TensorSpec | None:
-    return TensorSpec.of(obj) if is_tensor(obj) else None
-
-
-class Geometry(NamedTuple):
-    """A tensor's shape with all its strides, those of dimensions of size 1 included."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @staticmethod
-    def of(tensor: torch.Tensor) -> Geometry:
-        return Geometry(tensor.shape, tensor.stride())
-
-    def order_key(self) -> tuple[int, ...]:
-        """Equal for tensors whose views agree in memory format: strides beyond the data count as one."""
-        pairs = zip(self.shape, self.strides, strict=True)
-        outermost = max((size * stride for size, stride in pairs if size != 1), default=2)
-        return tuple([min(stride, outermost) for stride in self.strides])
-
-    def __str__(self) -> str:
-        return f"strided {self.strides}"
-
-
-TENSOR = define_test("TENSOR", _observe_tensor, lambda spec: spec and spec.key(), str)
-# These follow `TENSOR` where a call depends on the strides that it leaves free.
-STRIDES = define_test("STRIDES", Geometry.of, paths.itself, str)
-STRIDE_ORDER = define_test("STRIDE_ORDER", Geometry.of, Geometry.order_key, str)
-ARRAY = define_test("ARRAY", _array_key, paths.itself, _show_array)
-
-
-def describe(obj: Any, path: Path, place: guards.Place | None = None) -> Guard:
-    """The guard for one object, leaving aside what it contains."""
-    cls = type(obj)
-    if is_tensor(obj):
-        test = TENSOR
-    elif constants.is_singleton(obj):
-        test = IS
-    elif cls is not tuple and constants.is_constant(obj):
-        test = EQUALS
-    else:
-        test = ARRAY if cls is np.ndarray else TYPE
-    return Guard(path, test, test.observe(obj), place)
-
-
-def item_path(parent: Path, base: Any, key: Any) -> Path:
-    if not issubclass(base, dict):
-        return Path(base.__getitem__, parent, (key,), f"{{}}[{key}]")
-    if parent.getter in (paths.instance_dict, paths.thread_dict):
-        label = f"{{}}.{key}"
-    elif type(key) is not str:
-        label = f"{{}}[{constants.show(key)}]"
-    elif key.isidentifier() and (parent is KWARGS or not parent.label):
-        label = key  # a keyword argument or a global
-    else:
-        label = f"{{}}[{key!r:.60}]"
-    return Path(dict.get, parent, (key, MISSING), label)
-
-
-def _slot_owner(cls: type, name: str) -> type | None:
-    """The class that defines the slot for an attribute, or None if instances keep it in their dict."""
-    for base in cls.__mro__:
-        if name in vars(base):
-            is_slot = type(vars(base)[name]) is types.MemberDescriptorType
-            return base if is_slot or (base is deque and name == "maxlen") else None
-    return None
-
-
-def attribute_path(obj: Any, path: Path, name: str) -> Path:
-    """Where an instance stores an attribute: in a slot or in its dict."""
-    if (owner := _slot_owner(type(obj), name)) is not None:
-        return path.field(owner, name)
-    return item_path(path.then(paths.instance_dict), dict, name)
-
-
-Children = list[tuple[Path, Any]]
-
-
-def contents(obj: Any, base: Any, path: Path) -> tuple[Guard, Children]:
-    """The guard on a builtin container's length or keys, and its items."""
-    count = base.__len__(obj)
-    if count > MAX_SIZE:
-        raise SpecError(f"{path} has more than {MAX_SIZE:,} items")
-    if count == 0 or not issubclass(base, (dict, set)):
-        items = enumerate(base.__iter__(obj))
-        return Guard(path, LENGTH, count), [(item_path(path, base, i), item) for i, item in items]
-    keys = guards.raw_keys(obj)
-    if not constants.is_constant(keys):
-        raise SpecError(f"{path} has keys that are not constants")
-    children = [] if base is set else [(item_path(path, base, key), dict.get(obj, key)) for key in keys]
-    return Guard(path, KEYS, keys), children
 
 
 def field_names(cls: type, open_registered: bool = True) -> list[str]:
@@ -145,7 +48,7 @@ def _stored_names(cls: type) -> list[str]:
         name
         for base in cls.__mro__[:-1]  # `object` has none
         for name, member in vars(base).items()
-        if type(member) is types.MemberDescriptorType and _slot_owner(cls, name) is base
+        if type(member) is types.MemberDescriptorType and slot_owner(cls, name) is base
     ]
     return [*members, "__dict__"] if cls.__dictoffset__ and "__dict__" not in members else members
 
@@ -158,7 +61,7 @@ def stored_value(obj: Any, name: str) -> Any:
     """A record's field, read without its attribute hooks. An unset one is `MISSING`."""
     if name == "__dict__":
         return paths.instance_dict(obj)
-    if (owner := _slot_owner(type(obj), name)) is not None:
+    if (owner := slot_owner(type(obj), name)) is not None:
         return paths.read_field(obj, owner, name)
     return dict.get(paths.instance_dict(obj), name, MISSING)
 

@@ -11,7 +11,7 @@ import types
 from typing import Any
 
 from ..cache import FallbackError, Options, Stats
-from ..core import constants, guards, paths, spec, tensor_spec
+from ..core import constants, guards, object_guards, paths, spec, tensor_spec
 from ..host import torch_private
 from . import precision, wrappers
 
@@ -59,7 +59,7 @@ keep_names("jitspec.precision", Precision=precision.Precision)
 keep_names(
     "jitspec.spec",
     ArgumentSpec=spec.ArgumentSpec,
-    SpecError=spec.SpecError,
+    SpecError=object_guards.SpecError,
     TensorSpec=tensor_spec.TensorSpec,
     _pytree_parts=_pytree_parts,
 )

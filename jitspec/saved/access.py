@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..core import constants, guards, spec
+from ..core import constants, guards, object_guards
 from ..core.constants import MISSING
 from ..core.paths import ARGS, KWARGS, Path
 from ..host import torch_settings
@@ -32,7 +32,7 @@ def item(obj: Any, key: Any) -> Any:
 
 def attribute(obj: Any, name: str) -> Any:
     try:
-        return spec.attribute_path(obj, ARGS, name).fetch({ARGS: obj})
+        return object_guards.attribute_path(obj, ARGS, name).fetch({ARGS: obj})
     except (AttributeError, TypeError):
         return MISSING
 

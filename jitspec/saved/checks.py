@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core import constants, guards, spec
+from ..core import constants, guards, object_guards
 from ..core.constants import constant_key, show
 from ..core.guards import EQUALS, IS, KEYS, LENGTH, SAME, TYPE, Guard, Test
 from ..core.paths import Path, itself
@@ -26,14 +26,14 @@ from .errors import ProgramError, require, typed
 
 def _plain_spec(obj: Any) -> TensorSpec | None:
     """A parameter counts as a tensor."""
-    found = spec.TENSOR.observe(obj)
+    found = object_guards.TENSOR.observe(obj)
     return found._replace(type=torch.Tensor) if found is not None and found.is_plain else None
 
 
 def _layout_key(tensor: TensorSpec | None) -> Any:
     if tensor is not None and 0 in tensor.shape:  # its strides address nothing
         return tensor._replace(strides=())
-    return spec.TENSOR.key(tensor)
+    return object_guards.TENSOR.key(tensor)
 
 
 def _strides(obj: Any) -> tuple[int, ...] | None:
@@ -82,13 +82,13 @@ def encode(guard: Guard) -> dict[str, Any]:
 
 def _encode_test(guard: Guard) -> tuple[str, Any]:
     test, expected = guard.test, guard.expected
-    if test is spec.TENSOR:
+    if test is object_guards.TENSOR:
         return "tensor", operands.encode_layout(expected)
-    if test is spec.STRIDES:
+    if test is object_guards.STRIDES:
         return "strides", list(expected.strides)
     if test is REQUIRES_GRAD:
         return "requires_grad", expected
-    if test is spec.ARRAY:
+    if test is object_guards.ARRAY:
         dtype, shape, strides = expected
         return "array", {"dtype": dtype, "shape": list(shape), "strides": list(strides)}
     if test is TYPE:
@@ -121,7 +121,7 @@ def _decode_test(name: Any, expected: Any, parameters: Sequence[str | None]) -> 
             return REQUIRES_GRAD, typed(expected, bool)
         case "array":
             shape, strides = _tuple_of(int, expected["shape"]), _tuple_of(int, expected["strides"])
-            return spec.ARRAY, (typed(expected["dtype"], str), shape, strides)
+            return object_guards.ARRAY, (typed(expected["dtype"], str), shape, strides)
         case "kind":
             return _kind_test(typed(expected, str)), expected
         case "same":
@@ -168,8 +168,8 @@ def _describe(obj: Any, test: Test) -> str:
         if test is REQUIRES_GRAD:
             return test.show(obj.requires_grad)
         return "another tensor" if test is SAME else str(TensorSpec.of(obj))
-    if (array := spec.ARRAY.observe(obj)) is not None:
-        return spec.ARRAY.show(array)
+    if (array := object_guards.ARRAY.observe(obj)) is not None:
+        return object_guards.ARRAY.show(array)
     if test in (LENGTH, KEYS, KEYWORDS) and guards.container_base(obj):
         test = KEYS if isinstance(obj, dict | set) else LENGTH
         return test.show(test.observe(obj))

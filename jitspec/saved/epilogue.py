@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..core import spec
+from ..core import object_guards
 from ..core.ir import Node, Trace, Value
 from ..core.paths import Path
 from ..host import torch_private
@@ -39,7 +39,7 @@ def _write(node: Node, sources: dict[Value, Path]) -> StateWrite | None:
         return StateWrite("extend", path, items)
     if action := {"__setitem__": "set", "pop": "delete"}.get(node.name):
         key, value = operands
-        return StateWrite(action, spec.item_path(path, dict, key), value)
+        return StateWrite(action, object_guards.item_path(path, dict, key), value)
     return None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..core import constants, guards, ir, paths, spec, tensor_spec
+from ..core import constants, guards, ir, object_guards, paths, tensor_spec
 from ..core.constants import MISSING
 from ..core.guards import Guard
 from ..core.ir import Graph, Node, Scan, Trace, Value
@@ -188,7 +188,7 @@ class _Exporter:
             return False
         if guard.path.getter is paths.instance_dict and guard in self.trace.assumptions.spec.guards:
             return False  # of a registered pytree class. The program checks each attribute instead.
-        if guard.test in (spec.STRIDES, spec.STRIDE_ORDER) and guard.place is None:
+        if guard.test in (object_guards.STRIDES, object_guards.STRIDE_ORDER) and guard.place is None:
             return False  # only operators depend on these, and the loaded program runs those again
         if guard.test is guards.SAME:  # a tied weight keeps both its names
             is_input = guard.expected in inputs and kind_at(guard.path) != "attribute"

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from .. import trace
-from ..core import constants, guards, passes, paths, spec, tensor_spec
+from ..core import constants, guards, object_guards, passes, paths, spec, tensor_spec
 from ..core.ir import Trace
 from ..host import signals, torch_private
 from ..runtime import write_back
@@ -48,7 +48,11 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
 
     def run() -> None:
         arguments = recorded.assumptions.spec
-        blanks = [_blank(guard) for guard in arguments.guards if guard.test in (spec.TENSOR, spec.ARRAY)]
+        blanks = [
+            _blank(guard)
+            for guard in arguments.guards
+            if guard.test in (object_guards.TENSOR, object_guards.ARRAY)
+        ]
         args, kwargs = arguments.rebuild([*bound, *blanks])
         with warnings.catch_warnings(action="ignore"):
             recording.run(target, args, kwargs, spec.flatten(args, kwargs))
@@ -77,7 +81,7 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
 
 def _blank(guard: guards.Guard) -> Any:
     """A tensor or an array of zeros that passes the guard."""
-    if guard.test is spec.ARRAY:
+    if guard.test is object_guards.ARRAY:
         dtype, shape, strides = guard.expected
         size = tensor_spec.extent(shape, strides) + np.dtype(dtype).itemsize  # NumPy's strides are in bytes
         return np.ndarray(shape, dtype, bytearray(size), strides=strides)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..cache import Cache
-from ..core import evaluator, ir, spec
+from ..core import evaluator, ir, object_guards, spec
 from ..core.guards import Guard
 from ..core.ir import Mode, Trace
 from ..host import signals, torch_settings
@@ -84,7 +84,7 @@ def _same_call(a: spec.ArgumentSpec, b: spec.ArgumentSpec) -> bool:
 
 
 def _without_grad(guard: Guard) -> Guard:
-    if guard.test is not spec.TENSOR:
+    if guard.test is not object_guards.TENSOR:
         return guard
     return Guard(guard.path, guard.test, guard.expected._replace(requires_grad=False))
 

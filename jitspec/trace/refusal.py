@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from ..core import spec
+from ..core import object_guards
 from ..core.guards import Place
 from ..host import signals
 
@@ -61,7 +61,7 @@ def refusal_for(error: BaseException) -> Refusal:
         return type(error)(error.reason, error.advice, error.passing)
     if signals.is_interruption(error):
         return interrupted(error)
-    if isinstance(error, spec.SpecError):
+    if isinstance(error, object_guards.SpecError):
         return Refusal(str(error))
     _logger.debug("the tracer failed", exc_info=error)
     return Refusal(f"the tracer failed with {error!r}", "Please report this.")

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import torch
 
-from ...core import guards, spec
+from ...core import guards, object_guards, spec
 from ...core.guards import Guard
 from ...core.spec import ArgumentSpec
 from ...host import cpython, torch_layout
@@ -88,7 +88,11 @@ def _is_packed(guard: Guard) -> bool:
         if issubclass(cls, guards.CONTAINERS):
             return issubclass(cls, tuple) or cls in (list, dict)
         return (cls is types.FunctionType or cpython.is_python_class(cls)) and not spec.field_names(cls)
-    return guard.expected.is_plain if guard.test is spec.TENSOR else guard.test is not spec.ARRAY
+    return (
+        guard.expected.is_plain
+        if guard.test is object_guards.TENSOR
+        else guard.test is not object_guards.ARRAY
+    )
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...core import guards, spec
+from ...core import guards, object_guards
 from ...core.guards import Guard
 from ...core.ir import MISS, Assumptions
 from ...core.paths import Path
@@ -37,9 +37,9 @@ def _failure(code: Source, guard: Guard, grad: bool) -> str:
     if guard.test is guards.LENGTH:
         plain = f"type({obj}) in {constant(guards.CONTAINERS)}"
         return f"(len({obj}) if {plain} else {constant(guards.raw_length)}({obj})) != {expected}"
-    if guard.test is spec.TENSOR and expected.is_plain:
+    if guard.test is object_guards.TENSOR and expected.is_plain:
         return " or ".join(_tensor_failures(code, guard, grad))
-    if guard.test is spec.STRIDES or guard.test is spec.STRIDE_ORDER:
+    if guard.test is object_guards.STRIDES or guard.test is object_guards.STRIDE_ORDER:
         return f"{obj}.stride() != {constant(expected.strides)} and not {constant(guard.accepts)}({obj})"
     return f"not {constant(guard.accepts)}({obj})"
 

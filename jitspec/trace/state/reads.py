@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core import constants, guards, paths, spec, tensor_spec
+from ...core import constants, guards, object_guards, paths, spec, tensor_spec
 from ...core.constants import ATOMS, MISSING
 from ...core.guards import IS, LENGTH, SAME, TYPE, Guard, Place
 from ...core.ir import Node, Value
@@ -129,7 +129,7 @@ class State:
             self._add_tensor(obj, path)
         else:
             if cls is np.ndarray:  # even a fixed one may be given another shape
-                self.add(spec.describe(obj, path))
+                self.add(object_guards.describe(obj, path))
             elif guard_type and (not is_fixed or cpython.is_mutable_class(cls)):  # or another class
                 self.guard(path, TYPE, cls)
             self._read_wrapped(self._register(obj, path))
@@ -155,7 +155,7 @@ class State:
     def _add_tensor(self, tensor: torch.Tensor, path: Path) -> None:
         # Guards are checked under the caller's grad mode, whichever mode the call has entered since.
         on_entry = tensor_spec.TensorSpec.of(tensor, self.grad_on_entry)
-        self.guard(path, spec.TENSOR, on_entry)
+        self.guard(path, object_guards.TENSOR, on_entry)
         self._register(tensor, path)
         value = self.sources[path] = self.operators.add_input(tensor, str(path))
         value.spec = on_entry
@@ -277,10 +277,10 @@ class State:
             return
         item = dict.get(record.obj, key, MISSING)
         if type(key) is not str:
-            self.reach(item, spec.item_path(record.path, dict, key))
+            self.reach(item, object_guards.item_path(record.path, dict, key))
         elif self._threaded or record.items_read.get(key, _UNREAD) is not item:
             record.items_read[key] = item
-            self.reach(item, spec.item_path(record.path, dict, key))
+            self.reach(item, object_guards.item_path(record.path, dict, key))
 
     def _guard_key(self, record: Outside, key: Any) -> bool:
         """Guard that a later call would look up this very key, if that is possible."""
@@ -303,7 +303,7 @@ class State:
         self.read_length(record)
         index %= count
         item = record.base.__getitem__(record.obj, index)
-        self.reach(item, spec.item_path(record.path, record.base, index))
+        self.reach(item, object_guards.item_path(record.path, record.base, index))
 
     def read_length(self, record: Outside) -> None:
         if record.before is not None:
@@ -318,7 +318,7 @@ class State:
         if not record.opened:
             record.opened = True
             content = record.obj if record.before is None else record.before
-            layout, children = spec.contents(content, record.base, record.path)
+            layout, children = object_guards.contents(content, record.base, record.path)
             self.add(layout)
             for path, child in children:
                 self.reach(child, path)

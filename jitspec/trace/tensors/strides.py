@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ...core import ops, spec, tensor_spec
+from ...core import object_guards, ops, tensor_spec
 from ...core.guards import Guard
 from ...core.ir import Node, Value
 from ..state import State
@@ -12,13 +12,13 @@ from ..state import State
 
 def guard_free_strides(state: State, nodes: list[Node]) -> None:
     if state.questions.strides_read_at or any(ops.of(node.op).reads_strides for node in nodes):
-        test, sources = spec.STRIDES, set(state.sources.values())
+        test, sources = object_guards.STRIDES, set(state.sources.values())
     else:
-        test, sources = spec.STRIDE_ORDER, _format_sources(nodes)
+        test, sources = object_guards.STRIDE_ORDER, _format_sources(nodes)
     for record in list(state.known.values()):
         value = state.sources.get(record.path)
         if value in sources and value.spec is not None and value.spec.has_free_strides:
-            guard = Guard(record.path, test, spec.Geometry(value.spec.shape, value.spec.strides))
+            guard = Guard(record.path, test, object_guards.Geometry(value.spec.shape, value.spec.strides))
             state.add(guard)
             guard.place = state.questions.strides_read_at
 

@@ -8,7 +8,7 @@ import struct
 import types
 from collections.abc import Iterable
 
-from ....core import paths, spec
+from ....core import object_guards, paths
 from ....core.constants import MISSING
 from ....core.guards import EQUALS, IS, KEYS, LENGTH, SAME, TYPE, Guard
 from ....core.ir import Assumptions
@@ -137,13 +137,13 @@ def _check(code: Assembler, guard: Guard, cls: type, grad: bool) -> None:
     elif test is EQUALS and type(expected) is float and expected == expected:
         code.emit("field_is", obj, cpython.TYPE, code.address(float))
         code.emit("field_is", obj, cpython.FLOAT_VALUE, _bits(expected))
-    elif test is spec.TENSOR and expected.is_plain and expected.device.type == "cpu":
+    elif test is object_guards.TENSOR and expected.is_plain and expected.device.type == "cpu":
         code.emit(
             "tensor", expected.requires_grad if grad else ANY, *code.description(obj, expected, exact=True)
         )
         if expected.has_ambiguous_format:
             _check_strides(code, obj, guard)
-    elif test is spec.STRIDES or test is spec.STRIDE_ORDER:
+    elif test is object_guards.STRIDES or test is object_guards.STRIDE_ORDER:
         _check_strides(code, obj, guard)
     else:
         passes = code.address(expected) if test is EQUALS else 0
