@@ -7,6 +7,7 @@ from jitspec.backends import native
 from jitspec.backends.native.ir import verifier
 from jitspec.core import passes
 from jitspec.core.verifier import verify
+from jitspec.host import cpython
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,6 +19,14 @@ def private_disk_cache(tmp_path_factory):
 def seeded_on_one_thread():
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def earlier_threads_do_not_count(monkeypatch):
+    """Undo takes another path among threads, and libraries such as tqdm leave an idle one behind."""
+    count = cpython.count_threads
+    if earlier := count():
+        monkeypatch.setattr(cpython, "count_threads", lambda: max(count() - earlier, 0))
 
 
 @pytest.fixture(autouse=True)

@@ -177,11 +177,16 @@ def test_exception_from_a_handler_outlives_the_collection(moment, doubtful, monk
     steps = [trip, functools.partial(gc.collect, 0 if "young" in moment else 2)]
     if moment == "during the search":
         monkeypatch.setattr(orphans, "_dead", steps.pop(0))
-    previous = signal.signal(signal.SIGUSR1, handler)
+    previous, callbacks = signal.signal(signal.SIGUSR1, handler), gc.callbacks[:]
+    # Hypothesis has a callback too, in which the handler would run and its exception be lost.
+    gc.callbacks[:] = [
+        callback for callback in callbacks if "hypothesis" not in getattr(callback, "__module__", "")
+    ]
     try:
         with pytest.raises(TimeoutError) as caught:
             list(map(operator.call, steps))  # no Python code runs in between
     finally:
+        gc.callbacks[:] = callbacks
         signal.signal(signal.SIGUSR1, previous)
     assert caught.value is error and not lock._is_owned()
 
