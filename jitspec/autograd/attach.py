@@ -136,6 +136,7 @@ class _Epilogue:
         self.tape, self.results = tape, results
         self.nodes: list[Node] = []
         self._tensors: dict[Edge, Value] = {edge: value for value, edge in tape.starts.items()}
+        self._histories: dict[Edge, Value] = {}
         self._final: dict[Value, Value] = {}  # the tensor with history for a value of the forward graph
         self._makers = {value: node for node in tape.nodes for value in node.outputs}
         self._views_to_take = sorted(results.views, key=_creation_order, reverse=True)  # the oldest last
@@ -147,7 +148,7 @@ class _Epilogue:
         replaced: set[Edge] = set()
         for part in parts:
             for edge in replaced.intersection(part.inputs):
-                self._tensors[edge] = self._emit(torch_autograd.history_of, self._tensors[edge])
+                self._tensors[edge] = self._history(edge)
             replaced.difference_update(part.inputs)
             changed = [v for v in self.results.changed_inputs if tape.histories[v].edge in part.outputs]
             replaced.update(tape.starts[value] for value in changed if value in tape.starts)
@@ -160,7 +161,9 @@ class _Epilogue:
         part = compiled.part
         self.take_views(_newest(part))
         late_writes = [(index, value) for index, k in enumerate(kept) for value in k.late_writes]
-        self._attach(function.attach, compiled, part.outputs, self._holders(kept), part.inputs, late_writes)
+        holders, inputs = self._holders(kept), tuple(map(self._input, part.inputs))
+        histories = tuple(self._history(part.inputs[index]) for index in compiled.history_inputs)
+        self._attach(function.attach, compiled, part.outputs, holders, inputs, histories, late_writes)
 
     def attach_loop(self, part: Part, call: LoopCall, layout: SavedLayout, kept: list[Keeping]) -> None:
         (node,) = part.nodes
@@ -170,7 +173,17 @@ class _Epilogue:
         own = [kept[layout.locations[index].holder] for index in call.saved]
         late_writes = [(index, value) for index, k in enumerate(own) for value in k.late_writes]
         outputs = [Edge(node, number) for number in range(len(call.loop.outputs))]
-        self._attach(call.loop.attach, call.length, outputs, unpacked, list(edges_from(node)), late_writes)
+        inputs, histories = (tuple(map(get, edges_from(node))) for get in (self._input, self._history))
+        self._attach(call.loop.attach, call.length, outputs, unpacked, inputs, histories, late_writes)
+
+    def _input(self, edge: Edge) -> Value:
+        return self._tensors.get(edge) or self.final(self.results.views[edge])
+
+    def _history(self, edge: Edge) -> Value:
+        """A tensor that keeps an edge for a second derivative, whatever the caller does in the meantime."""
+        if edge not in self._histories:
+            self._histories[edge] = self._emit(torch_autograd.history_of, self._input(edge))
+        return self._histories[edge]
 
     def _holders(self, kept: list[Keeping]) -> tuple[Value, ...]:
         return tuple(self._emit(k.how, k.value) if k.how else self.final(k.value) for k in kept)
@@ -181,12 +194,19 @@ class _Epilogue:
         first_argument: object,
         outputs: list[Edge],
         holders: tuple[Value, ...],
-        inputs: list[Edge],
+        inputs: tuple[Value, ...],
+        histories: tuple[Value, ...],
         late_writes: list[tuple[int, Value]],
     ) -> None:
-        tensors = tuple(self._tensors.get(edge) or self.final(self.results.views[edge]) for edge in inputs)
         attached = tuple(Value(backward.tangent_spec(edge)) for edge in outputs)
-        args = first_argument, tuple(map(self._output, outputs)), holders, tensors, tuple(late_writes)
+        args = (
+            first_argument,
+            tuple(map(self._output, outputs)),
+            holders,
+            inputs,
+            histories,
+            tuple(late_writes),
+        )
         self.nodes.append(Node(attach, args, {}, attached))
         for edge, tensor in zip(outputs, attached, strict=True):
             value = self.results.ends.get(edge)
@@ -195,6 +215,8 @@ class _Epilogue:
                 tensor = value
             elif value is not None:
                 self._final[value] = tensor
+            else:  # a placeholder has no data, and the caller cannot reach it
+                self._histories[edge] = tensor
             self._tensors[edge] = tensor
 
     def take_views(self, before: float = math.inf) -> None:

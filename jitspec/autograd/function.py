@@ -48,23 +48,21 @@ def attach(
     outputs: tuple[torch.Tensor, ...],
     holders: Sequence[torch.Tensor],
     inputs: Sequence[torch.Tensor],
+    histories: Sequence[torch.Tensor],
     late_writes: Sequence[tuple[int, torch.Tensor]] = (),
 ) -> tuple[torch.Tensor, ...]:
-    """Give `outputs` their history."""
-    saved = save(
-        holders, compiled.single_use, [inputs[index] for index in compiled.history_inputs], late_writes
-    )
-    return _apply((compiled, outputs, saved), *inputs)
+    """Give `outputs` their history. `histories` has a tensor for each of the part's `history_inputs`."""
+    return _apply((compiled, outputs, save(holders, compiled.single_use, histories, late_writes)), *inputs)
 
 
 def save(
     holders: Sequence[torch.Tensor],
     nodes: frozenset[torch_autograd.Node],
-    inputs: Sequence[torch.Tensor],
+    histories: Sequence[torch.Tensor],
     late_writes: Sequence[tuple[int, torch.Tensor]],
 ) -> SavedTensors:
     """`late_writes` pairs a holder's position with another input that was written after it was saved."""
-    saved = SavedTensors(holders, nodes, list(map(torch_autograd.history_of, inputs)))
+    saved = SavedTensors(holders, nodes, histories)
     for index, written in late_writes:
         if torch_autograd.version_counter(written) == torch_autograd.version_counter(holders[index]):
             saved.versions[index] = STALE

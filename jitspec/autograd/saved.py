@@ -59,7 +59,7 @@ class SavedTensors:
         self,
         holders: Sequence[torch.Tensor],
         pending: frozenset[torch_autograd.Node],
-        histories: list[torch.Tensor],
+        histories: Sequence[torch.Tensor],
     ) -> None:
         self.holders, self.pending, self.histories = holders, pending, histories
         self.versions = torch_autograd.versions(holders)

@@ -117,9 +117,8 @@ class DifferentiableLoop:
             results = self.forward(length, *args)
         everything = *args, *results
         holders = [everything[position] for position in self.holders.positions]
-        self.attach(
-            length, tuple([results[i] for i in self.outputs]), holders, [args[i] for i in self.inputs]
-        )
+        outputs, inputs = tuple([results[i] for i in self.outputs]), [args[i] for i in self.inputs]
+        self.attach(length, outputs, holders, inputs, list(map(torch_autograd.history_of, inputs)))
         return results[: self._result_count]
 
     def attach(
@@ -128,10 +127,11 @@ class DifferentiableLoop:
         outputs: tuple[torch.Tensor, ...],
         holders: Sequence[torch.Tensor],
         inputs: Sequence[torch.Tensor],
+        histories: Sequence[torch.Tensor],
         late_writes: Sequence[tuple[int, torch.Tensor]] = (),
     ) -> tuple[torch.Tensor, ...]:
         """Give history to `outputs`, which the forward loop has computed."""
-        saved = save(self.holders.kept(holders), self.single_use, inputs, late_writes)
+        saved = save(self.holders.kept(holders), self.single_use, histories, late_writes)
         for index in self._partly_used:
             if torch_autograd.has_hooks(inputs[index]):
                 return self._attach_steps(length, outputs, saved)

@@ -114,7 +114,9 @@ class Unroller:
             for compiled in self._parts:
                 part = compiled.part
                 outputs = tuple(placeholder(tangent_spec(edge)) for edge in part.outputs)
-                outputs = function.attach(compiled, outputs, own, [tensors[edge] for edge in part.inputs])
+                sources = [tensors[edge] for edge in part.inputs]  # they have no data, so they can be kept
+                histories = [sources[index] for index in compiled.history_inputs]
+                outputs = function.attach(compiled, outputs, own, sources, histories)
                 tensors.update(zip(part.outputs, outputs, strict=True))
                 if (node := outputs[0].grad_fn) is not None:
                     steps.append(_SavedInStep(vars(node)["saved"], behind))

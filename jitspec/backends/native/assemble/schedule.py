@@ -61,6 +61,7 @@ class Schedule:
         self.libraries = library.load([launch.kernel for launch in self.launches.values()], target)
         self.written = {buffer.holder for statement in statements for buffer in statement.writes}
         self.slots: dict[Buffer | Value, int] = {}
+        self._view_makers = {node for value, node in lowered.makers.items() if value.base is not value}
         self._bound: set[Buffer] = set()  # whose slots are current
         self._unwinder, self._poller = Unwinder(assembler, lowered), Poller(assembler)
         assembler.kept += self.libraries.values()
@@ -147,7 +148,8 @@ class Schedule:
         if node.op is torch_private.empty_strided or node.op is torch_private.reinterpret or not specs:
             return bool(specs) and node.mode.inference != graph.mode.inference
         differs = node.mode.grad != graph.mode.grad and any(spec.requires_grad for spec in specs)
-        return differs or graph.autocast or node.mode.inference != graph.mode.inference
+        is_view = torch_private.is_aten(node.op) and node in self._view_makers
+        return differs or (graph.autocast and not is_view) or node.mode.inference != graph.mode.inference
 
     def _bases(self, step: CallOrRun) -> list[Value]:
         if isinstance(step, Node):
