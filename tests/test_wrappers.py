@@ -516,3 +516,24 @@ def test_a_function_with_kwargs_sees_the_callers_order():
     fast = jitspec.jit(sees_the_order)
     for _ in range(3):
         assert (fast(X, a=1, b=2)[1], fast(X, b=2, a=1)[1]) == (["a", "b"], ["b", "a"])
+
+
+def test_a_jitted_method_can_be_taken_apart_and_bound_again():
+    mine, other, x = nn.Linear(2, 2), nn.Linear(2, 2), torch.ones(2)
+    fast = jitspec.jit(mine.forward)
+    for module in (mine, other, mine):
+        torch.testing.assert_close(fast.__func__.__get__(module)(x), module(x))
+    assert jitspec.stats(fast)[:2] == (1, 1)
+    assert not hasattr(jitspec.jit(torch.tanh), "__func__")
+
+
+def test_a_scheduler_takes_an_optimizer_whose_step_is_jitted():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight], lr=1.0)
+    optimizer.step = jitspec.jit(optimizer.step)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    for _ in range(2):
+        weight.grad = torch.ones(2)
+        optimizer.step()
+        scheduler.step()
+    assert weight.tolist() == [-0.5, -0.5]

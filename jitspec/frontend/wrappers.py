@@ -99,6 +99,18 @@ class JittedCallable:
         binds = instance is not None and type(self.__wrapped__) is types.FunctionType
         return types.MethodType(self, instance) if binds else self
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """For code that takes a bound method apart and binds it again, as torch's schedulers do."""
+        method = self.__wrapped__
+
+        @functools.wraps(method.__func__)
+        def unbound(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            bound = self if instance is method.__self__ else method.__func__.__get__(instance)
+            return bound(*args, **kwargs)
+
+        return unbound
+
     def __getattr__(self, name: str) -> Any:
         # Protocols such as `__deepcopy__` would act on the target alone.
         if name.startswith("__") and name not in _INSPECTED:
@@ -123,7 +135,7 @@ class JittedCallable:
 def _is_wrapper(target: Any) -> bool:
     """Whether `wrap` made it. Another decorator on top has the same attributes, but other code."""
     if type(target) is types.FunctionType:
-        return target.__globals__ is globals()
+        return target.__globals__ is globals() and hasattr(target, "jitspec_cache")
     return type(target) is JittedCallable
 
 
