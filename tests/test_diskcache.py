@@ -123,7 +123,7 @@ def test_the_command_shows_and_clears_only_its_own_files(folder, capsys):
 WORK = """
 import os, signal, sys, torch, jitspec
 from jitspec.backends.native.codegen import library
-from jitspec.wrappers import caches_of
+from jitspec.frontend.wrappers import caches_of
 
 def work():
     torch.set_num_threads(1)

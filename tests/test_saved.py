@@ -69,7 +69,7 @@ def test_workloads_run_natively_in_a_process_without_their_source(tmp_path):
     save_sample(tmp_path / ".sample")
     script = """if True:
         import pathlib, sys, types, torch, jitspec
-        from jitspec.wrappers import caches_of
+        from jitspec.frontend.wrappers import caches_of
         for path in pathlib.Path().glob("[a-z]*"):
             loaded, (args, want) = jitspec.load(path), torch.load(path / "call.pt")
             for _ in range(4):

@@ -62,7 +62,8 @@ def unusual_dispatch_key() -> str | None:
     included = [
         key for key in _key_names(_included_keys()) if key not in ("BackendSelect", "ADInplaceOrView")
     ]
-    excluded = [key for key in _key_names(_excluded_keys()) if not key.startswith(("Autocast", "Autograd"))]
+    harmless = "Autocast", "Autograd", "Named"  # an older torch excludes `Named` during a backward pass
+    excluded = [key for key in _key_names(_excluded_keys()) if not key.startswith(harmless)]
     return f"{included[0]} included" if included else f"{excluded[0]} excluded" if excluded else None
 
 
