@@ -79,9 +79,9 @@ def test_a_call_that_returns_its_argument_for_some_integers():
         lambda kind, x: torch.as_tensor(kind([x[0], x[1]])),
         lambda kind, x: x.new_tensor([kind([x[0], 1.0])]),
         lambda kind, x: torch.Tensor(kind([x[0], x[1]])),
-        lambda kind, x: torch.sparse_coo_tensor(
-            [[0, 1]], kind([x[0], x[1]]), check_invariants=True
-        ).to_dense(),
+        lambda kind, x: (
+            torch.sparse_coo_tensor([[0, 1]], kind([x[0], x[1]]), check_invariants=True).coalesce().values()
+        ),
         lambda kind, x: x[None][:, kind([x.argmax(), x.argmin()])],
     ],
 )

@@ -24,7 +24,10 @@ def keep_names(module_name: str, /, **objects: Any) -> None:
         first, *_ = objects.values()
         sys.modules[module_name] = _copy_of(sys.modules[first.__module__], module_name)
     for name, obj in objects.items():
+        first_line = getattr(obj, "__firstlineno__", None)
         obj.__module__ = module_name
+        if first_line is not None:  # Python 3.13 has just removed it, and `inspect` needs it
+            obj.__firstlineno__ = first_line
         setattr(sys.modules[module_name], name, obj)
         NAMES.add((module_name, name))
 

@@ -281,6 +281,17 @@ def _elu(x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
     return where(x > 0, x * scale, function("expm1", x * input_scale) * (alpha * scale))
 
 
+def _softshrink(context: Context, x: Expr, limit: float) -> Expr:
+    if context.dtype in HALVES and _softshrink_rounds_its_limit(context.dtype):
+        limit = torch.tensor(limit, dtype=context.dtype, device="cpu").item()
+    return where(x > limit, x - limit, where(x < -limit, x + limit, x * 0))
+
+
+def _softshrink_rounds_its_limit(dtype: torch.dtype) -> bool:
+    """Torch 2.14 does and 2.13 does not. In both half types, 0.3 is rounded up."""
+    return not torch.nn.functional.softshrink(torch.full((1,), 0.3, dtype=dtype, device="cpu"), 0.3).item()
+
+
 def _is_short(x: Expr) -> bool:
     """Whether torch's scalar loop takes all of it. Some kernels' vector loops treat a NaN differently."""
     return math.prod(shape_of(x)) * x.dtype.itemsize < 64  # its loops take two 256-bit vectors at a time
@@ -324,10 +335,7 @@ lower_elu = Elementwise(_elu, numbers=Numbers.EXACT)
 lower_celu = Elementwise(lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha), numbers=Numbers.EXACT)
 lower_hardsigmoid = Elementwise(lambda x: _clamp(x + 3, 0, 6) / 6)
 lower_hardswish = Elementwise(lambda x: x * _clamp(x + 3, 0, 6) / 6)
-lower_softshrink = Elementwise(
-    lambda x, limit: where(x > limit, x - limit, where(x < -limit, x + limit, x * 0)),
-    numbers=Numbers.EXACT,
-)
+lower_softshrink = Elementwise(_softshrink, numbers=Numbers.EXACT, takes_context=True)
 lower_hardshrink = Elementwise(lambda x, limit: where(abs(x) <= limit, 0, x))
 lower_threshold = Elementwise(
     lambda x, threshold, value: where(x <= threshold, value, x), numbers=Numbers.EXACT
