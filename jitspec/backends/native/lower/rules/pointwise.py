@@ -11,7 +11,19 @@ from typing import Any
 import torch
 
 from .....core.ir import need
-from ...ir.expressions import HALVES, INF, Expr, at_least, at_most, fma, load, maximum, minimum, where
+from ...ir.expressions import (
+    HALVES,
+    INF,
+    Expr,
+    at_least,
+    at_most,
+    constant,
+    fma,
+    load,
+    maximum,
+    minimum,
+    where,
+)
 from ...ir.functions import exp, function, log, rsqrt, sigmoid, tanh
 from ...ir.views import View
 from ..builder import Builder, Rule, shape_of
@@ -282,9 +294,9 @@ def _elu(x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
 
 
 def _softshrink(context: Context, x: Expr, limit: float) -> Expr:
-    if context.dtype in HALVES and _softshrink_rounds_its_limit(context.dtype):
-        limit = torch.tensor(limit, dtype=context.dtype, device="cpu").item()
-    return where(x > limit, x - limit, where(x < -limit, x + limit, x * 0))
+    is_rounded = context.dtype in HALVES and _softshrink_rounds_its_limit(context.dtype)
+    bound = constant(limit, context.dtype) if is_rounded else limit
+    return where(x > bound, x - bound, where(x < -bound, x + bound, x * 0))
 
 
 def _softshrink_rounds_its_limit(dtype: torch.dtype) -> bool:
