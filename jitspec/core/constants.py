@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from ..host import signals, torch_private, torch_settings
+from .sizes import Size
 
 MAX_DEPTH = 128  # of nested arguments, constants and results, which are walked by recursion
 
@@ -91,7 +92,7 @@ def is_constant(value: Any, levels: int = MAX_DEPTH) -> bool:
 def constant_key(value: Any, levels: int = MAX_DEPTH) -> Any:
     """A hashable that tells 1 from 1.0 from True and 0.0 from -0.0, and equates NaNs."""
     cls = type(value)
-    if cls in _BY_VALUE or cls in _BY_IDENTITY:
+    if cls in _BY_VALUE or cls in _BY_IDENTITY or cls is Size:
         return cls, value
     if cls is float:
         return cls, None if math.isnan(value) else struct.pack("d", value)
@@ -120,6 +121,8 @@ class _ShortRepr(reprlib.Repr):
 
 
 def show(value: Any) -> str:
+    if type(value) is Size:
+        return str(value)
     if isinstance(value, types.CodeType):
         return f"the code of {value.co_qualname} ({value.co_filename}:{value.co_firstlineno})"
     if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ..host import torch_private
-from . import ir
+from . import general, ir, sizes
 from .constants import Marker
 from .ir import Graph, Mode, Node, Scan, Value
 
@@ -36,8 +37,19 @@ def run_nodes(nodes: Sequence[Node], known: Known, run: Callable[[Node, Known], 
 def evaluate(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
     """The graph's outputs. It undoes nothing if a check fails or an operator raises."""
     known = dict(zip(graph.inputs, inputs, strict=True))
+    checks = general.checks(graph)
+    variables: dict[sizes.Variable, int] = {}
+
+    def check(wanted: general.SizeCheck | None) -> None:
+        if wanted is not None and wanted.failure(known, variables) is not None:
+            raise ir.Diverged
+
+    check(checks.inputs)
     with torch_private.without_autocast():  # the casts are already in the graph
-        run_nodes(graph.nodes, known)
+        for node in graph.nodes:
+            args, kwargs = sizes.map_sizes((node.args, node.kwargs), lambda n: sizes.evaluate(n, variables))
+            run_nodes([dataclasses.replace(node, args=args, kwargs=kwargs)], known)
+            check(checks.nodes.get(node))
     return [known[value] for value in graph.outputs]
 
 

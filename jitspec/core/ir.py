@@ -13,6 +13,7 @@ from ..host import torch_private
 from .constants import Marker, Permanent, constant_key, show
 from .guards import ClassGuard, Guard, Place
 from .paths import Path
+from .sizes import Condition
 from .spec import ArgumentSpec
 from .tensor_spec import TensorSpec, extent
 
@@ -23,15 +24,16 @@ class Value:
     """A tensor, or with no `spec` a Python object, that is known only when the entry runs.
 
     A view names the tensor that owns its memory as `base`, and starts `offset` elements into it.
-    The offset is None where it depends on data.
+    The offset is None where it depends on data. A Python int that sizes refer to has that size as `integer`.
     """
 
-    __slots__ = ("_base", "is_float", "name", "offset", "spec", "versioned")
+    __slots__ = ("_base", "integer", "is_float", "name", "offset", "spec", "versioned")
 
     def __init__(self, spec: TensorSpec | None = None, name: str = "", is_float: bool = False) -> None:
         self.spec, self.name, self.is_float = spec, name, is_float
         self._base: Value | None = None
         self.offset: int | None = 0
+        self.integer: int | None = None
         self.versioned = True  # False behind `.data`, where writes bump no version counter
 
     @property
@@ -42,6 +44,12 @@ class Value:
     def tensor(self) -> TensorSpec:
         assert self.spec is not None
         return self.spec
+
+    def blank_copy(self, name: str = "") -> Value:
+        """A value with the same description, which is a view of nothing."""
+        copy = Value(self.spec, name, self.is_float)
+        copy.integer = self.integer
+        return copy
 
     def view_of(self, source: Value, shift: int | None) -> None:
         self._base, self.versioned = source.base, source.versioned
@@ -61,8 +69,8 @@ class Mode(NamedTuple):
 class Node:
     """`results = op(*args, **kwargs)`, where `op` is a torch operator or a Python callable.
 
-    An operand is a `Value`, a constant, or a tuple or list of operands. `results` has the same form,
-    with None for what is unused or was written in place.
+    An operand is a `Value`, a constant, a `Size`, or a tuple or list of operands. `results` has the same
+    form, with None for what is unused or was written in place.
     """
 
     op: Any
@@ -96,7 +104,7 @@ class Node:
     def copy(self, new: dict[Value, Value]) -> Node:
         """The same node on other values. `new` maps its inputs, and gains its outputs."""
         for value in self.outputs:
-            new[value] = Value(value.spec, is_float=value.is_float)
+            new[value] = value.blank_copy()
             if value.base is not value:
                 source = next(v for v in (*self.inputs, *self.outputs) if v.base is value.base)
                 is_known = value.offset is not None and source.offset is not None
@@ -153,6 +161,8 @@ class Graph:
     autocast: bool = False  # it runs inside `torch.autocast`
     detached: tuple[Value, ...] = ()  # inputs whose first use is `detach_`, if only that makes it verbatim
     apart: tuple[tuple[Value, Value], ...] = ()  # pairs of inputs. An operator may raise if they overlap.
+    is_general: bool = False  # its specs and operands hold sizes: see `general.py`
+    conditions: tuple[Condition, ...] = ()  # on those
 
     @property
     def tracked(self) -> bool:
@@ -160,7 +170,7 @@ class Graph:
 
     def copy(self) -> Graph:
         """The same graph on values of its own. Its inputs are views of nothing."""
-        new = {value: Value(value.spec, value.name, value.is_float) for value in self.inputs}
+        new = {value: value.blank_copy(value.name) for value in self.inputs}
         inputs, nodes = list(new.values()), [node.copy(new) for node in self.nodes]
         outputs, apart = substitute((self.outputs, self.apart), new.__getitem__)
         return dataclasses.replace(self, inputs=inputs, nodes=nodes, outputs=outputs, apart=apart)
@@ -179,6 +189,7 @@ class Graph:
     def __str__(self) -> str:
         names = Names(self.inputs)
         lines = [f"graph({', '.join(map(names.declare, self.inputs))}):"]
+        lines += [f"  given {condition}" for condition in self.conditions]
         for node in self.nodes:
             words = [names.operand(arg) for arg in node.args]
             words += [f"{key}={names.operand(arg)}" for key, arg in node.kwargs.items()]
@@ -253,7 +264,8 @@ class Names:
         return self._names[operand]
 
     def declare(self, value: Value) -> str:
-        return self.operand(value) + (f": {value.spec}" if value.spec else "")
+        kind = value.integer if value.spec is None else value.spec
+        return self.operand(value) + ("" if kind is None else f": {kind}")
 
 
 @dataclasses.dataclass(eq=False)
@@ -265,6 +277,10 @@ class Assumptions:
     classes: list[ClassGuard]
     distinct: list[Path]  # no two of these are the same object
     grad: bool  # whether grad mode is on, which one of the guards checks
+    # The tensors and ints that have variables, and the conditions on those. They are checked last.
+    sized: dict[Value, Path] = dataclasses.field(default_factory=dict)
+    conditions: tuple[Condition, ...] = ()
+    pinned: tuple[Condition, ...] = ()  # for `explain`: what turned a variable back into a constant
 
 
 @dataclasses.dataclass(eq=False)
@@ -325,6 +341,11 @@ def expect_no_sibling(view: torch.Tensor, others: list[torch.Tensor]) -> None:
     base = torch_private.view_base(view)
     if base is not None and any(torch_private.view_base(other) is base for other in others):
         raise Diverged
+
+
+def integer(size: int) -> int:
+    """A size as a Python int."""
+    return size
 
 
 def literal(tensor: torch.Tensor) -> torch.Tensor:

@@ -56,6 +56,13 @@ class Geometry(NamedTuple):
 
 
 TENSOR = define_test("TENSOR", _observe_tensor, lambda spec: spec and spec.key(), str)
+# For a tensor whose spec has variables. It leaves all sizes and strides to `general.guard_check`.
+GENERAL_TENSOR = define_test(
+    "GENERAL_TENSOR",
+    _observe_tensor,
+    lambda spec: spec and spec._replace(shape=len(spec.shape), strides=()),
+    str,
+)
 # These follow `TENSOR` where a call depends on the strides that it leaves free.
 STRIDES = define_test("STRIDES", Geometry.of, paths.itself, str)
 STRIDE_ORDER = define_test("STRIDE_ORDER", Geometry.of, Geometry.order_key, str)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..host import torch_private
+from . import sizes
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -119,7 +120,9 @@ class TensorSpec(NamedTuple):
         notes = []
         if self.type is not torch.Tensor:
             notes.append(self.type.__name__)
-        if self.strides not in ((), contiguous_strides(self.shape)):
+        with sizes.Conditions():
+            is_contiguous = not self.strides or sizes.same(self.strides, contiguous_strides(self.shape))
+        if not is_contiguous:
             notes.append(f"strides {self.strides}")
         if self.device.type != "cpu":
             notes.append(str(self.device))

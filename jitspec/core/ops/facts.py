@@ -99,6 +99,9 @@ class Op(NamedTuple):
     decomposition_settings: tuple[Setting, ...] = ()  # these chose it, among the parts of a composite
     rounding_settings: tuple[Setting, ...] = ()  # at "bf16", these let it round float32 operands
 
+    # The rule for the shapes of its results, or that rule's name in `core/shapes`
+    shape: str | Callable[..., Any] | None = None
+
     # Running it
 
     # The rule that lowers it to native code, or that rule's name in `backends/native/lower/rules`.

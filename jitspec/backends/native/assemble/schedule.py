@@ -255,7 +255,7 @@ class Schedule:
             if isinstance(statement, Loop):
                 self._loop(statement)
                 continue
-            kernel, operands, parameters = self.launches[statement]
+            kernel, operands, parameters, *_ = self.launches[statement]
             code = self.libraries[kernel].addresses[kernel]
             locations = [self._location(buffer, offset) for buffer, offset in operands]
             self.assembler.emit("kernel", code, _tasks(kernel), locations, parameters)

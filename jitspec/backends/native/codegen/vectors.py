@@ -64,12 +64,25 @@ class KernelSpec(Hashable, Protocol):
         """How many parts threads share it in, or 0 if one thread runs it."""
 
 
+class Threads(NamedTuple):
+    """The kernel has `tasks` parts. Threads share them if `surplus >= 0`, or else one call runs them all."""
+
+    tasks: int
+    surplus: int
+
+
 class Launch(NamedTuple):
-    """A kernel, the buffer and offset of each of its operands, and its parameters."""
+    """A kernel, the buffer and offset of each of its operands, and its parameters.
+
+    `sizes` are the integers that the kernel reads with `Kernel.size`. Offsets may be sizes too. If `threads`
+    is given, it decides on each call whether threads share the kernel, in the place of `kernel.tasks()`.
+    """
 
     kernel: KernelSpec
     operands: list[tuple[Buffer, int]]
     parameters: list[int]
+    sizes: tuple[int, ...] = ()
+    threads: Threads | None = None
 
 
 class Vector(NamedTuple):
@@ -121,16 +134,17 @@ class Kernel(Function):
     """`void kernel(begin, end, context)`, the signature that `torch_parallel_for` calls.
 
     The context points at the call's slots, and at a (slot, byte offset) pair for each operand, which
-    the kernel's parameters follow. Those are the arrays of the machine's `kernel` instruction.
+    the kernel's parameters follow, and then the slot of each of its sizes. Those are the arrays of the
+    machine's `kernel` instruction.
     """
 
     def __init__(self, operands: int) -> None:
         super().__init__("void", "i64 %begin, i64 %end, ptr %context")
-        slots, self._table = self.load("ptr", "%context", SLOTS), self.load("ptr", "%context", OPERANDS)
+        self._slots, self._table = self.load("ptr", "%context", SLOTS), self.load("ptr", "%context", OPERANDS)
         self.pointers = []
         for operand in range(operands):
             slot, offset = (self.load("i64", self._table, 16 * operand + 8 * part) for part in (0, 1))
-            self.pointers.append(self.at(self.load("ptr", self.at(slots, slot, "ptr")), offset))
+            self.pointers.append(self.at(self.load("ptr", self.at(self._slots, slot, "ptr")), offset))
 
     def finish(self) -> Code:
         self.add("ret void")
@@ -139,6 +153,11 @@ class Kernel(Function):
     def parameter(self, number: int, dtype: torch.dtype) -> Vector:
         address = self.at(self._table, 16 * len(self.pointers) + 8 * number)
         return Vector(self.do(f"load {vector_type(dtype, 1)}, ptr {address}"), dtype, 1)
+
+    def size(self, number: int, parameters: int = 0) -> str:
+        """One of the launch's sizes, which follow this many parameters."""
+        slot = self.load("i64", self._table, 16 * len(self.pointers) + 8 * (parameters + number))
+        return self.load("i64", self.at(self._slots, slot, "ptr"))
 
     def tasks(self, sizes: Sequence[int], body: Callable[[list[Index]], None], parallel: bool) -> None:
         """Run `body` for each index of `sizes`: for this thread's share of them if `parallel`."""

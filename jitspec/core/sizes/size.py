@@ -1,0 +1,387 @@
+"""A `Size` is a polynomial with integer coefficients. Its factors are variables, quotients and maxima."""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+Relation = Literal[">=", "==", "!="]  # between a size and zero
+
+_serials = itertools.count()
+
+
+class UndecidedError(Exception):
+    """A comparison depends on the values of variables, and no `Conditions` is there to keep it."""
+
+
+class Judge(Protocol):
+    """What answers comparisons: see `conditions.py`."""
+
+    def decide(self, size: int, relation: Relation) -> bool: ...
+
+    def proves(self, size: int, relation: Relation) -> bool: ...
+
+
+judge: contextvars.ContextVar[Judge] = contextvars.ContextVar("jitspec_conditions")
+default_judge: list[Judge] = []  # `conditions.py` puts it here
+
+
+def current_judge() -> Judge:
+    return judge.get(default_judge[0])
+
+
+class Variable:
+    """`origin` says, for people, where its value comes from. `low` is its least value, if it has one.
+
+    One that is `from_data` gets its value while the graph runs, and any other before.
+    """
+
+    __slots__ = ("from_data", "hint", "low", "name", "origin", "serial")
+
+    def __init__(
+        self, name: str, hint: int, low: int | None = 2, origin: str = "", from_data: bool = False
+    ) -> None:
+        self.name, self.hint, self.low, self.origin, self.from_data = name, hint, low, origin, from_data
+        self.serial = next(_serials)
+
+    @property
+    def size(self) -> Size:
+        return Size({(self,): 1})
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Operation:
+    """`left // right`, rounded down as in Python, or `max(left, right)`. Equal ones are one object."""
+
+    __slots__ = ("__weakref__", "hint", "left", "op", "right", "serial")
+
+    def __init__(self, op: Literal["//", "max"], left: int, right: int) -> None:
+        self.op, self.left, self.right, self.serial = op, left, right, next(_serials)
+        self.hint = self.apply(hint(left), hint(right))
+
+    def apply(self, left: int, right: int) -> int:
+        return left // right if self.op == "//" else largest(left, right)
+
+    def __repr__(self) -> str:
+        return _show_factor(self, str)
+
+
+Factor = Variable | Operation
+Monomial = tuple[Factor, ...]  # oldest first
+Terms = dict[Monomial, int]
+
+_operations: weakref.WeakValueDictionary[Any, Operation] = weakref.WeakValueDictionary()
+
+if TYPE_CHECKING:  # so that the many signatures that say `int` admit a size
+    _Int = int
+else:
+    _Int = object
+
+
+class Size(_Int):
+    """An integer that depends on variables. `terms` has the coefficient of each product of factors."""
+
+    __slots__ = ("_hash", "hint", "terms")
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+        self.hint: int = sum([c * math.prod([f.hint for f in m]) for m, c in terms.items()])
+        self._hash: int | None = None
+
+    @property
+    def variable(self) -> Variable | None:
+        """The variable, if it is just that."""
+        (monomial, coefficient), *others = self.terms.items()
+        is_single = not others and coefficient == 1 and len(monomial) == 1
+        return monomial[0] if is_single and type(monomial[0]) is Variable else None
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            # Doubled, since Python gives -1 and -2 one hash, and a dict would then compare the two sizes.
+            self._hash = hash(frozenset([(m, 2 * c) for m, c in self.terms.items()]))
+        return self._hash
+
+    def __add__(self, other: int) -> int:
+        return _sum(self, other, 1) if _is_integer(other) else NotImplemented
+
+    def __sub__(self, other: int) -> int:
+        return _sum(self, other, -1) if _is_integer(other) else NotImplemented
+
+    def __rsub__(self, other: int) -> int:
+        return _sum(other, self, -1) if _is_integer(other) else NotImplemented
+
+    def __mul__(self, other: int) -> int:
+        if not _is_integer(other):
+            return NotImplemented
+        if type(other) is not Size:
+            return self if other == 1 else from_terms({m: c * other for m, c in self.terms.items()})
+        terms: Terms = {}
+        for (mine, a), (theirs, b) in itertools.product(self.terms.items(), other.terms.items()):
+            monomial = tuple(sorted(mine + theirs, key=_serial))
+            terms[monomial] = terms.get(monomial, 0) + a * b
+        return from_terms(terms)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> int:
+        return self * -1
+
+    def __pos__(self) -> int:
+        return self
+
+    def __abs__(self) -> int:
+        return self if self >= 0 else -self
+
+    def __pow__(self, exponent: Any) -> Any:  # type: ignore[override]
+        is_product = type(exponent) is int and exponent >= 0
+        return math.prod([self] * exponent) if is_product else int(self) ** exponent
+
+    def __floordiv__(self, other: int) -> int:
+        return _quotient(self, other) if _is_integer(other) else NotImplemented
+
+    def __rfloordiv__(self, other: int) -> int:
+        return _quotient(other, self) if _is_integer(other) else NotImplemented
+
+    def __mod__(self, other: int) -> int:
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> int:
+        return other - other // self * self
+
+    def __divmod__(self, other: int) -> tuple[int, int]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: int) -> tuple[int, int]:
+        return other // self, other % self
+
+    def __eq__(self, other: object) -> bool:
+        return (same(self, other) or _decide(self - other, "==")) if _is_integer(other) else NotImplemented  # type: ignore[operator]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __ge__(self, other: int) -> bool:
+        return _decide(self - other, ">=") if _is_integer(other) else int(self) >= other
+
+    def __le__(self, other: int) -> bool:
+        return _decide(other - self, ">=") if _is_integer(other) else int(self) <= other
+
+    def __gt__(self, other: int) -> bool:
+        return self >= other + 1 if _is_integer(other) else int(self) > other
+
+    def __lt__(self, other: int) -> bool:
+        return self <= other - 1 if _is_integer(other) else int(self) < other
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __index__(self) -> int:
+        _decide(self - self.hint, "==")
+        return self.hint
+
+    __int__ = __index__
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __truediv__(self, other: Any) -> Any:
+        return int(self) / other
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / int(self)
+
+    def __repr__(self) -> str:
+        return self.show(str)
+
+    def show(self, name: Callable[[Variable], str]) -> str:
+        """A Python expression, given the text for each variable."""
+        text = ""
+        for monomial, coefficient in sorted(self.terms.items(), key=_reading_order):
+            parts = [_show_factor(factor, name) for factor in monomial]
+            if abs(coefficient) != 1 or not parts:
+                parts.insert(0, str(abs(coefficient)))
+            text += f" {'-' if coefficient < 0 else '+'} {'*'.join(parts)}"
+        return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+
+def _reading_order(term: tuple[Monomial, int]) -> Any:
+    monomial, coefficient = term
+    return coefficient < 0, -len(monomial), [factor.serial for factor in monomial]
+
+
+def _show_factor(factor: Factor, name: Callable[[Variable], str]) -> str:
+    if isinstance(factor, Variable):
+        return name(factor)
+    left, right = (n.show(name) if type(n) is Size else str(n) for n in (factor.left, factor.right))
+    if factor.op == "max":
+        return f"max({left}, {right})"
+    left, right = (text if text.isalnum() else f"({text})" for text in (left, right))
+    return f"({left} // {right})"
+
+
+def _serial(factor: Factor) -> int:
+    return factor.serial
+
+
+def _is_integer(obj: object) -> bool:
+    return type(obj) is Size or isinstance(obj, int)
+
+
+def terms_of(size: int) -> Terms:
+    if type(size) is Size:
+        return size.terms
+    return {(): size} if size else {}
+
+
+def from_terms(terms: Terms) -> int:
+    terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+    return Size(terms) if any(terms) else terms.get((), 0)
+
+
+def _sum(left: int, right: int, sign: int) -> int:
+    terms = dict(terms_of(left))
+    for monomial, coefficient in terms_of(right).items():
+        terms[monomial] = terms.get(monomial, 0) + sign * coefficient
+    return from_terms(terms)
+
+
+def _decide(size: int, relation: Relation) -> bool:
+    if type(size) is not Size:
+        return holds(size, relation)
+    return current_judge().decide(size, relation)
+
+
+def holds(number: int, relation: Relation) -> bool:
+    return number >= 0 if relation == ">=" else (number == 0) == (relation == "==")
+
+
+def _operation(op: Literal["//", "max"], left: int, right: int) -> Size:
+    key = op, frozenset(terms_of(left).items()), frozenset(terms_of(right).items())
+    return Size({(_operations.setdefault(key, Operation(op, left, right)),): 1})
+
+
+def _leading(terms: Terms) -> Monomial:
+    return max(terms, key=lambda monomial: (len(monomial), [factor.serial for factor in reversed(monomial)]))
+
+
+def without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
+    """The product of the other factors, or None unless it has all of the divisor's."""
+    rest = list(monomial)
+    for factor in divisor:
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return tuple(rest)
+
+
+def long_division(dividend: int, divisor: int) -> tuple[int, int]:
+    """A quotient and a remainder that are polynomials. The remainder may be negative, or too large."""
+    lead = _leading(terms_of(divisor))
+    lead_coefficient = terms_of(divisor)[lead]
+    quotient = remainder = 0
+    while terms := terms_of(dividend):
+        monomial = _leading(terms)
+        rest = without(monomial, lead)
+        if rest is None or terms[monomial] % lead_coefficient:
+            term = from_terms({monomial: terms[monomial]})
+            remainder, dividend = remainder + term, dividend - term
+        else:
+            term = from_terms({rest: terms[monomial] // lead_coefficient})
+            quotient, dividend = quotient + term, dividend - term * divisor
+    return quotient, remainder
+
+
+def _quotient(dividend: int, divisor: int) -> int:
+    if divisor == 0:
+        raise ZeroDivisionError("integer division or modulo by zero")
+    if type(divisor) is not Size and divisor < 0:
+        dividend, divisor = -dividend, -divisor
+    whole, rest = long_division(dividend, divisor)
+    if type(divisor) is not Size:
+        carried = terms_of(rest).get((), 0) // divisor
+        whole, rest = whole + carried, rest - carried * divisor
+    if same(rest, 0) or not is_symbolic((rest, divisor)):
+        return whole
+    common = math.gcd(*terms_of(rest).values(), *terms_of(divisor).values())
+    rest, divisor = (from_terms({m: c // common for m, c in terms_of(n).items()}) for n in (rest, divisor))
+    return whole + _operation("//", rest, divisor)
+
+
+def largest(left: int, right: int) -> int:
+    """`max`, without a condition."""
+    difference = left - right
+    if type(difference) is not Size:
+        return left if difference >= 0 else right
+    return _operation("max", left, right)
+
+
+def same(left: object, right: object) -> bool:
+    """Whether two sizes, or two tuples of them, are the same expression. It adds no condition."""
+    if isinstance(left, tuple) and isinstance(right, tuple):
+        return len(left) == len(right) and all(map(same, left, right))
+    if type(left) is Size and type(right) is Size:
+        return left.terms == right.terms
+    return type(left) is not Size and type(right) is not Size and left == right
+
+
+def hint(size: int) -> int:
+    return size.hint if type(size) is Size else size
+
+
+def sizes_in(operand: Any) -> Iterator[Size]:
+    """The sizes in nested tuples, lists and dicts."""
+    if type(operand) is Size:
+        yield operand
+    elif isinstance(operand, (tuple, list, dict)):
+        for item in operand.values() if isinstance(operand, dict) else operand:
+            if type(item) is not int:
+                yield from sizes_in(item)
+
+
+def is_symbolic(operand: Any) -> bool:
+    return next(sizes_in(operand), None) is not None
+
+
+def variables_in(operand: Any) -> list[Variable]:
+    found: dict[Variable, None] = {}
+    for size in sizes_in(operand):
+        for factor in itertools.chain.from_iterable(size.terms):
+            inner = [factor] if isinstance(factor, Variable) else variables_in((factor.left, factor.right))
+            found.update(dict.fromkeys(inner))
+    return list(found)
+
+
+def map_sizes(operand: Any, change: Callable[[Size], Any]) -> Any:
+    """Nested tuples, lists and dicts with each size changed. A part without any stays the same object."""
+    if type(operand) is Size:
+        return change(operand)
+    if not is_symbolic(operand):
+        return operand
+    if isinstance(operand, dict):
+        return {key: map_sizes(item, change) for key, item in operand.items()}
+    items = [map_sizes(item, change) for item in operand]
+    return operand._make(items) if hasattr(operand, "_make") else type(operand)(items)
+
+
+def hints(operand: Any) -> Any:
+    return map_sizes(operand, hint)
+
+
+def evaluate(size: int, values: Mapping[Variable, int]) -> int:
+    """The size with these values, which may be sizes too, in the place of their variables."""
+    if type(size) is not Size:
+        return size
+
+    def factor_value(factor: Factor) -> int:
+        if isinstance(factor, Variable):
+            found = values.get(factor)
+            return factor.size if found is None else found
+        return factor.apply(evaluate(factor.left, values), evaluate(factor.right, values))
+
+    return sum([c * math.prod(map(factor_value, monomial)) for monomial, c in size.terms.items()])
