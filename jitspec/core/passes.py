@@ -1,4 +1,7 @@
-"""Rewrites from graph to graph that every back end profits from. Any of them can be left out."""
+"""Rewrites from graph to graph that every back end profits from. Any of them can be left out.
+
+None compares sizes, so a general graph keeps exactly its conditions.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..host import torch_private
-from . import evaluator, ir, ops
+from . import evaluator, general, ir, ops, sizes
 from .constants import constant_key
 from .ir import Graph, Mode, Node, Value
 
@@ -32,15 +35,20 @@ def drop_unused(graph: Graph) -> Graph:
     """Remove work that nothing needs. Whatever writes, uses the RNG or can raise stays."""
     needed, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
-        if node.has_effect or not needed.isdisjoint(node.outputs):
+        if node.has_effect or _defines_variable(node) or not needed.isdisjoint(node.outputs):
             kept.append(node)
             needed.update(node.inputs)
     return dataclasses.replace(graph, nodes=kept[::-1])
 
 
+def _defines_variable(node: Node) -> bool:
+    """Whether it returns a Python int that sizes refer to. They do so without naming its value."""
+    return node.op is not ir.integer and any(value.integer is not None for value in node.outputs)
+
+
 def _is_functional(node: Node) -> bool:
     """Whether equal arguments give equal results, with no effect."""
-    if node.writes or node.draws or node.unsure or node.tracked:
+    if node.writes or node.draws or node.unsure or node.tracked or _defines_variable(node):
         return False
     return torch_private.is_aten(node.op) and not ops.of(node.op).uninitialised
 
@@ -60,6 +68,8 @@ def _escaping(graph: Graph) -> set[Value]:
 def _operand_key(operand: Any) -> Any:
     if type(operand) in (tuple, list):
         return tuple(map(_operand_key, operand))
+    if type(operand) is sizes.Size:
+        return frozenset(operand.terms.items())
     return operand if type(operand) is Value else constant_key(operand)
 
 
@@ -103,6 +113,8 @@ def fold_constants(graph: Graph) -> Graph:
     excluded = _written(graph) | _escaping(graph)
 
     def fold(node: Node, known: evaluator.Known) -> Any:
+        if graph.is_general and _has_sizes(node):
+            return evaluator.UNKNOWN
         is_small = all(
             v.spec and math.prod(v.spec.shape) <= MAX_FOLDED and v.base not in excluded for v in node.outputs
         )
@@ -123,6 +135,10 @@ def fold_constants(graph: Graph) -> Graph:
         else:
             nodes.append(node)
     return dataclasses.replace(graph, nodes=nodes)
+
+
+def _has_sizes(node: Node) -> bool:
+    return sizes.is_symbolic((node.args, node.kwargs)) or any(map(general.is_sized, node.outputs))
 
 
 def _is_cheaper_than_a_load(node: Node) -> bool:
