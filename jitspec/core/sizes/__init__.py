@@ -15,12 +15,13 @@ A tensor's size that is a `Size` is at least 2. Sizes 0 and 1 are constants, in 
 A cache that is keyed by sizes would skip their comparisons on a hit, and so lose conditions.
 """
 
-from .conditions import Condition, Conditions, surely_at_most
+from .conditions import Condition, Conditions, surely_at_most, surely_equal
 from .size import (
     Operation,
     Size,
     UndecidedError,
     Variable,
+    divide,
     evaluate,
     hint,
     hints,
@@ -39,6 +40,7 @@ __all__ = [
     "Size",
     "UndecidedError",
     "Variable",
+    "divide",
     "evaluate",
     "hint",
     "hints",
@@ -48,5 +50,6 @@ __all__ = [
     "same",
     "sizes_in",
     "surely_at_most",
+    "surely_equal",
     "variables_in",
 ]

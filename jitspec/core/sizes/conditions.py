@@ -264,3 +264,12 @@ def surely_at_most(left: int, right: int) -> bool:
     if type(difference) is not Size:
         return difference >= 0
     return difference.hint >= 0 and polynomials.current_judge().proves(difference, ">=")
+
+
+def surely_equal(left: int, right: int) -> bool:
+    """Like `same`, but it also knows that `2 * (n // 2)` is `n` once `n` has to be even."""
+    if type(left) is not Size and type(right) is not Size:
+        return left == right
+    if hint(left) != hint(right):
+        return False
+    return same(left, right) or polynomials.current_judge().proves(left - right, "==")

@@ -297,6 +297,15 @@ def long_division(dividend: int, divisor: int) -> tuple[int, int]:
     return quotient, remainder
 
 
+def divide(dividend: int, divisor: int) -> tuple[int, int]:
+    """`divmod` without new operations or conditions. Only for the hints is the remainder surely in range."""
+    if type(dividend) is not Size and type(divisor) is not Size:
+        return divmod(dividend, divisor)
+    quotient, remainder = long_division(dividend, divisor)
+    carried = hint(remainder) // hint(divisor)
+    return quotient + carried, remainder - carried * divisor
+
+
 def _quotient(dividend: int, divisor: int) -> int:
     if divisor == 0:
         raise ZeroDivisionError("integer division or modulo by zero")
@@ -323,11 +332,13 @@ def largest(left: int, right: int) -> int:
 
 def same(left: object, right: object) -> bool:
     """Whether two sizes, or two tuples of them, are the same expression. It adds no condition."""
+    if left is right:
+        return True
+    if type(left) is Size:
+        return type(right) is Size and left.terms == right.terms
     if isinstance(left, tuple) and isinstance(right, tuple):
         return len(left) == len(right) and all(map(same, left, right))
-    if type(left) is Size and type(right) is Size:
-        return left.terms == right.terms
-    return type(left) is not Size and type(right) is not Size and left == right
+    return type(right) is not Size and left == right
 
 
 def hint(size: int) -> int:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ....core.sizes import Size
 from .views import Buffer, Nowhere, View, printed
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -118,6 +119,9 @@ class Expr:
 
 
 def constant(value: Any, dtype: torch.dtype) -> Expr:
+    """A number in this dtype. A `Size` is not in the kernel's code, but comes with each launch."""
+    if type(value) is Size:
+        return load(View(COUNTING, value, (), ())).to(dtype)
     # Zeros bypass `_rounded`, whose cache takes -0.0 for 0.0.
     if dtype in HALVES:
         value = _rounded(float(value), dtype) if value else float(value)

@@ -87,7 +87,7 @@ class Map:
 
     @property
     def work(self) -> int:
-        """Roughly the number of arithmetic instructions, were they not vectorised."""
+        """Roughly the number of arithmetic instructions, were they not vectorised. It may be a `Size`."""
         return self.out.numel * (2 + cost(self.order))
 
 
@@ -165,6 +165,8 @@ class Count(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Loop:
+    """A count that is a `Size` may come to 0."""
+
     count: int | Count
     windows: list[Window]
     body: list[Statement]
@@ -189,7 +191,7 @@ class Loop:
     @property
     def trips(self) -> int:
         """The count, or a guess at it."""
-        if isinstance(self.count, int):
+        if not isinstance(self.count, Count):
             return self.count
         return 1 if self.count.remainder else TYPICAL_LENGTH // self.count.divisor
 

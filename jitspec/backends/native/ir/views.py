@@ -1,4 +1,8 @@
-"""Memory as kernels see it: buffers, and strided views of them."""
+"""Memory as kernels see it: buffers, and strided views of them.
+
+Any offset, size or stride may be a `Size`. A question about views then gets the answer that is safe for all
+values, and adds no condition.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from ....core.ir import Value
-from ....core.tensor_spec import contiguous_strides, extent
+from ....core.sizes import divide, hint, same, surely_at_most, surely_equal
+from ....core.tensor_spec import contiguous_strides
 
 if TYPE_CHECKING:
     from .printer import Printable
@@ -113,6 +118,16 @@ class View(NamedTuple):
     def __repr__(self) -> str:
         return printed(self)
 
+    def __eq__(self, other: object) -> bool:
+        """Whether they are written alike. The hashes go first, because to compare sizes adds conditions."""
+        return type(other) is View and hash(self) == hash(other) and tuple.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return tuple.__hash__(self)
+
     @staticmethod
     def new(shape: Sequence[int], dtype: torch.dtype) -> View:
         return View(Buffer(dtype, math.prod(shape)), 0, tuple(shape), contiguous_strides(shape))
@@ -133,27 +148,42 @@ class View(NamedTuple):
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_empty(self) -> bool:
+        return any(same(size, 0) for size in self.shape)
+
+    def wide_dims(self) -> list[tuple[int, int]]:
+        """The size and the stride of each dimension that may have more than one element."""
+        return [(n, s) for n, s in zip(self.shape, self.strides, strict=True) if type(n) is not int or n > 1]
+
     def span(self) -> tuple[int, int]:
         """The first element that it touches, and the one past the last."""
-        low = self.offset + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True) if s < 0)
-        return low, low + extent(self.shape, [abs(s) for s in self.strides])
+        low = high = self.offset
+        for size, stride in self.wide_dims():
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return low, low if self.is_empty else high + 1
 
     def is_dense(self) -> bool:
-        """Whether it touches each element of its span exactly once."""
+        """Whether it surely touches each element of its span exactly once."""
         step = 1
-        for stride, size in sorted((s, n) for s, n in zip(self.strides, self.shape, strict=True) if n > 1):
-            if stride != step:
+        for size, stride in sorted(self.wide_dims(), key=lambda dim: (hint(dim[1]), hint(dim[0]))):
+            if not surely_equal(stride, step):
                 return False
             step *= size
         return True
 
     def covers_buffer(self) -> bool:
-        return self.offset == 0 and self.numel == self.buffer.size and self.is_dense()
+        return same(self.offset, 0) and surely_equal(self.numel, self.buffer.size) and self.is_dense()
 
     def expand(self, shape: Sequence[int]) -> View:
-        if self.shape == shape:
+        if type(shape) is tuple and same(self.shape, shape):
             return self
-        strides = [s if n > 1 else 0 for n, s in zip(self.shape, self.strides, strict=True)]
+        strides = [
+            s if type(n) is not int or n > 1 else 0 for n, s in zip(self.shape, self.strides, strict=True)
+        ]
         return View(self.buffer, self.offset, tuple(shape), (0,) * (len(shape) - self.rank) + tuple(strides))
 
     def own(self) -> View:
@@ -209,9 +239,9 @@ class View(NamedTuple):
 
     def with_unit_dims(self, shape: Sequence[int]) -> View:
         """The same elements under a shape that differs only in dimensions of size one."""
-        strides = iter([s for n, s in zip(self.shape, self.strides, strict=True) if n != 1])
+        strides = iter([s for n, s in zip(self.shape, self.strides, strict=True) if not same(n, 1)])
         return View(
-            self.buffer, self.offset, tuple(shape), tuple([0 if n == 1 else next(strides) for n in shape])
+            self.buffer, self.offset, tuple(shape), tuple([0 if same(n, 1) else next(strides) for n in shape])
         )
 
 
@@ -219,39 +249,44 @@ def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
     result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for dim, size in enumerate(shape, len(result) - len(shape)):
-            if size != 1:
+            if not same(size, 1):
                 result[dim] = size
     return tuple(result)
 
 
 def footprint(view: View) -> int:
-    """The bytes that a view touches."""
+    """The bytes that a view touches at the hints."""
     low, high = view.span()
-    return min(high - low, view.own().numel) * view.dtype.itemsize
+    return min(hint(high) - hint(low), hint(view.own().numel)) * view.dtype.itemsize
 
 
 def same_elements(a: View, b: View) -> bool:
-    """Whether two views of one shape address the same element at every index."""
-    pairs = zip(a.shape, a.strides, b.strides, strict=True)
-    return a.buffer is b.buffer and a.offset == b.offset and all(n == 1 or s == t for n, s, t in pairs)
+    """Whether two views of one shape surely address the same element at every index."""
+    if a.buffer is not b.buffer or not surely_equal(a.offset, b.offset):
+        return False
+    return all(
+        same(n, 1) or surely_equal(s, t) for n, s, t in zip(a.shape, a.strides, b.strides, strict=True)
+    )
 
 
 def may_overlap(a: View, b: View) -> bool:
     if a.buffer is not b.buffer:
         return False
     (a_low, a_high), (b_low, b_high) = a.span(), b.span()
-    if a_high <= b_low or b_high <= a_low:
+    if surely_at_most(a_high, b_low) or surely_at_most(b_high, a_low):
         return False
-    for period in {abs(s) for s in a.strides if s}:  # such as different columns of the same rows
+    for period in {abs(s) for s in a.strides if hint(s)}:  # such as different columns of the same rows
         a_start, a_length = _within_period(a, period)
         b_start, b_length = _within_period(b, period)
-        if a_length <= (b_start - a_start) % period <= period - b_length:
+        _, gap = divide(b_start - a_start, period)
+        if surely_at_most(a_length, gap) and surely_at_most(gap, period - b_length):
             return False
     return True
 
 
 def _within_period(view: View, period: int) -> tuple[int, int]:
-    low, high = view._replace(strides=tuple(s if s % period else 0 for s in view.strides)).span()
+    strides = tuple(0 if same(divide(s, period)[1], 0) else s for s in view.strides)
+    low, high = view._replace(strides=strides).span()
     return low, high - low
 
 
@@ -260,13 +295,17 @@ def simplify(
 ) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
     """Drop dimensions of size one, order the rest by their strides, and merge neighbours where all allow."""
     dims = [
-        (column, size) for column, size in zip(zip(*strides, strict=True), shape, strict=True) if size != 1
+        (column, size)
+        for column, size in zip(zip(*strides, strict=True), shape, strict=True)
+        if not same(size, 1)
     ]
-    dims.sort(key=lambda dim: [-abs(stride) for stride in dim[0]])
+    dims.sort(key=lambda dim: [-abs(hint(stride)) for stride in dim[0]])
     sizes: list[int] = []
     columns: list[tuple[int, ...]] = []  # for each dimension, its stride in each view
     for column, size in dims:
-        if columns and all(outer == inner * size for outer, inner in zip(columns[-1], column, strict=True)):
+        if columns and all(
+            surely_equal(outer, inner * size) for outer, inner in zip(columns[-1], column, strict=True)
+        ):
             size *= sizes.pop()
             columns.pop()
         sizes.append(size)
