@@ -23,7 +23,6 @@ from .vectors import (
     Kernel,
     Launch,
     Vector,
-    first_lanes,
     identity,
     vector_type,
 )
@@ -335,7 +334,7 @@ class _MapEmitter(_MapPlan):
             return self._store(
                 values[kernel.result], indices, count, None if kernel.at is None else values[kernel.at]
             )
-        wrong = code.evaluate(~values[kernel.result].expr & first_lanes(count, self.lanes).expr)
+        wrong = code.evaluate(~values[kernel.result].expr & code.first_lanes(count, self.lanes).expr)
         with code.when(code.any_lane(wrong), rarely=True):
             code.store("i64", 1, "%context", FAILED)
 
@@ -439,7 +438,7 @@ class _MapEmitter(_MapPlan):
                 term = self._values(self._with(here, self.vector, position), count, hoisted)[kernel.result]
                 if count < lanes:
                     term = code.evaluate(
-                        where(first_lanes(count, lanes).expr, term.expr.to(start.dtype), start.expr)
+                        where(code.first_lanes(count, lanes).expr, term.expr.to(start.dtype), start.expr)
                     )
                 return self._combine(start._replace(name=total), term).name
 

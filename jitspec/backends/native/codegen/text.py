@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-Index = str | int  # an i64
+from ....core.sizes import Operation, Size, Variable
+
+Index = str | int  # an i64: an LLVM value, a constant, or a `Size` made of stand-ins
 Typed = tuple[str, str]  # a type and a value
 Body = Callable[[Index, list[str]], Sequence[str] | None]
 UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 1000}'  # that a branch takes its first label
@@ -73,37 +74,82 @@ class Function:
 
     # Integers and addresses
 
-    def linear(self, terms: Sequence[tuple[Index, int]], start: Index = 0) -> Index:
-        """`start + sum(index * factor)`."""
-        fixed = sum(index * factor for index, factor in [*terms, (start, 1)] if isinstance(index, int))
-        total: Index | None = None
+    def integer(self, index: Index) -> Index:
+        """Compute it, if it is a `Size`. The result can go into an instruction."""
+        if type(index) is not Size:
+            return index
+        terms: list[tuple[Index, Index]] = []
+        for monomial, coefficient in index.terms.items():
+            factors = [self._factor(factor) for factor in sorted(monomial, key=repr)]
+            terms.append((self.product(factors), coefficient))
+        return self.linear(terms)
+
+    def _factor(self, factor: Variable | Operation) -> Index:
+        if isinstance(factor, Variable):
+            return factor.name
+        if factor.op == "max":
+            return self.larger(factor.left, factor.right)
+        left, right = self.integer(factor.left), self.integer(factor.right)
+        if isinstance(right, int) and right.bit_count() == 1:
+            return self.pure(f"ashr i64 {left}, {right.bit_length() - 1}")
+        # `sdiv` rounds towards zero. The divisor is a count, so it is positive.
+        excess = self.pure(f"ashr i64 {self.pure(f'srem i64 {left}, {right}')}, 63")
+        return self.linear([(excess, 1)], self.pure(f"sdiv i64 {left}, {right}"))
+
+    def _times(self, index: Index, factor: Index) -> Index:
+        if isinstance(index, int):
+            if isinstance(factor, int):
+                return index * factor
+            index, factor = factor, index
+        if factor == 0:
+            return 0
+        return index if factor == 1 else self.pure(f"mul i64 {index}, {factor}")
+
+    def product(self, factors: Sequence[Index]) -> Index:
+        total: Index = 1
+        for factor in factors:
+            total = self._times(total, self.integer(factor))
+        return total
+
+    def linear(self, terms: Sequence[tuple[Index, Index]], start: Index = 0) -> Index:
+        """`start + sum(index * factor)`, which is never a `Size`."""
+        fixed, total = 0, None
         for index, factor in [(start, 1), *terms]:
-            if isinstance(index, str) and factor:
-                term = index if factor == 1 else self.pure(f"mul i64 {index}, {factor}")
+            term = self._times(self.integer(index), self.integer(factor))
+            if isinstance(term, int):
+                fixed += term
+            else:
                 total = term if total is None else self.pure(f"add i64 {total}, {term}")
         if total is None:
             return fixed
         return self.pure(f"add i64 {total}, {fixed}") if fixed else total
 
     def at(self, pointer: str, offset: Index, kind: str = "i8") -> str:
+        offset = self.integer(offset)
         return pointer if offset == 0 else self.pure(f"getelementptr {kind}, ptr {pointer}, i64 {offset}")
 
     def load(self, kind: str, pointer: str, offset: Index = 0) -> str:
         return self.do(f"load {kind}, ptr {self.at(pointer, offset)}")
 
     def store(self, kind: str, value: Index, pointer: str, offset: Index = 0) -> None:
-        self.add(f"store {kind} {value}, ptr {self.at(pointer, offset)}")
+        self.add(f"store {kind} {self.integer(value)}, ptr {self.at(pointer, offset)}")
 
     def test(self, how: str, a: Index, b: Index, kind: str = "i64") -> str:
-        return self.pure(f"icmp {how} {kind} {a}, {b}")
+        return self.pure(f"icmp {how} {kind} {self.integer(a)}, {self.integer(b)}")
 
     def select(self, condition: str, a: Index, b: Index, kind: str = "i64") -> str:
-        return self.pure(f"select i1 {condition}, {kind} {a}, {kind} {b}")
+        return self.pure(f"select i1 {condition}, {kind} {self.integer(a)}, {kind} {self.integer(b)}")
 
     def smaller(self, a: Index, b: Index) -> Index:
+        return self._extreme(min, self.integer(a), self.integer(b))
+
+    def larger(self, a: Index, b: Index) -> Index:
+        return self._extreme(max, self.integer(a), self.integer(b))
+
+    def _extreme(self, pick: Callable[[int, int], int], a: Index, b: Index) -> Index:
         if isinstance(a, int) and isinstance(b, int):
-            return min(a, b)
-        return self.call("i64", "llvm.smin.i64", ("i64", str(a)), ("i64", str(b)), pure=True)
+            return pick(a, b)
+        return self.call("i64", f"llvm.s{pick.__name__}.i64", ("i64", str(a)), ("i64", str(b)), pure=True)
 
     # Control
 
@@ -134,10 +180,34 @@ class Function:
             value, inside = otherwise(), self.block
         return self.do(f"phi {kind} [{usual}, %{before}], [{value}, %{inside}]")
 
+    def update_if(
+        self, condition: str, body: Callable[[], Sequence[str]], values: Sequence[Typed]
+    ) -> list[str]:
+        """What `body` returns if the condition holds, and otherwise `values`."""
+        before = self.block
+        with self.when(condition):
+            results, inside = body(), self.block
+        return [
+            self.do(f"phi {kind} [{value}, %{before}], [{result}, %{inside}]")
+            for (kind, value), result in zip(values, results, strict=True)
+        ]
+
+    def loop_if_any(
+        self, start: Index, stop: Index, body: Body, carried: Sequence[Typed] = (), step: int = 1
+    ) -> list[str]:
+        """As `loop`, for a range that may be empty."""
+        start, stop = self.integer(start), self.integer(stop)
+        if isinstance(start, int) and isinstance(stop, int):
+            return self.loop(start, stop, body, carried, step) if start < stop else [v for _, v in carried]
+        return self.update_if(
+            self.test("slt", start, stop), lambda: self.loop(start, stop, body, carried, step), carried
+        )
+
     def loop(
         self, start: Index, stop: Index, body: Body, carried: Sequence[Typed] = (), step: int = 1
     ) -> list[str]:
         """Run `body(index, values)`, which returns the next values. The range must not be empty."""
+        start, stop = self.integer(start), self.integer(stop)
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
             return list(body(start, [value for _, value in carried]) or ())
         head, after, before = self.label(), self.label(), self.block
@@ -158,7 +228,7 @@ class Function:
 
     def nest(
         self,
-        sizes: Sequence[int],
+        sizes: Sequence[Index],
         body: Callable[[list[Index], list[str]], Sequence[str] | None],
         carried: Sequence[Typed] = (),
     ) -> list[str]:
@@ -174,11 +244,12 @@ class Function:
 
         return list(level([], [value for _, value in carried]) or ())
 
-    def unravel(self, flat: Index, sizes: Sequence[int]) -> list[Index]:
+    def unravel(self, flat: Index, sizes: Sequence[Index]) -> list[Index]:
         """The indices that a flat position stands for."""
         indices: list[Index] = []
-        for dim, size in enumerate(sizes):
-            quotient = self.pure(f"udiv i64 {flat}, {math.prod(sizes[dim + 1 :])}")
+        counts = [self.integer(size) for size in sizes]
+        for dim, size in enumerate(counts):
+            quotient = self.pure(f"udiv i64 {flat}, {self.product(counts[dim + 1 :])}")
             if size == 1:
                 indices.append(0)
             else:

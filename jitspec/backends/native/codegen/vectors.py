@@ -12,8 +12,9 @@ import torch
 from ..ir.expressions import Detail, Emitted, Expr, in_order, where, working
 from ..ir.functions import DEFINITIONS
 from ..ir.views import Buffer
+from . import stand_ins
 from .target import lanes_for
-from .text import Code, Function, Index
+from .text import Code, Function, Index, Typed
 
 MAX_SHUFFLED_STRIDE = 4  # up to here, a few wide loads and a shuffle take fewer instructions than a gather
 # Byte offsets into the context that the machine hands to a kernel. A failed check sets FAILED, and a kernel
@@ -74,7 +75,7 @@ class Threads(NamedTuple):
 class Launch(NamedTuple):
     """A kernel, the buffer and offset of each of its operands, and its parameters.
 
-    `sizes` are the integers that the kernel reads with `Kernel.size`. Offsets may be sizes too. If `threads`
+    `sizes` are the values of the kernel's stand-ins. Offsets may be sizes too. If `threads`
     is given, it decides on each call whether threads share the kernel, in the place of `kernel.tasks()`.
     """
 
@@ -97,6 +98,10 @@ class Vector(NamedTuple):
     @property
     def expr(self) -> Expr:
         return Expr("vector", self.dtype, (), Emitted(self.name, self.lanes))
+
+    @property
+    def typed(self) -> Typed:
+        return self.type, self.name
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -122,12 +127,8 @@ def _constants(kind: str, values: Sequence[Any]) -> str:
     return f"<{', '.join(f'{kind} {value}' for value in values)}>"
 
 
-def _mask(flags: Sequence[bool]) -> tuple[str, str]:
-    return f"<{len(flags)} x i1>", _constants("i1", [int(flag) for flag in flags])
-
-
-def first_lanes(count: int, lanes: int) -> Vector:
-    return Vector(_mask([lane < count for lane in range(lanes)])[1], torch.bool, lanes)
+def _integers(values: Sequence[int], dtype: torch.dtype = torch.int64) -> Vector:
+    return Vector(_constants(stored_type(dtype), values), dtype, len(values))
 
 
 class Kernel(Function):
@@ -138,13 +139,16 @@ class Kernel(Function):
     machine's `kernel` instruction.
     """
 
-    def __init__(self, operands: int) -> None:
+    def __init__(self, operands: int, parameters: int = 0, sizes: int = 0) -> None:
         super().__init__("void", "i64 %begin, i64 %end, ptr %context")
         self._slots, self._table = self.load("ptr", "%context", SLOTS), self.load("ptr", "%context", OPERANDS)
         self.pointers = []
         for operand in range(operands):
             slot, offset = (self.load("i64", self._table, 16 * operand + 8 * part) for part in (0, 1))
             self.pointers.append(self.at(self.load("ptr", self.at(self._slots, slot, "ptr")), offset))
+        for number in range(sizes):
+            slot = self.load("i64", self._table, 16 * operands + 8 * (parameters + number))
+            self.add(f"{stand_ins.name(number)} = load i64, ptr {self.at(self._slots, slot, 'ptr')}")
 
     def finish(self) -> Code:
         self.add("ret void")
@@ -154,12 +158,7 @@ class Kernel(Function):
         address = self.at(self._table, 16 * len(self.pointers) + 8 * number)
         return Vector(self.do(f"load {vector_type(dtype, 1)}, ptr {address}"), dtype, 1)
 
-    def size(self, number: int, parameters: int = 0) -> str:
-        """One of the launch's sizes, which follow this many parameters."""
-        slot = self.load("i64", self._table, 16 * len(self.pointers) + 8 * (parameters + number))
-        return self.load("i64", self.at(self._slots, slot, "ptr"))
-
-    def tasks(self, sizes: Sequence[int], body: Callable[[list[Index]], None], parallel: bool) -> None:
+    def tasks(self, sizes: Sequence[Index], body: Callable[[list[Index]], None], parallel: bool) -> None:
         """Run `body` for each index of `sizes`: for this thread's share of them if `parallel`."""
         if parallel:
             self.loop("%begin", "%end", lambda flat, _: body(self.unravel(flat, sizes)))
@@ -180,10 +179,26 @@ class Kernel(Function):
     def scalar(self, vector: Vector, lane: int = 0) -> str:
         return self.pure(f"extractelement {vector}, i32 {lane}")
 
-    def counting(self, start: Index, step: int, lanes: int) -> Vector:
-        first = Vector(self.pure(f"insertelement <1 x i64> poison, i64 {start}, i32 0"), torch.int64, 1)
-        steps = Vector(_constants("i64", [lane * step for lane in range(lanes)]), torch.int64, lanes)
-        return self.evaluate(first.expr + steps.expr)
+    def from_index(self, index: Index) -> Vector:
+        inserted = self.pure(f"insertelement <1 x i64> poison, i64 {self.integer(index)}, i32 0")
+        return Vector(inserted, torch.int64, 1)
+
+    def counting(self, start: Index, step: Index, lanes: int) -> Vector:
+        first = self.from_index(start).expr
+        if type(step) is int:
+            return self.evaluate(first + _integers([lane * step for lane in range(lanes)]).expr)
+        return self.evaluate(first + _integers(range(lanes)).expr * self.from_index(step).expr)
+
+    def first_lanes(self, count: Index, lanes: int) -> Vector:
+        """A mask. The count may be negative, or more than `lanes`, if it fits in 32 bits."""
+        return self._below(range(lanes), count)
+
+    def _below(self, numbers: Sequence[int], limit: Index) -> Vector:
+        if type(limit) is int:
+            return Vector(_constants("i1", [int(n < limit) for n in numbers]), torch.bool, len(numbers))
+        return self.evaluate(
+            _integers(numbers, torch.int32).expr < self.from_index(limit).expr.to(torch.int32)
+        )
 
     def transpose(self, rows: list[Vector]) -> list[Vector]:
         """Swap off-diagonal blocks of halving size. There are as many rows as lanes."""
@@ -315,7 +330,7 @@ class Kernel(Function):
         terms = list(zip(indices, access.strides, strict=True))
         pointer, kind = start or self.pointers[access.operand], stored_type(access.dtype)
         moving = self.linear([(index, stride) for index, stride in terms if isinstance(index, str)])
-        fixed = self.linear([(index, stride) for index, stride in terms if isinstance(index, int)])
+        fixed = self.linear([(index, stride) for index, stride in terms if not isinstance(index, str)])
         return self.at(self.at(pointer, moving, kind), fixed, kind)
 
     def _lane_pointers(self, pointer: str, scalar: str, offsets: Vector) -> tuple[str, str]:
@@ -325,58 +340,75 @@ class Kernel(Function):
         self,
         pointer: str,
         dtype: torch.dtype,
-        stride: int = 0,
-        count: int = 1,
+        stride: Index = 0,
+        count: Index = 1,
         lanes: int = 1,
         offsets: Vector | None = None,
     ) -> Vector:
-        """Load `count` elements into the first of `lanes` lanes. No other memory is touched."""
-        scalar = stored_type(dtype)
+        """Load `count` elements into the first of `lanes` lanes, and clear the rest.
+
+        No other memory is touched. The count is from 1 to `lanes`. With no offsets and a stride of 0, the
+        result has one lane.
+        """
+        stride, count = self.integer(stride), self.integer(count)
         if offsets is None and stride == 0:
             count = lanes = stride = 1
-        kind, wanted = f"<{lanes} x {scalar}>", [lane * stride for lane in range(count)]
-        if offsets is not None or abs(stride) > MAX_SHUFFLED_STRIDE:
+        if offsets is not None or isinstance(stride, str) or abs(stride) > MAX_SHUFFLED_STRIDE:
             steps = self.counting(0, stride, lanes)
-            pointers = self._lane_pointers(
-                pointer, scalar, self.evaluate(steps.expr + offsets.expr) if offsets else steps
-            )
-            mask = _mask([lane < count for lane in range(lanes)])
-            name = self.call(
-                kind,
-                f"llvm.masked.gather.{_suffix(scalar, lanes)}.v{lanes}p0",
-                pointers,
-                mask,
-                (kind, "zeroinitializer"),
-            )
-            return self._from_stored(name, dtype, lanes)
+            steps = self.evaluate(steps.expr + offsets.expr) if offsets else steps
+            name = self._gather(pointer, stored_type(dtype), steps, count)
+        else:
+            name = self._load_span(pointer, stored_type(dtype), stride, count, lanes)
+        return self._from_stored(name, dtype, lanes)
+
+    def _gather(self, pointer: str, scalar: str, offsets: Vector, count: Index) -> str:
+        lanes = offsets.lanes
+        kind, mask = f"<{lanes} x {scalar}>", self.first_lanes(count, lanes)
+        if isinstance(count, str):  # a mask costs a branch for each lane, unless the processor gathers
+            repeated = where(mask.expr, offsets.expr, self.shuffle(offsets, None, [0]).expr)
+            loaded = self._gather(pointer, scalar, self.evaluate(repeated), lanes)
+            return self.pure(f"select {mask}, {kind} {loaded}, {kind} zeroinitializer")
+        return self.call(
+            kind,
+            f"llvm.masked.gather.{_suffix(scalar, lanes)}.v{lanes}p0",
+            self._lane_pointers(pointer, scalar, offsets),
+            mask.typed,
+            (kind, "zeroinitializer"),
+        )
+
+    def _load_span(self, pointer: str, scalar: str, stride: int, count: Index, lanes: int) -> str:
+        """Load everything from the first element to the last, and pick the elements out."""
+        wanted = [lane * stride for lane in range(count if isinstance(count, int) else lanes)]
         low, span = min(wanted), max(wanted) - min(wanted) + 1
         width = max(lanes, lanes_for(span, 1 << 20))
         wide, start = f"<{width} x {scalar}>", self.at(pointer, low, scalar)
-        if span == width:
+        if span == width and isinstance(count, int):
             name = self.do(f"load {wide}, ptr {start}, align 1")
         else:
-            mask = _mask([lane < span for lane in range(width)])
+            # The first lane whose element lies at or beyond each place.
+            needs = [-(-abs(low + place) // abs(stride)) if place < span else lanes for place in range(width)]
             name = self.call(
                 wide,
                 f"llvm.masked.load.{_suffix(scalar, width)}.p0",
                 ("ptr", start),
-                mask,
+                self._below(needs, count).typed,
                 (wide, "zeroinitializer"),
             )
-        if stride != 1:
-            picks = _constants("i32", [place - low for place in wanted] + [width] * (lanes - count))
-            name = self.pure(f"shufflevector {wide} {name}, {wide} zeroinitializer, <{lanes} x i32> {picks}")
-        return self._from_stored(name, dtype, lanes)
+        if stride == 1:
+            return name
+        picks = _constants("i32", [place - low for place in wanted] + [width] * (lanes - len(wanted)))
+        return self.pure(f"shufflevector {wide} {name}, {wide} zeroinitializer, <{lanes} x i32> {picks}")
 
     def write(
-        self, vector: Vector, pointer: str, dtype: torch.dtype, stride: int = 1, count: int = 1
+        self, vector: Vector, pointer: str, dtype: torch.dtype, stride: Index = 1, count: Index = 1
     ) -> None:
         """Store the first `count` lanes."""
         scalar, lanes = stored_type(dtype), vector.lanes
-        kind, mask = f"<{lanes} x {scalar}>", _mask([lane < count for lane in range(lanes)])
+        stride, count = self.integer(stride), self.integer(count)
+        kind, mask = f"<{lanes} x {scalar}>", self.first_lanes(count, lanes).typed
         stored = self._to_stored(vector, dtype)
         value = kind, stored
-        if stride != 1 and count > 1:
+        if stride != 1 and count != 1:
             pointers = self._lane_pointers(pointer, scalar, self.counting(0, stride, lanes))
             self.call(
                 "void", f"llvm.masked.scatter.{_suffix(scalar, lanes)}.v{lanes}p0", value, pointers, mask
