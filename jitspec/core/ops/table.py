@@ -247,6 +247,7 @@ row("any", native="reductions.lower_any", saved=True)
 row("argmax", native="reductions.lower_argmax", saved=True)
 row("argmin", native="reductions.lower_argmin", saved=True)
 row("cumprod", native="reductions.lower_cumprod", saved=True)
+row("_assert_async", risks=risks.fixed_shapes, saved=True)
 row("cumsum", risks=risks.never, native="reductions.lower_cumsum", saved=True)
 row("_is_all_true", risks=risks.never, native="reductions.lower_all", saved=True)
 row("_is_any_true", risks=risks.never, native="reductions.lower_any", saved=True)
@@ -262,7 +263,7 @@ row("std std_mean", native="reductions.lower_std", saved=True)
 row("sum", native="reductions.lower_sum", saved=True)
 row("var var_mean", native="reductions.lower_var", saved=True)
 row(
-    """aminmax _assert_async _assert_tensor_metadata count_nonzero cummax cummin dist kthvalue
+    """aminmax _assert_tensor_metadata count_nonzero cummax cummin dist kthvalue
     logcumsumexp median mode nanmedian nansum norm renorm trace""",
     saved=True,
 )
