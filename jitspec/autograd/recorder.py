@@ -14,6 +14,7 @@ from ..core.ir import Mode, Node, Value, need
 from ..core.tensor_spec import extent
 from ..host import torch_private
 from ..trace.graph.operators import Operators
+from ..trace.graph.padding import makes_nested
 
 MAX_NODES = 30_000
 NO_GRAD = Mode(grad=False, inference=False)
@@ -77,7 +78,8 @@ class Recorder(Operators):
     def take(self) -> list[Node]:
         if self.errors:
             raise self.errors[0]
-        need(not self.verbatim, "it has sparse tensors, or reshapes tensors in place")
+        is_verbatim = self.verbatim or makes_nested(self.nodes)
+        need(not is_verbatim, "it has sparse tensors, or reshapes tensors in place")
         need(len(self.nodes) <= MAX_NODES, "it is large")
         return self.nodes
 

@@ -16,7 +16,7 @@ from ..core.ir import Graph, Mode, Node, Scan, Value
 from ..host import building, torch_private
 from ..runtime.undo import draws
 from . import recording as recordings
-from .graph import detaching
+from .graph import detaching, padding
 from .recording import Recording
 from .refusal import Refusal, raised
 from .tensors import ambient
@@ -121,7 +121,8 @@ def _obstacle(recording: Recording, start: StepStart) -> str | None:
     writes_outside = any(value.base not in made for node in nodes for value in node.writes)
     if writes_outside or len(recording.state.written) > start.write_count:
         return "changes state outside its carry"
-    if recording.operators.verbatim or any(node.unsure or node.op is ir.expect for node in nodes):
+    is_verbatim = recording.operators.verbatim or padding.makes_nested(nodes)
+    if is_verbatim or any(node.unsure or node.op is ir.expect for node in nodes):
         return "depends on tensor values, or calls an autograd.Function that needs a gradient"
     if any(generator is not torch.default_generator for node in nodes for generator in node.draws):
         return "draws from a generator of its own"

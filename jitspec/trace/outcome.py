@@ -13,7 +13,7 @@ from ..core.ir import Assumptions, Graph, Mode, Trace, Value
 from ..host import cpython, torch_private
 from ..runtime import write_back
 from .epilogue import Epilogue
-from .graph import detaching
+from .graph import detaching, padding
 from .graph.operators import Operators
 from .python.stateful_builtins import StatefulBuiltins
 from .refusal import Refusal
@@ -61,6 +61,8 @@ def _build_graph(operators: Operators, sources: Iterable[Value], used: Iterable[
     """`used` has the values that the epilogue and the result need."""
     made = {value for node in operators.nodes for value in node.outputs}
     outputs = [value for value in dict.fromkeys(used) if value in made]
+    operators.nodes = operators.dense_twins.drop_unused(operators.nodes, outputs)
+    operators.verbatim |= padding.makes_nested(operators.nodes)
     # What only the epilogue needs stays out, or an autograd node would keep it alive.
     read = {value for node in operators.nodes for value in node.inputs}
     inputs = [value for value in sources if value.spec is not None or value in read]

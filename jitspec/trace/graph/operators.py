@@ -18,6 +18,7 @@ from ...runtime import undo
 from ...runtime.undo import draws
 from .. import sites
 from ..refusal import Refusal
+from . import padding
 from .dispatch import Interceptor, is_dense, tensors_in
 
 __unwatched__ = True  # the precision policy looks values up and adds nodes during the call
@@ -73,7 +74,8 @@ class Operators(Interceptor):
         # What the call relies on beyond its inputs' specs: `(input, predicate)`, and the recorded answer.
         self.facts: dict[tuple[Value, Callable[[torch.Tensor], Any]], Any] = {}
         self.detaches: dict[Node, bool] = {}  # the nodes for `detach_`: whether autograd may have saved it
-        self.verbatim = False
+        self.verbatim = False  # for another reason than nested tensors, whose nodes may yet be dropped
+        self.dense_twins = padding.DenseTwins()
         self.changed_filters = False  # the call has changed the warning filters
         self.borrowed: list[Value] = []  # tensors that live in the memory of a NumPy array
         self.site: sites.Site | None = None  # the line that last called torch
@@ -145,7 +147,18 @@ class Operators(Interceptor):
             return super()._run(op, args, kwargs)
         return sites.call_from(self.site, torch_private.below_mode(op), args, kwargs)
 
+    def run_instead(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run and record an operator that the call did not ask for."""
+        return self._intercept(op, args, kwargs)
+
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if op in padding.OPERATORS and self.dense_twins.record(self, op, args, kwargs, result):
+            return
+        if self.dense_twins and any(t.is_nested for t in tensors_in((args, tuple(kwargs.values())))):
+            self.dense_twins.forget()
+        self.record_as_is(op, args, kwargs, result)
+
+    def record_as_is(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         if op is aten.lift_fresh.default:
             if self.lookup(result) is None:
                 self.emit(ir.literal, result.clone(), result=self.results(result, []))
@@ -171,7 +184,7 @@ class Operators(Interceptor):
             node.tracked = any(dtype.is_floating_point or dtype.is_complex for dtype in kinds)
         if _has_absolute_offset(op, args, kwargs) and node.results.base in self._is_input:
             node.results.offset = None  # an input may lie anywhere in its storage
-        if any(value.spec and value.spec.trait == "nested" for value in node.outputs):
+        if padding.makes_nested([node]):
             if len(node.outputs) > 1:
                 raise Refusal(f"{op} returns several results, some of them nested tensors")
             node.unsure = False  # it has no shape to check, and reading its sizes is refused
@@ -268,7 +281,7 @@ class Operators(Interceptor):
             raise Refusal(f"an operator returns a {spec.trait or spec.type.__name__} tensor")
         value = Value(spec._replace(requires_grad=False) if spec.requires_grad else spec)
         self.bind(result, value)
-        self.verbatim |= bool(spec.trait)
+        self.verbatim |= spec.trait not in ("", "nested")
         if spec.strides or not spec.trait:
             storage = torch_private.storage_id(result)
             for operand in operands:
