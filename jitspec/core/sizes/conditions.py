@@ -263,6 +263,8 @@ def surely_at_most(left: int, right: int) -> bool:
     difference = right - left
     if type(difference) is not Size:
         return difference >= 0
+    if difference.least >= 0:
+        return True
     return difference.hint >= 0 and polynomials.current_judge().proves(difference, ">=")
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
+import functools
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -85,13 +88,17 @@ else:
 
 
 class Size(_Int):
-    """An integer that depends on variables. `terms` has the coefficient of each product of factors."""
+    """An integer that depends on variables. `terms` has the coefficient of each product of factors.
 
-    __slots__ = ("_hash", "hint", "terms")
+    `least` is a lower bound that takes no proof. It answers the many comparisons with 0 and 1.
+    """
+
+    __slots__ = ("_hash", "hint", "least", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self.hint: int = sum([c * math.prod([f.hint for f in m]) for m, c in terms.items()])
+        self.least = _plain_least(terms)
         self._hash: int | None = None
 
     @property
@@ -117,15 +124,7 @@ class Size(_Int):
         return _sum(other, self, -1) if _is_integer(other) else NotImplemented
 
     def __mul__(self, other: int) -> int:
-        if not _is_integer(other):
-            return NotImplemented
-        if type(other) is not Size:
-            return self if other == 1 else from_terms({m: c * other for m, c in self.terms.items()})
-        terms: Terms = {}
-        for (mine, a), (theirs, b) in itertools.product(self.terms.items(), other.terms.items()):
-            monomial = tuple(sorted(mine + theirs, key=_serial))
-            terms[monomial] = terms.get(monomial, 0) + a * b
-        return from_terms(terms)
+        return _product(self, other) if _is_integer(other) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -161,15 +160,21 @@ class Size(_Int):
         return other // self, other % self
 
     def __eq__(self, other: object) -> bool:
+        if type(other) is int and other < self.least:
+            return False
         return (same(self, other) or _decide(self - other, "==")) if _is_integer(other) else NotImplemented  # type: ignore[operator]
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __ge__(self, other: int) -> bool:
+        if type(other) is int and other <= self.least:
+            return True
         return _decide(self - other, ">=") if _is_integer(other) else int(self) >= other
 
     def __le__(self, other: int) -> bool:
+        if type(other) is int and other < self.least:
+            return False
         return _decide(other - self, ">=") if _is_integer(other) else int(self) <= other
 
     def __gt__(self, other: int) -> bool:
@@ -244,6 +249,35 @@ def from_terms(terms: Terms) -> int:
     return Size(terms) if any(terms) else terms.get((), 0)
 
 
+def _plain_least(terms: Terms) -> float:
+    """The value when each variable is at its least, if the size can only grow with them."""
+    least = 0
+    for monomial, term in terms.items():
+        if monomial and term < 0:
+            return -math.inf
+        for factor in monomial:
+            if type(factor) is not Variable or factor.low is None or factor.low < 0:
+                return -math.inf
+            term *= factor.low
+        least += term
+    return least
+
+
+# A graph has few distinct sizes, and compiling it combines them over and over. This arithmetic compares
+# nothing, so a cache loses no condition.
+_remembered = functools.lru_cache(maxsize=4096)
+
+
+@_remembered
+def _product(left: Size, right: int) -> int:
+    terms: Terms = {}
+    for (mine, a), (theirs, b) in itertools.product(left.terms.items(), terms_of(right).items()):
+        monomial = tuple(sorted(mine + theirs, key=_serial))
+        terms[monomial] = terms.get(monomial, 0) + a * b
+    return from_terms(terms)
+
+
+@_remembered
 def _sum(left: int, right: int, sign: int) -> int:
     terms = dict(terms_of(left))
     for monomial, coefficient in terms_of(right).items():
@@ -280,6 +314,7 @@ def without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
+@_remembered
 def long_division(dividend: int, divisor: int) -> tuple[int, int]:
     """A quotient and a remainder that are polynomials. The remainder may be negative, or too large."""
     lead = _leading(terms_of(divisor))
@@ -298,12 +333,32 @@ def long_division(dividend: int, divisor: int) -> tuple[int, int]:
 
 
 def divide(dividend: int, divisor: int) -> tuple[int, int]:
-    """`divmod` without new operations or conditions. Only for the hints is the remainder surely in range."""
+    """`divmod` without new operations or conditions. The remainder may be out of range."""
     if type(dividend) is not Size and type(divisor) is not Size:
         return divmod(dividend, divisor)
     quotient, remainder = long_division(dividend, divisor)
     carried = hint(remainder) // hint(divisor)
+    if carried > 0 and not current_judge().proves(remainder - carried * divisor, ">="):
+        return quotient, remainder  # as for `divide(5, n)` with a hint of 2
     return quotient + carried, remainder - carried * divisor
+
+
+def exact_quotient(dividend: int, divisor: int) -> int | None:
+    """The quotient, if it is a polynomial and leaves no remainder."""
+    quotient, remainder = divide(dividend, divisor)
+    return quotient if same(remainder, 0) else None
+
+
+def common_divisor(left: int, right: int) -> int:
+    """`math.gcd`. For sizes it may miss a factor that is a sum."""
+    if type(left) is not Size and type(right) is not Size:
+        return math.gcd(left, right)
+    for dividend, divisor in ((left, right), (right, left)):
+        if hint(divisor) and exact_quotient(dividend, divisor) is not None:
+            return divisor
+    monomials, coefficients = zip(*terms_of(left).items(), *terms_of(right).items(), strict=True)
+    shared: collections.Counter[Factor] = functools.reduce(operator.and_, map(collections.Counter, monomials))
+    return from_terms({tuple(shared.elements()): math.gcd(*coefficients)})
 
 
 def _quotient(dividend: int, divisor: int) -> int:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...core import ir, ops
+from ...core import ir, ops, sizes
 from ...core.ir import Graph, Node, Value
 from ...core.ops import Region
 from ...host import torch_private
@@ -143,7 +143,7 @@ def _targets(node: Node) -> list[Value]:
 def is_costly_to_undo(node: Node, inputs: set[Value]) -> bool:
     """Whether it is a custom function that writes a large input. It may be only a row, but nothing says."""
     targets = [value for value in node.writes if value.base in inputs]
-    return any(value.tensor.nbytes > MAX_BLIND_SAVE for value in targets) and not _name(node.op)
+    return any(sizes.hint(value.tensor.nbytes) > MAX_BLIND_SAVE for value in targets) and not _name(node.op)
 
 
 def hidden_writes(call: Node, body: Sequence[Node]) -> list[Value]:

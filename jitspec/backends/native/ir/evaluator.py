@@ -6,13 +6,14 @@ last pass, the fault is in code generation or in the machine's table.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ....core import evaluator
+from ....core import evaluator, general, sizes
 from ....core.ir import Diverged, Node, Value
 from .expressions import COUNTING, Expr, load
 from .statements import Contract, Count, Loop, Lowered, Map, Statement
@@ -63,11 +64,24 @@ class _State:
         self._known = dict(zip(lowered.graph.inputs, inputs, strict=True))
         self._scratch: dict[Buffer, torch.Tensor] = {}
         self._moving: dict[Buffer, tuple[torch.Tensor, int]] = {}  # where each window and sequence is now
+        self._checks = general.checks(lowered.graph)
+        self._variables: dict[sizes.Variable, int] = {}
+        self._check(self._checks.inputs)
+
+    def _check(self, check: general.SizeCheck | None) -> None:
+        if check is not None and check.failure(self._known, self._variables) is not None:
+            raise Diverged
+
+    def _fixed(self, operand: Any) -> Any:
+        """The operand with each size's value in this call."""
+        return sizes.map_sizes(operand, lambda size: sizes.evaluate(size, self._variables))
 
     def call(self, node: Node) -> None:
         for value in node.inputs:
             self.object_for(value)
-        evaluator.run_nodes([node], self._known)
+        args, kwargs = self._fixed((node.args, node.kwargs))
+        evaluator.run_nodes([dataclasses.replace(node, args=args, kwargs=kwargs)], self._known)
+        self._check(self._checks.nodes.get(node))
 
     def object_for(self, value: Value) -> Any:
         if value not in self._known:
@@ -78,22 +92,23 @@ class _State:
         """A flat tensor, and where the buffer starts in it."""
         if buffer in self._moving:
             return self._moving[buffer]
+        size = self._fixed(buffer.size)
         match buffer.home:
             case InBuffer(parent, offset):
                 flat, start = self._memory(parent)
-                return flat, start + offset
+                return flat, start + self._fixed(offset)
             case InTensor(value):
-                return _flat(self.object_for(value), buffer.size), 0
+                return _flat(self.object_for(value), size), 0
             case InConstant(tensor):
-                return _flat(tensor, buffer.size), 0
+                return _flat(tensor, size), 0
             case InFloat(value):
                 return torch.tensor([self.object_for(value)], dtype=torch.float64), 0
             case InSequence(row, length, reverse):
-                size = self._known[length] * buffer.size
-                return _flat(self._known[row], size), size - buffer.size if reverse else 0
+                total = self._known[length] * size
+                return _flat(self._known[row], total), total - size if reverse else 0
         if buffer not in self._scratch:
             filler = torch.nan if buffer.dtype.is_floating_point else 1  # shows what is read unwritten
-            self._scratch[buffer] = torch.full([buffer.size], filler, dtype=buffer.dtype)
+            self._scratch[buffer] = torch.full([size], filler, dtype=buffer.dtype)
         return self._scratch[buffer], 0
 
     def run(self, statements: list[Statement]) -> None:
@@ -101,25 +116,28 @@ class _State:
             if isinstance(statement, Loop):
                 self._loop(statement)
             elif isinstance(statement, Contract):
-                self._contract(statement)
-            elif statement.at is None:
-                self._map(statement)
+                self._contract(Contract.of(self._fixed(statement.views)))
             else:
-                self._scatter(statement, statement.at)
+                fixed = statement.copy()
+                fixed.change_views(self._fixed)
+                if fixed.at is None:
+                    self._map(fixed)
+                else:
+                    self._scatter(fixed, fixed.at)
 
     def _loop(self, loop: Loop) -> None:
-        count = loop.count
+        count = self._fixed(loop.count)
         if isinstance(count, Count):
             whole, rest = divmod(self._known[count.length], count.divisor)
             count = rest if count.remainder else whole
         for window in loop.windows:
             flat, start = self._memory(window.start.buffer)
-            self._moving[window.buffer] = flat, start + window.start.offset
+            self._moving[window.buffer] = flat, start + self._fixed(window.start.offset)
         for _ in range(count):
             self.run(loop.body)
             for window in loop.windows:
                 flat, start = self._moving[window.buffer]
-                self._moving[window.buffer] = flat, start + window.step
+                self._moving[window.buffer] = flat, start + self._fixed(window.step)
 
     def _contract(self, statement: Contract) -> None:
         out, indices = statement.out, _all_indices(statement.out.shape)

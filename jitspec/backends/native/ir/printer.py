@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ....core import ir
+from ....core.sizes import same
 from ....core.tensor_spec import dtype_name
 from .expressions import COUNTING, Expr, in_order
 from .statements import Contract, Count, Loop, Lowered, Map, Segment, Statement
@@ -109,8 +110,8 @@ class Printer:
     def element(self, view: View, extra: Sequence[str] = ()) -> str:
         """As in `x[8*i + j + 16]`. `extra` is added to the position."""
         moves = zip(_index_names(view.shape), view.strides, strict=True)
-        terms = [index if stride == 1 else f"{stride}*{index}" for index, stride in moves if index and stride]
-        if view.offset:
+        terms = [_scaled(index, stride) for index, stride in moves if index and not same(stride, 0)]
+        if not same(view.offset, 0):
             terms.append(str(view.offset))
         position = " + ".join([*terms, *extra]).replace("+ -", "- ") or "0"
         return f"({position})" if view.buffer is COUNTING else f"{self.name(view.buffer)}[{position}]"
@@ -216,7 +217,13 @@ class Printer:
 def _index_names(shape: Sequence[int]) -> list[str]:
     """A name for each dimension. One of size one needs none."""
     names = itertools.chain("ijklmnpq", (f"i{number}" for number in itertools.count(8)))
-    return ["" if size == 1 else next(names) for size in shape]
+    return ["" if same(size, 1) else next(names) for size in shape]
+
+
+def _scaled(index: str, stride: int) -> str:
+    if same(stride, 1):
+        return index
+    return f"({stride})*{index}" if " " in str(stride) else f"{stride}*{index}"
 
 
 def _ranges(shape: Sequence[int]) -> str:
@@ -226,7 +233,7 @@ def _ranges(shape: Sequence[int]) -> str:
 
 def _folded(out: View) -> str:
     pairs = zip(_index_names(out.shape), out.strides, strict=True)
-    return ", ".join(index for index, stride in pairs if index and not stride) or "nothing"
+    return ", ".join(index for index, stride in pairs if index and same(stride, 0)) or "nothing"
 
 
 def _commented(line: str, comment: str) -> str:

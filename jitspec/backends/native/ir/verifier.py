@@ -1,7 +1,8 @@
-"""The rules that statements obey. Tests check them after each pass."""
+"""The rules that statements obey. Tests check them after each pass. Bounds are checked at the hints."""
 
 from __future__ import annotations
 
+from ....core.sizes import hint, hints, surely_equal
 from .expressions import COUNTING, HALVES, Expr
 from .statements import Contract, Count, Loop, Lowered, Map, Statement
 from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InWindow, View
@@ -34,9 +35,9 @@ def _verify_block(statements: list[Statement], loop: Loop | None, written: set[B
 
 def _shape_problem(statement: Map | Contract) -> str | None:
     out = statement.out
-    if any(view.shape != out.shape or len(view.strides) != out.rank for view in statement.views):
+    if any(not _has_shape(view, out.shape) for view in statement.views):
         return "has views of different shapes"
-    if 0 in out.shape:
+    if out.is_empty:
         return "has no elements"
     if isinstance(statement, Contract):
         is_tiled_wrongly = statement.tiling and len(statement.tiling.counts) != out.rank
@@ -44,6 +45,10 @@ def _shape_problem(statement: Map | Contract) -> str | None:
     if not all(map(_is_well_typed, statement.order)):
         return "has an operation on the wrong dtypes"
     return None
+
+
+def _has_shape(view: View, shape: tuple[int, ...]) -> bool:
+    return view.rank == len(view.strides) == len(shape) and all(map(surely_equal, view.shape, shape))
 
 
 def _is_well_typed(expr: Expr) -> bool:
@@ -67,23 +72,23 @@ def _locate(buffer: Buffer, loop: Loop | None) -> tuple[Buffer, int, int]:
     """The buffer that holds this one, and the least and the greatest offset that it has in there."""
     if isinstance(buffer.home, InBuffer):
         holder, least, greatest = _locate(buffer.home.parent, loop)
-        return holder, least + buffer.home.offset, greatest + buffer.home.offset
+        return holder, least + hint(buffer.home.offset), greatest + hint(buffer.home.offset)
     if isinstance(buffer.home, InWindow):
         window = next((w for w in loop.windows if w.buffer is buffer), None) if loop else None
         if loop is None or window is None or isinstance(loop.count, Count):
             raise InvalidStatement("a window is used outside its loop")
         holder, start, _ = _locate(window.start.buffer, None)
-        first = start + window.start.offset
-        last = first + window.step * (loop.count - 1)
+        first = start + hint(window.start.offset)
+        last = first + hint(window.step) * max(hint(loop.count) - 1, 0)
         return holder, min(first, last), max(first, last)
     return buffer, 0, 0
 
 
 def _is_inside(view: View, loop: Loop | None) -> bool:
-    low, high = view.span()
+    low, high = hints(view.span())
     holder, least, greatest = _locate(view.buffer, loop)
-    start, end = 0, holder.size
+    start, end = 0, hint(holder.size)
     if isinstance(holder.home, InSequence) and loop is not None:  # an unrolled loop takes several rows a time
-        step = next(window.step for window in loop.windows if window.buffer is holder)
-        start, end = (0, step) if step > 0 else (step + holder.size, holder.size)
+        step = next(hint(window.step) for window in loop.windows if window.buffer is holder)
+        start, end = (0, step) if step > 0 else (step + end, end)
     return start <= least + low and greatest + high <= end

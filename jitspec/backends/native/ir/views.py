@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from ....core.ir import Value
-from ....core.sizes import divide, hint, same, surely_at_most, surely_equal
+from ....core.sizes import divide, exact_quotient, hint, same, surely_at_most, surely_equal
 from ....core.tensor_spec import contiguous_strides
 
 if TYPE_CHECKING:
@@ -285,7 +285,7 @@ def may_overlap(a: View, b: View) -> bool:
 
 
 def _within_period(view: View, period: int) -> tuple[int, int]:
-    strides = tuple(0 if same(divide(s, period)[1], 0) else s for s in view.strides)
+    strides = tuple(s if exact_quotient(s, period) is None else 0 for s in view.strides)
     low, high = view._replace(strides=strides).span()
     return low, high - low
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from ....core.ir import need
+from ....core.sizes import Size, exact_quotient, hint, same
 from ..codegen import target
 from ..ir.expressions import COUNTING, INF, Expr, constant, in_order, load, rewrite_loads
 from ..ir.statements import Contract, Loop, Map, Statement, Window
@@ -27,11 +28,17 @@ MAX_INTEGER_WORK = 1 << 17
 MAX_BFLOAT16_WORK, MIN_BFLOAT16_REUSE = 1 << 22, 16
 
 
+def _may_exceed(size: int, limit: int) -> bool:
+    return type(size) is Size or size > limit
+
+
 def _is_faster_in_torch(a: View, b: View, work: int) -> bool:
     if not a.dtype.is_floating_point:
-        return work > MAX_INTEGER_WORK
-    is_dense = work > MAX_BFLOAT16_WORK and work >= MIN_BFLOAT16_REUSE * max(a.own().numel, b.own().numel)
-    return is_dense and a.dtype is torch.bfloat16 and target.host().multiplies_bfloat16
+        return _may_exceed(work, MAX_INTEGER_WORK)
+    if a.dtype is not torch.bfloat16 or not target.host().multiplies_bfloat16:
+        return False
+    elements = max(hint(a.own().numel), hint(b.own().numel))
+    return hint(work) > MAX_BFLOAT16_WORK and hint(work) >= MIN_BFLOAT16_REUSE * elements
 
 
 def shape_of(expr: Expr) -> tuple[int, ...]:
@@ -50,7 +57,7 @@ class Builder:
         shape = statement.out.shape
         if 0 in shape:
             return
-        if any(e.view.shape != shape for e in statement.loads):
+        if not all(same(e.view.shape, shape) for e in statement.loads):
             statement.change_views(lambda view: view.expand(shape))
         for view in (e.view for e in statement.loads if e.view.buffer is statement.out.buffer):
             is_safe = (
@@ -59,7 +66,7 @@ class Builder:
                 or not may_overlap(view, statement.out)
             )
             need(is_safe, "it reads memory that it also writes")
-        if statement.out.numel > MAX_SCALAR_LOOP:
+        if _may_exceed(statement.out.numel, MAX_SCALAR_LOOP):
             need(all(e.op != "libm" for e in statement.order), "torch has vector code for this function")
         self.statements.append(statement)
 
@@ -87,9 +94,9 @@ class Builder:
         reduced = {axis % len(shape) for axis in axes} if shape else set()
         kept = [1 if dim in reduced else size for dim, size in enumerate(shape)]
         out = self.temp(kept, expr.dtype) if out is None else out.with_unit_dims(kept)
-        longest = max(reduced, key=shape.__getitem__, default=0)
-        is_narrow = reduced and math.prod(shape) >= MIN_SPLIT and out.numel < SPLITS
-        if is_narrow and shape[longest] % SPLITS == 0 and shape[longest] > SPLITS:
+        longest = max(reduced, key=lambda dim: hint(shape[dim]), default=0)
+        is_narrow = reduced and hint(math.prod(shape)) >= MIN_SPLIT and hint(out.numel) < SPLITS
+        if is_narrow and hint(shape[longest]) > SPLITS and exact_quotient(shape[longest], SPLITS) is not None:
             # Too few results to share among threads, so reduce parts of the input first.
             def parts(e: Expr) -> Expr:
                 return load(e.view.expand(shape).split(longest, SPLITS, shape[longest] // SPLITS), *e.args)
@@ -98,7 +105,7 @@ class Builder:
             partial = self.reduce(op, expr, [dim + 1 if dim >= longest else dim for dim in reduced])
             self.reduce(op, load(partial), [longest], out)
         else:
-            self._add(Map(out.expand(shape), expr, op if tuple(kept) != shape else None))
+            self._add(Map(out.expand(shape), expr, None if same(tuple(kept), shape) else op))
         return out
 
     def accumulate(self, op: str, out: View, expr: Expr, dim: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ....core import ir, ops
+from ....core import general, ir, ops, sizes
 from ....core.ir import Graph, Node, Unsupported, Value, need
 from ....core.tensor_spec import extent
 from ....host import torch_private
@@ -48,6 +48,9 @@ class Lowering:
         self.read: set[Buffer] = set()  # by the statements of the last segment
         self.written: set[Buffer] = set()
         self.has_check = False
+        # Only a call can give a variable its value. Calls keep their order, and run before the statements of
+        # their segment, so nothing that uses a variable gets ahead of the call that defines it.
+        self.defining = general.checks(graph).nodes
         self.users: dict[Value, list[Node]] = collections.defaultdict(list)
         for node in graph.nodes:
             for value in node.inputs:
@@ -92,10 +95,13 @@ class Lowering:
         )
 
     def _node(self, node: Node) -> None:
+        if node in self.defining:
+            return self._leave(node, "the size of its result depends on data")
         outputs = node.outputs
         is_aten = torch_private.is_aten(node.op)
         is_view = outputs and all(value.base is not value and value.offset is not None for value in outputs)
-        if is_view and not node.writes and (is_aten or node.op in (ir.data_of, torch_private.reinterpret)):
+        is_plain = is_aten or node.op in (ir.data_of, torch_private.reinterpret)
+        if (is_view and is_plain and not node.writes) or node.op is ir.integer:
             self.makers.update(dict.fromkeys(outputs, node))
             return
         if node.op is ir.constant:
@@ -105,9 +111,12 @@ class Lowering:
             try:
                 self._add(self._lower(node, is_aten), node)
             except Unsupported as reason:
-                if any(value.spec for value in (*outputs, *node.inputs)):
-                    self.left_to_torch[node] = str(reason)
-                self._call(node)
+                self._leave(node, str(reason))
+
+    def _leave(self, node: Node, reason: str) -> None:
+        if any(value.spec for value in (*node.outputs, *node.inputs)):
+            self.left_to_torch[node] = reason
+        self._call(node)
 
     # Kernels
 
@@ -124,15 +133,15 @@ class Lowering:
         spec, owner = value.spec, value if value.offset is None else value.base
         need(spec.device.type == "cpu", f"it runs on {spec.device.type}")
         need(spec.dtype in DTYPES, f"it uses {spec.dtype}")
-        view = View(
-            fresh[owner] if fresh else self._buffer(owner), value.offset or 0, spec.shape, spec.strides
-        )
-        low, high = view.span()
-        need(
-            low == high or 0 <= low < high <= view.buffer.size,
-            "it looks outside the tensor that it was given",
-        )
+        offset = 0 if value.offset is None else value.offset
+        view = View(fresh[owner] if fresh else self._buffer(owner), offset, spec.shape, spec.strides)
+        if value is not owner and not view.is_empty:
+            low, high = view.span()
+            need(low >= 0 and high <= view.buffer.size, "it looks outside the tensor that it was given")
         return view._replace(offset=view.offset + self.given[owner].offset) if owner in self.given else view
+
+    def _operand(self, value: Value) -> View | int:
+        return self.view(value) if value.integer is None else value.integer
 
     def _lower(self, node: Node, is_aten: bool) -> list[Statement]:
         builder = Builder()
@@ -160,9 +169,11 @@ class Lowering:
         """Have kernels write their results straight into the packed tensor. Anything else is copied there."""
         visible = {value.base for value in self.graph.outputs}
         _, values, offsets = node.args
+        # An earlier kernel may run before such a size is known, and so before the tensor can be allocated.
+        is_late = any(variable.from_data for variable in sizes.variables_in(whole.size))
         for value, offset in zip(values, offsets, strict=True):
             view = self.view(value)
-            if view.buffer.is_scratch and value not in visible:
+            if view.buffer.is_scratch and value not in visible and not is_late:
                 view.buffer.home = InBuffer(whole, offset)
             else:
                 part = Buffer(view.dtype, view.buffer.size, InBuffer(whole, offset))
@@ -175,7 +186,7 @@ class Lowering:
         why = "it draws from torch's random generator" if node.draws else "it has no kernel"
         need(facts.native and (builder.in_place or node.outputs), why)
         operands = [
-            ir.substitute(arg, self.view)
+            ir.substitute(arg, self._operand)
             for arg in torch_private.bind(node.op, node.args, node.kwargs).values()
         ]
         if builder.in_place:
@@ -186,7 +197,9 @@ class Lowering:
             )
             for other in _views_in(operands[1:]):
                 # Torch lets some overlaps pass, and its result then depends on the order of its loops.
-                is_same = facts.overwrites and other.shape == out.shape and same_elements(other, out)
+                is_same = (
+                    facts.overwrites and sizes.same(other.shape, out.shape) and same_elements(other, out)
+                )
                 need(is_same or not may_overlap(other, out), "it reads memory that it also writes")
             if facts.overwrites and out.buffer.is_scratch and out.covers_buffer():
                 # A new buffer keeps each one written once, so that the write can be fused.

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ....core import ops
+from ....core import ops, sizes
 from ....core.ir import Graph, Node, Value
 from ....core.tensor_spec import contiguous_strides
 from ....host import torch_private
@@ -37,7 +37,7 @@ def _samples_one_category(node: Node) -> bool:
         return False
     named = torch_private.bind(node.op, node.args, node.kwargs)
     weights = named["self"].tensor
-    is_plain = weights.device.type == "cpu" and weights.strides == contiguous_strides(weights.shape)
+    is_plain = weights.device.type == "cpu" and sizes.same(weights.strides, contiguous_strides(weights.shape))
     return named["num_samples"] == 1 and is_plain and weights.dtype.itemsize >= 4
 
 

@@ -129,7 +129,7 @@ def _is_small(statement: Statement) -> bool:
 def chunk_batches(lowered: Lowered) -> None:
     statements, target = lowered.statements, targets.host()
     uses = collections.Counter(b for statement in statements for b in {*statement.reads, *statement.writes})
-    if sum(buffer.nbytes for buffer in uses if buffer.is_scratch) < MIN_BYTES:
+    if lowered.graph.is_general or sum(buffer.nbytes for buffer in uses if buffer.is_scratch) < MIN_BYTES:
         return
     # A write that may have to be undone stays whole, as do the statements that save its old elements.
     whole = {s for write, backup in lowered.backups.items() for s in (*backup.save, write)}

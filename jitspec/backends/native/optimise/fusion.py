@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import bisect
 import collections
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ....core.sizes import Size, divide, exact_quotient, hint, same, surely_at_most
 from ..ir.expressions import Expr, rewrite_loads
 from ..ir.statements import Loop, Lowered, Map, Statement, can_fail, cost
 from ..ir.views import Buffer, View, same_elements, simplify
@@ -92,7 +94,7 @@ def _inline(producer: Map, users: list[Statement]) -> bool:
         if len(user.loads) + len(views) * len(producer.loads) > MAX_LOADS:
             return False
         evaluations += sum(_evaluations(view, cost(producer.order)) for view in views)
-        if not is_cheap and evaluations > producer.out.numel:
+        if not is_cheap and evaluations > hint(producer.out.numel):
             return False
         if (copy := _merged(producer, user)) is None:
             return False
@@ -112,11 +114,11 @@ def _evaluations(view: View, each: int) -> int:
 
     What is the same along a row is computed once for the row, but not in vectors.
     """
-    dims = [(size, stride) for size, stride in zip(view.shape, view.strides, strict=True) if size > 1]
-    length, stride = dims[-1] if dims else (1, 1)
-    rows = view.numel // length
-    is_slight = each <= SLIGHT_COST or rows <= 2 or length >= LONG_ROW
-    return rows if stride == 0 and length >= SHORT_ROW and is_slight else view.numel
+    *outer, (length, stride) = view.wide_dims() or [(1, 1)]
+    rows = math.prod(size for size, _ in outer)
+    is_slight = each <= SLIGHT_COST or surely_at_most(rows, 2) or hint(length) >= LONG_ROW
+    fills_vector = type(length) is Size or length >= SHORT_ROW
+    return hint(rows if same(stride, 0) and fills_vector and is_slight else view.numel)
 
 
 class _Place(NamedTuple):
@@ -141,14 +143,14 @@ def _merged(producer: Map, user: Map) -> Map | None:
     buffer, rows = producer.out.buffer, [producer.out.strides, *(e.view.strides for e in producer.loads)]
     shape, (out_strides, *load_strides) = simplify(producer.out.shape, rows)
     strides_of = {e.view: strides for e, strides in zip(producer.loads, load_strides, strict=True)}
-    if any(stride <= 0 for stride in out_strides):
+    if any(hint(stride) <= 0 for stride in out_strides):
         return None
 
     def expression_at(view: View, place: _Place) -> Expr:
         def moved(e: Expr) -> Expr:
             strides = strides_of[e.view]
             offset = e.view.offset + sum(i * s for i, s in zip(place.start, strides, strict=True))
-            steps = tuple([step * strides[dim] if step else 0 for dim, step in place.moves])
+            steps = tuple([0 if same(step, 0) else step * strides[dim] for dim, step in place.moves])
             return Expr("load", e.dtype, e.args, View(e.view.buffer, offset, view.shape, steps))
 
         return rewrite_loads(producer.order, moved)[producer.expr].to(buffer.dtype)
@@ -169,27 +171,42 @@ def _merged(producer: Map, user: Map) -> Map | None:
 def _locate(
     view: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> _Place | _Split | None:
-    """Where `view` lies in the producer's output, which has this offset, shape and strides."""
+    """Where `view` lies in the producer's output, which has this offset, shape and strides.
+
+    Hints only guide the search. The place that it finds is right for all sizes.
+    """
     rest, start = view.offset - offset, []
     for stride in strides:
-        position, rest = divmod(rest, stride)
+        position, rest = divide(rest, stride)
         start.append(position)
     low, high, moves = list(start), list(start), []
     for own, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
-        if size == 1 or stride == 0:
+        if same(size, 1) or same(stride, 0):
             moves.append((0, 0))
             continue
-        dim = next((dim for dim, s in enumerate(strides) if s <= abs(stride)), None)
-        if dim is None or stride % strides[dim]:
+        if (move := _move(stride, strides)) is None:
             return None
-        step = stride // strides[dim]
-        inner = shape[dim] // step if step > 0 and shape[dim] % step == 0 else 0
-        if size > inner > 1 and size % inner == 0:
+        dim, step = move
+        inner = exact_quotient(shape[dim], step) if step > 0 else None
+        if inner is not None and hint(size) > hint(inner) > 1 and exact_quotient(size, inner) is not None:
             return _Split(own, inner)
         if step > 0:
             high[dim] += step * (size - 1)
         else:
             low[dim] += step * (size - 1)
-        moves.append((dim, step))
-    is_inside = all(a >= 0 and b < size for a, b, size in zip(low, high, shape, strict=True))
-    return _Place(start, moves) if is_inside and rest == 0 else None
+        moves.append(move)
+    bounds = zip(low, high, shape, strict=True)
+    is_inside = all(
+        surely_at_most(0, first) and surely_at_most(last + 1, size) for first, last, size in bounds
+    )
+    return _Place(start, moves) if is_inside and same(rest, 0) else None
+
+
+def _move(stride: int, strides: tuple[int, ...]) -> tuple[int, int] | None:
+    """The outermost of the producer's dimensions that `stride` takes whole steps along, and how many."""
+    for dim, unit in enumerate(strides):
+        if (step := exact_quotient(stride, unit)) is not None:
+            return dim, step
+        if type(stride) is not Size and type(unit) is not Size and unit <= abs(stride):
+            break
+    return None
