@@ -18,6 +18,7 @@ from ....host import torch_private
 from ..ir.expressions import DTYPES, Expr, load
 from ..ir.statements import Lowered, Segment, Statement, can_fail, flattened
 from ..ir.views import Buffer, InBuffer, InConstant, InFloat, InTensor, View, may_overlap, same_elements
+from . import masks
 from .builder import Builder
 from .random import open_draws
 from .rules import rule_for
@@ -26,7 +27,7 @@ aten = torch.ops.aten
 
 
 def lower(graph: Graph) -> Lowered:
-    return Lowering(open_draws(graph)).run()
+    return Lowering(masks.open_masks(open_draws(graph))).run()
 
 
 class Lowering:
@@ -111,6 +112,8 @@ class Lowering:
             try:
                 self._add(self._lower(node, is_aten), node)
             except Unsupported as reason:
+                if node.op in masks.RULES:  # torch has no such operator
+                    raise
                 self._leave(node, str(reason))
 
     def _leave(self, node: Node, reason: str) -> None:
@@ -156,6 +159,9 @@ class Lowering:
             builder.store(out, out._replace(buffer=_constant(node.args[0])))
         elif node.op is ir.pack:
             self._pack(builder, node, fresh[node.results])
+        elif node.op in masks.RULES:
+            out = ir.substitute(node.results, lambda value: self.view(value, fresh))
+            node.op(builder, out, *ir.substitute(node.args, self.view))
         else:
             need(is_aten, "it has no kernel")
             self._apply_rule(builder, node, fresh)
