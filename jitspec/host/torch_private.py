@@ -159,9 +159,13 @@ class Signature(NamedTuple):
     parameters: tuple[str, ...]
     defaults: tuple[Any, ...]
     written: tuple[int, ...]
+    numbers: tuple[int, ...]  # the parameters that take a Python number as a value: Scalars and Tensors
     tags: frozenset[str]
     is_composite: bool
     is_view: bool
+
+
+_NUMBER_TYPES = ("number", "Optional[number]", "Tensor", "Optional[Tensor]")
 
 
 def is_dispatched(op: Operator) -> bool:
@@ -180,6 +184,7 @@ def signature(op: Operator) -> Signature:
         parameters=tuple(a.name for a in schema.arguments),
         defaults=tuple(a.default_value for a in schema.arguments),
         written=tuple(i for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write),
+        numbers=tuple(i for i, a in enumerate(schema.arguments) if str(a.type) in _NUMBER_TYPES),
         tags=frozenset(tag.name for tag in op.tags),
         is_composite=known and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
         is_view=op.is_view,

@@ -62,71 +62,171 @@ family("mkldnn", kernel_settings=settings.MKLDNN)
 # Views
 
 row("chunk", saved=True, load_check="check_pieces")
-row("detach", bindings={aten.detach.default: Tensor.detach}, saved=True)
-row("expand", bindings={aten.expand.default: Tensor.expand}, saved=True)
+row("detach", shape="views.alias", bindings={aten.detach.default: Tensor.detach}, saved=True)
+row("expand", shape="views.expand", bindings={aten.expand.default: Tensor.expand}, saved=True)
 row("is_set_to view_as_complex_copy", reads_strides=True)
-row("permute", bindings={aten.permute.default: torch.permute}, saved=True)
-row("select", bindings={aten.select.int: torch.select}, saved=True)
-row("split", bindings={aten.split.Tensor: torch.split}, saved=True, load_check="check_pieces")
-row("squeeze", in_place_is_view=True, saved=True)
-row("t", in_place_is_view=True, bindings={aten.t.default: torch.t}, saved=True)
-row("tensor_split", call=Call.READS_OPTIONS, saved=True, load_check="check_pieces")
-row("transpose", in_place_is_view=True, bindings={aten.transpose.int: torch.transpose}, saved=True)
-row("unbind", bindings={aten.unbind.int: torch.unbind}, saved=True, load_check="check_pieces")
-row("unsafe_split", risks=risks.never, saved=True, load_check="check_pieces")
-row("unsafe_split_with_sizes _unsafe_view", risks=risks.never, saved=True)
-row("unsqueeze", in_place_is_view=True, bindings={aten.unsqueeze.default: torch.unsqueeze}, saved=True)
-row("view", bindings={aten.view.default: Tensor.view}, saved=True)
-row("view_as_complex", reads_strides=True, saved=True)
+row("lift_fresh", shape="views.alias")
+row("_reshape_alias", shape="views.as_strided")
+row("permute", shape="views.permute", bindings={aten.permute.default: torch.permute}, saved=True)
+row("select", shape="views.select", bindings={aten.select.int: torch.select}, saved=True)
 row(
-    """alias as_strided broadcast_to _conj diagonal flatten movedim narrow _neg_view reshape slice
-    split_with_sizes unflatten unfold view_as_real""",
+    "split",
+    shape="views.split",
+    bindings={aten.split.Tensor: torch.split},
+    saved=True,
+    load_check="check_pieces",
+)
+row("squeeze", in_place_is_view=True, shape="views.squeeze", saved=True)
+row("t", in_place_is_view=True, shape="views.transpose", bindings={aten.t.default: torch.t}, saved=True)
+row("tensor_split", call=Call.READS_OPTIONS, saved=True, load_check="check_pieces")
+row(
+    "transpose",
+    in_place_is_view=True,
+    shape="views.transpose",
+    bindings={aten.transpose.int: torch.transpose},
     saved=True,
 )
+row(
+    "unbind",
+    shape="views.unbind",
+    bindings={aten.unbind.int: torch.unbind},
+    saved=True,
+    load_check="check_pieces",
+)
+row("unsafe_split", risks=risks.never, shape="views.split", saved=True, load_check="check_pieces")
+row("unsafe_split_with_sizes", risks=risks.never, shape="views.split_with_sizes", saved=True)
+row("_unsafe_view", risks=risks.never, shape="views.view", saved=True)
+row(
+    "unsqueeze",
+    in_place_is_view=True,
+    shape="views.unsqueeze",
+    bindings={aten.unsqueeze.default: torch.unsqueeze},
+    saved=True,
+)
+row("view", shape="views.view", bindings={aten.view.default: Tensor.view}, saved=True)
+row("view_as_complex", reads_strides=True, shape="views.view_as_complex", saved=True)
+row("alias _conj _neg_view", shape="views.alias", saved=True)
+row("as_strided", shape="views.as_strided", saved=True)
+row("diagonal", shape="views.diagonal", saved=True)
+row("slice", shape="views.slice_dim", saved=True)
+row("split_with_sizes", shape="views.split_with_sizes", saved=True)
+row("unfold", shape="views.unfold", saved=True)
+row("view_as_real", shape="views.view_as_real", saved=True)
+row("broadcast_to flatten movedim narrow reshape unflatten", saved=True)
 
 # Factories
 
-row("arange", native="movement.lower_arange", saved=True)
-row("empty empty_strided", uninitialised=True, native="movement.lower_empty", saved=True)
+row("arange", shape="factories.arange", native="movement.lower_arange", saved=True)
+row("empty", uninitialised=True, shape="factories.of_shape", native="movement.lower_empty", saved=True)
+row(
+    "empty_strided",
+    uninitialised=True,
+    shape="factories.empty_strided",
+    native="movement.lower_empty",
+    saved=True,
+)
 row(
     "_empty_affine_quantized _empty_per_channel_affine_quantized empty_permuted empty_quantized",
     uninitialised=True,
 )
-row("empty_like", risks=risks.never, uninitialised=True, native="movement.lower_empty", saved=True)
-row("eye", native="movement.lower_eye", saved=True)
+row(
+    "empty_like",
+    risks=risks.never,
+    uninitialised=True,
+    shape="elementwise.like",
+    native="movement.lower_empty",
+    saved=True,
+)
+row("eye", shape="factories.eye", native="movement.lower_eye", saved=True)
 row(
     "fill",
     floats=FloatOperand.MUST_FIT,
     risks=risks.never,
     overwrites=True,
+    shape="elementwise.like",
     native="movement.lower_full",
     saved=True,
 )
-row("full", floats=FloatOperand.MUST_FIT, is_fill=True, native="movement.lower_full", saved=True)
-row("full_like", floats=FloatOperand.MUST_FIT, risks=risks.never, native="movement.lower_full", saved=True)
+row(
+    "full",
+    floats=FloatOperand.MUST_FIT,
+    is_fill=True,
+    shape="factories.of_shape",
+    native="movement.lower_full",
+    saved=True,
+)
+row(
+    "full_like",
+    floats=FloatOperand.MUST_FIT,
+    risks=risks.never,
+    shape="elementwise.like",
+    native="movement.lower_full",
+    saved=True,
+)
 row(
     "new_empty",
     call=Call.LIKE,
     risks=risks.never,
     uninitialised=True,
+    shape="factories.new",
     native="movement.lower_empty",
     saved=True,
 )
-row("new_empty_strided", call=Call.LIKE, uninitialised=True, native="movement.lower_empty", saved=True)
-row("new_full", call=Call.LIKE, risks=risks.never, native="movement.lower_new_full", saved=True)
-row("new_ones", call=Call.LIKE, risks=risks.never, native="movement.lower_ones", saved=True)
-row("new_zeros", call=Call.LIKE, risks=risks.never, native="movement.lower_zeros", saved=True)
-row("ones", is_fill=True, native="movement.lower_ones", saved=True)
-row("ones_like", risks=risks.never, native="movement.lower_ones", saved=True)
-row("scalar_tensor", is_fill=True, native="movement.lower_scalar_tensor", saved=True)
-row("zero", risks=risks.never, overwrites=True, native="movement.lower_zeros", saved=True)
-row("zeros", is_fill=True, native="movement.lower_zeros", saved=True)
-row("zeros_like", risks=risks.never, native="movement.lower_zeros", saved=True)
 row(
-    """bartlett_window blackman_window fft_fftfreq fft_rfftfreq hamming_window hann_window kaiser_window
-    linspace logspace tril_indices triu_indices""",
+    "new_empty_strided",
+    call=Call.LIKE,
+    uninitialised=True,
+    shape="factories.new_empty_strided",
+    native="movement.lower_empty",
     saved=True,
 )
+row(
+    "new_full",
+    call=Call.LIKE,
+    risks=risks.never,
+    shape="factories.new",
+    native="movement.lower_new_full",
+    saved=True,
+)
+row(
+    "new_ones",
+    call=Call.LIKE,
+    risks=risks.never,
+    shape="factories.new",
+    native="movement.lower_ones",
+    saved=True,
+)
+row(
+    "new_zeros",
+    call=Call.LIKE,
+    risks=risks.never,
+    shape="factories.new",
+    native="movement.lower_zeros",
+    saved=True,
+)
+row("ones", is_fill=True, shape="factories.of_shape", native="movement.lower_ones", saved=True)
+row("ones_like", risks=risks.never, shape="elementwise.like", native="movement.lower_ones", saved=True)
+row(
+    "scalar_tensor", is_fill=True, shape="factories.scalar", native="movement.lower_scalar_tensor", saved=True
+)
+row(
+    "zero",
+    risks=risks.never,
+    overwrites=True,
+    shape="elementwise.like",
+    native="movement.lower_zeros",
+    saved=True,
+)
+row("zeros", is_fill=True, shape="factories.of_shape", native="movement.lower_zeros", saved=True)
+row("zeros_like", risks=risks.never, shape="elementwise.like", native="movement.lower_zeros", saved=True)
+row(
+    "bartlett_window blackman_window fft_fftfreq hamming_window hann_window kaiser_window",
+    shape="factories.vector",
+    saved=True,
+)
+row("fft_rfftfreq", shape="factories.rfftfreq", saved=True)
+row("linspace logspace", shape="factories.linspace", saved=True)
+row("tril_indices triu_indices", saved=True)
 
 # Copies, joins and padding
 
@@ -134,6 +234,7 @@ row(
     "cat",
     risks=risks.never,
     follows_format=True,
+    shape="movement.cat",
     native="movement.lower_cat",
     bindings={aten.cat.default: torch.cat},
     saved=True,
@@ -145,51 +246,99 @@ row(
     bindings={aten.clone.default: torch.clone},
     saved=True,
 )
-row("constant_pad_nd", risks=risks.never, native="movement.lower_constant_pad", saved=True)
-row("copy", risks=risks.never, overwrites=True, native="movement.lower_copy", saved=True)
-row("flip", risks=risks.never, native="movement.lower_flip", saved=True)
-row("lift_fresh_copy", native="movement.lower_clone")
-row("_pack_padded_sequence", saved=True, is_ragged=True)
+row(
+    "constant_pad_nd",
+    risks=risks.never,
+    shape="movement.constant_pad",
+    native="movement.lower_constant_pad",
+    saved=True,
+)
+row(
+    "copy",
+    risks=risks.never,
+    overwrites=True,
+    shape="elementwise.like_first",
+    native="movement.lower_copy",
+    saved=True,
+)
+row("flip", risks=risks.never, shape="elementwise.like", native="movement.lower_flip", saved=True)
+row("lift_fresh_copy", shape="elementwise.like", native="movement.lower_clone")
+row("_pack_padded_sequence", shape="movement.pack_padded", saved=True, is_ragged=True)
 row("_pad_packed_sequence", call=Call.READS_TENSORS, saved=True)
-row("pixel_shuffle", native="movement.lower_pixel_shuffle", saved=True)
-row("reflection_pad1d reflection_pad2d reflection_pad3d", native="movement.lower_reflection_pad", saved=True)
-row("repeat", risks=risks.never, native="movement.lower_repeat", saved=True)
+row("pixel_shuffle", shape="movement.pixel_shuffle", native="movement.lower_pixel_shuffle", saved=True)
+row(
+    "reflection_pad1d reflection_pad2d reflection_pad3d",
+    shape="movement.reflection_pad",
+    native="movement.lower_reflection_pad",
+    saved=True,
+)
+row("repeat", risks=risks.never, shape="movement.repeat", native="movement.lower_repeat", saved=True)
 row(
     "replication_pad1d replication_pad2d replication_pad3d",
+    shape="movement.pad",
     native="movement.lower_replication_pad",
     saved=True,
 )
-row("roll", risks=risks.never, follows_format=True, native="movement.lower_roll", saved=True)
-row("select_backward", native="movement.lower_select_backward")
-row("slice_backward", native="movement.lower_slice_backward")
+row(
+    "roll",
+    risks=risks.never,
+    follows_format=True,
+    shape="movement.roll",
+    native="movement.lower_roll",
+    saved=True,
+)
+row("select_backward", shape="movement.select_backward", native="movement.lower_select_backward")
+row("slice_backward", shape="movement.slice_backward", native="movement.lower_slice_backward")
+row("diagonal_backward", shape="movement.diagonal_backward")
+row("unfold_backward", shape="movement.unfold_backward")
+row(
+    "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward",
+    shape="movement.pad_backward",
+)
+row(
+    "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward",
+    shape="movement.reflection_pad_backward",
+)
 row(
     "stack",
     risks=risks.never,
+    shape="movement.stack",
     native="movement.lower_stack",
     bindings={aten.stack.default: torch.stack},
     saved=True,
 )
-row("_to_copy", risks=risks.never, native="movement.lower_clone", saved=True)
-row("tril", risks=risks.never, native="movement.lower_tril", saved=True)
-row("triu", risks=risks.never, native="movement.lower_triu", saved=True)
-row(
-    """block_diag channel_shuffle col2im diag_embed diagonal_copy diagonal_scatter im2col narrow_copy pad
-    pixel_unshuffle repeat_interleave rot90 select_scatter slice_scatter tile""",
-    saved=True,
-)
+row("_to_copy", risks=risks.never, shape="elementwise.like", native="movement.lower_clone", saved=True)
+row("tril", risks=risks.never, shape="elementwise.like", native="movement.lower_tril", saved=True)
+row("triu", risks=risks.never, shape="elementwise.like", native="movement.lower_triu", saved=True)
+row("channel_shuffle", shape="movement.channel_shuffle", saved=True)
+row("col2im", shape="windows.col2im", saved=True)
+row("diag_embed", shape="movement.diag_embed", saved=True)
+row("diagonal_copy", shape="movement.diagonal_copy", saved=True)
+row("diagonal_scatter", shape="movement.diagonal_scatter", saved=True)
+row("im2col", shape="windows.im2col", saved=True)
+row("pixel_unshuffle", shape="movement.pixel_unshuffle", saved=True)
+row("repeat_interleave", shape="indexing.repeat_interleave", saved=True)
+row("select_scatter", shape="movement.select_scatter", saved=True)
+row("slice_scatter", shape="movement.slice_scatter", saved=True)
+row("block_diag narrow_copy pad rot90 tile", saved=True)
 
 # Indexing
 
-row("embedding", native="indexing.lower_embedding", saved=True)
+row("embedding", shape="indexing.embedding", native="indexing.lower_embedding", saved=True)
 row("_embedding_bag _embedding_bag_forward_only", saved=True, is_ragged=True)
-row("embedding_dense_backward", native="indexing.lower_embedding_backward")
-row("embedding_renorm", writes_only=Region.ROWS, saved=True)
-row("gather", native="indexing.lower_gather", saved=True)
-row("index", risks=risks.index, native="indexing.lower_index", saved=True)
+row(
+    "embedding_dense_backward",
+    shape="indexing.embedding_backward",
+    native="indexing.lower_embedding_backward",
+)
+row("embedding_renorm", writes_only=Region.ROWS, shape="elementwise.like", saved=True)
+row("gather", shape="indexing.gather", native="indexing.lower_gather", saved=True)
+row("index", risks=risks.index, shape="indexing.index", native="indexing.lower_index", saved=True)
 row(
     "index_add",
     risks=risks.fixed_shapes,
     writes_only=Region.SLICES,
+    shape="indexing.index_write",
     native="indexing.lower_index_add",
     saved=True,
 )
@@ -197,107 +346,164 @@ row(
     "index_copy",
     risks=risks.fixed_shapes,
     writes_only=Region.SLICES,
+    shape="indexing.index_write",
     native="indexing.lower_index_copy",
     saved=True,
 )
-row("index_fill index_reduce", writes_only=Region.SLICES, saved=True)
+row("index_fill", writes_only=Region.SLICES, shape="elementwise.like", saved=True)
+row("index_reduce", writes_only=Region.SLICES, shape="indexing.index_write", saved=True)
 row(
     "index_put _index_put_impl",
     writes_only=Region.INDICES,
     kernel_settings=settings.DETERMINISM,
+    shape="indexing.index_put",
     native="indexing.lower_index_put",
     saved=True,
 )
-row("index_select", native="indexing.lower_index_select", saved=True)
+row("index_select", shape="indexing.index_select", native="indexing.lower_index_select", saved=True)
 row(
     "masked_fill",
     risks=risks.masked_fill,
     writes_only=Region.MASKED,
     overwrites=True,
+    shape="elementwise.broadcast",
     native="pointwise.lower_masked_fill",
     saved=True,
 )
-row("masked_scatter", writes_only=Region.MASKED, saved=True)
+row("masked_scatter", writes_only=Region.MASKED, shape="indexing.masked_scatter", saved=True)
 row(
     "one_hot",
     call=Call.READS_TENSORS,
     composite=Composite.ONE_NODE,
+    shape="indexing.one_hot",
     native="indexing.lower_one_hot",
     saved=True,
 )
-row("put", writes_only=Region.FLAT, kernel_settings=settings.DETERMINISM, saved=True)
-row("scatter", writes_only=Region.GATHERED, native="indexing.lower_scatter", saved=True)
-row("scatter_add", writes_only=Region.GATHERED, native="indexing.lower_scatter_add", saved=True)
-row("scatter_reduce", writes_only=Region.GATHERED, saved=True)
-row("_unsafe_index_put _unsafe_masked_index_put_accumulate", kernel_settings=settings.DETERMINISM)
-row("where", risks=risks.never, native="pointwise.lower_where", saved=True)
+row("put", writes_only=Region.FLAT, kernel_settings=settings.DETERMINISM, shape="indexing.put", saved=True)
 row(
-    """bincount bucketize histc isin masked_select nonzero nonzero_static searchsorted take _unique
-    _unique2 unique_consecutive unique_dim _unsafe_index""",
+    "scatter",
+    writes_only=Region.GATHERED,
+    shape="indexing.scatter",
+    native="indexing.lower_scatter",
     saved=True,
 )
+row(
+    "scatter_add",
+    writes_only=Region.GATHERED,
+    shape="indexing.scatter",
+    native="indexing.lower_scatter_add",
+    saved=True,
+)
+row("scatter_reduce", writes_only=Region.GATHERED, shape="indexing.scatter", saved=True)
+row("_unsafe_index_put", kernel_settings=settings.DETERMINISM, shape="indexing.index_put")
+row("_unsafe_masked_index_put_accumulate", kernel_settings=settings.DETERMINISM)
+row("where", risks=risks.never, native="pointwise.lower_where", saved=True)
+row("bincount", shape="indexing.bincount", saved=True)
+row("bucketize", shape="indexing.bucketize", saved=True)
+row("histc", shape="indexing.histc", saved=True)
+row("isin", shape="indexing.isin", saved=True)
+row("masked_select", shape="indexing.masked_select", saved=True)
+row("nonzero", shape="indexing.nonzero", saved=True)
+row("nonzero_static", shape="indexing.nonzero_static", saved=True)
+row("searchsorted", shape="indexing.searchsorted", saved=True)
+row("take", shape="indexing.take", saved=True)
+row("_unique _unique2", shape="indexing.unique", saved=True)
+row("unique_consecutive", shape="indexing.unique_consecutive", saved=True)
+row("unique_dim", shape="indexing.unique_dim", saved=True)
+row("_unsafe_index", shape="indexing.index", saved=True)
 
 # Reductions and sorting
 
-row("all", native="reductions.lower_all", saved=True)
+row("all", shape="reductions.reduce_truth", native="reductions.lower_all", saved=True)
 row("allclose equal", saved=True, compares=True)
-row("amax", native="reductions.lower_amax", saved=True)
-row("amin", native="reductions.lower_amin", saved=True)
-row("any", native="reductions.lower_any", saved=True)
-row("argmax", native="reductions.lower_argmax", saved=True)
-row("argmin", native="reductions.lower_argmin", saved=True)
-row("cumprod", native="reductions.lower_cumprod", saved=True)
-row("_assert_async", risks=risks.fixed_shapes, saved=True)
-row("cumsum", risks=risks.never, native="reductions.lower_cumsum", saved=True)
-row("_is_all_true", risks=risks.never, native="reductions.lower_all", saved=True)
-row("_is_any_true", risks=risks.never, native="reductions.lower_any", saved=True)
-row("linalg_vector_norm", native="reductions.lower_vector_norm", saved=True)
-row("_local_scalar_dense sort topk", risks=risks.never, saved=True)
-row("logsumexp", native="reductions.lower_logsumexp", saved=True)
-row("max", native="reductions.lower_max", saved=True)
-row("mean", native="reductions.lower_mean", saved=True)
-row("min", native="reductions.lower_min", saved=True)
-row("prod", native="reductions.lower_prod", saved=True)
+row("amax", shape="reductions.reduce", native="reductions.lower_amax", saved=True)
+row("amin", shape="reductions.reduce", native="reductions.lower_amin", saved=True)
+row("any", shape="reductions.reduce_truth", native="reductions.lower_any", saved=True)
+row("argmax", shape="reductions.reduce", native="reductions.lower_argmax", saved=True)
+row("argmin", shape="reductions.reduce", native="reductions.lower_argmin", saved=True)
+row("cumprod", shape="elementwise.like", native="reductions.lower_cumprod", saved=True)
+row("cumsum", risks=risks.never, shape="elementwise.like", native="reductions.lower_cumsum", saved=True)
+row("_is_all_true", risks=risks.never, shape="factories.scalar", native="reductions.lower_all", saved=True)
+row("_is_any_true", risks=risks.never, shape="factories.scalar", native="reductions.lower_any", saved=True)
+row("linalg_vector_norm", shape="reductions.norm", native="reductions.lower_vector_norm", saved=True)
+row("_local_scalar_dense", risks=risks.never, shape="elementwise.no_tensor", saved=True)
+row("sort", risks=risks.never, shape="elementwise.like_twice", saved=True)
+row("topk", risks=risks.never, shape="reductions.topk", saved=True)
+row("logsumexp", shape="reductions.reduce", native="reductions.lower_logsumexp", saved=True)
+row("max", shape="reductions.extremum", native="reductions.lower_max", saved=True)
+row("mean", shape="reductions.reduce", native="reductions.lower_mean", saved=True)
+row("min", shape="reductions.extremum", native="reductions.lower_min", saved=True)
+row("prod", shape="reductions.reduce", native="reductions.lower_prod", saved=True)
 row("quantile", composite=Composite.QUANTILE, saved=True)
-row("std std_mean", native="reductions.lower_std", saved=True)
-row("sum", native="reductions.lower_sum", saved=True)
-row("var var_mean", native="reductions.lower_var", saved=True)
-row(
-    """aminmax _assert_tensor_metadata count_nonzero cummax cummin dist kthvalue
-    logcumsumexp median mode nanmedian nansum norm renorm trace""",
-    saved=True,
-)
+row("std", shape="reductions.variance", native="reductions.lower_std", saved=True)
+row("std_mean", shape="reductions.variance_and_mean", native="reductions.lower_std", saved=True)
+row("sum", shape="reductions.reduce", native="reductions.lower_sum", saved=True)
+row("var", shape="reductions.variance", native="reductions.lower_var", saved=True)
+row("var_mean", shape="reductions.variance_and_mean", native="reductions.lower_var", saved=True)
+row("aminmax mode", shape="reductions.reduce_twice", saved=True)
+row("_assert_async", risks=risks.fixed_shapes, shape="elementwise.no_tensor", saved=True)
+row("_assert_tensor_metadata", shape="elementwise.assert_metadata", saved=True)
+row("count_nonzero nansum", shape="reductions.reduce", saved=True)
+row("cummax cummin", shape="elementwise.like_twice", saved=True)
+row("dist", shape="reductions.dist", saved=True)
+row("kthvalue", shape="reductions.kthvalue", saved=True)
+row("logcumsumexp renorm", shape="elementwise.like", saved=True)
+row("median nanmedian", shape="reductions.extremum", saved=True)
+row("norm", shape="reductions.norm", saved=True)
+row("trace", shape="factories.scalar", saved=True)
 
 # Matmuls, linear algebra and FFTs
 
 row(
     "addmm",
     risks=risks.never,
+    shape="products.addmm",
     native="products.lower_addmm",
     bindings={aten.addmm.default: torch.addmm},
     saved=True,
 )
-row("addmv", native="products.lower_addmv", saved=True)
-row("baddbmm", risks=risks.never, native="products.lower_addmm", saved=True)
-row("bmm", risks=risks.never, native="products.lower_mm", bindings={aten.bmm.default: torch.bmm}, saved=True)
-row("dot vdot", native="products.lower_dot", saved=True)
+row("addmv", shape="products.addmv", native="products.lower_addmv", saved=True)
+row("baddbmm", risks=risks.never, shape="products.addmm", native="products.lower_addmm", saved=True)
+row(
+    "bmm",
+    risks=risks.never,
+    shape="products.mm",
+    native="products.lower_mm",
+    bindings={aten.bmm.default: torch.bmm},
+    saved=True,
+)
+row("dot vdot", shape="products.mv", native="products.lower_dot", saved=True)
 row(
     "linalg_cond linalg_eigvals linalg_eigvalsh linalg_matrix_rank linalg_svdvals",
     composite=Composite.SPECTRUM,
     saved=True,
     saved_since=2,
 )
-row("linalg_cross", native="products.lower_cross", saved=True)
-row("mm", risks=risks.never, native="products.lower_mm", bindings={aten.mm.default: torch.mm}, saved=True)
-row("mv", native="products.lower_mv", saved=True)
-row("nanquantile", composite=Composite.QUANTILE, saved=True, saved_since=2)
+row("linalg_cross", shape="products.cross", native="products.lower_cross", saved=True)
 row(
-    """addbmm _addmm_activation addr _cdist_forward cholesky cholesky_inverse cholesky_solve
-    _conj_physical corrcoef cov _euclidean_dist _fft_c2c _fft_c2r _fft_r2c geqrf histogram _int_mm
-    _linalg_check_errors linalg_cholesky_ex _linalg_det linalg_eig _linalg_eigh
-    linalg_householder_product linalg_inv_ex linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve
-    linalg_matrix_exp linalg_pinv linalg_qr _linalg_slogdet _linalg_solve_ex linalg_solve_triangular
-    _linalg_svd lu_unpack ormqr _pdist_forward triangular_solve _trilinear""",
+    "mm",
+    risks=risks.never,
+    shape="products.mm",
+    native="products.lower_mm",
+    bindings={aten.mm.default: torch.mm},
+    saved=True,
+)
+row("mv", shape="products.mv", native="products.lower_mv", saved=True)
+row("nanquantile", composite=Composite.QUANTILE, saved=True, saved_since=2)
+row("addbmm", shape="products.addbmm", saved=True)
+row("_addmm_activation", shape="products.addmm", saved=True)
+row("addr", shape="products.addr", saved=True)
+row("_cdist_forward _euclidean_dist", shape="products.distances", saved=True)
+row("_conj_physical _fft_c2c", shape="elementwise.like", saved=True)
+row("_fft_c2r", shape="products.fft_c2r", saved=True)
+row("_fft_r2c", shape="products.fft_r2c", saved=True)
+row("_int_mm", shape="products.mm", saved=True)
+row(
+    """cholesky cholesky_inverse cholesky_solve corrcoef cov geqrf histogram _linalg_check_errors
+    linalg_cholesky_ex _linalg_det linalg_eig _linalg_eigh linalg_householder_product linalg_inv_ex
+    linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_pinv linalg_qr
+    _linalg_slogdet _linalg_solve_ex linalg_solve_triangular _linalg_svd lu_unpack ormqr
+    _pdist_forward triangular_solve _trilinear""",
     saved=True,
 )
 
@@ -342,7 +548,7 @@ row(
     bindings={aten.div.Tensor: torch.div},
 )
 row("elu", native="pointwise.lower_elu", saved=True)
-row("elu_backward", native="pointwise.lower_elu_backward")
+row("elu_backward", shape="elementwise.broadcast", native="pointwise.lower_elu_backward")
 row("eq", floats=FloatOperand.ANY, native="pointwise.lower_eq")
 row("erf", native="pointwise.lower_erf")
 row("erfc", native="pointwise.lower_erfc")
@@ -350,7 +556,13 @@ row("exp", native="pointwise.lower_exp", bindings={aten.exp.default: torch.exp})
 row("exp2", native="pointwise.lower_exp2")
 row("expm1", native="pointwise.lower_expm1")
 row("floor", native="pointwise.lower_floor")
-row("floor_divide", risks=risks.division, native="pointwise.lower_floor_divide", saved=True)
+row(
+    "floor_divide",
+    risks=risks.division,
+    shape="elementwise.broadcast",
+    native="pointwise.lower_floor_divide",
+    saved=True,
+)
 row("fmax", native="pointwise.lower_fmax")
 row("fmin", native="pointwise.lower_fmin")
 row("fmod", risks=risks.division, native="pointwise.lower_fmod")
@@ -358,12 +570,12 @@ row("frac", native="pointwise.lower_frac")
 row("ge", floats=FloatOperand.ANY, native="pointwise.lower_ge")
 row("gelu", native="pointwise.lower_gelu", saved=True)
 row("gelu_backward", native="pointwise.lower_gelu_backward")
-row("glu", native="pointwise.lower_glu", saved=True)
+row("glu", shape="elementwise.glu", native="pointwise.lower_glu", saved=True)
 row("gt", floats=FloatOperand.ANY, native="pointwise.lower_gt")
 row("hardshrink", native="pointwise.lower_hardshrink", saved=True)
 row("hardsigmoid", native="pointwise.lower_hardsigmoid", saved=True)
-row("hardswish", risks=risks.never, native="pointwise.lower_hardswish", saved=True)
-row("hardtanh_backward", native="pointwise.lower_hardtanh_backward")
+row("hardswish", risks=risks.never, shape="elementwise.like", native="pointwise.lower_hardswish", saved=True)
+row("hardtanh_backward", shape="elementwise.broadcast", native="pointwise.lower_hardtanh_backward")
 row("hypot", native="pointwise.lower_hypot")
 row("isinf", native="pointwise.lower_isinf")
 row("isnan", native="pointwise.lower_isnan")
@@ -371,15 +583,19 @@ row("isneginf", native="pointwise.lower_isneginf")
 row("isposinf", native="pointwise.lower_isposinf")
 row("le", floats=FloatOperand.ANY, native="pointwise.lower_le")
 row("leaky_relu", native="pointwise.lower_leaky_relu", saved=True)
-row("leaky_relu_backward", native="pointwise.lower_leaky_relu_backward")
+row("leaky_relu_backward", shape="elementwise.broadcast", native="pointwise.lower_leaky_relu_backward")
 row("lerp", native="pointwise.lower_lerp")
 row("log", native="pointwise.lower_log", bindings={aten.log.default: torch.log})
 row("log10", native="pointwise.lower_log10")
 row("log1p", native="pointwise.lower_log1p")
 row("log2", native="pointwise.lower_log2")
-row("log_sigmoid_forward", native="pointwise.lower_log_sigmoid", saved=True)
-row("_log_softmax", native="normalization.lower_log_softmax", saved=True)
-row("_log_softmax_backward_data", native="normalization.lower_log_softmax_backward")
+row("log_sigmoid_forward", shape="elementwise.like_twice", native="pointwise.lower_log_sigmoid", saved=True)
+row("_log_softmax", shape="elementwise.like", native="normalization.lower_log_softmax", saved=True)
+row(
+    "_log_softmax_backward_data",
+    shape="elementwise.like_all",
+    native="normalization.lower_log_softmax_backward",
+)
 row("logical_and", native="pointwise.lower_logical_and")
 row("logical_not", native="pointwise.lower_logical_not")
 row("logical_or", native="pointwise.lower_logical_or")
@@ -399,8 +615,14 @@ row("nan_to_num", native="pointwise.lower_nan_to_num")
 row("ne", floats=FloatOperand.ANY, native="pointwise.lower_ne")
 row("neg", native="pointwise.lower_neg", bindings={aten.neg.default: torch.neg})
 row("pow", risks=risks.division, native="pointwise.lower_pow")
-row("_prelu_kernel", risks=risks.never, native="pointwise.lower_leaky_relu", saved=True)
-row("_prelu_kernel_backward", native="pointwise.lower_prelu_backward")
+row(
+    "_prelu_kernel",
+    risks=risks.never,
+    shape="elementwise.broadcast",
+    native="pointwise.lower_leaky_relu",
+    saved=True,
+)
+row("_prelu_kernel_backward", shape="elementwise.broadcast_twice", native="pointwise.lower_prelu_backward")
 row("rad2deg", native="pointwise.lower_rad2deg")
 row("reciprocal", native="pointwise.lower_reciprocal")
 row(
@@ -410,12 +632,18 @@ row(
 )
 row("remainder", risks=risks.division, native="pointwise.lower_remainder")
 row("round", native="pointwise.lower_round")
-row("rrelu_with_noise", native="pointwise.lower_rrelu", saved=True)
-row("rrelu_with_noise_backward", native="pointwise.lower_rrelu_backward")
+row("rrelu_with_noise", shape="elementwise.like_all", native="pointwise.lower_rrelu", saved=True)
+row("rrelu_with_noise_backward", shape="elementwise.like_all", native="pointwise.lower_rrelu_backward")
 row("__rshift__", native="pointwise.lower_bitwise_right_shift", saved=True)
 row("rsqrt", native="pointwise.lower_rsqrt", bindings={aten.rsqrt.default: torch.rsqrt})
-row("rsub", floats=FloatOperand.ANY, native="pointwise.lower_rsub", saved=True)
-row("_safe_softmax", risks=risks.never, native="normalization.lower_safe_softmax", saved=True)
+row("rsub", floats=FloatOperand.ANY, shape="elementwise.broadcast", native="pointwise.lower_rsub", saved=True)
+row(
+    "_safe_softmax",
+    risks=risks.never,
+    shape="elementwise.like",
+    native="normalization.lower_safe_softmax",
+    saved=True,
+)
 row("sgn sign", native="pointwise.lower_sign")
 row(
     "sigmoid",
@@ -427,10 +655,10 @@ row("silu", native="pointwise.lower_silu", saved=True)
 row("silu_backward", native="pointwise.lower_silu_backward")
 row("sin", native="pointwise.lower_sin", bindings={aten.sin.default: torch.sin})
 row("sinh", native="pointwise.lower_sinh")
-row("_softmax", native="normalization.lower_softmax", saved=True)
-row("_softmax_backward_data", native="normalization.lower_softmax_backward")
+row("_softmax", shape="elementwise.like", native="normalization.lower_softmax", saved=True)
+row("_softmax_backward_data", shape="elementwise.like_all", native="normalization.lower_softmax_backward")
 row("softplus", risks=risks.never, native="pointwise.lower_softplus", saved=True)
-row("softplus_backward", native="pointwise.lower_softplus_backward")
+row("softplus_backward", shape="elementwise.broadcast", native="pointwise.lower_softplus_backward")
 row("softshrink", native="pointwise.lower_softshrink", saved=True)
 row("sqrt", native="pointwise.lower_sqrt", bindings={aten.sqrt.default: torch.sqrt})
 row("sub", floats=FloatOperand.ANY, native="pointwise.lower_sub", bindings={aten.sub.Tensor: torch.sub})
@@ -445,36 +673,56 @@ row("threshold", native="pointwise.lower_threshold", saved=True)
 row("threshold_backward", native="pointwise.lower_threshold_backward")
 row("trunc", native="pointwise.lower_trunc")
 row("xlogy", native="pointwise.lower_xlogy")
+row("glu_backward", shape="elementwise.glu_backward")
+row("log_sigmoid_backward", shape="elementwise.like_all")
 row(
-    "complex conj_physical heaviside __ilshift__ __irshift__ log_softmax _masked_softmax polar softmax",
-    saved=True,
+    "hardsigmoid_backward hardswish_backward mish_backward softshrink_backward", shape="elementwise.broadcast"
 )
+row("complex __ilshift__ __irshift__ polar", shape="elementwise.broadcast", saved=True)
+row("conj_physical heaviside log_softmax _masked_softmax softmax", saved=True)
 
 # Layers
 
-row("_adaptive_avg_pool2d", native="windows.lower_adaptive_avg_pool", saved=True)
-row("_adaptive_avg_pool2d_backward", native="windows.lower_adaptive_avg_pool_backward")
-row("adaptive_max_pool2d", native="windows.lower_adaptive_max_pool", saved=True)
+row("_adaptive_avg_pool2d", shape="windows.resample", native="windows.lower_adaptive_avg_pool", saved=True)
+row(
+    "_adaptive_avg_pool2d_backward",
+    shape="windows.adaptive_pool_backward",
+    native="windows.lower_adaptive_avg_pool_backward",
+)
+row(
+    "adaptive_max_pool2d",
+    shape="windows.adaptive_max_pool",
+    native="windows.lower_adaptive_max_pool",
+    saved=True,
+)
 row(
     "adaptive_max_pool2d_backward",
     risks=risks.fixed_shapes,
+    shape="windows.adaptive_pool_backward",
     native="windows.lower_adaptive_max_pool_backward",
 )
-row("avg_pool2d", native="windows.lower_avg_pool", saved=True)
-row("avg_pool2d_backward", native="windows.lower_avg_pool_backward")
+row("avg_pool2d", shape="windows.avg_pool2d", native="windows.lower_avg_pool", saved=True)
+row("avg_pool2d_backward", shape="windows.avg_pool2d_backward", native="windows.lower_avg_pool_backward")
+row("avg_pool3d_backward", shape="windows.avg_pool3d_backward")
 row("batch_norm_update_stats cudnn_batch_norm miopen_batch_norm", writes_statistics=True)
 row(
     "convolution",
+    shape="windows.convolution",
     native="convolution.lower_convolution",
     bindings={aten.convolution.default: torch.convolution},
     saved=True,
     load_check="check_convolution",
 )
-row("convolution_backward", native="convolution.lower_convolution_backward")
+row(
+    "convolution_backward",
+    shape="windows.convolution_backward",
+    native="convolution.lower_convolution_backward",
+)
 row(
     "gru",
     composite=Composite.ONE_NODE,
     gates=3,
+    shape="layers.recurrent",
     native="recurrent.lower_gru",
     saved=True,
     load_check="check_recurrent",
@@ -484,39 +732,77 @@ row(
     "lstm",
     composite=Composite.ONE_NODE,
     gates=4,
+    shape="layers.recurrent",
     native="recurrent.lower_lstm",
     saved=True,
     load_check="check_recurrent",
 )
-row("max_pool1d", composite=Composite.ONE_NODE, native="windows.lower_max_pool1d", saved=True)
-row("max_pool2d_with_indices", risks=risks.never, native="windows.lower_max_pool", saved=True)
-row("max_pool2d_with_indices_backward", native="windows.lower_max_pool_backward")
+row(
+    "max_pool1d",
+    composite=Composite.ONE_NODE,
+    shape="windows.max_pool1d",
+    native="windows.lower_max_pool1d",
+    saved=True,
+)
+row(
+    "max_pool2d_with_indices",
+    risks=risks.never,
+    shape="windows.max_pool2d",
+    native="windows.lower_max_pool",
+    saved=True,
+)
+row(
+    "max_pool2d_with_indices_backward",
+    shape="windows.max_pool2d_backward",
+    native="windows.lower_max_pool_backward",
+)
+row("max_pool3d_with_indices_backward", shape="windows.max_pool3d_backward")
 row("max_unpool2d max_unpool3d", kernel_settings=settings.DETERMINISM, saved=True)
 row(
     "native_batch_norm",
     risks=risks.never,
     writes_statistics=True,
+    shape="layers.batch_norm",
     native="normalization.lower_batch_norm",
     saved=True,
     load_check="check_batch_norm",
 )
-row("native_batch_norm_backward", native="normalization.lower_batch_norm_backward")
 row(
-    "_native_batch_norm_legit _native_batch_norm_legit_no_training", saved=True, load_check="check_batch_norm"
+    "native_batch_norm_backward",
+    shape="layers.batch_norm_backward",
+    native="normalization.lower_batch_norm_backward",
 )
-row("native_group_norm", native="normalization.lower_group_norm", saved=True)
+row(
+    "_native_batch_norm_legit _native_batch_norm_legit_no_training",
+    shape="layers.batch_norm",
+    saved=True,
+    load_check="check_batch_norm",
+)
+row("native_group_norm", shape="layers.group_norm", native="normalization.lower_group_norm", saved=True)
+row("native_group_norm_backward", shape="layers.group_norm_backward")
 row(
     "native_layer_norm",
+    shape="layers.layer_norm",
     native="normalization.lower_layer_norm",
     bindings={aten.native_layer_norm.default: torch.native_layer_norm},
     saved=True,
 )
-row("native_layer_norm_backward", native="normalization.lower_layer_norm_backward")
-row("_native_multi_head_attention", native="attention.lower_multi_head_attention", saved=True)
+row(
+    "native_layer_norm_backward",
+    shape="layers.layer_norm_backward",
+    native="normalization.lower_layer_norm_backward",
+)
+row(
+    "_native_multi_head_attention",
+    shape="layers.multi_head_attention",
+    native="attention.lower_multi_head_attention",
+    saved=True,
+)
 row(
     "rnn_relu",
     composite=Composite.ONE_NODE,
     gates=1,
+    shape="layers.recurrent",
     native="recurrent.lower_rnn_relu",
     saved=True,
     load_check="check_recurrent",
@@ -525,6 +811,7 @@ row(
     "rnn_tanh",
     composite=Composite.ONE_NODE,
     gates=1,
+    shape="layers.recurrent",
     native="recurrent.lower_rnn_tanh",
     saved=True,
     load_check="check_recurrent",
@@ -533,52 +820,105 @@ row("scaled_dot_product_attention", added_term=AddedTerm.ATTENTION_MASK, saved=T
 row(
     "_scaled_dot_product_flash_attention_for_cpu",
     risks=risks.never,
+    shape="layers.flash_attention",
     native="attention.lower_flash_attention",
     saved=True,
     load_check="check_attention",
 )
-row("_scaled_dot_product_flash_attention_for_cpu_backward", native="attention.lower_flash_attention_backward")
-row("_transformer_encoder_layer_fwd", native="attention.lower_encoder_layer", saved=True)
-row("upsample_nearest1d upsample_nearest2d", native="movement.lower_upsample", saved=True)
-row("_weight_norm_interface", native="normalization.lower_weight_norm", saved=True)
 row(
-    """_adaptive_avg_pool3d adaptive_max_pool3d affine_grid_generator avg_pool3d grid_sampler_2d
-    grid_sampler_3d layer_norm max_pool3d_with_indices upsample_bicubic2d _upsample_bicubic2d_aa
-    upsample_bilinear2d _upsample_bilinear2d_aa upsample_linear1d upsample_nearest3d
-    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_trilinear3d""",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    shape="layers.flash_attention_backward",
+    native="attention.lower_flash_attention_backward",
+)
+row(
+    "_transformer_encoder_layer_fwd",
+    shape="layers.encoder_layer",
+    native="attention.lower_encoder_layer",
     saved=True,
 )
+row(
+    "upsample_nearest1d upsample_nearest2d",
+    shape="windows.resample",
+    native="movement.lower_upsample",
+    saved=True,
+)
+row(
+    """upsample_nearest1d_backward upsample_nearest2d_backward upsample_linear1d_backward
+    upsample_bilinear2d_backward upsample_bicubic2d_backward""",
+    shape="windows.upsample_backward",
+)
+row(
+    "_weight_norm_interface", shape="layers.weight_norm", native="normalization.lower_weight_norm", saved=True
+)
+row("_weight_norm_interface_backward", shape="layers.weight_norm_backward")
+row(
+    """_adaptive_avg_pool3d upsample_bicubic2d _upsample_bicubic2d_aa upsample_bilinear2d
+    _upsample_bilinear2d_aa upsample_linear1d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_trilinear3d""",
+    shape="windows.resample",
+    saved=True,
+)
+row("adaptive_max_pool3d", shape="windows.adaptive_max_pool", saved=True)
+row("avg_pool3d", shape="windows.avg_pool3d", saved=True)
+row("grid_sampler_2d grid_sampler_3d", shape="windows.grid_sample", saved=True)
+row("max_pool3d_with_indices", shape="windows.max_pool3d", saved=True)
+row("affine_grid_generator layer_norm", saved=True)
 
 # Losses
 
 row("ctc_loss", call=Call.READS_TENSORS, saved=True)
-row("huber_loss", native="losses.lower_huber_loss", saved=True)
-row("huber_loss_backward", native="losses.lower_huber_loss_backward")
-row("mse_loss", native="losses.lower_mse_loss", saved=True)
-row("mse_loss_backward", native="losses.lower_mse_loss_backward")
-row("nll_loss2d_backward", risks=risks.fixed_shapes)
-row("nll_loss2d_forward", risks=risks.fixed_shapes, saved=True)
-row("nll_loss_backward", risks=risks.fixed_shapes, native="losses.lower_nll_loss_backward")
-row("nll_loss_forward", risks=risks.fixed_shapes, native="losses.lower_nll_loss", saved=True)
-row("smooth_l1_loss", native="losses.lower_smooth_l1_loss", saved=True)
-row("smooth_l1_loss_backward", native="losses.lower_smooth_l1_loss_backward")
+row("huber_loss", shape="losses.distance", native="losses.lower_huber_loss", saved=True)
+row("huber_loss_backward", shape="losses.distance_backward", native="losses.lower_huber_loss_backward")
+row("mse_loss", shape="losses.distance", native="losses.lower_mse_loss", saved=True)
+row("mse_loss_backward", shape="losses.distance_backward", native="losses.lower_mse_loss_backward")
+row("nll_loss2d_backward", risks=risks.fixed_shapes, shape="losses.nll_backward")
+row("nll_loss2d_forward", risks=risks.fixed_shapes, shape="losses.nll", saved=True)
 row(
-    """binary_cross_entropy binary_cross_entropy_with_logits multi_margin_loss
-    multilabel_margin_loss_forward soft_margin_loss""",
+    "nll_loss_backward",
+    risks=risks.fixed_shapes,
+    shape="losses.nll_backward",
+    native="losses.lower_nll_loss_backward",
+)
+row(
+    "nll_loss_forward",
+    risks=risks.fixed_shapes,
+    shape="losses.nll",
+    native="losses.lower_nll_loss",
     saved=True,
 )
+row("smooth_l1_loss", shape="losses.distance", native="losses.lower_smooth_l1_loss", saved=True)
+row(
+    "smooth_l1_loss_backward", shape="losses.distance_backward", native="losses.lower_smooth_l1_loss_backward"
+)
+row("binary_cross_entropy_backward", shape="losses.binary_backward")
+row(
+    "binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss",
+    shape="losses.binary",
+    saved=True,
+)
+row("multi_margin_loss multilabel_margin_loss_forward", saved=True)
 
 # Random numbers
 
-row("bernoulli exponential normal", risks=risks.distribution, saved=True)
-row("rand_like", risks=risks.never, filled_by=aten.uniform_.default, saved=True)
-row("randn_like", risks=risks.never, filled_by=aten.normal_.default, saved=True)
-row("uniform", risks=risks.never, saved=True)
+row("bernoulli", risks=risks.distribution, shape="elementwise.like_first", saved=True)
+row("exponential", risks=risks.distribution, shape="elementwise.like", saved=True)
+row("normal", risks=risks.distribution, shape="factories.normal", saved=True)
+row("rand_like", risks=risks.never, filled_by=aten.uniform_.default, shape="elementwise.like", saved=True)
+row("randn_like", risks=risks.never, filled_by=aten.normal_.default, shape="elementwise.like", saved=True)
+row("uniform", risks=risks.never, shape="elementwise.like", saved=True)
+row("binomial", shape="elementwise.broadcast", saved=True)
 row(
-    """binomial cauchy dropout geometric log_normal multinomial native_dropout poisson rand randint
-    randint_like randn random randperm _sample_dirichlet _standard_gamma""",
+    "cauchy geometric log_normal poisson _sample_dirichlet _standard_gamma",
+    shape="elementwise.like",
     saved=True,
 )
+row("multinomial", shape="factories.multinomial", saved=True)
+row("native_dropout", shape="elementwise.like_twice", saved=True)
+row("rand randn", shape="factories.of_shape", saved=True)
+row("randint", shape="factories.randint", saved=True)
+row("randint_like random", shape="factories.random_like", saved=True)
+row("randperm", shape="factories.vector", saved=True)
+row("dropout", saved=True)
 
 # Torch functions and Tensor methods that never reach the dispatcher under their own names
 

@@ -13,17 +13,17 @@ raise at other sizes. It also serves the in-place variant.
 
 from __future__ import annotations
 
+import functools
+import importlib
 import itertools
-import operator
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ...host import torch_private
 from .. import ops, sizes
-from ..tensor_spec import TensorSpec
-from . import elementwise
-from .results import FromData, NoRule, Strided, require
+from ..tensor_spec import TensorSpec, is_channels_last
+from . import elementwise, scalars
+from .results import FromData, NoRule, Strided, keep, require, size_of_tensor
 
 __all__ = ["NoRule", "Strided", "dense_like", "infer", "rule_for", "size_of_tensor"]
 
@@ -31,12 +31,20 @@ NewVariable = Callable[[int], int]  # makes a size that comes from data, given i
 
 
 def rule_for(op: torch_private.Operator) -> Callable[..., Any] | None:
-    known, rule = torch_private.signature(op), ops.of(op).shape
+    known, facts = torch_private.signature(op), ops.of(op)
     if not known.is_aten or (known.written and not known.name.endswith("_")):  # `out=` may resize
         return None
-    if isinstance(rule, str):
-        return operator.attrgetter(rule)(sys.modules[__name__])
-    return rule or (elementwise.broadcast if "pointwise" in known.tags else None)
+    if "pointwise" in known.tags:
+        return elementwise.broadcast
+    if known.is_composite and facts.composite is None:  # its parts have the rules
+        return None
+    return _named_rule(facts.shape) if isinstance(facts.shape, str) else facts.shape
+
+
+@functools.cache
+def _named_rule(name: str) -> Callable[..., Any]:
+    module, _, function = name.partition(".")
+    return getattr(importlib.import_module(f".{module}", __name__), function)
 
 
 def infer(
@@ -60,7 +68,12 @@ def infer(
         target = arguments[0]
         require(len(results) == 1 and tuple(results[0]) == target.shape)
         results = [Strided(target.shape, target.strides)]
+    if not results and not any(recorded):  # a Python number may or may not be listed
+        return [None] * len(recorded)
     require(len(results) == len(recorded))
+    scalars.check(op, arguments, recorded)
+    if any(type(result) is list for result in results):
+        _fix_order(arguments, ops.of(op).follows_format)
     from_data: dict[FromData, int] = {}
     layouts: list[Strided | None] = []
     for result, actual in zip(results, recorded, strict=True):
@@ -77,7 +90,6 @@ def infer(
         if type(result) is Strided:
             layouts.append(_checked(result._replace(shape=shape), actual))
         else:
-            _fix_order(arguments)
             layouts.append(dense_like(shape, actual))
     return layouts
 
@@ -90,11 +102,6 @@ def _flat(result: Any) -> Iterator[Any]:
         yield result
 
 
-def size_of_tensor(size: int) -> int:
-    """Sizes 0 and 1 broadcast and lay out differently from all others, so they are constants."""
-    return size if size >= 2 else int(size)
-
-
 def _checked(layout: Strided, actual: TensorSpec) -> Strided:
     """A stride that addresses nothing is taken from torch if the rule has another."""
     strides = []
@@ -104,7 +111,7 @@ def _checked(layout: Strided, actual: TensorSpec) -> Strided:
     return layout._replace(strides=tuple(strides))
 
 
-def _fix_order(arguments: list[Any]) -> None:
+def _fix_order(arguments: list[Any], follows_format: bool) -> None:
     """Torch lays a result out by comparing its operands' strides, so those must keep their order."""
     for argument in arguments:
         if type(argument) is TensorSpec and sizes.is_symbolic((argument.shape, argument.strides)):
@@ -113,8 +120,10 @@ def _fix_order(arguments: list[Any]) -> None:
             for (inner, inner_size), (outer, outer_size) in itertools.pairwise(dims):
                 if not inner < outer and inner == outer != 0:  # torch then goes by the sizes
                     require(inner_size < outer_size or inner_size == outer_size)
+            if follows_format:
+                keep(is_channels_last(argument.shape, argument.strides))
         elif type(argument) in (list, tuple):
-            _fix_order(argument)
+            _fix_order(argument, follows_format)
 
 
 def dense_like(shape: Sequence[int], actual: TensorSpec) -> Strided:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from ..tensor_spec import TensorSpec
 
 
 class NoRule(Exception):
@@ -26,3 +29,33 @@ def require(condition: object) -> None:
     """State what the operator needs of its operands. Comparing the sizes is what adds the condition."""
     if not condition:
         raise NoRule("its operands do not have the shapes that its rule expects")
+
+
+def keep(answer: object) -> None:
+    """The operator behaves differently if this answer changes. Asking is what adds the condition."""
+    bool(answer)
+
+
+def size_of_tensor(size: int) -> int:
+    """Sizes 0 and 1 broadcast and lay out differently from all others, so they are constants."""
+    return size if size >= 2 else int(size)
+
+
+def axis(dim: int, rank: int) -> int:
+    """A dimension's position from the front. Torch treats a scalar as having one dimension."""
+    return int(dim) % max(rank, 1)
+
+
+def resized(shape: Sequence[Any], dim: int, size: int | FromData) -> list[Any]:
+    dim = axis(dim, len(shape))
+    return [size if position == dim else old for position, old in enumerate(shape)]
+
+
+def require_shape(x: TensorSpec | None, shape: Sequence[int]) -> None:
+    """An optional operand has this shape, if it is given."""
+    require(x is None or x.shape == tuple(shape))
+
+
+def require_count(x: TensorSpec | None, count: int) -> None:
+    """An optional operand has this many elements, if it is given."""
+    require(x is None or math.prod(x.shape) == count)
