@@ -1,20 +1,27 @@
-"""Torch's recurrent layers as loops. One matmul handles the inputs of all time steps."""
+"""Torch's recurrent layers as loops. One matmul handles the inputs of many time steps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from .....core.ir import need
-from ...ir.expressions import Expr, at_least, load
+from .....core.sizes import hint, largest, same
+from ...ir.expressions import Expr, at_least, index, load, where
 from ...ir.functions import sigmoid, tanh
 from ...ir.views import View
 from ..builder import Builder, Rule
 
-# `cell(builder, ih, hh, h, c)` is the next hidden state. `ih` and `hh` are the results of the matmuls on the
-# input and on the hidden state `h`. An LSTM updates `c` in place, and the others get None.
-Cell = Callable[[Builder, View, View, View, Any], Expr]
-MAX_PRODUCTS = 1 << 24  # elements of `ih` for the whole sequence, which is held at once: 64 MB in float32
+Store = Callable[[View, Expr], None]
+# `cell(store, ih, hh, h, c)` is the next hidden state. `ih` and `hh` are the results of the matmuls on the
+# input and on the hidden state `h`. An LSTM updates `c` with `store`, and the others get None.
+Cell = Callable[[Store, View, View, View, Any], Expr]
+MAX_PRODUCTS = 1 << 24  # elements of `ih` that are held at once: 64 MB in float32
+# Multiplications in a step of a packed batch. Every step computes the whole batch, while torch's leaves out
+# the sequences that have ended. Up to here, that costs less than torch's dozen calls for each step.
+MAX_PACKED_STEP = 1 << 21
 
 
 class _Weights(NamedTuple):
@@ -34,69 +41,177 @@ class _Weights(NamedTuple):
         return _Weights(ih, hh, projection=rest[0] if rest else None)
 
 
-def _lstm(builder: Builder, ih: View, hh: View, h: View, c: View) -> Expr:
+def _lstm(store: Store, ih: View, hh: View, h: View, c: View) -> Expr:
     i, f, g, o = (load(a) + load(b) for a, b in zip(ih.chunks(4), hh.chunks(4), strict=True))
-    builder.store(c, sigmoid(f) * load(c) + sigmoid(i) * tanh(g))
+    store(c, sigmoid(f) * load(c) + sigmoid(i) * tanh(g))
     return sigmoid(o) * tanh(load(c))
 
 
-def _gru(builder: Builder, ih: View, hh: View, h: View, _: None) -> Expr:
+def _gru(store: Store, ih: View, hh: View, h: View, _: None) -> Expr:
     (ir, iz, ih_new), (hr, hz, hh_new) = map(load, ih.chunks(3)), map(load, hh.chunks(3))
     new = tanh(ih_new + sigmoid(ir + hr) * hh_new)
     return (load(h) - new) * sigmoid(iz + hz) + new
 
 
-def _direction(
-    builder: Builder, cell: Cell, x: View, history: View, c: View | None, weights: _Weights
-) -> None:
-    """Fill `history[1:]` from `history[0]`. Both it and `x` may run backwards through memory."""
-    steps = x.shape[0]
-    need(steps * x.shape[1] * weights.ih.shape[0] <= MAX_PRODUCTS, "its sequence is large")
-    is_reversed = x.strides[0] < 0
-    products = builder.linear(x.flip(0) if is_reversed else x, weights.ih, weights.bias_ih)
-    with builder.loop(steps) as current:
-        before, after = (current(history.narrow(0, start, steps)) for start in (0, 1))
-        ih = current(products.flip(0) if is_reversed else products)
-        h = cell(builder, ih, builder.linear(before, weights.hh, weights.bias_hh), before, c)
+class _Direction(NamedTuple):
+    """One direction of one layer. `c` holds the initial cell state, and is updated in place."""
+
+    cell: Cell
+    weights: _Weights
+    backwards: bool
+    first_h: View
+    last_h: View
+    c: View | None
+
+    def products(self, builder: Builder, x: View) -> View:
+        return builder.linear(x, self.weights.ih, self.weights.bias_ih)
+
+    def step(self, builder: Builder, ih: View, before: View, after: View, store: Store) -> None:
+        weights = self.weights
+        h = self.cell(store, ih, builder.linear(before, weights.hh, weights.bias_hh), before, self.c)
         if weights.projection:
-            builder.matmul(after, builder.compute(h, x.dtype), weights.projection.transpose())
+            builder.matmul(after, builder.compute(h, after.dtype), weights.projection.transpose())
         else:
             builder.store(after, h)
 
+    def in_order(self, sequence: View) -> View:
+        """The sequence in the order of the steps, or the other way round."""
+        return sequence.flip(0) if self.backwards else sequence
+
+
+def _padded_layer(builder: Builder, x: View, directions: list[_Direction]) -> View:
+    steps, batch, _ = x.shape
+    width = len(directions) * directions[0].last_h.shape[-1]
+    outputs = builder.temp((steps + 2, batch, width), x.dtype)  # with room for an initial state at each end
+    for direction, part in zip(directions, outputs.chunks(len(directions)), strict=True):
+        history = direction.in_order(part)
+        builder.store(history.select(0, 0), direction.first_h)
+        _fill_history(builder, direction, direction.in_order(x), history)
+        builder.store(direction.last_h, history.select(0, steps))
+    return outputs.narrow(0, 1, steps)
+
+
+def _fill_history(builder: Builder, direction: _Direction, x: View, history: View) -> None:
+    """Fill `history[1:]` from `history[0]`. If the inputs' products do not all fit, early steps go singly."""
+    steps, batch, _ = x.shape
+    room = largest(MAX_PRODUCTS // (batch * direction.weights.ih.shape[0]), 2)
+    early = largest(steps - room, 0)
+    late = steps - early
+    if not same(early, 0):
+        with builder.loop(early) as current:
+            ih = direction.products(builder, current(x))
+            before, after = (current(history.narrow(0, start, steps)) for start in (0, 1))
+            direction.step(builder, ih, before, after, builder.store)
+    products = direction.products(builder, direction.in_order(x.narrow(0, early, late)))
+    with builder.loop(late) as current:
+        before, after = (current(history.narrow(0, early + start, late)) for start in (0, 1))
+        direction.step(builder, current(direction.in_order(products)), before, after, builder.store)
+
+
+class _Packing(NamedTuple):
+    """For each step of a packed batch: how many sequences are still running, and the row of the first."""
+
+    counts: View
+    starts: View
+
+    @staticmethod
+    def of(builder: Builder, batch_sizes: View, batch: int, rows: int) -> _Packing:
+        """Abandons the hit unless `pack_padded_sequence` could have made these sizes."""
+        need(batch_sizes.dtype is torch.int64 and batch_sizes.is_dense(), "its batch sizes are unusual")
+        (steps,) = batch_sizes.shape
+        counts = builder.temp((steps + 1,), torch.int64)  # after a count for the step before the first
+        builder.store(counts.select(0, 0), batch)
+        builder.store(counts.narrow(0, 1, steps), batch_sizes)
+        previous, counts = counts.narrow(0, 0, steps), counts.narrow(0, 1, steps)
+        ends = builder.temp((steps,), torch.int64)
+        builder.accumulate("sum", ends, load(counts), 0)
+        fills_batch = load(counts.select(0, 0)).eq(batch) & load(ends.select(0, steps - 1)).eq(rows)
+        builder.require(fills_batch & (load(counts) > 0) & (load(counts) <= load(previous)))
+        return _Packing(counts, builder.compute(load(ends) - load(counts)))
+
+
+def _packed_layer(builder: Builder, x: View, directions: list[_Direction], packing: _Packing) -> View:
+    rows, _ = x.shape
+    width = len(directions) * directions[0].last_h.shape[-1]
+    outputs = builder.temp((rows + 1, width), x.dtype)  # sequences that are not running write the extra row
+    for direction, part in zip(directions, outputs.chunks(len(directions)), strict=True):
+        _packed_direction(builder, direction, x, part, packing)
+    return outputs.narrow(0, 0, rows)
+
+
+def _packed_direction(builder: Builder, direction: _Direction, x: View, out: View, packing: _Packing) -> None:
+    """A sequence keeps its state in the steps that it has no part in."""
+    h, products, spare_row = direction.last_h, direction.products(builder, x), x.shape[0]
+    builder.store(h, direction.first_h)
+    with builder.loop(packing.counts.shape[0]) as current:
+        count, start = (load(current(direction.in_order(part))) for part in packing)
+        position = index((h.shape[0], 1), 0)
+        is_running = position < count
+
+        def update(state: View, new: Expr) -> None:
+            builder.store(state, where(is_running, new, load(state)))
+
+        source = where(is_running, start + position, 0) * products.strides[0]
+        ih = builder.compute(load(products.select(0, 0), source), x.dtype)
+        new_h = builder.temp(h.shape, h.dtype)
+        direction.step(builder, ih, h, new_h, update)
+        update(h, load(new_h))
+        target = where(is_running, start + position, spare_row) * out.strides[0]
+        builder.store(out.select(0, 0).expand(h.shape), h, at=target)
+
+
+def _stack(
+    builder: Builder, cell: Cell, out: Any, state: Any, parameters: list[View], *settings: Any
+) -> list[list[_Direction]]:
+    """The directions of each layer."""
+    has_biases, layers, dropout, training, bidirectional = settings
+    need(not (dropout and training and layers > 1), "it has dropout")
+    h0, c0 = (state, None) if type(state) is View else state
+    last_h, last_c = out[1], out[2] if c0 else None
+    if c0:
+        builder.store(last_c, c0)
+    ways = 2 if bidirectional else 1
+    count = len(parameters) // (layers * ways)
+
+    def direction(slot: int) -> _Direction:
+        weights = _Weights.of(parameters[slot * count : (slot + 1) * count], has_biases)
+        c = last_c.select(0, slot) if last_c else None
+        return _Direction(cell, weights, slot % ways == 1, h0.select(0, slot), last_h.select(0, slot), c)
+
+    return [[direction(layer * ways + way) for way in range(ways)] for layer in range(layers)]
+
+
+def _lower_padded(builder: Builder, cell: Cell, out: Any, x: View, *arguments: Any) -> None:
+    *rest, batch_first = arguments
+    x, result = (view.transpose(0, 1) if batch_first else view for view in (x, out[0]))
+    for directions in _stack(builder, cell, out, *rest):
+        x = _padded_layer(builder, x, directions)
+    builder.store(result, x)
+
+
+def _lower_packed(builder: Builder, cell: Cell, out: Any, x: View, batch_sizes: View, *rest: Any) -> None:
+    stack = _stack(builder, cell, out, *rest)
+    first = stack[0][0]
+    batch = first.first_h.shape[0]
+    need(hint(batch) * first.weights.hh.numel <= MAX_PACKED_STEP, "torch skips the sequences that have ended")
+    expected = (x.shape[0], batch)
+    need(same((out[0].shape[0], out[1].shape[1]), expected), "its batch sizes are unusual")
+    packing = _Packing.of(builder, batch_sizes, batch, x.shape[0])
+    for directions in stack:
+        x = _packed_layer(builder, x, directions, packing)
+    builder.store(out[0], x)
+
 
 def _layers(cell: Cell) -> Rule:
-    def lower(builder: Builder, out: Any, x: View, state: Any, parameters: Any, *settings: Any) -> None:
-        need(type(parameters) is not View, "its sequence is packed")
-        has_biases, layers, dropout, training, bidirectional, batch_first = settings
-        need(not (dropout and training and layers > 1), "it has dropout")
-        h0, c0 = (state, None) if type(state) is View else state
-        result, last_h = out[:2]
-        last_c = out[2] if c0 else None
-        if batch_first:
-            x, result = x.transpose(0, 1), result.transpose(0, 1)
-        steps, batch, _ = x.shape
-        directions = 2 if bidirectional else 1
-        count = len(parameters) // (layers * directions)
-        if c0:
-            builder.store(last_c, c0)
-        for layer in range(layers):
-            # The layer's outputs, with room for an initial state at each end.
-            padded = builder.temp((steps + 2, batch, directions * h0.shape[-1]), x.dtype)
-            for backwards, part in enumerate(padded.chunks(directions)):
-                slot = layer * directions + backwards
-                weights = _Weights.of(parameters[slot * count : (slot + 1) * count], has_biases)
-                inputs, history = (x.flip(0), part.flip(0)) if backwards else (x, part)
-                builder.store(history.select(0, 0), h0.select(0, slot))
-                c = last_c.select(0, slot) if last_c else None
-                _direction(builder, cell, inputs, history, c, weights)
-                builder.store(last_h.select(0, slot), history.select(0, steps))
-            x = padded.narrow(0, 1, steps)
-        builder.store(result, x)
+    def lower(builder: Builder, out: Any, x: View, *arguments: Any) -> None:
+        need(not x.is_empty, "it is empty")
+        is_packed = type(arguments[0]) is View and not arguments[0].dtype.is_floating_point
+        (_lower_packed if is_packed else _lower_padded)(builder, cell, out, x, *arguments)
 
     return lower
 
 
 lower_lstm = _layers(_lstm)
 lower_gru = _layers(_gru)
-lower_rnn_tanh = _layers(lambda builder, ih, hh, h, _: tanh(load(ih) + load(hh)))
-lower_rnn_relu = _layers(lambda builder, ih, hh, h, _: at_least(load(ih) + load(hh), 0))
+lower_rnn_tanh = _layers(lambda store, ih, hh, h, _: tanh(load(ih) + load(hh)))
+lower_rnn_relu = _layers(lambda store, ih, hh, h, _: at_least(load(ih) + load(hh), 0))
