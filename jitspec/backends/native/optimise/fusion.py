@@ -30,9 +30,17 @@ def fuse(lowered: Lowered) -> None:
     if loops := [statement for statement in statements if isinstance(statement, Loop)]:
         # What a loop carries from one iteration to the next is also touched outside it.
         touches = collections.Counter(b for s in statements for b in {*s.reads, *s.writes})
+        read = {buffer for statement in statements for buffer in statement.reads}
         for loop in loops:
+            _drop_unread_rows(loop, read)
             _fuse([loop.body], {buffer for buffer in loop.writes if touches[buffer] == 1})
     _fuse([segment.statements for segment in lowered.segments], None)
+
+
+def _drop_unread_rows(loop: Loop, read: set[Buffer]) -> None:
+    """Remove what writes through a window to scratch memory that nothing reads, such as an unused result."""
+    unread = {w.buffer for w in loop.windows if w.start.buffer.is_scratch and w.start.buffer not in read}
+    loop.body[:] = [s for s in loop.body if can_fail(s) or not unread.issuperset(s.writes)]
 
 
 def _fuse(blocks: list[list[Statement]], private: set[Buffer] | None) -> None:
