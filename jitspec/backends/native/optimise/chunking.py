@@ -1,6 +1,7 @@
 """Takes a large batch through a run of statements a piece at a time.
 
-The intermediates then need a fraction of the memory, and stay in the cache between statements.
+The intermediates then need a fraction of the memory, and stay in the cache between statements. The hints
+decide whether that pays, and how long a piece is. If the batch's size varies, so does the number of pieces.
 """
 
 from __future__ import annotations
@@ -8,8 +9,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import math
+from typing import NamedTuple
 
+from ....core.sizes import Size, common_divisor, hint, largest, same, surely_at_most, surely_equal
 from ..codegen import target as targets
 from ..codegen.target import L2, Target
 from ..ir.expressions import COUNTING
@@ -26,17 +28,39 @@ MAX_SLOWDOWN = 1.05  # of a contraction that is cut up, by the estimate of `tili
 
 def _batch_dim(statement: Statement) -> int | None:
     """The output's outermost dimension, if the statement can be cut along it."""
-    if isinstance(statement, Loop) or statement.out.numel < 2:
+    if isinstance(statement, Loop) or hint(statement.out.numel) < 2:
         return None
     out = statement.out
-    dim = max(range(out.rank), key=lambda d: out.strides[d] * (out.shape[d] > 1))
+    dim = max(range(out.rank), key=lambda d: 0 if same(out.shape[d], 1) else hint(out.strides[d]))
     if isinstance(statement, Contract):
         assert statement.tiling is not None
         return dim if dim != statement.tiling.vector else None
-    if statement.required or statement.indexes or dim == statement.along or out.strides[dim] <= 0:
+    if statement.required or statement.indexes or dim == statement.along or hint(out.strides[dim]) <= 0:
         return None
-    uses_position = any(view.buffer is COUNTING and view.strides[dim] for view in statement.views)
+    uses_position = any(
+        view.buffer is COUNTING and not same(view.strides[dim], 0) for view in statement.views
+    )
     return None if uses_position else dim
+
+
+class _Cut(NamedTuple):
+    """`trips` pieces in a row, from `start`. The unit is the smallest piece that the chain allows."""
+
+    trips: int
+    length: int
+    start: int = 0
+
+
+def _cuts(total: int, size: int, most: int) -> list[_Cut]:
+    """How to cut `total` units of `size` bytes in all, so that a piece has about `most` bytes."""
+    if type(total) is not Size:
+        count = next((n for n in range(2, total) if total % n == 0 and size <= n * most), total)
+        return [_Cut(count, total // count)]
+    fitting = max(1, most * total.hint // size)
+    length = 1 << (fitting.bit_length() - 1)  # a power of two, which tiles divide
+    # The last piece takes the remainder as well, or all of a small batch. Like any size, it is at least 2.
+    count = largest(0, (total - max(length, 2)) // length)
+    return [_Cut(count, length), _Cut(1, largest(2, total - count * length), count * length)]
 
 
 class _Chain:
@@ -53,12 +77,14 @@ class _Chain:
         dim = _batch_dim(statement)
         if dim is None or isinstance(statement, Loop):
             return False
-        pieces = math.gcd(self.pieces, statement.out.shape[dim])
+        pieces = common_divisor(self.pieces, statement.out.shape[dim])
         for buffer in {view.buffer for view in statement.views} & {*self.written, statement.out.buffer}:
             accesses = self.accesses.get(buffer, []) + [
                 (v, dim) for v in statement.views if v.buffer is buffer
             ]
-            if pieces < 2 or not all(_stays_in_piece(view, d, pieces) for view, d in accesses):
+            if not surely_at_most(2, pieces) or not all(
+                _stays_in_piece(view, d, pieces) for view, d in accesses
+            ):
                 return False
         self.members.append((statement, dim))
         self.pieces = pieces
@@ -71,30 +97,39 @@ class _Chain:
         return self.written.isdisjoint(statement.reads) and self.accesses.keys().isdisjoint(statement.writes)
 
     def finish(self, uses: collections.Counter[Buffer], target: Target, threads: int) -> list[Statement]:
-        """A loop over the pieces, or the statements as they were if that does not pay."""
+        """Loops over the pieces, or the statements as they were if that does not pay."""
         plain: list[Statement] = [statement for statement, _ in self.members]
         inside = collections.Counter(b for statement in plain for b in {*statement.reads, *statement.writes})
         local = {b for b in self.written if b.is_scratch and inside[b] == uses[b]}
-        size = sum(buffer.nbytes for buffer in local)
+        size = sum(hint(buffer.nbytes) for buffer in local)
         most = L2 if threads == 1 else SHARED_PIECE * threads * L2
         if size < max(MIN_BYTES, most):
             return plain
-        divisors = [n for n in range(2, self.pieces + 1) if self.pieces % n == 0]
-        count = next((n for n in divisors if size <= n * most), self.pieces)
-        loop = Loop(count, [], [])
+        loops: list[Statement] = []
+        for cut in _cuts(self.pieces, size, most):
+            if (loop := self._loop(cut, local, target)) is None:
+                return plain
+            loops.append(loop)
+        return loops
+
+    def _loop(self, cut: _Cut, local: set[Buffer], target: Target) -> Loop | None:
+        """None if a contraction would be slower in such pieces."""
+        loop = Loop(cut.trips, [], [])
         # What stands for a buffer in the loop, by the buffer and the elements from one piece to the next.
-        buffers = {
-            (buffer, buffer.size // count): Buffer(buffer.dtype, buffer.size // count) for buffer in local
-        }
+        buffers: dict[tuple[Buffer, int], Buffer] = {}
+        for buffer in local:
+            elements = buffer.size // self.pieces * cut.length
+            buffers[buffer, elements] = Buffer(buffer.dtype, elements)
 
         def piece(view: View, dim: int) -> View:
-            length = view.shape[dim] // count
-            step = length * view.strides[dim]
-            key = view.buffer, step
-            if step and key not in buffers:
+            rows = view.shape[dim] // self.pieces
+            unit = rows * view.strides[dim]
+            key = view.buffer, unit * cut.length
+            if not same(unit, 0) and key not in buffers:
                 buffers[key] = Buffer(view.dtype, view.buffer.size, InWindow())
-                loop.windows.append(Window(buffers[key], View(view.buffer, 0, (), ()), step))
-            return view.narrow(dim, 0, length)._replace(buffer=buffers.get(key, view.buffer))
+                start = View(view.buffer, unit * cut.start, (), ())
+                loop.windows.append(Window(buffers[key], start, unit * cut.length))
+            return view.narrow(dim, 0, rows * cut.length)._replace(buffer=buffers.get(key, view.buffer))
 
         for statement, dim in self.members:
             if isinstance(statement, Map):
@@ -103,33 +138,36 @@ class _Chain:
             else:
                 whole = statement.tiling
                 assert whole is not None
-                is_outer = statement.out.strides[whole.vector] != 0
+                is_outer = not same(statement.out.strides[whole.vector], 0)
                 views = [piece(view, dim) for view in statement.views]
                 statement = dataclasses.replace(simplified(Contract.of(views)), origin=statement.origin)
                 statement.tiling = best_tiling(statement, is_outer, target)
-                if statement.tiling is None or statement.tiling.cycles * count > MAX_SLOWDOWN * whole.cycles:
-                    return plain
+                if statement.tiling is None:
+                    return None
+                cycles = statement.tiling.cycles * (hint(self.pieces) / hint(cut.length))
+                if same(cut.start, 0) and cycles > MAX_SLOWDOWN * whole.cycles:
+                    return None
             loop.body.append(statement)
-        return [loop]
+        return loop
 
 
 def _stays_in_piece(view: View, dim: int, pieces: int) -> bool:
     low, high = view.narrow(dim, 0, view.shape[dim] // pieces).span()
     return (
-        view.shape[dim] * view.strides[dim] == view.buffer.size
-        and low >= 0
-        and high * pieces <= view.buffer.size
+        surely_equal(view.shape[dim] * view.strides[dim], view.buffer.size)
+        and surely_at_most(0, low)
+        and surely_at_most(high * pieces, view.buffer.size)
     )
 
 
 def _is_small(statement: Statement) -> bool:
-    return all(buffer.is_scratch and buffer.nbytes < L2 for buffer in statement.writes)
+    return all(buffer.is_scratch and hint(buffer.nbytes) < L2 for buffer in statement.writes)
 
 
 def chunk_batches(lowered: Lowered) -> None:
     statements, target = lowered.statements, targets.host()
     uses = collections.Counter(b for statement in statements for b in {*statement.reads, *statement.writes})
-    if lowered.graph.is_general or sum(buffer.nbytes for buffer in uses if buffer.is_scratch) < MIN_BYTES:
+    if sum(hint(buffer.nbytes) for buffer in uses if buffer.is_scratch) < MIN_BYTES:
         return
     # A write that may have to be undone stays whole, as do the statements that save its old elements.
     whole = {s for write, backup in lowered.backups.items() for s in (*backup.save, write)}
