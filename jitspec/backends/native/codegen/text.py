@@ -175,17 +175,14 @@ class Function:
 
     def either(self, kind: str, usual: str, condition: str, otherwise: Callable[[], str]) -> str:
         """`usual`, unless the condition holds, which it rarely does."""
-        before = self.block
-        with self.when(condition, rarely=True):
-            value, inside = otherwise(), self.block
-        return self.do(f"phi {kind} [{usual}, %{before}], [{value}, %{inside}]")
+        return self.update_if(condition, lambda: [otherwise()], [(kind, usual)], rarely=True)[0]
 
     def update_if(
-        self, condition: str, body: Callable[[], Sequence[str]], values: Sequence[Typed]
+        self, condition: str, body: Callable[[], Sequence[str]], values: Sequence[Typed], rarely: bool = False
     ) -> list[str]:
         """What `body` returns if the condition holds, and otherwise `values`."""
         before = self.block
-        with self.when(condition):
+        with self.when(condition, rarely):
             results, inside = body(), self.block
         return [
             self.do(f"phi {kind} [{value}, %{before}], [{result}, %{inside}]")
@@ -231,15 +228,17 @@ class Function:
         sizes: Sequence[Index],
         body: Callable[[list[Index], list[str]], Sequence[str] | None],
         carried: Sequence[Typed] = (),
+        starts: Sequence[Index] = (),
     ) -> list[str]:
-        """Nested loops, the last size innermost."""
+        """Nested loops, the last size innermost. They count from `starts`, or else from 0."""
 
         def level(indices: list[Index], values: list[str]) -> Sequence[str] | None:
             if len(indices) == len(sizes):
                 return body(indices, values)
             typed = [(kind, value) for (kind, _), value in zip(carried, values, strict=True)]
+            start = starts[len(indices)] if starts else 0
             return self.loop(
-                0, sizes[len(indices)], lambda index, inner: level([*indices, index], inner), typed
+                start, sizes[len(indices)], lambda index, inner: level([*indices, index], inner), typed
             )
 
         return list(level([], [value for _, value in carried]) or ())

@@ -17,6 +17,7 @@ from .target import lanes_for
 from .text import Code, Function, Index, Typed
 
 MAX_SHUFFLED_STRIDE = 4  # up to here, a few wide loads and a shuffle take fewer instructions than a gather
+SHARES = 1024  # tasks for `Kernel.share`: a power of two, and many more than there are threads
 # Byte offsets into the context that the machine hands to a kernel. A failed check sets FAILED, and a kernel
 # that goes back and forth flips TURN.
 SLOTS, OPERANDS, FAILED, TURN = 0, 8, 16, 24
@@ -164,6 +165,29 @@ class Kernel(Function):
             self.loop("%begin", "%end", lambda flat, _: body(self.unravel(flat, sizes)))
         else:
             self.nest(sizes, lambda indices, _: body(indices))
+
+    def share(self, counts: Sequence[Index], weights: Sequence[Index]) -> list[tuple[Index, Index]]:
+        """This thread's range of each count, in a kernel of `SHARES` tasks. A range may be empty.
+
+        Only the count with the greatest weight is divided. Unlike `tasks` this takes no division, which a
+        size that comes at run time would make slow.
+        """
+        ranges: list[tuple[Index, Index]] = []
+        shift = SHARES.bit_length() - 1
+        chosen: Index = 0
+        greatest = weights[0]
+        for number, weight in enumerate(weights[1:], 1):
+            chosen = self.select(self.test("sgt", weight, greatest), number, chosen)
+            greatest = self.larger(weight, greatest)
+        for number, count in enumerate(counts):
+            first, end = (
+                self.pure(f"lshr i64 {self.product([count, n])}, {shift}") for n in ("%begin", "%end")
+            )
+            if len(counts) > 1:
+                is_chosen = self.test("eq", chosen, number)
+                first, end = self.select(is_chosen, first, 0), self.select(is_chosen, end, count)
+            ranges.append((first, end))
+        return ranges
 
     # Lanes
 
