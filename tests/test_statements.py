@@ -132,12 +132,12 @@ def test_the_verifier_finds_broken_statements():
 
 def test_an_instruction_is_encoded_checked_and_decoded_by_its_declaration():
     assembler = Assembler()
-    assembler.emit("kernel", 16, 0, [(2, 64), (3, 0)], [7])
+    assembler.emit("kernel", 16, 0, 0, [(2, 64), (3, 0)], [7], [])
     assembler.point_here(assembler.emit("jump", 0), "to")
     (_, kernel, fields), (_, _, jump) = decode(assembler.words)
     assert kernel.name == "kernel" and jump == {"to": assembler.position}
     assert fields["operands"] == [{"slot": 2, "byte_offset": 64}, {"slot": 3, "byte_offset": 0}]
     assert fields["parameters"] == [{"bits": 7}]
-    for operands in [(16, 0, []), (16, 0, [(2,)], [])]:
+    for operands in [(16, 0, 0, []), (16, 0, 0, [(2,)], [], [])]:
         with pytest.raises(TypeError, match="`kernel` takes"):
             assembler.emit("kernel", *operands)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from ..core.ir import Graph, Node, Scan, Trace
+from ..core.sizes import Condition
 from ..core.spec import ArgumentSpec
 
 # The module behind each value of `backend=`. It is imported on first use, since loading LLVM takes time.
@@ -34,7 +35,8 @@ class CompiledProgram:
     left_to_torch: list[tuple[Node, str]]
     groups: list[tuple[Node, ...]] = dataclasses.field(default_factory=list)  # the nodes of each kernel call
     distinct_kernels: int = 0
-    scratch_bytes: int = 0
+    scratch_bytes: int = 0  # at the recorded sizes
+    conditions: tuple[Condition, ...] = ()  # what it needs of sizes beyond the graph's. Other calls replay.
     code: tuple[str, ...] = ()  # LLVM IR
     listings: Callable[[], Iterable[Listing]] = tuple  # its stages, worked out only when they are asked for
     backward: list[CompiledProgram] = dataclasses.field(default_factory=list)  # one for each autograd node

@@ -85,6 +85,11 @@ def _check(values: Iterable[Value], defined: set[Variable], waiting: list[Condit
     return check
 
 
+def layout_check(value: Value) -> SizeCheck:
+    """For a tensor without variables."""
+    return _check([value], set(), [])
+
+
 def is_sized(value: Value) -> bool:
     """Whether its spec has variables, or it is an int that sizes refer to."""
     if value.spec is None:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ...core import general, sizes
 from ...core.ir import MISS, Graph, Node, Scan, Trace, Unsupported
 from ...core.paths import ARGS
 from ...host import building
@@ -59,12 +61,16 @@ def stages(lowered: Lowered, passes: Sequence[Rewrite]) -> Iterator[str]:
 
 def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledProgram:
     """A graph that kernels cannot serve is replayed, between native guards and a native epilogue."""
-    assembler, graph = Assembler(), trace.graph
-    assembler.handler(lambda: assembler.emit("return", assembler.address(MISS)))()
-    guarding.check(assembler, trace.assumptions, trace.sources.values())
-    assembler.objects.update(
-        {value: guarding.fetch(assembler, path) for value, path in trace.sources.items()}
-    )
+    assembler, graph, sized = Assembler(), trace.graph, trace.assumptions.sized
+    miss = assembler.handler(lambda: assembler.emit("return", assembler.address(MISS)))
+    fall_back = assembler.handler(functools.partial(_emit_replay, assembler, original))
+    miss()
+    sources = trace.sources | sized
+    guarding.check(assembler, trace.assumptions, sources.values())
+    assembler.objects.update({value: guarding.fetch(assembler, path) for value, path in sources.items()})
+    if sized:
+        fall_back()  # replay can compute with ints of any size
+        assembler.sizing.check(general.guard_check(trace.assumptions), on_mismatch=miss)
 
     def finish() -> None:
         for node in trace.epilogue:
@@ -75,13 +81,21 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
     try:
         if graph.tracked:
             raise Unsupported(why_tracked)
-        lowered = lower()
+        with sizes.Conditions(graph.conditions) as extra:
+            lowered = lower()
     except Unsupported as reason:
+        if sized:
+            fall_back()
+            assembler.sizing.begin_stage()
         assembler.node(Node(replay.compile_graph(graph), tuple(graph.inputs), results=tuple(graph.outputs)))
         finish()
         run = assembler.finish(scratch_bytes=0)
         left = [(node, str(reason)) for node in graph.nodes]
         return CompiledProgram(run, graph, left, listings=functools.partial(_code_listings, run, [], []))
+    return _assemble(assembler, lowered, extra, lower, fall_back, finish, is_guarded=True)
+
+
+def _emit_replay(assembler: Assembler, original: Trace) -> None:
     build = functools.partial(replay.compile_trace, original)
     replayed = functools.cache(lambda: building.attempt("generating the replay", build))
 
@@ -89,61 +103,64 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
         run = replayed()
         return diverge() if isinstance(run, building.Failure) else run(args, kwargs)
 
-    def fall_back() -> None:
-        assembler.emit("return", assembler.call(run_replay, assembler.call_arguments))
-
-    return _assemble(assembler, lowered, lower, fall_back, finish)
+    assembler.emit("return", assembler.call(run_replay, assembler.call_arguments))
 
 
 def compile_graph(graph: Graph) -> CompiledProgram:
-    return _compile_plain(functools.partial(lowering.lower, graph))
+    return _compile_plain(functools.partial(lowering.lower, graph), graph.conditions)
 
 
 def compile_loop(scan: Scan) -> CompiledProgram:
     return _compile_plain(
-        functools.partial(looping.lower_loop, scan.body, scan.carried, scan.scanned, scan.reverse)
+        functools.partial(looping.lower_loop, scan.body, scan.carried, scan.scanned, scan.reverse),
+        scan.body.conditions,
     )
 
 
-def _compile_plain(lower: Callable[[], Lowered]) -> CompiledProgram:
+def _compile_plain(lower: Callable[[], Lowered], given: Sequence[sizes.Condition]) -> CompiledProgram:
     """A program without guards, from a tuple of inputs to a tuple of outputs."""
-    assembler, lowered = Assembler(), lower()
-    graph = lowered.graph
-
-    def refuse() -> None:
-        assembler.call(diverge, [])
-
-    assembler.handler(refuse)()
+    with sizes.Conditions(given) as extra:
+        lowered = lower()
+    assembler, graph = Assembler(), lowered.graph
+    refuse = assembler.handler(lambda: assembler.call(diverge, []))
+    refuse()
     for position, value in enumerate(graph.inputs):
         assembler.objects[value] = guarding.fetch(assembler, ARGS.then(tuple.__getitem__, position))
 
     def finish() -> None:
         assembler.emit("return", assembler.operand(tuple(graph.outputs)))
 
-    return _assemble(assembler, lowered, lower, refuse, finish)
+    return _assemble(assembler, lowered, extra, lower, refuse, finish, is_guarded=False)
 
 
 def _assemble(
     assembler: Assembler,
     lowered: Lowered,
+    extra: sizes.Conditions,
     lower: Callable[[], Lowered],
     fall_back: Callable[[], None],
     finish: Callable[[], None],
+    is_guarded: bool,
 ) -> CompiledProgram:
-    """`lower` gives the statements afresh, so that no stage has to be kept for `explain`."""
-    passes, threads = PASSES, lowered.threads
-    for _ in stages(lowered, passes):
-        pass
-    schedule = Schedule(assembler, lowered, target.host())
-    schedule.emit(assembler.handler(fall_back))
-    finish()
-    run = assembler.finish(schedule.scratch_bytes)
+    """`extra` has what lowering has assumed of sizes, and gains the rest.
+
+    `lower` gives the statements afresh, so that no stage has to be kept for `explain`.
+    """
+    passes, threads, given = PASSES, lowered.threads, lowered.graph.conditions
+    with extra:
+        for _ in stages(lowered, passes):
+            pass
+        schedule = Schedule(assembler, lowered, target.host())
+        schedule.emit(fall_back, is_guarded)
+        finish()
+        run = assembler.finish(schedule.fixed_bytes, itertools.chain(given, extra.added))
     groups = [statement.origin for statement in schedule.launches]
     libraries = list(dict.fromkeys(schedule.libraries.values()))
 
-    def listings() -> Iterator[Listing]:
-        yield from _statement_listings(dataclasses.replace(lower(), threads=threads), passes)
-        yield from _code_listings(run, libraries, groups)
+    def listings() -> list[Listing]:
+        with sizes.Conditions(given):
+            again = dataclasses.replace(lower(), threads=threads)
+            return [*_statement_listings(again, passes), *_code_listings(run, libraries, groups)]
 
     return CompiledProgram(
         run,
@@ -152,6 +169,7 @@ def _assemble(
         groups=groups,
         distinct_kernels=len(schedule.libraries),
         scratch_bytes=schedule.scratch_bytes,
+        conditions=tuple(extra.added),
         code=tuple(library.text for library in libraries),
         listings=listings,
     )

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from ....core import ir, paths, tensor_spec
+from ....core import ir, paths, sizes, tensor_spec
 from ....core.ir import Node, Value
+from ....core.sizes import Condition, Size
 from ....host import cpython, torch_layout, torch_private
 from ....runtime import undo
 from ...replay import callable_for
-from ..machine import ANY, INSTRUCTIONS, ONE, OPCODES, Header, Table, entry_point
+from ..machine import ALIGNMENT, ANY, INSTRUCTIONS, ONE, OPCODES, Header, Table, entry_point
 from ..machine.fields import object_word, register_of
-from .scratch import ALIGNMENT
+from .sizing import Sizing
 
 LATER = 0  # stands for a position until `point_here` fills it in
 
@@ -31,6 +32,7 @@ class Assembler:
         self.most_arguments = 0
         self.kept: list[Any] = []  # every object whose address is in the program
         self.make: Callable[[Value], None] | None = None  # called for a value that has no register yet
+        self.sizing = Sizing(self)
         self._handlers: list[tuple[list[int], Callable[[], object]]] = []
 
     @property
@@ -53,15 +55,26 @@ class Assembler:
         self.kept.append(obj)
         return id(obj)
 
-    def slot(self) -> int:
-        self.slot_count += 1
-        return self.slot_count - 1
+    def slot(self, count: int = 1) -> int:
+        """The first of some new slots."""
+        self.slot_count += count
+        return self.slot_count - count
+
+    def register(self) -> int:
+        """The object word of a new register."""
+        self.register_count += 1
+        return object_word(self.register_count - 1)
 
     def produce(self, name: str, *operands: Any) -> int:
         """Emit an instruction that fills a new register. Returns the register's object word."""
         self.emit(name, self.register_count, *operands)
-        self.register_count += 1
-        return object_word(self.register_count - 1)
+        return self.register()
+
+    def unbox(self, value: Value) -> int:
+        """A new slot with the value of a Python int."""
+        slot = self.slot()
+        self.emit("unbox", slot, self.operand(value), self.address(int))
+        return slot
 
     def drop(self, word: int) -> None:
         self.emit("drop", register_of(word))
@@ -76,11 +89,13 @@ class Assembler:
 
         return select
 
-    def finish(self, scratch_bytes: int) -> Callable[..., Any]:
+    def finish(self, scratch_bytes: int, conditions: Iterable[Condition] = ()) -> Callable[..., Any]:
+        """The table checks `conditions`, which are read last, since assembling a handler may add to them."""
         for uses, body in self._handlers:
             for use in uses:
                 self.point_here(use, "to")
             body()
+        self.sizing.finish(conditions)
         slots = 8 * self.register_count
         arguments = slots + 8 * self.slot_count
         scratch = arguments + 8 * self.most_arguments
@@ -101,12 +116,22 @@ class Assembler:
 
     def operand(self, operand: Any) -> int:
         if type(operand) is Value:
+            if operand not in self.objects and operand.integer is not None:
+                return self.sizing.boxed(operand.integer)
             if operand not in self.objects and self.make:
                 self.make(operand)
             return self.objects[operand]
-        if type(operand) not in (tuple, list) or not ir.values_in(operand):
+        if type(operand) is Size:
+            return self.sizing.boxed(operand)
+        if type(operand) not in (tuple, list):
             return self.address(operand)
-        packed = self.produce("pack", [self.operand(item) for item in operand])
+        has_sizes = bool(self.sizing.variables) and sizes.is_symbolic(operand)
+        if has_sizes and all(type(item) in (int, Size) for item in operand):
+            packed = self.sizing.packed(tuple(operand))
+        elif has_sizes or ir.values_in(operand):
+            packed = self.produce("pack", [self.operand(item) for item in operand])
+        else:
+            return self.address(operand)
         return packed if type(operand) is tuple else self.call(list, [packed])
 
     def call(
@@ -119,6 +144,9 @@ class Assembler:
         )
 
     def node(self, node: Node, function: Any = None) -> None:
+        if node.op is ir.integer:
+            self.objects[node.results] = self.operand(node.args[0])
+            return
         is_operator = isinstance(node.op, torch_private.Operator)  # these take a tuple for a list
         words = [
             self.operand(tuple(a) if is_operator and type(a) is list else a)
@@ -142,12 +170,16 @@ class Assembler:
             self.drop(sequence)
         self.drop(word)
 
-    def description(self, word: int, tensor: tensor_spec.TensorSpec, exact: bool) -> tuple[Any, ...]:
+    def dims(self, tensor: tensor_spec.TensorSpec) -> list[tuple[int, int]]:
+        word, pairs = self.sizing.word, zip(tensor.shape, tensor.strides, strict=True)
+        return [(word(n), ANY if type(n) is not Size and n == 1 else word(stride)) for n, stride in pairs]
+
+    def description(
+        self, word: int, tensor: tensor_spec.TensorSpec, dims: list[tuple[int, int]], exact: bool
+    ) -> tuple[Any, ...]:
         """The fields of `tensor` and `bind` that say what a tensor must be like.
 
         Unless `exact`, a tensor and a parameter pass for each other, as they do in a kernel.
         """
         types = (tensor.type, tensor.type) if exact else (torch.Tensor, torch.nn.Parameter)
-        pairs = zip(tensor.shape, tensor.strides, strict=True)
-        dims = [(size, ANY if size == 1 else stride) for size, stride in pairs]
         return word, *map(self.address, types), torch_layout.dtype_code(tensor.dtype), dims

@@ -18,6 +18,7 @@ from ..machine import ANY
 from .assembler import Assembler
 
 _SIZED = (tuple, list, dict)  # these keep their length at the same offset
+_TENSOR_TESTS = (object_guards.TENSOR, object_guards.GENERAL_TENSOR)
 _NOT_SEARCHED = (-1, 0)  # a lookup's cache before its first search: no dict has this version
 
 
@@ -55,7 +56,7 @@ def _fetch(code: Assembler, path: Path) -> int:
 
 
 def check(code: Assembler, assumptions: Assumptions, needed: Iterable[Path]) -> None:
-    """Check all assumptions. The paths that are `needed` can be fetched afterwards."""
+    """Check all assumptions but those on sizes. The paths that are `needed` can be fetched afterwards."""
     for guarded in assumptions.classes:
         versions = map(ctypes.addressof, (guarded.version, guarded.checked))
         code.emit("class", *versions, code.address(guarded.holds))
@@ -137,11 +138,12 @@ def _check(code: Assembler, guard: Guard, cls: type, grad: bool) -> None:
     elif test is EQUALS and type(expected) is float and expected == expected:
         code.emit("field_is", obj, cpython.TYPE, code.address(float))
         code.emit("field_is", obj, cpython.FLOAT_VALUE, _bits(expected))
-    elif test is object_guards.TENSOR and expected.is_plain and expected.device.type == "cpu":
-        code.emit(
-            "tensor", expected.requires_grad if grad else ANY, *code.description(obj, expected, exact=True)
-        )
-        if expected.has_ambiguous_format:
+    elif test in _TENSOR_TESTS and expected.is_plain and expected.device.type == "cpu":
+        is_exact = test is object_guards.TENSOR
+        dims = code.dims(expected) if is_exact else [(ANY, ANY)] * len(expected.shape)
+        description = code.description(obj, expected, dims, exact=True)
+        code.emit("tensor", expected.requires_grad if grad else ANY, *description)
+        if is_exact and expected.has_ambiguous_format:
             _check_strides(code, obj, guard)
     elif test is object_guards.STRIDES or test is object_guards.STRIDE_ORDER:
         _check_strides(code, obj, guard)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import operator
@@ -10,27 +11,28 @@ from typing import Any
 
 import torch
 
-from ....core import ir
+from ....core import general, ir, sizes
 from ....core.ir import Node, Value
-from ....core.tensor_spec import TensorSpec
+from ....core.sizes import Size
 from ....host import torch_private
 from ....runtime import undo
 from ...replay import callable_for, check_layout
 from ..codegen import contract_kernel, library, map_kernel
 from ..codegen.target import Target
-from ..codegen.vectors import KernelSpec
+from ..codegen.vectors import KernelSpec, Launch, Threads
 from ..ir.statements import Count, Loop, Lowered, Map, Statement, flattened
 from ..ir.views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, InWindow
-from ..machine import ANY, ONE, SCRATCH
+from ..machine import ONE, SCRATCH
+from ..machine.fields import RELATIONS, slot_word
 from . import scratch
 from .assembler import LATER, Assembler
-from .polling import Poller, is_long, may_be_long
+from .polling import Poller
 from .unwinding import Unwinder
 
 # Up to this many written inputs are compared with every other input. With more, one sorted sweep is used.
 MAX_PAIRED = 16
 # Tensors of this size are freed after their last use. Smaller ones wait for the end of the call, which saves
-# an instruction each and holds little memory.
+# an instruction each and holds little memory. A size that varies may be large.
 DROP_BYTES = 1 << 14
 
 CallOrRun = Node | list[Statement]
@@ -53,24 +55,47 @@ class Schedule:
             write: backup.restore for write, backup in lowered.backups.items() if backup.restore
         }
         statements += [statement for restore in self._restores.values() for statement in restore]
-        self.offsets, self.scratch_bytes = scratch.place(statements)
+        self.offsets, self.fixed_bytes = scratch.place(statements)
+        self._sizing, self._checks = assembler.sizing, general.checks(self.graph)
+        early = [*self._sizing.variables, *(variable for variable, _ in self._checks.inputs.definitions)]
+        self._bins = scratch.share_bins(statements, early) if self.graph.is_general else {}
         self.launches = {
             s: map_kernel.describe(s, target) if isinstance(s, Map) else contract_kernel.describe(s)
             for s in flattened(statements)
         }
         self.libraries = library.load([launch.kernel for launch in self.launches.values()], target)
         self.written = {buffer.holder for statement in statements for buffer in statement.writes}
-        self.slots: dict[Buffer | Value, int] = {}
+        self.slots: dict[Buffer | Value | scratch.Bin, int] = {}
+        self._aliases: dict[Value, list[Value]] = collections.defaultdict(list)  # by base
+        for value in dict.fromkeys(
+            [*(v for node in self.graph.nodes for v in node.outputs), *lowered.makers]
+        ):
+            self._aliases[value.base].append(value)
         self._view_makers = {node for value, node in lowered.makers.items() if value.base is not value}
         self._bound: set[Buffer] = set()  # whose slots are current
         self._unwinder, self._poller = Unwinder(assembler, lowered), Poller(assembler)
         assembler.kept += self.libraries.values()
         assembler.make = lambda value: self._call(lowered.makers[value])
 
-    def emit(self, fall_back: Callable[[], None]) -> None:
-        """`fall_back` selects the handler for inputs that kernels cannot take, before any effect."""
+    @property
+    def scratch_bytes(self) -> int:
+        """At the recorded sizes."""
+        return self.fixed_bytes + sum(shared.hint for shared in set(self._bins.values()))
+
+    def emit(self, fall_back: Callable[[], None], is_guarded: bool) -> None:
+        """`fall_back` selects the handler for inputs that kernels cannot take, before any effect.
+
+        If `is_guarded`, guards have checked the sizes of the inputs already.
+        """
         assembler, segments = self.assembler, self.lowered.segments
         fall_back()
+        if not is_guarded:
+            homes = [buffer.home for buffer in self.lowered.buffers.values()]
+            self._sizing.check(
+                self._checks.inputs, stacked={h.row for h in homes if isinstance(h, InSequence)}
+            )
+        if self.graph.is_general or self._sizing.variables:
+            self._sizing.begin_stage()
         if not segments[0].calls:
             self._allocate(segments[0].statements)
         self._check_inputs()
@@ -91,10 +116,11 @@ class Schedule:
                 self._call(step)
                 self._poller.after_call(step)
             else:
-                if step is not steps[-1] or may_be_long(step):  # nothing else can raise
+                self._poller.begin_run(step)
+                if step is not steps[-1] or self._poller.may_be_long:  # nothing else can raise
                     self._unwinder.before_run(step)
                 self._run(step)
-            self._drop({base for base in self._bases(step) if last_use.get(base) is step})
+            self._drop([base for base in self._bases(step) if last_use.get(base) is step])
         for value in self.graph.outputs:
             assembler.operand(value)
         self._unwinder.end()
@@ -103,7 +129,9 @@ class Schedule:
 
     def _check_inputs(self) -> None:
         """Bind the inputs. Fusion has assumed that those which are written overlap no other."""
-        buffers = {value: buffer for value, buffer in self.lowered.input_buffers.items() if buffer.size}
+        buffers = {
+            v: buffer for v, buffer in self.lowered.input_buffers.items() if not sizes.same(buffer.size, 0)
+        }
         changed = {value.base for node in self.graph.nodes for value in node.writes}
         written = [buffer for value, buffer in buffers.items() if value in changed]
         used = {buffer for statement in self.lowered.statements for buffer in statement.reads}
@@ -115,12 +143,14 @@ class Schedule:
         for buffer in written + others:
             self._bind(buffer)
         if len(written) > MAX_PAIRED:
-            spans = [(0, self.slots[buffer], buffer.nbytes, True) for buffer in written]
-            spans += [(0, self.slots[buffer], buffer.nbytes, False) for buffer in others]
+            spans = [(0, *self._span(buffer), True) for buffer in written]
+            spans += [(0, *self._span(buffer), False) for buffer in others]
             self.assembler.emit("apart_many", spans)
         elif written and len(written + others) > 1:
-            pairs = [(self.slots[buffer], buffer.nbytes) for buffer in written + others]
-            self.assembler.emit("apart", len(written), pairs)
+            self.assembler.emit("apart", len(written), list(map(self._span, written + others)))
+
+    def _span(self, buffer: Buffer) -> tuple[int, int]:
+        return self.slots[buffer], self._sizing.word(buffer.nbytes)
 
     # Calls
 
@@ -134,12 +164,24 @@ class Schedule:
         if self._needs_switch(node):
             function = functools.partial(_in_mode, node.mode, function)
         assembler.node(call, function)
+        if node.op is ir.integer:
+            return
         self._bound.clear()  # Python has run, so another thread may have moved a tensor's data
-        for value in node.outputs:
-            if node.unsure and value.spec is not None:
-                assembler.call(
-                    check_layout, [assembler.operand(value), assembler.address(value.spec)], may_fail=True
-                )
+        if check := self._checks.nodes.get(node):
+            self._sizing.check(check)
+            if check.definitions:
+                self._sizing.begin_stage()
+        elif node.unsure:
+            for value in node.outputs:
+                if value.spec is not None:
+                    self._check_layout(value)
+
+    def _check_layout(self, value: Value) -> None:
+        assembler, spec = self.assembler, value.tensor
+        if spec.is_plain and spec.shape and not spec.has_ambiguous_format:
+            self._sizing.check(general.layout_check(value))
+        else:
+            assembler.call(check_layout, [assembler.operand(value), assembler.address(spec)], may_fail=True)
 
     def _needs_switch(self, node: Node) -> bool:
         """Whether a call would come out differently under the ambient modes than it did when recorded."""
@@ -158,13 +200,13 @@ class Schedule:
             buffer.home.value.base for buffer in self._external(step) if isinstance(buffer.home, InTensor)
         ]
 
-    def _drop(self, bases: set[Value]) -> None:
-        large = {base for base in bases if base.tensor.nbytes >= DROP_BYTES}
-        if not large:
-            return
+    def _drop(self, bases: list[Value]) -> None:
         objects = self.assembler.objects
-        for value in [v for v in objects if type(v) is Value and v.base in large]:
-            self.assembler.drop(objects.pop(value))
+        for base in bases:
+            if type(nbytes := base.tensor.nbytes) is Size or nbytes >= DROP_BYTES:
+                for value in self._aliases[base]:
+                    if value in objects:
+                        self.assembler.drop(objects.pop(value))
 
     # Kernels
 
@@ -194,41 +236,48 @@ class Schedule:
         elif isinstance(home, InFloat):
             assembler.emit("bind_float", slot, assembler.operand(home.value), assembler.address(float))
         elif isinstance(home, InTensor):
-            self._bind_tensor(buffer, home.value, home.value.tensor, ONE)
+            self._bind_tensor(buffer, home.value, ONE, [])
         else:
             assert isinstance(home, InSequence)
-            rows, row = self._length(home.length), home.row.tensor
-            stacked = row._replace(shape=(ANY, *row.shape), strides=(buffer.size, *row.strides))
-            self._bind_tensor(buffer, home.row, stacked, rows)
+            rows = self._length(home.length)
+            self._bind_tensor(buffer, home.row, rows, [(slot_word(rows), self._sizing.word(buffer.size))])
             if home.reverse:  # start at the last row
-                assembler.emit("offset", slot, slot, buffer.nbytes, rows)
-                assembler.emit("offset", slot, slot, -buffer.nbytes, ONE)
+                row_bytes = self._sizing.word(buffer.nbytes)
+                assembler.emit("add_product", slot, slot_word(slot), 1, row_bytes, slot_word(rows))
+                self._offset(slot, slot, -buffer.nbytes)
 
-    def _bind_tensor(self, buffer: Buffer, value: Value, spec: TensorSpec, rows: int) -> None:
-        description = self.assembler.description(self.assembler.operand(value), spec, exact=False)
-        words = rows, buffer.nbytes, buffer.dtype.itemsize, buffer in self.written
-        self.assembler.emit("bind", self.slots[buffer], *words, *description)
+    def _bind_tensor(self, buffer: Buffer, value: Value, rows: int, outer: list[tuple[int, int]]) -> None:
+        """`outer` has the dimension of the rows, if it is a scan's tensor."""
+        assembler, spec = self.assembler, value.tensor
+        description = assembler.description(
+            assembler.operand(value), spec, outer + assembler.dims(spec), exact=False
+        )
+        words = rows, self._sizing.word(buffer.nbytes), buffer.dtype.itemsize, buffer in self.written
+        assembler.emit("bind", self.slots[buffer], *words, *description)
+
+    def _offset(self, slot: int, source: int, nbytes: int) -> None:
+        distance = (1, self._sizing.slot(nbytes)) if type(nbytes) is Size else (nbytes, ONE)
+        self.assembler.emit("offset", slot, source, *distance)
 
     def _length(self, value: Value) -> int:
         if value not in self.slots:
-            self.slots[value] = self.assembler.slot()
-            self.assembler.emit("length", self.slots[value], self.assembler.operand(value))
+            self.slots[value] = self.assembler.unbox(value)
+            self.assembler.emit("holds", [(slot_word(self.slots[value]), RELATIONS[">="], 1)])
         return self.slots[value]
 
     def _run(self, statements: list[Statement]) -> None:
-        assembler, external = self.assembler, self._external(statements)
+        external = self._external(statements)
         self._allocate(statements)
-        if may_be_long(statements):
+        if self._poller.may_be_long:
             inputs = set(self.graph.inputs)
             tensors = [tensor for buffer in external if (tensor := _tensor_of(buffer)) and tensor in inputs]
-            self._poller.prepare_run(statements, tensors)
+            self._poller.pin_if_long(tensors)
         for buffer in external:
             self._bind(buffer)
         for statement in statements:
             if isinstance(statement, Loop) and isinstance(statement.count, Count):
                 self._length(statement.count.length)
-        if is_long(statements):
-            assembler.emit("unlock")
+        self._poller.unlock_if_long()
         self._launch(statements)
         self._poller.end_run()
 
@@ -243,9 +292,22 @@ class Schedule:
         if isinstance(buffer.home, InBuffer):
             return self._location(buffer.home.parent, buffer.home.offset + offset)
         offset *= buffer.dtype.itemsize
+        if (shared := self._bins.get(buffer)) is not None:
+            if shared not in self.slots:
+                self.slots[shared] = self._sizing.reserve(shared.nbytes)
+            return self.slots[shared], offset
         if buffer.is_scratch:
             return SCRATCH, self.offsets[buffer] + offset
         return self.slots[buffer], offset
+
+    def _operand(self, buffer: Buffer, offset: int) -> tuple[int, int]:
+        """A location whose bytes are a constant."""
+        slot, nbytes = self._location(buffer, offset)
+        if type(nbytes) is not Size:
+            return slot, nbytes
+        moved = self.assembler.slot()
+        self._offset(moved, slot, nbytes)
+        return moved, 0
 
     def _launch(self, statements: list[Statement]) -> None:
         for statement in statements:
@@ -254,11 +316,16 @@ class Schedule:
                 self._unwinder.undo_with(functools.partial(self._restore, self._restores[statement]))
             if isinstance(statement, Loop):
                 self._loop(statement)
-                continue
-            kernel, operands, parameters, *_ = self.launches[statement]
-            code = self.libraries[kernel].addresses[kernel]
-            locations = [self._location(buffer, offset) for buffer, offset in operands]
-            self.assembler.emit("kernel", code, _tasks(kernel), locations, parameters)
+            else:
+                self._kernel(self.launches[statement])
+
+    def _kernel(self, launch: Launch) -> None:
+        kernel, sizing = launch.kernel, self._sizing
+        code = self.libraries[kernel].addresses[kernel]
+        tasks, surplus = map(sizing.word, launch.threads or Threads(_tasks(kernel), 0))
+        operands = [self._operand(buffer, offset) for buffer, offset in launch.operands]
+        slots = list(map(sizing.slot, launch.sizes))
+        self.assembler.emit("kernel", code, tasks, surplus, operands, launch.parameters, slots)
 
     def _loop(self, loop: Loop) -> None:
         assembler, counter = self.assembler, self.assembler.slot()
@@ -269,15 +336,13 @@ class Schedule:
         for window in windows:
             if isinstance(window.buffer.home, InWindow):
                 self.slots[window.buffer] = assembler.slot()
-                assembler.emit(
-                    "offset",
-                    self.slots[window.buffer],
-                    *self._location(window.start.buffer, window.start.offset),
-                    ONE,
-                )
+                self._offset(self.slots[window.buffer], *self._location(*window.start.start))
+        skip = None
         if isinstance(loop.count, Count):
             length, divisor, remainder = loop.count
             skip = assembler.emit("count", counter, self._length(length), divisor, remainder, LATER)
+        elif type(loop.count) is Size:
+            skip = assembler.emit("count", counter, self._sizing.slot(loop.count), 1, False, LATER)
         else:
             assembler.emit("set", counter, loop.count)
 
@@ -285,10 +350,10 @@ class Schedule:
             self._launch(loop.body)
             for window in windows:
                 slot = self.slots[window.buffer]
-                assembler.emit("offset", slot, slot, window.step * window.buffer.dtype.itemsize, ONE)
+                self._offset(slot, slot, window.step * window.buffer.dtype.itemsize)
 
         self._poller.repeat(loop, counter, body)
-        if isinstance(loop.count, Count):
+        if skip is not None:
             assembler.point_here(skip, "if_zero")
 
 

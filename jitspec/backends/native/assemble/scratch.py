@@ -1,15 +1,21 @@
-"""Places intermediate buffers in one block of memory, reusing the space of those that are done with."""
+"""Places intermediate buffers in memory, reusing the space of those that are done with.
+
+Buffers of a fixed size get offsets into one block. The others share *bins*, which each call sizes anew.
+"""
 
 from __future__ import annotations
 
 import bisect
 import collections
+import functools
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from ....core import sizes
+from ....core.sizes import Size, Variable
 from ..ir.statements import Loop, Statement
 from ..ir.views import Buffer
-
-ALIGNMENT = 64  # a cache line, and the widest vector
+from ..machine import ALIGNMENT
 
 
 def touched(statement: Statement) -> list[Buffer]:
@@ -19,30 +25,69 @@ def touched(statement: Statement) -> list[Buffer]:
     return [buffer.holder for buffer in statement.reads + statement.writes]
 
 
-def place(statements: list[Statement]) -> tuple[dict[Buffer, int], int]:
-    """The byte offset of each scratch buffer, and the size of the block."""
+def _lifetimes(statements: list[Statement], varying: bool) -> Iterator[tuple[list[Buffer], list[Buffer]]]:
+    """For each statement, the scratch buffers of one kind that it is the first to use, and the last."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for position, statement in enumerate(statements):
         for buffer in touched(statement):
-            if buffer.is_scratch:
+            if buffer.is_scratch and (type(buffer.size) is Size) == varying:
                 first.setdefault(buffer, position)
                 last[buffer] = position
     begins, ends = collections.defaultdict(list), collections.defaultdict(list)
     for buffer in first:
         begins[first[buffer]].append(buffer)
         ends[last[buffer]].append(buffer)
+    return ((begins[position], ends[position]) for position in range(len(statements)))
+
+
+def place(statements: list[Statement]) -> tuple[dict[Buffer, int], int]:
+    """The byte offset of each scratch buffer of a fixed size, and the size of the block."""
     block, offsets = _Block(), {}
-    for position in range(len(statements)):
-        for buffer in begins.get(position, ()):
+    for beginning, ending in _lifetimes(statements, varying=False):
+        for buffer in beginning:
             offsets[buffer] = block.take(_padded(buffer))
-        for buffer in ends.get(position, ()):
+        for buffer in ending:
             block.free(offsets[buffer], offsets[buffer] + _padded(buffer))
     return offsets, block.peak
 
 
 def _padded(buffer: Buffer) -> int:
     return buffer.nbytes + -buffer.nbytes % ALIGNMENT
+
+
+class Bin:
+    """Memory that buffers use in turn."""
+
+    def __init__(self, late: frozenset[Variable]) -> None:
+        self.late = late  # the variables of its size that get their values during the call
+        self.needs: dict[int, None] = {}  # the bytes of its buffers
+        self.hint = 0
+
+    @property
+    def nbytes(self) -> int:
+        return functools.reduce(sizes.largest, self.needs)
+
+    def misfit(self, nbytes: int) -> tuple[bool, int]:
+        """Least for a bin that has held this very size, since that fits whatever the variables are."""
+        return nbytes not in self.needs, abs(self.hint - sizes.hint(nbytes))
+
+
+def share_bins(statements: list[Statement], early: Collection[Variable]) -> dict[Buffer, Bin]:
+    """The bin of each scratch buffer whose size varies. The `early` variables have values from the start."""
+    bins: dict[Buffer, Bin] = {}
+    free: dict[frozenset[Variable], list[Bin]] = collections.defaultdict(list)
+    for beginning, ending in _lifetimes(statements, varying=True):
+        for buffer in beginning:
+            nbytes = buffer.nbytes
+            late = frozenset(sizes.variables_in(nbytes)).difference(early)
+            choices = free[late] or [Bin(late)]
+            best = bins[buffer] = min(choices, key=functools.partial(Bin.misfit, nbytes=nbytes))
+            choices.remove(best)
+            best.needs[nbytes], best.hint = None, max(best.hint, sizes.hint(nbytes))
+        for buffer in ending:
+            free[bins[buffer].late].append(bins[buffer])
+    return bins
 
 
 class _Gap(NamedTuple):

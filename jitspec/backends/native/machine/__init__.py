@@ -4,7 +4,7 @@ An entry is a table of instructions for it, so that guards and unrolled loops ta
 It is called as a builtin, `run(args, kwargs)`.
 
 *Registers* hold Python objects. Each is written once and owns its reference until the call ends. *Slots*
-hold the addresses and counts that kernels use. A failed check jumps to where `on_failure` last pointed.
+hold the addresses and sizes that kernels use. A failed check jumps to where `on_failure` last pointed.
 Each instruction declares its fields where it is defined, in the terms of `fields`.
 """
 
@@ -18,16 +18,16 @@ import llvmlite.binding as llvm
 from ....host import cpython, torch_layout
 from ..codegen import library, target
 from ..codegen.text import Code
-from . import kernels, objects, signals
-from .core import C_FUNCTIONS, ONE, SCRATCH, Emitter, Header
+from . import integers, kernels, objects, signals
+from .core import ALIGNMENT, C_FUNCTIONS, ONE, SCRATCH, Emitter, Header
 from .fields import Instruction
 from .kernels import ANY
 
-__all__ = ["ANY", "INSTRUCTIONS", "ONE", "OPCODES", "SCRATCH", "Header", "Table", "entry_point"]
+__all__ = ["ALIGNMENT", "ANY", "INSTRUCTIONS", "ONE", "OPCODES", "SCRATCH", "Header", "Table", "entry_point"]
 
 INSTRUCTIONS = [
     item
-    for module in (kernels, objects, signals)
+    for module in (kernels, objects, integers, signals)
     for item in vars(module).values()
     if type(item) is Instruction
 ]

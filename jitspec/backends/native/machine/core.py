@@ -26,6 +26,7 @@ SCRATCH, ONE = 0, 1  # the slots that hold the address of the scratch memory, an
 # Bytes of private memory that are kept for the next call. That saves it the page faults of a fresh block,
 # at the price of memory that stays in use.
 MAX_SPARE = 64 << 20
+ALIGNMENT = 64  # of scratch memory: a cache line, and the widest vector
 
 # The result's type, then the parameters'.
 C_FUNCTIONS = {
@@ -39,7 +40,8 @@ C_FUNCTIONS = {
     "PyErr_Restore": "void ptr ptr ptr",
     "PyEval_RestoreThread": "void ptr",
     "PyEval_SaveThread": "ptr",
-    "PyLong_AsLongLong": "i64 ptr",
+    "PyLong_AsLongLongAndOverflow": "i64 ptr ptr",
+    "PyLong_FromLongLong": "ptr i64",
     "PyObject_CallNoArgs": "ptr ptr",
     "PyObject_CallOneArg": "ptr ptr ptr",
     "PyObject_GenericGetDict": "ptr ptr ptr",
@@ -48,6 +50,7 @@ C_FUNCTIONS = {
     "PyObject_Vectorcall": "ptr ptr ptr i64 ptr",
     "PyThread_get_thread_ident": "i64",
     "PyTuple_New": "ptr i64",
+    "PyType_IsSubtype": "i32 ptr ptr",
     "_Py_Dealloc": "void ptr",
     "aligned_alloc": "ptr i64 i64",
     "clock_gettime": "i32 i32 ptr",
@@ -73,7 +76,9 @@ class Emitter(Function):
         self.program = self.c("PyByteArray_AsString", self.load("ptr", "%owner", cpython.ITEMS))
         self.header = {name: self.load("i64", self.program, 8 * i) for i, name in enumerate(Header._fields)}
         self.result, self.handler, self.thread = (self.stack("ptr") for _ in range(3))
-        self.clean_up, self.deadline = self.stack("i64"), self.stack("i64")
+        self.clean_up, self.deadline, self.work = (self.stack("i64") for _ in range(3))
+        # The bytes that the call has asked for, and a linked list of the further blocks that it needed.
+        self._used, self._blocks, self._block_count = self.stack("i64"), self.stack("ptr"), self.stack("i64")
         self.context = self.stack("[4 x i64]")
         self.registers, self._size = self._take_memory()
         self.slots = self.at(self.registers, self.header["slots_offset"])
@@ -109,22 +114,55 @@ class Emitter(Function):
         """The call's private memory and its size. The GIL protects the one spare block."""
         self.declare("@spare = internal global ptr null")
         self.declare("@spare_size = internal global i64 0")
-        spare, spare_size, wanted = (
-            self.load("ptr", "@spare"),
-            self.load("i64", "@spare_size"),
-            self.header["size"],
-        )
+        self.declare("@next_size = internal global i64 0")  # see `_free_blocks`
+        spare, spare_size = self.load("ptr", "@spare"), self.load("i64", "@spare_size")
+        needed, advised = self.header["size"], self.load("i64", "@next_size")
+        wanted = self.select(self.test("ugt", advised, needed), advised, needed)
+        self.store("i64", 0, "@next_size")
         self.store("ptr", "null", "@spare")
         self.store("i64", 0, "@spare_size")
 
         def allocate() -> str:
             self.c("free", spare)
-            return self.c("aligned_alloc", 64, wanted)
+            return self.c("aligned_alloc", ALIGNMENT, wanted)
 
         is_small = self.test("ult", spare_size, wanted)
         memory = self.either("ptr", spare, is_small, allocate)
         self.check(self.is_set(memory), "no_memory")
         return memory, self.select(is_small, wanted, spare_size)
+
+    def more_memory(self, nbytes: str) -> str:
+        """Room after the fixed part of the private memory, or a new block, or else a failed check."""
+        self.check(self.test("ult", nbytes, 1 << 62))
+        padded = self.pure(f"and i64 {self.linear([(nbytes, 1)], ALIGNMENT - 1)}, {-ALIGNMENT}")
+        start = self.load("i64", self._used)
+        end = self.linear([(padded, 1)], start)
+        self.store("i64", end, self._used)
+
+        def allocate() -> str:
+            block = self.c("aligned_alloc", ALIGNMENT, self.linear([(padded, 1)], ALIGNMENT))
+            self.check(self.is_set(block))
+            self.store("ptr", self.load("ptr", self._blocks), block)
+            self.store("ptr", block, self._blocks)
+            self.store("i64", self.linear([(self.load("i64", self._block_count), 1)], 1), self._block_count)
+            return self.at(block, ALIGNMENT)
+
+        return self.either("ptr", self.at(self.registers, start), self.test("ugt", end, self._size), allocate)
+
+    def _free_blocks(self) -> None:
+        """Also have the next call replace the spare block by one with room for all this, and to grow."""
+
+        def free_first(index: Index, carried: list[str]) -> None:
+            block = self.load("ptr", self._blocks)
+            self.store("ptr", self.load("ptr", block), self._blocks)
+            self.c("free", block)
+
+        count = self.load("i64", self._block_count)
+        with self.when(self.test("ne", count, 0), rarely=True):
+            self.loop(0, count, free_first)
+            used = self.load("i64", self._used)
+            roomy = self.smaller(self.linear([(used, 2)]), MAX_SPARE)
+            self.store("i64", self.select(self.test("ule", used, MAX_SPARE), roomy, 0), "@next_size")
 
     def _initialise(self) -> None:
         self.c("memset", self.registers, 0, self.linear([(self.header["registers"], 8)]))
@@ -134,8 +172,10 @@ class Emitter(Function):
         self.store("i64", 1, self.slots, 8 * ONE)
         self.store("ptr", "null", self.result)
         self.store("ptr", "null", self.thread)
-        self.store("i64", 0, self.clean_up)
-        self.store("i64", 0, self.deadline)
+        self.store("ptr", "null", self._blocks)
+        self.store("i64", self.header["size"], self._used)
+        for variable in (self.clean_up, self.deadline, self.work, self._block_count):
+            self.store("i64", 0, variable)
         self.store("ptr", self.slots, self.context, SLOTS)
         self.store("i64", 0, self.context, FAILED)
         self.store("i64", 0, self.context, TURN)
@@ -171,6 +211,7 @@ class Emitter(Function):
             self.go_to(position)
             self.start(self.label())  # never reached
         self.each(self.header["registers"], lambda i: self.release(self.load("ptr", self.register(i))))
+        self._free_blocks()
         is_wanted = self.same(self.load("ptr", "@spare"), "null")
         is_kept = self.pure(f"and i1 {is_wanted}, {self.test('ule', self._size, MAX_SPARE)}")
         with self.when(is_kept):
@@ -250,6 +291,11 @@ class Emitter(Function):
 
     def pointer(self, field: str, index: Index | None = None) -> str:
         return self.word(field, index, "ptr")
+
+    def number(self, field: str, index: Index | None = None) -> str:
+        word, place = self.word(field, index), self.place(field, index)
+        slot = self.at(self.slots, self.pure(f"xor i64 {word}, -1"), "ptr")
+        return self.load("i64", self.select(self.test("slt", word, 0), slot, place, "ptr"))
 
     def flag(self, field: str, index: Index | None = None) -> str:
         return self.test("ne", self.word(field, index), 0)

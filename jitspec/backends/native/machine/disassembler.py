@@ -13,7 +13,8 @@ from ....host import torch_private
 from ..codegen.library import Library
 from . import INSTRUCTIONS, Header, Table
 from .core import ONE, SCRATCH
-from .fields import Instruction, Word, register_of
+from .fields import RELATIONS, Instruction, Word, register_of, slot_word
+from .kernels import ANY
 
 _ROUTINES = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
 
@@ -70,6 +71,10 @@ def _word(kind: Word, word: int, names: dict[int, str]) -> str:
         return f"r{register_of(word)}"
     if kind is Word.SLOT:
         return f"s{word}"
+    if kind is Word.INTEGER and word != ANY:
+        return f"s{slot_word(word)}" if word < 0 else str(word)
+    if kind is Word.RELATION:
+        return next(text for text, bits in RELATIONS.items() if bits == word)
     if kind is Word.FLAG:
         return str(bool(word))
     if kind is Word.BITS:

@@ -23,12 +23,16 @@ class Word(enum.Enum):
     SLOT = enum.auto()  # the number of a slot
     POSITION = enum.auto()  # of an instruction in the table
     NUMBER = enum.auto()
+    INTEGER = enum.auto()  # a number that is not negative, or `slot_word(slot)` for the number in a slot
+    RELATION = enum.auto()  # one of `RELATIONS`
     BITS = enum.auto()  # of a float32, a float64 or an integer
     FLAG = enum.auto()
     CACHE = enum.auto()  # the instruction keeps something here from one call to the next
 
 
-REGISTER, OBJECT, ADDRESS, SLOT, POSITION, NUMBER, BITS, FLAG, CACHE = Word
+REGISTER, OBJECT, ADDRESS, SLOT, POSITION, NUMBER, INTEGER, RELATION, BITS, FLAG, CACHE = Word
+# A bit for each order that passes: less, equal and greater, from the lowest bit up.
+RELATIONS = {"==": 0b010, "!=": 0b101, ">=": 0b110}
 
 
 def object_word(register: int) -> int:
@@ -38,6 +42,11 @@ def object_word(register: int) -> int:
 
 def register_of(word: int) -> int:
     return word // 2
+
+
+def slot_word(slot: int) -> int:
+    """It is negative. The same function turns it back."""
+    return ~slot
 
 
 class Array:

@@ -12,6 +12,7 @@ from .fields import (
     BITS,
     CACHE,
     FLAG,
+    INTEGER,
     NUMBER,
     OBJECT,
     POSITION,
@@ -22,14 +23,14 @@ from .fields import (
     instruction,
 )
 
-ANY = -1  # as a stride or `requires_grad`, any; as a size given to `bind`, the number of rows
+ANY = -1  # as a size, a stride or `requires_grad`. It would be the word of a slot that holds no size.
 # What a tensor must be like. It may have either type.
 _DESCRIPTION: dict[str, Word | Array] = {
     "tensor": OBJECT,
     "type": ADDRESS,
     "other_type": ADDRESS,
     "dtype": NUMBER,
-    "dims": Array(size=NUMBER, stride=NUMBER),
+    "dims": Array(size=INTEGER, stride=INTEGER),
 }
 
 
@@ -40,7 +41,7 @@ def dimensions(m: Emitter, impl: str, rank: str) -> tuple[str, str]:
     return sizes, m.at(sizes, m.select(is_long, rank, torch_layout.INLINE_RANK), "i64")
 
 
-def _described(m: Emitter, rows: str | None = None) -> str:
+def _described(m: Emitter) -> str:
     """Check the fields of `_DESCRIPTION`. Returns the `TensorImpl`."""
     layout, tensor = m.layout, m.obj("tensor")
     first, second = (m.same(m.load("ptr", tensor, TYPE), m.pointer(name)) for name in ("type", "other_type"))
@@ -55,10 +56,8 @@ def _described(m: Emitter, rows: str | None = None) -> str:
     def compare(dim: Index) -> None:
         for field, actual in (("size", sizes), ("stride", strides)):
             expected, found = m.word(field, dim), m.load("i64", m.at(actual, dim, "i64"))
-            wildcard = rows if field == "size" else found
-            if wildcard is not None:
-                expected = m.select(m.test("eq", expected, ANY), wildcard, expected)
-            m.check(m.test("eq", found, expected))
+            with m.when(m.test("ne", found, expected), rarely=True), m.when(m.test("ne", expected, ANY)):
+                m.check(m.test("eq", found, m.number(field, dim)))
 
     m.each(rank, compare)
     return impl
@@ -74,14 +73,14 @@ def tensor(m: Emitter) -> None:
         m.check(m.test("eq", m.pure(f"and i8 {actual}, 1"), m.word("requires_grad", kind="i8"), "i8"))
 
 
-@instruction(slot=SLOT, rows=SLOT, row_bytes=NUMBER, item_bytes=NUMBER, is_written=FLAG, **_DESCRIPTION)
+@instruction(slot=SLOT, rows=SLOT, row_bytes=INTEGER, item_bytes=NUMBER, is_written=FLAG, **_DESCRIPTION)
 def bind(m: Emitter) -> None:
     """Checks a tensor, and puts the address of its data in the slot."""
     layout, rows = m.layout, m.load("i64", m.slot("rows"))
-    impl = _described(m, rows)
+    impl = _described(m)
     storage = m.load("ptr", impl, layout.storage)
     start = m.pure(f"mul i64 {m.load('i64', impl, layout.offset)}, {m.word('item_bytes')}")
-    stop = m.linear([(m.pure(f"mul i64 {rows}, {m.word('row_bytes')}"), 1)], start)
+    stop = m.linear([(m.pure(f"mul i64 {rows}, {m.number('row_bytes')}"), 1)], start)
     data, is_shared = m.load("ptr", storage, layout.data), m.load("i8", storage, layout.shared_flag)
     m.check(m.is_set(data))
     m.check(m.test("sle", stop, m.load("i64", storage, layout.capacity)))
@@ -96,14 +95,14 @@ def bind_float(m: Emitter) -> None:
     m.store("ptr", m.at(number, cpython.FLOAT_VALUE), m.slot("slot"))
 
 
-@instruction(written=NUMBER, spans=Array(slot=SLOT, bytes=NUMBER))
+@instruction(written=NUMBER, spans=Array(slot=SLOT, bytes=INTEGER))
 def apart(m: Emitter) -> None:
     """Checks that the first `written` spans overlap no other."""
     count = m.length("spans")
 
     def span(index: Index) -> tuple[str, str]:
         start = m.load("ptr", m.slot("slot", index))
-        return start, m.at(start, m.word("bytes", index))
+        return start, m.at(start, m.number("bytes", index))
 
     def compare(index: Index) -> None:
         start, end = span(index)
@@ -129,7 +128,7 @@ _BY_ADDRESS = """define internal i32 @by_address(ptr %a, ptr %b) nounwind {
 @address.by_address = internal global ptr @by_address"""
 
 
-_SPANS = Array(address=CACHE, slot=SLOT, bytes=NUMBER, is_written=FLAG)  # `by_address` sorts by the first
+_SPANS = Array(address=CACHE, slot=SLOT, bytes=INTEGER, is_written=FLAG)  # `by_address` sorts by the first
 
 
 @instruction(spans=_SPANS)
@@ -150,7 +149,7 @@ def apart_many(m: Emitter) -> None:
         of_any, of_written = ends
         start, is_written = m.word("address", index), m.flag("is_written", index)
         m.check(m.test("uge", start, m.select(is_written, of_any, of_written)))
-        end = m.linear([(m.word("bytes", index), 1)], start)
+        end = m.linear([(m.number("bytes", index), 1)], start)
         return [m.select(m.test("ugt", end, of_any), end, of_any), m.select(is_written, end, of_written)]
 
     _, is_unsorted = m.loop(0, count, locate, [("i64", "0"), ("i1", "false")])
@@ -162,16 +161,26 @@ def apart_many(m: Emitter) -> None:
 
 
 @instruction(
-    code=ADDRESS, tasks=NUMBER, operands=Array(slot=SLOT, byte_offset=NUMBER), parameters=Array(bits=BITS)
+    code=ADDRESS,
+    tasks=INTEGER,
+    surplus=INTEGER,
+    operands=Array(slot=SLOT, byte_offset=NUMBER),
+    parameters=Array(bits=BITS),
+    sizes=Array(size=SLOT),
 )
 def kernel(m: Emitter) -> None:
-    """Runs a kernel, which reads the two arrays itself. With no `tasks`, it runs on this thread alone."""
-    function, tasks = m.pointer("code"), m.word("tasks")
+    """Runs a kernel, which reads the arrays itself. Threads share any `tasks` if `surplus >= 0`."""
+    function, has_tasks = m.pointer("code"), m.flag("tasks")
     m.store("ptr", m.place("slot", 0), m.context, OPERANDS)
-    with m.when(m.test("eq", tasks, 0)):
+    with m.when(m.test("eq", has_tasks, "false", "i1")):
         m.add(f"call void {function}(i64 0, i64 0, ptr {m.context})")
-    with m.when(m.test("ne", tasks, 0), rarely=True):
-        m.check(m.test("eq", m.c("jitspec_parallel_for", 0, tasks, 1, function, m.context), 0, "i32"))
+    with m.when(has_tasks, rarely=True):
+        tasks, surplus = m.number("tasks"), m.number("surplus")
+        with m.when(m.test("sgt", tasks, 0)):
+            with m.when(m.test("slt", surplus, 0)):
+                m.add(f"call void {function}(i64 0, i64 {tasks}, ptr {m.context})")
+            with m.when(m.test("sge", surplus, 0)):
+                m.check(m.test("eq", m.c("jitspec_parallel_for", 0, tasks, 1, function, m.context), 0, "i32"))
     m.check(m.test("eq", m.load("i64", m.context, FAILED), 0))
 
 
@@ -219,22 +228,14 @@ def offset(m: Emitter) -> None:
     m.store("ptr", m.at(m.load("ptr", m.slot("source")), distance), m.slot("slot"))
 
 
-@instruction(slot=SLOT, number=OBJECT)
-def length(m: Emitter) -> None:
-    """Checks that a Python int is positive, and puts it in the slot."""
-    number = m.c("PyLong_AsLongLong", m.obj("number"))
-    m.check(m.test("sgt", number, 0))
-    m.store("i64", number, m.slot("slot"))
-
-
 @instruction(slot=SLOT, total=SLOT, divisor=NUMBER, remainder=FLAG, if_zero=POSITION)
 def count(m: Emitter) -> None:
     """Puts a loop's trip count in the slot: the quotient, or the remainder."""
     total, divisor = m.load("i64", m.slot("total")), m.word("divisor")
-    whole, rest = (m.pure(f"{op} i64 {total}, {divisor}") for op in ("udiv", "urem"))
+    whole, rest = (m.pure(f"{op} i64 {total}, {divisor}") for op in ("sdiv", "srem"))
     trips = m.select(m.flag("remainder"), rest, whole)
     m.store("i64", trips, m.slot("slot"))
-    m.branch(m.test("eq", trips, 0), "if_zero")
+    m.branch(m.test("sle", trips, 0), "if_zero")
 
 
 @instruction(counter=SLOT, mask=NUMBER, start=POSITION, if_zero=POSITION)

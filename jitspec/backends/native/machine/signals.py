@@ -5,15 +5,23 @@ from __future__ import annotations
 import time
 
 from .core import Emitter
-from .fields import ADDRESS, NUMBER, OBJECT, POSITION, REGISTER, instruction
+from .fields import ADDRESS, FLAG, INTEGER, NUMBER, OBJECT, POSITION, REGISTER, instruction
 
 # Five times CPython's switch interval, which is what getting the GIL back from a busy thread takes.
 POLL_NANOSECONDS = 25_000_000
+POLL_WORK = 2_000_000  # scalar operations between two looks at the clock: about 25 µs, which dwarfs the look
 
 
-@instruction(main_thread=NUMBER, to=POSITION)
+@instruction(work=INTEGER, only_unlocked=FLAG, main_thread=NUMBER, to=POSITION)
 def unless_due(m: Emitter) -> None:
-    """Jumps unless it is time to let signal handlers run."""
+    """Counts the `work` just done, and jumps unless it is time to let signal handlers run."""
+    work = m.linear([(m.number("work"), 1)], m.load("i64", m.work))
+    m.store("i64", work, m.work)
+    is_barred = m.pure(f"and i1 {m.flag('only_unlocked')}, {m.same(m.load('ptr', m.thread), 'null')}")
+    with m.when(m.pure(f"or i1 {is_barred}, {m.test('ult', work, POLL_WORK)}")):
+        m.go_to(m.word("to"))
+        m.start(m.label())  # never reached
+    m.store("i64", 0, m.work)
     clock = m.stack("[2 x i64]")
     m.c("clock_gettime", time.CLOCK_MONOTONIC, clock)
     now = m.linear([(m.load("i64", clock), 10**9)], m.load("i64", clock, 8))
