@@ -23,6 +23,7 @@ def jit(
     warmup: int | None = ...,
     maxsize: int = ...,
     strict: bool = ...,
+    dynamic: bool | None = ...,
     precision: Precision | None = ...,
 ) -> Jittable: ...
 @overload
@@ -32,6 +33,7 @@ def jit(
     warmup: int | None = ...,
     maxsize: int = ...,
     strict: bool = ...,
+    dynamic: bool | None = ...,
     precision: Precision | None = ...,
 ) -> Callable[[Jittable], Jittable]: ...
 def jit(
@@ -41,6 +43,7 @@ def jit(
     warmup: int | None = None,
     maxsize: int = DEFAULT_MAXSIZE,
     strict: bool = False,
+    dynamic: bool | None = None,
     precision: Precision | None = None,
 ) -> Any:
     """Serve calls of a function, method or module from cached traces. They behave as eager calls do.
@@ -51,13 +54,15 @@ def jit(
             call. None compiles the first few entries on their third call, and later ones once they are hot.
         maxsize: How many entries to keep. The least recently used one goes first.
         strict: Raise `FallbackError` where a call would run eagerly.
+        dynamic: None makes a size or an int a variable once it has changed, so that one entry serves all
+            its values. True does so for the arguments' sizes from the first call, and False never.
         precision: Compute in another floating type than the one that the weights are stored in.
     """
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be True or False, not {strict!r}")
     if not isinstance(precision, Precision | None):
         raise TypeError(f"precision must be like jitspec.Precision(torch.bfloat16), not {precision!r}")
-    settings = Settings(Options(backend, warmup, maxsize, strict), precision)
+    settings = Settings(Options(backend, warmup, maxsize, strict, dynamic), precision)
 
     def decorate(target: Any) -> Any:
         if isinstance(target, (staticmethod, classmethod)):

@@ -72,6 +72,7 @@ class Cache:
         self._successors: dict[Entry | None, Entry] = {}  # what is predicted after each entry
         self._skips = 0  # calls to run eagerly before the next lookup
         self._compiled = 0
+        self._has_diverged = False
         self._explained = self.counters.fallbacks  # the fallbacks that the history accounts for
         self._refused: set[tuple[str, Place | None]] = set()  # the reasons why recordings failed
 
@@ -229,6 +230,7 @@ class Cache:
             return Refusal(str(error), "Pass fewer, flatter arguments.")
         if nearest and mismatch:
             mismatch = nearest.mismatch(args, kwargs)  # the first in the order of reading explains best
+        self._has_diverged |= nearest is not None and mismatch is None and nearest.refusal is None
         return parts, miss_event(nearest, mismatch)
 
     def _is_worth_recording(
@@ -247,7 +249,7 @@ class Cache:
         event: Event,
         is_retry: bool,
     ) -> Any:
-        recording = Recording(self._floats.varying, self.options.backend)
+        recording = Recording(self._variation(), self.options.backend)
         try:
             result = recording.run(self.target, args, kwargs, parts)
         except BaseException as error:
@@ -266,6 +268,14 @@ class Cache:
         if refusal is not None:
             self._count_fallback(refusal)
         return result
+
+    def _variation(self) -> trace.Variation:
+        dynamic = self.options.dynamic
+        variation = trace.Variation(self._floats.varying, arguments=dynamic is True, data=dynamic is True)
+        if dynamic is not False:
+            variation.add_earlier(entry.assumptions for entry in self.entries)
+            variation.data |= self._has_diverged
+        return variation
 
     def _keep(self, entry: Entry, event: Event, is_retry: bool) -> None:
         refusal = entry.refusal

@@ -9,7 +9,7 @@ from typing import Any
 from .. import backends, compiler
 from ..backends import replay
 from ..backends.replay import Run
-from ..core import passes
+from ..core import general, passes
 from ..core.constants import Marker, is_constant, show
 from ..core.guards import SAME, TYPE, Guard
 from ..core.ir import MISS, Assumptions, Trace
@@ -56,8 +56,10 @@ def _describe(guard: Guard, found: dict[Path, Any]) -> Mismatch:
 
 
 def _has_varying_argument(assumptions: Assumptions) -> bool:
-    """Whether the guards admit calls with other specs, since they leave the value of a float open."""
+    """Whether the guards admit calls with other specs, since they leave a size or a number open."""
     floats = {guard for guard in assumptions.spec.guards if type(guard.expected) is float}
+    if any(path.lineage()[0] in (ARGS, KWARGS) for path in assumptions.sized.values()):
+        return True
     return bool(floats) and not floats.issubset(assumptions.guards)
 
 
@@ -183,7 +185,9 @@ class Entry:
         for path, obj in zip(self.assumptions.distinct, objects, strict=True):
             if (first := first_paths.setdefault(id(obj), path)) is not path:
                 return Mismatch(f"{path} is the same object as {first}, was another")
-        return None
+        sized = {value: path.fetch(found) for value, path in self.assumptions.sized.items()}
+        failure = general.guard_check(self.assumptions).failure(sized, {})
+        return None if failure is None else Mismatch(f"its sizes break {failure}")
 
     def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`run`, for an entry that may not have it yet."""

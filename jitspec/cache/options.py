@@ -15,12 +15,15 @@ class Options:
     warmup: int | None = None
     maxsize: int = DEFAULT_MAXSIZE
     strict: bool = False
+    dynamic: bool | None = None
 
     def __post_init__(self) -> None:
         if self.backend not in NAMES:
             raise ValueError(f"backend must be one of {', '.join(map(repr, NAMES))}, not {self.backend!r}")
         if self.warmup is not None:
             _check_count("warmup", self.warmup, least=0)
+        if self.dynamic is not None and type(self.dynamic) is not bool:
+            raise TypeError(f"dynamic must be True, False or None, not {self.dynamic!r}")
         _check_count("maxsize", self.maxsize, least=1)
 
 

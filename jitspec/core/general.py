@@ -112,6 +112,10 @@ class GraphChecks(NamedTuple):
     nodes: dict[Node, SizeCheck]
 
 
+def _has_sizes(node: Node) -> bool:
+    return any(map(is_sized, (*node.inputs, *node.outputs))) or sizes.is_symbolic((node.args, node.kwargs))
+
+
 def checks(graph: Graph) -> GraphChecks:
     if not graph.is_general:
         return GraphChecks(SizeCheck([], [], []), {})
@@ -121,7 +125,7 @@ def checks(graph: Graph) -> GraphChecks:
     for node in graph.nodes:
         outputs = node.outputs
         gives_int = node.op is not ir.integer and any(value.integer is not None for value in outputs)
-        if gives_int or (node.unsure and any(map(is_sized, outputs))):
+        if gives_int or (node.unsure and _has_sizes(node)):
             found.nodes[node] = _check(outputs, defined, waiting)
     assert not waiting, f"nothing defines the variables of {waiting[0]}"
     return found

@@ -113,5 +113,13 @@ def _open(key: list[Any], obj: Any, open_registered: bool) -> list[Any]:
 
 
 def generalise(key: Key) -> Key:
-    """The key without what may vary between the calls that one entry serves: the values of floats."""
-    return tuple([float if type(item) is tuple and item[0] is float else item for item in key])
+    """The key without what may vary between the calls that one entry serves: sizes, ints and floats."""
+    return tuple([_general_item(item) if type(item) is tuple else item for item in key])
+
+
+def _general_item(item: tuple[Any, ...]) -> Any:
+    cls = item[0]
+    if cls is Tensor or cls is Parameter:
+        _, shape, _strides, *rest = item
+        return cls, len(shape), *rest
+    return cls if cls is float or cls is int else item

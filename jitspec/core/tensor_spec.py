@@ -34,15 +34,15 @@ def significant_strides(shape: Sequence[int], strides: Sequence[int]) -> list[in
 
 
 # The dimensions from the innermost to the outermost, by rank.
-_CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}
+CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}
 
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """The memory format that torch infers: `is_channels_last_strides_2d` in `c10/core/MemoryFormat.h`."""
-    if len(strides) not in _CHANNELS_LAST or strides[1] == 0 or 0 in shape:
+    if len(strides) not in CHANNELS_LAST or strides[1] == 0 or 0 in shape:
         return False
     least = 0
-    for dim in _CHANNELS_LAST[len(strides)]:
+    for dim in CHANNELS_LAST[len(strides)]:
         if strides[dim] < least or (dim == 0 and least == strides[1]):
             return False
         least = strides[dim] * shape[dim]
@@ -97,7 +97,7 @@ class TensorSpec(NamedTuple):
         """Whether other strides in its dimensions of size 1 could give it another memory format."""
         if not self.has_free_strides:
             return False
-        order = _CHANNELS_LAST.get(len(self.shape), ())
+        order = CHANNELS_LAST.get(len(self.shape), ())
         strides = [self.strides[dim] for dim in order if self.shape[dim] != 1]
         return bool(order) and strides == sorted(strides)
 

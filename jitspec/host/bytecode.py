@@ -90,7 +90,8 @@ _ACTIONS = {
         "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND GET_LEN MATCH_SEQUENCE",
     ),
     **_each("use", "UNARY_INVERT UNARY_POSITIVE INTRINSIC_UNARY_POSITIVE SET_ADD SET_UPDATE", 1),
-    **_each("use", "BUILD_SET BUILD_SLICE"),
+    **_each("use", "BUILD_SET"),
+    **_each("build_slice", "BUILD_SLICE"),
     **_each("format", "FORMAT_VALUE FORMAT_SIMPLE CONVERT_VALUE", 1),
     **_each("format", "FORMAT_WITH_SPEC", 2),
 }

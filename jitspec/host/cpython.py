@@ -78,6 +78,15 @@ def shared_int(value: Any) -> Any:
     return value + 0 if is_small_int(value) else value
 
 
+def copy_of_int(value: int) -> int:
+    """An equal int that is an object of its own, even if it is small."""
+    if not is_small_int(value):
+        return value + 0
+    fresh = c_api("_PyLong_New", ctypes.py_object, ctypes.c_ssize_t)(1)
+    ctypes.memmove(id(fresh) + SIZE, id(value) + SIZE, WORD + 4)  # sign, size and one digit
+    return fresh
+
+
 def is_mutable_class(cls: type) -> bool:
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 

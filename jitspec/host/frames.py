@@ -10,7 +10,7 @@ import inspect
 import types
 from typing import Any
 
-from .cpython import SIZE, VERSION, WORD, c_api, shared_int, word_at
+from .cpython import VERSION, WORD, c_api, word_at
 
 _FRAME_DATA = 24  # where a frame object points to its `_PyInterpreterFrame`, which the others are in
 _FRAME_FUNCTION = 0 if VERSION == (3, 11) else 16
@@ -67,19 +67,7 @@ class FrameSlots:
         is_debugger = hasattr(getattr(hook, "__self__", None), "set_step")  # as in `bdb`
         return is_debugger or (hasattr(hook, "__code__") and "f_locals" in hook.__code__.co_names)
 
-    def unshare_int(self, index: int) -> int:
-        """Swap a small int for an equal one that is no singleton, so that it can be followed by id."""
-        value = self[index]
-        fresh = c_api("_PyLong_New", ctypes.py_object, ctypes.c_ssize_t)(1)
-        ctypes.memmove(id(fresh) + SIZE, id(value) + SIZE, WORD + 4)  # sign, size and one digit
-        self._replace(index, fresh)
-        return fresh
-
-    def share_int(self, index: int) -> None:
-        """The inverse of `unshare_int`. Any other int stays as it is."""
-        self._replace(index, shared_int(self[index]))
-
-    def _replace(self, index: int, new: Any) -> None:
+    def replace(self, index: int, new: Any) -> None:
         old = self[index]
         c_api("Py_IncRef", None, ctypes.py_object)(new)
         ctypes.c_void_p.from_address(self._address + index * WORD).value = id(new)

@@ -40,6 +40,8 @@ without_autocast = _private("_C._DisableAutocast")
 without_subclass_hooks = _private("_C.DisableTorchFunctionSubclass")
 without_function_modes = _private("_C.DisableTorchFunction")
 any_autocast = _private("_C._is_any_autocast_enabled")
+no_torch_function = _private("_C._disabled_torch_function_impl")
+make_wrapper = _private("Tensor._make_wrapper_subclass")
 PYTREE_NODES = _private("utils._pytree.SUPPORTED_NODES")
 
 # Ambient modes
@@ -195,6 +197,22 @@ def bind(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[st
     """All arguments of a call by name, with defaults filled in."""
     known = signature(op)
     return {**dict(zip(known.parameters, args + known.defaults[len(args) :], strict=True)), **kwargs}
+
+
+@functools.cache
+def number_parameters(op: Operator) -> tuple[str, ...]:
+    """The parameters that take a number as a value to compute with, and not as a size or an option."""
+    kinds = ("number", "Optional[number]", "Tensor")
+    return tuple(argument.name for argument in op._schema.arguments if str(argument.type) in kinds)
+
+
+@functools.cache
+def has_composite_overload(op: Operator) -> bool:
+    """Whether a call by its name could have gone through C++ that computed its operands."""
+    overloads = [getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()]
+    takes_names = ("Dimname", "dimname", "names")  # those only look a dimension up
+    others = [o for o in overloads if not any(word in o._overloadname for word in takes_names)]
+    return any(signature(other).is_composite for other in others)
 
 
 def tags_of_any_overload(name: str) -> set[str]:

@@ -175,6 +175,11 @@ def _make_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> tuple[
 # A step is often a new closure on each call, so it cannot own a cache, and all scans share these two. They
 # are keyed like any call: on the step's code, on what it reads, and on the specs of the carry and one row.
 step_cache = Cache(
-    _trace_step, "scan", Options(maxsize=MAX_ENTRIES), ("step", "structure", "carried", "reverse")
+    _trace_step,
+    "scan",
+    Options(maxsize=MAX_ENTRIES, dynamic=False),
+    ("step", "structure", "carried", "reverse"),
 )
-_single_steps = Cache(run_step, "scan", Options(maxsize=MAX_ENTRIES), ("step", "structure", "carry", "x"))
+_single_steps = Cache(
+    run_step, "scan", Options(maxsize=MAX_ENTRIES, dynamic=False), ("step", "structure", "carry", "x")
+)

@@ -40,7 +40,8 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
     """The trace of a call like `recorded`, on zeros and under the current modes. None if there is none."""
     if trace.why_not() is not None:
         return None
-    recording = _Rehearsal(frozenset(path for value, path in recorded.sources.items() if value.is_float))
+    floats = frozenset(path for value, path in recorded.sources.items() if value.is_float)
+    recording = _Rehearsal(trace.Variation(floats))
     state = recording.state  # the recording empties it when it ends, so take the parts now
     written, known, sources, nodes = state.written, state.known, state.sources, state.operators.nodes
     snapshots = [(torch.default_generator, _snapshot(torch.default_generator))]

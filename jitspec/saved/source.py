@@ -155,7 +155,7 @@ class _Writer(Source):
                 self.node(node)
             dead += [self.variables[value] for value in freed[node]]
 
-    def node(self, node: Node) -> None:
+    def node(self, node: Node, check: object = None) -> None:
         if type(node.op) is Scan:
             return self._scan(node, node.op)
         words = self.arguments(node)

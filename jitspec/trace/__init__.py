@@ -8,12 +8,24 @@
 | `python/` | The rules: what each instruction and builtin reads and writes |
 | `tensors/` | The rules for calls into torch |
 | `state/` | The objects that existed before the call: guards for reads, notes of writes |
+| `sizes/` | Works out how the graph depends on the sizes that vary |
 | `graph/` | Builds the graph from the operators that reach the dispatcher |
 | `verdict`, `sites`, `invoke`, `refusal` | Small things that the parts above share |
 """
 
 from .recording import Recording, current, detours, interrupt, why_not
 from .refusal import Refusal, refusal_for
+from .sizes.variation import Variation
 from .watcher import LIBRARIES
 
-__all__ = ["LIBRARIES", "Recording", "Refusal", "current", "detours", "interrupt", "refusal_for", "why_not"]
+__all__ = [
+    "LIBRARIES",
+    "Recording",
+    "Refusal",
+    "Variation",
+    "current",
+    "detours",
+    "interrupt",
+    "refusal_for",
+    "why_not",
+]

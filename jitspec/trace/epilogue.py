@@ -7,6 +7,8 @@ import types
 import weakref
 from typing import Any
 
+import torch
+
 from ..core import constants, paths
 from ..core.constants import MISSING
 from ..core.ir import Node, Value
@@ -50,8 +52,14 @@ class Epilogue:
             return self._tensor(obj)
         if (value := state.scalars.value(obj)) is not None:
             return value
-        if type(obj) is not tuple and constants.is_constant(obj):
-            return obj
+        if type(obj) is tuple:
+            obj = state.scalars.original(obj)
+        elif type(obj) is torch.Size and any(map(state.scalars.follows, obj)):
+            return self.emit(torch.Size, tuple(map(self.operand, obj)))
+        elif type(obj) is slice and state.scalars.has_sizes and id(obj) not in state.known:
+            return self.emit(slice, *map(self.operand, (obj.start, obj.stop, obj.step)))
+        elif constants.is_constant(obj):
+            return state.scalars.original(obj)
         if (record := state.find(obj)) is not None:
             return state.source(record.path)
         if type(obj) is tuple:

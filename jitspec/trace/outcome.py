@@ -17,6 +17,7 @@ from .graph import detaching, padding
 from .graph.operators import Operators
 from .python.stateful_builtins import StatefulBuiltins
 from .refusal import Refusal
+from .sizes import rewrite
 from .state import State, identities, races
 from .tensors import ambient
 
@@ -30,6 +31,8 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
     races.check_everything(state)
     for code in state.codes.values():
         state.scalars.pin_all(code.co_consts)
+    if state.sizes.is_active:
+        state.sizes.catch_up()
     operators.check_branches_first()
     epilogue = Epilogue(state)
     _add_effects(epilogue, state, stateful)
@@ -41,7 +44,8 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
     graph = _build_graph(
         operators, sources, ir.values_in((returned, *(node.args for node in epilogue.nodes)))
     )
-    return Trace(assumptions_of(state, arguments), sources, graph, epilogue.nodes, returned)
+    trace = Trace(assumptions_of(state, arguments), sources, graph, epilogue.nodes, returned)
+    return rewrite.generalise(trace, state.sizes, state.step_nodes) if state.sizes.variables else trace
 
 
 def _add_effects(epilogue: Epilogue, state: State, stateful: StatefulBuiltins) -> None:

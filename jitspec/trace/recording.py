@@ -19,6 +19,7 @@ from .invoke import invoke
 from .outcome import assumptions_of, build_trace
 from .python.calls import Calls
 from .refusal import Disturbance, Refusal, refusal_for
+from .sizes.variation import Variation
 from .state import State
 from .tensors import ambient
 from .watcher import SPARE_CALLS, Watcher, too_deep
@@ -80,7 +81,7 @@ class Recording:
     is of no use to later calls. `operators` and `state` exist only until `run` ends.
     """
 
-    def __init__(self, varying: frozenset[Path] = frozenset(), backend_name: str = "auto") -> None:
+    def __init__(self, variation: Variation | None = None, backend_name: str = "auto") -> None:
         self.backend_name = backend_name  # which the scans in the call run on
         self.trace: Trace | None = None
         self.refusal: Refusal | None = None
@@ -90,7 +91,7 @@ class Recording:
         self._was_interrupted = False
         self._watcher = Watcher(self.refuse)
         self.operators = Operators(self._watcher.place, self.refuse)
-        self.state = State(self.operators, varying, self._watcher.frame, self._watcher.place)
+        self.state = State(self.operators, variation or Variation(), self._watcher.frame, self._watcher.place)
         self._calls = Calls(self.state)
         self._watcher.report_to(self.state, self._calls)
 
@@ -125,6 +126,7 @@ class Recording:
                 torch.set_grad_enabled(grad)
 
         self._attempt(self._prepare, target, parts)
+        args, kwargs = self.state.ints.in_arguments(args, kwargs)
         result = signals.with_clean_up(lambda: self._watch(target, args, kwargs), restore)
         if modes != ambient.modes():
             self.refuse(Refusal("it leaves a mode of torch changed", "Restore the mode before returning."))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-After = Callable[[Any], None]  # receives the result of the instruction
+After = Callable[[Any], Any]  # receives the result of the instruction
 
 
 class Verdict(NamedTuple):
@@ -13,6 +13,7 @@ class Verdict(NamedTuple):
     hides_frames: bool = False  # Python code that runs beneath it is not part of the trace
     has_result: bool = True
     makes_number: bool = False  # `after` follows the result by its identity
+    swaps: bool = False  # what `after` returns takes the place of the result
     consumes: bool = False  # C code looks into what the Python code beneath it returns
     shows: Callable[[Any], bool] | None = None  # picks the frames that `hides_frames` does not apply to
 

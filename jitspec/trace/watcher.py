@@ -238,10 +238,13 @@ class WatchedFrame(Instructions):
         """The previous instruction has run, and its result is on top of the stack."""
         verdict, self.verdict = self.verdict, PLAIN
         if verdict.after is not None:
-            result = self.slots[top - 1] if verdict.has_result else None
+            result: Any = self.slots[top - 1] if verdict.has_result else None
             if verdict.makes_number and cpython.is_small_int(result):
-                result = self.slots.unshare_int(top - 1)
-            verdict.after(result)
+                result = cpython.copy_of_int(result)
+                self.slots.replace(top - 1, result)
+            swapped = verdict.after(result)
+            if verdict.swaps and swapped is not result:
+                self.slots.replace(top - 1, swapped)
 
     def _note_exception(self, kind: type, error: BaseException, traceback: types.TracebackType) -> None:
         """The call may go on to catch it."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ...core import ir
+from ...core import general, ir, sizes
 from ...core.ir import Graph, Node, Scan, Trace, Value
 from ...host import torch_private
 from ...runtime import undo
@@ -37,6 +37,7 @@ def _write_nodes(
     graph: Graph,
     freed: dict[Node, list[Value]],
     writes: dict[Node, list[undo.writes.Write]],
+    checks: dict[Node, general.SizeCheck],
 ) -> None:
     indent = code.indent
     for mode, group in itertools.groupby(nodes, key=lambda node: node.mode):
@@ -49,13 +50,16 @@ def _write_nodes(
             for write in writes.get(node, ()):
                 operands = ", ".join(map(code.operand, write.operands))
                 code.add(f"log.before({code.constant(write)}, {operands})")
-            code.node(node)
+            code.node(node, checks.get(node))
             if freed[node]:
                 code.add(f"del {', '.join(map(code.operand, freed[node]))}")
         code.indent = indent
 
 
-def _write_graph(code: Source, graph: Graph, undoes: bool = True) -> None:
+def _write_graph(
+    code: Source, graph: Graph, checks: dict[Node, general.SizeCheck], undoes: bool = True
+) -> None:
+    code.is_general = graph.is_general
     freed = last_uses(graph.nodes, kept=graph.inputs + graph.outputs)
     for pair in graph.apart:
         code.add(f"{code.constant(ir.expect_apart)}(*{code.operand(pair)})")
@@ -64,21 +68,23 @@ def _write_graph(code: Source, graph: Graph, undoes: bool = True) -> None:
         code.indent += 1
     uncertain = graph.uncertain_part() if undoes else []
     if uncertain:
-        planner, (_, generators) = undo.writes.Planner(graph), graph.at_stake(uncertain)
-        writes = {node: planner.writes(node) for node in uncertain}
+        _, generators = graph.at_stake(uncertain)
+        with sizes.Conditions(graph.conditions):  # what it saves is right whichever way it chooses
+            planner = undo.writes.Planner(graph)
+            writes = {node: planner.writes(node) for node in uncertain}
         has_log = bool(generators) or any(writes.values())
         if has_log:
             code.add(f"log = {code.constant(undo.Log)}({', '.join(map(code.operand, generators))})")
         code.add("try:")
         code.indent += 1
-        _write_nodes(code, uncertain, graph, freed, writes)
+        _write_nodes(code, uncertain, graph, freed, writes, checks)
         code.indent -= 1
         code.add("except Exception as error:")
         code.add(f"    if not {code.constant(undo.is_failure)}(error): raise")
         code.add("    log.abandon()" if has_log else f"    raise {code.constant(ir.Diverged)} from None")
         if has_log:
             code.add("del log")
-    _write_nodes(code, graph.nodes[len(uncertain) :], graph, freed, {})
+    _write_nodes(code, graph.nodes[len(uncertain) :], graph, freed, {}, checks)
     code.indent = 1
 
 
@@ -87,7 +93,9 @@ def compile_graph(graph: Graph, undoes: bool = True) -> Callable[..., tuple[Any,
     code = Source("compute", [f"v{i}" for i in range(len(graph.inputs))])
     for value in graph.inputs:
         code.variable(value)
-    _write_graph(code, graph, undoes)
+    checks = general.checks(graph)
+    code.size_check(checks.inputs, f"raise {code.constant(ir.Diverged)}")
+    _write_graph(code, graph, checks.nodes, undoes)
     code.add(f"return {code.operand(tuple(graph.outputs))}")
     return code.build()
 
@@ -100,7 +108,7 @@ def compile_trace(trace: Trace) -> Run:
     code = Source("run", ["args", "kwargs"])
     variables = write_guards(code, trace.assumptions, trace.sources.values())
     code.variables.update(zip(trace.sources, variables, strict=True))
-    _write_graph(code, trace.graph)
+    _write_graph(code, trace.graph, general.checks(trace.graph).nodes)
     for node in trace.epilogue:
         code.node(node)
     code.add(f"return {code.operand(trace.result)}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...core import guards, object_guards
+from ...core import general, guards, object_guards
 from ...core.guards import Guard
 from ...core.ir import MISS, Assumptions
 from ...core.paths import Path
@@ -37,7 +37,7 @@ def _failure(code: Source, guard: Guard, grad: bool) -> str:
     if guard.test is guards.LENGTH:
         plain = f"type({obj}) in {constant(guards.CONTAINERS)}"
         return f"(len({obj}) if {plain} else {constant(guards.raw_length)}({obj})) != {expected}"
-    if guard.test is object_guards.TENSOR and expected.is_plain:
+    if guard.test in (object_guards.TENSOR, object_guards.GENERAL_TENSOR) and expected.is_plain:
         return " or ".join(_tensor_failures(code, guard, grad))
     if guard.test is object_guards.STRIDES or guard.test is object_guards.STRIDE_ORDER:
         return f"{obj}.stride() != {constant(expected.strides)} and not {constant(guard.accepts)}({obj})"
@@ -47,13 +47,16 @@ def _failure(code: Source, guard: Guard, grad: bool) -> str:
 def _tensor_failures(code: Source, guard: Guard, grad: bool) -> Iterator[str]:
     """An expression for each way in which an object can differ from a plain tensor's spec."""
     obj, expected, constant = code.path(guard.path), guard.expected, code.constant
-    other_strides = f"{obj}.stride() != {constant(expected.strides)}"
     yield f"type({obj}) is not {constant(expected.type)}"
-    yield f"{obj}.shape != {constant(expected.shape)}"
-    if expected.has_free_strides:
-        yield f"({other_strides} and not {constant(guard.accepts)}({obj}))"
+    if guard.test is object_guards.GENERAL_TENSOR:
+        yield f"{obj}.dim() != {len(expected.shape)}"
     else:
-        yield other_strides
+        other_strides = f"{obj}.stride() != {constant(expected.strides)}"
+        yield f"{obj}.shape != {constant(expected.shape)}"
+        if expected.has_free_strides:
+            yield f"({other_strides} and not {constant(guard.accepts)}({obj}))"
+        else:
+            yield other_strides
     yield f"{obj}.dtype is not {constant(expected.dtype)}"
     if expected.device.type == "cpu":
         yield f"not {obj}.is_cpu"
@@ -82,6 +85,8 @@ def write_guards(code: Source, assumptions: Assumptions, paths: Iterable[Path] =
         identities = ", ".join(f"id({code.path(path)})" for path in assumptions.distinct)
         code.add(f"if len({{{identities}}}) != {len(assumptions.distinct)}: return MISS", "all distinct")
     variables = [code.path(path) for path in paths]
+    code.variables.update({value: code.path(path) for value, path in assumptions.sized.items()})
+    code.size_check(general.guard_check(assumptions), "return MISS")
     code.indent -= 1
     code.add("except Exception as error:", "such as the strides of a sparse tensor")
     code.add(f"    {code.constant(signals.pass_on)}(error)")

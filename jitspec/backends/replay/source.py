@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import keyword
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ...core import constants, ir, ops, paths, tensor_spec
+from ...core import constants, general, ir, ops, paths, sizes, tensor_spec
 from ...core.ir import Node, Value
 from ...core.paths import Path
 from ...host import torch_private
@@ -54,6 +55,7 @@ class Source:
         self.lines = [f"def {name}({', '.join(parameters)}):"]
         self.namespace: dict[str, Any] = {}
         self.indent = 1
+        self.is_general = False  # operands may hold sizes
         self.variables: dict[Any, str] = {}
         self.paths = {paths.ARGS: "args", paths.KWARGS: "kwargs"}  # the expression for each that is fetched
         self._path_template = "p{}"
@@ -82,7 +84,9 @@ class Source:
     def operand(self, operand: Any) -> str:
         if type(operand) is Value:
             return self.variables[operand]
-        if type(operand) in (tuple, list) and ir.values_in(operand):
+        if type(operand) is sizes.Size:
+            return operand.show(lambda variable: self.variable(variable, "s"))
+        if type(operand) in (tuple, list) and (ir.values_in(operand) or self._has_sizes(operand)):
             if _depth(operand) > _MAX_NESTING:
                 parts = [self._hoist(item) for item in operand]
             else:
@@ -90,6 +94,25 @@ class Source:
             items = "".join(f"{part}, " for part in parts).rstrip()
             return f"({items})" if type(operand) is tuple else f"[{items[:-1]}]"
         return self.constant(operand)
+
+    def _has_sizes(self, operand: Any) -> bool:
+        return self.is_general and sizes.is_symbolic(operand)
+
+    def size_check(self, check: general.SizeCheck, otherwise: str) -> None:
+        """Define and check sizes. `otherwise` is the statement for a failure."""
+        for variable, field in check.definitions:
+            self.add(f"{self.variable(variable, 's')} = {self._field(field)}", variable.origin)
+        for size, relation, place in check.conditions:
+            self.add(f"if not {self.operand(size)} {relation} 0: {otherwise}", place)
+        differences = collections.defaultdict(list)
+        for field, size in check.expected:
+            differences[field.value].append(f"{self._field(field)} != {self.operand(size)}")
+        for parts in differences.values():
+            self.add(f"if {' or '.join(parts)}: {otherwise}")
+
+    def _field(self, field: general.Field) -> str:
+        obj = self.variables[field.value]
+        return obj if field.kind == "int" else f"{obj}.{field.kind}({field.dim})"
 
     def _hoist(self, operand: Any) -> str:
         text, name = self.operand(operand), self.variable(object(), "t")
@@ -144,17 +167,26 @@ class Source:
                 words.append(f"**{{{self.constant(key)}: {self.operand(arg)}}}")
         return words
 
-    def node(self, node: Node) -> None:
+    def node(self, node: Node, check: general.SizeCheck | None = None) -> None:
         call = f"{self.constant(callable_for(node))}({', '.join(self.arguments(node))})"
         self.add(
             f"{self.pattern(node.results)} = {call}" if node.outputs else call,
             f"{node.name} {node.place or ''}".strip(),
         )
+        if check is not None:
+            return self._check_results(node, check)
         for value in node.outputs if node.unsure else ():
             if value.spec is not None:
                 self.add(
                     f"{self.constant(check_layout)}({self.variables[value]}, {self.constant(value.spec)})"
                 )
+
+    def _check_results(self, node: Node, check: general.SizeCheck) -> None:
+        diverge = f"raise {self.constant(ir.Diverged)}"
+        for value in node.outputs:
+            if value.spec is not None:
+                self.add(f"if {self.variables[value]}.dim() != {len(value.spec.shape)}: {diverge}")
+        self.size_check(check, diverge)
 
     def build(self) -> Any:
         return self._compile(self._name)

@@ -74,6 +74,7 @@ class Conditions:
     def __init__(self, known: Iterable[Condition] = (), place: Callable[[], Any] = lambda: None) -> None:
         self.added: list[Condition] = []
         self.solved: dict[Variable, int] = {}
+        self.pinned_at: dict[Variable, Any] = {}  # the line that made each a constant
         self._place = place
         self._ranges: dict[Size, _Range] = {}  # by form
         self._nonzero: set[Size] = set()
@@ -165,6 +166,9 @@ class Conditions:
         value, known = -coefficient * rest, self._ranges.get(variable.size, _Range())
         self.solved = {old: evaluate(new, {variable: value}) for old, new in self.solved.items()}
         self.solved[variable] = value
+        for old, new in self.solved.items():
+            if type(new) is not Size and old not in self.pinned_at:
+                self.pinned_at[old] = self._place()
         low = known.low if variable.low is None else max(known.low, variable.low)
         if low > -math.inf:
             self._require(value - int(low), ">=")

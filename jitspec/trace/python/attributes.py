@@ -140,6 +140,8 @@ def _read_field(state: State, obj: Any, owner: type, name: str) -> None:
             state.questions.note_requires_grad(state.operators.lookup(obj))
         elif name not in _TENSOR_ATTRIBUTES or (name == "nbytes" and obj.is_nested):
             raise Refusal(f"it reads Tensor.{name}")
+        elif name in ("shape", "nbytes") and (general := state.sizes.spec_of(obj)):
+            state.sizes.pin(general.shape)
     elif isinstance(obj, type):
         state.note_class(obj, name)
         if name == "__dict__":

@@ -6,6 +6,7 @@ import collections
 import contextvars
 import functools
 import itertools
+import math
 import operator
 import re
 import types
@@ -22,9 +23,19 @@ from ...core.tensor_spec import is_tensor
 from ...host import bytecode, torch_private, torch_settings
 from ..refusal import Refusal
 from ..state import State
+from ..tensors import size_queries
 from ..tensors.torch_calls import TorchCall, read_data
 from ..verdict import CONSUMES, HIDDEN, PLAIN, Verdict
-from . import arithmetic, attributes, builtins_table, callbacks, containers, memoized, stateful_builtins
+from . import (
+    arithmetic,
+    attributes,
+    builtins_table,
+    callbacks,
+    containers,
+    memoized,
+    size_arithmetic,
+    stateful_builtins,
+)
 from .builtins_table import BLIND, PURE, SHALLOW, VALUE_TYPES
 from .stateful_builtins import StatefulBuiltins
 
@@ -112,6 +123,8 @@ class Calls:
             if function in (enumerate, collections.deque):
                 state.use(args[1:])  # the start, or the maximum length
             return PLAIN
+        if state.sizes.is_active and not kwargs and (verdict := self._builtin_on_sizes(function, args)):
+            return verdict
         if len(args) == 1 and not kwargs:
             if is_tensor(args[0]) and function in _CONVERSIONS:
                 return self.torch_call(function, _CONVERSIONS[function], args)
@@ -124,6 +137,19 @@ class Calls:
                 return self._inspects(args, kwargs, by_address=function in builtins_table.BY_ADDRESS)
             return self._pure(args, kwargs)
         return self._other_builtin(function, args, kwargs)
+
+    def _builtin_on_sizes(self, function: Any, args: tuple[Any, ...]) -> Verdict | None:
+        state = self.state
+        if function is slice:
+            size_arithmetic.keep_in_slice(state, list(args))
+            return PLAIN
+        if function is torch.Size and len(args) == 1 and type(args[0]) in (tuple, list, torch.Size):
+            state.open(args[0])
+            size_arithmetic.keep_in_slice(state, list(args[0]))
+            return CONSUMES
+        if function in builtins_table.ROUNDING and len(args) == 1:
+            return arithmetic.follow(state, function, args)
+        return size_arithmetic.follow(state, function, args)
 
     def _is_numpy_in_kernel(self, function: Any) -> bool:
         """A custom operator's kernel runs on each hit, so it only has to be free of effects."""
@@ -168,6 +194,10 @@ class Calls:
 
     def torch_call(self, function: Any, name: str, args: Any, kwargs: Any = None) -> Verdict:
         call = TorchCall(self.state, self.state.frame(), function, name, args, kwargs or {})
+        if call.answer is not None:
+            return Verdict(
+                functools.partial(self.state.scalars.follow_sizes, general=call.answer), swaps=True
+            )
         return Verdict(call.finish, makes_number=name in ("item", "tolist", "__int__"), consumes=True)
 
     def _pure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
@@ -192,6 +222,12 @@ class Calls:
             attributes.write(state, receiver, args[1], delete=name == "__delattr__", raw=True)
         elif owner is torch_private.TensorBase:
             return self.torch_call(getattr(owner, name), name, args, kwargs)
+        elif owner is torch.Size and name == "numel":
+            return size_arithmetic.follow(state, math.prod, args) or self._pure(args, kwargs)
+        elif issubclass(owner, dict) and name == "get" and state.sizes.variation.earlier:
+            state.ints.start_load()
+            containers.method(state, receiver, name, args[1:])
+            return state.ints.finish_load()
         elif has_pure_methods and name not in builtins_table.IMPURE_METHODS:
             if owner is str and name.startswith("format") and _FIELD_WITH_ATTRIBUTE.search(receiver):
                 raise Refusal("it reads attributes through str.format", "Use an f-string.")
@@ -282,16 +318,26 @@ class Calls:
     # Instructions that are calls in all but name
 
     def load_attribute(self, obj: Any, name: str, raw: bool = False) -> Verdict:
-        attributes.read(self.state, obj, name, raw)
-        if name == "data" and is_tensor(obj):
-            return Verdict(read_data(self.state, obj))
-        return PLAIN
+        state = self.state
+        if name == "shape" and is_tensor(obj) and (verdict := size_queries.shape(state, obj)):
+            return verdict
+        state.ints.start_load()
+        attributes.read(state, obj, name, raw)
+        verdict = state.ints.finish_load()
+        return Verdict(read_data(state, obj)) if name == "data" and is_tensor(obj) else verdict
+
+    def has_attribute(self, obj: Any, name: str) -> None:
+        self.state.ints.start_load()
+        if name != "shape" or not is_tensor(obj) or not size_queries.shape(self.state, obj):
+            attributes.read(self.state, obj, name)
+        self.state.ints.forget_load()
 
     def load_item(self, obj: Any, key: Any) -> Verdict:
         if is_tensor(obj):
             return self.torch_call(operator.getitem, "__getitem__", (obj, key))
+        self.state.ints.start_load()
         containers.load_item(self.state, obj, key)
-        return PLAIN
+        return self.state.ints.finish_load()
 
     def truth(self, tensor: torch.Tensor) -> Verdict:
         """The branch consumes the answer, so it is taken from the check that the dispatcher has recorded."""
@@ -306,7 +352,7 @@ class Calls:
     def length(self, obj: Any) -> Verdict:
         """`len(obj)` or its truth."""
         containers.length(self.state, obj)
-        return CONSUMES
+        return (is_tensor(obj) and size_queries.length(self.state, obj)) or CONSUMES
 
     def _partial(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
         """Calling a partial reads its parts, and so does wrapping it in another."""
@@ -324,7 +370,7 @@ class Calls:
 # Builtins that do what an instruction or a constructor does. Each rule gets the builtin's own arguments.
 _RULES: dict[Any, Callable[..., Verdict | None]] = {
     getattr: lambda calls, obj, name, default=None: calls.load_attribute(obj, name),
-    hasattr: lambda calls, obj, name: attributes.read(calls.state, obj, name),
+    hasattr: Calls.has_attribute,
     setattr: lambda calls, obj, name, value: attributes.write(calls.state, obj, name),
     delattr: lambda calls, obj, name: attributes.write(calls.state, obj, name, delete=True),
     vars: lambda calls, obj: attributes.read(calls.state, obj, "__dict__"),

@@ -19,7 +19,7 @@ from ..refusal import Refusal
 from ..state import State, writes
 from ..state.c_types import looks_into_items
 from ..verdict import CONSUMES, PLAIN, Verdict
-from . import arithmetic, attributes, containers
+from . import arithmetic, attributes, containers, size_arithmetic
 from .builtins_table import IN_PLACE, OPERATORS
 from .calls import Calls
 
@@ -55,18 +55,24 @@ class Instructions:
 
     # Names
 
-    def load_global(self, name: str, top: int) -> None:
+    def load_global(self, name: str, top: int) -> Verdict:
+        self.state.ints.start_load()
         for namespace in (self.frame.f_globals, self.frame.f_builtins):
             self.state.read_key(self.state.hold_dict(namespace, ""), name)
             if name in namespace:
                 break
+        return self.state.ints.finish_load()
 
     def store_global(self, name: str, top: int) -> None:
         writes.set_key(self.state, self.state.known[id(self.frame.f_globals)], name)
 
-    def load_cell(self, slot: int, top: int) -> None:
-        if (record := self.state.find_cell(self.slots[slot])) is not None:
-            self.state.read_field(record, types.CellType, "cell_contents")
+    def load_cell(self, slot: int, top: int) -> Verdict:
+        record = self.state.find_cell(self.slots[slot])
+        if record is None:
+            return PLAIN
+        self.state.ints.start_load()
+        self.state.read_field(record, types.CellType, "cell_contents")
+        return self.state.ints.finish_load()
 
     def store_cell(self, slot: int, top: int) -> None:
         if (record := self.state.find_cell(self.slots[slot])) is not None:
@@ -106,8 +112,11 @@ class Instructions:
         if count == 1:
             return self.slots[top - 2], self.slots[top - 1]
         start, stop = self.slots[top - 2], self.slots[top - 1]
-        self.state.use([start, stop])
+        size_arithmetic.keep_in_slice(self.state, [start, stop])
         return self.slots[top - 3], slice(start, stop)
+
+    def build_slice(self, count: int, top: int) -> None:
+        size_arithmetic.keep_in_slice(self.state, self.slots.below(top, count))
 
     def load_item(self, count: int, top: int) -> Verdict:
         return self.calls.load_item(*self._subscript(count, top))
@@ -128,7 +137,12 @@ class Instructions:
         containers.store_item(self.state, *self._subscript(1, top), delete=True)
 
     def contains(self, _: Any, top: int) -> Verdict:
-        containers.contains(self.state, self.slots[top - 1], self.slots[top - 2])
+        container, item = self.slots[top - 1], self.slots[top - 2]
+        if verdict := size_arithmetic.follow(self.state, operator.contains, (container, item)):
+            return verdict
+        self.state.ints.start_load()
+        containers.contains(self.state, container, item)
+        self.state.ints.forget_load()
         return CONSUMES
 
     # Operators
@@ -142,7 +156,7 @@ class Instructions:
         if type(self.slots[top - 2]) is int and type(self.slots[top - 1]) is int:
             for index in (top - 2, top - 1):
                 self.state.use(self.slots[index])
-                self.slots.share_int(index)
+                self.slots.replace(index, self.state.scalars.original(self.slots[index]))
 
     def binary(self, symbol: str, top: int) -> Verdict | None:
         state, function = self.state, OPERATORS[symbol]
@@ -176,6 +190,8 @@ class Instructions:
             return None
         if is_tensor(obj):
             return self.calls.truth(obj)
+        if verdict := size_arithmetic.follow(self.state, bool, (obj,)):
+            return verdict
         if type(obj).__module__ == "numpy":
             self.state.operators.array_branches += 1
             self.state.use(obj)

@@ -20,12 +20,15 @@ from ...core.ir import Node, Value
 from ...core.paths import Path
 from ...host import cpython
 from ..graph.operators import Operators
-from ..graph.scalars import Scalars
 from ..refusal import Refusal, changed
+from ..sizes.table import SizeTable
+from ..sizes.variation import Variation
 from . import c_types
 from .guard_log import GuardLog
 from .outside import Outside
 from .questions import Questions
+from .scalars import Scalars
+from .varying_ints import VaryingInts
 
 _UNREAD = object()
 _HIDDEN_FIELDS = ((collections.deque, "maxlen"), (collections.defaultdict, "default_factory"))
@@ -35,14 +38,14 @@ _METHODS = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType
 class State:
     """What a recording knows of the objects that the running code touches.
 
-    `varying` has the paths of floats that become inputs instead of guards. `frame` and `place` say where the
-    running instruction is.
+    `variation` says what becomes an input or a variable, instead of a guard. `frame` and `place` say where
+    the running instruction is.
     """
 
     def __init__(
         self,
         operators: Operators,
-        varying: frozenset[Path],
+        variation: Variation,
         frame: Callable[[], types.FrameType],
         place: Callable[[], Place | None],
     ) -> None:
@@ -50,7 +53,9 @@ class State:
         self.frame = frame
         self.log = GuardLog(place)
         self.add, self.note_class = self.log.add, self.log.note_class
-        self.scalars = Scalars(operators, self.log.pin)
+        self.sizes = SizeTable(operators, variation, place)
+        self.scalars = Scalars(self.sizes, self.log.pin)
+        self.ints = VaryingInts(self.sizes, self.scalars)
         self.questions = Questions(frame, place)
         self.grad_on_entry = torch.is_grad_enabled()
 
@@ -75,7 +80,7 @@ class State:
         self.unconfirmed: list[Path] = []  # its reads, if there are other threads
         self.consumes_lazily = False  # it has C code look into what a generator or callback gives it
 
-        self._varying = varying
+        self._variation = variation
         self._threaded = threading.active_count() > 1
         self._cells: dict[int, list[Path]] = {}  # the paths of closure cells that have not been used yet
         self._tuple_depth = 0
@@ -88,6 +93,7 @@ class State:
 
     def take_arguments(self, parts: Sequence[spec.ArgumentPart]) -> None:
         """Guard the arguments by their spec."""
+        self.ints.start_load()
         for guard, layout, obj in parts:
             if layout is None:
                 self.reach(obj, guard.path)
@@ -100,12 +106,18 @@ class State:
             elif guard.path.parent is not None:
                 self.add(guard)
             self.add(layout)
+        self.ints.forget_load()
+        for guard, layout, obj in parts:
+            if layout is not None and isinstance(obj, tuple) and type(obj) is not tuple:
+                self.ints.pin_items(guard.path)  # C code reads the fields of a named tuple
 
     def reach(self, obj: Any, path: Path, guard_type: bool = True) -> None:
         """Note that the call got `obj` from `path`."""
         if self._threaded:
             self.unconfirmed.append(path)
         before = self.log.seen.get(path, _UNREAD)
+        if type(obj) is int and self._reach_varying_int(obj, path, before):
+            return
         if before is obj:
             return
         if before is not _UNREAD:
@@ -114,7 +126,7 @@ class State:
             return self.scalars.pin_all(obj)
         self.log.seen[path] = obj
         cls = type(obj)
-        if cls is float and path in self._varying and self._follow_float(obj, path):
+        if cls is float and path in self._variation.floats and self._follow_float(obj, path):
             return
         is_fixed = path.getter is paths.itself  # the entry holds the object, so it cannot be another
         if constants.is_constant(obj):
@@ -133,6 +145,18 @@ class State:
             elif guard_type and (not is_fixed or cpython.is_mutable_class(cls)):  # or another class
                 self.guard(path, TYPE, cls)
             self._read_wrapped(self._register(obj, path))
+
+    def _reach_varying_int(self, number: int, path: Path, before: Any) -> bool:
+        if before is _UNREAD and self._variation.is_varying_int(path, number):
+            self.log.seen[path] = number
+            self.guard(path, TYPE, int)
+            self.ints.add(number, path, self.source(path))
+        elif path not in self.ints.sizes:
+            return False
+        elif before != number:
+            raise changed(path)
+        self.ints.read(number, path)
+        return True
 
     def _follow_float(self, number: float, path: Path) -> bool:
         """Make a varying float an input. That fails if the same object is already used as a constant."""
@@ -159,6 +183,7 @@ class State:
         self._register(tensor, path)
         value = self.sources[path] = self.operators.add_input(tensor, str(path))
         value.spec = on_entry
+        self.sizes.add_input(value, path)
 
     def _read_wrapped(self, record: Outside) -> None:
         """Read at once what C code can take out of an object with no instruction to show it."""
@@ -278,7 +303,7 @@ class State:
         item = dict.get(record.obj, key, MISSING)
         if type(key) is not str:
             self.reach(item, object_guards.item_path(record.path, dict, key))
-        elif self._threaded or record.items_read.get(key, _UNREAD) is not item:
+        elif self._threaded or type(item) is int or record.items_read.get(key, _UNREAD) is not item:
             record.items_read[key] = item
             self.reach(item, object_guards.item_path(record.path, dict, key))
 
@@ -322,6 +347,7 @@ class State:
             self.add(layout)
             for path, child in children:
                 self.reach(child, path)
+        self.ints.pin_items(record.path)
 
     def _open_tuple(self, record: Outside) -> None:
         """A tuple is opened as soon as it is reached, and so are the tuples in it."""
@@ -392,7 +418,9 @@ class State:
         while pending:
             obj = pending.pop()
             cls = type(obj)
-            if cls in ATOMS and not callable(obj):
+            if cls is torch.Size:
+                pending += obj
+            elif cls in ATOMS and not callable(obj):
                 self.scalars.pin(obj)
                 if c_types.is_nan(obj):
                     self.compared.add(float)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...core import constants, ir, ops
+from ...core import constants, ir, ops, sizes
 from ...core.ir import Node, Value
 from ...core.ops import Call, Composite, FloatOperand
 from ...core.tensor_spec import is_tensor
@@ -21,15 +21,24 @@ from .. import sites
 from ..graph import detaching
 from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
+from ..sizes.rerun import rerun
 from ..state import State
 from ..verdict import After
-from . import composites
+from . import composites, size_queries
 from .whole_calls import READS_DATA, SEQUENCES, WholeCall
 
 aten = torch.ops.aten
 
 _METADATA = (Call.METADATA, Call.RANK, Call.STRIDES)
+_LAYOUT_QUESTIONS = ("is_contiguous", "is_same_size")
 _INDEXING = (Call.GET_ITEM, Call.SET_ITEM)
+
+
+_POINTWISE_OPERATORS = {
+    getattr(operator, prefix + name)
+    for name in "add sub mul truediv floordiv mod pow xor lshift rshift".split()
+    for prefix in ("", "i")
+} | {getattr(operator, name) for name in "and_ or_ iand ior lt le gt ge eq ne".split()}
 
 
 def is_transparent(name: str) -> bool:
@@ -61,10 +70,25 @@ class TorchCall(WholeCall):
         self.is_unseen = self.as_one is not None or composites.runs_unseen(name, facts, self.tensors, kwargs)
         if self.is_unseen:
             self.operators.uninstall()
+        self.answer = self._answer() if facts.call in _METADATA and self.tensors else None
         self.probe = None
         if facts.call not in _METADATA:
             self.operators.site = sites.Site.of(frame)
             self.probe = sites.WarningProbe(self.operators.site)
+
+    def _answer(self) -> Any:
+        """What it will return, if that is made of sizes."""
+        table = self.state.sizes
+        if (general := table.spec_of(self.tensors[0])) is None or self.followed:
+            return None
+        options = [*self.args, *self.kwargs.values()][1:]
+        with table.conditions:
+            answer = size_queries.answer(general, self.name, options)
+        if answer is not None:
+            self.state.use(self.sizes)
+        elif self.name in ("size", "stride", "numel", "nelement", "__len__"):
+            table.pin_all()  # a free stride may come from any size
+        return answer
 
     def _composite(self) -> torch_private.Operator | None:
         """The operator that this call amounts to, if its arguments are plain."""
@@ -92,7 +116,7 @@ class TorchCall(WholeCall):
         if self.as_one is not None:
             return self._finish_composite(self.as_one, result)
         if self.is_unseen:
-            self.record_whole(result).unsure = False
+            self.record_whole(result).unsure = self._has_sizes([]) or self.state.sizes.variation.data
             return None
         if call is Call.DETACHES:
             return detaching.record(self.operators, result)
@@ -100,6 +124,8 @@ class TorchCall(WholeCall):
             return self._finish_conversion(result)
         if call in (Call.TO_LIST, Call.TO_ARRAY):
             del self.operators.nodes[self.start :]
+            if call is Call.TO_ARRAY and self.operators.in_kernel:
+                self.state.sizes.pin(self._operand(self.tensors))  # no instruction shows a read of its shape
             value = self.operators.emit(self.function, *self._operand(self.args), result=Value())
             self.operators.nodes[-1].kwargs = self.kwargs
             if call is Call.TO_ARRAY and self.operators.in_kernel:  # which runs again, so it may compute
@@ -109,6 +135,8 @@ class TorchCall(WholeCall):
         if returned or call is Call.SET_ITEM:
             return self._finish_tensors(nodes, returned, result)
         self.state.use(self.followed)
+        if self._has_sizes(nodes) and (nodes or self.name in _LAYOUT_QUESTIONS or self.sizes):
+            self._derive_or_pin(nodes, result)
         if not nodes and call is not Call.RANK and any(tensor.is_nested for tensor in self.tensors):
             raise Refusal(f"it calls {self.name} on a nested tensor")
         if not nodes and call not in _METADATA and result is not NotImplemented and result != ():
@@ -139,16 +167,70 @@ class TorchCall(WholeCall):
     def _finish_tensors(self, nodes: list[Node], returned: list[torch.Tensor], result: Any) -> None:
         needs_whole = self._needs_whole(nodes, returned)
         varies = any(node.op is ir.expect for node in nodes)  # C++ took a number from a tensor
+        if self._has_sizes(nodes) and not (needs_whole or varies or self._derive(nodes, result)):
+            needs_whole = self._can_be_whole(nodes, returned)
+            if not needs_whole:
+                self._pin_sizes(nodes)
         if self.followed and not varies:
             varies = needs_whole or not self._pass_float(nodes)
         if varies and self._took_short_cut(nodes, returned):
             self.state.use(self.followed)
+            self._pin_sizes(nodes)
             varies = False
         if needs_whole or varies:
             node = self.record_whole(result)
             if varies and self.facts.is_dropout and type(node.results) is Value:  # a later rate may be 0
                 is_same = self.operators.emit(operator.is_, node.results, node.inputs[0], result=Value())
                 self.operators.emit(ir.expect, is_same, False, may_fail=True)
+
+    def _has_sizes(self, nodes: list[Node]) -> bool:
+        table = self.state.sizes
+        if not table.is_active:
+            return False
+        is_given = self.sizes or any(table.is_general(self.operators.value(t)) for t in self.tensors)
+        return bool(is_given) or (table.variation.data and any(node.unsure for node in nodes))
+
+    def _derive(self, nodes: list[Node], result: Any) -> bool:
+        """Find out how its operators depend on the sizes. Returns False if torch cannot say."""
+        table = self.state.sizes
+        if self.sizes and self.facts.call in READS_DATA:
+            return False
+        main = [node for node in nodes if node.op is not aten.detach.default]
+        if not self.sizes and main and self._is_direct(main[0]) and all(n.op is ir.expect for n in main[1:]):
+            table.cover(nodes[: nodes.index(main[0])])
+            table.derive(main[0], main[0].args, main[0].kwargs)
+            table.cover(nodes)
+            return True
+        return rerun(table, self.state.scalars.size, self.function, self.args, self.kwargs, nodes, result)
+
+    def _is_direct(self, node: Node) -> bool:
+        """Whether the call handed its arguments straight to this operator."""
+        if not torch_private.is_aten(node.op):
+            return False
+        known = torch_private.signature(node.op)
+        if "pointwise" in known.tags:
+            return self.function in _POINTWISE_OPERATORS or known.name == self.name
+        return known.name == self.name and not torch_private.has_composite_overload(node.op)
+
+    def _can_be_whole(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
+        """Whether the call will return and write tensors in the same way at other sizes."""
+        made = {value for node in nodes for value in node.outputs}
+        written = {value.base for node in nodes for value in node.writes}
+        values = [self.operators.value(tensor) for tensor in returned]
+        is_plain = not torch_private.any_autocast() and not self.has_foreign_sequence
+        return is_plain and all(value.base in made or value.base in written for value in values)
+
+    def _derive_or_pin(self, nodes: list[Node], result: Any) -> None:
+        if not self._derive(nodes, result):
+            self._pin_sizes(nodes)
+
+    def _pin_sizes(self, nodes: list[Node]) -> None:
+        table = self.state.sizes
+        if table.is_active:
+            self.state.use(self.sizes)
+            self.sizes = []
+            table.pin([self._operand(self.tensors), *(node.outputs for node in nodes)])
+            table.covered.update(nodes)
 
     def _took_short_cut(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
         """Whether it skipped the RNG or returned an argument, as `dropout` does only at a rate of 0."""
@@ -223,21 +305,30 @@ class TorchCall(WholeCall):
         convert = self.facts.converts_to
         if convert is not None and not (convert is bool and self.args[0].dtype is torch.bool):
             value = self.operators.emit(convert, value, result=Value(), may_fail=convert is int)
-        self.state.scalars.follow(result, value)
+        self.state.scalars.follow_as_size(result, value)
 
     def _finish_composite(self, op: torch_private.Operator, result: Any) -> None:
         named = torch_private.bind(op, tuple(self.args), self.kwargs)
         draws = _has_dropout(named)
         is_unsure = "batch_sizes" in named or named.get("num_classes", 1) < 0
+        general = self._general_operand(list(named.values()))
         self.operators.emit(
             op,
-            *self._operand(list(named.values())),
+            *sizes.hints(general),
             result=self.operators.results(result, []),
             draws=(torch_private.default_generator(self.args[0].device),) if draws else (),
             may_fail=is_unsure or "num_classes" in named,
             unsure=is_unsure,
             tracked=any(tensor.requires_grad for tensor in tensors_in(result)),
         )
+        if self.state.sizes.is_active:
+            self.state.sizes.derive(self.operators.nodes[-1], tuple(general), {})
+
+    def _general_operand(self, obj: Any) -> Any:
+        if isinstance(obj, SEQUENCES):
+            return (tuple if isinstance(obj, tuple) else list)(map(self._general_operand, obj))
+        size = self.state.scalars.size(obj)
+        return self._operand(obj) if size is None else size
 
 
 def _has_dropout(named: dict[str, Any]) -> bool:

@@ -35,8 +35,11 @@ class WholeCall:
         self.has_foreign_sequence = False  # one whose items come from Python code
         self.tensors: list[torch.Tensor] = []
         self.followed: list[Any] = []
+        self.sizes: list[int] = []  # the ints that stand for sizes
         self.generators: list[torch.Generator] = []
         self._inspect_arguments()
+        if state.sizes.is_active:
+            state.sizes.catch_up()
         self.start = len(self.operators.nodes)
 
     def _inspect_arguments(self) -> None:
@@ -47,8 +50,8 @@ class WholeCall:
         if is_tensor(obj):
             state.note_class(type(obj))
             self.tensors.append(obj)
-        elif type(obj) in (float, int) and state.scalars.value(obj) is not None:
-            self.followed.append(obj)
+        elif type(obj) in (float, int) and state.scalars.follows(obj):
+            (self.followed if state.scalars.size(obj) is None else self.sizes).append(obj)
         elif isinstance(obj, SEQUENCES):
             state.open(obj)
             self.has_foreign_sequence |= _yields_in_python(type(obj))
@@ -105,6 +108,8 @@ class WholeCall:
         )
         node = operators.nodes[-1]
         node.kwargs = kwargs
+        if self.sizes or self.state.sizes.is_active:
+            self.state.sizes.derive_whole(node, has_sizes=bool(self.sizes))
         if self.borrows:
             operators.borrowed += [value.base for value in ir.values_in(results)]
         for value, actual in ir.pair_results(results, result):
@@ -120,7 +125,7 @@ class WholeCall:
         """Make the call's results independent of the values that were removed with its operators."""
         if isinstance(result, (tuple, list)):
             return tuple(self._adopt(item, made, owners) for item in result)
-        if type(result) in (bool, int, float) and self.state.scalars.value(result) is None:
+        if type(result) in (bool, int, float) and not self.state.scalars.follows(result):
             return Value()
         if not is_tensor(result):
             if result is not None:
@@ -145,12 +150,16 @@ class WholeCall:
             return self.operators.value(obj)
         if (value := self.state.scalars.value(obj)) is not None:
             return value
-        if isinstance(obj, SEQUENCES) and type(obj) is not torch.Size:
+        parts = (obj.start, obj.stop, obj.step) if type(obj) is slice else obj
+        if type(obj) in (slice, torch.Size):
+            if constants.is_constant(obj) and not any(map(self.state.scalars.follows, parts)):
+                return obj
+            args = self._operand(tuple(parts))
+            return self.operators.emit(type(obj), *(args if type(obj) is slice else [args]), result=Value())
+        if isinstance(obj, SEQUENCES):
             return (tuple if isinstance(obj, tuple) else list)(map(self._operand, obj))
         if constants.is_constant(obj):
-            return obj
-        if type(obj) is slice:
-            return self.operators.emit(slice, *self._operand((obj.start, obj.stop, obj.step)), result=Value())
+            return self.state.scalars.original(obj)
         if (record := self.state.find(obj)) is None:
             raise Refusal(f"it passes a {type(obj).__name__} to {self.name}")
         return self.state.source(record.path)

@@ -1,0 +1,136 @@
+"""Makes a torch call again, on shadows, to learn how its operators' operands follow from the sizes.
+
+`linear` reaches the dispatcher as `view([111, 64])`, and only its C++ knows that 111 is batch times length.
+On shadows it dispatches `view([n0*n1, 64])`, and asks about each branch that it takes. Each operator has to
+match the one that the real call dispatched at that point, which also supplies the dtypes of its results.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core import constants, ir, sizes
+from ...core.ir import Node, Value
+from ...host import signals, torch_private
+from ..graph.dispatch import tensors_in
+from .shadows import Shadow, size_of, symbolic
+from .table import SizeTable
+
+aten = torch.ops.aten
+
+SizeOf = Callable[[Any], "int | None"]  # the size that a Python object stands for, if any
+
+
+class _Differs(Exception):
+    """On symbolic sizes, the call took another path."""
+
+
+def rerun(
+    table: SizeTable, size_for: SizeOf, function: Any, args: Any, kwargs: Any, nodes: list[Node], result: Any
+) -> bool:
+    """Derive the `nodes` that a call has just dispatched. Returns False if torch cannot say how."""
+    mode = _Lockstep(table, nodes)
+    table.operators.uninstall()
+    try:
+        with table.conditions:
+            args, kwargs = mode.stand_ins(args, size_for), mode.stand_ins(kwargs, size_for)
+            mode.install()
+            again = function(*args, **kwargs)
+        mode.finish(again, result)
+    except Exception as error:
+        signals.pass_on(error)
+        return False
+    finally:
+        mode.uninstall()
+        table.operators.install()
+    return True
+
+
+class _Lockstep(torch_private.DispatchMode):
+    def __init__(self, table: SizeTable, nodes: list[Node]) -> None:
+        super().__init__()
+        self._table, self._pending = table, collections.deque(nodes)
+        self._shadows: dict[int, Shadow] = {}  # by the id of the real tensor
+        self._values: dict[int, tuple[Shadow, Value]] = {}  # by the id of the shadow
+
+    def _shadow(self, value: Value, requires_grad: bool = False) -> Shadow:
+        shadow = Shadow.of(self._table.spec(value), requires_grad)
+        self._values[id(shadow)] = shadow, value
+        return shadow
+
+    def stand_ins(self, obj: Any, size_for: SizeOf) -> Any:
+        """The call's arguments with shadows for tensors, and with `SymInt`s for the ints that vary."""
+        if isinstance(obj, torch.Tensor):
+            if id(obj) not in self._shadows:
+                self._shadows[id(obj)] = self._stand_in(obj)
+            return self._shadows[id(obj)]
+        if type(obj) is dict:
+            return {key: self.stand_ins(item, size_for) for key, item in obj.items()}
+        if isinstance(obj, (tuple, list)):
+            return (list if isinstance(obj, list) else tuple)(self.stand_ins(item, size_for) for item in obj)
+        if type(obj) is slice:
+            return slice(*self.stand_ins((obj.start, obj.stop, obj.step), size_for))
+        size = size_for(obj)
+        return obj if size is None else symbolic(self._table.conditions.resolve(size))
+
+    def _stand_in(self, tensor: torch.Tensor) -> Shadow:
+        """Composites choose by `requires_grad`, but autograd lets nobody write to a leaf that has it."""
+        value = self._table.operators.value(tensor)
+        is_written = any(v.base is value.base for node in self._pending for v in node.writes)
+        return self._shadow(value, tensor.requires_grad and not is_written)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch_private.signature(op).is_composite:
+            return torch_private.run_parts(self, op, args, kwargs)
+        if op is aten.detach.default and not (self._pending and self._is_next_detach(args[0])):
+            return self._shadow(self._values[id(args[0])][1])  # for a saved tensor
+        while op is not aten.detach.default and self._pending and self._pending[0].op is aten.detach.default:
+            self._table.cover([self._pending.popleft()])
+        if not self._pending:
+            raise _Differs
+        node = self._pending.popleft()
+        if op is aten.lift_fresh.default and node.op is ir.literal:
+            self._table.cover([node])
+            return self._shadow(node.results)
+        if op is not node.op or kwargs.keys() != node.kwargs.keys():
+            raise _Differs
+        general = {key: self._operand(arg, node.kwargs[key]) for key, arg in kwargs.items()}
+        self._table.derive(node, self._operand(args, node.args), general)
+        if node.results is None and node.writes:
+            return args[0]
+        if any(value.spec is None for value in node.outputs):
+            raise _Differs
+        return ir.substitute(node.results, self._shadow)
+
+    def _is_next_detach(self, shadow: Shadow) -> bool:
+        node = self._pending[0]
+        return node.op is aten.detach.default and node.args[0] is self._values[id(shadow)][1]
+
+    def _operand(self, given: Any, recorded: Any) -> Any:
+        """The recorded operand, with sizes where `given` has them."""
+        if type(recorded) in (tuple, list):
+            pairs = zip(given, recorded, strict=True)
+            return type(recorded)([self._operand(item, found) for item, found in pairs])
+        if type(recorded) is Value:
+            is_same = id(given) in self._values and self._values[id(given)][1] is recorded
+        else:
+            given = size_of(given)
+            is_same = constants.constant_key(sizes.hint(given)) == constants.constant_key(recorded)
+        if not is_same:
+            raise _Differs
+        return given if type(given) is sizes.Size else recorded
+
+    def finish(self, again: Any, result: Any) -> None:
+        found = [self._values[id(shadow)][1] for shadow in tensors_in(again)]
+        if found != [self._table.operators.value(tensor) for tensor in tensors_in(result)]:
+            raise _Differs
+        if type(result) is bool and bool(again) is not result:
+            raise _Differs
+        if any(node.op is not aten.detach.default for node in self._pending):
+            raise _Differs
+        self._table.cover(self._pending)

@@ -1,0 +1,201 @@
+"""Tensors without data whose sizes are `torch.SymInt`s, so that torch's C++ computes with our sizes.
+
+Torch calls the methods of a SymInt's *node* by name: see `torch/csrc/utils/python_symnode.h`. These nodes
+need neither sympy nor a `ShapeEnv`.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...core import sizes
+from ...core.tensor_spec import CHANNELS_LAST, TensorSpec, is_channels_last
+from ...host import torch_private
+
+
+class NeedsInt(Exception):
+    """Torch wants a plain number where it has a size that varies."""
+
+
+class _Node:
+    def is_int(self) -> bool:
+        return type(self) is IntNode
+
+    def is_bool(self) -> bool:
+        return type(self) is BoolNode
+
+    def is_float(self) -> bool:
+        return False
+
+    is_nested_int = is_float
+
+    def has_hint(self) -> bool:
+        return True
+
+    def clone(self) -> _Node:
+        return self
+
+    def wrap_int(self, number: int) -> IntNode:
+        return IntNode(number)
+
+    def wrap_bool(self, truth: bool) -> BoolNode:
+        return BoolNode(truth, lambda: truth)
+
+    def wrap_float(self, *_: Any) -> Any:
+        raise NeedsInt
+
+    sym_float = wrap_float
+
+
+class BoolNode(_Node):
+    """`ask` makes the comparison, and so leaves its condition. Torch builds many that it never asks."""
+
+    def __init__(self, hint: bool, ask: Callable[[], bool]) -> None:
+        self.hint, self._ask = hint, ask
+
+    def bool_(self, *where: Any) -> bool:
+        return self._ask()
+
+    # Torch has these for sizes without a hint. Eager knows every size, so each is a plain question.
+    guard_bool = expect_true = guard_size_oblivious = bool_
+    guard_or_false = guard_or_true = statically_known_true = bool_
+
+    def sym_not(self) -> BoolNode:
+        return BoolNode(not self.hint, lambda: not self._ask())
+
+    def sym_and(self, other: BoolNode) -> BoolNode:
+        if self.hint and other.hint:
+            return BoolNode(True, lambda: self._ask() and other._ask())
+        return other if self.hint else self
+
+    def sym_or(self, other: BoolNode) -> BoolNode:
+        return self.sym_not().sym_and(other.sym_not()).sym_not()
+
+    def sym_ite(self, then: _Node, otherwise: _Node) -> _Node:
+        return then if self._ask() else otherwise
+
+    def str(self) -> Any:
+        return repr(self.hint)
+
+    _graph_repr = str
+
+
+def _arithmetic(function: Callable[..., int]) -> Callable[..., IntNode]:
+    return lambda *nodes: IntNode(function(*[node.size for node in nodes]))
+
+
+def _comparison(function: Callable[[int, int], bool]) -> Callable[[IntNode, IntNode], BoolNode]:
+    def compare(left: IntNode, right: IntNode) -> BoolNode:
+        hint = function(sizes.hint(left.size), sizes.hint(right.size))
+        return BoolNode(hint, functools.partial(function, left.size, right.size))
+
+    return compare
+
+
+def _layout_question(function: Callable[[Sequence[int], Sequence[int]], bool]) -> Callable[..., BoolNode]:
+    def question(_: IntNode, shape: list[IntNode], strides: list[IntNode]) -> BoolNode:
+        layout = [node.size for node in shape], [node.size for node in strides]
+        return BoolNode(function(*sizes.hints(layout)), functools.partial(function, *layout))
+
+    return question
+
+
+def _is_dense_in(order: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> bool:
+    step = 1
+    for dim in order:
+        if shape[dim] != 1:
+            if strides[dim] != step:
+                return False
+            step *= shape[dim]
+    return True
+
+
+def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return 0 in shape or _is_dense_in(range(len(shape))[::-1], shape, strides)
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    order = sorted((d for d in range(len(shape)) if shape[d] > 1), key=lambda d: sizes.hint(strides[d]))
+    return _is_dense_in(order, shape, strides)
+
+
+def _is_channels_last_contiguous(rank: int, shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return len(shape) == rank and _is_dense_in(CHANNELS_LAST[rank], shape, strides)
+
+
+def _has_channels_last_strides(rank: int, shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return len(shape) == rank and is_channels_last(shape, strides)
+
+
+def _divide(dividend: int, divisor: int) -> int:
+    """On plain ints, C++ rounds towards zero."""
+    if dividend >= 0 and divisor > 0:
+        return dividend // divisor
+    raise NeedsInt
+
+
+class IntNode(_Node):
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    add, sub, mul = map(_arithmetic, (operator.add, operator.sub, operator.mul))
+    neg = _arithmetic(operator.neg)
+    sym_min, sym_max = _arithmetic(min), _arithmetic(max)
+    floordiv = int_floordiv = _arithmetic(_divide)
+    mod = _arithmetic(lambda a, b: a - _divide(a, b) * b)
+    eq, ne, lt = map(_comparison, (operator.eq, operator.ne, operator.lt))
+    le, gt, ge = map(_comparison, (operator.le, operator.gt, operator.ge))
+
+    is_contiguous = _layout_question(_is_contiguous)
+    is_non_overlapping_and_dense = _layout_question(_is_dense)
+    is_channels_last_contiguous_2d = _layout_question(functools.partial(_is_channels_last_contiguous, 4))
+    is_channels_last_contiguous_3d = _layout_question(functools.partial(_is_channels_last_contiguous, 5))
+    is_channels_last_strides_2d = _layout_question(functools.partial(_has_channels_last_strides, 4))
+    is_channels_last_strides_3d = _layout_question(functools.partial(_has_channels_last_strides, 5))
+
+    def maybe_as_int(self) -> int | None:
+        return None if type(self.size) is sizes.Size else self.size
+
+    def guard_int(self, *where: Any) -> int:
+        if type(self.size) is sizes.Size:
+            raise NeedsInt
+        return self.size
+
+    int_ = guard_int
+
+    def str(self) -> Any:
+        return repr(self.size)
+
+    _graph_repr = str
+
+
+def symbolic(size: int) -> Any:
+    """What torch takes for a size."""
+    return torch.SymInt(IntNode(size)) if type(size) is sizes.Size else size
+
+
+def size_of(number: Any) -> Any:
+    """The inverse of `symbolic`. Anything but a `SymInt` stays as it is."""
+    return number.node.size if type(number) is torch.SymInt else number
+
+
+class Shadow(torch.Tensor):
+    """It has no operators of its own, so a dispatch mode has to answer for it."""
+
+    __torch_function__ = torch_private.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise NotImplementedError(f"{op} got a tensor without data")
+
+    @staticmethod
+    def of(spec: TensorSpec, requires_grad: bool = False) -> Shadow:
+        shape, strides = ([symbolic(size) for size in part] for part in (spec.shape, spec.strides))
+        return torch_private.make_wrapper(
+            Shadow, shape, strides, 0, dtype=spec.dtype, device=spec.device, requires_grad=requires_grad
+        )
