@@ -1,17 +1,26 @@
-"""The kernel for a `Contract`: a tile of sums held in registers, in the form that `tiling` chose."""
+"""The kernel for a `Contract`: a tile of sums held in registers, in the form that `tiling` chose.
+
+A last tile that would stick out moves back, and computes some results again. If a dimension that varies is
+shorter than a tile, the cells that would stick out move back too. So only a dimension that is shorter than a
+vector needs masks.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
 
+from ....core.sizes import is_symbolic, largest, same
 from ..ir.expressions import constant, fma, working
 from ..ir.statements import Contract, Tiling
 from ..ir.views import Buffer, View, footprint
+from .stand_ins import StandIns
 from .target import L2, goes_back_and_forth, lanes_for
-from .text import Code, Index
-from .vectors import TURN, Access, Kernel, Launch, Vector, stored_type
+from .text import Code, Index, Typed
+from .typical import typical, typical_bytes
+from .vectors import TURN, Access, Kernel, Launch, Threads, Vector, stored_type
 
 MAX_CHAIN = 256  # additions in a row before a sum starts afresh, which keeps the error as low as BLAS's
 # Multiply-adds written out when the innermost sum is short. It trades code size for loop overhead.
@@ -20,6 +29,9 @@ MAX_UNROLLED = 72
 # Both are estimates, on the scale of `tiling`.
 PARALLEL_CYCLES = 20_000
 HANDOVER_CYCLES = 0.5  # for each byte of a result that the next kernel must fetch from another core
+BLOCK_BYTES = L2 // 2  # of the operands that one block of tiles reads. The rest of L2 is for what passes by.
+
+Cell = tuple[int, ...]  # one vector of sums, by its index in the tile
 
 
 class ContractKernel(NamedTuple):
@@ -27,28 +39,71 @@ class ContractKernel(NamedTuple):
     accesses: tuple[Access, ...]  # out, a, b and perhaps init
     tiling: Tiling
     parallel: bool
+    sizes: int = 0  # how many stand-ins the shape and the strides have
 
     def emit(self) -> Code:
-        return _ContractEmitter(self).run()
+        code = Kernel(len(self.accesses), sizes=self.sizes)
+        vector, lanes, counts, _ = self.tiling
+        length = self.shape[vector]
+        if not self.accesses[0].strides[vector] or type(length) is int or _is_multiple(length, lanes):
+            _ContractEmitter(self, code).run()
+            return code.finish()
+        # Masks are slow on most processors, so a row that is shorter than a vector gets code of its own.
+        narrow = self.tiling._replace(counts=(*counts[:vector], 1, *counts[vector + 1 :]))
+        with code.when(code.test("sge", length, lanes)):
+            _ContractEmitter(self, code).run()
+        with code.when(code.test("slt", length, lanes)):
+            _ContractEmitter(self._replace(tiling=narrow), code, is_narrow=True).run()
+        return code.finish()
 
     def tasks(self) -> int:
-        return math.prod(_ContractPlan(self).task_sizes) if self.parallel else 0
+        return _count_tasks(self) if self.parallel else 0
 
 
 def describe(statement: Contract) -> Launch:
-    accesses = tuple(Access(i, view.dtype, view.strides) for i, view in enumerate(statement.views))
-    tiling = statement.tiling
+    table = StandIns(coarse=lambda _: 2)  # the plan goes by `typical`
+    shape = table.each(statement.out.shape)
+    accesses = tuple(Access(i, v.dtype, table.each(v.strides)) for i, v in enumerate(statement.views))
+    tiling, operands = statement.tiling, [view.start for view in statement.views]
     assert tiling is not None
-    is_large = tiling.cycles >= PARALLEL_CYCLES + HANDOVER_CYCLES * footprint(statement.out)
-    kernel = ContractKernel(statement.out.shape, accesses, tiling, is_large)
-    return Launch(kernel, [view.start for view in statement.views], [])
+    if not table.sizes:
+        is_large = tiling.cycles >= PARALLEL_CYCLES + HANDOVER_CYCLES * footprint(statement.out)
+        return Launch(ContractKernel(shape, accesses, tiling, is_large), operands, [])
+    kernel = ContractKernel(shape, accesses, tiling._replace(cycles=0), True, len(table.sizes))
+    threads = Threads(table.actual(kernel.tasks()), _surplus(statement, tiling))
+    return Launch(kernel, operands, [], table.sizes, threads)
+
+
+def _surplus(statement: Contract, tiling: Tiling) -> int:
+    """By how many multiplications the contraction outweighs the cost of sharing it among threads."""
+    out = statement.out
+    per_cycle = math.prod(map(typical, out.shape)) / tiling.cycles
+    per_result = round(HANDOVER_CYCLES * out.dtype.itemsize * per_cycle)
+    return statement.work - round(PARALLEL_CYCLES * per_cycle) - per_result * out.own().numel
+
+
+@functools.lru_cache(maxsize=1024)
+def _count_tasks(kernel: ContractKernel) -> int:
+    return math.prod(_ContractPlan(kernel).task_sizes)
+
+
+def _is_multiple(size: int, factor: int) -> bool:
+    return same(size % factor, 0)
+
+
+def _smallest(left: int, right: int) -> int:
+    return -largest(-left, -right)
+
+
+def _parts(size: int, each: int) -> int:
+    return (size + each - 1) // each
 
 
 class _ContractPlan:
     def __init__(self, kernel: ContractKernel) -> None:
         self.shape, (self.out, self.a, self.b, *init) = kernel.shape, kernel.accesses
         self.init = init[0] if init else None
-        self.parallel = kernel.parallel
+        self.parallel, self.varies = kernel.parallel, kernel.sizes > 0
         self.vector, self.lanes, self.counts = kernel.tiling.vector, kernel.tiling.lanes, kernel.tiling.counts
         dims = range(len(self.shape))
         self.units = [self.lanes if dim == self.vector else 1 for dim in dims]
@@ -58,38 +113,121 @@ class _ContractPlan:
         self.is_dot = self.vector in self.sums
         if self.is_dot:
             self.sums.sort(key=lambda dim: dim == self.vector)
+        a_bytes, b_bytes = self._bytes_of(self.a), self._bytes_of(self.b)
+        self.larger, self.larger_bytes = (self.a, a_bytes) if a_bytes > b_bytes else (self.b, b_bytes)
         self.loops = self._loop_order()
-        self.task_sizes = [-(-self.shape[dim] // self.spans[dim]) for dim in self.loops]
+        self.tiles = [_parts(self.shape[dim], self.spans[dim]) for dim in self.loops]
+        # With sizes that vary, a task runs a block of the innermost loop. Otherwise it is one tile.
+        self.task_sizes = [self._count_blocks(), *self.tiles[:-1]] if self.varies else self.tiles
+
+    def _bytes_of(self, access: Access) -> int:
+        return typical_bytes(View(Buffer(access.dtype, 0), 0, self.shape, access.strides))
 
     def _loop_order(self) -> list[int]:
         """The output's order, unless that would stream a large operand many times: then it goes outermost."""
-        a_bytes, b_bytes = self.bytes_of(self.a), self.bytes_of(self.b)
-        if max(a_bytes, b_bytes) <= L2:
-            return self.kept
-        larger = self.a if a_bytes > b_bytes else self.b
-        return sorted(self.kept, key=lambda dim: not larger.strides[dim])
+        order = self.kept
+        if self.larger_bytes > L2:
+            order = sorted(order, key=lambda dim: not self.larger.strides[dim])
+        if self.varies:  # a block should have more than one tile
+            order = sorted(order, key=lambda dim: not same(_parts(self.shape[dim], self.spans[dim]), 1))
+        return order
 
-    def bytes_of(self, access: Access) -> int:
-        return footprint(View(Buffer(access.dtype, 0), 0, self.shape, access.strides))
+    def _count_blocks(self) -> int:
+        """Into how many blocks to cut the innermost loop, so that what one reads stays in the cache."""
+        dim = self.loops[-1]
+        column_bytes = sum(
+            math.prod(self.shape[d] for d in self.sums) * access.dtype.itemsize
+            for access in (self.a, self.b)
+            if access.strides[dim]
+        )
+        most = largest(1, BLOCK_BYTES // largest(1, column_bytes * self.spans[dim]))
+        return _parts(self.tiles[-1], most)
 
 
 class _ContractEmitter(_ContractPlan):
-    def __init__(self, kernel: ContractKernel) -> None:
+    def __init__(self, kernel: ContractKernel, code: Kernel, is_narrow: bool = False) -> None:
         super().__init__(kernel)
-        self.code = Kernel(len(kernel.accesses))
-        self.zero = self.code.widen(self.code.evaluate(constant(0, working(self.a.dtype))), self.lanes)
+        self.code = code
+        self.zero = code.widen(code.evaluate(constant(0, working(self.a.dtype))), self.lanes)
         self.cells = list(itertools.product(*map(range, self.counts)))
         self.backwards: str | None = None
+        length = self.shape[self.vector]
+        self.filled = length if is_narrow else self.lanes  # the lanes in use, in the outer form
+        if type(length) is int:
+            self.filled = min(length, self.lanes)
+        self.places = [self._places(dim) for dim in range(len(self.shape))]
+        self.offsets = {access: self._offsets(access) for access in (self.a, self.b)}
+        # The steps of each summed dimension. What is left of the last one takes one more, with a mask.
+        *outer, last = self.sums
+        size, span = self.shape[last], self.spans[last]
+        whole = size // span if type(size) is int or _is_multiple(size, span) else (size - 1) // span
+        self.steps, self.tail = [*(self.shape[dim] for dim in outer), whole], size - whole * span
+        self.chains = [self._chain(level) for level in range(len(self.sums))]
 
-    def run(self) -> Code:
+    def _places(self, dim: int) -> list[int]:
+        """Where the cells lie in a tile, along one dimension. One that would stick out moves back."""
+        size, unit, count = self.shape[dim], self.units[dim], self.counts[dim]
+        if count == 1 or _is_multiple(size, self.spans[dim]):
+            return [i * unit for i in range(count)]
+        return [0, *(_smallest(i * unit, largest(size - unit, 0)) for i in range(1, count))]
+
+    def _position(self, cell: Cell) -> list[int]:
+        return [places[i] for places, i in zip(self.places, cell, strict=True)]
+
+    def _offsets(self, access: Access) -> dict[Cell, int]:
+        """How far into a tile each cell reads the operand."""
+        distances = [
+            [place * stride for place in places]
+            for places, stride in zip(self.places, access.strides, strict=True)
+        ]
+        return dict(zip(self.cells, map(sum, itertools.product(*distances)), strict=True))
+
+    def _chain(self, level: int) -> int | None:
+        """After how many steps of this summed dimension the sums start afresh. None means never."""
+        steps = self.steps[level:]
+        if level and not is_symbolic(steps):
+            return None
+        chain = largest(1, MAX_CHAIN // largest(1, math.prod(steps[1:])))
+        is_short = not is_symbolic(steps) and steps[0] <= chain * 3 // 2
+        return None if is_short else chain  # a short second chain is not worth its code
+
+    # The loops over tiles
+
+    def run(self) -> None:
         code = self.code
-        largest = max(map(self.bytes_of, (self.a, self.b)))
-        if not self.parallel and goes_back_and_forth(largest):
+        if self.varies:
+            return self._blocks()
+        if not self.parallel and goes_back_and_forth(self.larger_bytes):
             turn = code.load("i64", "%context", TURN)
             code.store("i64", code.pure(f"xor i64 {turn}, 1"), "%context", TURN)
             self.backwards = code.test("ne", turn, 0)
         code.tasks(self.task_sizes, self._tile, self.parallel)
-        return code.finish()
+
+    def _blocks(self) -> None:
+        """Run this thread's tasks. Their indices are counted up, since a division can outlast a tile."""
+        code, tiles = self.code, self.tiles[-1]
+        each = code.integer(_parts(tiles, largest(1, self.task_sizes[0])))
+        offsets = [offset for access in (self.a, self.b) for offset in self.offsets[access].values()]
+        for size in (*self.task_sizes, *self.steps, *filter(is_symbolic, self.chains), *offsets):
+            code.integer(size)  # once, ahead of the loops
+
+        def task(_: Index, indices: list[str]) -> list[str]:
+            first = code.product([indices[0], each])
+            end = code.smaller(code.linear([(each, 1)], first), tiles)
+            code.loop(first, end, lambda index, _: self._tile([*indices[1:], index]))
+            return self._following(indices)
+
+        code.loop("%begin", "%end", task, [("i64", str(i)) for i in code.unravel("%begin", self.task_sizes)])
+
+    def _following(self, indices: list[str]) -> list[str]:
+        code, following = self.code, []
+        carry: Index = 1
+        for index, size in reversed(list(zip(indices, self.task_sizes, strict=True))):
+            raised = code.linear([(carry, 1)], index)
+            wraps = code.test("eq", raised, size)
+            following.append(code.select(wraps, 0, raised))
+            carry = code.select(wraps, 1, 0)
+        return following[::-1]
 
     def _turned(self, index: Index, count: int) -> Index:
         """The index counted from the end, on the passes that go backwards."""
@@ -97,121 +235,98 @@ class _ContractEmitter(_ContractPlan):
             return index
         return self.code.select(self.backwards, self.code.linear([(index, -1)], count - 1), index)
 
-    def _tile(self, task: list[Index]) -> None:
+    def _tile(self, indices: list[Index]) -> None:
         code = self.code
-        task = [self._turned(task[0], self.task_sizes[0]), *task[1:]]
+        indices = [self._turned(indices[0], self.tiles[0]), *indices[1:]]
         corner: list[Index] = [0] * len(self.shape)
-        for dim, index in zip(self.loops, task, strict=True):  # a last tile that would stick out moves back
+        for dim, index in zip(self.loops, indices, strict=True):
             corner[dim] = code.linear([(index, self.spans[dim])])
-            if self.shape[dim] % self.spans[dim]:
-                corner[dim] = code.smaller(corner[dim], max(self.shape[dim] - self.spans[dim], 0))
+            if not _is_multiple(self.shape[dim], self.spans[dim]):
+                corner[dim] = code.smaller(corner[dim], largest(self.shape[dim] - self.spans[dim], 0))
         starts = {
             access: code.address(access, corner) for access in (self.out, self.a, self.b, self.init) if access
         }
-        totals = dict(zip(self.cells, self._sum(starts), strict=True))
+        sums = self._sum(starts, {}, [self.zero.name] * len(self.cells))
+        totals = {cell: self.zero._replace(name=total) for cell, total in zip(self.cells, sums, strict=True)}
         if self.is_dot:
             self._finish_dot(totals, starts)
         else:
             self._finish_outer(totals, starts)
 
-    def _position(self, cell: tuple[int, ...]) -> list[Index]:
-        """Where a cell lies in its tile. A last vector that would stick out moves back."""
-        return [
-            min(i * unit, max(size - unit, 0))
-            for i, unit, size in zip(cell, self.units, self.shape, strict=True)
-        ]
+    # The loops over the sum. `totals` names a vector of sums for each cell of the tile.
 
-    def _sum(self, starts: dict[Access, str]) -> list[Vector]:
-        """The loops over the summed dimensions. Returns a vector of sums for each cell of the tile."""
-        code, (*outer, last) = self.code, self.sums
-        size, span = self.shape[last], self.spans[last]
-        whole, tail = divmod(size, span)
-        zeros = [(self.zero.type, self.zero.name)] * len(self.cells)
+    def _typed(self, totals: list[str]) -> list[Typed]:
+        return [(self.zero.type, total) for total in totals]
 
-        def typed(totals: list[str]) -> list[tuple[str, str]]:
-            return [(self.zero.type, total) for total in totals]
+    def _sum(self, starts: dict[Access, str], indices: dict[int, Index], totals: list[str]) -> list[str]:
+        """Add the terms along the summed dimensions that are not in `indices`."""
+        code, level = self.code, len(indices)
+        dim, steps, chain = self.sums[level], self.steps[level], self.chains[level]
+        span, is_last = self.spans[dim], dim == self.sums[-1]
 
-        def innermost(
-            indices: dict[int, Index], totals: list[str], first: Index = 0, end: Index = whole
-        ) -> list[str]:
-            def step(index: Index, totals: list[str], count: int = span) -> list[str]:
-                return self._multiply(starts, {**indices, last: code.linear([(index, span)])}, totals, count)
+        def step(index: Index, totals: list[str], count: int = span) -> list[str]:
+            inner = {**indices, dim: code.linear([(index, span)])}
+            return (
+                self._multiply(starts, inner, totals, count) if is_last else self._sum(starts, inner, totals)
+            )
 
-            if end == whole and whole * len(self.cells) <= MAX_UNROLLED:
-                for index in range(whole):
-                    totals = step(index, totals)
-            else:
-                turns = whole if end == whole and max(self.task_sizes) == 1 else 1  # no tiles to turn around
-                totals = code.loop(
-                    first, end, lambda i, sums: step(self._turned(i, turns), sums), typed(totals)
-                )
-            return step(whole, totals, tail) if tail and end == whole else totals
-
-        def run(first: Index, end: Index) -> list[str]:
-            """The sums over a range of the outermost summed dimension."""
-            if not outer:
-                return innermost({}, [zero for _, zero in zeros], first, end)
-
-            def body(index: Index, totals: list[str]) -> list[str]:
-                rest = [self.shape[dim] for dim in outer[1:]]
-                return code.nest(
-                    rest,
-                    lambda inner, t: innermost(dict(zip(outer, [index, *inner], strict=True)), t),
-                    typed(totals),
-                )
-
-            return code.loop(first, end, body, zeros)
-
-        lengths = [*(self.shape[dim] for dim in outer), whole]
-        chunk = max(1, MAX_CHAIN // max(1, math.prod(lengths[1:])))
-        if lengths[0] <= chunk * 3 // 2:  # a short second chain is not worth its code
-            return [self.zero._replace(name=total) for total in run(0, lengths[0])]
-
-        def part(first: Index, totals: list[str]) -> list[str]:
-            parts = run(first, code.smaller(code.linear([(first, 1)], chunk), lengths[0]))
+        def afresh(first: Index, totals: list[str]) -> list[str]:
+            assert chain is not None
+            end = code.smaller(code.linear([(first, 1)], chain), steps)
+            parts = code.loop(first, end, step, [self.zero.typed] * len(totals))
             return [code.pure(f"fadd {self.zero.type} {a}, {b}") for a, b in zip(totals, parts, strict=True)]
 
-        totals = code.loop(0, lengths[0], part, zeros, chunk)
-        if tail and not outer:
-            totals = self._multiply(starts, {last: whole * span}, totals, tail)
-        return [self.zero._replace(name=total) for total in totals]
+        if chain is not None:
+            loop = code.loop_if_any if is_last and is_symbolic(self.tail) else code.loop
+            totals = loop(0, steps, afresh, self._typed(totals), chain)
+        elif is_last and steps * len(self.cells) <= MAX_UNROLLED:
+            for index in range(steps):
+                totals = step(index, totals)
+        else:
+            has_one_tile = all(same(count, 1) for count in self.tiles)  # so there are no tiles to turn around
+            turns = steps if is_last and has_one_tile else 1
+            totals = code.loop(
+                0, steps, lambda i, sums: step(self._turned(i, turns), sums), self._typed(totals)
+            )
+        return step(steps, totals, self.tail) if is_last and not same(self.tail, 0) else totals
 
     def _multiply(
         self, starts: dict[Access, str], indices: dict[int, Index], totals: list[str], count: int
     ) -> list[str]:
-        """One step of every sum in the tile."""
-        code = self.code
-        count = min(count if self.is_dot else self.shape[self.vector], self.lanes)
+        """One step of every sum in the tile. In the dot form, it has `count` terms."""
+        code, offsets = self.code, self.offsets
+        count = count if self.is_dot else self.filled
         here = [indices.get(dim, 0) for dim in range(len(self.shape))]
         pointers = {access: code.address(access, here, starts[access]) for access in (self.a, self.b)}
         loaded: dict[tuple[Access, int], Vector] = {}
 
-        def offset(access: Access, cell: tuple[int, ...]) -> int:
-            return sum(
-                int(i) * stride for i, stride in zip(self._position(cell), access.strides, strict=True)
-            )
-
-        def operand(access: Access, cell: tuple[int, ...]) -> Vector:
-            distance = offset(access, cell)
-            key = access, distance
+        def operand(access: Access, cell: Cell) -> Vector:
+            key = access, offsets[access][cell]
             if key not in loaded:
-                pointer = code.at(pointers[access], distance, stored_type(access.dtype))
+                pointer = code.at(pointers[access], offsets[access][cell], stored_type(access.dtype))
                 loaded[key] = code.read(pointer, access.dtype, access.strides[self.vector], count, self.lanes)
             return loaded[key]
 
-        # Going by the operand with more values keeps only the other one's in registers.
-        leading = max((self.a, self.b), key=lambda access: len({offset(access, cell) for cell in self.cells}))
         results = dict(zip(self.cells, totals, strict=True))
-        for cell in sorted(self.cells, key=lambda cell: offset(leading, cell)):
+        for cell in self._cell_order:
             total = self.zero._replace(name=results[cell])
             results[cell] = code.evaluate(
                 fma(operand(self.a, cell).expr, operand(self.b, cell).expr, total.expr)
             ).name
         return list(results.values())
 
-    def _store(
-        self, total: Vector, starts: dict[Access, str], cell: tuple[int, ...], dim: int, count: int
-    ) -> None:
+    @functools.cached_property
+    def _cell_order(self) -> list[Cell]:
+        """Going by the operand with more values keeps only the other one's in registers."""
+        leading = max(self.offsets.values(), key=lambda offsets: len(set(offsets.values())))
+        if not self.varies:
+            return sorted(self.cells, key=leading.__getitem__)
+        distinct = {offset: number for number, offset in enumerate(dict.fromkeys(leading.values()))}
+        return sorted(self.cells, key=lambda cell: distinct[leading[cell]])
+
+    # Results
+
+    def _store(self, total: Vector, starts: dict[Access, str], cell: Cell, dim: int, count: int) -> None:
         code, position = self.code, self._position(cell)
         if init := self.init:
             first = code.read(
@@ -226,24 +341,23 @@ class _ContractEmitter(_ContractPlan):
             count,
         )
 
-    def _grouped(
-        self, totals: dict[tuple[int, ...], Vector], dim: int
-    ) -> dict[tuple[int, ...], list[Vector]]:
-        groups: dict[tuple[int, ...], list[Vector]] = {}
+    def _grouped(self, totals: dict[Cell, Vector], dim: int) -> dict[Cell, list[Vector]]:
+        groups: dict[Cell, list[Vector]] = {}
         for cell, total in totals.items():
             groups.setdefault((*cell[:dim], 0, *cell[dim + 1 :]), []).append(total)
         return groups
 
-    def _finish_outer(self, totals: dict[tuple[int, ...], Vector], starts: dict[Access, str]) -> None:
+    def _finish_outer(self, totals: dict[Cell, Vector], starts: dict[Access, str]) -> None:
         for cell, parts in self._grouped(totals, self.sums[-1]).items():
             total = self.code.evaluate(sum((part.expr for part in parts[1:]), parts[0].expr))
-            self._store(total, starts, cell, self.vector, min(self.shape[self.vector], self.lanes))
+            self._store(total, starts, cell, self.vector, self.filled)
 
-    def _finish_dot(self, totals: dict[tuple[int, ...], Vector], starts: dict[Access, str]) -> None:
+    def _finish_dot(self, totals: dict[Cell, Vector], starts: dict[Access, str]) -> None:
         """Fold each sum's lanes, and gather those along the output's last dimension into one vector."""
         dim = self.kept[-1]
         count = self.counts[dim]
         width = lanes_for(count, self.lanes)
+        stored = count if _is_multiple(self.shape[dim], count) else _smallest(count, self.shape[dim])
         for cell, parts in self._grouped(totals, dim).items():
             parts += [self.zero] * (width - count)
             while len(parts) > 1:
@@ -251,7 +365,7 @@ class _ContractEmitter(_ContractPlan):
             total = parts[0]
             while total.lanes > width:
                 total = self._add_pairs(total, None)
-            self._store(total, starts, cell, dim, count)
+            self._store(total, starts, cell, dim, stored)
 
     def _add_pairs(self, a: Vector, b: Vector | None) -> Vector:
         even, odd = (self.code.shuffle(a, b, range(first, a.lanes * (2 if b else 1), 2)) for first in (0, 1))

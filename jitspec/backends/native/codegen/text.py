@@ -204,8 +204,8 @@ class Function:
         self, start: Index, stop: Index, body: Body, carried: Sequence[Typed] = (), step: int = 1
     ) -> list[str]:
         """Run `body(index, values)`, which returns the next values. The range must not be empty."""
-        start, stop = self.integer(start), self.integer(stop)
-        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+        start, stop, stride = self.integer(start), self.integer(stop), self.integer(step)
+        if type(start) is type(stop) is type(step) is int and stop - start <= step:
             return list(body(start, [value for _, value in carried]) or ())
         head, after, before = self.label(), self.label(), self.block
         self.add(f"br label %{head}")
@@ -215,7 +215,7 @@ class Function:
         slots = self._lines[first:]
         with self.scope():
             results = list(body(names[0], names[1:]) or ())
-        following = self.do(f"add nsw i64 {names[0]}, {step}")
+        following = self.do(f"add nsw i64 {names[0]}, {stride}")
         first = self._lines.index(slots[0], first)  # `stack` may have inserted lines above
         for i, ((kind, initial), result) in enumerate(zip(variables, [following, *results], strict=True)):
             self._lines[first + i] += f" {kind} [{initial}, %{before}], [{result}, %{self.block}]"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from ....core.sizes import hint, same, surely_at_most
 from ..ir.expressions import load
 from ..ir.statements import Contract, Lowered, Map, Statement, blocks
 from ..ir.views import Buffer, View
@@ -29,7 +30,7 @@ def _batched(statements: list[Statement]) -> list[Statement]:
             key = statement.b, statement.init, a.dtype, a.shape, a.strides, out.dtype, out.strides
             group = open_groups.get(key)
             is_ready = group and all(last_write.get(buffer, -1) < group[0] for buffer in statement.reads)
-            if group and is_ready and (len(group) + 1) * out.own().numel <= MAX_ELEMENTS:
+            if group and is_ready and (len(group) + 1) * hint(out.own().numel) <= MAX_ELEMENTS:
                 group.append(position)
             else:
                 open_groups[key] = [position]
@@ -48,8 +49,8 @@ def _merge(members: list[Contract]) -> list[list[Statement]]:
     first, count = members[0], len(members)
     shape, step = (count, *first.out.shape), members[1].a.offset - first.a.offset
     gathering: list[Statement] = []
-    places = [(first.a.buffer, first.a.offset + i * step) for i in range(count)]
-    is_evenly_spaced = step > 0 and places == [member.a.start for member in members]
+    places = tuple((first.a.buffer, first.a.offset + i * step) for i in range(count))
+    is_evenly_spaced = surely_at_most(1, step) and same(places, tuple(member.a.start for member in members))
     if is_evenly_spaced:  # one view has them all
         a = View(first.a.buffer, first.a.offset, shape, (step, *first.a.strides))
     else:

@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 import torch
 
+from ....core.sizes import hint, is_symbolic, same
 from ....core.tensor_spec import contiguous_strides
 from ..codegen import target as targets
 from ..codegen.target import L1, L2, Target, lanes_for
+from ..codegen.typical import typical, typical_bytes
 from ..codegen.vectors import MAX_SHUFFLED_STRIDE
 from ..ir.expressions import load, working
 from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Tiling
@@ -26,6 +28,8 @@ from .tiling import best_tiling
 # Bytes that a copy may take beyond the largest operand. Packing overlapping windows, as of a convolution,
 # multiplies their size, so this trades memory for speed.
 MAX_PACKED = 1 << 20
+# A copy whose size varies has no such bound, so it may be only this many times its source: a 3x3 window.
+MAX_GROWTH = 9
 MAX_USES = 64  # a copy that is shared this often is nearly free, and the cap lets `_choose` hit its cache
 PANEL_SHARE = 8  # a packed panel is as wide as one in this many vector registers, like a typical tile
 # Estimated cycles of a copy, on the scale of `tiling`: to launch it, and for each vector by how it is read.
@@ -64,10 +68,18 @@ class _Planner:
             body: list[Statement] = [outer]
             trips, moving = 1, set()
             if isinstance(outer, Loop):
-                body, trips, moving = outer.body, outer.trips, {window.buffer for window in outer.windows}
+                body, trips, moving = (
+                    outer.body,
+                    typical(outer.trips),
+                    {window.buffer for window in outer.windows},
+                )
             for contraction in (simplified(s) for s in body if isinstance(s, Contract)):
                 for view in (contraction.a, contraction.b):
-                    if view.buffer not in changing and view.buffer not in moving and footprint(view) <= L2:
+                    if (
+                        view.buffer not in changing
+                        and view.buffer not in moving
+                        and typical_bytes(view) <= L2
+                    ):
                         self.uses[view] += trips
 
     def plan(self, statements: list[Statement]) -> list[Statement]:
@@ -117,25 +129,26 @@ def _as_reduction(contraction: Contract) -> list[Statement]:
     result = (
         load(total) + load(contraction.init._replace(shape=out.shape)) if contraction.init else load(total)
     )
-    fold = "sum" if out.shape != contraction.out.shape else None
+    fold = None if same(out.shape, contraction.out.shape) else "sum"
     return [Map(total.expand(contraction.out.shape), terms, fold), Map(out, result)]
 
 
 def _laid_out(
     shape: tuple[int, ...], outer: list[int], row: tuple[int, ...], dtype: torch.dtype, lanes: int
 ) -> View:
-    """A scratch view whose dimensions lie in the order given. Each row starts at a whole vector."""
+    """A scratch view whose dimensions lie in the order given. Fixed rows start at whole vectors."""
     strides, step = [0] * len(shape), 1
     for dim in reversed([*outer, *row]):
         strides[dim], step = step, step * shape[dim]
-        if dim == row[0] and step > lanes:
+        if dim == row[0] and type(step) is int and step > lanes:
             step += -step % lanes
     return View(Buffer(dtype, step), 0, shape, tuple(strides))
 
 
 def _is_run(view: View, group: tuple[int, ...]) -> bool:
     """Whether these dimensions together are contiguous."""
-    return tuple(view.strides[dim] for dim in group) == contiguous_strides([view.shape[dim] for dim in group])
+    strides = tuple(view.strides[dim] for dim in group)
+    return same(strides, contiguous_strides([view.shape[dim] for dim in group]))
 
 
 def _apply(recipe: _Recipe, contraction: Contract, target: Target) -> tuple[list[Map], Contract, list[Map]]:
@@ -156,7 +169,8 @@ def _apply(recipe: _Recipe, contraction: Contract, target: Target) -> tuple[list
     contraction = Contract(out, a, b, init)
     if pack:
         panel, size = lanes * target.registers // PANEL_SHARE, b.shape[group[-1]]
-        if len(group) == 1 and size > panel and size % panel == 0:  # each tile then reads one straight run
+        if len(group) == 1 and type(size) is int and size > panel and size % panel == 0:
+            # Each tile then reads one straight run.
             contraction = Contract.of(
                 [view.split(group[0], size // panel, panel) for view in contraction.views]
             )
@@ -177,13 +191,13 @@ def _recipes(contraction: Contract) -> Iterator[_Recipe]:
     yield from (
         _Recipe(1, (d,))
         for d in range(out.rank)
-        if out.strides[d] == contraction.a.strides[d] == contraction.b.strides[d] == 1
+        if all(same(view.strides[d], 1) for view in (out, contraction.a, contraction.b))
     )
     for operand, vector, other in ((1, contraction.b, contraction.a), (0, contraction.a, contraction.b)):
         own = tuple(
             d for d in range(out.rank) if out.strides[d] and vector.strides[d] and not other.strides[d]
         )
-        yield from (_Recipe(operand, (dim,)) for dim in own if vector.strides[dim] == 1)
+        yield from (_Recipe(operand, (dim,)) for dim in own if same(vector.strides[dim], 1))
         yield from (_Recipe(operand, own[start:], pack=True) for start in range(len(own)))
 
 
@@ -194,26 +208,38 @@ def _choose(
     uses: tuple[int, ...],
     target: Target,
 ) -> _Choice | None:
-    """The cheapest recipe. `uses` says how many contractions would share a copy of each operand."""
+    """The cheapest recipe. `uses` says how many contractions would share a copy of each operand.
+
+    It adds no conditions, so sizes may be in the cache's key.
+    """
     contraction = Contract.of([View(Buffer(dtype, 0), 0, shape, strides) for dtype, strides in layouts])
-    if not contraction.out.dtype.is_floating_point or 0 not in contraction.out.strides:
+    if not contraction.out.dtype.is_floating_point or all(contraction.out.strides):
         return None
     limit = MAX_PACKED + max(map(footprint, contraction.views))
     options = []
     for recipe in _recipes(contraction):
         before, main, after = _apply(recipe, contraction, target)
         tiling = best_tiling(main, bool(recipe.group), target)
-        if tiling and all(copy.out.buffer.nbytes <= limit for copy in before):
+        if tiling and all(_fits(copy, limit) for copy in before):
             copying = sum(_copy_cycles(copy, target) for copy in before) / uses[recipe.operand]
             copying += sum(_copy_cycles(copy, target) for copy in after)
             options.append(_Choice(recipe, tiling, tiling.cycles + copying))
     return min(options, key=lambda option: option.cycles, default=None)
 
 
+def _fits(copy: Map, limit: int) -> bool:
+    size = copy.out.buffer.nbytes
+    if is_symbolic(size) and footprint(copy.out) > MAX_GROWTH * footprint(copy.loads[0].view):
+        return False
+    return hint(size) <= limit
+
+
 def _copy_cycles(copy: Map, target: Target) -> float:
     shape, (_, source) = simplify(copy.out.shape, [copy.out.strides, copy.loads[0].view.strides])
     if not shape:
         return COPY_LAUNCH
+    shape = tuple(map(typical, shape))
+    source = tuple(s if type(s) is int else MAX_SHUFFLED_STRIDE + 1 for s in source)
     lanes = lanes_for(shape[-1], target.vector_bytes // working(copy.out.dtype).itemsize)
     if source[-1] == 1:
         per_vector = COPY_CONTIGUOUS
@@ -221,6 +247,6 @@ def _copy_cycles(copy: Map, target: Target) -> float:
         per_vector = COPY_SHUFFLED  # transposed in tiles, or picked from a wide load
     else:
         per_vector = COPY_GATHERED_LANE * lanes
-    if footprint(copy.out) > L1:
+    if typical_bytes(copy.out) > L1:
         per_vector += COPY_BEYOND_L1
     return COPY_LAUNCH + math.prod(shape[:-1]) * -(-shape[-1] // lanes) * per_vector

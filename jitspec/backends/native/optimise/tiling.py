@@ -6,6 +6,8 @@ broadcast. In the *dot* form it runs along the sum, and is folded at the end.
 The cycle counts describe a core that starts two multiply-adds and two loads in each cycle. They are
 estimates that only have to rank tiles, and no measurement of them is on record. After changing one, run the
 benchmarks.
+
+A dimension that varies counts with its `typical` size, and with the average waste of a last tile.
 """
 
 from __future__ import annotations
@@ -14,10 +16,12 @@ import itertools
 import math
 from collections.abc import Iterable
 
+from ....core.sizes import hint, same
 from ..codegen.target import L1, L2, Target, goes_back_and_forth, lanes_for
+from ..codegen.typical import typical, typical_bytes
 from ..ir.expressions import HALVES, working
 from ..ir.statements import Contract, Tiling
-from ..ir.views import View, footprint
+from ..ir.views import View
 
 LATENCY = 4  # cycles of a multiply-add
 PER_CYCLE = 2  # multiply-adds that start in each cycle
@@ -36,42 +40,49 @@ def best_tiling(contraction: Contract, is_outer: bool, target: Target) -> Tiling
     """In the outer form, the output and `b` are contiguous along the same dimension."""
     out, a, b = contraction.out, contraction.a, contraction.b
     dims = range(out.rank)
-    kept = sorted((d for d in dims if out.strides[d]), key=lambda d: abs(out.strides[d]))
+    kept = sorted((d for d in dims if out.strides[d]), key=lambda d: abs(hint(out.strides[d])))
     sums = [d for d in dims if not out.strides[d]]
-    dots = [d for d in sums if a.strides[d] == b.strides[d] == 1]
+    dots = [d for d in sums if same(a.strides[d], 1) and same(b.strides[d], 1)]
     if not kept or not (is_outer or dots):
         return None
     vector = kept[0] if is_outer else dots[0]
-    lanes = lanes_for(out.shape[vector], target.vector_bytes // working(a.dtype).itemsize)
+    lanes = lanes_for(typical(out.shape[vector]), target.vector_bytes // working(a.dtype).itemsize)
     # The extent of each dimension, in vectors along `vector`.
-    units = [-(-size // lanes) if dim == vector else size for dim, size in enumerate(out.shape)]
+    units = [-(-size // lanes) if dim == vector else size for dim, size in enumerate(map(typical, out.shape))]
+    varying = {d for d in dims if type(out.shape[d]) is not int}
     choices = _choices(contraction, kept, units, None if is_outer else lanes)
     is_thin = not any(a.strides[d] for d in kept)  # a vector times a matrix
-    if is_outer and (is_thin or math.prod(units[d] for d in choices) < PER_CYCLE * LATENCY):
+    has_few_sums = is_thin or math.prod(units[d] for d in choices) < PER_CYCLE * LATENCY
+    if is_outer and has_few_sums and sums[-1] not in varying:
         # Too few independent sums to hide the latency, so split each one.
         choices[sums[-1]] = [n for n in (1, 2, 4, 8) if units[sums[-1]] % n == 0]
     a_load, b_load = (_load_cycles(view, vector) for view in (a, b))
     a_widening, b_widening = (_widening(view, vector) for view in (a, b))
     finish = FINISH_OUTER if is_outer else FINISH_DOT
     sizes = [[n for n in options if n <= units[d]] for d, options in choices.items()]
+    turns = is_thin and not varying and goes_back_and_forth(typical_bytes(b))
+    a_dims, b_dims = ([d for d in choices if view.strides[d]] for view in (a, b))
+
+    def parts(dim: int, count: int) -> float:
+        return (units[dim] + (count - 1) / 2) / count if dim in varying else -(-units[dim] // count)
+
     best = None
     for picked in itertools.product(*sizes):
         held = math.prod(picked)  # vectors of sums
         if held >= target.registers:
             continue
         tile = dict(zip(choices, picked, strict=True))
-        a_loads, b_loads = (math.prod(n for d, n in tile.items() if view.strides[d]) for view in (a, b))
+        a_loads, b_loads = (math.prod([tile[d] for d in group]) for group in (a_dims, b_dims))
         # The operand with fewer values stays in registers if they are reused. The other passes through one.
         fewer = min(a_loads, b_loads)
         resident = fewer if fewer < held else 1
         if held + resident + 1 > target.registers:
             continue
         arithmetic = (held + a_loads * a_widening + b_loads * b_widening) / PER_CYCLE
-        tiles, steps = (math.prod(-(-units[d] // tile.get(d, 1)) for d in group) for group in (kept, sums))
+        tiles, steps = (math.prod([parts(d, tile.get(d, 1)) for d in group]) for group in (kept, sums))
         memory = a_loads * a_load + b_loads * b_load
         run = tile[kept[0]]  # along the output's innermost dimension
-        is_one_run = not is_outer or run * lanes == b.strides[sums[-1]]
-        if is_thin and is_one_run and tiles >= 3 and goes_back_and_forth(footprint(b)):
+        if turns and tiles >= 3 and (not is_outer or same(run * lanes, b.strides[sums[-1]])):  # one run
             memory *= BACK_AND_FORTH
         step = max(arithmetic, memory, LATENCY) + STEP_OVERHEAD
         cycles = tiles * (steps * step + held * finish + TILE_OVERHEAD) + held - run * LONGER_RUN_BONUS
@@ -81,7 +92,7 @@ def best_tiling(contraction: Contract, is_outer: bool, target: Target) -> Tiling
 
 
 def _load_cycles(operand: View, vector: int) -> float:
-    return FAR_LOAD if footprint(operand) > L1 and operand.strides[vector] else NEAR_LOAD
+    return FAR_LOAD if typical_bytes(operand) > L1 and operand.strides[vector] else NEAR_LOAD
 
 
 def _widening(operand: View, vector: int) -> float:
@@ -99,11 +110,14 @@ def _choices(
     choices: dict[int, Iterable[int]] = {first: range(1, 9)}
     if dot_lanes is not None:  # the sums along it are gathered into one vector
         # Rows that come from far memory are prefetched best when there are few at a time.
-        counts = (4, 8, 16) if max(footprint(contraction.a), footprint(contraction.b)) <= L2 else (4, 8)
+        counts = (
+            (4, 8, 16) if max(typical_bytes(contraction.a), typical_bytes(contraction.b)) <= L2 else (4, 8)
+        )
         choices[first] = sorted({min(n, units[first], dot_lanes) for n in counts})
     along = contraction.b if contraction.b.strides[first] else contraction.a
     if crossing := [d for d in kept[1:] if not along.strides[d]]:
         choices[max(crossing, key=units.__getitem__)] = range(1, 17)
-    if rest := [d for d in kept if d not in choices]:
+    # A batch that varies is often smaller than a tile, and each cell across it would need its own address.
+    if rest := [d for d in kept if d not in choices and type(contraction.out.shape[d]) is int]:
         choices[rest[0]] = (1, 2, 3, 4, 7, 8)
     return choices
