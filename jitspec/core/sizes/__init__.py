@@ -32,6 +32,7 @@ from .size import (
     map_sizes,
     same,
     sizes_in,
+    smallest,
     variables_in,
 )
 
@@ -53,6 +54,7 @@ __all__ = [
     "map_sizes",
     "same",
     "sizes_in",
+    "smallest",
     "surely_at_most",
     "surely_equal",
     "variables_in",

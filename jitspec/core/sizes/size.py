@@ -385,6 +385,11 @@ def largest(left: int, right: int) -> int:
     return _operation("max", left, right)
 
 
+def smallest(left: int, right: int) -> int:
+    """`min`, without a condition."""
+    return -largest(-left, -right)
+
+
 def same(left: object, right: object) -> bool:
     """Whether two sizes, or two tuples of them, are the same expression. It adds no condition."""
     if left is right:

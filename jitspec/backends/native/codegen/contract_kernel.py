@@ -12,7 +12,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from ....core.sizes import is_symbolic, largest, same
+from ....core.sizes import is_symbolic, largest, same, smallest
 from ..ir.expressions import constant, fma, working
 from ..ir.statements import Contract, Tiling
 from ..ir.views import Buffer, View, footprint
@@ -91,10 +91,6 @@ def _is_multiple(size: int, factor: int) -> bool:
     return same(size % factor, 0)
 
 
-def _smallest(left: int, right: int) -> int:
-    return -largest(-left, -right)
-
-
 def _parts(size: int, each: int) -> int:
     return (size + each - 1) // each
 
@@ -169,7 +165,7 @@ class _ContractEmitter(_ContractPlan):
         size, unit, count = self.shape[dim], self.units[dim], self.counts[dim]
         if count == 1 or _is_multiple(size, self.spans[dim]):
             return [i * unit for i in range(count)]
-        return [0, *(_smallest(i * unit, largest(size - unit, 0)) for i in range(1, count))]
+        return [0, *(smallest(i * unit, largest(size - unit, 0)) for i in range(1, count))]
 
     def _position(self, cell: Cell) -> list[int]:
         return [places[i] for places, i in zip(self.places, cell, strict=True)]
@@ -208,7 +204,8 @@ class _ContractEmitter(_ContractPlan):
         code, tiles = self.code, self.tiles[-1]
         each = code.integer(_parts(tiles, largest(1, self.task_sizes[0])))
         offsets = [offset for access in (self.a, self.b) for offset in self.offsets[access].values()]
-        for size in (*self.task_sizes, *self.steps, *filter(is_symbolic, self.chains), *offsets):
+        chains = [chain for chain in self.chains if chain is not None]
+        for size in (*self.task_sizes, *self.steps, *chains, *offsets):
             code.integer(size)  # once, ahead of the loops
 
         def task(_: Index, indices: list[str]) -> list[str]:
@@ -357,7 +354,7 @@ class _ContractEmitter(_ContractPlan):
         dim = self.kept[-1]
         count = self.counts[dim]
         width = lanes_for(count, self.lanes)
-        stored = count if _is_multiple(self.shape[dim], count) else _smallest(count, self.shape[dim])
+        stored = count if _is_multiple(self.shape[dim], count) else smallest(count, self.shape[dim])
         for cell, parts in self._grouped(totals, dim).items():
             parts += [self.zero] * (width - count)
             while len(parts) > 1:

@@ -70,7 +70,7 @@ class _Planner:
             if isinstance(outer, Loop):
                 body, trips, moving = (
                     outer.body,
-                    typical(outer.trips),
+                    MAX_USES if is_symbolic(outer.trips) else outer.trips,
                     {window.buffer for window in outer.windows},
                 )
             for contraction in (simplified(s) for s in body if isinstance(s, Contract)):
@@ -84,13 +84,13 @@ class _Planner:
 
     def plan(self, statements: list[Statement]) -> list[Statement]:
         for statement in statements:
-            if isinstance(statement, Loop):
-                statement.body = [part for inner in statement.body for part in self._parts(inner)]
             parts = self._parts(statement)  # this may add a shared copy to `planned`
             self.planned += parts
         return self.planned
 
     def _parts(self, statement: Statement) -> list[Statement]:
+        if isinstance(statement, Loop):
+            statement.body = [part for inner in statement.body for part in self._parts(inner)]
         if not isinstance(statement, Contract):
             return [statement]
         contraction = simplified(statement)

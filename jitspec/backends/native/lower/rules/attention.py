@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .....core.ir import need
+from .....core.sizes import hint, is_symbolic, largest, smallest
 from ...ir.expressions import INF, Expr, at_least, index, load, where, working
 from ...ir.functions import exp, log
 from ...ir.views import View
@@ -16,6 +19,9 @@ from .pointwise import gelu
 
 # Beyond this many scores, torch's kernel is the better choice: it works in blocks, and never holds them all.
 MAX_SCORES = 1 << 21
+# A block of queries has about `MAX_SCORES` scores, but at least `MIN_BLOCK` queries. Blocks overlap by fewer
+# queries than there are blocks, so beyond `FEW_BLOCKS` of them they grow, up to about `MAX_BLOCK` queries.
+MIN_BLOCK, MAX_BLOCK, FEW_BLOCKS = 128, 1024, 16
 _PADDING_MASK, _MASK_PER_HEAD = 1, 2  # values of torch's `mask_type`. With 0, all heads share one matrix.
 
 
@@ -30,11 +36,21 @@ class _Softmax(NamedTuple):
     peak: Expr
 
 
+class _Block(NamedTuple):
+    """The queries that are being attended to."""
+
+    rows: Callable[[View], View]  # takes their rows from a view with one for each query
+    position: Expr  # of each among all queries, as a column
+
+
+def _need_few(scores: int) -> None:
+    need(hint(scores) <= MAX_SCORES, "its matrix of scores is large")
+
+
 def _attend(
     builder: Builder, out: View, q: View, k: View, v: View, adjust: Callable[[Expr], Expr], safe: bool
 ) -> _Softmax:
     """`out = softmax(adjust(q @ k.T)) @ v`."""
-    need(math.prod(q.shape[:-1]) * k.shape[-2] <= MAX_SCORES, "its matrix of scores is large")
     scores = builder.temp((*q.shape[:-1], k.shape[-2]), working(q.dtype))
     builder.matmul(scores, q, k.transpose())
     weights, total, peak = softmax_parts(builder, adjust(load(scores)), [-1], safe)
@@ -46,7 +62,11 @@ def _attend(
 
 
 class _Flash:
-    """What the forward and backward passes of flash attention have in common."""
+    """What the forward and backward passes of flash attention have in common.
+
+    If the number of queries varies, they are taken in blocks, so that memory is about linear in the length.
+    All blocks have one size, so each shares `overlap` queries with the one before.
+    """
 
     def __init__(
         self,
@@ -58,27 +78,53 @@ class _Flash:
         mask: View | None,
         scale: float | None,
     ) -> None:
-        need(dropout == 0 and q.numel and k.numel, "it has dropout or is empty")
+        need(dropout == 0 and not q.is_empty and not k.is_empty, "it has dropout or is empty")
         need(
             q.shape[0] == k.shape[0] == v.shape[0] and k.shape[1] == v.shape[1],
             "it broadcasts keys or values",
         )
-        self._key_heads, self._shape = k.shape[1], (*q.shape[:-1], k.shape[-2])
-        need(math.prod(self._shape) <= MAX_SCORES, "its matrix of scores is large")
-        self._is_causal, self._mask = is_causal, mask
+        self._key_heads, shape = k.shape[1], (*q.shape[:-1], k.shape[-2])
+        _need_few(math.prod(shape))
+        self._is_causal, self._mask = is_causal, mask and self.grouped(mask.expand(shape))
         self.scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+        self._queries, self._keys = shape[-2:]
+        self.has_blocks = is_symbolic(self._queries)
+        if self.has_blocks:
+            most = smallest(self._queries // MIN_BLOCK, FEW_BLOCKS + self._queries // MAX_BLOCK)
+            self._count = largest(1, 1 + smallest(math.prod(shape) // MAX_SCORES, most))
+            self._step = largest(1, self._queries // self._count)
+            self._rows = largest(2, self._queries - (self._count - 1) * self._step)
+            self.overlap = self._rows - self._step
 
     def grouped(self, view: View) -> View:
         """Split the heads into groups that share a key head."""
         return view.split(1, self._key_heads, view.shape[1] // self._key_heads)
 
-    def adjust(self, scores: Expr) -> Expr:
+    @contextlib.contextmanager
+    def blocks(self, builder: Builder) -> Iterator[_Block]:
+        """Statements added inside run for each block of queries."""
+        position = index((self._queries, 1), 0)
+        if not self.has_blocks:
+            yield _Block(lambda view: view, position)
+            return
+        positions = builder.compute(position)
+        with builder.loop(self._count) as current:
+
+            def rows(view: View) -> View:
+                stride = view.strides[-2]
+                blocks = view.replace_dim(-2, [self._rows], [stride])
+                if not stride:
+                    return blocks
+                return current(blocks.unsqueeze(0).replace_dim(0, [self._count], [self._step * stride]))
+
+            yield _Block(rows, load(rows(positions)))
+
+    def adjust(self, block: _Block, scores: Expr) -> Expr:
         """Scale and mask the scores."""
         scores *= self.scale
         if self._is_causal:
-            matrix = self._shape[-2:]
-            scores = where(index(matrix, 1) > index(matrix, 0), -INF, scores)
-        return scores + load(self.grouped(self._mask.expand(self._shape))) if self._mask else scores
+            scores = where(index((self._keys,), 0) > block.position, -INF, scores)
+        return scores + load(block.rows(self._mask)) if self._mask else scores
 
 
 def lower_flash_attention(
@@ -94,8 +140,10 @@ def lower_flash_attention(
 ) -> None:
     flash = _Flash(q, k, v, dropout, is_causal, mask, scale)
     result, log_total, q, k, v = map(flash.grouped, (*out, q, k, v))
-    softmax = _attend(builder, result, q, k, v, flash.adjust, safe=True)
-    builder.store(log_total.unsqueeze(-1), softmax.peak + log(softmax.total))
+    with flash.blocks(builder) as block:
+        adjust = functools.partial(flash.adjust, block)
+        softmax = _attend(builder, block.rows(result), block.rows(q), k, v, adjust, safe=True)
+        builder.store(block.rows(log_total.unsqueeze(-1)), softmax.peak + log(softmax.total))
 
 
 def lower_flash_attention_backward(
@@ -116,16 +164,37 @@ def lower_flash_attention_backward(
     flash = _Flash(q, k, v, dropout, is_causal, mask, scale)
     grad, q, k, v, result, log_total = map(flash.grouped, (grad, q, k, v, result, log_total))
     grad_q, grad_k, grad_v = map(flash.grouped, out)
-    shape, dtype = (*q.shape[:-1], k.shape[-2]), working(q.dtype)
-    scores, grad_weights = builder.temp(shape, dtype), builder.temp(shape, dtype)
-    builder.matmul(scores, q, k.transpose())
-    builder.matmul(grad_weights, grad, v.transpose())
-    weights = builder.compute(exp(flash.adjust(load(scores)) - load(log_total.unsqueeze(-1))))
-    inner = builder.reduce("sum", load(grad) * load(result), [-1])
-    grad_scores = builder.compute(load(weights) * (load(grad_weights) - load(inner)) * flash.scale)
-    builder.matmul(grad_q, grad_scores, k)
-    builder.matmul(grad_k, grad_scores.transpose(), q)
-    builder.matmul(grad_v, weights.transpose(), grad)
+    dtype = working(q.dtype)
+    total_k, total_v = grad_k, grad_v
+    if flash.has_blocks:
+        total_k, total_v = builder.temp(k.shape, dtype), builder.temp(v.shape, dtype)
+        builder.store(total_k, 0)
+        builder.store(total_v, 0)
+
+    def sum_over_queries(total: View, weights: View, rows: View) -> None:
+        if not flash.has_blocks:
+            return builder.matmul(total, weights.transpose(), rows)
+        place = index((rows.shape[-2], 1), 0)
+        is_new = (place >= flash.overlap) | place.eq(block.position)  # the latter holds in the first block
+        builder.matmul(total, weights.transpose(), builder.compute(where(is_new, load(rows), 0)), total)
+
+    with flash.blocks(builder) as block:
+        grad, q, result, log_total, grad_q = map(
+            block.rows, (grad, q, result, log_total.unsqueeze(-1), grad_q)
+        )
+        shape = (*q.shape[:-1], k.shape[-2])
+        scores, grad_weights = builder.temp(shape, dtype), builder.temp(shape, dtype)
+        builder.matmul(scores, q, k.transpose())
+        builder.matmul(grad_weights, grad, v.transpose())
+        weights = builder.compute(exp(flash.adjust(block, load(scores)) - load(log_total)))
+        inner = builder.reduce("sum", load(grad) * load(result), [-1])
+        grad_scores = builder.compute(load(weights) * (load(grad_weights) - load(inner)) * flash.scale)
+        builder.matmul(grad_q, grad_scores, k)
+        sum_over_queries(total_k, grad_scores, q)
+        sum_over_queries(total_v, weights, grad)
+    if flash.has_blocks:
+        builder.store(grad_k, total_k)
+        builder.store(grad_v, total_v)
 
 
 def _multi_head(
@@ -139,8 +208,9 @@ def _multi_head(
     mask: View | None,
     mask_type: int | None,
 ) -> tuple[View, Expr]:
-    """Returns the result and the attention weights."""
+    """Returns the result and the attention weights. Like torch's kernel, it holds all scores at once."""
     batch, steps, size = q.shape
+    _need_few(batch * heads * steps * k.shape[1])
 
     def by_head(view: View) -> View:
         return view.split(2, heads, size // heads).transpose(1, 2)
