@@ -19,7 +19,7 @@ from ...host import building
 from .. import CompiledProgram, Listing, replay
 from .assemble import guarding
 from .assemble.assembler import Assembler
-from .assemble.schedule import Schedule
+from .assemble.schedule import Schedule, reads_size
 from .assemble.unwinding import diverge
 from .codegen import target
 from .codegen.library import Library
@@ -165,7 +165,7 @@ def _assemble(
     return CompiledProgram(
         run,
         lowered.graph,
-        left_to_torch=list(lowered.left_to_torch.items()),
+        left_to_torch=[(node, why) for node, why in lowered.left_to_torch.items() if not reads_size(node)],
         groups=groups,
         distinct_kernels=len(schedule.libraries),
         scratch_bytes=schedule.scratch_bytes,

@@ -45,6 +45,15 @@ def _in_mode(mode: ir.Mode, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
+def reads_size(node: Node) -> bool:
+    """Whether it is an `.item()` that gives a size, and that the machine does without torch."""
+    if node.op is not torch.ops.aten._local_scalar_dense.default or node.results is None:
+        return False
+    spec = node.args[0].tensor
+    is_readable = spec.is_plain and spec.device.type == "cpu" and spec.dtype is torch.int64
+    return is_readable and node.results.integer is not None
+
+
 class Schedule:
     """Compiles the kernels, and assembles the calls to them and to torch in order."""
 
@@ -57,8 +66,9 @@ class Schedule:
         statements += [statement for restore in self._restores.values() for statement in restore]
         self.offsets, self.fixed_bytes = scratch.place(statements)
         self._sizing, self._checks = assembler.sizing, general.checks(self.graph)
-        early = [*self._sizing.variables, *(variable for variable, _ in self._checks.inputs.definitions)]
-        self._bins = scratch.share_bins(statements, early) if self.graph.is_general else {}
+        defining = enumerate(self._checks.nodes.values(), 1)
+        stages = {variable: stage for stage, check in defining for variable, _ in check.definitions}
+        self._bins = scratch.share_bins(statements, stages) if self.graph.is_general else {}
         self.launches = {
             s: map_kernel.describe(s, target) if isinstance(s, Map) else contract_kernel.describe(s)
             for s in flattened(statements)
@@ -80,7 +90,7 @@ class Schedule:
     @property
     def scratch_bytes(self) -> int:
         """At the recorded sizes."""
-        return self.fixed_bytes + sum(shared.hint for shared in set(self._bins.values()))
+        return self.fixed_bytes + sum(b.hint for b in set(self._bins.values()) if not b.fits_previous)
 
     def emit(self, fall_back: Callable[[], None], is_guarded: bool) -> None:
         """`fall_back` selects the handler for inputs that kernels cannot take, before any effect.
@@ -111,7 +121,9 @@ class Schedule:
         for value in (*self.graph.inputs, *self.graph.outputs):
             last_use.pop(value.base, None)
         for step in steps:
-            if isinstance(step, Node):
+            if isinstance(step, Node) and reads_size(step):
+                self._read_size(step)
+            elif isinstance(step, Node):
                 self._unwinder.before_call(step)
                 self._call(step)
                 self._poller.after_call(step)
@@ -164,17 +176,26 @@ class Schedule:
         if self._needs_switch(node):
             function = functools.partial(_in_mode, node.mode, function)
         assembler.node(call, function)
-        if node.op is ir.integer:
-            return
         self._bound.clear()  # Python has run, so another thread may have moved a tensor's data
-        if check := self._checks.nodes.get(node):
-            self._sizing.check(check)
-            if check.definitions:
-                self._sizing.begin_stage()
+        if node in self._checks.nodes:
+            self._check_sizes(node)
         elif node.unsure:
             for value in node.outputs:
                 if value.spec is not None:
                     self._check_layout(value)
+
+    def _read_size(self, node: Node) -> None:
+        (source,), slot = node.args, self.assembler.slot()
+        buffer = Buffer(torch.int64, 1, InTensor(source))
+        self._bind(buffer)
+        self.assembler.emit("load", slot, self.slots[buffer])
+        self._check_sizes(node, {node.results: slot})
+
+    def _check_sizes(self, node: Node, loaded: dict[Value, int] | None = None) -> None:
+        check = self._checks.nodes[node]
+        self._sizing.check(check, loaded=loaded)
+        if check.definitions:
+            self._sizing.begin_stage()
 
     def _check_layout(self, value: Value) -> None:
         assembler, spec = self.assembler, value.tensor
@@ -293,12 +314,17 @@ class Schedule:
             return self._location(buffer.home.parent, buffer.home.offset + offset)
         offset *= buffer.dtype.itemsize
         if (shared := self._bins.get(buffer)) is not None:
-            if shared not in self.slots:
-                self.slots[shared] = self._sizing.reserve(shared.nbytes)
-            return self.slots[shared], offset
+            return self._bin_slot(shared), offset
         if buffer.is_scratch:
             return SCRATCH, self.offsets[buffer] + offset
         return self.slots[buffer], offset
+
+    def _bin_slot(self, shared: scratch.Bin) -> int:
+        if shared not in self.slots:
+            previous = shared.previous
+            unused = () if previous is None else (self._bin_slot(previous), previous.capacity)
+            self.slots[shared] = self._sizing.reserve(shared.nbytes, *unused)
+        return self.slots[shared]
 
     def _operand(self, buffer: Buffer, offset: int) -> tuple[int, int]:
         """A location whose bytes are a constant."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import bisect
 import collections
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ....core import sizes
@@ -57,36 +57,59 @@ def _padded(buffer: Buffer) -> int:
 
 
 class Bin:
-    """Memory that buffers use in turn."""
+    """Memory that buffers use in turn. It is reserved in a `stage`: see `sizing`.
 
-    def __init__(self, late: frozenset[Variable]) -> None:
-        self.late = late  # the variables of its size that get their values during the call
+    On calls where it fits, it takes over the memory of `previous`, a bin that is done with.
+    """
+
+    def __init__(self, stage: int, previous: Bin | None) -> None:
+        self.stage, self.previous = stage, previous
         self.needs: dict[int, None] = {}  # the bytes of its buffers
         self.hint = 0
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return functools.reduce(sizes.largest, self.needs)
+
+    @functools.cached_property
+    def capacity(self) -> int:
+        return self.nbytes if self.previous is None else sizes.largest(self.nbytes, self.previous.capacity)
+
+    @property
+    def fits_previous(self) -> bool:
+        """At the recorded sizes."""
+        return self.previous is not None and self.hint <= sizes.hint(self.previous.capacity)
 
     def misfit(self, nbytes: int) -> tuple[bool, int]:
         """Least for a bin that has held this very size, since that fits whatever the variables are."""
         return nbytes not in self.needs, abs(self.hint - sizes.hint(nbytes))
 
 
-def share_bins(statements: list[Statement], early: Collection[Variable]) -> dict[Buffer, Bin]:
-    """The bin of each scratch buffer whose size varies. The `early` variables have values from the start."""
+def share_bins(statements: list[Statement], stages: Mapping[Variable, int]) -> dict[Buffer, Bin]:
+    """The bin of each scratch buffer whose size varies. `stages` has that of each variable from data."""
+    lifetimes = list(_lifetimes(statements, varying=True))
+    stage_of = {
+        buffer: max(stages.get(variable, 0) for variable in sizes.variables_in(buffer.size))
+        for beginning, _ in lifetimes
+        for buffer in beginning
+    }
+    to_come = collections.Counter(stage_of.values())
     bins: dict[Buffer, Bin] = {}
-    free: dict[frozenset[Variable], list[Bin]] = collections.defaultdict(list)
-    for beginning, ending in _lifetimes(statements, varying=True):
+    free: list[Bin] = []
+    for beginning, ending in lifetimes:
         for buffer in beginning:
-            nbytes = buffer.nbytes
-            late = frozenset(sizes.variables_in(nbytes)).difference(early)
-            choices = free[late] or [Bin(late)]
-            best = bins[buffer] = min(choices, key=functools.partial(Bin.misfit, nbytes=nbytes))
-            choices.remove(best)
+            nbytes, stage = buffer.nbytes, stage_of[buffer]
+            choices = [choice for choice in free if choice.stage == stage]
+            choices = choices or [old for old in free if old.stage < stage and not to_come[old.stage]]
+            best = min(choices, key=functools.partial(Bin.misfit, nbytes=nbytes), default=None)
+            if best is not None:
+                free.remove(best)
+            if best is None or best.stage != stage:
+                best = Bin(stage, previous=best)
             best.needs[nbytes], best.hint = None, max(best.hint, sizes.hint(nbytes))
-        for buffer in ending:
-            free[bins[buffer].late].append(bins[buffer])
+            bins[buffer] = best
+            to_come[stage] -= 1
+        free += [bins[buffer] for buffer in ending]
     return bins
 
 

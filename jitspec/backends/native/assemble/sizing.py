@@ -8,7 +8,7 @@ at the end, so code anywhere later, be it in a loop or a handler, can ask for an
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +18,7 @@ from ....core.general import Field, SizeCheck
 from ....core.ir import Value
 from ....core.sizes import Condition, Operation, Size, Variable
 from ....core.sizes.size import Factor, from_terms, terms_of
+from ..machine import SCRATCH
 from ..machine.fields import RELATIONS, register_of, slot_word
 
 if TYPE_CHECKING:
@@ -59,12 +60,13 @@ class Sizing:
         check: SizeCheck,
         on_mismatch: Callable[[], None] = lambda: None,
         stacked: Collection[Value] = (),
+        loaded: Mapping[Value, int] | None = None,
     ) -> None:
         """`on_mismatch` selects the handler for a wrong size. One that is too large goes to the current one.
 
-        The tensors for `stacked` values have one more dimension in front.
+        The tensors for `stacked` values have one more dimension in front. `loaded` ints are in slots already.
         """
-        first_slots: dict[Value, int] = {}
+        first_slots = dict(loaded or {})
 
         def slot_of(field: Field) -> int:
             value, skipped = field.value, int(field.value in stacked)
@@ -191,10 +193,10 @@ class Sizing:
             return self._fill(stage, "divide", right, 0)
         return self._fill(stage, "add_product", start, factor, left, right)
 
-    def reserve(self, nbytes: int) -> int:
-        """A slot with the address of this much scratch memory."""
-        word, slot = self.word(nbytes), self._assembler.slot()
-        self._add(self._latest(word), "reserve", slot, word)
+    def reserve(self, nbytes: int, unused: int = SCRATCH, unused_bytes: int = 0) -> int:
+        """A slot with the address of this much scratch memory: that in the slot `unused`, if it is enough."""
+        word, room, slot = self.word(nbytes), self.word(unused_bytes), self._assembler.slot()
+        self._add(self._latest(word, room), "reserve", slot, word, unused, room)
         return slot
 
     # Python objects

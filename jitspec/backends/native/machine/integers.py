@@ -56,10 +56,10 @@ def box(m: Emitter) -> None:
     m.put(m.returned(m.c("PyLong_FromLongLong", m.number("value")), "false"))
 
 
-@instruction(slot=SLOT, address=SLOT, byte_offset=NUMBER)
+@instruction(slot=SLOT, address=SLOT)
 def load(m: Emitter) -> None:
-    """Reads an int64 that a kernel has computed."""
-    m.store("i64", m.load("i64", m.load("ptr", m.slot("address")), m.word("byte_offset")), m.slot("slot"))
+    """Reads an int64, such as a count that a kernel has computed."""
+    m.store("i64", m.load("i64", m.load("ptr", m.slot("address"))), m.slot("slot"))
 
 
 def _checked(m: Emitter, op: str, left: str, right: str) -> str:
@@ -109,7 +109,9 @@ def if_less(m: Emitter) -> None:
     m.branch(m.test("slt", m.number("left"), m.number("right")), "to")
 
 
-@instruction(slot=SLOT, bytes=INTEGER)
+@instruction(slot=SLOT, bytes=INTEGER, unused=SLOT, unused_bytes=INTEGER)
 def reserve(m: Emitter) -> None:
-    """Puts in the slot the address of scratch memory that lasts until the call ends."""
-    m.store("ptr", m.more_memory(m.number("bytes")), m.slot("slot"))
+    """Puts in the slot the address of scratch memory that lasts until the call ends: `unused`, or more."""
+    nbytes, unused = m.number("bytes"), m.load("ptr", m.slot("unused"))
+    is_small = m.test("ult", m.number("unused_bytes"), nbytes)
+    m.store("ptr", m.either("ptr", unused, is_small, lambda: m.more_memory(nbytes)), m.slot("slot"))
