@@ -138,6 +138,7 @@ def record(graph: Graph, find_loop: FindLoop = lambda *_: None) -> Tape:
 
 
 def _check(graph: Graph) -> None:
+    need(not graph.is_general, "its sizes vary")
     is_plain = bool(graph.detached) or not graph.verbatim
     need(is_plain and graph.mode == Mode(True, False), "it is not a plain graph under grad mode")
     owners = [*graph.inputs, *(v for node in graph.nodes for v in node.outputs if v.base is v)]
