@@ -75,6 +75,7 @@ class Op(NamedTuple):
     call: Call = Call.DISPATCHED
     converts_to: type | None = None  # what `Call.TO_NUMBER` applies to `item()`
     composite: Composite | None = None
+    derives: str | None = None  # in `trace/sizes/composites.py`: how its C++ uses sizes, if it cannot say
     added_term: AddedTerm | None = None
     is_dropout: bool = False  # at a rate of 0, or outside training, it returns its argument
     floats: FloatOperand | None = None  # if set, a float that varies between calls can be its operand

@@ -206,9 +206,11 @@ class Conditions:
     def _least(self, terms: Terms) -> float:
         """A lower bound. With each factor written as `low + excess`, no excess may lower the value."""
         ranges = {factor: self._factor_range(factor) for monomial in terms for factor in monomial}
+        in_products = {factor for monomial in terms if len(monomial) > 1 for factor in monomial}
         shifted: dict[Any, float] = {}
         for monomial, coefficient in terms.items():
-            if len(monomial) == 1 and coefficient < 0 and ranges[monomial[0]].high < math.inf:
+            is_alone = len(monomial) == 1 and monomial[0] not in in_products
+            if is_alone and coefficient < 0 and ranges[monomial[0]].high < math.inf:
                 shifted[()] = shifted.get((), 0) + coefficient * ranges[monomial[0]].high
                 continue
             if any(ranges[factor].low == -math.inf for factor in monomial):

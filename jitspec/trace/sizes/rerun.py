@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from ...core import constants, ir, sizes
+from ...core import constants, ir, ops, sizes
 from ...core.ir import Node, Value
 from ...host import signals, torch_private
 from ..graph.dispatch import tensors_in
-from .shadows import Shadow, size_of, symbolic
+from .shadows import NeedsInt, Shadow, size_of, symbolic
 from .table import SizeTable
 
 aten = torch.ops.aten
@@ -33,21 +33,27 @@ def rerun(
     table: SizeTable, size_for: SizeOf, function: Any, args: Any, kwargs: Any, nodes: list[Node], result: Any
 ) -> bool:
     """Derive the `nodes` that a call has just dispatched. Returns False if torch cannot say how."""
-    mode = _Lockstep(table, nodes)
+    mode, given = _Lockstep(table, nodes), (args, kwargs)
     table.operators.uninstall()
     try:
-        with table.conditions:
+        # Autograd would take a view again after a write to it, which it need not do for the real tensor.
+        writes_view = any(value.base is not value for node in nodes for value in node.writes)
+        with table.conditions, torch.set_grad_enabled(torch.is_grad_enabled() and not writes_view):
             args, kwargs = mode.stand_ins(args, size_for), mode.stand_ins(kwargs, size_for)
             mode.install()
             again = function(*args, **kwargs)
         mode.finish(again, result)
+        return True
+    except NeedsInt as need:
+        if not table.pin_if_assumed(need.size):
+            return False
     except Exception as error:
         signals.pass_on(error)
         return False
     finally:
         mode.uninstall()
         table.operators.install()
-    return True
+    return rerun(table, size_for, function, *given, nodes, result)
 
 
 class _Lockstep(torch_private.DispatchMode):
@@ -97,8 +103,8 @@ class _Lockstep(torch_private.DispatchMode):
         if op is aten.lift_fresh.default and node.op is ir.literal:
             self._table.cover([node])
             return self._shadow(node.results)
-        if op is not node.op or kwargs.keys() != node.kwargs.keys():
-            raise _Differs
+        if op is not node.op or kwargs.keys() != node.kwargs.keys() or ops.of(op).reads_strides:
+            raise _Differs(op, node.op)
         general = {key: self._operand(arg, node.kwargs[key]) for key, arg in kwargs.items()}
         self._table.derive(node, self._operand(args, node.args), general)
         if node.results is None and node.writes:

@@ -21,6 +21,9 @@ from ...host import torch_private
 class NeedsInt(Exception):
     """Torch wants a plain number where it has a size that varies."""
 
+    def __init__(self, size: int = 0) -> None:
+        self.size = size
+
 
 class _Node:
     def is_int(self) -> bool:
@@ -48,8 +51,6 @@ class _Node:
 
     def wrap_float(self, *_: Any) -> Any:
         raise NeedsInt
-
-    sym_float = wrap_float
 
 
 class BoolNode(_Node):
@@ -163,10 +164,13 @@ class IntNode(_Node):
 
     def guard_int(self, *where: Any) -> int:
         if type(self.size) is sizes.Size:
-            raise NeedsInt
+            raise NeedsInt(self.size)
         return self.size
 
     int_ = guard_int
+
+    def sym_float(self) -> Any:
+        raise NeedsInt(self.size)
 
     def str(self) -> Any:
         return repr(self.size)

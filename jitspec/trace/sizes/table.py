@@ -43,6 +43,7 @@ class SizeTable:
         self.integers: dict[Value, int] = {}  # the Python ints that define variables
         self.operands: dict[Node, tuple[tuple[Any, ...], dict[str, Any]]] = {}
         self.covered: set[Node] = set()  # the nodes that are right at all sizes, or have pinned theirs
+        self._assumed: set[Variable] = set()
 
     @property
     def is_active(self) -> bool:
@@ -57,6 +58,19 @@ class SizeTable:
             with self.conditions:
                 if general := self.variation.general_spec(path, value.tensor, self.new_variable):
                     self.specs[value] = general
+        earlier = [spec for spec in self.variation.earlier.get(path, ()) if type(spec) is TensorSpec]
+        for dim, size in enumerate(self.specs[value].shape if value in self.specs else ()):
+            if all(sizes.hints(spec.shape[dim : dim + 1]) == (sizes.hint(size),) for spec in earlier):
+                self._assumed.update(sizes.variables_in(size))
+
+    def pin_if_assumed(self, size: int) -> bool:
+        """Pin a size that is a variable only by `dynamic=True`, and has never been seen to change."""
+        variables = sizes.variables_in(size)
+        is_assumed = bool(variables) and self._assumed.issuperset(variables)
+        if is_assumed:
+            self._assumed.difference_update(variables)
+            self.pin([variable.size for variable in variables])
+        return is_assumed
 
     def spec(self, value: Value) -> TensorSpec:
         """Its general spec, without the variables that are known to follow from others."""

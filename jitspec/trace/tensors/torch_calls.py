@@ -21,6 +21,7 @@ from .. import sites
 from ..graph import detaching
 from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
+from ..sizes import composites as size_composites
 from ..sizes.rerun import rerun
 from ..state import State
 from ..verdict import After
@@ -187,8 +188,12 @@ class TorchCall(WholeCall):
         table = self.state.sizes
         if not table.is_active:
             return False
-        is_given = self.sizes or any(table.is_general(self.operators.value(t)) for t in self.tensors)
-        return bool(is_given) or (table.variation.data and any(node.unsure for node in nodes))
+        values = [*map(self.operators.value, self.tensors), *(nodes[0].inputs if nodes else ())]
+        return (
+            bool(self.sizes)
+            or any(map(table.is_general, values))
+            or (table.variation.data and any(node.unsure for node in nodes))
+        )
 
     def _derive(self, nodes: list[Node], result: Any) -> bool:
         """Find out how its operators depend on the sizes. Returns False if torch cannot say."""
@@ -196,6 +201,11 @@ class TorchCall(WholeCall):
         if self.sizes and self.facts.call in READS_DATA:
             return False
         main = [node for node in nodes if node.op is not aten.detach.default]
+        if self.facts.derives and not (self.kwargs or self.followed):
+            derive = getattr(size_composites, self.facts.derives)
+            if derive(table, self._general_operand(list(self.args)), main):
+                table.cover(nodes)
+                return True
         if not self.sizes and main and self._is_direct(main[0]) and all(n.op is ir.expect for n in main[1:]):
             table.cover(nodes[: nodes.index(main[0])])
             table.derive(main[0], main[0].args, main[0].kwargs)
@@ -210,7 +220,8 @@ class TorchCall(WholeCall):
         known = torch_private.signature(node.op)
         if "pointwise" in known.tags:
             return self.function in _POINTWISE_OPERATORS or known.name == self.name
-        return known.name == self.name and not torch_private.has_composite_overload(node.op)
+        name = self.name.removesuffix("_") if self.facts.in_place_is_view else self.name
+        return known.name == name and not torch_private.has_composite_overload(node.op)
 
     def _can_be_whole(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
         """Whether the call will return and write tensors in the same way at other sizes."""

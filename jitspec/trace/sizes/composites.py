@@ -1,0 +1,37 @@
+"""Common composites whose C++ cannot take symbolic sizes. Each function says what that C++ does with them.
+
+It gets the call's arguments, with sizes for the ints that vary, and the nodes that the call dispatched. It
+returns whether it has derived those nodes. An operator's row names its function as `derives`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...core import ir, sizes
+from ...core.ir import Node
+from .table import SizeTable
+
+
+def cell(table: SizeTable, args: list[Any], nodes: list[Node]) -> bool:
+    """It splits its gates by their width. Its operators need all that it checks of the batch."""
+    batched, parameters = ir.values_in(args[:2]), ir.values_in(args[2:])
+    table.pin((parameters, [table.spec(value).shape[1:] for value in batched]))
+    for node in nodes:
+        table.derive(node, node.args, node.kwargs)
+    return True
+
+
+def upsample(table: SizeTable, args: list[Any], nodes: list[Node]) -> bool:
+    """It takes a size or a scale, and hands the operator of the same name both."""
+    if len(nodes) != 1 or len(args) < 3:
+        return False
+    (node,), (x, wanted, *_, scales) = nodes, args
+    if wanted is None:
+        if not all(type(scale) is float and scale.is_integer() for scale in scales):
+            return False
+        wanted = [size * int(scale) for size, scale in zip(table.spec(x).shape[2:], scales, strict=True)]
+    if type(wanted) not in (tuple, list) or sizes.hints(list(wanted)) != node.args[1]:
+        return False
+    table.derive(node, (x, list(wanted), *node.args[2:]), node.kwargs)
+    return True
