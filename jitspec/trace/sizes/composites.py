@@ -28,7 +28,7 @@ def upsample(table: SizeTable, args: list[Any], nodes: list[Node]) -> bool:
         return False
     (node,), (x, wanted, *_, scales) = nodes, args
     if wanted is None:
-        if not all(type(scale) is float and scale.is_integer() for scale in scales):
+        if not all(float(scale).is_integer() for scale in scales):
             return False
         wanted = [size * int(scale) for size, scale in zip(table.spec(x).shape[2:], scales, strict=True)]
     if type(wanted) not in (tuple, list) or sizes.hints(list(wanted)) != node.args[1]:
