@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import operator
@@ -123,13 +124,22 @@ class MapEmitter(MapPlan):
         self._vector(self._with(indices, self.vector, start), min(hint(self.size), self.lanes), hoisted)
 
     def _partial(self, indices: list[Index], step: Index, hoisted: dict[int, Vector]) -> None:
-        """A step that may have fewer lanes. A tile is then done row by row, with gathers."""
+        """A step that may have fewer lanes, or a tile that may have fewer rows."""
         code, start = self.code, self.code.linear([(step, self.lanes)])
-        here, count = self._with(indices, self.vector, start), self._count_from(start)
+        count = self._count_from(start)
+        if self.across is None and (isinstance(count, int) or self.masks_well()):
+            return self._vector(self._with(indices, self.vector, start), count, hoisted)
+        scalar = copy.copy(self)
+        scalar.vector, scalar.across, scalar.lanes, scalar.varies = None, None, 1, self.varying(None)
+
+        def lanes(row: list[Index]) -> None:
+            end = code.linear([(count, 1)], start)
+            code.loop(start, end, lambda i, _: scalar._vector(self._with(row, self.vector, i), 1, hoisted))
+
         if self.across is None:
-            return self._vector(here, count, hoisted)
+            return lanes(indices)
         height = code.smaller(self.kernel.shape[self.across], self.lanes)
-        code.loop(0, height, lambda offset, _: self._element(self._below(here, offset), count, {}))
+        code.loop(0, height, lambda offset, _: lanes(self._below(indices, offset)))
 
     def _count_from(self, start: Index) -> Index:
         """How many lanes of a vector that starts here are inside the tensor."""

@@ -25,6 +25,8 @@ GATHER, GATHER_LANE = 2, 1.5  # a gather takes the first, and the second for eac
 TRANSPOSE = 5
 SHUFFLE = 2  # for each further vector that a strided load spans
 FOLD_LEVEL = 3  # to halve the lanes of a result
+# Bytes of the narrowest element that AVX2 and AVX-512 load and store under a mask. NEON has no masks.
+_NARROWEST_MASKED = {32: 4, 64: 1}
 
 
 class Operation(NamedTuple):
@@ -119,6 +121,20 @@ class MapPlan:
             moves = dim is not None and o.op in ("load", "count") and hint(o.strides[dim]) != 0
             flags.append(moves or any(flags[arg] for arg in o.args))
         return flags
+
+    def masks_well(self) -> bool:
+        """Whether each access of a masked step is one instruction. Otherwise a scalar loop is less code."""
+        assert self.vector is not None
+        kernel, varying = self.kernel, self.varying(self.vector)
+        if any(varying[arg] for load in self.loads for arg in load.args):
+            return False
+        accesses = [load.access for load in self.loads] + ([kernel.out] if kernel.out else [])
+        narrowest = _NARROWEST_MASKED.get(kernel.target.vector_bytes, math.inf)
+        return all(
+            hint(access.strides[self.vector]) == 1 and access.dtype.itemsize >= narrowest
+            for access in accesses
+            if hint(access.strides[self.vector])
+        )
 
     def is_far(self, load: Operation, dim: int) -> bool:
         return abs(hint(load.strides[dim])) > MAX_SHUFFLED_STRIDE and not load.args
