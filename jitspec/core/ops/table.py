@@ -482,6 +482,7 @@ row(
     saved_since=2,
 )
 row("linalg_cross", shape="products.cross", native="products.lower_cross", saved=True)
+row("_grouped_mm", shape="products.grouped_mm")
 row(
     "mm",
     risks=risks.never,
@@ -496,7 +497,8 @@ row("addbmm", shape="products.addbmm", saved=True)
 row("_addmm_activation", shape="products.addmm", saved=True)
 row("addr", shape="products.addr", saved=True)
 row("_cdist_forward _euclidean_dist", shape="products.distances", saved=True)
-row("_conj_physical _fft_c2c", shape="elementwise.like", saved=True)
+row("_fft_c2c", shape="products.fft_c2c", saved=True)
+row("_conj_physical", shape="elementwise.like", saved=True)
 row("_fft_c2r", shape="products.fft_c2r", saved=True)
 row("_fft_r2c", shape="products.fft_r2c", saved=True)
 row("_int_mm", shape="products.mm", saved=True)
@@ -676,12 +678,14 @@ row("threshold_backward", native="pointwise.lower_threshold_backward")
 row("trunc", native="pointwise.lower_trunc")
 row("xlogy", native="pointwise.lower_xlogy")
 row("glu_backward", shape="elementwise.glu_backward")
+row("hardshrink_backward", shape="elementwise.broadcast")
 row("log_sigmoid_backward", shape="elementwise.like_all")
 row(
     "hardsigmoid_backward hardswish_backward mish_backward softshrink_backward", shape="elementwise.broadcast"
 )
 row("complex __ilshift__ __irshift__ polar", shape="elementwise.broadcast", saved=True)
-row("conj_physical heaviside log_softmax _masked_softmax softmax", saved=True)
+row("_masked_softmax", shape="layers.masked_softmax", saved=True)
+row("conj_physical heaviside log_softmax softmax", saved=True)
 
 # Layers
 
@@ -850,6 +854,11 @@ row(
     shape="windows.upsample_backward",
 )
 row(
+    """upsample_nearest3d_backward upsample_trilinear3d_backward _upsample_nearest_exact1d_backward
+    _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward""",
+    shape="windows.upsample_backward",
+)
+row(
     "_weight_norm_interface", shape="layers.weight_norm", native="normalization.lower_weight_norm", saved=True
 )
 row("_weight_norm_interface_backward", shape="layers.weight_norm_backward")
@@ -863,6 +872,7 @@ row(
 row("adaptive_max_pool3d", shape="windows.adaptive_max_pool", saved=True)
 row("avg_pool3d", shape="windows.avg_pool3d", saved=True)
 row("grid_sampler_2d grid_sampler_3d", shape="windows.grid_sample", saved=True)
+row("grid_sampler_2d_backward grid_sampler_3d_backward", shape="windows.grid_sample_backward")
 row("max_pool3d_with_indices", shape="windows.max_pool3d", saved=True)
 row("affine_grid_generator layer_norm", saved=True)
 

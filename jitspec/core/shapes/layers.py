@@ -97,6 +97,14 @@ def weight_norm_backward(
 # Attention
 
 
+def masked_softmax(x: TensorSpec, mask: TensorSpec, dim: int | None, kind: int | None) -> list[int]:
+    if len(x.shape) == 4:
+        _require_mask(mask, kind, x.shape)
+    else:
+        require_shape(mask, x.shape)
+    return list(x.shape)
+
+
 def flash_attention(query: TensorSpec, key: TensorSpec, value: TensorSpec, *options: Any) -> Shapes:
     batch, heads, rows, width = query.shape
     _, key_heads, keys, _ = key.shape

@@ -9,7 +9,7 @@ from .. import sizes
 from ..tensor_spec import TensorSpec, is_channels_last, significant_strides
 from . import views
 from .elementwise import require_expands
-from .results import FromData, Strided, axis, keep, require, require_shape, resized
+from .results import FromData, Strided, axis, keep, require, require_shape, resized, size_of_tensor
 
 
 def cat(tensors: Sequence[TensorSpec], dim: int) -> list[int]:
@@ -28,7 +28,7 @@ def stack(tensors: Sequence[TensorSpec], dim: int) -> list[int]:
 
 
 def repeat(x: TensorSpec, repeats: Sequence[int]) -> list[int]:
-    require(all(count >= 0 for count in repeats))
+    require(all(size_of_tensor(count) >= 0 for count in repeats))  # kernels loop over each count
     shape = (1,) * (len(repeats) - len(x.shape)) + x.shape
     return [size * count for size, count in zip(shape, repeats, strict=True)]
 

@@ -41,6 +41,16 @@ def addr(term: TensorSpec, column: TensorSpec, row: TensorSpec, *options: Any) -
     return _plus(term, [*column.shape, *row.shape])
 
 
+def grouped_mm(left: TensorSpec, right: TensorSpec, ends: TensorSpec | None, *options: Any) -> list[int]:
+    """Only the form of a mixture of experts: runs of rows, each with a matrix of its own."""
+    require((len(left.shape), len(right.shape)) == (2, 3) and left.shape[1] == right.shape[1])
+    require_shape(ends, right.shape[:1])
+    for x in (left, right):
+        require(all(stride == 1 or stride * x.dtype.itemsize % 16 == 0 for stride in x.strides[-2:]))
+    require(right.shape[2] * left.dtype.itemsize % 16 == 0)  # or else torch pads the result's rows
+    return [left.shape[0], right.shape[2]]
+
+
 def cross(left: TensorSpec, right: TensorSpec, dim: int) -> list[int]:
     require(left.shape[dim] == 3 and right.shape[dim] == 3)
     return broadcast_shapes(left.shape, right.shape)
@@ -51,10 +61,15 @@ def distances(left: TensorSpec, right: TensorSpec, *options: Any) -> list[int]:
     return [*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-2]]
 
 
+def fft_c2c(x: TensorSpec, dims: Sequence[int], *options: Any) -> list[int]:
+    require(all(0 <= int(dim) < len(x.shape) for dim in dims))
+    return list(x.shape)
+
+
 def fft_r2c(x: TensorSpec, dims: Sequence[int], normalization: int, onesided: bool) -> list[int]:
     return resized(x.shape, dims[-1], x.shape[dims[-1]] // 2 + 1) if onesided else list(x.shape)
 
 
 def fft_c2r(x: TensorSpec, dims: Sequence[int], normalization: int, length: int) -> list[int]:
-    require(x.shape[dims[-1]] >= length // 2 + 1)
+    require(x.shape[dims[-1]] == length // 2 + 1)
     return resized(x.shape, dims[-1], length)

@@ -19,6 +19,7 @@ class Strided(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int]
     shift: int = 0
+    from_storage: bool = False  # `shift` counts from the start of the storage instead
 
 
 class FromData:

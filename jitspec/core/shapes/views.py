@@ -66,10 +66,11 @@ def _view_strides(x: TensorSpec, shape: Sequence[int]) -> list[int]:
 def as_strided(
     x: TensorSpec, shape: Sequence[int], strides: Sequence[int], storage_offset: int | None = None
 ) -> Strided:
-    require(storage_offset is None)  # a spec does not say where its tensor starts
-    require(all(stride >= 0 for stride in strides))
-    require(extent(shape, strides) <= extent(x.shape, x.strides))
-    return Strided(shape, strides)
+    """The storage is known to reach only as far as `x` does."""
+    start = 0 if storage_offset is None else storage_offset
+    require(start >= 0 and all(stride >= 0 for stride in strides))
+    require(start + extent(shape, strides) <= extent(x.shape, x.strides))
+    return Strided(shape, strides, start, from_storage=storage_offset is not None)
 
 
 def expand(x: TensorSpec, shape: Sequence[int], implicit: bool = False) -> Strided:

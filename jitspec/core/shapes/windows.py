@@ -44,6 +44,7 @@ def convolution(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None, *opt
     inputs, outputs = (first, second * groups) if is_transposed else (second * groups, first)
     require(channels == inputs)
     require_shape(bias, [outputs])
+    output_padding = _each(output_padding, len(lengths))
     _fix_backend(x, weight)
     if not is_transposed:
         return [batch, outputs, *_windows(lengths, kernel, stride, padding, dilation)]
@@ -137,6 +138,11 @@ def upsample_backward(grad: TensorSpec, lengths: Ints, shape: Ints, *options: An
 def grid_sample(x: TensorSpec, grid: TensorSpec, *options: Any) -> list[int]:
     require(grid.shape[0] == x.shape[0] and grid.shape[-1] == len(x.shape) - 2)
     return [*x.shape[:2], *grid.shape[1:-1]]
+
+
+def grid_sample_backward(grad: TensorSpec, x: TensorSpec, grid: TensorSpec, *options: Any) -> Any:
+    require_shape(grad, grid_sample(x, grid))
+    return list(x.shape), list(grid.shape)
 
 
 max_pool1d = _max_pool(1)

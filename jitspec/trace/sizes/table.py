@@ -185,7 +185,7 @@ class SizeTable:
         if value.base is value or value.offset is None:
             return
         assert source is not None and source.offset is not None
-        offset = self.offsets.get(source, source.offset) + layout.shift
+        offset = layout.shift + (0 if layout.from_storage else self.offsets.get(source, source.offset))
         if sizes.hint(offset) != value.offset or source.base is not value.base:
             self.pin_all()  # such as an empty view, which lies wherever torch likes
         elif sizes.is_symbolic(offset):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .....core.ir import need
+from .....core.sizes import hint
 from ...ir.expressions import load
 from ...ir.views import View
 from ..builder import Builder
@@ -29,6 +30,11 @@ class WindowOptions(NamedTuple):
 
 def _grouped(view: View, dim: int, groups: int) -> View:
     return view.split(dim, groups, view.shape[dim] // groups)
+
+
+def _work(y: View, filters: View) -> int:
+    """The multiplications that it takes to compute `y`, at the hints."""
+    return hint(y.numel) * hint(filters.numel) // hint(y.shape[1])
 
 
 def _aligned(builder: Builder, y: View, x: View, filters: View, windows: Windows) -> tuple[View, View, View]:
@@ -56,10 +62,13 @@ def _convolve(
     windows, groups = Windows(out.shape[2:], filters.shape[3:], *geometry), filters.shape[0]
     init = bias and _grouped(bias, 0, groups).unsqueeze(2, 1 + 2 * windows.rank)
     result = out
-    wastes_lanes = out.shape[-1] < NARROW or windows.stride[-1] * x.strides[-1] > 1
+    wastes_lanes = hint(out.shape[-1]) < NARROW or hint(windows.stride[-1] * x.strides[-1]) > 1
     if groups == out.shape[1] == x.shape[1] and groups >= MIN_CHANNELS and wastes_lanes:
         # Depthwise, with rows that do not fill a vector: run the vectors across the channels instead.
-        need(x.strides[1] != 1 or x.numel <= MAX_COPIED, "torch pads a large input without copying it")
+        need(
+            hint(x.strides[1]) != 1 or hint(x.numel) <= MAX_COPIED,
+            "torch pads a large input without copying it",
+        )
         result = _channels_last(builder, out.shape, out.dtype, 1)
         padded = _channels_last(builder, windows.padded_shape(x.shape), x.dtype, 1)
         pad(builder, padded, x, [0, 0, *windows.padding], 0)
@@ -76,7 +85,7 @@ def _convolve_transposed(
     builder: Builder, out: View, x: View, filters: View, bias: View | None, geometry: WindowOptions
 ) -> None:
     """The transposed convolution: an ordinary one with mirrored filters, over an input spaced by zeros."""
-    need(out.numel * filters.numel // out.shape[1] <= MAX_TRANSPOSED_WORK, "it is large and transposed")
+    need(_work(out, filters) <= MAX_TRANSPOSED_WORK, "it is large and transposed")
     windows, filters = Windows(x.shape[2:], filters.shape[3:], *geometry), filters.transpose(1, 2)
     reaches = [(size - 1) * gap for size, gap in zip(windows.size, windows.dilation, strict=True)]
     if max(windows.stride) > 1:
@@ -130,7 +139,7 @@ def lower_convolution_backward(
     output_mask: list[bool],
 ) -> None:
     need(weight.numel and x.numel and grad.numel, "it is empty")
-    need(grad.numel * weight.numel // grad.shape[1] <= MAX_TRANSPOSED_WORK, "it is large")
+    need(_work(grad, weight) <= MAX_TRANSPOSED_WORK, "it is large")
     grad_x, grad_weight, grad_bias = out
     geometry = WindowOptions(stride, padding, dilation)
     if grad_x:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .....core.ir import need
+from .....core.sizes import Size
 from ...ir.expressions import HALVES, constant, load, working
 from ...ir.views import InFloat, View
 from ..builder import Builder
@@ -80,6 +81,8 @@ class Elementwise:
             return load(arg).to(working(dtype) if is_exact else dtype)
         if position == 0:
             return constant(arg, dtype)
+        if type(arg) is Size:  # its shape rule has checked that it fits
+            return constant(arg, dtype if self.numbers is Numbers.ROUNDED else working(dtype))
         if type(arg) in (int, float) and dtype in HALVES and self.numbers is Numbers.ROUNDED:
             return constant(arg, dtype).detail
         return arg
@@ -100,7 +103,7 @@ def _example(kind: Kind) -> Any:
 
 def _kind(operand: Any) -> Kind:
     if type(operand) is not View:
-        return type(operand)
+        return int if type(operand) is Size else type(operand)
     return float if isinstance(operand.buffer.home, InFloat) else (operand.rank > 0, operand.dtype)
 
 

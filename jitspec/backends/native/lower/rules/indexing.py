@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .....core.ir import need
+from .....core.sizes import hint
 from ...ir.expressions import HALVES, Expr, index, load, where
 from ...ir.views import Buffer, View, broadcast, same_elements
 from ..builder import Builder, Rule
@@ -54,7 +55,7 @@ def _add_in_float32(builder: Builder, out: View, target: View, offset: Expr, val
     low, high = out.span()
     totals = Buffer(torch.float32, high - low)
     wide_out, wide_target = (view._replace(buffer=totals, offset=view.offset - low) for view in (out, target))
-    if target.numel < out.numel:  # convert only the elements that get a term
+    if hint(target.numel) < hint(out.numel):  # convert only the elements that get a term
         builder.store(wide_target, load(target, offset), at=offset)
         _put(builder, wide_target, offset, value, accumulate=True)
         builder.store(target, load(wide_target, offset), at=offset)

@@ -11,7 +11,7 @@ from .....core.ir import need
 from ...ir.expressions import Expr, at_least, at_most, constant, index, load, where
 from ...ir.views import View
 from ..builder import Builder, Rule, shape_of
-from .reductions import mean, store_kept
+from .reductions import as_number, mean, store_kept
 
 _MEAN = 1  # as torch's `reduction`, which is 0 for none and 2 for the sum
 
@@ -38,7 +38,7 @@ def _loss_backward(slope: Callable[..., Expr]) -> Rule:
         builder: Builder, out: View, grad: View, x: View, target: View, reduction: int, *options: Any
     ) -> None:
         need(x.numel, "it is empty")
-        scale = 1 / x.numel if reduction == _MEAN else 1
+        scale = 1 / as_number(x.numel) if reduction == _MEAN else 1
         builder.store(out, slope(load(x) - load(target), *options) * scale * load(grad))
 
     return lower

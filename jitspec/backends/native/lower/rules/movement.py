@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from .....core.ir import need
+from .....core.shapes.views import slice_range
+from .....core.sizes import Size, exact_quotient, is_symbolic, largest, same
 from ...ir.expressions import constant, fma, index, load, where, working
 from ...ir.views import InFloat, View
 from ..builder import Builder, Rule
@@ -46,13 +48,13 @@ lower_new_full = _fill(position=2)
 
 
 def lower_arange(builder: Builder, out: View, *args: Any) -> None:
-    numbers = list(itertools.takewhile(lambda arg: type(arg) in (int, float), args))
+    numbers = list(itertools.takewhile(lambda arg: type(arg) in (int, float, Size), args))
     start = numbers[0] if len(numbers) > 1 else 0  # the overloads take (end), (start, end), and a step too
     step = numbers[2] if len(numbers) > 2 else 1
     need(out.dtype.is_floating_point or float not in map(type, numbers), "it counts in fractions")
     position = index(out.shape, 0)
     wide = position.to(torch.float64) if out.dtype.is_floating_point else position
-    builder.store(out, wide if (start, step) == (0, 1) else fma(wide, step, start))
+    builder.store(out, wide if same((start, step), (0, 1)) else fma(wide, step, start))
 
 
 def lower_eye(builder: Builder, out: View, *_: Any) -> None:
@@ -72,13 +74,23 @@ def lower_stack(builder: Builder, out: View, parts: list[View], dim: int) -> Non
         builder.store(out.select(dim, position), part)
 
 
+def _kept(size: int, padded: int, before: int) -> tuple[int, int, int]:
+    """What padding keeps of a dimension: its start in the input and in the result, and its length."""
+    after = padded - size - before
+    if is_symbolic((before, after)) and (same(before, 0) or same(after, 0)):  # it may pad or crop that end
+        length = -largest(-size, -padded)
+        return (0, 0, length) if same(before, 0) else (size - length, padded - length, length)
+    cropped, start = (0, before) if before >= 0 else (-before, 0)
+    return cropped, start, max(size - cropped if after >= 0 else padded - start, 0)
+
+
 def pad(builder: Builder, out: View, x: View, before: list[int], value: Any) -> None:
     """Put `x` into `out`, `before[dim]` elements in, with `value` around it. Negative amounts crop."""
     inside = out
     for dim, amount in enumerate(before):
-        length = max(0, min(x.shape[dim] + min(amount, 0), out.shape[dim] - max(amount, 0)))
-        x, inside = x.narrow(dim, max(-amount, 0), length), inside.narrow(dim, max(amount, 0), length)
-    if inside.shape != out.shape:
+        cropped, start, length = _kept(x.shape[dim], out.shape[dim], amount)
+        x, inside = x.narrow(dim, cropped, length), inside.narrow(dim, start, length)
+    if not same(inside.shape, out.shape):
         builder.store(out, value)
     builder.store(inside, x)
 
@@ -93,6 +105,7 @@ def lower_constant_pad(builder: Builder, out: View, x: View, amounts: list[int],
 
 def _edge_pad(reflects: bool) -> Rule:
     def lower(builder: Builder, out: View, x: View, amounts: list[int]) -> None:
+        need(not is_symbolic(amounts), "its amounts vary")
         need(min(amounts) >= 0, "it crops")
         for back, (left, right) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
             dim, size = x.rank - back, x.shape[-back]
@@ -122,6 +135,12 @@ def lower_roll(builder: Builder, out: View, x: View, shifts: list[int], dims: li
     dim = dims[0] if dims else 0
     size = x.shape[dim]
     shift = shifts[0] % size
+    if is_symbolic((size, shift)):  # either piece may be empty
+        spread = x.replace_dim(dim, [size], [0])
+        position = index((size, *[1] * (x.rank - 1 - dim % x.rank)), 0) - shift
+        return builder.store(
+            out, load(spread, where(position < 0, position + size, position) * x.strides[dim])
+        )
     builder.store(out.narrow(dim, shift, size - shift), x.narrow(dim, 0, size - shift))
     builder.store(out.narrow(dim, 0, shift), x.narrow(dim, size - shift, shift))
 
@@ -143,23 +162,24 @@ def lower_repeat(builder: Builder, out: View, x: View, _: list[int]) -> None:
 
 
 def lower_upsample(builder: Builder, out: View, x: View, _: list[int], *scales: float | None) -> None:
-    factors = [new / old for new, old in zip(out.shape[2:], x.shape[2:], strict=True)]
+    factors = [exact_quotient(new, old) for new, old in zip(out.shape[2:], x.shape[2:], strict=True)]
+    need(not is_symbolic(factors), "its factor varies")
     is_exact = all(f in (1, 2, 4, 8) and s in (None, f) for f, s in zip(factors, scales, strict=True))
     need(is_exact, "its factor is not a small power of two")
     _tile(builder, out, x, inner=True)
 
 
-def _triangle(sign: int) -> Rule:
+def _triangle(is_upper: bool) -> Rule:
     def lower(builder: Builder, out: View, x: View, diagonal: int) -> None:
-        need(abs(diagonal) < 1 << 62, "its diagonal is far away")
-        distance = index(x.shape[-2:], 1) - index(x.shape[-2:], 0) - diagonal
-        builder.store(out, where(distance * sign >= 0, load(x), constant(0, working(x.dtype))))
+        distance = index(x.shape[-2:], 1) - index(x.shape[-2:], 0)
+        is_kept = distance >= diagonal if is_upper else distance <= diagonal
+        builder.store(out, where(is_kept, load(x), constant(0, working(x.dtype))))
 
     return lower
 
 
-lower_triu = _triangle(sign=1)
-lower_tril = _triangle(sign=-1)
+lower_triu = _triangle(is_upper=True)
+lower_tril = _triangle(is_upper=False)
 
 
 def lower_pixel_shuffle(builder: Builder, out: View, x: View, factor: int) -> None:
@@ -176,12 +196,12 @@ def lower_select_backward(
     builder: Builder, out: View, grad: View, _: list[int], dim: int, position: int
 ) -> None:
     builder.store(out, 0)
-    builder.store(out.select(dim, position % out.shape[dim]), grad)
+    builder.store(out.select(dim, position if position >= 0 else position + out.shape[dim]), grad)
 
 
 def lower_slice_backward(
     builder: Builder, out: View, grad: View, _: list[int], dim: int, start: int, end: int, step: int
 ) -> None:
-    start = range(out.shape[dim])[start:end:step].start
+    start, _length = slice_range(out.shape[dim], start, end, step)
     builder.store(out, 0)
     builder.store(out.narrow(dim, start, grad.shape[dim], step), grad)

@@ -10,7 +10,7 @@ from ...ir.expressions import INF, Expr, fma, load, where
 from ...ir.functions import exp, log, rsqrt
 from ...ir.views import View
 from ..builder import Builder, Rule
-from .reductions import axes_of, centre_of, count_of, mean, store_kept
+from .reductions import as_number, axes_of, centre_of, count_of, mean, store_kept
 
 
 def softmax_parts(builder: Builder, x: Expr, axes: Sequence[int], safe: bool) -> tuple[View, Expr, Expr]:
@@ -164,8 +164,8 @@ def lower_batch_norm(
         scale = builder.compute(_affine(rsqrt(load(running_var) + eps), weight, None))
         return builder.store(result, _affine(load(x) - load(running_mean), scale, bias))
     axes = [0, *range(2, x.rank)]
-    count = count_of(x, axes)
-    need(count > 1, "it has one value per channel")
+    need(count_of(x, axes) > 1, "it has one value per channel")
+    count = as_number(count_of(x, axes))
     centre, variance = _moments(builder, x, axes)
     scale = builder.compute(rsqrt(variance + eps))
     builder.store(result, _affine((load(x) - centre) * load(scale), weight, bias))

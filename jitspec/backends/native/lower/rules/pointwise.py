@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from .....core.ir import need
+from .....core.sizes import Size, surely_at_most
 from ...ir.expressions import (
+    COUNTING,
     HALVES,
     INF,
     Expr,
@@ -42,9 +44,16 @@ def _subtract(a: Expr, b: Any, alpha: Any = 1) -> Expr:
     return a - b if type(alpha) is not Expr and alpha == 1 else fma(a.like(b), -alpha, a)
 
 
+def _is_positive_size(x: Expr) -> bool:
+    is_size = x.op == "load" and x.view.buffer is COUNTING and not x.view.shape and not x.args
+    return is_size and surely_at_most(1, x.view.offset)
+
+
 def _safe_divisor(builder: Builder, a: Expr, b: Any) -> Expr:
     """Integer division traps on zero, and on the most negative number over -1."""
     b = a.like(b)
+    if _is_positive_size(b):
+        return b
     if b.op != "constant":
         builder.require(b.ne(0))
     return where(b.eq(0) | b.eq(-1) if a.dtype.is_signed else b.eq(0), 1, b)
@@ -304,9 +313,12 @@ def _softshrink_rounds_its_limit(dtype: torch.dtype) -> bool:
     return not torch.nn.functional.softshrink(torch.full((1,), 0.3, dtype=dtype, device="cpu"), 0.3).item()
 
 
-def _is_short(x: Expr) -> bool:
-    """Whether torch's scalar loop takes all of it. Some kernels' vector loops treat a NaN differently."""
-    return math.prod(shape_of(x)) * x.dtype.itemsize < 64  # its loops take two 256-bit vectors at a time
+def _by_length(x: Expr, short: Expr, long: Expr) -> Expr:
+    """`short` if torch's scalar loop takes all of `x`. Some kernels' vector loops treat a NaN differently."""
+    count, least = math.prod(shape_of(x)), 64 // x.dtype.itemsize  # two 256-bit vectors at a time
+    if surely_at_most(least, count):
+        return long
+    return where(constant(count, torch.int64) < least, short, long) if type(count) is Size else short
 
 
 def _elu_backward(
@@ -314,13 +326,11 @@ def _elu_backward(
 ) -> Expr:
     inner, size = grad * input_scale, alpha * scale
     negative = inner * (x + size) if is_result else inner * size * exp(x * input_scale)
-    return where(x <= 0 if _is_short(x) else ~(x > 0), negative, grad * scale)
+    return where(_by_length(x, x <= 0, ~(x > 0)), negative, grad * scale)
 
 
 def _hardtanh_backward(grad: Expr, x: Expr, low: float, high: float) -> Expr:
-    if _is_short(x):
-        return where((x <= low) | (x >= high), 0, grad)
-    return where((x > low) & (x < high), grad, 0)
+    return _by_length(x, where((x <= low) | (x >= high), 0, grad), where((x > low) & (x < high), grad, 0))
 
 
 def _sigmoid_backward(context: Context, grad: Expr, y: Expr) -> Expr:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from .....core.ir import need
+from .....core.sizes import Size
 from .....core.tensor_spec import contiguous_strides
-from ...ir.expressions import COUNTING, INF, Expr, in_order, load, rewrite_loads, where, working
+from ...ir.expressions import COUNTING, INF, Expr, constant, in_order, load, rewrite_loads, where, working
 from ...ir.functions import exp, log
 from ...ir.views import View
 from ..builder import Builder, Rule, shape_of
@@ -26,6 +27,11 @@ def count_of(x: View, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
+def as_number(count: int) -> Any:
+    """A count that can enter arithmetic with floats. If it varies, kernels do that arithmetic."""
+    return constant(count, torch.float64) if type(count) is Size else count
+
+
 def mean(builder: Builder, expr: Expr, axes: Sequence[int]) -> Expr:
     shape = shape_of(expr)
     return load(builder.reduce("sum", expr, axes)) / math.prod(shape[axis] for axis in axes)
@@ -38,7 +44,7 @@ def _at_position(expr: Expr, axes: Sequence[int], position: int) -> Expr:
     def narrowed(e: Expr) -> Expr:
         view = e.view.expand(shape)
         for axis in axes:
-            view = view.narrow(axis, position % shape[axis], 1)
+            view = view.narrow(axis, position if position >= 0 else position + shape[axis], 1)
         return load(view)
 
     return rewrite_loads(in_order([expr]), narrowed)[expr]
@@ -133,8 +139,12 @@ lower_argmin = _position_of_extreme("min")
 def _variance(root: bool) -> Rule:
     def lower(builder: Builder, out: Any, x: View, dims: Any, correction: Any, keepdim: bool) -> None:
         axes, wide = axes_of(x, dims), load(x).to(torch.float64)  # as torch does
-        freedom = count_of(x, axes) - (1 if correction is None else correction)
-        need(freedom > 0, "it has no degrees of freedom, and torch warns")
+        count, correction = count_of(x, axes), 1 if correction is None else correction
+        freedom = as_number(count) - correction
+        need(
+            math.isfinite(correction) and count > math.floor(correction),
+            "it has no degrees of freedom, and torch warns",
+        )
         centre = centre_of(builder, wide, axes)
         variance = load(builder.reduce("sum", (wide - centre) * (wide - centre), axes)) / freedom
         result, out_mean = (out, None) if type(out) is View else out

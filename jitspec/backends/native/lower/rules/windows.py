@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .....core.ir import need
+from .....core.sizes import Size, exact_quotient, is_symbolic, same, surely_at_most
 from .....core.tensor_spec import contiguous_strides
 from ...ir.expressions import COUNTING, INF, Expr, at_least, at_most, index, load, maximum, where, working
 from ...ir.views import View
@@ -32,9 +33,15 @@ class Windows:
     """The geometry of a sliding window over the last `len(counts)` dimensions."""
 
     def __init__(
-        self, counts: Sequence[int], size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)
+        self,
+        counts: Sequence[int],
+        size: Sizes,
+        stride: Sizes,
+        padding: Sizes,
+        dilation: Sizes = (1,),
+        ceil_mode: bool = False,
     ) -> None:
-        self.counts, self.rank = tuple(counts), len(counts)
+        self.counts, self.rank, self.ceil_mode = tuple(counts), len(counts), ceil_mode
         self.size, self.stride, self.padding, self.dilation = (
             _for_each_dim(part, self.rank) for part in (size, stride or size, padding, dilation)
         )
@@ -44,16 +51,18 @@ class Windows:
         parts = zip(
             shape[-self.rank :], self.padding, self.counts, self.stride, self.size, self.dilation, strict=True
         )
-        sizes = [
-            max(n + before, (count - 1) * step + (k - 1) * gap + 1)
-            for n, before, count, step, k, gap in parts
-        ]
+        sizes = []
+        for n, before, count, step, k, gap in parts:
+            after = (count - 1) * step + (k - 1) * gap + 1 - before - n
+            if type(after) is Size:  # the most that the last window can overhang, whatever `n % step` is
+                after = before + (step - 1 if self.ceil_mode else 0)
+            sizes.append(before + n + max(after, 0))
         return (*shape[: -self.rank], *sizes)
 
     def padded(self, builder: Builder, x: View, value: float) -> View:
         need(x.numel, "it is empty")
         shape = self.padded_shape(x.shape)
-        if shape == x.shape:
+        if same(shape, x.shape):
             return x
         out = builder.temp(shape, x.dtype)
         pad(builder, out, x, [0] * (x.rank - self.rank) + self.padding, value)
@@ -74,12 +83,13 @@ class Windows:
         return views
 
     def fold(self, builder: Builder, op: str, view: View) -> Expr:
-        if math.prod(self.size) <= MAX_UNROLLED:
+        if not is_symbolic(self.size) and math.prod(self.size) <= MAX_UNROLLED:
             return functools.reduce(maximum if op == "max" else operator.add, map(load, self.taps(view)))
         return load(builder.reduce(op, load(view), self.axes).with_unit_dims(view.shape[: -self.rank]))
 
     def scatter_back(self, builder: Builder, out: View, share: Callable[[int], Expr]) -> None:
         """Add up in `out` what each window hands to its elements. `share(i)` is that for position `i`."""
+        need(not is_symbolic(self.size), "its window varies")
         need(math.prod(self.size) <= MAX_BACKWARD_WINDOW and out.numel, "its window is large")
         total = builder.temp(self.padded_shape(out.shape), working(out.dtype))
         builder.store(total, 0)
@@ -99,7 +109,7 @@ class Windows:
         for dim, size in enumerate(shape[-self.rank :]):
             slack = self.padding[dim] if include_padding else 0
             last = (self.counts[dim] - 1) * self.stride[dim] - self.padding[dim] + self.size[dim]
-            if slack == self.padding[dim] and last <= size + slack:
+            if slack == self.padding[dim] and (not self.ceil_mode or surely_at_most(last, size + slack)):
                 total = total * self.size[dim]
             else:
                 start = index(self.counts, dim) * self.stride[dim] - self.padding[dim]
@@ -114,10 +124,17 @@ def _store_position(builder: Builder, out: View, key: Expr, axes: Sequence[int])
 
 
 def lower_max_pool(
-    builder: Builder, out: Any, x: View, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, _: bool
+    builder: Builder,
+    out: Any,
+    x: View,
+    size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
 ) -> None:
     need(x.dtype.is_floating_point, "it pools integers")
-    windows = Windows(out[0].shape[-2:], size, stride, padding, dilation)
+    windows = Windows(out[0].shape[-2:], size, stride, padding, dilation, ceil_mode)
     seen = windows.over(windows.padded(builder, x, -INF))
     peak = builder.compute(windows.fold(builder, "max", seen), x.dtype)
     builder.store(out[0], peak)
@@ -131,10 +148,17 @@ def lower_max_pool(
 
 
 def lower_max_pool1d(
-    builder: Builder, out: View, x: View, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, _: bool
+    builder: Builder,
+    out: View,
+    x: View,
+    size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
 ) -> None:
     need(x.dtype.is_floating_point, "it pools integers")
-    windows = Windows(out.shape[-1:], size, stride, padding, dilation)
+    windows = Windows(out.shape[-1:], size, stride, padding, dilation, ceil_mode)
     builder.store(out, windows.fold(builder, "max", windows.over(windows.padded(builder, x, -INF))))
 
 
@@ -147,10 +171,10 @@ def lower_max_pool_backward(
     stride: Sizes,
     padding: Sizes,
     dilation: Sizes,
-    _: bool,
+    ceil_mode: bool,
     indices: View,
 ) -> None:
-    windows, chosen = Windows(grad.shape[-2:], size, stride, padding, dilation), load(indices)
+    windows, chosen = Windows(grad.shape[-2:], size, stride, padding, dilation, ceil_mode), load(indices)
     need(
         max(windows.padding) == 0 or x.shape[-1] >= windows.size[1] * windows.dilation[1], "its window wraps"
     )
@@ -170,7 +194,7 @@ def lower_avg_pool(
     divisor: int | None,
 ) -> None:
     need(x.dtype.is_floating_point, "it pools integers")
-    windows = Windows(out.shape[-2:], size, stride, padding)
+    windows = Windows(out.shape[-2:], size, stride, padding, ceil_mode=ceil_mode)
     total = windows.fold(builder, "sum", windows.over(windows.padded(builder, x, 0)))
     builder.store(out, total / (divisor or windows.divisor(x.shape, include_padding)))
 
@@ -187,7 +211,7 @@ def lower_avg_pool_backward(
     include_padding: bool,
     divisor: int | None,
 ) -> None:
-    windows = Windows(grad.shape[-2:], size, stride, padding)
+    windows = Windows(grad.shape[-2:], size, stride, padding, ceil_mode=ceil_mode)
     windows.scatter_back(
         builder, out, lambda _: load(grad) / (divisor or windows.divisor(x.shape, include_padding))
     )
@@ -196,8 +220,9 @@ def lower_avg_pool_backward(
 def _even_window(x: View, pooled: View) -> list[int]:
     """The window size of adaptive pooling if all windows are alike, or else an empty list."""
     need(x.numel and pooled.numel, "it is empty")
-    sizes = [divmod(n, m) for n, m in zip(x.shape[-2:], pooled.shape[-2:], strict=True)]
-    return [] if any(rest for _, rest in sizes) else [size for size, _ in sizes]
+    quotients = map(exact_quotient, x.shape[-2:], pooled.shape[-2:])
+    sizes = [size for size in quotients if size is not None]
+    return sizes if len(sizes) == 2 else []
 
 
 def _bins(x: View, pooled: View) -> tuple[View, Expr, Expr, Expr]:
@@ -223,7 +248,7 @@ def _bins(x: View, pooled: View) -> tuple[View, Expr, Expr, Expr]:
 def lower_adaptive_avg_pool(builder: Builder, out: View, x: View, _: Any) -> None:
     if size := _even_window(x, out):
         return lower_avg_pool(builder, out, x, size, size, [0], False, True, None)
-    need(x.numel <= MAX_UNEVEN, "its windows are uneven")
+    need(not is_symbolic(x.shape) and x.numel <= MAX_UNEVEN, "its windows are uneven")
     view, offset, position, count = _bins(x, out)
     builder.reduce("sum", where(position < 0, 0, load(view, offset) / count), [-2, -1], out)
 
@@ -237,7 +262,7 @@ def lower_adaptive_avg_pool_backward(builder: Builder, out: View, grad: View, x:
 def lower_adaptive_max_pool(builder: Builder, out: Any, x: View, _: Any) -> None:
     if size := _even_window(x, out[0]):
         return lower_max_pool(builder, out, x, size, size, [0], [1], False)
-    need(x.numel <= MAX_UNEVEN, "its windows are uneven")
+    need(not is_symbolic(x.shape) and x.numel <= MAX_UNEVEN, "its windows are uneven")
     view, offset, position, _ = _bins(x, out[0])
     seen = load(view, offset)
     peak = load(builder.reduce("max", seen, [-2, -1], out[0]))
