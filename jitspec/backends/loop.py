@@ -8,11 +8,42 @@ from typing import Any
 
 import torch
 
-from ..core import ir
+from ..core import general, ir, sizes
 from ..core.ir import Scan
+from ..core.tensor_spec import TensorSpec
 from ..host import torch_private
 from ..runtime.undo import draws
 from . import Backend, replay
+
+
+MAX_LAYOUTS = 256  # remembered for each loop. It covers the batch sizes that one job is likely to have.
+
+
+class _Stacks:
+    """Allocates the stacked outputs. The rows of a general body take their sizes from the arguments."""
+
+    def __init__(self, scan: Scan) -> None:
+        with sizes.Conditions(scan.body.conditions):
+            self._specs = specs = scan.stack_specs(1)
+        definitions = general.checks(scan.body).inputs.definitions
+        self._fields = []  # each with the position of its argument
+        for _, field in definitions:
+            position = scan.body.inputs.index(field.value)
+            is_row = scan.carried <= position < scan.first_captured
+            self._fields.append((position, field._replace(dim=field.dim + is_row)))
+
+        @functools.lru_cache(maxsize=MAX_LAYOUTS)
+        def specs_at(*numbers: int) -> list[TensorSpec]:
+            values = {variable: n for (variable, _), n in zip(definitions, numbers, strict=True)}
+            return sizes.map_sizes(specs, lambda size: sizes.evaluate(size, values))
+
+        self._specs_at = specs_at
+
+    def allocate(self, length: int, args: tuple[Any, ...]) -> list[torch.Tensor]:
+        specs = self._specs
+        if self._fields:
+            specs = self._specs_at(*[field.read(args[position]) for position, field in self._fields])
+        return [torch_private.empty_strided((length, *s.shape[1:]), s.strides, s.dtype) for s in specs]
 
 
 class CompiledLoop:
@@ -22,7 +53,7 @@ class CompiledLoop:
 
     def __init__(self, scan: Scan, backend: Backend) -> None:
         self.scan, self._generators = scan, scan.draws
-        self._stacks = scan.stack_specs(1)
+        self._stacks = _Stacks(scan)
         try:
             self.program, self.is_loop = backend.compile_loop(scan), True
         except ir.Unsupported:
@@ -34,9 +65,7 @@ class CompiledLoop:
 
     def __call__(self, length: int, *args: Any) -> tuple[torch.Tensor, ...]:
         scan = self.scan
-        stacks = [
-            torch_private.empty_strided((length, *s.shape[1:]), s.strides, s.dtype) for s in self._stacks
-        ]
+        stacks = self._stacks.allocate(length, args)
         mark = draws.Checkpoint(self._generators) if self._generators else None
         try:
             if self.is_loop:

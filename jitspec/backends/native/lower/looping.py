@@ -7,6 +7,7 @@ import dataclasses
 import torch
 
 from ....core.ir import Graph, Value, need
+from ....core.sizes import hint
 from ....core.tensor_spec import extent
 from ..ir.expressions import load
 from ..ir.statements import Contract, Count, Loop, Lowered, Segment, Statement, Window
@@ -102,5 +103,5 @@ def _block_steps(statements: list[Statement], scanned: set[Buffer]) -> int:
     """How many steps to unroll, so that their matmuls of inputs and weights become one."""
     for statement in statements:
         if isinstance(statement, Contract) and statement.a.buffer in scanned:
-            return max(1, min(BLOCK_ROWS // statement.out.shape[0], MAX_UNROLLED // len(statements)))
+            return max(1, min(BLOCK_ROWS // hint(statement.out.shape[0]), MAX_UNROLLED // len(statements)))
     return 1
