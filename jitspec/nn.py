@@ -34,7 +34,7 @@ class _Recurrent(nn.RNNBase):
             return super().forward(input, hx)
         if packed:
             states = [_reordered(state, input.sorted_indices) for state in states]
-            output, states = self._layers(x, states, input.batch_sizes.tolist())
+            output, states = self._layers(x, states, input.batch_sizes)
             output = PackedSequence(output, *input[1:])  # type: ignore[assignment]
             states = [_reordered(state, input.unsorted_indices) for state in states]
         elif x.dim() == 2:
@@ -66,7 +66,7 @@ class _Recurrent(nn.RNNBase):
             x = input
             batch = [input.shape[batch_dim]] if input.dim() == 3 else []
         w_hh: Any = self._flat_weights[1]
-        if max(batch, default=1) * w_hh.numel() > MAX_STEP_WORK:
+        if (batch[0] if batch else 1) * w_hh.numel() > MAX_STEP_WORK:
             return None
         h_size = self.proj_size or self.hidden_size
         sizes = [h_size, self.hidden_size] if self.mode == "LSTM" else [h_size]
@@ -77,12 +77,13 @@ class _Recurrent(nn.RNNBase):
             states = list(hx) if self.mode == "LSTM" and isinstance(hx, (tuple, list)) else [hx]
             if not all([isinstance(s, Tensor) and s.is_cpu and s.dtype is x.dtype for s in states]):
                 return None
-            if [state.shape for state in states] != shapes:
+            fits = [state.shape == shape for state, shape in zip(states, shapes, strict=False)]
+            if len(states) != len(shapes) or not all(fits):
                 return None
         return states if batch else [state.unsqueeze(1) for state in states]
 
     def _layers(
-        self, x: Tensor, states: list[Tensor], batch_sizes: list[int] | None
+        self, x: Tensor, states: list[Tensor], batch_sizes: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
         directions, finals = _directions(self), []
         per_cell = len(self._flat_weights) // (self.num_layers * directions)
@@ -130,11 +131,10 @@ def _reordered(state: Tensor, order: Tensor | None) -> Tensor:
 
 
 def _scan_packed(
-    step: CellStep, initial: State, x: Tensor, batch_sizes: list[int], reverse: bool
+    step: CellStep, initial: State, x: Tensor, batch_sizes: Tensor, reverse: bool
 ) -> tuple[State, Tensor]:
     """Scan padded rows, so that one step serves any mix of lengths. Ended sequences keep their state."""
-    sizes = torch.tensor(batch_sizes)
-    is_live = torch.arange(batch_sizes[0]) < sizes[:, None]
+    is_live = torch.arange(initial[0].shape[0]) < batch_sizes[:, None]
     padded = x.new_zeros(*is_live.shape, x.shape[-1]).index_put((is_live,), x)
 
     def masked(state: State, row: tuple[Tensor, Tensor]) -> tuple[State, Tensor]:

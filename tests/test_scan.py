@@ -200,7 +200,7 @@ def test_inside_a_jitted_function(native_loops, grad):
 
 
 def test_it_hits_when_its_caller_falls_back_on_new_lengths():
-    fast = jitspec.jit(lambda xs: scan(lambda h, x: (h + x, h), torch.zeros(2), xs))
+    fast = jitspec.jit(lambda xs: scan(lambda h, x: (h + x, h), torch.zeros(2), xs), dynamic=False)
     before = jitspec.stats(scan)
     for steps in range(2, 300):
         assert fast(torch.ones(steps, 2))[0].tolist() == [steps, steps]

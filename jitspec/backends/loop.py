@@ -15,7 +15,6 @@ from ..host import torch_private
 from ..runtime.undo import draws
 from . import Backend, replay
 
-
 MAX_LAYOUTS = 256  # remembered for each loop. It covers the batch sizes that one job is likely to have.
 
 
@@ -25,16 +24,11 @@ class _Stacks:
     def __init__(self, scan: Scan) -> None:
         with sizes.Conditions(scan.body.conditions):
             self._specs = specs = scan.stack_specs(1)
-        definitions = general.checks(scan.body).inputs.definitions
-        self._fields = []  # each with the position of its argument
-        for _, field in definitions:
-            position = scan.body.inputs.index(field.value)
-            is_row = scan.carried <= position < scan.first_captured
-            self._fields.append((position, field._replace(dim=field.dim + is_row)))
+        self._fields = fields = general.scan_fields(scan)
 
         @functools.lru_cache(maxsize=MAX_LAYOUTS)
         def specs_at(*numbers: int) -> list[TensorSpec]:
-            values = {variable: n for (variable, _), n in zip(definitions, numbers, strict=True)}
+            values = {variable: n for (variable, _, _), n in zip(fields, numbers, strict=True)}
             return sizes.map_sizes(specs, lambda size: sizes.evaluate(size, values))
 
         self._specs_at = specs_at
@@ -42,7 +36,7 @@ class _Stacks:
     def allocate(self, length: int, args: tuple[Any, ...]) -> list[torch.Tensor]:
         specs = self._specs
         if self._fields:
-            specs = self._specs_at(*[field.read(args[position]) for position, field in self._fields])
+            specs = self._specs_at(*[field.read(args[position]) for _, position, field in self._fields])
         return [torch_private.empty_strided((length, *s.shape[1:]), s.strides, s.dtype) for s in specs]
 
 

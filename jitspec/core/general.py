@@ -7,13 +7,14 @@ a Python int. Every other use of it is computed, and is checked wherever it meet
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from . import ir, object_guards, sizes
 from .guards import EQUALS, Guard
-from .ir import Assumptions, Graph, Node, Trace, Value
+from .ir import Assumptions, Graph, Node, Scan, Trace, Value
 from .sizes import Condition, Size, Variable
+from .tensor_spec import TensorSpec
 
 
 class Field(NamedTuple):
@@ -129,6 +130,32 @@ def checks(graph: Graph) -> GraphChecks:
             found.nodes[node] = _check(outputs, defined, waiting)
     assert not waiting, f"nothing defines the variables of {waiting[0]}"
     return found
+
+
+def scan_fields(scan: Scan) -> list[tuple[Variable, int, Field]]:
+    """Where each variable of a scan's body gets its value: the position of an operand, and a field of it."""
+    found = []
+    for variable, field in checks(scan.body).inputs.definitions:
+        position = scan.body.inputs.index(field.value)
+        is_row = scan.carried <= position < scan.first_captured
+        found.append((variable, position, field._replace(dim=field.dim + is_row)))
+    return found
+
+
+def scan_specs(
+    scan: Scan, length: int, operands: Sequence[Any]
+) -> tuple[list[TensorSpec | None], list[TensorSpec]]:
+    """The specs that a scan takes after its length, and those it returns, in the sizes of `operands`."""
+    values = {
+        variable: (operands[at].shape if field.kind == "size" else operands[at].strides)[field.dim]
+        for variable, at, field in scan_fields(scan)
+    }
+    taken = [value.spec for value in scan.body.inputs]
+    rows = scan.body.inputs[scan.carried : scan.first_captured]
+    with sizes.Conditions(scan.body.conditions):
+        taken[scan.carried : scan.first_captured] = [row.tensor.stacked(length) for row in rows]
+        returned = [value.tensor for value in scan.body.outputs[: scan.carried]] + scan.stack_specs(length)
+    return sizes.map_sizes((taken, returned), lambda size: sizes.evaluate(size, values))
 
 
 def with_sizes(graph: Graph, change: Callable[[Size], int]) -> tuple[Graph, dict[Value, Value]]:

@@ -229,11 +229,7 @@ class Scan(Permanent):
 
     def stack_specs(self, length: int) -> list[TensorSpec]:
         """The stacked outputs, if each row is laid out as the body returns it."""
-        rows = [value.tensor for value in self.body.outputs[self.carried :]]
-        return [
-            row._replace(shape=(length, *row.shape), strides=(extent(row.shape, row.strides), *row.strides))
-            for row in rows
-        ]
+        return [value.tensor.stacked(length) for value in self.body.outputs[self.carried :]]
 
     def run(self, step: Callable[..., Any], length: int, *args: Any) -> tuple[torch.Tensor, ...]:
         """The loop, given a function that runs the body."""

@@ -101,6 +101,11 @@ class TensorSpec(NamedTuple):
         strides = [self.strides[dim] for dim in order if self.shape[dim] != 1]
         return bool(order) and strides == sorted(strides)
 
+    def stacked(self, length: int) -> TensorSpec:
+        """A tensor whose rows have this spec, and follow each other."""
+        step = extent(self.shape, self.strides)
+        return self._replace(shape=(length, *self.shape), strides=(step, *self.strides))
+
     def key(self) -> TensorSpec:
         """Equal for tensors that one trace serves. Free strides count only through the memory format."""
         return self._replace(strides=stride_key(self.shape, self.strides)) if self.has_free_strides else self

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..host import torch_private
-from . import ir
+from . import general, ir
 from .ir import Graph, Node, Scan, Value
 from .tensor_spec import extent
 
@@ -74,9 +74,8 @@ def _scan_problem(node: Node, scan: Scan) -> str | None:
     (length, *args), body = node.args, scan.body
     if len(args) != len(body.inputs) or len(node.outputs) != len(body.outputs):
         return "does not have the inputs and outputs of its body"
-    carry = [value.tensor.shape for value in body.inputs[: scan.carried]]
-    rows = [(length, *value.tensor.shape) for value in body.inputs[scan.carried : scan.first_captured]]
-    stacks = [spec.shape for spec in scan.stack_specs(length)]
-    found = args[: scan.first_captured], body.outputs[: scan.carried], node.outputs
-    shapes = [[value.tensor.shape for value in values] for values in found]
-    return None if shapes == [carry + rows, carry, carry + stacks] else "has other shapes than its body"
+    taken, returned = general.scan_specs(scan, length, [getattr(arg, "spec", None) for arg in args])
+    found = [*args[: scan.first_captured], *args[: scan.carried], *node.outputs]
+    wanted = [*taken[: scan.first_captured], *returned[: scan.carried], *returned]
+    agree = all(spec and value.tensor.shape == spec.shape for value, spec in zip(found, wanted, strict=True))
+    return None if agree else "has other shapes than its body"

@@ -31,14 +31,14 @@ class Ending(Permanent):
         self.has_aliases = alias_each_other or any(base in body.inputs for base in bases.values())
         self._alias_steps = max(_age(i, bases, old) for i in bases) if self.has_aliases else 0
 
-    def loop_length(self, count: int, operands: list[Any]) -> int:
-        """How many of `count` steps the loop can take. The rest run one by one, which creates the aliases.
+    def single_steps(self, operands: list[Any]) -> int | None:
+        """How many steps at the end run one by one, which creates the aliases. None if all do.
 
         Under autograd the last step always does, since it may save its carry or compute `y` from it.
         """
         needs_grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in operands)
         singles = max(self._alias_steps, 1) if needs_grad else self._alias_steps
-        return int(max(count - singles, 0))
+        return None if math.isinf(singles) else int(singles)
 
 
 def _age(position: int, bases: dict[int, Value], old: list[Value]) -> float:

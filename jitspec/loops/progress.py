@@ -55,7 +55,7 @@ class _Progress:
 
     def _next_row(self, xs: list[Any]) -> list[Any]:
         index = self.remaining - 1 if self.reverse else self.count - self.remaining
-        return [sequence[index] for sequence in xs]
+        return [sequence.select(0, index) for sequence in xs]
 
     def trace_step(self) -> TracedStep | None:
         """Run single steps until the carry keeps its layout. None if the rest must run one by one too."""
@@ -100,13 +100,14 @@ class _Progress:
         length = self.remaining
         if not copies_carry and (traced.ending.has_aliases or torch.is_grad_enabled()):
             operands = [*self.loop_carry, *self.loop_xs, *traced.captured]
-            length = recording.unrecorded(traced.ending.loop_length, length, operands)
-        if not length:
+            singles = recording.unrecorded(traced.ending.single_steps, operands)
+            length = 0 if singles is None else length - singles
+        if length <= 0:
             return
         xs = self.loop_xs
         if length < self.count:
             first = self.remaining - length if self.reverse else self.count - self.remaining
-            xs = [sequence[first : first + length] for sequence in xs]
+            xs = [sequence.narrow(0, first, length) for sequence in xs]
         operands = [*self.loop_carry, *xs, *traced.captured]
         results = observers.suspended(
             recording.record_call, traced.scan, compiler.ScanRunner.of, length, *operands
@@ -158,10 +159,15 @@ def _with_dense_rows(sequence: torch.Tensor) -> torch.Tensor:
     """A copy, if need be, whose rows are dense and follow each other. Each keeps the order of its strides."""
     if sequence.is_contiguous():
         return sequence
+    order, inverse = recording.unrecorded(_row_order, sequence)  # to sort strides would pin those that vary
+    return sequence.permute(order).contiguous().permute(inverse)
+
+
+def _row_order(sequence: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     dims = range(sequence.dim())
     strides = [sequence.stride(dim) or sequence.numel() for dim in dims]  # an expanded one goes outermost
-    order = [0, *sorted(dims[1:], key=lambda dim: -strides[dim])]
-    return sequence.permute(order).contiguous().permute([order.index(dim) for dim in dims])
+    order = (0, *sorted(dims[1:], key=lambda dim: -strides[dim]))
+    return order, tuple(map(order.index, dims))
 
 
 def _was_written(original: torch.Tensor, copy: torch.Tensor) -> bool:

@@ -107,7 +107,7 @@ def try_step(
     inside = _trace_step(*arguments)
     if not isinstance(alone, TracedStep) or not isinstance(inside, TracedStep):
         return inside
-    if len(alone.captured) != len(inside.captured):
+    if inside.scan.body.is_general or len(alone.captured) != len(inside.captured):
         return inside
     is_same = all(a is b for a, b in zip(alone.captured, inside.captured, strict=True))
     return alone if is_same else inside  # the cached one may be compiled already

@@ -19,6 +19,7 @@ from . import recording as recordings
 from .graph import detaching, padding
 from .recording import Recording
 from .refusal import Refusal, raised
+from .sizes import scans
 from .tensors import ambient
 
 __unwatched__ = True  # `scan` calls it from watched code
@@ -122,7 +123,9 @@ def _obstacle(recording: Recording, start: StepStart) -> str | None:
     if writes_outside or len(recording.state.written) > start.write_count:
         return "changes state outside its carry"
     is_verbatim = recording.operators.verbatim or padding.makes_nested(nodes)
-    if is_verbatim or any(node.unsure or node.op is ir.expect for node in nodes):
+    # Sizes that vary make more nodes unsure. The step has then been traced by itself first, without any.
+    is_unsure = not recording.state.sizes.is_active and any(node.unsure for node in nodes)
+    if is_verbatim or is_unsure or any(node.op is ir.expect for node in nodes):
         return "depends on tensor values, or calls an autograd.Function that needs a gradient"
     if any(generator is not torch.default_generator for node in nodes for generator in node.draws):
         return "draws from a generator of its own"
@@ -168,7 +171,9 @@ def _cut(
     graph = Graph(given + captured, nodes, results, Mode.current(), autocast=torch_private.any_autocast())
     recording.state.step_nodes += nodes
     ambient.apply_settings(graph)
-    return graph.copy(), tuple(objects[value] for value in captured)
+    table = recording.state.sizes
+    body = scans.general_body(table, graph) if table.is_active else None
+    return body or graph.copy(), tuple(objects[value] for value in captured)
 
 
 def record_call(scan: Scan, loop_of: Callable[[Scan, str], Any], *args: Any) -> tuple[torch.Tensor, ...]:
@@ -194,12 +199,20 @@ def _record_call(
             return operators.value(arg)
         return scalars.value(arg) or arg
 
+    length, *others = args
+    table = recording.state.sizes
+    if table.is_active:
+        table.catch_up()
     operators.emit(
         scan,
-        *map(operand, args),
+        scalars.original(length),
+        *map(operand, others),
         result=operators.results(results, []),
         draws=scan.draws,
         may_fail=any(node.may_fail for node in scan.body.nodes),
         tracked=any(result.requires_grad for result in results),
     )
+    if table.is_active:
+        size = scalars.size(length)
+        scans.derive_scan(table, operators.nodes[-1], length if size is None else size)
     return results

@@ -45,7 +45,7 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
         operators, sources, ir.values_in((returned, *(node.args for node in epilogue.nodes)))
     )
     trace = Trace(assumptions_of(state, arguments), sources, graph, epilogue.nodes, returned)
-    return rewrite.generalise(trace, state.sizes, state.step_nodes) if state.sizes.variables else trace
+    return rewrite.generalise(trace, state.sizes) if state.sizes.variables else trace
 
 
 def _add_effects(epilogue: Epilogue, state: State, stateful: StatefulBuiltins) -> None:

@@ -49,7 +49,8 @@ class DenseTwins:
 
     def __init__(self) -> None:
         self._twins: dict[Value | None, _Twin] = {}
-        self._optional: set[Node] = set()  # the nodes of both forms
+        self.nodes: set[Node] = set()  # all that were recorded here. None has a size among its operands.
+        self._optional: set[Node] = set()  # those that make a nested tensor or its twin
 
     def __bool__(self) -> bool:
         return bool(self._twins)
@@ -60,6 +61,12 @@ class DenseTwins:
 
     def record(self, operators: Operators, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
         """Record one of `OPERATORS`, which has run. False if it is to be recorded like any other."""
+        start = len(operators.nodes)
+        is_recorded = self._record(operators, op, args, kwargs, result)
+        self.nodes.update(operators.nodes[start:])
+        return is_recorded
+
+    def _record(self, operators: Operators, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
         tensors = list(tensors_in(args))
         needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if needs_grad or torch_private.any_autocast() or not all(tensor.is_cpu for tensor in tensors):

@@ -9,5 +9,6 @@ the sizes that it touches.
 | `variation` | Decides which sizes, strides and ints of the inputs become variables |
 | `table` | The general specs and operands, which it gets from the shape rules |
 | `rerun`, `shadows` | Make a torch call again on symbolic sizes, to see how its C++ computed its operands |
+| `scans` | Gives a scan's node its length as a size, and makes its body general |
 | `rewrite` | Turns the recorded trace into the general one |
 """

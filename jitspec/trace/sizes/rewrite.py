@@ -8,19 +8,18 @@ from typing import Any
 
 from ...core import general, object_guards, sizes
 from ...core.guards import EQUALS, Guard
-from ...core.ir import Node, Trace, Value
+from ...core.ir import Trace, Value
 from ...core.sizes import Condition, Variable
+from ..graph import padding
 from .table import SizeTable
 
 
-def generalise(trace: Trace, table: SizeTable, step_nodes: list[Node]) -> Trace:
-    """`step_nodes` were cut out to become the steps of scans. The trace's values and nodes are changed."""
+def generalise(trace: Trace, table: SizeTable) -> Trace:
+    """The trace's values and nodes are changed."""
     graph, assumptions = trace.graph, trace.assumptions
     for node in graph.nodes:
-        if node not in table.covered:
+        if node not in table.covered or padding.makes_nested([node]):
             table.pin((node.inputs, node.outputs))
-    for node in step_nodes:
-        table.pin((node.inputs, node.outputs, table.operands.get(node)))
     recorded = {value: value.spec for value in trace.sources}
     with table.conditions:
         _put_sizes_in(trace, table)
@@ -60,11 +59,7 @@ def _put_sizes_in(trace: Trace, table: SizeTable) -> None:
         value.integer = resolved(size)
     for node in trace.graph.nodes:
         if node in table.operands:
-            args, kwargs = table.operands[node]
-            # The node itself may have been given a varying float since.
-            pairs = zip(args, node.args, strict=True)
-            node.args = tuple(resolved(new) if sizes.is_symbolic(new) else old for new, old in pairs)
-            node.kwargs |= {key: resolved(new) for key, new in kwargs.items() if sizes.is_symbolic(new)}
+            table.put_operands(node, node)
 
 
 def _defined(trace: Trace) -> set[Variable]:

@@ -140,7 +140,7 @@ class SizeTable:
                 self.pin_all()
             elif node.op in _ALIASES:
                 source = self.spec(node.args[0])
-                self._set(node.results, shapes.Strided(source.shape, source.strides), node.args[0])
+                self.set_layout(node.results, shapes.Strided(source.shape, source.strides), node.args[0])
             elif not self._apply_rule(node, args, kwargs):
                 self._leave_to_torch(node, (args, kwargs))
             if len([value for value in node.inputs if node.writes and value.base is node.writes[0].base]) > 1:
@@ -172,12 +172,12 @@ class SizeTable:
             return False
         for value, layout in zip(results, layouts, strict=True):
             if value is not None and layout is not None and value not in node.inputs:
-                self._set(value, layout, node.inputs[0] if node.inputs else None)
+                self.set_layout(value, layout, node.inputs[0] if node.inputs else None)
         node.unsure = bool(from_data)
         node.may_fail |= node.unsure or _has_checked_scalar(node, args, kwargs)
         return True
 
-    def _set(self, value: Value, layout: shapes.Strided, source: Value | None) -> None:
+    def set_layout(self, value: Value, layout: shapes.Strided, source: Value | None) -> None:
         if sizes.is_symbolic((layout.shape, layout.strides)):
             self.specs[value] = value.tensor._replace(
                 shape=tuple(layout.shape), strides=tuple(layout.strides)
@@ -206,11 +206,19 @@ class SizeTable:
             except shapes.NoRule:
                 strides = [self._size_from_data(stride, node) for stride in value.tensor.strides]
                 layout = shapes.Strided(shape, _without_free(shape, strides, value.tensor.strides))
-            self._set(value, layout, None)
+            self.set_layout(value, layout, None)
 
     def _size_from_data(self, hint: int, node: Node) -> int:
         origin = f"a size from {node.name}" + (f" ({node.place})" if node.place else "")
         return hint if hint < 2 else self.new_variable(hint, 2, origin, from_data=True)
+
+    def put_operands(self, node: Node, target: Node) -> None:
+        """Give `target`, which is the node or a copy of it, the sizes among the node's operands."""
+        args, kwargs = sizes.map_sizes(self.operands.get(node, ((), {})), self.conditions.resolve)
+        # Other operands stay, since the node may have been given a varying float since.
+        general = {position: arg for position, arg in enumerate(args) if sizes.is_symbolic(arg)}
+        target.args = tuple(general.get(position, arg) for position, arg in enumerate(target.args))
+        target.kwargs = target.kwargs | {key: arg for key, arg in kwargs.items() if sizes.is_symbolic(arg)}
 
     def define_integer(self, value: Value, number: int) -> int:
         """A variable for the Python int that the latest node returned."""

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from ...core import constants, ir, ops, sizes
-from ...core.ir import Node, Value
+from ...core.ir import Node, Value, need
 from ...core.ops import Call, Composite, FloatOperand
 from ...core.tensor_spec import is_tensor
 from ...host import torch_private
 from ...runtime.undo.draws import has_tape
 from .. import sites
-from ..graph import detaching
+from ..graph import detaching, padding
 from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
 from ..sizes import composites as size_composites
@@ -119,6 +119,8 @@ class TorchCall(WholeCall):
         if self.is_unseen:
             self.record_whole(result).unsure = self._has_sizes([]) or self.state.sizes.variation.data
             return None
+        if nodes and self.operators.dense_twins.nodes.issuperset(nodes) and not self.followed:
+            return self._finish_twin(nodes, result)
         if call is Call.DETACHES:
             return detaching.record(self.operators, result)
         if call is Call.TO_NUMBER and nodes and nodes[-1].op is ir.expect:
@@ -183,6 +185,22 @@ class TorchCall(WholeCall):
             if varies and self.facts.is_dropout and type(node.results) is Value:  # a later rate may be 0
                 is_same = self.operators.emit(operator.is_, node.results, node.inputs[0], result=Value())
                 self.operators.emit(ir.expect, is_same, False, may_fail=True)
+
+    def _finish_twin(self, nodes: list[Node], result: Any) -> None:
+        """Dense operators stand for a call on nested tensors: see `graph/padding.py`."""
+        table = self.state.sizes
+        if not table.is_active:
+            return
+        for node in nodes:
+            if padding.makes_nested([node]):
+                table.covered.add(node)  # it pins its sizes only if it is still there at the end
+            else:
+                table.derive(node, node.args, node.kwargs)
+        for argument in (*self.args, *self.kwargs.values()):
+            if isinstance(argument, SEQUENCES):  # the shape to pad to, which has to stay that of the twin
+                with table.conditions:
+                    shape = table.spec(self.operators.value(result)).shape
+                    need(tuple(self._general_operand(argument)) == shape, "it pads to another shape")
 
     def _has_sizes(self, nodes: list[Node]) -> bool:
         table = self.state.sizes

@@ -1,0 +1,77 @@
+"""Scans in a general recording. The length is a size like any other, and the body may be a general graph.
+
+A general body stands by itself: it has variables of its own, which its inputs define.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...core import general, ir, shapes, sizes
+from ...core.ir import Graph, Node, Scan
+from ...core.sizes import Variable
+from ...core.tensor_spec import TensorSpec, significant_strides
+from .table import SizeTable
+
+
+def general_body(table: SizeTable, step: Graph) -> Graph | None:
+    """The body for a step that was cut out of the recording. None if it has no sizes, or they are pinned."""
+    table.cover(step.nodes)
+    values = [*step.inputs, *(value for node in step.nodes for value in node.outputs)]
+
+    def layouts() -> Any:  # not the offsets of the inputs, which a body does not see
+        specs = [table.spec(value) for value in values if value.spec]
+        return _resolved(table, (specs, [table.operands.get(node) for node in step.nodes]))
+
+    # A compiled backward pass needs plain sizes, and a loop defines no variables while it runs.
+    if step.mode.grad or any(node.unsure for node in step.nodes):
+        table.pin(layouts())
+    inputs = [table.spec(value) for value in step.inputs if value.spec]
+    shown = {size.variable for size in sizes.sizes_in(inputs)}
+    table.pin([variable.size for variable in sizes.variables_in(layouts()) if variable not in shown])
+    variables = sizes.variables_in(layouts())
+    if not variables:
+        return None
+    own = {old: Variable(old.name, old.hint, old.low).size for old in variables}
+    with table.conditions:
+        body, _ = general.with_sizes(_with_table(table, step, variables), lambda n: sizes.evaluate(n, own))
+    return body
+
+
+def _resolved(table: SizeTable, operand: Any) -> Any:
+    with table.conditions:
+        return sizes.map_sizes(operand, table.conditions.resolve)
+
+
+def _with_table(table: SizeTable, step: Graph, variables: list[Variable]) -> Graph:
+    graph, new = general.with_sizes(step, lambda size: size)
+    for value, copy in new.items():
+        copy.spec = value.spec and table.spec(value)
+        copy.offset = _resolved(table, table.offsets.get(value, value.offset))
+    for node, copy_of_node in zip(step.nodes, graph.nodes, strict=True):
+        table.put_operands(node, copy_of_node)
+    conditions = table.conditions.simplified()
+    graph.conditions = tuple(c for c in conditions if set(sizes.variables_in(c.size)).issubset(variables))
+    graph.is_general = True
+    return graph.copy()
+
+
+def derive_scan(table: SizeTable, node: Node, length: int) -> None:
+    """Find the general results of a scan's node. Its operands must go on matching the body's inputs."""
+    scan: Scan = node.op
+    table.covered.add(node)
+    operands = [table.spec(arg) if type(arg) is ir.Value and arg.spec else None for arg in node.args[1:]]
+    with table.conditions:
+        length = table.conditions.resolve(length)
+        if sizes.is_symbolic(length):
+            table.operands[node] = (length, *node.args[1:]), {}
+        wanted, results = general.scan_specs(scan, shapes.size_of_tensor(length), operands)
+        for found, spec in zip(operands, wanted, strict=True):
+            if found and spec and _layout(found) != _layout(spec):  # comparing them adds the conditions
+                table.pin(found)
+        for value, spec in zip(node.outputs, results, strict=True):
+            table.set_layout(value, shapes.dense_like(spec.shape, value.tensor), None)
+
+
+def _layout(spec: TensorSpec) -> Any:
+    return spec.shape, significant_strides(spec.shape, spec.strides)
