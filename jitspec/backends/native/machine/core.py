@@ -74,15 +74,17 @@ class Emitter(Function):
         self._ended = ""  # the last block that ended in a jump
         self._lengths: dict[str, str] = {}  # of the current instruction's arrays
         self.program = self.c("PyByteArray_AsString", self.load("ptr", "%owner", cpython.ITEMS))
-        self.header = {name: self.load("i64", self.program, 8 * i) for i, name in enumerate(Header._fields)}
         self.result, self.handler, self.thread = (self.stack("ptr") for _ in range(3))
         self.clean_up, self.deadline, self.work = (self.stack("i64") for _ in range(3))
         # The bytes that the call has asked for, and a linked list of the further blocks that it needed.
         self._used, self._blocks, self._block_count = self.stack("i64"), self.stack("ptr"), self.stack("i64")
         self.context = self.stack("[4 x i64]")
         self.registers, self._size = self._take_memory()
-        self.slots = self.at(self.registers, self.header["slots_offset"])
-        self.arguments = self.at(self.registers, self.header["arguments_offset"])
+        self.slots = self.at(self.registers, self.header("slots_offset"))
+
+    def header(self, name: str) -> str:
+        """It is read at each use, which leaves the processor's registers to what every instruction needs."""
+        return self.load("i64", self.program, 8 * Header._fields.index(name))
 
     def run(self, instructions: list[Instruction]) -> Code:
         self._initialise()
@@ -116,7 +118,7 @@ class Emitter(Function):
         self.declare("@spare_size = internal global i64 0")
         self.declare("@next_size = internal global i64 0")  # see `_free_blocks`
         spare, spare_size = self.load("ptr", "@spare"), self.load("i64", "@spare_size")
-        needed, advised = self.header["size"], self.load("i64", "@next_size")
+        needed, advised = self.header("size"), self.load("i64", "@next_size")
         wanted = self.select(self.test("ugt", advised, needed), advised, needed)
         self.store("i64", 0, "@next_size")
         self.store("ptr", "null", "@spare")
@@ -165,15 +167,15 @@ class Emitter(Function):
             self.store("i64", self.select(self.test("ule", used, MAX_SPARE), roomy, 0), "@next_size")
 
     def _initialise(self) -> None:
-        self.c("memset", self.registers, 0, self.linear([(self.header["registers"], 8)]))
+        self.c("memset", self.registers, 0, self.linear([(self.header("registers"), 8)]))
         for offset in (0, 8):  # `args` and `kwargs`
             self.store("ptr", self.keep(self.load("ptr", "%arguments", offset)), self.registers, offset)
-        self.store("ptr", self.at(self.registers, self.header["scratch_offset"]), self.slots, 8 * SCRATCH)
+        self.store("ptr", self.at(self.registers, self.header("scratch_offset")), self.slots, 8 * SCRATCH)
         self.store("i64", 1, self.slots, 8 * ONE)
         self.store("ptr", "null", self.result)
         self.store("ptr", "null", self.thread)
         self.store("ptr", "null", self._blocks)
-        self.store("i64", self.header["size"], self._used)
+        self.store("i64", self.header("size"), self._used)
         for variable in (self.clean_up, self.deadline, self.work, self._block_count):
             self.store("i64", 0, variable)
         self.store("ptr", self.slots, self.context, SLOTS)
@@ -187,7 +189,7 @@ class Emitter(Function):
         self.c("PyErr_Fetch", *places)
         self.c("PyErr_NormalizeException", *places)
         kind, error, traceback = (self.load("ptr", place) for place in places)
-        predicate = self.pure(f"inttoptr i64 {self.header['is_failure']} to ptr")
+        predicate = self.pure(f"inttoptr i64 {self.header('is_failure')} to ptr")
         count = self.select(self.is_set(traceback), 2, 1)  # its arguments are the exception and the traceback
         answer = self.c("PyObject_Vectorcall", predicate, places[1], count, "null")
         with self.when(self.is_set(answer)):
@@ -210,7 +212,7 @@ class Emitter(Function):
             self.store("i64", 0, self.clean_up)
             self.go_to(position)
             self.start(self.label())  # never reached
-        self.each(self.header["registers"], lambda i: self.release(self.load("ptr", self.register(i))))
+        self.each(self.header("registers"), lambda i: self.release(self.load("ptr", self.register(i))))
         self._free_blocks()
         is_wanted = self.same(self.load("ptr", "@spare"), "null")
         is_kept = self.pure(f"and i1 {is_wanted}, {self.test('ule', self._size, MAX_SPARE)}")
@@ -293,9 +295,11 @@ class Emitter(Function):
         return self.word(field, index, "ptr")
 
     def number(self, field: str, index: Index | None = None) -> str:
-        word, place = self.word(field, index), self.place(field, index)
-        slot = self.at(self.slots, self.pure(f"xor i64 {word}, -1"), "ptr")
-        return self.load("i64", self.select(self.test("slt", word, 0), slot, place, "ptr"))
+        """The value of an `INTEGER` field."""
+        word = self.word(field, index)
+        in_slot = self.test("slt", word, 0)
+        slot = self.select(in_slot, self.pure(f"xor i64 {word}, -1"), 0)
+        return self.select(in_slot, self.load("i64", self.at(self.slots, slot, "ptr")), word)
 
     def flag(self, field: str, index: Index | None = None) -> str:
         return self.test("ne", self.word(field, index), 0)

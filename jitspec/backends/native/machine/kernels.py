@@ -56,7 +56,8 @@ def _described(m: Emitter) -> str:
     def compare(dim: Index) -> None:
         for field, actual in (("size", sizes), ("stride", strides)):
             expected, found = m.word(field, dim), m.load("i64", m.at(actual, dim, "i64"))
-            with m.when(m.test("ne", found, expected), rarely=True), m.when(m.test("ne", expected, ANY)):
+            constant = m.select(m.test("eq", expected, ANY), found, expected)
+            with m.when(m.test("ne", found, constant), rarely=True):
                 m.check(m.test("eq", found, m.number(field, dim)))
 
     m.each(rank, compare)

@@ -237,10 +237,10 @@ def distinct(m: Emitter) -> None:
 )
 def call(m: Emitter) -> None:
     """A vectorcall. `keywords` names the arguments that follow the `positional` ones."""
-    count = m.length("arguments")
-    m.each(count, lambda i: m.store("ptr", m.obj("argument", i), m.at(m.arguments, i, "ptr")))
+    count, arguments = m.length("arguments"), m.at(m.registers, m.header("arguments_offset"))
+    m.each(count, lambda i: m.store("ptr", m.obj("argument", i), m.at(arguments, i, "ptr")))
     positional, keywords = m.word("positional"), m.pointer("keywords")
-    result = m.c("PyObject_Vectorcall", m.pointer("function"), m.arguments, positional, keywords)
+    result = m.c("PyObject_Vectorcall", m.pointer("function"), arguments, positional, keywords)
     m.put(m.returned(result, m.flag("may_fail")))
 
 
