@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -77,6 +78,8 @@ class Conditions:
         self.pinned_at: dict[Variable, Any] = {}  # the line that made each a constant
         self._place = place
         self._ranges: dict[Size, _Range] = {}  # by form
+        # Without these, nested operations would take exponential time.
+        self._factor_ranges: weakref.WeakKeyDictionary[Factor, _Range] = weakref.WeakKeyDictionary()
         self._nonzero: set[Size] = set()
         self._answers: dict[tuple[Size, Relation], bool] = {}
         self._tokens: list[Any] = []
@@ -149,6 +152,7 @@ class Conditions:
         else:
             high = constant // -scale
         self._ranges[form] = _Range(low, high)
+        self._factor_ranges.clear()
         low, high = self._range(form)
         if low == high:
             self._solve(form - form.hint)
@@ -192,6 +196,12 @@ class Conditions:
         return _Range(max(low, self._least(size.terms)), min(high, -self._least(negated)))
 
     def _factor_range(self, factor: Factor) -> _Range:
+        found = self._factor_ranges.get(factor)
+        if found is None:
+            found = self._factor_ranges[factor] = self._find_range(factor)
+        return found
+
+    def _find_range(self, factor: Factor) -> _Range:
         low, high = self._ranges.get(Size({(factor,): 1}), _Range()) if self._ranges else _Range()
         if isinstance(factor, Variable):
             return _Range(low if factor.low is None else max(low, factor.low), high)

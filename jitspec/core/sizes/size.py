@@ -43,7 +43,7 @@ class Variable:
     One that is `from_data` gets its value while the graph runs, and any other before.
     """
 
-    __slots__ = ("from_data", "hint", "low", "name", "origin", "serial")
+    __slots__ = ("__weakref__", "from_data", "hint", "low", "name", "origin", "serial")
 
     def __init__(
         self, name: str, hint: int, low: int | None = 2, origin: str = "", from_data: bool = False
