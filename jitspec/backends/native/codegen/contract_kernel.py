@@ -31,6 +31,8 @@ PARALLEL_CYCLES = 20_000
 HANDOVER_CYCLES = 0.5  # for each byte of a result that the next kernel must fetch from another core
 BLOCK_BYTES = L2 // 2  # of the operands that one block of tiles reads. The rest of L2 is for what passes by.
 
+_READ_INTO_L2 = ("i32", "0"), ("i32", "2"), ("i32", "1")  # for `llvm.prefetch`: a read, its locality, of data
+
 Cell = tuple[int, ...]  # one vector of sums, by its index in the tile
 
 
@@ -114,7 +116,10 @@ class _ContractPlan:
         self.loops = self._loop_order()
         self.tiles = [_parts(self.shape[dim], self.spans[dim]) for dim in self.loops]
         # With sizes that vary, a task runs a block of the innermost loop. Otherwise it is one tile.
-        self.task_sizes = [self._count_blocks(), *self.tiles[:-1]] if self.varies else self.tiles
+        self.task_sizes, self.block = self.tiles, 1
+        if self.varies:
+            self.block = self._block_tiles()
+            self.task_sizes = [_parts(self.tiles[-1], self.block), *self.tiles[:-1]]
 
     def _bytes_of(self, access: Access) -> int:
         return typical_bytes(View(Buffer(access.dtype, 0), 0, self.shape, access.strides))
@@ -128,16 +133,12 @@ class _ContractPlan:
             order = sorted(order, key=lambda dim: not same(_parts(self.shape[dim], self.spans[dim]), 1))
         return order
 
-    def _count_blocks(self) -> int:
-        """Into how many blocks to cut the innermost loop, so that what one reads stays in the cache."""
+    def _block_tiles(self) -> int:
+        """How many tiles of the innermost loop read no more than stays in the cache."""
         dim = self.loops[-1]
-        column_bytes = sum(
-            math.prod(self.shape[d] for d in self.sums) * access.dtype.itemsize
-            for access in (self.a, self.b)
-            if access.strides[dim]
-        )
-        most = largest(1, BLOCK_BYTES // largest(1, column_bytes * self.spans[dim]))
-        return _parts(self.tiles[-1], most)
+        terms = self.spans[dim] * math.prod(typical(self.shape[d]) for d in self.sums)
+        itemsize = sum(access.dtype.itemsize for access in (self.a, self.b) if access.strides[dim])
+        return max(1, BLOCK_BYTES // (terms * max(itemsize, 1)))
 
 
 class _ContractEmitter(_ContractPlan):
@@ -147,6 +148,7 @@ class _ContractEmitter(_ContractPlan):
         self.zero = code.widen(code.evaluate(constant(0, working(self.a.dtype))), self.lanes)
         self.cells = list(itertools.product(*map(range, self.counts)))
         self.backwards: str | None = None
+        self.ahead: str | None = None  # what the current tile prefetches
         length = self.shape[self.vector]
         self.filled = length if is_narrow else self.lanes  # the lanes in use, in the outer form
         if type(length) is int:
@@ -201,27 +203,32 @@ class _ContractEmitter(_ContractPlan):
 
     def _blocks(self) -> None:
         """Run this thread's tasks. Their indices are counted up, since a division can outlast a tile."""
-        code, tiles = self.code, self.tiles[-1]
-        each = code.integer(_parts(tiles, largest(1, self.task_sizes[0])))
-        offsets = [offset for access in (self.a, self.b) for offset in self.offsets[access].values()]
+        code, counts = self.code, [count for count in self.task_sizes if not same(count, 1)]
         chains = [chain for chain in self.chains if chain is not None]
-        for size in (*self.task_sizes, *self.steps, *chains, *offsets):
+        offsets = [offset for access in (self.a, self.b) for offset in self.offsets[access].values()]
+        for size in (*counts, self.tiles[-1], *self.steps, *chains, *offsets):
             code.integer(size)  # once, ahead of the loops
 
         def task(_: Index, indices: list[str]) -> list[str]:
-            first = code.product([indices[0], each])
-            end = code.smaller(code.linear([(each, 1)], first), tiles)
-            code.loop(first, end, lambda index, _: self._tile([*indices[1:], index]))
-            return self._following(indices)
+            moving = iter(indices)
+            block, *outer = (0 if same(count, 1) else next(moving) for count in self.task_sizes)
+            first = code.product([block, self.block])
+            end = code.smaller(code.linear([(first, 1)], self.block), self.tiles[-1])
+            code.loop(first, end, lambda index, _: self._tile([*outer, index]))
+            return self._following(indices, counts)
 
-        code.loop("%begin", "%end", task, [("i64", str(i)) for i in code.unravel("%begin", self.task_sizes)])
+        rest, starts = "%begin", []
+        for count in map(code.integer, reversed(counts[1:])):
+            starts.append(code.pure(f"urem i64 {rest}, {count}"))
+            rest = code.pure(f"udiv i64 {rest}, {count}")
+        code.loop("%begin", "%end", task, [("i64", index) for index in [rest, *starts[::-1]][: len(counts)]])
 
-    def _following(self, indices: list[str]) -> list[str]:
+    def _following(self, indices: list[str], counts: list[int]) -> list[str]:
         code, following = self.code, []
         carry: Index = 1
-        for index, size in reversed(list(zip(indices, self.task_sizes, strict=True))):
+        for index, count in reversed(list(zip(indices, counts, strict=True))):
             raised = code.linear([(carry, 1)], index)
-            wraps = code.test("eq", raised, size)
+            wraps = code.test("eq", raised, count)
             following.append(code.select(wraps, 0, raised))
             carry = code.select(wraps, 1, 0)
         return following[::-1]
@@ -243,12 +250,28 @@ class _ContractEmitter(_ContractPlan):
         starts = {
             access: code.address(access, corner) for access in (self.out, self.a, self.b, self.init) if access
         }
+        self.ahead = self._ahead(starts[self.larger], indices[-1])
         sums = self._sum(starts, {}, [self.zero.name] * len(self.cells))
         totals = {cell: self.zero._replace(name=total) for cell, total in zip(self.cells, sums, strict=True)}
         if self.is_dot:
             self._finish_dot(totals, starts)
         else:
             self._finish_outer(totals, starts)
+
+    def _ahead(self, start: str, turn: Index) -> str | None:
+        """Where a large operand's next tile starts, or rather the part that this turn is to prefetch.
+
+        The innermost loop reuses one tile of it. Only the first turn would read memory, and wait for it.
+        """
+        code, large = self.code, self.larger
+        moving = [dim for dim in self.loops if large.strides[dim]]
+        if not self.varies or self.larger_bytes <= L2 or not moving or self.loops[-1] in moving:
+            return None
+        dim = moving[-1]
+        position: list[Index] = [0] * len(self.shape)
+        part = code.pure(f"urem i64 {turn}, {self.counts[dim]}")
+        position[dim] = code.linear([(part, self.units[dim])], self.spans[dim])
+        return code.address(large, position, start)
 
     # The loops over the sum. `totals` names a vector of sums for each cell of the tile.
 
@@ -295,6 +318,9 @@ class _ContractEmitter(_ContractPlan):
         count = count if self.is_dot else self.filled
         here = [indices.get(dim, 0) for dim in range(len(self.shape))]
         pointers = {access: code.address(access, here, starts[access]) for access in (self.a, self.b)}
+        if self.ahead:
+            ahead = code.address(self.larger, here, self.ahead)
+            code.call("void", "llvm.prefetch.p0", ("ptr", ahead), *_READ_INTO_L2)
         loaded: dict[tuple[Access, int], Vector] = {}
 
         def operand(access: Access, cell: Cell) -> Vector:

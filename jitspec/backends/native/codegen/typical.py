@@ -12,7 +12,7 @@ from ....core.sizes import Size, is_symbolic
 from ..ir.views import View, footprint
 
 # A guess, near the geometric mean of the lengths and batches (2 to 1000) at which calls are short.
-TYPICAL_SIZE = 48
+TYPICAL_SIZE = 64
 
 
 def typical(size: int) -> int:

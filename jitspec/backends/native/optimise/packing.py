@@ -32,6 +32,10 @@ MAX_PACKED = 1 << 20
 MAX_GROWTH = 9
 MAX_USES = 64  # a copy that is shared this often is nearly free, and the cap lets `_choose` hit its cache
 PANEL_SHARE = 8  # a packed panel is as wide as one in this many vector registers, like a typical tile
+# The dot form reuses a tile of a large weight for row after row. Beyond this many bytes in each row, the tile
+# does not stay in L1, so the sum is done in parts. Each part needs memory for a whole result.
+MAX_DOT_BYTES, MAX_DOT_PARTS = L1 // 16, 8
+MIN_DOT_LENGTH = 256  # a shorter sum spends too much of its time on adding up lanes
 # Estimated cycles of a copy, on the scale of `tiling`: to launch it, and for each vector by how it is read.
 COPY_LAUNCH = 30
 COPY_CONTIGUOUS, COPY_SHUFFLED, COPY_GATHERED_LANE = 1.5, 4, 1.5
@@ -44,6 +48,7 @@ class _Recipe(NamedTuple):
     operand: int  # 0 for `a`, 1 for `b`
     group: tuple[int, ...] = ()
     pack: bool = False
+    parts: int = 1  # that the sum is done in
 
 
 class _Choice(NamedTuple):
@@ -68,18 +73,12 @@ class _Planner:
             body: list[Statement] = [outer]
             trips, moving = 1, set()
             if isinstance(outer, Loop):
-                body, trips, moving = (
-                    outer.body,
-                    MAX_USES if is_symbolic(outer.trips) else outer.trips,
-                    {window.buffer for window in outer.windows},
-                )
+                body, moving = outer.body, {window.buffer for window in outer.windows}
+                trips = MAX_USES if is_symbolic(outer.trips) else outer.trips
             for contraction in (simplified(s) for s in body if isinstance(s, Contract)):
                 for view in (contraction.a, contraction.b):
-                    if (
-                        view.buffer not in changing
-                        and view.buffer not in moving
-                        and typical_bytes(view) <= L2
-                    ):
+                    stays = view.buffer not in changing and view.buffer not in moving
+                    if stays and typical_bytes(view) <= L2:
                         self.uses[view] += trips
 
     def plan(self, statements: list[Statement]) -> list[Statement]:
@@ -153,7 +152,9 @@ def _is_run(view: View, group: tuple[int, ...]) -> bool:
 
 def _apply(recipe: _Recipe, contraction: Contract, target: Target) -> tuple[list[Map], Contract, list[Map]]:
     """The copies to make before, the contraction with the vector operand as `b`, and the copies after."""
-    operand, group, pack = recipe
+    operand, group, pack, parts = recipe
+    if parts > 1:
+        return [], *_in_parts(contraction, parts)
     out, init = contraction.out, contraction.init
     a, b = (contraction.a, contraction.b) if operand else (contraction.b, contraction.a)
     before, after = [], []
@@ -185,8 +186,39 @@ def _apply(recipe: _Recipe, contraction: Contract, target: Target) -> tuple[list
     return before, simplified(contraction), after
 
 
+def _in_parts(contraction: Contract, parts: int) -> tuple[Contract, list[Map]]:
+    """A contraction for parts of the sum, which runs along the last dimension, and what adds them up."""
+    out, init, length = contraction.out.own(), contraction.init, contraction.out.shape[-1] // parts
+    partial = View.new((parts, *out.shape), working(out.dtype))
+    terms = [load(partial.select(0, part)) for part in range(parts)]
+    terms += [load(init._replace(shape=out.shape))] if init else []
+    a, b = (view.split(-1, parts, length) for view in (contraction.a, contraction.b))
+    sums = partial.permute(*range(1, out.rank), 0, out.rank).expand(a.shape)
+    return simplified(Contract(sums, a, b, None)), [Map(out, sum(terms[1:], terms[0]))]
+
+
+def _streaming(contraction: Contract) -> _Recipe | None:
+    """The dot form, if it suits a weight that is too large for the cache and a number of rows that varies.
+
+    Any copy would take longer than a few rows do. With many, the dot form is nearly as fast as the others.
+    """
+    shape, operands = contraction.out.shape, (contraction.a, contraction.b)
+    weights = [view for view in operands if not is_symbolic(view.own().shape) and footprint(view) > L2]
+    is_along_sum = not contraction.out.strides[-1] and all(same(view.strides[-1], 1) for view in operands)
+    if not (weights and is_symbolic(shape) and is_along_sum) or typical(shape[-1]) < MIN_DOT_LENGTH:
+        return None
+    length, itemsize = shape[-1], weights[0].dtype.itemsize
+    fitting = [
+        n for n in range(1, MAX_DOT_PARTS + 1) if length % n == 0 and length * itemsize <= n * MAX_DOT_BYTES
+    ]
+    return _Recipe(1, parts=min(fitting, default=1))
+
+
 def _recipes(contraction: Contract) -> Iterator[_Recipe]:
     out = contraction.out
+    if streaming := _streaming(contraction):
+        yield streaming
+        return
     yield _Recipe(1)
     yield from (
         _Recipe(1, (d,))

@@ -64,7 +64,9 @@ def best_tiling(contraction: Contract, is_outer: bool, target: Target) -> Tiling
     a_dims, b_dims = ([d for d in choices if view.strides[d]] for view in (a, b))
 
     def parts(dim: int, count: int) -> float:
-        return (units[dim] + (count - 1) / 2) / count if dim in varying else -(-units[dim] // count)
+        if dim not in varying:
+            return -(-units[dim] // count)
+        return units[dim] / count + (1 - 1 / (count * lanes if dim == vector else count)) / 2
 
     best = None
     for picked in itertools.product(*sizes):

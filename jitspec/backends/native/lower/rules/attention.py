@@ -8,10 +8,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import torch
+
 from .....core.ir import need
 from .....core.sizes import hint, is_symbolic, largest, smallest
-from ...ir.expressions import INF, Expr, at_least, index, load, where, working
-from ...ir.functions import exp, log
+from ...ir.expressions import INF, Expr, at_least, constant, index, load, where, working
+from ...ir.functions import exp, log, rsqrt
 from ...ir.views import View
 from ..builder import Builder
 from .normalization import normalize, softmax_parts
@@ -45,6 +47,12 @@ class _Block(NamedTuple):
 
 def _need_few(scores: int) -> None:
     need(hint(scores) <= MAX_SCORES, "its matrix of scores is large")
+
+
+def _default_scale(head_size: int, dtype: torch.dtype) -> Expr | float:
+    if is_symbolic(head_size):
+        return rsqrt(constant(head_size, torch.float64)).to(working(dtype))
+    return 1 / math.sqrt(head_size)
 
 
 def _attend(
@@ -86,7 +94,7 @@ class _Flash:
         self._key_heads, shape = k.shape[1], (*q.shape[:-1], k.shape[-2])
         _need_few(math.prod(shape))
         self._is_causal, self._mask = is_causal, mask and self.grouped(mask.expand(shape))
-        self.scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+        self.scale = _default_scale(q.shape[-1], q.dtype) if scale is None else scale
         self._queries, self._keys = shape[-2:]
         self.has_blocks = is_symbolic(self._queries)
         if self.has_blocks:
@@ -224,7 +232,7 @@ def _multi_head(
         mask = mask.unsqueeze(1, 2) if mask_type == _PADDING_MASK else mask
 
     def adjust(scores: Expr) -> Expr:
-        scores *= 1 / math.sqrt(size // heads)
+        scores *= _default_scale(size // heads, q.dtype)
         return where(load(mask).ne(0), -INF, scores) if mask else scores
 
     mixed = builder.temp((batch, steps, size), q.dtype)
