@@ -189,7 +189,7 @@ class View(NamedTuple):
     def own(self) -> View:
         """The view without the dimensions that it is broadcast along."""
         return self._replace(
-            shape=tuple([n if s else 1 for n, s in zip(self.shape, self.strides, strict=True)])
+            shape=tuple([1 if same(s, 0) else n for n, s in zip(self.shape, self.strides, strict=True)])
         )
 
     def permute(self, *order: int) -> View:
@@ -256,8 +256,9 @@ def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
 
 def footprint(view: View) -> int:
     """The bytes that a view touches at the hints."""
+    view = View(view.buffer, 0, tuple(map(hint, view.shape)), tuple(map(hint, view.strides)))
     low, high = view.span()
-    return min(hint(high) - hint(low), hint(view.own().numel)) * view.dtype.itemsize
+    return min(high - low, view.own().numel) * view.dtype.itemsize
 
 
 def same_elements(a: View, b: View) -> bool:

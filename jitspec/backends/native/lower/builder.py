@@ -55,7 +55,8 @@ class Builder:
 
     def _add(self, statement: Map) -> None:
         shape = statement.out.shape
-        if 0 in shape:
+        # A kernel can find at run time that it has no elements, but it cannot be planned from such hints.
+        if 0 in map(hint, shape) and 0 in shape:
             return
         if not all(same(e.view.shape, shape) for e in statement.loads):
             statement.change_views(lambda view: view.expand(shape))
