@@ -67,11 +67,14 @@ class MapEmitter(MapPlan):
         code = self.code
         ranges: list[tuple[Index, Index]] = [(0, count) for count in (*self.counts, self.steps)]
         if self.kernel.parallel:
-            weights = [*self.counts, self.steps // CHUNK] if self.shares_steps else self.counts
-            ranges[: len(weights)] = code.share([end for _, end in ranges[: len(weights)]], weights)
+            shared, weights = self.shared(), self.weights()
+            shares = code.share([ranges[i][1] for i in shared], [weights[i] for i in shared])
+            for i, share in zip(shared, shares, strict=True):
+                ranges[i] = share
         *outer, steps = ranges
         lengths = [code.linear([(first, -1)], end) for first, end in ranges]
-        with code.when(code.test("sgt", functools.reduce(code.smaller, lengths), 0)):
+        unknown: list[Index] = [length for length in lengths if isinstance(length, str)]
+        with code.when(code.test("sgt", functools.reduce(code.smaller, unknown or [1]), 0)):
             starts, ends = [first for first, _ in outer], [end for _, end in outer]
             code.nest(ends, lambda indices, _: self._row(indices, *steps), starts=starts)
 

@@ -122,7 +122,7 @@ def describe(statement: Map, target: Target) -> Launch:
         # Where the sizes do not imply this, the comparison makes it a condition.
         if not all(shape[dim] >= 1 for dim in plan.folded):
             raise ValueError("a kernel cannot reduce over no elements")
-        kernel = kernel._replace(parallel=kernel.parallel and bool(plan.outer or plan.shares_steps))
+        kernel = kernel._replace(parallel=kernel.parallel and bool(plan.shared()))
     threads = Threads(SHARES, out.numel - least) if varies and kernel.parallel else None
     operands, parameters = list(numbering.operands), list(numbering.parameters)
     return Launch(kernel, operands, parameters, numbering.stand_ins.sizes, threads)

@@ -17,6 +17,7 @@ from .vectors import (
 
 # All are estimates with no measurement on record. Costs are on the scale of `statements.cost`.
 CHUNK = 256  # vectors in one parallel task: enough to hide its set-up, and few enough to balance the threads
+MANY_ROWS = 16  # a shorter fixed loop is divided among threads only if there is no other
 # A cheap reduction down the columns of a tensor that outgrows L2 is bound by memory. It takes up to this
 # many vectors of each row at once, so that it uses whole cache lines.
 WIDE_VECTORS, WIDE_ELEMENTS, WIDE_COST = 8, 1 << 18, 8
@@ -108,8 +109,17 @@ class MapPlan:
         self.outer = [d for d in dims if d not in self.folded and d != self.vector]
         self.counts = [self._vectors_in(shape[d]) if d == self.across else shape[d] for d in self.outer]
         self.steps = 1 if self.vector in self.folded else self._vectors_in(self.size)
-        self.shares_steps = type(self.steps) is Size or self.steps > CHUNK  # if there are threads
         self.chunks = -(-self.steps // CHUNK) if kernel.parallel and not is_symbolic(shape) else 1
+
+    def weights(self) -> list[int]:
+        """How many parts each outer loop, and then the loop over vectors, could give to threads."""
+        return [*self.counts, self.steps // CHUNK]
+
+    def shared(self) -> list[int]:
+        """The loops of which threads divide the longest, if the shape varies. Each takes time to compile."""
+        weights = self.weights()
+        long = [i for i, weight in enumerate(weights) if type(weight) is Size or weight >= MANY_ROWS]
+        return long or [i for i, weight in enumerate(weights) if weight > 1]
 
     def _vectors_in(self, size: int) -> int:
         return (size + (self.lanes - 1)) // self.lanes
