@@ -21,6 +21,8 @@ HITS_TO_REPAY = 50  # this many hits cancel the debt of one recording
 # recorded only when two calls in a row have it, or when it has been seen CYCLES_TO_WAIT times.
 SELF_MADE_DEBT = 0.5
 CYCLES_TO_WAIT = 100
+# Up to this debt, a call is recorded at once if its entry is likely to serve many sizes.
+PROMISING_DEBT = 3
 MAX_SIGHTINGS = 4096  # bounds the memory for differences that have not been recorded
 
 # After PATIENCE eager calls in a row, some calls skip the lookup, which can cost more than a small call.
@@ -51,10 +53,13 @@ class Budget:
     def forget_sightings(self) -> None:
         self._sightings, self._latest_difference = {}, None
 
-    def allows(self, difference: Hashable, hits: int, self_made: bool = False) -> bool:
+    def allows(
+        self, difference: Hashable, hits: int, self_made: bool = False, promising: bool = False
+    ) -> bool:
         """Whether to record a call. `difference` identifies how it differs from every entry.
 
-        That is `self_made` if the calls cause it themselves. `hits` is the cache's count so far.
+        That is `self_made` if the calls cause it themselves, and `promising` if one more entry is likely to
+        cover all such differences. `hits` is the cache's count so far.
         """
         repaid = (hits - self._repaid_hits) * self._last_cost / HITS_TO_REPAY
         self._debt, self._repaid_hits = max(0.0, self._debt - repaid), hits
@@ -63,7 +68,7 @@ class Budget:
         if self_made and self._debt > SELF_MADE_DEBT and difference != self._latest_difference:
             needed += CYCLES_TO_WAIT
         self._latest_difference = difference
-        if seen >= needed:
+        if seen >= needed or (promising and self._debt < PROMISING_DEBT):
             self._streak = 0
             return True
         if len(self._sightings) >= MAX_SIGHTINGS:

@@ -21,10 +21,12 @@ from ..trace.invoke import inline
 from . import orphans
 from .budget import Budget
 from .counters import Counters, Stats, retired
-from .entry import EAGER, Entry, Mismatch
+from .entry import EAGER, Entry
 from .floats import VaryingFloats
 from .history import Event, EventHistory, caller, miss_event, unsettled
+from .mismatch import Mismatch, in_data
 from .options import Options
+from .sizes import VaryingSizes
 from .switch import disable, is_disabled
 from .table import EntryTable
 
@@ -68,11 +70,11 @@ class Cache:
         self.history = EventHistory(self.name)
         self._table = EntryTable(self.options.backend)
         self._budget, self._floats = Budget(), VaryingFloats()
+        self._sizes = VaryingSizes(self.options.dynamic)
         self._last: Entry | None = None  # served the last hit
         self._successors: dict[Entry | None, Entry] = {}  # what is predicted after each entry
         self._skips = 0  # calls to run eagerly before the next lookup
         self._compiled = 0
-        self._has_diverged = False
         self._explained = self.counters.fallbacks  # the fallbacks that the history accounts for
         self._refused: set[tuple[str, Place | None]] = set()  # the reasons why recordings failed
 
@@ -151,6 +153,8 @@ class Cache:
                     continue
                 entry.hits += 1
                 if result is not EAGER:
+                    if entry.is_general and entry.hits == 1:
+                        self._sizes.note_first_hit()
                     counters = self.counters
                     entry.last_used = counters.hits = counters.hits + 1
                     if entry.final:
@@ -202,8 +206,8 @@ class Cache:
             plan = refusal_for(error)
         if isinstance(plan, Refusal):
             return self._fall_back(args, kwargs, plan, self._table.longest_key)
-        parts, event = plan
-        return self._record(args, kwargs, parts, event, retrying is not None)
+        parts, mismatch = plan
+        return self._record(args, kwargs, parts, mismatch, retrying is not None)
 
     def _plan(
         self,
@@ -212,10 +216,9 @@ class Cache:
         candidates: list[Entry],
         must_record: bool,
         retrying: Entry | None,
-    ) -> tuple[list[spec.ArgumentPart], Event] | Refusal:
+    ) -> tuple[list[spec.ArgumentPart], Mismatch | None] | Refusal:
         """The call's arguments and why it is recorded, or else why it is not."""
-        nearest = self._table.nearest(args, kwargs)
-        mismatch = nearest.any_mismatch(args, kwargs) if nearest else None
+        nearest, mismatch = self._nearest(args, kwargs, candidates)
         if self._floats.note(mismatch, self.entries):
             self._drop(self._floats.outdates)
             self._budget.forgive()
@@ -223,15 +226,31 @@ class Cache:
             return nearest.refusal  # it was refused before the argument that differs was read
         must_record |= self.options.strict
         if not (must_record or self._is_worth_recording(nearest, mismatch, candidates)):
-            return retrying.refusal if retrying and retrying.refusal else unsettled(nearest, mismatch)
+            return retrying.refusal if retrying and retrying.refusal else unsettled(mismatch)
         try:
             parts = spec.flatten(args, kwargs, self._names)
         except object_guards.SpecError as error:
             return Refusal(str(error), "Pass fewer, flatter arguments.")
-        if nearest and mismatch:
-            mismatch = nearest.mismatch(args, kwargs)  # the first in the order of reading explains best
-        self._has_diverged |= nearest is not None and mismatch is None and nearest.refusal is None
-        return parts, miss_event(nearest, mismatch)
+        if nearest and mismatch and not mismatch.is_in_data:
+            mismatch = nearest.first_mismatch(args, kwargs)  # the first in the order of reading explains best
+        return parts, mismatch
+
+    def _nearest(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], candidates: list[Entry]
+    ) -> tuple[Entry | None, Mismatch | None]:
+        """The entry that agrees with a call for longest, and why it did not serve the call."""
+        # General entries may have the same guards, so the table cannot tell which comes nearest.
+        general = [entry for entry in candidates if entry.is_general][:MAX_OUTCOMES]
+        mismatches = {entry: entry.any_mismatch(args, kwargs) for entry in general}
+        if mismatches:
+            nearest, mismatch = min(mismatches.items(), key=lambda item: item[1] is not None)
+        elif (found := self._table.nearest(args, kwargs)) is not None:
+            nearest, mismatch = found, found.any_mismatch(args, kwargs)
+        else:
+            return None, None
+        if mismatch is None and nearest.refusal is None:
+            mismatch = in_data(nearest.trace.graph)
+        return nearest, mismatch
 
     def _is_worth_recording(
         self, nearest: Entry | None, mismatch: Mismatch | None, candidates: list[Entry]
@@ -239,17 +258,20 @@ class Cache:
         hits = self.counters.hits
         if nearest is None or mismatch is None:
             return len(candidates) < MAX_OUTCOMES and self._budget.allows(id(nearest), hits)
-        return self._budget.allows(mismatch.difference, hits, nearest.changes(mismatch.guard))
+        promising = mismatch.is_size and nearest.refusal is None and self._sizes.are_promising()
+        if mismatch.is_in_data:
+            return len(candidates) < MAX_OUTCOMES and self._budget.allows(id(nearest), hits, False, promising)
+        return self._budget.allows(mismatch.difference, hits, nearest.changes(mismatch.guard), promising)
 
     def _record(
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         parts: list[spec.ArgumentPart],
-        event: Event,
+        mismatch: Mismatch | None,
         is_retry: bool,
     ) -> Any:
-        recording = Recording(self._variation(), self.options.backend)
+        recording = Recording(self._sizes.variation(self._floats.varying, mismatch), self.options.backend)
         try:
             result = recording.run(self.target, args, kwargs, parts)
         except BaseException as error:
@@ -261,7 +283,7 @@ class Cache:
         refusal = recording.refusal
         try:
             if recording.assumptions is not None:  # evicting an entry runs finalizers
-                signals.without_losses(lambda: self._keep(Entry(recording), event, is_retry))
+                signals.without_losses(lambda: self._keep(Entry(recording), mismatch, is_retry))
         except Exception as error:  # the call has run, so its result must get out
             signals.pass_on(error)
             refusal = refusal_for(error)
@@ -269,15 +291,8 @@ class Cache:
             self._count_fallback(refusal)
         return result
 
-    def _variation(self) -> trace.Variation:
-        dynamic = self.options.dynamic
-        variation = trace.Variation(self._floats.varying, arguments=dynamic is True, data=dynamic is True)
-        if dynamic is not False:
-            variation.add_earlier(entry.assumptions for entry in self.entries)
-            variation.data |= self._has_diverged
-        return variation
-
-    def _keep(self, entry: Entry, event: Event, is_retry: bool) -> None:
+    def _keep(self, entry: Entry, mismatch: Mismatch | None, is_retry: bool) -> None:
+        self._sizes.note_recording(entry, mismatch)
         refusal = entry.refusal
         if refusal is not None:
             # A first call often does something once, such as an import. So keep only a repeated refusal.
@@ -287,7 +302,7 @@ class Cache:
             return
         self._insert(entry)
         self.counters.misses += 1
-        self.history.add(event)
+        self.history.add(miss_event(mismatch))
         if self.options.warmup == 0:
             self._compile(entry)
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from .. import backends, compiler
 from ..backends import replay
 from ..backends.replay import Run
-from ..core import general, passes
-from ..core.constants import Marker, is_constant, show
-from ..core.guards import SAME, TYPE, Guard
+from ..core import passes
+from ..core.constants import Marker
+from ..core.guards import Guard
 from ..core.ir import MISS, Assumptions, Trace
 from ..core.key import generalise
 from ..core.paths import ARGS, KWARGS, Path
@@ -19,40 +20,10 @@ from ..host import building, signals
 from ..host.building import Failure
 from ..host.lock import lock
 from ..trace import Recording, Refusal
+from . import mismatch
+from .mismatch import Mismatch, SizeGuards
 
 EAGER = Marker("EAGER")  # the result of an entry that stands for a call which cannot be traced
-
-
-@dataclasses.dataclass
-class Mismatch:
-    """Why an entry does not serve a call."""
-
-    text: str
-    guard: Guard | None = None
-    found: Any = None  # the key of what the guard saw
-
-    @property
-    def difference(self) -> Hashable:
-        """Equal for calls that differ in the same way, whichever entry they are compared with."""
-        return (self.guard.path, self.found) if self.guard else self.text
-
-
-def _broken(guard: Guard, found: dict[Path, Any]) -> Mismatch | None:
-    try:
-        return None if guard.holds(found) else _describe(guard, found)
-    except Exception as error:
-        signals.pass_on(error)
-        return Mismatch(f"{guard.path} cannot be read: {error!r}", guard)
-
-
-def _describe(guard: Guard, found: dict[Path, Any]) -> Mismatch:
-    obj, before = found[guard.path], guard.test.show(guard.expected)
-    if guard.test is SAME:
-        return Mismatch(f"{guard.path} is no longer {before}", guard)
-    seen = guard.test.observe(obj)
-    is_shown_by_value = seen is None or (guard.test is TYPE and is_constant(obj))
-    now = show(obj) if is_shown_by_value else guard.test.show(seen)
-    return Mismatch(f"{guard.path} is {now}, was {before}", guard, guard.test.key(seen))
 
 
 def _has_varying_argument(assumptions: Assumptions) -> bool:
@@ -78,15 +49,19 @@ class Entry:
         assert recording.assumptions is not None
         self.assumptions, self.refusal, self.work = recording.assumptions, recording.refusal, recording.work
         self.recorded = self._trace = recording.trace
-        self.is_general = _has_varying_argument(self.assumptions)
+        self.is_general = recording.trace is not None and recording.trace.graph.is_general
+        self.size_guards = SizeGuards(self.assumptions) if self.assumptions.sized else None
+        self.has_general_key = _has_varying_argument(self.assumptions)
         exact_key = self.assumptions.spec.key
-        self.key = generalise(exact_key) if self.is_general else exact_key
+        self.key = generalise(exact_key) if self.has_general_key else exact_key
         self._written = recording.written
         self._backend_name = recording.backend_name
         self._is_optimised = self._is_compiling = False
         self.backoff = building.Backoff()  # counts in hits
         self._replay: Run | None = None
-        self._suspect: Guard | None = None  # the guard that failed last
+        self._suspect: Callable[[dict[Path, Any]], Mismatch | None] | None = (
+            None  # the check that failed last
+        )
         self.guard_hashes = [hash(guard) for guard in self.assumptions.guards]
         self.run: Any = None  # a `Run`. It is not typed as optional, so that a hit need not test for None.
         self.native: Any = None  # a `backends.CompiledProgram`
@@ -168,26 +143,19 @@ class Entry:
     def any_mismatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mismatch | None:
         """An assumption that a call breaks. It is mostly the same one as last time, so start there."""
         suspect = self._suspect
-        return (suspect and _broken(suspect, {ARGS: args, KWARGS: kwargs})) or self.mismatch(args, kwargs)
+        return (suspect and suspect({ARGS: args, KWARGS: kwargs})) or self.first_mismatch(args, kwargs)
 
-    def mismatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mismatch | None:
-        """The first assumption that a call breaks. This is the slow, plain reading of the guards."""
-        found = {ARGS: args, KWARGS: kwargs}
-        for guard in self.assumptions.guards:
-            if (mismatch := _broken(guard, found)) is not None:
-                self._suspect = guard
-                return mismatch
-        for check in self.assumptions.classes:
-            if not check.holds():
-                return Mismatch(f"the class attribute {check.cls.__qualname__}.{check.changed()} has changed")
-        objects = [path.fetch(found) for path in self.assumptions.distinct]
-        first_paths: dict[int, Path] = {}
-        for path, obj in zip(self.assumptions.distinct, objects, strict=True):
-            if (first := first_paths.setdefault(id(obj), path)) is not path:
-                return Mismatch(f"{path} is the same object as {first}, was another")
-        sized = {value: path.fetch(found) for value, path in self.assumptions.sized.items()}
-        failure = general.guard_check(self.assumptions).failure(sized, {})
-        return None if failure is None else Mismatch(f"its sizes break {failure}")
+    def first_mismatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mismatch | None:
+        """The first assumption that a call breaks."""
+        found, assumptions = {ARGS: args, KWARGS: kwargs}, self.assumptions
+        for guard in assumptions.guards:
+            if (broken := mismatch.of_guard(guard, found)) is not None:
+                self._suspect = functools.partial(mismatch.of_guard, guard)
+                return broken
+        broken = mismatch.of_classes(assumptions) or mismatch.of_identities(assumptions, found)
+        if broken is None and self.size_guards and (broken := self.size_guards.mismatch(found)):
+            self._suspect = self.size_guards.mismatch
+        return broken
 
     def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`run`, for an entry that may not have it yet."""

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 
 from ..core.guards import EQUALS
 from ..core.paths import ARGS, KWARGS, Path
-from .entry import Entry, Mismatch
+from .entry import Entry
+from .mismatch import Mismatch
 
 # The misses that one float must cause. One that switches between two values stays a constant.
 MISSES = 3

@@ -7,15 +7,16 @@ import sys
 import warnings
 from typing import Literal, NamedTuple
 
-from ..core import guards, ir, object_guards
+from ..core import guards, object_guards
 from ..core.guards import Guard, Place
 from ..trace import LIBRARIES, Refusal
 from .counters import Counters
-from .entry import Entry, Mismatch
+from .mismatch import Mismatch
 
 MAX_EVENTS = 64  # bounds the memory, and the length of a report
 WARN_AFTER = 100  # eager calls in a row, which is more than a warm-up explains
 _RESUMES = "It is traced again once its calls repeat."
+_OUTCOMES = "Each outcome gets an entry; torch.where keeps a choice in one."
 _logger = logging.getLogger("jitspec")
 
 
@@ -53,22 +54,17 @@ def _advice(guard: Guard | None) -> str:
     return "If that changes often, keep it in a tensor or move it out of the jitted function."
 
 
-def miss_event(nearest: Entry | None, mismatch: Mismatch | None) -> Event:
-    """Why a call is recorded, given the entry that agrees with it for longest."""
-    if mismatch is not None:
-        guard = mismatch.guard
-        return Event("miss", mismatch.text, _advice(guard), (guard and guard.place) or caller())
-    if nearest is None or nearest.refusal is not None:
+def miss_event(mismatch: Mismatch | None) -> Event:
+    """Why a call is recorded, given how it differs from the entry that agrees with it for longest."""
+    if mismatch is None:
         return Event("miss", "first call", "", caller())
-    places = {node.place for node in nearest.trace.graph.nodes if node.unsure or node.op is ir.expect}
-    place = places.pop() if len(places) == 1 else None
-    advice = "Each outcome gets an entry; torch.where keeps a choice in one."
-    return Event("miss", "a tensor's value led another way", advice, place or caller())
+    advice = _OUTCOMES if mismatch.is_in_data else _advice(mismatch.guard)
+    return Event("miss", mismatch.text, advice, mismatch.place or caller())
 
 
-def unsettled(nearest: Entry | None, mismatch: Mismatch | None) -> Refusal:
+def unsettled(mismatch: Mismatch | None) -> Refusal:
     """Why a miss runs eagerly instead of being recorded. It names no values, so that repeats merge."""
-    miss = miss_event(nearest, mismatch)
+    miss = miss_event(mismatch)
     what = f"{mismatch.guard.path} keeps changing" if mismatch and mismatch.guard else miss.reason
     refusal = Refusal(f"its calls keep differing: {what}", f"{miss.advice} {_RESUMES}".strip())
     refusal.place = miss.place

@@ -87,7 +87,7 @@ class EntryTable:
         specialised: dict[Key, list[Entry]] = {}
         general: dict[Key, list[Entry]] = {}
         for entry in entries:
-            groups = general if entry.is_general else specialised
+            groups = general if entry.has_general_key else specialised
             groups.setdefault(entry.key, []).append(entry)
         compiled, self._probes = self._probes, {}
 

@@ -15,11 +15,12 @@
 
 from .recording import Recording, current, detours, interrupt, why_not
 from .refusal import Refusal, refusal_for
-from .sizes.variation import Variation
+from .sizes.variation import Earlier, Variation
 from .watcher import LIBRARIES
 
 __all__ = [
     "LIBRARIES",
+    "Earlier",
     "Recording",
     "Refusal",
     "Variation",

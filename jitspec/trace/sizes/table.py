@@ -54,13 +54,12 @@ class SizeTable:
         return self.variables[-1].size
 
     def add_input(self, value: Value, path: Path) -> None:
-        if self.variation.arguments or path in self.variation.earlier:
+        if self.variation.arguments or self.variation.earlier:
             with self.conditions:
                 if general := self.variation.general_spec(path, value.tensor, self.new_variable):
                     self.specs[value] = general
-        earlier = [spec for spec in self.variation.earlier.get(path, ()) if type(spec) is TensorSpec]
         for dim, size in enumerate(self.specs[value].shape if value in self.specs else ()):
-            if all(sizes.hints(spec.shape[dim : dim + 1]) == (sizes.hint(size),) for spec in earlier):
+            if not self.variation.is_varying_size(path, value.tensor, dim):
                 self._assumed.update(sizes.variables_in(size))
 
     def pin_if_assumed(self, size: int) -> bool:

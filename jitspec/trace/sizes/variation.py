@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
 
@@ -15,88 +14,171 @@ from ...core.paths import Path
 from ...core.tensor_spec import TensorSpec
 
 MAX_VARYING_INT = 1 << 62  # native code computes with 64 bits, so a larger int stays a constant
+MAX_NUMBERS = 1 << 16  # bounds the memory of a target that keeps reading new paths
 
 _ITEM_GETTERS = (dict.get, list.__getitem__, tuple.__getitem__, paths.read_field)
 
 NewVariable = Callable[[int, "int | None", str], int]  # takes the hint, the least value and the origin
 
 
+def may_vary(path: Path, number: object) -> bool:
+    """Whether an int can become a variable."""
+    return type(number) is int and path.getter in _ITEM_GETTERS and abs(number) < MAX_VARYING_INT
+
+
+def size_origin(path: Path, dim: int) -> str:
+    return f"{path}.shape[{dim}]"
+
+
+def stride_origin(path: Path, dim: int) -> str:
+    return f"{path}.stride({dim})"
+
+
+class Earlier:
+    """The sizes, strides and ints that a target's recordings have found. It outlives their entries.
+
+    It knows a path only by its hash, and so keeps no class or object alive. Two paths with one hash could
+    only make a variable of what need not be one.
+    """
+
+    def __init__(self) -> None:
+        self.latest: dict[Hashable, int] = {}
+        self._changes: dict[Hashable, int] = {}  # a hash of the values that a number had before its latest
+
+    def __bool__(self) -> bool:
+        return bool(self.latest)
+
+    def differs(self, key: Hashable, number: int) -> bool:
+        """Whether any recording found another number."""
+        return key in self._changes or self.latest.get(key, number) != number
+
+    def history(self, key: Hashable) -> Hashable:
+        """Equal for numbers that have gone through the same values."""
+        return self._changes.get(key), self.latest.get(key)
+
+    def add(self, assumptions: Assumptions) -> None:
+        if len(self.latest) > MAX_NUMBERS:
+            kept = self._changes if len(self._changes) < MAX_NUMBERS // 2 else {}
+            self.latest, self._changes = {key: self.latest[key] for key in kept}, kept
+        for guard in assumptions.guards:
+            if guard.test is object_guards.TENSOR or guard.test is object_guards.GENERAL_TENSOR:
+                if guard.expected.type is not torch.nn.Parameter and guard.expected.strides:
+                    self._add_tensor(guard.path, sizes.hints(guard.expected))
+            elif guard.test is EQUALS and may_vary(guard.path, guard.expected):
+                self._add(_int_key(guard.path), guard.expected)
+        for value, path in assumptions.sized.items():
+            if value.integer is not None:
+                self._add(_int_key(path), sizes.hint(value.integer))
+
+    def _add_tensor(self, path: Path, spec: TensorSpec) -> None:
+        for dim, size in enumerate(spec.shape):
+            self._add(_size_key(path, spec, dim), size)
+        order, step = _inner_to_outer(spec), 1
+        for dim in order:
+            self._add(_stride_key(path, order, dim), spec.strides[dim])
+            self._add(_is_dense_key(path, order, dim), spec.strides[dim] == step)
+            step = spec.strides[dim] * spec.shape[dim]
+
+    def _add(self, key: Hashable, number: int) -> None:
+        if self.latest.get(key, number) != number:
+            self._changes[key] = hash(self.history(key))
+        self.latest[key] = number
+
+
+def _int_key(path: Path) -> Hashable:
+    return hash(path)
+
+
+def _size_key(path: Path, spec: TensorSpec, dim: int) -> Hashable:
+    return hash(path), len(spec.shape), dim
+
+
+def _stride_key(path: Path, order: tuple[int, ...], dim: int) -> Hashable:
+    """Strides are compared only between tensors whose dimensions lie in the same order."""
+    return hash(path), order, dim
+
+
+def _is_dense_key(path: Path, order: tuple[int, ...], dim: int) -> Hashable:
+    """For whether a stride follows from the dimension inside it."""
+    return hash(path), order, dim, "dense"
+
+
+def _inner_to_outer(spec: TensorSpec) -> tuple[int, ...]:
+    """The dimensions whose strides address something."""
+    addressing = [dim for dim, stride in enumerate(spec.strides) if stride and spec.shape[dim] > 1]
+    return tuple(sorted(addressing, key=spec.strides.__getitem__))
+
+
 @dataclasses.dataclass
 class Variation:
+    """It serves one recording."""
+
     floats: frozenset[Path] = frozenset()  # these are inputs, whatever their values
-    # The specs and ints that earlier recordings found. One that differs now becomes a variable.
-    earlier: dict[Path, list[Any]] = dataclasses.field(default_factory=dict)
+    earlier: Earlier = dataclasses.field(default_factory=Earlier)  # what differs from it becomes a variable
     arguments: bool = False  # every size of an argument is a variable
     data: bool = False  # so is every size that comes from the values in tensors
+    # What the numbers that vary are in this call, and were in the last recording.
+    _lengths: set[int] = dataclasses.field(default_factory=set)
+    _shared: dict[Hashable, int] = dataclasses.field(default_factory=dict)  # variables by history and value
 
-    def add_earlier(self, recordings: Iterable[Assumptions]) -> None:
-        for assumptions in recordings:
-            found = {path: value.spec or value.integer for value, path in assumptions.sized.items()}
-            for guard in assumptions.guards:
-                if guard.test is object_guards.TENSOR or (
-                    guard.test is EQUALS and type(guard.expected) is int
-                ):
-                    found[guard.path] = guard.expected
-            for path, seen in found.items():
-                self.earlier.setdefault(path, []).append(seen)
+    def _varies(self, key: Hashable, number: int) -> bool:
+        """A number that no recording has read is taken to vary if it equals one that does.
+
+        So a KV cache has a variable length on the first call that reads it, which saves a recording.
+        """
+        if key not in self.earlier.latest:
+            return number > 1 and number in self._lengths
+        if not self.earlier.differs(key, number):
+            return False
+        self._lengths |= {number, self.earlier.latest[key]}
+        return True
 
     def is_varying_int(self, path: Path, number: int) -> bool:
-        earlier = self.earlier.get(path)
-        if not earlier or path.getter not in _ITEM_GETTERS or abs(number) >= MAX_VARYING_INT:
-            return False
-        return any(type(seen) is not TensorSpec and not sizes.same(seen, number) for seen in earlier)
+        return bool(self.earlier) and may_vary(path, number) and self._varies(_int_key(path), number)
+
+    def is_varying_size(self, path: Path, spec: TensorSpec, dim: int) -> bool:
+        return self._varies(_size_key(path, spec, dim), spec.shape[dim])
 
     def general_spec(self, path: Path, spec: TensorSpec, new_variable: NewVariable) -> TensorSpec | None:
         """The spec with a variable for each size and stride that varies, or None if none does.
 
         A weight's shape changes only from one model to another, and kernels gain much from knowing it.
         """
-        if spec.type is torch.nn.Parameter or 0 in spec.shape:
+        if spec.type is torch.nn.Parameter or 0 in spec.shape or not spec.strides:
             return None
-        rank = len(spec.shape)
-        earlier = [s for s in self.earlier.get(path, ()) if type(s) is TensorSpec and len(s.shape) == rank]
         is_argument = self.arguments and path.lineage()[0] in (paths.ARGS, paths.KWARGS)
-        if not is_argument and all(
-            sizes.same((s.shape, s.strides), (spec.shape, spec.strides)) for s in earlier
-        ):
-            return None
         shape = list(spec.shape)
         for dim, size in enumerate(spec.shape):
-            if size > 1 and (is_argument or any(not sizes.same(s.shape[dim], size) for s in earlier)):
-                shape[dim] = new_variable(size, 2, f"{path}.shape[{dim}]")
-        strides = _strides(path, spec, shape, earlier, new_variable)
-        general = spec._replace(shape=tuple(shape), strides=tuple(strides))
+            if self.is_varying_size(path, spec, dim) and size > 1:
+                # Sizes that have always changed together, as those of tokens and their mask do, share one.
+                history = self.earlier.history(_size_key(path, spec, dim)), size
+                if history not in self._shared:
+                    self._shared[history] = new_variable(size, 2, size_origin(path, dim))
+                shape[dim] = self._shared[history]
+            elif is_argument and size > 1:
+                shape[dim] = new_variable(size, 2, size_origin(path, dim))
+        general = spec._replace(shape=tuple(shape), strides=self._strides(path, spec, shape, new_variable))
         return general if sizes.is_symbolic(general) else None
 
-
-def _inner_to_outer(spec: TensorSpec) -> list[int]:
-    """The dimensions whose strides address something."""
-    shape, strides = sizes.hints((spec.shape, spec.strides))
-    return sorted((d for d in range(len(shape)) if shape[d] > 1 and strides[d]), key=strides.__getitem__)
-
-
-def _strides(
-    path: Path, spec: TensorSpec, shape: list[int], earlier: list[TensorSpec], new_variable: NewVariable
-) -> list[int]:
-    """A stride follows from the dimension inside it, as in a dense tensor, or stays the same, or varies."""
-    order = _inner_to_outer(spec)
-    alike = [other for other in earlier if _inner_to_outer(other) == order]
-    strides, steps = list(spec.strides), [1]
-    for position, dim in enumerate(order):
-        stride = spec.strides[dim]
-        inner = order[position - 1] if position else None
-        if stride == sizes.hint(steps[-1]) and (inner is None or all(_follows(s, dim, inner) for s in alike)):
-            strides[dim] = steps[-1]
-        elif any(not sizes.same(other.strides[dim], stride) for other in alike):
-            strides[dim] = new_variable(stride, 1, f"{path}.stride({dim})")
-        # The comparison is for its condition: rows that do not overlap now never do.
-        _ = strides[dim] >= steps[-1]
-        steps.append(strides[dim] * shape[dim])
-    for dim, size in enumerate(spec.shape):
-        if size == 1:
-            strides[dim] = next((step for step in steps if sizes.hint(step) == strides[dim]), strides[dim])
-    return strides
-
-
-def _follows(spec: TensorSpec, dim: int, inner: int) -> bool:
-    return sizes.same(spec.strides[dim], spec.strides[inner] * spec.shape[inner])
+    def _strides(
+        self, path: Path, spec: TensorSpec, shape: list[int], new_variable: NewVariable
+    ) -> tuple[int, ...]:
+        """A stride follows from the dimension inside it, as in a dense tensor, or is fixed, or varies."""
+        order = _inner_to_outer(spec)
+        strides, steps = list(spec.strides), [1]
+        for dim in order:
+            stride = spec.strides[dim]
+            had_gaps = dim != order[0] and self.earlier.differs(_is_dense_key(path, order, dim), True)
+            if stride == sizes.hint(steps[-1]) and not had_gaps:
+                strides[dim] = steps[-1]
+            elif self.earlier.differs(_stride_key(path, order, dim), stride):
+                strides[dim] = new_variable(stride, 1, stride_origin(path, dim))
+            # The comparison is for its condition: rows that do not overlap now never do.
+            _ = strides[dim] >= steps[-1]
+            steps.append(strides[dim] * shape[dim])
+        for dim, size in enumerate(spec.shape):
+            if size == 1:
+                strides[dim] = next(
+                    (step for step in steps if sizes.hint(step) == strides[dim]), strides[dim]
+                )
+        return tuple(strides)
