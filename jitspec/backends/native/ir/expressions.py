@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....core.sizes import Size
+from ....core.sizes import Size, same
 from .views import Buffer, Nowhere, View, printed
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -72,6 +72,13 @@ class Expr:
     @property
     def is_float(self) -> bool:
         return self.dtype.is_floating_point
+
+    @property
+    def is_size(self) -> bool:
+        """Whether it is the load that `constant` makes of a `Size`."""
+        if self.op != "load" or self.view.buffer is not COUNTING:
+            return False
+        return type(self.view.offset) is Size and all(same(stride, 0) for stride in self.view.strides)
 
     def like(self, value: Any) -> Expr:
         return value.to(self.dtype) if type(value) is Expr else constant(value, self.dtype)

@@ -91,7 +91,7 @@ def _fuse(blocks: list[list[Statement]], private: set[Buffer] | None) -> None:
 def _inline(producer: Map, users: list[Statement]) -> bool:
     """Put the producer's expression into each user, if all can take it and it adds little work."""
     buffer, reads = producer.out.buffer, set(producer.reads)
-    is_cheap = cost(producer.order) <= CHEAP_COST and len(producer.loads) <= 1
+    is_cheap = cost(producer.order) <= CHEAP_COST and sum(not e.is_size for e in producer.loads) <= 1
     evaluations, merged = 0, []
     for user in users:
         if not isinstance(user, Map) or any(e.args for e in user.loads if e.view.buffer is buffer):
