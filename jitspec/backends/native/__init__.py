@@ -182,7 +182,7 @@ def _statement_listings(lowered: Lowered, passes: Sequence[Rewrite]) -> Iterator
     for stage in stages(lowered, passes):
         lines = printer.program().splitlines()
         if lines != previous:
-            declared = {line for line in previous if line.startswith("buffer ")}
+            declared = {line for line in previous if line.startswith(("size ", "buffer "))}
             yield Listing(
                 f"statements after {stage}", "\n".join(line for line in lines if line not in declared)
             )

@@ -3,7 +3,8 @@
     for i < 2, j < 8:   # aten.add, aten.tanh (cell.py:14)
       v1[8*i + j] = tanh(x[8*i + j] + bias[j])
 
-A buffer is named after the value of the graph that it holds, or else numbered t0, t1 and so on.
+A buffer is named after the value of the graph that it holds, or else numbered t0, t1 and so on. In a whole
+program, each quotient or maximum of sizes is declared once, as s0, s1 and so on.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ....core import ir
-from ....core.sizes import same
+from ....core.sizes import Operation, Size, Variable, same
 from ....core.tensor_spec import dtype_name
 from .expressions import COUNTING, Expr, in_order
 from .statements import Contract, Count, Loop, Lowered, Map, Segment, Statement
@@ -36,7 +37,7 @@ def show(item: Printable) -> str:
         return Printer(item).program()
     printer = Printer()
     if isinstance(item, View):
-        return " ".join(filter(None, [printer.element(item), _ranges(item.shape)]))
+        return " ".join(filter(None, [printer.element(item), printer.ranges(item.shape)]))
     if isinstance(item, Expr):
         lines, (result,) = printer.expressions([item])
         return "\n".join([*lines, result])
@@ -59,6 +60,7 @@ class Printer:
         self._names: dict[Buffer, str] = {}
         self._numbers = itertools.count()
         self._mentioned: dict[Buffer, None] = {}
+        self._operations: dict[Operation, tuple[Variable, Operation]] = {}  # its name, and its definition
         if lowered:
             graph = lowered.graph
             for value in [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]:
@@ -76,7 +78,29 @@ class Printer:
             if backup.restore:
                 lines += ["if the hit is abandoned:", *self._block(backup.restore)]
         declarations = [f"buffer {self._declaration(buffer)}" for buffer in self._mentioned.copy()]
-        return "\n".join([*declarations, *lines])
+        sizes = [f"size {name} = {definition}" for name, definition in self._operations.values()]
+        return "\n".join([*sizes, *declarations, *lines])
+
+    # Sizes
+
+    def _short(self, size: int) -> int:
+        """The size with a variable in place of each operation, if there is a program to declare those in."""
+        if type(size) is not Size or self._lowered is None:
+            return size
+        return Size({tuple(map(self._named, monomial)): count for monomial, count in size.terms.items()})
+
+    def _named(self, factor: Variable | Operation) -> Variable:
+        if isinstance(factor, Variable):
+            return factor
+        if factor not in self._operations:
+            definition = Operation(factor.op, self._short(factor.left), self._short(factor.right))
+            self._operations[factor] = Variable(f"s{len(self._operations)}", factor.hint), definition
+        return self._operations[factor][0]
+
+    def ranges(self, shape: Sequence[int]) -> str:
+        pairs = zip(_index_names(shape), shape, strict=True)
+        ranges = [f"{index} < {self._short(size)}" for index, size in pairs if index]
+        return f"for {', '.join(ranges)}" if ranges else ""
 
     # Buffers
 
@@ -89,7 +113,8 @@ class Printer:
         return self._names[buffer]
 
     def _declaration(self, buffer: Buffer) -> str:
-        return f"{self.name(buffer)}: {dtype_name(buffer.dtype)}[{buffer.size}], {self._home(buffer)}"
+        kind = f"{dtype_name(buffer.dtype)}[{self._short(buffer.size)}]"
+        return f"{self.name(buffer)}: {kind}, {self._home(buffer)}"
 
     def _home(self, buffer: Buffer) -> str:
         match buffer.home:
@@ -100,7 +125,7 @@ class Printer:
             case InConstant(tensor):
                 return f"the constant {tensor.tolist()}" if tensor.numel() <= MAX_SHOWN else "a constant"
             case InBuffer(parent, offset):
-                return f"in {self.name(parent)} at {offset}"
+                return f"in {self.name(parent)} at {self._short(offset)}"
             case InSequence(row, _, reverse):
                 return f"the current row of {self._values.operand(row)}" + (", last first" if reverse else "")
             case InWindow():
@@ -109,10 +134,10 @@ class Printer:
 
     def element(self, view: View, extra: Sequence[str] = ()) -> str:
         """As in `x[8*i + j + 16]`. `extra` is added to the position."""
-        moves = zip(_index_names(view.shape), view.strides, strict=True)
+        moves = zip(_index_names(view.shape), map(self._short, view.strides), strict=True)
         terms = [_scaled(index, stride) for index, stride in moves if index and not same(stride, 0)]
         if not same(view.offset, 0):
-            terms.append(str(view.offset))
+            terms.append(str(self._short(view.offset)))
         position = " + ".join([*terms, *extra]).replace("+ -", "- ") or "0"
         return f"({position})" if view.buffer is COUNTING else f"{self.name(view.buffer)}[{position}]"
 
@@ -169,7 +194,7 @@ class Printer:
         if isinstance(statement, Loop):
             head, body = self._loop(statement)
         else:
-            head = _ranges(statement.out.shape) or "once"
+            head = self.ranges(statement.out.shape) or "once"
             lines = self._map(statement) if isinstance(statement, Map) else self._contract(statement)
             body = [f"  {line}" for line in lines]
         return [_commented(f"{head}:", origins(statement.origin)), *body]
@@ -201,15 +226,16 @@ class Printer:
         return lines
 
     def _loop(self, loop: Loop) -> tuple[str, list[str]]:
-        count = str(loop.count)
         if isinstance(loop.count, Count):
             operator = "%" if loop.count.remainder else "//"
             count = f"{self._values.operand(loop.count.length)} {operator} {loop.count.divisor}"
+        else:
+            count = str(self._short(loop.count))
         moves = []
         for window in loop.windows:
-            move = f"  {self.name(window.buffer)} moves by {window.step}"
+            move = f"  {self.name(window.buffer)} moves by {self._short(window.step)}"
             if isinstance(window.buffer.home, InWindow):
-                move += f" from {self.name(window.start.buffer)}[{window.start.offset}]"
+                move += f" from {self.name(window.start.buffer)}[{self._short(window.start.offset)}]"
             moves.append(move)
         return f"repeat {count} times", [*moves, *self._block(loop.body)]
 
@@ -224,11 +250,6 @@ def _scaled(index: str, stride: int) -> str:
     if same(stride, 1):
         return index
     return f"({stride})*{index}" if " " in str(stride) else f"{stride}*{index}"
-
-
-def _ranges(shape: Sequence[int]) -> str:
-    ranges = [f"{index} < {size}" for index, size in zip(_index_names(shape), shape, strict=True) if index]
-    return f"for {', '.join(ranges)}" if ranges else ""
 
 
 def _folded(out: View) -> str:
