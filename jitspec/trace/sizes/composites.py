@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from ...core import ir, sizes
 from ...core.ir import Node
 from .table import SizeTable
@@ -34,4 +36,18 @@ def upsample(table: SizeTable, args: list[Any], nodes: list[Node]) -> bool:
     if type(wanted) not in (tuple, list) or sizes.hints(list(wanted)) != node.args[1]:
         return False
     table.derive(node, (x, list(wanted), *node.args[2:]), node.kwargs)
+    return True
+
+
+def literal(table: SizeTable, size: Any, nodes: list[Node]) -> bool:
+    """`torch.tensor(size)` or `torch.tensor([size])`, which C++ fills unseen, is the same as `full`."""
+    if len(nodes) != 1 or nodes[0].op is not ir.literal or nodes[0].args[0].numel() != 1:
+        return False
+    (node,) = nodes
+    (tensor,) = node.args
+    if tensor.dtype is torch.bool or tensor.requires_grad:
+        return False
+    shape, options = list(tensor.shape), {"dtype": tensor.dtype, "device": tensor.device}
+    node.op, node.args, node.kwargs = torch.ops.aten.full.default, (shape, sizes.hint(size)), options
+    table.derive(node, (shape, size), options)
     return True

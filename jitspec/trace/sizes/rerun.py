@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,38 +22,47 @@ from .table import SizeTable
 
 aten = torch.ops.aten
 
-SizeOf = Callable[[Any], "int | None"]  # the size that a Python object stands for, if any
+SizeOf = Callable[[Any], int | None]  # the size that a Python object stands for, if any
 
 
 class _Differs(Exception):
     """On symbolic sizes, the call took another path."""
 
 
-def rerun(
-    table: SizeTable, size_for: SizeOf, function: Any, args: Any, kwargs: Any, nodes: list[Node], result: Any
-) -> bool:
-    """Derive the `nodes` that a call has just dispatched. Returns False if torch cannot say how."""
-    mode, given = _Lockstep(table, nodes), (args, kwargs)
-    table.operators.uninstall()
-    try:
+class Rerun(NamedTuple):
+    """A call that has just run. If it `is_indexing`, its second argument is the key."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    size_for: SizeOf
+    is_indexing: bool = False
+
+    def derive(self, table: SizeTable, nodes: list[Node], result: Any) -> bool:
+        """Derive the nodes that it dispatched. Returns False if torch cannot say how."""
+        mode = _Lockstep(table, nodes)
         # Autograd would take a view again after a write to it, which it need not do for the real tensor.
         writes_view = any(value.base is not value for node in nodes for value in node.writes)
-        with table.conditions, torch.set_grad_enabled(torch.is_grad_enabled() and not writes_view):
-            args, kwargs = mode.stand_ins(args, size_for), mode.stand_ins(kwargs, size_for)
-            mode.install()
-            again = function(*args, **kwargs)
-        mode.finish(again, result)
-        return True
-    except NeedsInt as need:
-        if not table.pin_if_assumed(need.size):
+        table.operators.uninstall()
+        try:
+            with table.conditions, torch.set_grad_enabled(torch.is_grad_enabled() and not writes_view):
+                args, kwargs = mode.stand_ins((self.args, self.kwargs), self.size_for)
+                if self.is_indexing:
+                    args = args[0], mode.without_indices(args[1]), *args[2:]
+                mode.install()
+                again = self.function(*args, **kwargs)
+            mode.finish(again, result)
+            return True
+        except NeedsInt as need:
+            if not table.pin_if_assumed(need.size):
+                return False
+        except Exception as error:
+            signals.pass_on(error)
             return False
-    except Exception as error:
-        signals.pass_on(error)
-        return False
-    finally:
-        mode.uninstall()
-        table.operators.install()
-    return rerun(table, size_for, function, *given, nodes, result)
+        finally:
+            mode.uninstall()
+            table.operators.install()
+        return self.derive(table, nodes, result)
 
 
 class _Lockstep(torch_private.DispatchMode):
@@ -62,6 +71,7 @@ class _Lockstep(torch_private.DispatchMode):
         self._table, self._pending = table, collections.deque(nodes)
         self._shadows: dict[int, Shadow] = {}  # by the id of the real tensor
         self._values: dict[int, tuple[Shadow, Value]] = {}  # by the id of the shadow
+        self._indices: collections.deque[Any] = collections.deque()  # for the next selects
 
     def _shadow(self, value: Value, requires_grad: bool = False) -> Shadow:
         shadow = Shadow.of(self._table.spec(value), requires_grad)
@@ -82,6 +92,15 @@ class _Lockstep(torch_private.DispatchMode):
             return slice(*self.stand_ins((obj.start, obj.stop, obj.step), size_for))
         size = size_for(obj)
         return obj if size is None else symbolic(self._table.conditions.resolve(size))
+
+    def without_indices(self, key: Any) -> Any:
+        """Indexing takes no `SymInt`. It selects by each int in turn, so 0 will do until then."""
+        if type(key) is tuple:
+            return tuple(item if type(item) is tuple else self.without_indices(item) for item in key)
+        if type(key) not in (int, torch.SymInt):
+            return key
+        self._indices.append(key)
+        return 0
 
     def _stand_in(self, tensor: torch.Tensor) -> Shadow:
         """Composites choose by `requires_grad`, but autograd lets nobody write to a leaf that has it."""
@@ -105,6 +124,8 @@ class _Lockstep(torch_private.DispatchMode):
             return self._shadow(node.results)
         if op is not node.op or kwargs.keys() != node.kwargs.keys() or ops.of(op).reads_strides:
             raise _Differs(op, node.op)
+        if op is aten.select.int and self._indices:
+            args = *args[:2], self._indices.popleft()
         general = {key: self._operand(arg, node.kwargs[key]) for key, arg in kwargs.items()}
         self._table.derive(node, self._operand(args, node.args), general)
         if node.results is None and node.writes:
@@ -137,6 +158,6 @@ class _Lockstep(torch_private.DispatchMode):
             raise _Differs
         if type(result) is bool and bool(again) is not result:
             raise _Differs
-        if any(node.op is not aten.detach.default for node in self._pending):
+        if self._indices or any(node.op is not aten.detach.default for node in self._pending):
             raise _Differs
         self._table.cover(self._pending)

@@ -12,21 +12,20 @@ from typing import Any
 import torch
 
 from ...core import constants, ir, ops, sizes
-from ...core.ir import Node, Value, need
+from ...core.ir import Node, Value
 from ...core.ops import Call, Composite, FloatOperand
 from ...core.tensor_spec import is_tensor
 from ...host import torch_private
 from ...runtime.undo.draws import has_tape
 from .. import sites
-from ..graph import detaching, padding
+from ..graph import detaching
 from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
-from ..sizes import composites as size_composites
-from ..sizes.rerun import rerun
 from ..state import State
 from ..verdict import After
-from . import composites, size_queries
-from .whole_calls import READS_DATA, SEQUENCES, WholeCall
+from . import composites
+from .sized_calls import SizedCall
+from .whole_calls import READS_DATA, SEQUENCES
 
 aten = torch.ops.aten
 
@@ -35,20 +34,13 @@ _LAYOUT_QUESTIONS = ("is_contiguous", "is_same_size")
 _INDEXING = (Call.GET_ITEM, Call.SET_ITEM)
 
 
-_POINTWISE_OPERATORS = {
-    getattr(operator, prefix + name)
-    for name in "add sub mul truediv floordiv mod pow xor lshift rshift".split()
-    for prefix in ("", "i")
-} | {getattr(operator, name) for name in "and_ or_ iand ior lt le gt ge eq ne".split()}
-
-
 def is_transparent(name: str) -> bool:
     """Whether the dispatcher sees all that the torch function of this name does."""
     facts = ops.named(name)
     return facts.composite is None and facts.call not in (Call.UNDISPATCHED, Call.DETACHES, *READS_DATA)
 
 
-class TorchCall(WholeCall):
+class TorchCall(SizedCall):
     """One call that `frame` makes, from just before it runs to `finish`."""
 
     def __init__(
@@ -76,20 +68,6 @@ class TorchCall(WholeCall):
         if facts.call not in _METADATA:
             self.operators.site = sites.Site.of(frame)
             self.probe = sites.WarningProbe(self.operators.site)
-
-    def _answer(self) -> Any:
-        """What it will return, if that is made of sizes."""
-        table = self.state.sizes
-        if (general := table.spec_of(self.tensors[0])) is None or self.followed:
-            return None
-        options = [*self.args, *self.kwargs.values()][1:]
-        with table.conditions:
-            answer = size_queries.answer(general, self.name, options)
-        if answer is not None:
-            self.state.use(self.sizes)
-        elif self.name in ("size", "stride", "numel", "nelement", "__len__"):
-            table.pin_all()  # a free stride may come from any size
-        return answer
 
     def _composite(self) -> torch_private.Operator | None:
         """The operator that this call amounts to, if its arguments are plain."""
@@ -186,81 +164,6 @@ class TorchCall(WholeCall):
                 is_same = self.operators.emit(operator.is_, node.results, node.inputs[0], result=Value())
                 self.operators.emit(ir.expect, is_same, False, may_fail=True)
 
-    def _finish_twin(self, nodes: list[Node], result: Any) -> None:
-        """Dense operators stand for a call on nested tensors: see `graph/padding.py`."""
-        table = self.state.sizes
-        if not table.is_active:
-            return
-        for node in nodes:
-            if padding.makes_nested([node]):
-                table.covered.add(node)  # it pins its sizes only if it is still there at the end
-            else:
-                table.derive(node, node.args, node.kwargs)
-        for argument in (*self.args, *self.kwargs.values()):
-            if isinstance(argument, SEQUENCES):  # the shape to pad to, which has to stay that of the twin
-                with table.conditions:
-                    shape = table.spec(self.operators.value(result)).shape
-                    need(tuple(self._general_operand(argument)) == shape, "it pads to another shape")
-
-    def _has_sizes(self, nodes: list[Node]) -> bool:
-        table = self.state.sizes
-        if not table.is_active:
-            return False
-        values = [*map(self.operators.value, self.tensors), *(nodes[0].inputs if nodes else ())]
-        return (
-            bool(self.sizes)
-            or any(map(table.is_general, values))
-            or (table.variation.data and any(node.unsure for node in nodes))
-        )
-
-    def _derive(self, nodes: list[Node], result: Any) -> bool:
-        """Find out how its operators depend on the sizes. Returns False if torch cannot say."""
-        table = self.state.sizes
-        if self.sizes and self.facts.call in READS_DATA:
-            return False
-        main = [node for node in nodes if node.op is not aten.detach.default]
-        if self.facts.derives and not (self.kwargs or self.followed):
-            derive = getattr(size_composites, self.facts.derives)
-            if derive(table, self._general_operand(list(self.args)), main):
-                table.cover(nodes)
-                return True
-        if not self.sizes and main and self._is_direct(main[0]) and all(n.op is ir.expect for n in main[1:]):
-            table.cover(nodes[: nodes.index(main[0])])
-            table.derive(main[0], main[0].args, main[0].kwargs)
-            table.cover(nodes)
-            return True
-        return rerun(table, self.state.scalars.size, self.function, self.args, self.kwargs, nodes, result)
-
-    def _is_direct(self, node: Node) -> bool:
-        """Whether the call handed its arguments straight to this operator."""
-        if not torch_private.is_aten(node.op):
-            return False
-        known = torch_private.signature(node.op)
-        if "pointwise" in known.tags:
-            return self.function in _POINTWISE_OPERATORS or known.name == self.name
-        name = self.name.removesuffix("_") if self.facts.in_place_is_view else self.name
-        return known.name == name and not torch_private.has_composite_overload(node.op)
-
-    def _can_be_whole(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
-        """Whether the call will return and write tensors in the same way at other sizes."""
-        made = {value for node in nodes for value in node.outputs}
-        written = {value.base for node in nodes for value in node.writes}
-        values = [self.operators.value(tensor) for tensor in returned]
-        is_plain = not torch_private.any_autocast() and not self.has_foreign_sequence
-        return is_plain and all(value.base in made or value.base in written for value in values)
-
-    def _derive_or_pin(self, nodes: list[Node], result: Any) -> None:
-        if not self._derive(nodes, result):
-            self._pin_sizes(nodes)
-
-    def _pin_sizes(self, nodes: list[Node]) -> None:
-        table = self.state.sizes
-        if table.is_active:
-            self.state.use(self.sizes)
-            self.sizes = []
-            table.pin([self._operand(self.tensors), *(node.outputs for node in nodes)])
-            table.covered.update(nodes)
-
     def _took_short_cut(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
         """Whether it skipped the RNG or returned an argument, as `dropout` does only at a rate of 0."""
         if self.facts.is_dropout and any(arg is False for arg in (*self.args, *self.kwargs.values())):
@@ -352,12 +255,6 @@ class TorchCall(WholeCall):
         )
         if self.state.sizes.is_active:
             self.state.sizes.derive(self.operators.nodes[-1], tuple(general), {})
-
-    def _general_operand(self, obj: Any) -> Any:
-        if isinstance(obj, SEQUENCES):
-            return (tuple if isinstance(obj, tuple) else list)(map(self._general_operand, obj))
-        size = self.state.scalars.size(obj)
-        return self._operand(obj) if size is None else size
 
 
 def _has_dropout(named: dict[str, Any]) -> bool:
