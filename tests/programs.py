@@ -17,9 +17,12 @@ import torch
 import torch.nn.functional as F
 
 import jitspec
-from jitspec.backends.native.assemble import schedule
+from jitspec.backends.native.assemble import scratch
+from jitspec.backends.native.assemble.sizing import Sizing
 from jitspec.backends.native.ir import views
+from jitspec.backends.native.machine.fields import register_of
 from jitspec.backends.native.optimise import chunking
+from jitspec.core import sizes
 
 SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 65)
 PAGE = mmap.PAGESIZE
@@ -238,13 +241,44 @@ def fenced_intermediates():
     """Give each scratch buffer memory of its own, fenced like an input, and filled with NaN."""
 
     def place(statements):
-        touched = (buffer for statement in statements for buffer in schedule.scratch.touched(statement))
-        for buffer in dict.fromkeys(buffer for buffer in touched if buffer.is_scratch):
-            memory = fenced(max(buffer.size, 1), buffer.dtype, at_end=random.random() < 0.7)
-            buffer.home = views.InConstant(memory.fill_(math.nan if memory.is_floating_point() else 1))
+        for buffer in buffers(statements):
+            if not sizes.is_symbolic(buffer.size):
+                buffer.home = views.InConstant(poisoned(buffer.size, buffer.dtype))
         return {}, 0
 
-    with mock.patch.object(schedule.scratch, "place", place):
+    def buffers(statements):
+        touched = (buffer for statement in statements for buffer in scratch.touched(statement))
+        return dict.fromkeys(buffer for buffer in touched if buffer.is_scratch)
+
+    def poisoned(count, dtype):
+        memory = fenced(max(count, 1), dtype, at_end=random.random() < 0.7)
+        return memory.fill_(math.nan if memory.is_floating_point() else 1)
+
+    def share_bins(statements, stages):
+        bins = {buffer: scratch.Bin(0, None) for buffer in buffers(statements)}
+        for buffer, own in bins.items():
+            own.nbytes = buffer  # for `reserve`
+        return bins
+
+    def reserve(sizing, buffer):
+        """The table asks Python for the memory of a buffer whose size varies."""
+        assembler, kept = sizing._assembler, []
+
+        def allocate(count):
+            kept[:] = [poisoned(count, buffer.dtype)]
+            return kept[0].data_ptr()
+
+        stage, count = sizing._latest(sizing.word(buffer.size)), sizing.boxed(buffer.size)
+        address, slot = assembler.register(), assembler.slot()
+        assembler.most_arguments = max(assembler.most_arguments, 1)
+        sizing._add(stage, "call", register_of(address), assembler.address(allocate), False, 0, 1, [count])
+        sizing._add(stage, "unbox", slot, address, assembler.address(int))
+        return slot
+
+    with (
+        mock.patch.multiple(scratch, place=place, share_bins=share_bins),
+        mock.patch.object(Sizing, "reserve", reserve),
+    ):
         yield
 
 

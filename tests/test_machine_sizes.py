@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 from checks import assert_native, counted, entries
+from programs import fenced_intermediates
 from test_interrupted_hits import alarm
 
 import jitspec
@@ -181,6 +182,14 @@ def test_scratch_memory_follows_the_size_and_is_given_back():
     fast(torch.rand(4200))  # more than `MAX_SPARE`
     check_hit(fast, torch.rand(9))
     assert allocated_bytes() - before < 1 << 20
+
+
+def test_scratch_memory_can_be_fenced_at_every_size():
+    with fenced_intermediates():
+        fast = general(lambda x: pairs(x[x > 0.1]) + pairs(x).sum(), torch.linspace(0, 1, 8))
+    assert not assert_native(fast).conditions
+    for size in (3, 17, 64):
+        check_hit(fast, torch.linspace(0, 1, size))
 
 
 def allocated_bytes():

@@ -90,8 +90,10 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
         assembler.node(Node(replay.compile_graph(graph), tuple(graph.inputs), results=tuple(graph.outputs)))
         finish()
         run = assembler.finish(scratch_bytes=0)
-        left = [(node, str(reason)) for node in graph.nodes]
-        return CompiledProgram(run, graph, left, listings=functools.partial(_code_listings, run, [], []))
+        left, variables = [(node, str(reason)) for node in graph.nodes], assembler.sizing.variables
+        return CompiledProgram(
+            run, graph, left, listings=functools.partial(_code_listings, run, variables, [], [])
+        )
     return _assemble(assembler, lowered, extra, lower, fall_back, finish, is_guarded=True)
 
 
@@ -153,14 +155,15 @@ def _assemble(
         schedule = Schedule(assembler, lowered, target.host())
         schedule.emit(fall_back, is_guarded)
         finish()
-        run = assembler.finish(schedule.fixed_bytes, itertools.chain(given, extra.added))
+        run = assembler.finish(schedule.addresses.fixed_bytes, itertools.chain(given, extra.added))
     groups = [statement.origin for statement in schedule.launches]
+    variables = assembler.sizing.variables
     libraries = list(dict.fromkeys(schedule.libraries.values()))
 
     def listings() -> list[Listing]:
         with sizes.Conditions(given):
             again = dataclasses.replace(lower(), threads=threads)
-            return [*_statement_listings(again, passes), *_code_listings(run, libraries, groups)]
+            return [*_statement_listings(again, passes), *_code_listings(run, variables, libraries, groups)]
 
     return CompiledProgram(
         run,
@@ -168,7 +171,7 @@ def _assemble(
         left_to_torch=[(node, why) for node, why in lowered.left_to_torch.items() if not reads_size(node)],
         groups=groups,
         distinct_kernels=len(schedule.libraries),
-        scratch_bytes=schedule.scratch_bytes,
+        scratch_bytes=schedule.addresses.scratch_bytes,
         conditions=tuple(extra.added),
         code=tuple(library.text for library in libraries),
         listings=listings,
@@ -189,8 +192,12 @@ def _statement_listings(lowered: Lowered, passes: Sequence[Rewrite]) -> Iterator
         previous = lines
 
 
-def _code_listings(run: Any, libraries: list[Library], groups: list[tuple[Node, ...]]) -> Iterator[Listing]:
-    yield Listing("machine table", disassemble(run.__self__, libraries, list(map(origins, groups))))
+def _code_listings(
+    run: Any, variables: dict[sizes.Variable, int], libraries: list[Library], groups: list[tuple[Node, ...]]
+) -> Iterator[Listing]:
+    yield Listing(
+        "machine table", disassemble(run.__self__, variables, libraries, list(map(origins, groups)))
+    )
     if libraries:
         modules = [f"; module{number}\n{library.text}" for number, library in enumerate(libraries)]
         yield Listing("LLVM IR", "\n".join(modules))

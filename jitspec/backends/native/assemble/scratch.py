@@ -89,7 +89,7 @@ def share_bins(statements: list[Statement], stages: Mapping[Variable, int]) -> d
     """The bin of each scratch buffer whose size varies. `stages` has that of each variable from data."""
     lifetimes = list(_lifetimes(statements, varying=True))
     stage_of = {
-        buffer: max(stages.get(variable, 0) for variable in sizes.variables_in(buffer.size))
+        buffer: max(stages.get(v, 0) for v in sizes.variables_in(buffer.size)) if stages else 0
         for beginning, _ in lifetimes
         for buffer in beginning
     }

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....core.constants import Marker, show
+from ....core.sizes import Variable
 from ....host import torch_private
 from ..codegen.library import Library
 from . import INSTRUCTIONS, Header, Table
@@ -19,8 +20,13 @@ from .kernels import ANY
 _ROUTINES = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
 
 
-def disassemble(table: Table, libraries: list[Library], kernel_notes: list[str]) -> str:
-    """One line for each instruction. `kernel_notes` has a comment for each `kernel` in turn."""
+def disassemble(
+    table: Table, variables: dict[Variable, int], libraries: list[Library], kernel_notes: list[str]
+) -> str:
+    """One line for each instruction. `kernel_notes` has a comment for each `kernel` in turn.
+
+    `variables` has the `slot_word` of each.
+    """
     names = {id(obj): _describe(obj) for obj in table.kept}
     for number, library in enumerate(libraries):
         names.update(
@@ -28,6 +34,7 @@ def disassemble(table: Table, libraries: list[Library], kernel_notes: list[str])
         )
     notes, words = iter(kernel_notes), memoryview(table.words).cast("q").tolist()
     lines = [f"# r0 is args and r1 is kwargs. s{SCRATCH} is the scratch memory, and s{ONE} holds 1."]
+    lines += [f"# s{slot_word(word)} holds {variable}." for variable, word in variables.items()]
     for position, instruction, fields in decode(words):
         shown = [f"{name}={_word(kind, fields[name], names)}" for name, kind in _shown(instruction.plain)]
         for name, array in instruction.arrays.items():

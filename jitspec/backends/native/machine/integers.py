@@ -113,5 +113,5 @@ def if_less(m: Emitter) -> None:
 def reserve(m: Emitter) -> None:
     """Puts in the slot the address of scratch memory that lasts until the call ends: `unused`, or more."""
     nbytes, unused = m.number("bytes"), m.load("ptr", m.slot("unused"))
-    is_small = m.test("ult", m.number("unused_bytes"), nbytes)
+    is_small = m.test("slt", m.number("unused_bytes"), nbytes)
     m.store("ptr", m.either("ptr", unused, is_small, lambda: m.more_memory(nbytes)), m.slot("slot"))
