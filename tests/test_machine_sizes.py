@@ -258,3 +258,23 @@ def test_a_graph_that_is_replayed_whole_has_native_guards(monkeypatch):
     assert not assert_native(fast, whole=False).groups
     check_hit(fast, torch.rand(8))
     assert entries(fast)[0].native.run((torch.rand(1),), {}) is ir.MISS
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_rows_of_a_scan_define_variables(reverse):
+    n = Variable("n", 5).size
+    carry, row, total = tensor(3), tensor(n, 3), tensor(3)
+    shifted = tensor(n, 3)
+    nodes = [
+        node(aten.add.Tensor, row, carry, out=shifted),
+        node(aten.sum.dim_IntList, shifted, [0], out=total),
+    ]
+    body = Graph([carry, row], nodes, [total, shifted], Mode.current(), is_general=True)
+    scan = ir.Scan(body, carried=1, scanned=1, reverse=reverse)
+    run = native.compile_loop(scan).run
+    for length, size in [(1, 2), (4, 19)]:
+        start, rows, stack = torch.rand(3), torch.rand(length, size, 3), torch.empty(length, size, 3)
+        expected = scan.run(lambda h, x: ((x + h).sum(0), x + h), length, start, rows)
+        torch.testing.assert_close((*run((length, start, rows, stack), None), stack), expected)
+        with pytest.raises(Diverged):
+            run((length, start, rows, stack[:, 1:].contiguous()), None)
