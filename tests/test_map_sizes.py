@@ -6,13 +6,17 @@ import math
 
 import pytest
 import torch
+from checks import assert_native, assert_same, counted, entries
 from programs import fenced
 
+import jitspec
+from jitspec.backends import native
 from jitspec.backends.native.codegen import library, map_kernel
 from jitspec.backends.native.codegen.target import Target, host
 from jitspec.backends.native.ir.expressions import COUNTING, index, load
 from jitspec.backends.native.ir.statements import Map
 from jitspec.backends.native.ir.views import View
+from jitspec.backends.native.lower.lowering import lower
 from jitspec.core import sizes
 
 F32, F64, I64 = torch.float32, torch.float64, torch.int64
@@ -251,3 +255,23 @@ def test_the_kernels_compile_for_other_processors(target):
     n, m = sizes.Variable("n", 5).size, sizes.Variable("m", 7).size
     kernels = [map_kernel.describe(case(n, m)[0], target).kernel for case in CASES]
     assert library.compile_object(library.module_text([kernel.emit() for kernel in kernels]), target)
+
+
+def test_a_strided_operand_of_all_pairs_is_copied_once():
+    def overlaps(boxes):
+        low, high = torch.max(boxes[:, None, :2], boxes[:, :2]), torch.min(boxes[:, None, 2:], boxes[:, 2:])
+        return (high - low).clamp(min=0).prod(2), boxes[:, None, 0] < boxes[:, 1]
+
+    fast, generator = jitspec.jit(overlaps, warmup=0), torch.Generator().manual_seed(0)
+    for n in (37, 38, 39):
+        fast(torch.rand(n, 4, generator=generator))
+    for n in LENGTHS:
+        boxes = fenced(4 * n, F32, True).view(n, 4).uniform_(generator=generator)
+        assert_same(counted(fast, boxes, expect="hit"), overlaps(boxes))
+    assert_native(fast)
+    graph = entries(fast)[-1].recorded.graph
+    with sizes.Conditions(graph.conditions):
+        lowered = lower(graph)
+        list(native.stages(lowered, native.PASSES))
+    by_pairs = [s for s in lowered.statements if sum(map(sizes.is_symbolic, s.out.shape)) >= 2]
+    assert by_pairs and all(sizes.hint(e.view.strides[1]) in (0, 1) for s in by_pairs for e in s.loads)

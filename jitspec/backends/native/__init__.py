@@ -28,6 +28,7 @@ from .ir.statements import Lowered
 from .lower import looping, lowering
 from .machine.disassembler import disassemble
 from .optimise.batching import batch_matmuls
+from .optimise.broadcasts import pack_broadcasts
 from .optimise.chunking import chunk_batches
 from .optimise.copy_elision import elide_copies
 from .optimise.fusion import fuse
@@ -45,6 +46,7 @@ PASSES: Sequence[Rewrite] = (
     batch_matmuls,
     plan_contractions,  # required: a contraction's kernel needs a tiling
     fuse,  # merges the copies that planning added
+    pack_broadcasts,  # after fusion, which would see through its copies
     protect_inputs,  # required: an abandoned hit must be undone
     chunk_batches,
     elide_copies,  # last, because it makes buffers overlap
