@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .. import sizes
 from ..tensor_spec import TensorSpec
 
 
@@ -35,6 +36,17 @@ def require(condition: object) -> None:
 def keep(answer: object) -> None:
     """The operator behaves differently if this answer changes. Asking is what adds the condition."""
     bool(answer)
+
+
+def smaller(left: int, right: int) -> int:
+    """`min`. Either answer is right where the two are equal, so its condition includes that case."""
+    least, most = (left, right) if sizes.hint(left) <= sizes.hint(right) else (right, left)
+    require(least <= most)
+    return least
+
+
+def larger(left: int, right: int) -> int:
+    return -smaller(-left, -right)
 
 
 def size_of_tensor(size: int) -> int:

@@ -9,7 +9,7 @@ import torch
 
 from .. import sizes
 from ..tensor_spec import TensorSpec, contiguous_strides, extent
-from .results import Strided, axis, require, resized, size_of_tensor
+from .results import Strided, axis, larger, require, resized, size_of_tensor, smaller
 
 _NO_END = 2**62  # `x[a:]` arrives with the largest int64 as its end. No tensor is as long as this.
 
@@ -138,8 +138,8 @@ def _bound(index: int, size: int) -> int:
     if type(index) is int and abs(index) >= _NO_END:
         return size if index > 0 else 0
     if index < 0:
-        return max(index + size, 0)
-    return min(index, size)
+        return larger(index + size, 0)
+    return smaller(index, size)
 
 
 def slice_range(size: int, start: int | None, end: int | None, step: int) -> tuple[int, int]:
@@ -147,7 +147,7 @@ def slice_range(size: int, start: int | None, end: int | None, step: int) -> tup
     require(step > 0)
     first = 0 if start is None else _bound(start, size)
     last = size if end is None else _bound(end, size)
-    return first, (max(last - first, 0) + step - 1) // step
+    return first, (larger(last - first, 0) + step - 1) // step
 
 
 def slice_dim(x: TensorSpec, dim: int, start: int | None, end: int | None, step: int) -> Strided:
@@ -197,7 +197,7 @@ def unfold(x: TensorSpec, dim: int, length: int, step: int) -> Strided:
 def diagonal(x: TensorSpec, offset: int, first: int, second: int) -> Strided:
     first, second = axis(first, len(x.shape)), axis(second, len(x.shape))
     row, column = (0, offset) if offset >= 0 else (-offset, 0)
-    length = max(min(x.shape[first] - row, x.shape[second] - column), 0)
+    length = larger(smaller(x.shape[first] - row, x.shape[second] - column), 0)
     shift = row * x.strides[first] + column * x.strides[second] if length else 0
     rest = _select_dims(x, _other_dims(x, first, second))
     return Strided((*rest.shape, length), (*rest.strides, x.strides[first] + x.strides[second]), shift)
