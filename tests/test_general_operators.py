@@ -32,6 +32,7 @@ def scalars(x):
 def factories(x):
     n = x.shape[-1]
     ranges = torch.arange(n), torch.arange(n, 3 * n, 2), torch.arange(n, 0, -1.0), torch.arange(n, n + 3)
+    ranges += (torch.arange(n, -1, -1.0, dtype=torch.int64),)
     return *ranges, torch.eye(n), x.new_ones(n, n).triu(1), x.new_ones(4, n).tril(n - 4)
 
 
@@ -77,7 +78,8 @@ def convolutions(x):
 def pools(x):
     wide = x.repeat(1, 1, 3)
     uneven = F.max_pool1d(wide, 3, 2, 1, ceil_mode=True), F.avg_pool1d(wide, 3, 2, 1, ceil_mode=True)
-    return *uneven, F.avg_pool1d(wide, 2), F.max_pool2d(wide, 2), *F.adaptive_max_pool1d(x, 1, True)
+    whole = F.max_pool1d(x, x.shape[-1])
+    return *uneven, whole, F.avg_pool1d(wide, 2), F.max_pool2d(wide, 2), *F.adaptive_max_pool1d(x, 1, True)
 
 
 def gradients(x):
@@ -156,6 +158,27 @@ def test_shape_rules_agree_with_torch_at_other_sizes(program):
         if shape_checks.is_checked(op, args, kwargs) and "pointwise" not in torch_private.signature(op).tags:
             visits += shape_checks.check(op, args, kwargs, rng)
     assert visits
+
+
+def rotated(x):
+    pairs = torch.view_as_complex(x.transpose(0, 2).contiguous())
+    return torch.view_as_real(pairs * pairs).flatten(1), torch.fft.fftn(x).real
+
+
+@pytest.mark.parametrize(
+    ("program", "recorded", "lengths"),
+    [
+        (lambda x: x[..., -7:] * 2, 4, (2, 7)),
+        (lambda x: x[..., -7:] * 2, 11, (7, 30)),
+        (lambda x: x[..., :7] * 2, 4, (2, 7)),
+        (rotated, 11, (2, 30)),
+    ],
+)
+def test_a_view_serves_every_length_at_which_it_is_taken_alike(program, recorded, lengths):
+    fast = jitspec.jit(program, dynamic=True, warmup=0, strict=True, backend="replay")
+    fast(sample(recorded))
+    for x in map(sample, lengths):
+        assert_same(counted(fast, x, expect="hit"), program(x))
 
 
 def test_each_operator_with_a_kernel_has_a_shape_rule():

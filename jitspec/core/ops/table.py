@@ -327,7 +327,7 @@ row("block_diag narrow_copy pad rot90 tile", saved=True)
 # Indexing
 
 row("embedding", shape="indexing.embedding", native="indexing.lower_embedding", saved=True)
-row("_embedding_bag _embedding_bag_forward_only", saved=True, is_ragged=True)
+row("_embedding_bag _embedding_bag_forward_only", shape="indexing.embedding_bag", saved=True, is_ragged=True)
 row(
     "embedding_dense_backward",
     shape="indexing.embedding_backward",
@@ -502,12 +502,13 @@ row("_conj_physical", shape="elementwise.like", saved=True)
 row("_fft_c2r", shape="products.fft_c2r", saved=True)
 row("_fft_r2c", shape="products.fft_r2c", saved=True)
 row("_int_mm", shape="products.mm", saved=True)
+row("linalg_solve_triangular", shape="products.solve_triangular", saved=True)
+row("_trilinear", shape="products.trilinear", saved=True)
 row(
     """cholesky cholesky_inverse cholesky_solve corrcoef cov geqrf histogram _linalg_check_errors
     linalg_cholesky_ex _linalg_det linalg_eig _linalg_eigh linalg_householder_product linalg_inv_ex
     linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_pinv linalg_qr
-    _linalg_slogdet _linalg_solve_ex linalg_solve_triangular _linalg_svd lu_unpack ormqr
-    _pdist_forward triangular_solve _trilinear""",
+    _linalg_slogdet _linalg_solve_ex _linalg_svd lu_unpack ormqr _pdist_forward triangular_solve""",
     saved=True,
 )
 

@@ -12,7 +12,7 @@ import torch
 from .. import sizes
 from ..tensor_spec import TensorSpec
 from .elementwise import broadcast
-from .results import Strided, require, resized
+from .results import Strided, require, resized, steps_in
 
 
 def of_shape(shape: Sequence[int], *options: Any) -> list[int]:
@@ -56,7 +56,7 @@ def _steps(*bounds: Any) -> int:
         return math.ceil((float(end) - float(start)) / float(step))
     distance, step = (end - start, step) if step > 0 else (start - end, -step)
     require(distance >= 0 and step > 0)
-    return (distance + step - 1) // step
+    return steps_in(distance, step)
 
 
 def eye(rows: int, *options: Any) -> list[int]:

@@ -25,6 +25,14 @@ def embedding_backward(grad: TensorSpec, indices: TensorSpec, rows: int, *option
     return [rows, grad.shape[-1]]
 
 
+def embedding_bag(weight: TensorSpec, indices: TensorSpec, offsets: TensorSpec, *options: Any) -> Any:
+    """The other results are for the backward pass. Their sizes depend on the kernel that torch picks."""
+    _, mode, _, weights, has_last_offset, _ = options
+    require_shape(weights, indices.shape)
+    pooled = [offsets.shape[0] - has_last_offset, weight.shape[1]]
+    return pooled, [FromData()], [FromData()], pooled if mode == 2 else [FromData()]  # mode 2 is "max"
+
+
 def index(x: TensorSpec, indices: Indices) -> list[Any]:
     shapes: list[Sequence[Any]] = []
     dims: list[int] = []  # those that are indexed

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..tensor_spec import TensorSpec
 from .elementwise import broadcast_shapes, require_expands
-from .results import require, require_shape, resized
+from .results import axis, require, require_shape, resized
 
 
 def mm(left: TensorSpec, right: TensorSpec, *options: Any) -> list[int]:
@@ -49,6 +49,24 @@ def grouped_mm(left: TensorSpec, right: TensorSpec, ends: TensorSpec | None, *op
         require(all(stride == 1 or stride * x.dtype.itemsize % 16 == 0 for stride in x.strides[-2:]))
     require(right.shape[2] * left.dtype.itemsize % 16 == 0)  # or else torch pads the result's rows
     return [left.shape[0], right.shape[2]]
+
+
+def trilinear(*args: Any) -> list[int]:
+    """It gives each of three tensors more dimensions, multiplies them, and sums over some."""
+    tensors, added, summed = args[:3], args[3:6], args[6]
+    rank = len(tensors[0].shape) + len(added[0])
+    shape: dict[int, int] = {}
+    for x, dims in zip(tensors, added, strict=True):
+        own = sorted(set(range(rank)) - {axis(dim, rank) for dim in dims})
+        require(all(shape.setdefault(dim, size) == size for dim, size in zip(own, x.shape, strict=True)))
+    return [shape.get(dim, 1) for dim in sorted(set(range(rank)) - {axis(dim, rank) for dim in summed})]
+
+
+def solve_triangular(
+    matrix: TensorSpec, right: TensorSpec, upper: bool, left: bool, *options: Any
+) -> list[int]:
+    require(matrix.shape[-2] == matrix.shape[-1] == right.shape[-2 if left else -1])
+    return [*broadcast_shapes(matrix.shape[:-2], right.shape[:-2]), *right.shape[-2:]]
 
 
 def cross(left: TensorSpec, right: TensorSpec, dim: int) -> list[int]:

@@ -49,6 +49,12 @@ def larger(left: int, right: int) -> int:
     return -smaller(-left, -right)
 
 
+def steps_in(distance: int, step: int) -> int:
+    """`len(range(0, distance, step))`, for a distance that is not negative and a positive step."""
+    exact = sizes.exact_quotient(distance, step)
+    return (distance + step - 1) // step if exact is None else exact
+
+
 def size_of_tensor(size: int) -> int:
     """Sizes 0 and 1 broadcast and lay out differently from all others, so they are constants."""
     return size if size >= 2 else int(size)

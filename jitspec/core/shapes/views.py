@@ -9,7 +9,7 @@ import torch
 
 from .. import sizes
 from ..tensor_spec import TensorSpec, contiguous_strides, extent
-from .results import Strided, axis, larger, require, resized, size_of_tensor, smaller
+from .results import Strided, axis, larger, require, resized, size_of_tensor, smaller, steps_in
 
 _NO_END = 2**62  # `x[a:]` arrives with the largest int64 as its end. No tensor is as long as this.
 
@@ -147,7 +147,7 @@ def slice_range(size: int, start: int | None, end: int | None, step: int) -> tup
     require(step > 0)
     first = 0 if start is None else _bound(start, size)
     last = size if end is None else _bound(end, size)
-    return first, (larger(last - first, 0) + step - 1) // step
+    return first, steps_in(larger(last - first, 0), step)
 
 
 def slice_dim(x: TensorSpec, dim: int, start: int | None, end: int | None, step: int) -> Strided:

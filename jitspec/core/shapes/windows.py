@@ -9,26 +9,32 @@ from typing import Any
 import torch
 
 from ..tensor_spec import TensorSpec, is_channels_last
-from .results import keep, require, require_shape
+from .results import keep, require, require_shape, smaller
 
 Ints = Sequence[int]
 
 
 def _each(option: Ints | int, rank: int) -> list[int]:
-    """An option for each spatial dimension. Any size among them is pinned."""
-    listed = [int(n) for n in option] if isinstance(option, Sequence) else [int(option)]
+    """An option for each spatial dimension."""
+    listed = list(option) if isinstance(option, Sequence) else [option]
     return listed * rank if len(listed) == 1 else listed
+
+
+def _pinned(option: Ints | int, rank: int) -> list[int]:
+    return [int(number) for number in _each(option, rank)]
 
 
 def _windows(
     lengths: Ints, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool = False
 ) -> list[int]:
-    counts = []
-    options = (_each(option, len(lengths)) for option in (stride, padding, dilation))
+    """A window may vary, as it does in `max_pool1d(x, x.size(2))`."""
+    counts, rank = [], len(lengths)
+    options = _each(stride, rank), _pinned(padding, rank), _pinned(dilation, rank)
     for length, taps, step, pad, gap in zip(lengths, kernel, *options, strict=True):
+        require(taps > 0 and step > 0)
         slack = 2 * pad - gap * (taps - 1) - 1
         if ceil_mode:  # the last window may overhang, but must not start in the padding
-            slack = min(slack + step - 1, pad - 1)
+            slack = smaller(slack + step - 1, pad - 1)
         counts.append((length + slack) // step + 1)
     return counts
 
@@ -44,11 +50,11 @@ def convolution(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None, *opt
     inputs, outputs = (first, second * groups) if is_transposed else (second * groups, first)
     require(channels == inputs)
     require_shape(bias, [outputs])
-    output_padding = _each(output_padding, len(lengths))
+    stride, output_padding = (_pinned(option, len(lengths)) for option in (stride, output_padding))
     _fix_backend(x, weight)
     if not is_transposed:
         return [batch, outputs, *_windows(lengths, kernel, stride, padding, dilation)]
-    each = (_each(option, len(lengths)) for option in (stride, padding, dilation, output_padding))
+    each = (_pinned(option, len(lengths)) for option in (stride, padding, dilation, output_padding))
     spread = [
         (length - 1) * step - 2 * pad + gap * (taps - 1) + extra + 1
         for length, taps, step, pad, gap, extra in zip(lengths, kernel, *each, strict=True)
@@ -89,7 +95,9 @@ def col2im(x: TensorSpec, lengths: Ints, kernel: Ints, *options: Ints) -> list[i
 
 def _max_pool(rank: int) -> Callable[..., Any]:
     def rule(x: TensorSpec, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, *rest: Any) -> Any:
-        counts = _windows(x.shape[-rank:], _each(kernel, rank), stride or kernel, padding, dilation, rest[0])
+        kernel = _each(kernel, rank)
+        require(all(2 * pad <= taps for pad, taps in zip(_each(padding, rank), kernel, strict=True)))
+        counts = _windows(x.shape[-rank:], kernel, stride or kernel, padding, dilation, rest[0])
         return [*x.shape[:-rank], *counts]
 
     return rule

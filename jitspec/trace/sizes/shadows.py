@@ -14,8 +14,11 @@ from typing import Any
 import torch
 
 from ...core import sizes
+from ...core.shapes.results import larger, smaller
 from ...core.tensor_spec import CHANNELS_LAST, TensorSpec, is_channels_last
 from ...host import torch_private
+
+_LARGEST_INT = 2**63 - 1  # indexing compares each size with it, since it is the end of `x[a:]`
 
 
 class NeedsInt(Exception):
@@ -93,6 +96,8 @@ def _arithmetic(function: Callable[..., int]) -> Callable[..., IntNode]:
 def _comparison(function: Callable[[int, int], bool]) -> Callable[[IntNode, IntNode], BoolNode]:
     def compare(left: IntNode, right: IntNode) -> BoolNode:
         hint = function(sizes.hint(left.size), sizes.hint(right.size))
+        if function is operator.le and sizes.same(right.size, _LARGEST_INT):
+            return BoolNode(True, lambda: True)
         return BoolNode(hint, functools.partial(function, left.size, right.size))
 
     return compare
@@ -146,7 +151,7 @@ class IntNode(_Node):
 
     add, sub, mul = map(_arithmetic, (operator.add, operator.sub, operator.mul))
     neg = _arithmetic(operator.neg)
-    sym_min, sym_max = _arithmetic(min), _arithmetic(max)
+    sym_min, sym_max = _arithmetic(smaller), _arithmetic(larger)
     floordiv = int_floordiv = _arithmetic(_divide)
     mod = _arithmetic(lambda a, b: a - _divide(a, b) * b)
     eq, ne, lt = map(_comparison, (operator.eq, operator.ne, operator.lt))

@@ -135,7 +135,7 @@ class SizeTable:
         if node.op is ir.integer:
             return
         with self.conditions:
-            if ops.of(node.op).reads_strides:
+            if ops.of(node.op).reads_strides and (node.writes or shapes.rule_for(node.op) is None):
                 self.pin_all()
             elif node.op in _ALIASES:
                 source = self.spec(node.args[0])
@@ -246,7 +246,16 @@ def _takes_no_size(node: Node) -> bool:
         return True
     if not torch_private.is_aten(node.op):  # Python code or a whole call, which gets sizes as values
         return node.unsure or not any(value.spec for value in node.outputs)
-    return "pointwise" in torch_private.signature(node.op).tags
+    return "pointwise" in torch_private.signature(node.op).tags or _takes_complex_part(node)
+
+
+def _takes_complex_part(node: Node) -> bool:
+    """`z.real` and `z.imag` select from a view of the pairs."""
+    if node.op is not aten.select.int:
+        return node.op is aten.view_as_real.default
+    pairs, dim, _ = node.args
+    is_last = dim in (-1, len(pairs.tensor.shape) - 1)
+    return is_last and pairs.base.tensor.dtype.is_complex and not pairs.tensor.dtype.is_complex
 
 
 def _flat_results(node: Node) -> Iterator[Value | None]:

@@ -51,7 +51,9 @@ def lower_arange(builder: Builder, out: View, *args: Any) -> None:
     numbers = list(itertools.takewhile(lambda arg: type(arg) in (int, float, Size), args))
     start = numbers[0] if len(numbers) > 1 else 0  # the overloads take (end), (start, end), and a step too
     step = numbers[2] if len(numbers) > 2 else 1
-    need(out.dtype.is_floating_point or float not in map(type, numbers), "it counts in fractions")
+    has_fractions = any(type(number) is float and not number.is_integer() for number in numbers)
+    is_exact = float not in map(type, numbers) or (out.dtype is torch.int64 and not has_fractions)
+    need(out.dtype.is_floating_point or is_exact, "it counts in fractions")
     position = index(out.shape, 0)
     wide = position.to(torch.float64) if out.dtype.is_floating_point else position
     builder.store(out, wide if same((start, step), (0, 1)) else fma(wide, step, start))

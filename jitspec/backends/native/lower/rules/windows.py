@@ -26,7 +26,7 @@ Sizes = Sequence[int]  # one for each dimension, or one for all
 
 
 def _for_each_dim(numbers: int | Sequence[int], rank: int) -> list[int]:
-    return [numbers] * rank if isinstance(numbers, int) else list(numbers) * (rank // len(numbers))
+    return [numbers] * rank if isinstance(numbers, (int, Size)) else list(numbers) * (rank // len(numbers))
 
 
 class Windows:
