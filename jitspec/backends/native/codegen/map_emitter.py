@@ -14,13 +14,7 @@ from ....core.sizes import Size, hint, is_symbolic, same
 from ..ir.expressions import constant, maximum, minimum, where
 from .map_plan import CHUNK, MapPlan, MapSpec, is_multiple
 from .text import Body, Code, Index
-from .vectors import (
-    FAILED,
-    Access,
-    Kernel,
-    Vector,
-    identity,
-)
+from .vectors import FAILED, Access, Kernel, Vector, identity
 
 MAX_FLOAT_TERMS = 64  # a longer chain of float32 additions is done in float64, to bound its error
 # These are estimates with no measurement on record, on the scale of `statements.cost`.
@@ -132,17 +126,17 @@ class MapEmitter(MapPlan):
         count = self._count_from(start)
         if self.across is None and (isinstance(count, int) or self.masks_well()):
             return self._vector(self._with(indices, self.vector, start), count, hoisted)
-        scalar = copy.copy(self)
+        scalar = copy.copy(self)  # writes into the same function, as if the plan had no lanes
         scalar.vector, scalar.across, scalar.lanes, scalar.varies = None, None, 1, self.varying(None)
 
-        def lanes(row: list[Index]) -> None:
+        def each_lane(row: list[Index]) -> None:
             end = code.linear([(count, 1)], start)
             code.loop(start, end, lambda i, _: scalar._vector(self._with(row, self.vector, i), 1, hoisted))
 
         if self.across is None:
-            return lanes(indices)
+            return each_lane(indices)
         height = code.smaller(self.kernel.shape[self.across], self.lanes)
-        code.loop(0, height, lambda offset, _: lanes(self._below(indices, offset)))
+        code.loop(0, height, lambda offset, _: each_lane(self._below(indices, offset)))
 
     def _count_from(self, start: Index) -> Index:
         """How many lanes of a vector that starts here are inside the tensor."""
@@ -290,7 +284,7 @@ class MapEmitter(MapPlan):
         code, carried = self.code, [(start.type, total) for total in totals]
         if not self._flushes:
             return code.loop_if_any(0, stop, body, carried, step)
-        # Half of the terms that are allowed, which leaves room for the tail of a row.
+        # Half of the terms that are allowed, which leaves room for the tail of a row. It is a power of two.
         period, wide = step * MAX_FLOAT_TERMS // 2, self._filled(0, torch.float64)
 
         def flushing(position: Index, values: list[str]) -> list[str]:
@@ -301,9 +295,8 @@ class MapEmitter(MapPlan):
                 total = self._combine(flushed, functools.reduce(self._combine, parts))
                 return [*(start.name for _ in parts), total.name]
 
-            is_due = code.test(
-                "eq", code.pure(f"and i64 {code.linear([(position, 1)], step)}, {period - 1}"), 0
-            )
+            done = code.linear([(position, 1)], step)
+            is_due = code.test("eq", code.pure(f"and i64 {done}, {period - 1}"), 0)
             return code.update_if(is_due, flush, [v.typed for v in (*parts, flushed)], rarely=True)
 
         first, *others, flushed = code.loop_if_any(0, stop, flushing, [*carried, wide.typed], step)

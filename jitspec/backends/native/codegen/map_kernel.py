@@ -18,6 +18,7 @@ from .map_plan import MapPlan, MapSpec, Operation
 from .stand_ins import StandIns
 from .target import Target
 from .text import Code
+from .typical import TYPICAL_SIZE
 from .vectors import (
     SHARES,
     Access,
@@ -28,8 +29,6 @@ from .vectors import (
 # Threads share a kernel only if its work, on the scale of `statements.cost`, and its size outweigh waking
 # them. Both are estimates with no measurement on record.
 PARALLEL_WORK, PARALLEL_ELEMENTS = 600_000, 1 << 14
-# What a plan takes a size that varies to be. It ignores the hint, since later calls may be far from that.
-TYPICAL_SIZE = 64
 
 
 class MapKernel(MapSpec):
@@ -41,8 +40,10 @@ class MapKernel(MapSpec):
     def tasks(self) -> int:
         if not self.parallel:
             return 0
+        if is_symbolic(self.shape):
+            return SHARES
         plan = MapPlan(self)
-        return SHARES if is_symbolic(self.shape) else math.prod(plan.counts) * plan.chunks
+        return math.prod(plan.counts) * plan.chunks
 
 
 class _Numbering:

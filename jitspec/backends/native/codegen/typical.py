@@ -1,4 +1,4 @@
-"""The sizes that a contraction is planned for, where the real ones come with each call.
+"""The sizes that a kernel is planned for, where the real ones come with each call.
 
 They ignore the hints. A plan for 300 recorded rows would pack a large weight even for 3, and entries that
 were recorded at different sizes would not share kernels.
