@@ -51,12 +51,17 @@ def _describe(guard: Guard, found: dict[Path, Any]) -> Mismatch:
     is_shown_by_value = seen is None or (guard.test is TYPE and is_constant(obj))
     now = show(obj) if is_shown_by_value else guard.test.show(seen)
     mismatch = Mismatch(f"{path} is {now}, was {before}", guard, guard.test.key(seen), guard.place)
-    if guard.test is EQUALS and type(guard.expected) is int and variation.may_vary(path, obj):
-        mismatch.is_size, mismatch.origin = True, str(path)
+    if guard.test is EQUALS and (changed := _changed_ints(path, guard.expected, obj)):
+        mismatch.is_size, mismatch.origin = True, str(changed[0])
     elif guard.test is object_guards.TENSOR and _differs_in_sizes(seen, guard.expected):
         dims = [dim for dim, size in enumerate(seen.shape) if size > 1 and size != guard.expected.shape[dim]]
         mismatch.is_size, mismatch.origin = True, variation.size_origin(path, dims[0]) if dims else None
     return mismatch
+
+
+def _changed_ints(path: Path, before: object, now: object) -> list[Path]:
+    old = dict(variation.ints_in(path, before))
+    return [at for at, number in variation.ints_in(path, now) if old.get(at, number) != number]
 
 
 def _differs_in_sizes(seen: TensorSpec | None, expected: TensorSpec) -> bool:

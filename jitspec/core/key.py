@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor, is_grad_enabled, strided
+from torch import Size, Tensor, is_grad_enabled, strided
 from torch.nn import Parameter
 
 from ..host import signals, torch_private
@@ -122,4 +122,4 @@ def _general_item(item: tuple[Any, ...]) -> Any:
     if cls is Tensor or cls is Parameter:
         _, shape, _strides, *rest = item
         return cls, len(shape), *rest
-    return cls if cls is float or cls is int else item
+    return cls if cls is float or cls is int or cls is Size else item

@@ -52,13 +52,13 @@ class Epilogue:
             return self._tensor(obj)
         if (value := state.scalars.value(obj)) is not None:
             return value
-        if type(obj) is tuple:
-            obj = state.scalars.original(obj)
-        elif type(obj) is torch.Size and any(map(state.scalars.follows, obj)):
+        if id(obj) in state.ints.copied_from:
+            return state.source(state.ints.copied_from[id(obj)])
+        if type(obj) is torch.Size and any(map(state.scalars.follows, obj)):
             return self.emit(torch.Size, tuple(map(self.operand, obj)))
-        elif type(obj) is slice and state.scalars.has_sizes and id(obj) not in state.known:
+        if type(obj) is slice and state.scalars.has_sizes and id(obj) not in state.known:
             return self.emit(slice, *map(self.operand, (obj.start, obj.stop, obj.step)))
-        elif constants.is_constant(obj):
+        if type(obj) is not tuple and constants.is_constant(obj):
             return state.scalars.original(obj)
         if (record := state.find(obj)) is not None:
             return state.source(record.path)

@@ -327,10 +327,8 @@ class Calls:
         return Verdict(read_data(state, obj)) if name == "data" and is_tensor(obj) else verdict
 
     def has_attribute(self, obj: Any, name: str) -> None:
-        self.state.ints.start_load()
         if name != "shape" or not is_tensor(obj) or not size_queries.shape(self.state, obj):
-            attributes.read(self.state, obj, name)
-        self.state.ints.forget_load()
+            self.state.ints.unseen(lambda: attributes.read(self.state, obj, name))
 
     def load_item(self, obj: Any, key: Any) -> Verdict:
         if is_tensor(obj):

@@ -140,9 +140,7 @@ class Instructions:
         container, item = self.slots[top - 1], self.slots[top - 2]
         if verdict := size_arithmetic.follow(self.state, operator.contains, (container, item)):
             return verdict
-        self.state.ints.start_load()
-        containers.contains(self.state, container, item)
-        self.state.ints.forget_load()
+        self.state.ints.unseen(lambda: containers.contains(self.state, container, item))
         return CONSUMES
 
     # Operators
@@ -152,11 +150,15 @@ class Instructions:
         self.calls.stateful.identity(self.slots[top - 2], self.slots[top - 1])
 
     def _share_ints(self, top: int) -> None:
-        """Two ints are about to be compared by identity, so neither can be followed by its own any longer."""
-        if type(self.slots[top - 2]) is int and type(self.slots[top - 1]) is int:
+        """Two objects are about to be compared by identity, so copies have to give way to their originals."""
+        cls = type(self.slots[top - 1])
+        if type(self.slots[top - 2]) is cls and issubclass(cls, (int, tuple)):
             for index in (top - 2, top - 1):
-                self.state.use(self.slots[index])
-                self.slots.replace(index, self.state.scalars.original(self.slots[index]))
+                obj = self.slots[index]
+                original = self.state.scalars.original(obj)
+                if cls is int or original is not obj:
+                    self.state.use(obj)
+                    self.slots.replace(index, original)
 
     def binary(self, symbol: str, top: int) -> Verdict | None:
         state, function = self.state, OPERATORS[symbol]

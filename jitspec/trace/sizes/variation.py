@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
 
@@ -16,6 +16,8 @@ from ...core.tensor_spec import TensorSpec
 MAX_VARYING_INT = 1 << 62  # native code computes with 64 bits, so a larger int stays a constant
 MAX_NUMBERS = 1 << 16  # bounds the memory of a target that keeps reading new paths
 
+MAX_ITEMS = 16  # a longer tuple of constants is a table, and stays one constant
+
 _ITEM_GETTERS = (dict.get, list.__getitem__, tuple.__getitem__, paths.read_field)
 
 NewVariable = Callable[[int, "int | None", str], int]  # takes the hint, the least value and the origin
@@ -24,6 +26,15 @@ NewVariable = Callable[[int, "int | None", str], int]  # takes the hint, the lea
 def may_vary(path: Path, number: object) -> bool:
     """Whether an int can become a variable."""
     return type(number) is int and path.getter in _ITEM_GETTERS and abs(number) < MAX_VARYING_INT
+
+
+def ints_in(path: Path, constant: object) -> Iterator[tuple[Path, int]]:
+    """The ints that can become variables: the constant itself, or those in a tuple such as a shape."""
+    if type(constant) is int and may_vary(path, constant):
+        yield path, constant
+    elif type(constant) in (tuple, torch.Size) and isinstance(constant, tuple) and len(constant) <= MAX_ITEMS:
+        for index, item in enumerate(constant):
+            yield from ints_in(object_guards.item_path(path, tuple, index), item)
 
 
 def size_origin(path: Path, dim: int) -> str:
@@ -64,8 +75,9 @@ class Earlier:
             if guard.test is object_guards.TENSOR or guard.test is object_guards.GENERAL_TENSOR:
                 if guard.expected.type is not torch.nn.Parameter and guard.expected.strides:
                     self._add_tensor(guard.path, sizes.hints(guard.expected))
-            elif guard.test is EQUALS and may_vary(guard.path, guard.expected):
-                self._add(_int_key(guard.path), guard.expected)
+            elif guard.test is EQUALS:
+                for path, number in ints_in(guard.path, guard.expected):
+                    self._add(_int_key(path), number)
         for value, path in assumptions.sized.items():
             if value.integer is not None:
                 self._add(_int_key(path), sizes.hint(value.integer))
@@ -135,6 +147,12 @@ class Variation:
 
     def is_varying_int(self, path: Path, number: int) -> bool:
         return bool(self.earlier) and may_vary(path, number) and self._varies(_int_key(path), number)
+
+    def holds_varying_int(self, path: Path, constant: object) -> bool:
+        is_tuple = isinstance(constant, tuple)
+        return (
+            is_tuple and bool(self.earlier) and any(self.is_varying_int(*p) for p in ints_in(path, constant))
+        )
 
     def is_varying_size(self, path: Path, spec: TensorSpec, dim: int) -> bool:
         return self._varies(_size_key(path, spec, dim), spec.shape[dim])

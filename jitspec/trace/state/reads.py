@@ -31,6 +31,7 @@ from .scalars import Scalars
 from .varying_ints import VaryingInts
 
 _UNREAD = object()
+_BY_CONTENT = (tuple, torch.Size)  # no guard asks whether two of these are the same object
 _HIDDEN_FIELDS = ((collections.deque, "maxlen"), (collections.defaultdict, "default_factory"))
 _METHODS = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)
 
@@ -93,7 +94,11 @@ class State:
 
     def take_arguments(self, parts: Sequence[spec.ArgumentPart]) -> None:
         """Guard the arguments by their spec."""
-        self.ints.start_load()
+        self.ints.unseen(lambda: self._take_arguments(parts))
+        for guard, _, obj in parts if self.ints.sizes else ():
+            self._forget_if_varying(obj, guard.path)
+
+    def _take_arguments(self, parts: Sequence[spec.ArgumentPart]) -> None:
         for guard, layout, obj in parts:
             if layout is None:
                 self.reach(obj, guard.path)
@@ -106,13 +111,23 @@ class State:
             elif guard.path.parent is not None:
                 self.add(guard)
             self.add(layout)
-        self.ints.forget_load()
-        for guard, layout, obj in parts:
-            if layout is not None and isinstance(obj, tuple) and type(obj) is not tuple:
-                self.ints.pin_items(guard.path)  # C code reads the fields of a named tuple
 
     def reach(self, obj: Any, path: Path, guard_type: bool = True) -> None:
         """Note that the call got `obj` from `path`."""
+        self._reach(obj, path, guard_type)
+        if self.ints.sizes and issubclass(type(obj), (int, tuple)):
+            # A named tuple that the call has met before is guarded as the same object, and not opened again.
+            is_alias = type(obj) not in _BY_CONTENT and id(obj) in self.known
+            self.ints.read(obj, self.known[id(obj)].path if is_alias else path)
+            self._forget_if_varying(obj, path)
+
+    def _forget_if_varying(self, obj: Any, path: Path) -> None:
+        """A tuple with varying ints must not stand for itself at another path, where they may not vary."""
+        record = self.known.get(id(obj))
+        if type(obj) in _BY_CONTENT and record is not None and record.path == path and self.ints.holds(path):
+            del self.known[id(obj)]
+
+    def _reach(self, obj: Any, path: Path, guard_type: bool) -> None:
         if self._threaded:
             self.unconfirmed.append(path)
         before = self.log.seen.get(path, _UNREAD)
@@ -129,11 +144,11 @@ class State:
         if cls is float and path in self._variation.floats and self._follow_float(obj, path):
             return
         is_fixed = path.getter is paths.itself  # the entry holds the object, so it cannot be another
-        if constants.is_constant(obj):
+        if constants.is_constant(obj) and (is_fixed or not self._variation.holds_varying_int(path, obj)):
             self.scalars.pin_all(obj)
             if not is_fixed:
                 self.guard(path, IS if constants.is_singleton(obj) else guards.EQUALS, obj)
-        elif id(obj) in self.known and cls is not tuple:
+        elif id(obj) in self.known and cls not in _BY_CONTENT:
             first = self.known[id(obj)].path
             if not (is_fixed and first.getter is paths.itself):
                 self.guard(path, SAME, first)
@@ -155,7 +170,6 @@ class State:
             return False
         elif before != number:
             raise changed(path)
-        self.ints.read(number, path)
         return True
 
     def _follow_float(self, number: float, path: Path) -> bool:
@@ -338,6 +352,10 @@ class State:
 
     def read_items(self, record: Outside) -> None:
         """A container's length or keys, and all its items, as they were before the call."""
+        self._reach_items(record)
+        self.ints.pin_items(record.path)
+
+    def _reach_items(self, record: Outside) -> None:
         if record.before is not None:
             self.own_writes_met += 1
         if not record.opened:
@@ -347,7 +365,6 @@ class State:
             self.add(layout)
             for path, child in children:
                 self.reach(child, path)
-        self.ints.pin_items(record.path)
 
     def _open_tuple(self, record: Outside) -> None:
         """A tuple is opened as soon as it is reached, and so are the tuples in it."""
@@ -356,7 +373,7 @@ class State:
                 f"it reads tuples that nest more than {constants.MAX_DEPTH} levels deep", "Use a list."
             )
         self._tuple_depth += 1
-        self.read_items(record)
+        self.ints.unseen(lambda: self._reach_items(record))
         self._tuple_depth -= 1
 
     def read_hidden_fields(self, obj: Any) -> None:

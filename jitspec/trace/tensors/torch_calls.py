@@ -235,7 +235,7 @@ class TorchCall(SizedCall):
     def _finish_conversion(self, result: Any) -> None:
         value = self.operators.nodes.pop().args[0]
         convert = self.facts.converts_to
-        if convert is not None and not (convert is bool and self.args[0].dtype is torch.bool):
+        if convert is not None and not (convert in (bool, int) and convert is _item_type(self.args[0].dtype)):
             value = self.operators.emit(convert, value, result=Value(), may_fail=convert is int)
         self.state.scalars.follow_as_size(result, value)
 
@@ -255,6 +255,12 @@ class TorchCall(SizedCall):
         )
         if self.state.sizes.is_active:
             self.state.sizes.derive(self.operators.nodes[-1], tuple(general), {})
+
+
+def _item_type(dtype: torch.dtype) -> type:
+    if dtype.is_floating_point or dtype.is_complex:
+        return complex if dtype.is_complex else float
+    return bool if dtype is torch.bool else int
 
 
 def _has_dropout(named: dict[str, Any]) -> bool:
