@@ -195,13 +195,15 @@ def _locate(
         if (move := _move(stride, strides)) is None:
             return None
         dim, step = move
-        inner = exact_quotient(shape[dim], step) if step > 0 else None
+        inner = exact_quotient(shape[dim], step) if hint(step) > 0 else None
         if inner is not None and hint(size) > hint(inner) > 1 and exact_quotient(size, inner) is not None:
             return _Split(own, inner)
-        if step > 0:
+        if surely_at_most(0, step):
             high[dim] += step * (size - 1)
-        else:
+        elif surely_at_most(step, 0):
             low[dim] += step * (size - 1)
+        else:
+            return None
         moves.append(move)
     bounds = zip(low, high, shape, strict=True)
     is_inside = all(
