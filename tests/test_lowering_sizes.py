@@ -181,3 +181,17 @@ def test_a_bound_that_is_read_from_a_tensor_is_a_variable():
     assert len(assert_native(fast, whole=False).groups) <= 3
     for longest in (5, 12, 19):
         check_hit(fast, function, torch.randn(3, 20), torch.tensor([2, longest, 4]))
+
+
+def test_pieces_of_a_large_batch_share_their_kernels_and_little_scratch_memory():
+    first, second = torch.randn(8, 256), torch.randn(256, 16)
+
+    def function(x):
+        return (x @ first).tanh() @ second
+
+    fast = general(function, torch.randn(20_000, 8))
+    program = assert_native(fast)
+    assert not program.conditions and program.scratch_bytes < 20_000 * 256 * 4 // 5
+    assert program.distinct_kernels < len(program.groups)
+    for rows in (2, 127, 128, 255, 256, 257, 1025, 5000):
+        check_hit(fast, function, torch.randn(rows, 8))

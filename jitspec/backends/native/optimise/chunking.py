@@ -9,11 +9,13 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 from ....core.sizes import Size, common_divisor, hint, largest, same, surely_at_most, surely_equal
 from ..codegen import target as targets
 from ..codegen.target import L2, Target
+from ..codegen.typical import TYPICAL_SIZE, typical
 from ..ir.expressions import COUNTING
 from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Window, can_fail
 from ..ir.views import Buffer, InWindow, View
@@ -60,7 +62,10 @@ def _cuts(total: int, size: int, most: int) -> list[_Cut]:
     length = 1 << (fitting.bit_length() - 1)  # a power of two, which tiles divide
     # The last piece takes the remainder as well, or all of a small batch. Like any size, it is at least 2.
     count = largest(0, (total - max(length, 2)) // length)
-    return [_Cut(count, length), _Cut(1, largest(2, total - count * length), count * length)]
+    last = _Cut(1, largest(2, total - count * length), count * length)
+    if length >= TYPICAL_SIZE:  # kernels for a size that varies suit it, so share those of the last piece
+        length = -largest(-length, -total)  # the same number wherever there is a full piece
+    return [_Cut(count, length), last]
 
 
 class _Chain:
@@ -136,19 +141,23 @@ class _Chain:
                 statement = statement.copy()
                 statement.change_views(functools.partial(piece, dim=dim))
             else:
-                whole = statement.tiling
-                assert whole is not None
-                is_outer = not same(statement.out.strides[whole.vector], 0)
+                assert statement.tiling is not None
+                limit = MAX_SLOWDOWN * _cycles_per_product(statement)
+                is_outer = not same(statement.out.strides[statement.tiling.vector], 0)
                 views = [piece(view, dim) for view in statement.views]
                 statement = dataclasses.replace(simplified(Contract.of(views)), origin=statement.origin)
                 statement.tiling = best_tiling(statement, is_outer, target)
                 if statement.tiling is None:
                     return None
-                cycles = statement.tiling.cycles * (hint(self.pieces) / hint(cut.length))
-                if same(cut.start, 0) and cycles > MAX_SLOWDOWN * whole.cycles:
+                if same(cut.start, 0) and _cycles_per_product(statement) > limit:
                     return None
             loop.body.append(statement)
         return loop
+
+
+def _cycles_per_product(contraction: Contract) -> float:
+    assert contraction.tiling is not None
+    return contraction.tiling.cycles / math.prod(map(typical, contraction.out.shape))
 
 
 def _stays_in_piece(view: View, dim: int, pieces: int) -> bool:
