@@ -49,6 +49,28 @@ def test_any_padding_is_a_native_hit(options):
     assert_native(fast)
 
 
+def test_one_entry_serves_every_length_and_batch():
+    model = encoder()
+    fast = compiled(model, dynamic=True)
+    for lengths, steps in [([2, 1], 2), ([3, 17, 0, 9], 17), ([4] * 9, 33)]:
+        check(fast, model, *batch(lengths, steps, filler=float("nan")), "hit")
+    assert_native(fast)
+    x, padding = batch([4, 2, 3], steps=6)
+    with pytest.raises(RuntimeError, match="Mask size"):
+        fast(x, src_key_padding_mask=padding[:, :5].contiguous())
+
+
+def test_a_constant_shape_to_pad_to_stays_constant():
+    def padded(x, padding):
+        nested = torch._nested_tensor_from_mask(x, ~padding, mask_check=False)
+        return nested.to_padded_tensor(0.0, (x.shape[0], 5, 8))
+
+    fast = jitspec.jit(padded, warmup=0, dynamic=True)
+    for lengths, steps, expect in [([3, 1], 5, "miss"), ([3, 1, 2], 5, "hit"), ([3, 1], 4, "miss")]:
+        arguments = batch(lengths, steps)
+        assert_same(counted(fast, *arguments, expect=expect), padded(*arguments))
+
+
 def test_a_nan_stays_in_its_row_and_out_of_the_padding():
     model = encoder()
     x, padding = batch([4, 2, 3])
@@ -71,11 +93,20 @@ def test_a_batch_of_nothing_but_padding_raises_as_in_eager():
         compiled(encoder())(x, src_key_padding_mask=padding)
 
 
-def test_a_wide_layer_keeps_skipping_its_padding():
-    model = encoder(hidden=1 << 15)
-    fast = compiled(model)
-    check(fast, model, *batch([1, 0, 4]), "hit")
-    assert assert_native(fast, whole=False).left_to_torch
+def test_a_wide_layer_skips_its_padding():
+    model = encoder(hidden=2048)
+    fast = compiled(model, dynamic=True)
+    for lengths, steps in [([0, 2, 0, 1], 2), ([3, 17, 0], 20)]:
+        x, padding = batch(lengths, steps, filler=float("nan"))
+        check(fast, model, x, padding, "hit")
+        x[1, 1, 0] = float("nan")
+        check(fast, model, x, padding, "hit")
+    assert {node.name for node, _ in assert_native(fast, whole=False).left_to_torch} <= {
+        "aten.nonzero.default"
+    }
+    x, padding = batch([0, 0])
+    with pytest.raises(RuntimeError, match="at least one constituent"):
+        fast(x, src_key_padding_mask=padding)
 
 
 @pytest.mark.parametrize("use", [torch.relu_, torch.relu, lambda nested: nested])

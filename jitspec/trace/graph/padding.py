@@ -7,13 +7,14 @@ whichever of the two nothing uses is dropped.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from ...core.ir import Node, Value
 from ...host import torch_private
+from .compact_layer import Run, encoder_layer
 from .dispatch import is_dense, tensors_in
 
 if TYPE_CHECKING:
@@ -21,10 +22,9 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
-# Elements in the weights of a layer. A dense layer also computes the padding, which a nested one skips. On a
-# batch that is half padding, torch's two forms take the same time at 200,000, and the dense one takes a third
-# longer at 800,000.
-MAX_WEIGHTS = 1 << 19
+# Elements in the weights of a layer that computes its padding too, and so has no size that comes from data.
+# A wider one is left to `compact_layer`, which at 50,000 takes 30% less time on a batch that is half padding.
+MAX_WEIGHTS = 1 << 15
 _KEY_PADDING_MASK = 1  # torch's `mask_type`
 _LAYER = aten._transformer_encoder_layer_fwd.default
 OPERATORS = {
@@ -72,13 +72,14 @@ class DenseTwins:
         if needs_grad or torch_private.any_autocast() or not all(tensor.is_cpu for tensor in tensors):
             return False
         run = operators.run_instead
-        first, *rest = torch_private.bind(op, args, kwargs).values()
+        named = torch_private.bind(op, args, kwargs)
+        first, *rest = named.values()
         if op is aten._nested_tensor_from_mask_left_aligned.default:
             return _record_alignment(run, first, *rest)
         twin, start = self._twins.get(operators.lookup(first)), len(operators.nodes)
         if op is aten.to_padded_tensor.default:
             return twin is not None and _record_padded(operators, twin, result, *rest)
-        twin = _layer(run, twin, rest) if op is _LAYER else _from_mask(run, first, *rest)
+        twin = _layer(run, twin, named) if op is _LAYER else _from_mask(run, first, *rest)
         if twin is None:
             return False
         operators.record_as_is(op, args, kwargs, result)
@@ -95,9 +96,6 @@ class DenseTwins:
                 kept.append(node)
                 needed.update(node.inputs)
         return kept[::-1]
-
-
-Run = Callable[..., Any]
 
 
 def _is_batch(x: torch.Tensor, mask: torch.Tensor) -> bool:
@@ -132,11 +130,14 @@ def _from_mask(run: Run, x: torch.Tensor, mask: torch.Tensor, mask_check: bool) 
     return _Twin(_filled(run, x, is_padding), is_padding)
 
 
-def _layer(run: Run, twin: _Twin | None, arguments: list[Any]) -> _Twin | None:
-    *settings, mask, _ = arguments
-    if twin is None or mask is not None or sum(t.numel() for t in tensors_in(settings)) > MAX_WEIGHTS:
+def _layer(run: Run, twin: _Twin | None, named: dict[str, Any]) -> _Twin | None:
+    _, *settings, mask, _ = named.values()
+    if twin is None or mask is not None:
         return None
-    dense = run(_LAYER, twin.dense, *settings, twin.is_padding, _KEY_PADDING_MASK)
+    if sum(weight.numel() for weight in tensors_in(settings)) > MAX_WEIGHTS:
+        dense = encoder_layer(run, *twin, named)
+    else:
+        dense = run(_LAYER, twin.dense, *settings, twin.is_padding, _KEY_PADDING_MASK)
     return twin._replace(dense=_filled(run, dense, twin.is_padding))
 
 
