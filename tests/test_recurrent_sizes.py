@@ -4,7 +4,7 @@ import pytest
 import torch
 from checks import assert_native, assert_same, check_native, counted
 from torch import nn
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import jitspec
 from jitspec.backends.native.lower.rules import recurrent
@@ -38,20 +38,46 @@ def left_to_torch(fast):
     return {node.name for node, _ in assert_native(fast, whole=False).left_to_torch}
 
 
-@each_layer
-def test_steps_whose_products_do_not_fit_go_singly(make, monkeypatch):
+def test_steps_whose_products_do_not_fit_go_singly(monkeypatch):
     monkeypatch.setattr(recurrent, "MAX_PRODUCTS", 100)
-    check_native(make(), torch.randn(7, 7, 3))
+    check_native(LAYERS["rnn"](), torch.randn(7, 7, 3))
 
 
 @each_layer
-def test_a_packed_layer_is_native_for_any_lengths_with_one_total(make):
+def test_one_entry_serves_every_length_and_batch(make, monkeypatch):
+    monkeypatch.setattr(recurrent, "MAX_PRODUCTS", 1000)
     layer = make()
-    fast = jitspec.jit(layer, warmup=0)
+    fast = jitspec.jit(layer, warmup=0, dynamic=True)
+    check(fast, layer, torch.randn(4, 5, 3), expect="miss")
+    for sizes in [(2, 2), (3, 17), (17, 3), (70, 9), (2, 300)]:
+        check(fast, layer, torch.randn(*sizes, 3))
+    assert_native(fast)
+
+
+@each_layer
+def test_one_entry_serves_every_packed_batch(make):
+    layer = make()
+    fast = jitspec.jit(layer, warmup=0, dynamic=True)
     check(fast, layer, packed([2, 6, 4]), expect="miss")
-    for lengths in ([6, 3, 3], [5, 1, 6], [2, 6, 4]):
+    for lengths in ([6, 3, 3], [2, 1], [1, 40, 1, 9, 9], [3] * 17):
         check(fast, layer, packed(lengths))
     assert left_to_torch(fast) <= {"zeros", "aten._local_scalar_dense.default"}  # for the initial state
+
+
+def test_packing_inside_the_call_takes_its_sizes_from_the_lengths():
+    layer = LAYERS["gru"]()
+
+    def encode(x, lengths):
+        outputs, state = layer(pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return pad_packed_sequence(outputs), state
+
+    fast = jitspec.jit(encode, warmup=0, dynamic=True)
+    check(fast, encode, torch.randn(7, 3, 3), torch.tensor([2, 6, 4]), expect="miss")
+    for steps, lengths in [(7, [7, 7, 7]), (7, [1, 2, 1]), (20, [3, 19, 5, 1])]:
+        check(fast, encode, torch.randn(steps, len(lengths), 3), torch.tensor(lengths))
+    assert "aten.gru.data" not in left_to_torch(fast)
+    with pytest.raises(RuntimeError, match="greater than 0"):
+        fast(torch.randn(7, 3, 3), torch.tensor([2, 0, 4]))
 
 
 @pytest.mark.parametrize("sizes", [[3, 1, 2], [3, 3, 3], [3, 4, -1], [2, 2, 2], [3, 1 << 62, 1 << 62]])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..host import torch_private
-from . import general, ir
+from . import general, ir, sizes
 from .ir import Graph, Node, Scan, Value
 from .tensor_spec import extent
 
@@ -17,8 +17,10 @@ def verify(graph: Graph) -> None:
     defined = set(graph.inputs)
     _require(len(defined) == len(graph.inputs), "an input is listed twice", graph)
     constants = {value for node in graph.nodes if node.op is ir.constant for value in node.outputs}
+    conditions = sizes.Conditions(graph.conditions)  # what they do not decide is checked for the hints
     for position, node in enumerate(graph.nodes):
-        problem = _problem(node, defined, constants, graph)
+        with conditions:
+            problem = _problem(node, defined, constants, graph)
         _require(problem is None, f"node {position}, {node.name}, {problem}", graph)
         defined.update(node.outputs)
     _require(defined.issuperset(graph.outputs), "an output is never defined", graph)

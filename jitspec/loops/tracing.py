@@ -11,7 +11,6 @@ from .. import compiler
 from ..cache import Cache, Options
 from ..core import passes, trees
 from ..core.ir import Graph, Scan
-from ..core.tensor_spec import significant_strides
 from ..core.trees import Structure
 from ..frontend.precision import observers
 from ..host import torch_private
@@ -154,15 +153,11 @@ def _could_be_same(
 
 def _look_alike(new: list[torch.Tensor], old: list[torch.Tensor]) -> bool:
     """Whether the step could not tell the two carries apart, so that the next one would trace the same."""
-    if [_strides(leaf) for leaf in new] != [_strides(leaf) for leaf in old]:
+    if not recording.are_laid_out_alike(new, old):
         return False
     if not recording.has_read_requires_grad():
         return True
     return [leaf.requires_grad for leaf in new] == [leaf.requires_grad for leaf in old]
-
-
-def _strides(tensor: torch.Tensor) -> list[int]:
-    return significant_strides(tensor.shape, tensor.stride())
 
 
 def _make_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> tuple[Scan, Ending]:

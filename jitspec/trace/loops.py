@@ -77,6 +77,20 @@ def has_read_requires_grad() -> bool:
     return recording is not None and recording.state.questions.reads_requires_grad
 
 
+def are_laid_out_alike(new: Sequence[torch.Tensor], old: Sequence[torch.Tensor]) -> bool:
+    """Whether each pair has one shape and the same significant strides. Reading those could pin sizes."""
+    recording = current()
+    assert recording is not None
+
+    def compare() -> bool:
+        table, value = recording.state.sizes, recording.operators.value
+        if table.is_active:
+            table.catch_up()
+        return all(scans.have_one_layout(table, value(a), value(b)) for a, b in zip(new, old, strict=True))
+
+    return unrecorded(compare)
+
+
 def undo_if_identity_matters(start: StepStart | None, could_be_same: Callable[..., bool], *args: Any) -> bool:
     """Whether the repeatable step since `start` told two tensors apart that `could_be_same(a, b, *args)`.
 

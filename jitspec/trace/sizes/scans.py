@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...core import general, ir, shapes, sizes
-from ...core.ir import Graph, Node, Scan
+from ...core import general, shapes, sizes
+from ...core.ir import Graph, Node, Scan, Value
 from ...core.sizes import Variable
 from ...core.tensor_spec import TensorSpec, significant_strides
 from .table import SizeTable
@@ -20,22 +20,35 @@ def general_body(table: SizeTable, step: Graph) -> Graph | None:
     values = [*step.inputs, *(value for node in step.nodes for value in node.outputs)]
 
     def layouts() -> Any:  # not the offsets of the inputs, which a body does not see
-        specs = [table.spec(value) for value in values if value.spec]
+        specs = [_spec(table, value) for value in values if value.spec]
         return _resolved(table, (specs, [table.operands.get(node) for node in step.nodes]))
 
     # A compiled backward pass needs plain sizes, and a loop defines no variables while it runs.
     if step.mode.grad or any(node.unsure for node in step.nodes):
         table.pin(layouts())
-    inputs = [table.spec(value) for value in step.inputs if value.spec]
+    inputs = [_spec(table, value) for value in step.inputs if value.spec]
     shown = {size.variable for size in sizes.sizes_in(inputs)}
     table.pin([variable.size for variable in sizes.variables_in(layouts()) if variable not in shown])
     variables = sizes.variables_in(layouts())
     if not variables:
         return None
-    own = {old: Variable(old.name, old.hint, old.low).size for old in variables}
     with table.conditions:
+        own = {old: _own_variable(old) for old in variables}
         body, _ = general.with_sizes(_with_table(table, step, variables), lambda n: sizes.evaluate(n, own))
     return body
+
+
+def _spec(table: SizeTable, value: Value) -> TensorSpec:
+    """Its general spec, with plain strides in dimensions of size 1. A row's may hold the scan's length."""
+    spec = table.spec(value)
+    dims = zip(spec.shape, spec.strides, strict=True)
+    return spec._replace(strides=tuple(sizes.hint(s) if sizes.same(n, 1) else s for n, s in dims))
+
+
+def _own_variable(outer: Variable) -> int:
+    """An int that has become a tensor's size has the least value of one."""
+    low = 2 if sizes.surely_at_most(2, outer.size) else outer.low
+    return Variable(outer.name, outer.hint, low).size
 
 
 def _resolved(table: SizeTable, operand: Any) -> Any:
@@ -46,7 +59,7 @@ def _resolved(table: SizeTable, operand: Any) -> Any:
 def _with_table(table: SizeTable, step: Graph, variables: list[Variable]) -> Graph:
     graph, new = general.with_sizes(step, lambda size: size)
     for value, copy in new.items():
-        copy.spec = value.spec and table.spec(value)
+        copy.spec = value.spec and _spec(table, value)
         copy.offset = _resolved(table, table.offsets.get(value, value.offset))
     for node, copy_of_node in zip(step.nodes, graph.nodes, strict=True):
         table.put_operands(node, copy_of_node)
@@ -60,7 +73,7 @@ def derive_scan(table: SizeTable, node: Node, length: int) -> None:
     """Find the general results of a scan's node. Its operands must go on matching the body's inputs."""
     scan: Scan = node.op
     table.covered.add(node)
-    operands = [table.spec(arg) if type(arg) is ir.Value and arg.spec else None for arg in node.args[1:]]
+    operands = [table.spec(arg) if type(arg) is Value and arg.spec else None for arg in node.args[1:]]
     with table.conditions:
         length = table.conditions.resolve(length)
         if sizes.is_symbolic(length):
@@ -71,6 +84,11 @@ def derive_scan(table: SizeTable, node: Node, length: int) -> None:
                 table.pin(found)
         for value, spec in zip(node.outputs, results, strict=True):
             table.set_layout(value, shapes.dense_like(spec.shape, value.tensor), None)
+
+
+def have_one_layout(table: SizeTable, first: Value, second: Value) -> bool:
+    with table.conditions:
+        return _layout(table.spec(first)) == _layout(table.spec(second))
 
 
 def _layout(spec: TensorSpec) -> Any:

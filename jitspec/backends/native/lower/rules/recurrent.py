@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .....core.ir import need
-from .....core.sizes import hint, largest, same
+from .....core.sizes import hint, is_symbolic, largest, same
 from ...ir.expressions import Expr, at_least, index, load, where
 from ...ir.functions import sigmoid, tanh
 from ...ir.views import View
@@ -20,8 +20,9 @@ Store = Callable[[View, Expr], None]
 Cell = Callable[[Store, View, View, View, Any], Expr]
 MAX_PRODUCTS = 1 << 24  # elements of `ih` that are held at once: 64 MB in float32
 # Multiplications in a step of a packed batch. Every step computes the whole batch, while torch's leaves out
-# the sequences that have ended. Up to here, that costs less than torch's dozen calls for each step.
-MAX_PACKED_STEP = 1 << 21
+# the sequences that have ended. Here the two take the same time if only one sequence of 16 is long.
+MAX_PACKED_STEP = 1 << 20
+TYPICAL_BATCH = 16  # a guess at a batch that varies, unless the recorded one is larger
 
 
 class _Weights(NamedTuple):
@@ -193,7 +194,10 @@ def _lower_packed(builder: Builder, cell: Cell, out: Any, x: View, batch_sizes: 
     stack = _stack(builder, cell, out, *rest)
     first = stack[0][0]
     batch = first.first_h.shape[0]
-    need(hint(batch) * first.weights.hh.numel <= MAX_PACKED_STEP, "torch skips the sequences that have ended")
+    likely = max(hint(batch), TYPICAL_BATCH) if is_symbolic(batch) else batch
+    need(
+        likely * hint(first.weights.hh.numel) <= MAX_PACKED_STEP, "torch skips the sequences that have ended"
+    )
     expected = (x.shape[0], batch)
     need(same((out[0].shape[0], out[1].shape[1]), expected), "its batch sizes are unusual")
     packing = _Packing.of(builder, batch_sizes, batch, x.shape[0])
