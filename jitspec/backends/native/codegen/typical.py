@@ -11,16 +11,17 @@ import math
 from ....core.sizes import Size, is_symbolic
 from ..ir.views import View, footprint
 
-# A guess, near the geometric mean of the lengths and batches (2 to 1000) at which calls are short.
+# Guesses. Tiles are chosen for the first. The choice of what to pack must suit all of the others.
 TYPICAL_SIZE = 64
+SIZES_TO_SUIT = 4, 32, 256
 
 
-def typical(size: int) -> int:
+def typical(size: int, near: int = TYPICAL_SIZE) -> int:
     """It keeps a constant factor, so `49 * n` stands for a multiple of 49."""
     if type(size) is not Size:
         return size
     factor = math.gcd(*size.terms.values())
-    return factor * max(2, TYPICAL_SIZE // factor)
+    return factor * max(2, near // factor)
 
 
 def typical_bytes(view: View) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from ....core.sizes import hint, is_symbolic, same
 from ....core.tensor_spec import contiguous_strides
 from ..codegen import target as targets
 from ..codegen.target import L1, L2, Target, lanes_for
-from ..codegen.typical import typical, typical_bytes
+from ..codegen.typical import SIZES_TO_SUIT, TYPICAL_SIZE, typical, typical_bytes
 from ..codegen.vectors import MAX_SHUFFLED_STRIDE
 from ..ir.expressions import load, working
 from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Tiling
@@ -54,7 +55,7 @@ class _Recipe(NamedTuple):
 class _Choice(NamedTuple):
     recipe: _Recipe
     tiling: Tiling
-    cycles: float  # with the copies
+    cycles: list[float]  # with the copies, at each of the sizes that it has to suit
 
 
 def plan_contractions(lowered: Lowered) -> None:
@@ -248,15 +249,35 @@ def _choose(
     if not contraction.out.dtype.is_floating_point or all(contraction.out.strides):
         return None
     limit = MAX_PACKED + max(map(footprint, contraction.views))
+    nears = SIZES_TO_SUIT if is_symbolic(shape) else [TYPICAL_SIZE]
     options = []
     for recipe in _recipes(contraction):
         before, main, after = _apply(recipe, contraction, target)
         tiling = best_tiling(main, bool(recipe.group), target)
         if tiling and all(_fits(copy, limit) for copy in before):
-            copying = sum(_copy_cycles(copy, target) for copy in before) / uses[recipe.operand]
-            copying += sum(_copy_cycles(copy, target) for copy in after)
-            options.append(_Choice(recipe, tiling, tiling.cycles + copying))
-    return min(options, key=lambda option: option.cycles, default=None)
+            cycles = [
+                _tile_cycles(main, tiling, near) * (_elements(shape, near) / _elements(main.out.shape, near))
+                + sum(_copy_cycles(copy, target, near) for copy in before) / uses[recipe.operand]
+                + sum(_copy_cycles(copy, target, near) for copy in after)
+                for near in nears
+            ]
+            options.append(_Choice(recipe, tiling, cycles))
+    fewest = [min(cycles) for cycles in zip(*(option.cycles for option in options), strict=True)]
+    return min(options, key=lambda option: sum(map(operator.truediv, option.cycles, fewest)), default=None)
+
+
+def _elements(shape: tuple[int, ...], near: int) -> int:
+    """Dimensions that vary count as one once they are merged, so costs are scaled to the shape before that."""
+    return math.prod(typical(size, near) for size in shape)
+
+
+def _tile_cycles(contraction: Contract, tiling: Tiling, near: int) -> float:
+    """The tiling's estimate, for other sizes than the typical ones. A last tile wastes half of itself."""
+    cycles = tiling.cycles
+    for dim, size in enumerate(contraction.out.shape):
+        waste = (tiling.counts[dim] * (tiling.lanes if dim == tiling.vector else 1) - 1) / 2
+        cycles *= (typical(size, near) + waste) / (typical(size) + waste)
+    return cycles
 
 
 def _fits(copy: Map, limit: int) -> bool:
@@ -266,13 +287,13 @@ def _fits(copy: Map, limit: int) -> bool:
     return hint(size) <= limit
 
 
-def _copy_cycles(copy: Map, target: Target) -> float:
+def _copy_cycles(copy: Map, target: Target, near: int) -> float:
     shape, (_, source) = simplify(copy.out.shape, [copy.out.strides, copy.loads[0].view.strides])
     if not shape:
         return COPY_LAUNCH
-    shape = tuple(map(typical, shape))
+    row = typical(shape[-1], near)
     source = tuple(s if type(s) is int else MAX_SHUFFLED_STRIDE + 1 for s in source)
-    lanes = lanes_for(shape[-1], target.vector_bytes // working(copy.out.dtype).itemsize)
+    lanes = lanes_for(row, target.vector_bytes // working(copy.out.dtype).itemsize)
     if source[-1] == 1:
         per_vector = COPY_CONTIGUOUS
     elif 1 in source or abs(source[-1]) <= MAX_SHUFFLED_STRIDE:
@@ -281,4 +302,4 @@ def _copy_cycles(copy: Map, target: Target) -> float:
         per_vector = COPY_GATHERED_LANE * lanes
     if typical_bytes(copy.out) > L1:
         per_vector += COPY_BEYOND_L1
-    return COPY_LAUNCH + math.prod(shape[:-1]) * -(-shape[-1] // lanes) * per_vector
+    return COPY_LAUNCH + _elements(copy.out.shape, near) / row * -(-row // lanes) * per_vector
