@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....core.sizes import is_symbolic, largest, same, smallest
@@ -381,15 +382,27 @@ class _ContractEmitter(_ContractPlan):
         count = self.counts[dim]
         width = lanes_for(count, self.lanes)
         stored = count if _is_multiple(self.shape[dim], count) else smallest(count, self.shape[dim])
+        # Shuffles are cheapest within 128 bits, so where rows vary, and tiles are many, those come first.
+        group = min(self.lanes, 16 // self.zero.dtype.itemsize) if self.varies else self.lanes
         for cell, parts in self._grouped(totals, dim).items():
             parts += [self.zero] * (width - count)
             while len(parts) > 1:
-                parts = [self._add_pairs(a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+                unit, within = (1, group) if width < group * len(parts) else (group, self.lanes)
+                parts = [
+                    self._add_pairs(pair, unit, within) for pair in zip(parts[::2], parts[1::2], strict=True)
+                ]
             total = parts[0]
             while total.lanes > width:
-                total = self._add_pairs(total, None)
+                total = self._add_pairs([total], group if total.lanes > group else 1, total.lanes)
             self._store(total, starts, cell, dim, stored)
 
-    def _add_pairs(self, a: Vector, b: Vector | None) -> Vector:
-        even, odd = (self.code.shuffle(a, b, range(first, a.lanes * (2 if b else 1), 2)) for first in (0, 1))
+    def _add_pairs(self, vectors: Sequence[Vector], unit: int, within: int) -> Vector:
+        """Add neighbouring runs of `unit` lanes, taking `within` lanes from each vector in turn."""
+        first, lanes = vectors[0], vectors[0].lanes
+        second = vectors[1] if len(vectors) > 1 else None
+        order = sorted(range(lanes * len(vectors)), key=lambda lane: lane % lanes // within)
+        even, odd = (
+            self.code.shuffle(first, second, [lane for lane in order if lane // unit % 2 == side])
+            for side in (0, 1)
+        )
         return self.code.evaluate(even.expr + odd.expr)

@@ -41,6 +41,7 @@ MIN_DOT_LENGTH = 256  # a shorter sum spends too much of its time on adding up l
 COPY_LAUNCH = 30
 COPY_CONTIGUOUS, COPY_SHUFFLED, COPY_GATHERED_LANE = 1.5, 4, 1.5
 COPY_BEYOND_L1 = 3  # more for each vector
+VARYING_TRANSPOSE = 4  # times dearer if the sizes vary. Softmax took over twice as long on transposed scores.
 
 
 class _Recipe(NamedTuple):
@@ -154,10 +155,10 @@ def _is_run(view: View, group: tuple[int, ...]) -> bool:
 def _apply(recipe: _Recipe, contraction: Contract, target: Target) -> tuple[list[Map], Contract, list[Map]]:
     """The copies to make before, the contraction with the vector operand as `b`, and the copies after."""
     operand, group, pack, parts = recipe
-    if parts > 1:
-        return [], *_in_parts(contraction, parts)
     out, init = contraction.out, contraction.init
     a, b = (contraction.a, contraction.b) if operand else (contraction.b, contraction.a)
+    if parts > 1:
+        return _in_parts(Contract(out, a, b, init), parts)
     before, after = [], []
     dtype = working(b.dtype)
     lanes = target.vector_bytes // dtype.itemsize
@@ -187,18 +188,21 @@ def _apply(recipe: _Recipe, contraction: Contract, target: Target) -> tuple[list
     return before, simplified(contraction), after
 
 
-def _in_parts(contraction: Contract, parts: int) -> tuple[Contract, list[Map]]:
-    """A contraction for parts of the sum, which runs along the last dimension, and what adds them up."""
+def _in_parts(contraction: Contract, parts: int) -> tuple[list[Map], Contract, list[Map]]:
+    """As `_apply`, for a sum along the last dimension. Each part of `b` is copied into one straight run."""
     out, init, length = contraction.out.own(), contraction.init, contraction.out.shape[-1] // parts
     partial = View.new((parts, *out.shape), working(out.dtype))
     terms = [load(partial.select(0, part)) for part in range(parts)]
     terms += [load(init._replace(shape=out.shape))] if init else []
     a, b = (view.split(-1, parts, length) for view in (contraction.a, contraction.b))
     sums = partial.permute(*range(1, out.rank), 0, out.rank).expand(a.shape)
-    return simplified(Contract(sums, a, b, None)), [Map(out, sum(terms[1:], terms[0]))]
+    source, last = b.own(), out.rank
+    packed = _laid_out(source.shape, [last - 1, *range(last - 1)], (last,), b.dtype, lanes=1)
+    main = simplified(Contract(sums, a, packed.expand(a.shape), None))
+    return [Map(packed, load(source))], main, [Map(out, sum(terms[1:], terms[0]))]
 
 
-def _streaming(contraction: Contract) -> _Recipe | None:
+def _streaming(contraction: Contract) -> list[_Recipe]:
     """The dot form, if it suits a weight that is too large for the cache and a number of rows that varies.
 
     Any copy would take longer than a few rows do. With many, the dot form is nearly as fast as the others.
@@ -206,20 +210,21 @@ def _streaming(contraction: Contract) -> _Recipe | None:
     shape, operands = contraction.out.shape, (contraction.a, contraction.b)
     weights = [view for view in operands if not is_symbolic(view.own().shape) and footprint(view) > L2]
     is_along_sum = not contraction.out.strides[-1] and all(same(view.strides[-1], 1) for view in operands)
-    if not (weights and is_symbolic(shape) and is_along_sum) or typical(shape[-1]) < MIN_DOT_LENGTH:
-        return None
+    if not (weights and is_symbolic(shape) and is_along_sum and shape[-1] >= MIN_DOT_LENGTH):
+        return []
     length, itemsize = shape[-1], weights[0].dtype.itemsize
     fitting = [
         n for n in range(1, MAX_DOT_PARTS + 1) if length % n == 0 and length * itemsize <= n * MAX_DOT_BYTES
     ]
-    return _Recipe(1, parts=min(fitting, default=1))
+    rows = contraction.b if weights[0] is contraction.a else contraction.a
+    overlaps = hint(rows.own().numel) * rows.dtype.itemsize > footprint(
+        rows
+    )  # windows, which a copy would multiply
+    return [_Recipe(int(rows is contraction.b), parts=1 if overlaps else min(fitting, default=1))]
 
 
 def _recipes(contraction: Contract) -> Iterator[_Recipe]:
     out = contraction.out
-    if streaming := _streaming(contraction):
-        yield streaming
-        return
     yield _Recipe(1)
     yield from (
         _Recipe(1, (d,))
@@ -251,19 +256,28 @@ def _choose(
     limit = MAX_PACKED + max(map(footprint, contraction.views))
     nears = SIZES_TO_SUIT if is_symbolic(shape) else [TYPICAL_SIZE]
     options = []
-    for recipe in _recipes(contraction):
+    for recipe in _streaming(contraction) or _recipes(contraction):
         before, main, after = _apply(recipe, contraction, target)
         tiling = best_tiling(main, bool(recipe.group), target)
         if tiling and all(_fits(copy, limit) for copy in before):
             cycles = [
                 _tile_cycles(main, tiling, near) * (_elements(shape, near) / _elements(main.out.shape, near))
                 + sum(_copy_cycles(copy, target, near) for copy in before) / uses[recipe.operand]
-                + sum(_copy_cycles(copy, target, near) for copy in after)
+                + sum(_copy_cycles(copy, target, near) * _penalty(copy) for copy in after)
                 for near in nears
             ]
             options.append(_Choice(recipe, tiling, cycles))
     fewest = [min(cycles) for cycles in zip(*(option.cycles for option in options), strict=True)]
     return min(options, key=lambda option: sum(map(operator.truediv, option.cycles, fewest)), default=None)
+
+
+def _penalty(copy: Map) -> float:
+    """Of a copy out of a contraction. Fusion merges it into its readers, which then all have to transpose."""
+    out, source = copy.out, copy.loads[0].view
+    if not is_symbolic(out.shape):
+        return 1
+    keeps_rows = any(same(steps, (1, 1)) for steps in zip(out.strides, source.strides, strict=True))
+    return 1 if keeps_rows else VARYING_TRANSPOSE
 
 
 def _elements(shape: tuple[int, ...], near: int) -> int:
