@@ -19,7 +19,7 @@ from ..codegen.typical import TYPICAL_SIZE, typical
 from ..ir.expressions import COUNTING
 from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Window, can_fail
 from ..ir.views import Buffer, InWindow, View
-from .packing import simplified
+from .recipes import simplified
 from .tiling import best_tiling
 
 # These are margins for error in the estimates. No measurement of them is on record.

@@ -10,13 +10,11 @@ import collections
 import functools
 import math
 import operator
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from ....core.sizes import hint, is_symbolic, same
-from ....core.tensor_spec import contiguous_strides
 from ..codegen import target as targets
 from ..codegen.target import L1, L2, Target, lanes_for
 from ..codegen.typical import SIZES_TO_SUIT, TYPICAL_SIZE, typical, typical_bytes
@@ -24,6 +22,7 @@ from ..codegen.vectors import MAX_SHUFFLED_STRIDE
 from ..ir.expressions import load, working
 from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Tiling
 from ..ir.views import Buffer, View, footprint, simplify
+from .recipes import Recipe, apply, candidates, simplified
 from .tiling import best_tiling
 
 # Bytes that a copy may take beyond the largest operand. Packing overlapping windows, as of a convolution,
@@ -32,11 +31,6 @@ MAX_PACKED = 1 << 20
 # A copy whose size varies has no such bound, so it may be only this many times its source: a 3x3 window.
 MAX_GROWTH = 9
 MAX_USES = 64  # a copy that is shared this often is nearly free, and the cap lets `_choose` hit its cache
-PANEL_SHARE = 8  # a packed panel is as wide as one in this many vector registers, like a typical tile
-# The dot form reuses a tile of a large weight for row after row. Beyond this many bytes in each row, the tile
-# does not stay in L1, so the sum is done in parts. Each part needs memory for a whole result.
-MAX_DOT_BYTES, MAX_DOT_PARTS = L1 // 16, 8
-MIN_DOT_LENGTH = 256  # a shorter sum spends too much of its time on adding up lanes
 # Estimated cycles of a copy, on the scale of `tiling`: to launch it, and for each vector by how it is read.
 COPY_LAUNCH = 30
 COPY_CONTIGUOUS, COPY_SHUFFLED, COPY_GATHERED_LANE = 1.5, 4, 1.5
@@ -44,17 +38,8 @@ COPY_BEYOND_L1 = 3  # more for each vector
 VARYING_TRANSPOSE = 4  # times dearer if the sizes vary. Softmax took over twice as long on transposed scores.
 
 
-class _Recipe(NamedTuple):
-    """Vectorise along `group`, dimensions of the output and of `operand`. No group means the dot form."""
-
-    operand: int  # 0 for `a`, 1 for `b`
-    group: tuple[int, ...] = ()
-    pack: bool = False
-    parts: int = 1  # that the sum is done in
-
-
 class _Choice(NamedTuple):
-    recipe: _Recipe
+    recipe: Recipe
     tiling: Tiling
     cycles: list[float]  # with the copies, at each of the sizes that it has to suit
 
@@ -101,7 +86,7 @@ class _Planner:
         if choice is None:
             parts = _as_reduction(contraction)
         else:
-            before, contraction, after = _apply(choice.recipe, contraction, self.target)
+            before, contraction, after = apply(choice.recipe, contraction, self.target)
             contraction.tiling = choice.tiling
             parts = [*before, contraction, *after]
         for part in parts:
@@ -116,13 +101,6 @@ class _Planner:
         return parts
 
 
-def simplified(contraction: Contract) -> Contract:
-    shape, strides = simplify(contraction.out.shape, [view.strides for view in contraction.views])
-    return Contract.of(
-        [View(v.buffer, v.offset, shape, s) for v, s in zip(contraction.views, strides, strict=True)]
-    )
-
-
 def _as_reduction(contraction: Contract) -> list[Statement]:
     """For a contraction that no tiling suits, such as one of integers."""
     terms, out = load(contraction.a) * load(contraction.b), contraction.out.own()
@@ -132,111 +110,6 @@ def _as_reduction(contraction: Contract) -> list[Statement]:
     )
     fold = None if same(out.shape, contraction.out.shape) else "sum"
     return [Map(total.expand(contraction.out.shape), terms, fold), Map(out, result)]
-
-
-def _laid_out(
-    shape: tuple[int, ...], outer: list[int], row: tuple[int, ...], dtype: torch.dtype, lanes: int
-) -> View:
-    """A scratch view whose dimensions lie in the order given. Fixed rows start at whole vectors."""
-    strides, step = [0] * len(shape), 1
-    for dim in reversed([*outer, *row]):
-        strides[dim], step = step, step * shape[dim]
-        if dim == row[0] and type(step) is int and step > lanes:
-            step += -step % lanes
-    return View(Buffer(dtype, step), 0, shape, tuple(strides))
-
-
-def _is_run(view: View, group: tuple[int, ...]) -> bool:
-    """Whether these dimensions together are contiguous."""
-    strides = tuple(view.strides[dim] for dim in group)
-    return same(strides, contiguous_strides([view.shape[dim] for dim in group]))
-
-
-def _apply(recipe: _Recipe, contraction: Contract, target: Target) -> tuple[list[Map], Contract, list[Map]]:
-    """The copies to make before, the contraction with the vector operand as `b`, and the copies after."""
-    operand, group, pack, parts = recipe
-    out, init = contraction.out, contraction.init
-    a, b = (contraction.a, contraction.b) if operand else (contraction.b, contraction.a)
-    if parts > 1:
-        return _in_parts(Contract(out, a, b, init), parts)
-    before, after = [], []
-    dtype = working(b.dtype)
-    lanes = target.vector_bytes // dtype.itemsize
-    init_moves = init is not None and any(init.strides[dim] for dim in group)
-    if not _is_run(out, group) or (init and init_moves and not _is_run(init, group)):
-        kept = out.own().shape
-        temp = _laid_out(kept, [dim for dim in range(out.rank) if dim not in group], group, dtype, lanes)
-        result = load(temp) + load(init._replace(shape=kept)) if init and init_moves else load(temp)
-        after.append(Map(out.own(), result))
-        out, init = temp.expand(out.shape), None if init_moves else init
-    contraction = Contract(out, a, b, init)
-    if pack:
-        panel, size = lanes * target.registers // PANEL_SHARE, b.shape[group[-1]]
-        if len(group) == 1 and type(size) is int and size > panel and size % panel == 0:
-            # Each tile then reads one straight run.
-            contraction = Contract.of(
-                [view.split(group[0], size // panel, panel) for view in contraction.views]
-            )
-            group = (group[0] + 1,)
-        source = contraction.b.own()
-        others = sorted(
-            (d for d in range(source.rank) if d not in group), key=lambda d: not contraction.out.strides[d]
-        )
-        packed = _laid_out(source.shape, others, group, dtype, lanes)
-        before.append(Map(packed, load(source)))
-        contraction.b = packed.expand(contraction.b.shape)
-    return before, simplified(contraction), after
-
-
-def _in_parts(contraction: Contract, parts: int) -> tuple[list[Map], Contract, list[Map]]:
-    """As `_apply`, for a sum along the last dimension. Each part of `b` is copied into one straight run."""
-    out, init, length = contraction.out.own(), contraction.init, contraction.out.shape[-1] // parts
-    partial = View.new((parts, *out.shape), working(out.dtype))
-    terms = [load(partial.select(0, part)) for part in range(parts)]
-    terms += [load(init._replace(shape=out.shape))] if init else []
-    a, b = (view.split(-1, parts, length) for view in (contraction.a, contraction.b))
-    sums = partial.permute(*range(1, out.rank), 0, out.rank).expand(a.shape)
-    source, last = b.own(), out.rank
-    packed = _laid_out(source.shape, [last - 1, *range(last - 1)], (last,), b.dtype, lanes=1)
-    main = simplified(Contract(sums, a, packed.expand(a.shape), None))
-    return [Map(packed, load(source))], main, [Map(out, sum(terms[1:], terms[0]))]
-
-
-def _streaming(contraction: Contract) -> list[_Recipe]:
-    """The dot form, if it suits a weight that is too large for the cache and a number of rows that varies.
-
-    Any copy would take longer than a few rows do. With many, the dot form is nearly as fast as the others.
-    """
-    shape, operands = contraction.out.shape, (contraction.a, contraction.b)
-    weights = [view for view in operands if not is_symbolic(view.own().shape) and footprint(view) > L2]
-    is_along_sum = not contraction.out.strides[-1] and all(same(view.strides[-1], 1) for view in operands)
-    if not (weights and is_symbolic(shape) and is_along_sum and shape[-1] >= MIN_DOT_LENGTH):
-        return []
-    length, itemsize = shape[-1], weights[0].dtype.itemsize
-    fitting = [
-        n for n in range(1, MAX_DOT_PARTS + 1) if length % n == 0 and length * itemsize <= n * MAX_DOT_BYTES
-    ]
-    rows = contraction.b if weights[0] is contraction.a else contraction.a
-    overlaps = hint(rows.own().numel) * rows.dtype.itemsize > footprint(
-        rows
-    )  # windows, which a copy would multiply
-    return [_Recipe(int(rows is contraction.b), parts=1 if overlaps else min(fitting, default=1))]
-
-
-def _recipes(contraction: Contract) -> Iterator[_Recipe]:
-    out = contraction.out
-    yield _Recipe(1)
-    yield from (
-        _Recipe(1, (d,))
-        for d in range(out.rank)
-        if all(same(view.strides[d], 1) for view in (out, contraction.a, contraction.b))
-    )
-    for operand, vector, other in ((1, contraction.b, contraction.a), (0, contraction.a, contraction.b)):
-        own = tuple(
-            d for d in range(out.rank) if out.strides[d] and vector.strides[d] and not other.strides[d]
-        )
-        yield from (_Recipe(operand, (dim,)) for dim in own if same(vector.strides[dim], 1))
-        yield from (_Recipe(operand, own[start:], pack=True) for start in range(len(own)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -256,8 +129,8 @@ def _choose(
     limit = MAX_PACKED + max(map(footprint, contraction.views))
     nears = SIZES_TO_SUIT if is_symbolic(shape) else [TYPICAL_SIZE]
     options = []
-    for recipe in _streaming(contraction) or _recipes(contraction):
-        before, main, after = _apply(recipe, contraction, target)
+    for recipe in candidates(contraction):
+        before, main, after = apply(recipe, contraction, target)
         tiling = best_tiling(main, bool(recipe.group), target)
         if tiling and all(_fits(copy, limit) for copy in before):
             cycles = [
@@ -281,7 +154,7 @@ def _penalty(copy: Map) -> float:
 
 
 def _elements(shape: tuple[int, ...], near: int) -> int:
-    """Dimensions that vary count as one once they are merged, so costs are scaled to the shape before that."""
+    """Merged dimensions that vary have one typical size, so costs are scaled to the unmerged shape."""
     return math.prod(typical(size, near) for size in shape)
 
 
