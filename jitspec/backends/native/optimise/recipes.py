@@ -126,9 +126,7 @@ def _streaming(contraction: Contract) -> Recipe | None:
     least = -(-length * weight.dtype.itemsize // PART_BYTES)
     parts = next((n for n in range(least, MAX_PARTS + 1) if length % n == 0), 1)
     if same((weight.strides[-1], rows.strides[-1]), (1, 1)):
-        has_windows = hint(rows.own().numel) * rows.dtype.itemsize > footprint(
-            rows
-        )  # a copy would grow
+        has_windows = hint(rows.own().numel) * rows.dtype.itemsize > footprint(rows)  # a copy would grow
         return Recipe(int(rows is b), pack=parts > 1 and not has_windows, parts=parts)
     if same((weight.strides[-2], out.strides[-2], rows.strides[-2]), (1, 1, 0)):
         return Recipe(int(weight is b), (out.rank - 2,), parts=parts)

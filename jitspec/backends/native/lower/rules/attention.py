@@ -21,8 +21,9 @@ from .pointwise import gelu
 
 # Beyond this many scores, torch's kernel is the better choice: it works in blocks, and never holds them all.
 MAX_SCORES = 1 << 21
-# A block of queries has about `MAX_SCORES` scores, but at least `MIN_BLOCK` queries. Blocks overlap by fewer
-# queries than there are blocks, so beyond `FEW_BLOCKS` of them they grow, up to about `MAX_BLOCK` queries.
+# A block of queries has about `BLOCK_SCORES` scores, but at least `MIN_BLOCK` queries. Blocks overlap by
+# fewer queries than there are blocks, so beyond `FEW_BLOCKS` of them they grow, to about `MAX_BLOCK` queries.
+BLOCK_SCORES = MAX_SCORES
 MIN_BLOCK, MAX_BLOCK, FEW_BLOCKS = 128, 1024, 16
 _PADDING_MASK, _MASK_PER_HEAD = 1, 2  # values of torch's `mask_type`. With 0, all heads share one matrix.
 
@@ -99,7 +100,7 @@ class _Flash:
         self.has_blocks = is_symbolic(self._queries)
         if self.has_blocks:
             most = smallest(self._queries // MIN_BLOCK, FEW_BLOCKS + self._queries // MAX_BLOCK)
-            self._count = largest(1, 1 + smallest(math.prod(shape) // MAX_SCORES, most))
+            self._count = largest(1, 1 + smallest(math.prod(shape) // BLOCK_SCORES, most))
             self._step = largest(1, self._queries // self._count)
             self._rows = largest(2, self._queries - (self._count - 1) * self._step)
             self.overlap = self._rows - self._step

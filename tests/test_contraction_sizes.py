@@ -1,0 +1,201 @@
+"""Matmuls, convolutions and attention whose sizes come with each call."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import assert_native, counted
+from programs import fenced, fenced_intermediates
+
+import jitspec
+from jitspec.backends.native.codegen import contract_kernel, library
+from jitspec.backends.native.codegen.target import Target
+from jitspec.backends.native.ir.statements import Contract
+from jitspec.backends.native.ir.views import View
+from jitspec.backends.native.lower.builder import Builder
+from jitspec.backends.native.lower.rules import attention
+from jitspec.backends.native.optimise import packing
+from jitspec.core import sizes
+
+# Around each vector width and tile size.
+SIZES = [2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 15, 16, 17, 23, 24, 25, 31, 32, 33, 63, 64, 65]
+TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-11, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+FLOATS = list(TOLERANCES)
+
+
+def random(shape, dtype, at_end):
+    return fenced(math.prod(shape), dtype, at_end).copy_(torch.randn(math.prod(shape))).view(shape)
+
+
+def check_sizes(function, shapes, calls, recorded=(10, 14), dtype=torch.float32):
+    """`shapes(*call)` gives the arguments' shapes. One native entry must serve all calls, within bounds."""
+
+    def arguments(call, at_end=True):
+        return [random(shape, dtype, at_end) for shape in shapes(*call)]
+
+    calls = [call if isinstance(call, tuple) else (call,) for call in calls]
+    fast = jitspec.jit(function, warmup=0, strict=True)
+    with fenced_intermediates():
+        for first in recorded:
+            fast(*arguments([first + 9 * i for i in range(len(calls[0]))]))
+    program = assert_native(fast)
+    assert not program.conditions
+    for number, call in enumerate(calls):
+        args = arguments(call, at_end=number % 3 > 0)
+        got, want = counted(fast, *args, expect="hit"), function(*(x.double() for x in args))
+        tolerance = TOLERANCES[dtype]
+        torch.testing.assert_close(
+            got.double(), want, rtol=tolerance, atol=tolerance * want.abs().max().item()
+        )
+    return program
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("inputs, outputs", [(24, 40), (100, 6)])
+def test_any_number_of_rows(inputs, outputs, dtype):
+    check_sizes(F.linear, lambda n: [(n, inputs), (outputs, inputs), (outputs,)], SIZES, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_dimension_varies(dtype):
+    calls = list(zip(SIZES, SIZES[7:] + SIZES[:7], SIZES[::-1], itertools.cycle([2, 3, 5])))
+    check_sizes(torch.bmm, lambda m, k, n, b: [(b, m, k), (b, k, n)], [*calls, (2, 2, 2, 2)], dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_one_row_times_rows_of_any_length(dtype):
+    calls = [*zip(SIZES, SIZES[::-1], strict=True), (2, 2), (3, 2049)]
+    check_sizes(torch.mv, lambda n, k: [(n, k), (k,)], calls, dtype=dtype)
+
+
+@pytest.mark.parametrize("recorded", [(2, 3), (300, 301)])
+@pytest.mark.parametrize("shape", [(1536, 100), (400, 400)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_large_weight_is_not_copied(is_transposed, shape, recorded):
+    weight = (
+        random(shape[::-1], torch.float32, True).T if is_transposed else random(shape, torch.float32, True)
+    )
+    bias = torch.randn(shape[1])
+
+    def function(x):
+        return torch.addmm(bias, x, weight) if x.dtype is weight.dtype else x @ weight.double() + bias
+
+    with torch.no_grad():
+        program = check_sizes(function, lambda n: [(n, shape[0])], [4, 5, 7, 127, 170], recorded)
+    assert "llvm.prefetch" in "".join(program.code)
+
+
+def test_long_sums_start_afresh():
+    """Added in a row, 0.1 would be off by one part in a thousand."""
+    for function in (lambda a, b: a.T @ b, lambda a, b: a.T.contiguous() @ b[:, 0].contiguous()):
+        fast = jitspec.jit(function, warmup=0, strict=True)
+        for rows in (3, 4, 200_000):
+            got = fast(torch.full((rows, 8), 0.1), torch.ones(rows, 8))
+        assert_native(fast)
+        assert jitspec.stats(fast).hits == 1
+        torch.testing.assert_close(got, torch.full_like(got, 20_000), rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize(
+    "options", [{"padding": 1}, {"stride": 2, "padding": 4}, {"groups": 2, "padding": 1}]
+)
+def test_convolutions(options):
+    weight = (10, 6 // options.get("groups", 1), 3)
+    check_sizes(
+        lambda x, w: F.conv1d(x, w, **options),
+        lambda b, n: [(b, 6, n), weight],
+        list(zip(itertools.cycle([2, 3, 5]), SIZES)),
+    )
+
+
+def test_a_convolution_over_images_of_any_size():
+    calls = list(zip(SIZES[:16], SIZES[15::-1], strict=True))
+    check_sizes(lambda x, w: F.conv2d(x, w, padding=1), lambda h, w: [(1, 3, h, w), (8, 3, 3, 3)], calls)
+
+
+def test_threads_do_not_change_the_result():
+    fast = jitspec.jit(torch.bmm, warmup=0, dynamic=True)
+    fast(torch.randn(2, 3, 4), torch.randn(2, 4, 5))
+    a, b = torch.randn(3, 101, 300), torch.randn(3, 300, 77)
+    want = counted(fast, a, b, expect="hit")
+    torch.set_num_threads(2)
+    assert torch.equal(counted(fast, a, b, expect="hit"), want)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(attention, "BLOCK_SCORES", 256)
+    monkeypatch.setattr(attention, "MIN_BLOCK", 4)
+
+
+@pytest.mark.parametrize("kind", ["causal", "mask for each query", "mask for all queries"])
+def test_attention_in_blocks_of_queries(kind, small_blocks):
+    def function(q, k, v, mask):
+        mask = {"mask for each query": mask, "mask for all queries": mask[:, :, :1]}.get(kind)
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=kind == "causal", enable_gqa=True)
+
+    def shapes(batch, queries, keys):
+        return [
+            (batch, 4, queries, 16),
+            (batch, 2, keys, 16),
+            (batch, 2, keys, 16),
+            (batch, 1, queries, keys),
+        ]
+
+    check_sizes(function, shapes, list(zip(itertools.cycle([2, 3]), SIZES, SIZES[5:] + SIZES[:5])), (2, 3))
+
+
+def test_attention_of_one_query_over_a_growing_cache():
+    def shapes(keys):
+        return [(1, 4, 1, 16), (1, 4, keys, 16), (1, 4, keys, 16)]
+
+    check_sizes(F.scaled_dot_product_attention, shapes, [*SIZES, 257, 700])
+
+
+def test_the_backward_pass_of_attention_in_blocks(small_blocks):
+    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+    def function(grad, q, k, v):
+        return torch.stack(backward(grad, q, k, v, *forward(q, k, v, 0.0, True), 0.0, True))
+
+    check_sizes(function, lambda n: [(1, 2, n, 8)] * 4, SIZES)
+
+
+def test_the_scores_of_a_long_sequence_are_not_held_at_once():
+    length, builder = sizes.Variable("n", 8), Builder()
+    q, log_total = (
+        View.new((1, 8, length.size, 64), torch.float32),
+        View.new((1, 8, length.size), torch.float32),
+    )
+    with sizes.Conditions() as conditions:
+        attention.lower_flash_attention(builder, (q, log_total), q, q, q, 0.0, True, None, None)
+    assert not conditions.added
+    scores = next(s for s in builder.statements[-1].body if isinstance(s, Contract)).out.buffer
+    for n in (1 << 12, 1 << 15, 1 << 20):
+        assert sizes.evaluate(scores.size, {length: n}) <= 8 * n * min(n // 8, 2 * attention.MAX_BLOCK)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        Target.of("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+        Target.of(
+            "x86_64-unknown-linux-gnu",
+            "skylake-avx512",
+            "+avx2,+fma,+f16c,+avx512f,+avx512vl,+avx512bw,+avx512dq",
+        ),
+    ],
+    ids=["neon", "avx512"],
+)
+def test_kernels_compile_for_other_processors(target):
+    n, builder = sizes.Variable("n", 5).size, Builder()
+    builder.matmul(*(View.new(shape, torch.float32) for shape in [(n, n), (n, 16), (16, n)]))
+    builder.linear(View.new((n, 512), torch.float32), View.new((512, 512), torch.float32), None)
+    with sizes.Conditions() as conditions:
+        planned = packing._Planner(builder.statements, target).plan(builder.statements)
+        kernels = [contract_kernel.describe(s).kernel for s in planned if isinstance(s, Contract)]
+        assert library.compile_object(library.module_text([kernel.emit() for kernel in kernels]), target)
+    assert not conditions.added
