@@ -200,13 +200,6 @@ def bind(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[st
 
 
 @functools.cache
-def number_parameters(op: Operator) -> tuple[str, ...]:
-    """The parameters that take a number as a value to compute with, and not as a size or an option."""
-    kinds = ("number", "Optional[number]", "Tensor")
-    return tuple(argument.name for argument in op._schema.arguments if str(argument.type) in kinds)
-
-
-@functools.cache
 def has_composite_overload(op: Operator) -> bool:
     """Whether a call by its name could have gone through C++ that computed its operands."""
     overloads = [getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()]

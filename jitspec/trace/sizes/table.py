@@ -10,7 +10,6 @@ import torch
 from ...core import ir, ops, shapes, sizes
 from ...core.guards import Place
 from ...core.ir import Node, Value
-from ...core.ops import FloatOperand
 from ...core.paths import Path
 from ...core.sizes import Conditions, Variable
 from ...core.tensor_spec import TensorSpec
@@ -173,7 +172,7 @@ class SizeTable:
             if value is not None and layout is not None and value not in node.inputs:
                 self.set_layout(value, layout, node.inputs[0] if node.inputs else None)
         node.unsure = bool(from_data)
-        node.may_fail |= node.unsure or _has_checked_scalar(node, args, kwargs)
+        node.may_fail |= node.unsure
         return True
 
     def set_layout(self, value: Value, layout: shapes.Strided, source: Value | None) -> None:
@@ -267,11 +266,3 @@ def _flat_results(node: Node) -> Iterator[Value | None]:
             pending += reversed(item)
         else:
             yield item
-
-
-def _has_checked_scalar(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a size is a number that the operator may find too large, or otherwise unfit."""
-    named = torch_private.bind(node.op, args, kwargs)
-    numbers = [name for name in torch_private.number_parameters(node.op) if sizes.is_symbolic(named[name])]
-    takes_any = ops.of(node.op).floats is FloatOperand.ANY and "alpha" not in numbers
-    return bool(numbers) and not takes_any and torch_private.name_of(node.op) != "arange"
