@@ -681,9 +681,7 @@ row("xlogy", native="pointwise.lower_xlogy")
 row("glu_backward", shape="elementwise.glu_backward")
 row("hardshrink_backward", shape="elementwise.broadcast")
 row("log_sigmoid_backward", shape="elementwise.like_all")
-row(
-    "hardsigmoid_backward hardswish_backward mish_backward softshrink_backward", shape="elementwise.broadcast"
-)
+row("hardswish_backward mish_backward softshrink_backward", shape="elementwise.broadcast")
 row("complex __ilshift__ __irshift__ polar", shape="elementwise.broadcast", saved=True)
 row("_masked_softmax", shape="layers.masked_softmax", saved=True)
 row("conj_physical heaviside log_softmax softmax", saved=True)

@@ -7,8 +7,11 @@ argument in the schema's order, with each tensor as a `TensorSpec`, and returns 
 - a `Strided`, as every view must;
 - None, if the operator returns no tensor there.
 
-Several results come as a tuple. Kernels check nothing, so a rule must also `require` all that makes torch
-raise at other sizes. It also serves the in-place variant.
+Several results come as a tuple, and a size that depends on values is a `FromData`. Kernels check nothing, so
+a rule must also `require` all that makes torch raise at other sizes. It need not for its results' sizes: each
+stays 0, stays 1, or stays above 1. A rule also serves the in-place variant.
+
+`tests/shape_checks.py` compares the rules with torch.
 """
 
 from __future__ import annotations
@@ -86,7 +89,7 @@ def infer(
             if type(size) is FromData and size not in from_data:
                 from_data[size] = new_variable(found)
         shape = tuple(size_of_tensor(from_data[n] if type(n) is FromData else n) for n in shape)
-        require(sizes.hints(shape) == actual.shape)
+        require(tuple(map(sizes.hint, shape)) == actual.shape)
         if type(result) is Strided:
             layouts.append(_checked(result._replace(shape=shape), actual))
         else:
@@ -116,7 +119,8 @@ def _fix_order(arguments: list[Any], follows_format: bool) -> None:
     for argument in arguments:
         if type(argument) is TensorSpec and sizes.is_symbolic((argument.shape, argument.strides)):
             pairs = zip(argument.strides, argument.shape, strict=True)
-            dims = sorted(((stride, size) for stride, size in pairs if sizes.hint(size) > 1), key=sizes.hints)
+            dims = [(stride, size) for stride, size in pairs if sizes.hint(size) > 1]
+            dims.sort(key=lambda dim: (sizes.hint(dim[0]), sizes.hint(dim[1])))
             for (inner, inner_size), (outer, outer_size) in itertools.pairwise(dims):
                 if not inner < outer and inner == outer != 0:  # torch then goes by the sizes
                     require(inner_size < outer_size or inner_size == outer_size)
