@@ -37,8 +37,8 @@ def family(pattern: str, **facts: Any) -> None:
 
 family("conv|pool|norm|sample|pad|shuffle", follows_format=True)
 family(r"as_strided_|view\.dtype", reads_strides=True)
-family("^(lstm|gru|rnn_tanh|rnn_relu)_cell$", derives="cell")
-family("^_?upsample_", derives="upsample")
+family(r"\blstm_cell\b|\bgru_cell\b|\brnn_tanh_cell\b|\brnn_relu_cell\b", derives="cell")
+family(r"\b_?upsample_", derives="upsample")
 family("dropout", is_dropout=True)
 family("empty|resize", kernel_settings=(settings.DETERMINISTIC, settings.FILLS_EMPTY))
 family("sparse", decomposition_settings=settings.SPARSE_CHECKS)
