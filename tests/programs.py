@@ -53,6 +53,8 @@ def random_layout(rng, shape):
 
 def make_input(layout, dtype, seed):
     shape, strides = layout
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype)
     flat = fenced(1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)), dtype, seed % 2)
     flat.copy_(torch.randn(len(flat), generator=torch.Generator().manual_seed(seed), dtype=torch.float32))
     return flat.as_strided(shape, strides).detach()
@@ -94,10 +96,11 @@ class Program:
             return self.rng.choice(fitting)
         return self.new_input([n if self.rng.random() < 0.8 else 1 for n in shape[self.rng.randint(0, 1) :]])
 
-    def grow(self):
-        rng = self.rng
-        x = rng.choice(list(self.values)[-4:])
-        kinds = [
+    def shape_of(self, name):
+        return list(self.values[name].shape)
+
+    def kinds(self):
+        return [
             self.pointwise,
             self.pointwise,
             self.view,
@@ -105,11 +108,14 @@ class Program:
             self.reduction,
             self.product,
             self.movement,
+            self.window,
+            *[self.write] * self.writes,
         ]
+
+    def grow(self):
+        x = self.rng.choice(list(self.values)[-4:])
         with contextlib.suppress(RuntimeError, IndexError, ValueError):
-            text = rng.choice([*kinds, self.window, *[self.write] * self.writes])(
-                x, list(self.values[x].shape)
-            )
+            text = self.rng.choice(self.kinds())(x, self.shape_of(x))
             value = eval(text, {"torch": torch, "F": F}, dict(self.values))
             if 0 < value.numel() < 60_000 and value.dtype is self.dtype:
                 name = f"v{len(self.lines)}"
@@ -210,7 +216,28 @@ def _facts(results, inputs):
             [storage(t) == storage(o) for o in (*inputs, *results)],
         )
         for t in results
+        if t.numel()  # an empty tensor has no address, and no stride that matters
     ], [t._version for t in inputs]
+
+
+def outcome(function, inputs, grad):
+    """All that `compare` looks at, for one call."""
+    inputs = [tensor.requires_grad_(grad) for tensor in inputs]
+    results = function(*inputs)
+    grads = ()
+    if grad and any(result.requires_grad for result in results):
+        loss = sum(result.sin().sum() for result in results)
+        grads = torch.autograd.grad(loss, inputs, allow_unused=True)
+    return results, inputs, grads, _facts(results, inputs)
+
+
+def compare(got, want, label):
+    try:
+        assert got[3] == want[3], (got[3], want[3])
+        torch.testing.assert_close(got[:2], want[:2], rtol=2e-4, atol=2e-4, equal_nan=True)
+        torch.testing.assert_close(got[2], want[2], rtol=2e-3, atol=2e-3, equal_nan=True)
+    except AssertionError as error:
+        raise AssertionError(f"{label}\n{error}") from None
 
 
 def check(seed, backend="native", dtype=torch.float32, grad=False):
@@ -218,21 +245,8 @@ def check(seed, backend="native", dtype=torch.float32, grad=False):
     program = Program(seed, dtype, writes=not grad)
     fast = jitspec.jit(program.function, backend=backend, warmup=0, strict=True)
     for values in (1, 2):
-        sides = []
-        for function in (fast, program.function):
-            inputs = [tensor.requires_grad_(grad) for tensor in program.inputs(values)]
-            results = function(*inputs)
-            grads = ()
-            if grad and results:
-                loss = sum(result.sin().sum() for result in results)
-                grads = torch.autograd.grad(loss, inputs, allow_unused=True)
-            sides.append((results, inputs, grads, _facts(results, inputs)))
-        try:
-            assert sides[0][3] == sides[1][3]
-            torch.testing.assert_close(sides[0][:2], sides[1][:2], rtol=2e-4, atol=2e-4, equal_nan=True)
-            torch.testing.assert_close(sides[0][2], sides[1][2], rtol=2e-3, atol=2e-3, equal_nan=True)
-        except AssertionError as error:
-            raise AssertionError(f"seed {seed}\n{program.source}\n{program.layouts}\n{error}") from None
+        got, want = (outcome(function, program.inputs(values), grad) for function in (fast, program.function))
+        compare(got, want, f"seed {seed}\n{program.source}\n{program.layouts}")
     return fast
 
 

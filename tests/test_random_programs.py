@@ -1,6 +1,7 @@
 import pytest
+import sized_programs
 import torch
-from checks import assert_native
+from checks import assert_native, entries
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from programs import check, fenced_intermediates, small_caches
@@ -33,6 +34,13 @@ def test_gradients_agree_with_eager(seed):
 def test_kernels_stay_inside_their_buffers(seed):
     with fenced_intermediates():
         assert_native(check(seed, dtype=torch.float64 if seed % 4 == 0 else torch.float32), whole=False)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_programs_at_new_sizes_on_each_call(seed):
+    with fenced_intermediates():
+        fast = sized_programs.check(seed, grad=seed % 4 == 0, dynamic=seed % 2 == 0 or None)
+    assert all(entry.native for entry in entries(fast))
 
 
 @pytest.mark.parametrize("seed", range(300, 330))
