@@ -54,10 +54,12 @@ def _view_problem(view: Value, node: Node, graph: Graph) -> str | None:
     if base not in node.outputs and all(value.base is not base for value in node.inputs):
         return "returns a view of a tensor that it is not given"
     # An input may itself be part of a larger tensor, and `resize_` lets a tensor outgrow its first size.
-    if view.offset is None or base in graph.inputs or graph.verbatim or 0 in view.tensor.shape:
+    if view.offset is None or base in graph.inputs or graph.verbatim or 0 in sizes.hints(view.tensor.shape):
         return None
-    size, room = (extent(value.tensor.shape, value.tensor.strides) for value in (view, base))
-    return None if 0 <= view.offset <= room - size else "returns a view that lies outside its base"
+    size, room = (extent(*sizes.hints((value.tensor.shape, value.tensor.strides))) for value in (view, base))
+    return (
+        None if 0 <= sizes.hint(view.offset) <= room - size else "returns a view that lies outside its base"
+    )
 
 
 def _operator_problem(node: Node) -> str | None:
