@@ -11,16 +11,19 @@ from typing import Any
 import torch
 
 from ..backends import Backend, CompiledProgram
-from ..core import ir, passes
+from ..core import ir, passes, sizes
 from ..core.ir import Graph, Node, Trace, Value, need
 from ..core.tensor_spec import TensorSpec
 from ..host import torch_autograd, torch_private
 from . import backward, function
 from .backward import BackwardGraph
 from .compiled_part import CompiledPart
+from .concrete import ConcreteTapes
 from .holders import Holders, Keeping
 from .partition import Part, edges_from, partition
+from .recorder import NO_GRAD
 from .saved import SavedLayout
+from .tangents import without_gaps
 from .tape import Edge, FindLoop, LoopCall, Tape, record
 
 
@@ -28,12 +31,27 @@ def differentiable(
     trace: Trace, backend: Backend, find_loop: FindLoop
 ) -> tuple[Trace, list[CompiledProgram]]:
     """The new trace, and the backward program of each autograd node that it attaches."""
-    graph, tape = trace.graph, record(trace.graph, find_loop)
+    tape = record(trace.graph, find_loop)
+    with sizes.Conditions(tape.conditions) as found:
+        forward, programs = _differentiable(trace, tape, backend, find_loop)
+    if tape.is_general:
+        # A call whose backward pass could not be native is better off replayed from the start.
+        own = [program for program in programs if program.graph.is_general]
+        needed = [c for program in own for c in (*program.graph.conditions, *program.conditions)]
+        forward.graph.conditions = tuple(dict.fromkeys((*tape.conditions, *found.added, *needed)))
+    return forward, programs
+
+
+def _differentiable(
+    trace: Trace, tape: Tape, backend: Backend, find_loop: FindLoop
+) -> tuple[Trace, list[CompiledProgram]]:
+    graph = trace.graph
+    concrete = ConcreteTapes(graph, tape, find_loop) if tape.is_general else None
     results = _Results(tape, graph.inputs)
     starts = {*tape.starts.values(), *results.views}
     parts = _oldest_first(partition(results.ends, starts, tape.layers, tape.loops), results)
-    need(all(part.inputs for part in parts), "a result's only history is a view taken under no_grad")
     tape.check([node for part in parts for node in part.nodes])
+    need(all(part.inputs for part in parts), "a result's only history is a view taken under no_grad")
     recordings = _record_all(tape, [part for part in parts if part.nodes[0] not in tape.loops])
     saved = [recorded.saved for _, recorded in recordings.values()]
     holders = Holders(tape, graph.inputs, results.computed, saved)
@@ -47,7 +65,7 @@ def differentiable(
             programs.append(call.loop.backward.loop.program)
         else:
             tangents, recorded = recordings[part]
-            layout = SavedLayout(tape, backend, recorded.saved_by)
+            layout = SavedLayout(tape, backend, recorded.saved_by, concrete=concrete)
             kept = holders.place(part, recorded.saved, layout)
             compiled = CompiledPart(part, layout)
             programs.append(compiled.everything.compile(tangents, recorded))
@@ -57,8 +75,14 @@ def differentiable(
     for node in trace.epilogue:
         args, kwargs = ir.substitute((node.args, node.kwargs), lambda value: final.get(value, value))
         epilogue.nodes.append(dataclasses.replace(node, args=args, kwargs=kwargs))
-    nodes = [*_sibling_checks(graph, results), *tape.untracked_nodes(), *holders.packing()]
-    forward = dataclasses.replace(graph, nodes=nodes, outputs=holders.outputs, verbatim=False, detached=())
+    nodes = [
+        *_sibling_checks(graph, results),
+        *tape.untracked_nodes(),
+        *holders.packing(),
+        *epilogue.integers.values(),
+    ]
+    outputs = [*holders.outputs, *(node.results for node in epilogue.integers.values())]
+    forward = dataclasses.replace(graph, nodes=nodes, outputs=outputs, verbatim=False, detached=())
     forward = passes.drop_unused(forward)
     result = ir.substitute(trace.result, lambda value: final.get(value, value))
     return dataclasses.replace(trace, graph=forward, epilogue=epilogue.nodes, result=result), programs
@@ -95,12 +119,18 @@ def _record_all(tape: Tape, parts: list[Part]) -> dict[Part, tuple[list[TensorSp
     found = {}
     for part in reversed(parts):
         known = made if part.is_inner else {}
-        tangents = [known.get(edge) or backward.tangent_spec(edge) for edge in part.outputs]
+        tangents = [_likeliest(tape, edge, known.get(edge)) for edge in part.outputs]
         recorded = backward.record(tape, part, tangents)
         for index, gradient in zip(recorded.reached, recorded.graph.outputs, strict=True):
             made.setdefault(part.inputs[index], gradient.tensor)
         found[part] = tangents, recorded
     return found
+
+
+def _likeliest(tape: Tape, edge: Edge, made: TensorSpec | None) -> TensorSpec:
+    if made is None:
+        return backward.tangent_spec(edge)
+    return without_gaps(made, backward.tangent_spec(edge)) if tape.is_general else made
 
 
 class _Results:
@@ -135,6 +165,8 @@ class _Epilogue:
     def __init__(self, tape: Tape, results: _Results, parts: list[Part]) -> None:
         self.tape, self.results = tape, results
         self.nodes: list[Node] = []
+        self.integers: dict[int, Node] = {}  # of the forward graph, for each size that these nodes take
+        self._variables = tuple(variable.size for variable in tape.variables)
         self._tensors: dict[Edge, Value] = {edge: value for value, edge in tape.starts.items()}
         self._histories: dict[Edge, Value] = {}
         self._final: dict[Value, Value] = {}  # the tensor with history for a value of the forward graph
@@ -154,8 +186,18 @@ class _Epilogue:
             replaced.update(tape.starts[value] for value in changed if value in tape.starts)
 
     def _emit(self, op: Any, *args: Any, spec: TensorSpec | None = None) -> Value:
-        self.nodes.append(Node(op, args, results=Value(spec)))
+        self._append(Node(op, args, results=Value(spec)))
         return self.nodes[-1].results
+
+    def _append(self, node: Node) -> None:
+        if self._variables:
+            node.args, node.kwargs = sizes.map_sizes((node.args, node.kwargs), self._integer)
+        self.nodes.append(node)
+
+    def _integer(self, size: int) -> Value:
+        if size not in self.integers:
+            self.integers[size] = Node(ir.integer, (size,), results=Value(), mode=NO_GRAD)
+        return self.integers[size].results
 
     def attach_part(self, compiled: CompiledPart, kept: list[Keeping]) -> None:
         part = compiled.part
@@ -163,18 +205,19 @@ class _Epilogue:
         late_writes = [(index, value) for index, k in enumerate(kept) for value in k.late_writes]
         holders, inputs = self._holders(kept), tuple(map(self._input, part.inputs))
         histories = tuple(self._history(part.inputs[index]) for index in compiled.history_inputs)
-        self._attach(function.attach, compiled, part.outputs, holders, inputs, histories, late_writes)
+        kept_by_call = holders, inputs, histories, tuple(late_writes), self._variables
+        self._attach(function.attach, compiled, part.outputs, *kept_by_call)
 
     def attach_loop(self, part: Part, call: LoopCall, layout: SavedLayout, kept: list[Keeping]) -> None:
         (node,) = part.nodes
         self.take_views(_newest(part))
         holders = self._holders(kept)
-        unpacked = tuple(self._emit(layout.unpack, holders, index) for index in call.saved)
+        unpacked = tuple(self._emit(layout.unpack, holders, index, self._variables) for index in call.saved)
         own = [kept[layout.locations[index].holder] for index in call.saved]
         late_writes = [(index, value) for index, k in enumerate(own) for value in k.late_writes]
         outputs = [Edge(node, number) for number in range(len(call.loop.outputs))]
         inputs, histories = (tuple(map(get, edges_from(node))) for get in (self._input, self._history))
-        self._attach(call.loop.attach, call.length, outputs, unpacked, inputs, histories, late_writes)
+        self._attach(call.loop.attach, call.length, outputs, unpacked, inputs, histories, tuple(late_writes))
 
     def _input(self, edge: Edge) -> Value:
         return self._tensors.get(edge) or self.final(self.results.views[edge])
@@ -188,26 +231,10 @@ class _Epilogue:
     def _holders(self, kept: list[Keeping]) -> tuple[Value, ...]:
         return tuple(self._emit(k.how, k.value) if k.how else self.final(k.value) for k in kept)
 
-    def _attach(
-        self,
-        attach: Callable[..., Any],
-        first_argument: object,
-        outputs: list[Edge],
-        holders: tuple[Value, ...],
-        inputs: tuple[Value, ...],
-        histories: tuple[Value, ...],
-        late_writes: list[tuple[int, Value]],
-    ) -> None:
+    def _attach(self, attach: Callable[..., Any], first: object, outputs: list[Edge], *rest: Any) -> None:
+        """Call `attach(first, the tensors for the outputs, *rest)`."""
         attached = tuple(Value(backward.tangent_spec(edge)) for edge in outputs)
-        args = (
-            first_argument,
-            tuple(map(self._output, outputs)),
-            holders,
-            inputs,
-            histories,
-            tuple(late_writes),
-        )
-        self.nodes.append(Node(attach, args, {}, attached))
+        self._append(Node(attach, (first, tuple(map(self._output, outputs)), *rest), {}, attached))
         for edge, tensor in zip(outputs, attached, strict=True):
             value = self.results.ends.get(edge)
             if value in self.results.changed_inputs:
@@ -257,7 +284,7 @@ class _Epilogue:
         self._take_view(node.args[0], base)
         self._final.update({output: Value(output.spec) for output in node.outputs})
         args, results = ir.substitute((node.args, node.results), lambda v: self._final.get(v, v))
-        self.nodes.append(dataclasses.replace(node, args=args, results=results))
+        self._append(dataclasses.replace(node, args=args, results=results))
 
 
 def _strided_view(base: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from ..core import ir, passes
+from ..core import ir, passes, sizes
 from ..core.ir import Graph, Mode, Node, Value, need
 from ..core.tensor_spec import TensorSpec, contiguous_strides
 from ..host import torch_autograd, torch_private
+from ..trace.sizes.shadows import size_of
 from .builder import untracked
+from .general_recorder import on_sizes
 from .partition import Part
-from .recorder import Recorder, with_hook
+from .recorder import with_hook
 from .saved import SavedLayout
 from .tape import Edge, Tape
 
@@ -24,8 +26,14 @@ Unpack = Callable[[int], torch.Tensor]  # from the index of a saved tensor on th
 def tangent_spec(edge: Edge) -> TensorSpec:
     """A contiguous gradient for an edge."""
     expected = torch_autograd.expected_gradients(edge.node)[edge.number]
-    shape = tuple(expected.shape)
-    return TensorSpec(torch.Tensor, shape, contiguous_strides(shape), expected.dtype, expected.device)
+    shape = _shape(expected)
+    with sizes.Conditions():  # a dimension that varies is at least 2, even where that is hard to prove
+        strides = contiguous_strides(shape)
+    return TensorSpec(torch.Tensor, shape, strides, expected.dtype, expected.device)
+
+
+def _shape(described: Any) -> tuple[int, ...]:
+    return tuple(map(size_of, described.shape))
 
 
 def run(part: Part, tangents: Sequence[Any], unpack: Unpack) -> list[Any]:
@@ -53,7 +61,8 @@ def _visit(node: torch_autograd.Node, gradients: dict[Edge, Any], checks_nan: bo
         if edge.node is None or gradient is None:
             continue
         expected = torch_autograd.expected_gradients(edge.node)[edge.number]
-        if list(gradient.shape) != list(expected.shape):  # the forward pass broadcast it
+        # The forward pass may have broadcast it. Ranks come first, or unrelated sizes would be compared.
+        if gradient.dim() != len(expected.shape) or _shape(gradient) != _shape(expected):
             gradient = gradient.sum_to_size(expected.shape)
         if gradient.dtype is not expected.dtype:
             gradient = gradient.to(expected.dtype)
@@ -70,11 +79,11 @@ def _sum(earlier: torch.Tensor, later: torch.Tensor) -> torch.Tensor:
 
 @dataclasses.dataclass
 class BackwardGraph:
-    """`graph` takes the tangents that are not None, then the `saved` tensors, to the inputs' gradients."""
+    """`graph` takes the tape's variables, the tangents that are not None and the `saved` tensors."""
 
     graph: Graph
     saved: list[int]  # indices on the tape
-    reached: list[int]  # for each of the graph's outputs, its position among the part's inputs
+    reached: list[int]  # for each gradient that the graph returns, its position among the part's inputs
     saved_by: dict[torch_autograd.Node, list[int]]
 
     @property
@@ -87,14 +96,38 @@ def record(
     part: Part,
     tangents: Sequence[TensorSpec | None],
     autocast: torch.dtype | None = None,
+    create: bool = False,
     unpack: Unpack | None = None,
 ) -> BackwardGraph:
-    """What a part computes from such tangents, in a pass under that `autocast`. Its saved tensors are zeros.
+    """What a part computes from such tangents, in a pass under that `autocast`.
 
-    With `unpack` they are real, and the graph is the one for `create_graph=True`: torch has other formulas
-    for that, which autograd can go through.
+    With `create`, the graph is the one for `create_graph=True`: torch has other formulas for that, which
+    autograd can go through. The saved tensors are zeros, unless `unpack` gives real ones.
     """
-    recorder, create = Recorder(), unpack is not None
+    with sizes.Conditions(tape.conditions) as found:
+        recorded = _record(tape, part, tangents, autocast, create, unpack)
+    if tape.is_general:
+        graph = recorded.graph
+        graph.inputs[:0] = map(_integer, tape.variables)
+        graph.is_general, graph.conditions = True, (*tape.conditions, *found.added)
+    return recorded
+
+
+def _integer(variable: sizes.Variable) -> Value:
+    value = Value(name=variable.name)
+    value.integer = variable.size
+    return value
+
+
+def _record(
+    tape: Tape,
+    part: Part,
+    tangents: Sequence[TensorSpec | None],
+    autocast: torch.dtype | None,
+    create: bool,
+    unpack: Unpack | None,
+) -> BackwardGraph:
+    recorder = tape.recorder()
     given = [Value(spec) for spec in tangents if spec]
     saved: dict[int, Value] = {}
     saved_by: dict[torch_autograd.Node, list[int]] = {}
@@ -105,7 +138,7 @@ def record(
         value = saved.setdefault(index, Value(untracked(tape.saved[index].value.tensor)))
         with recorder.paused():
             tensor = unpack(index).detach() if unpack else None
-        alive.append(recorder.zeros(value) if tensor is None else tensor)
+        alive.append(recorder.stand_in(value) if tensor is None else tensor)
         recorder.bind(alive[-1], value)
         current.append(index)
         return alive[-1]
@@ -117,7 +150,8 @@ def record(
             edges = [edge for edge, spec in zip(part.outputs, tangents, strict=True) if spec]
             gradients.update(zip(edges, map(recorder.stand_in, given), strict=True))
             for node in part.nodes:
-                _visit(node, gradients, checks_nan=False)
+                with on_sizes(node.name()):
+                    _visit(node, gradients, checks_nan=False)
                 for index in tape.checked_by.get(node, ()):
                     stand_in(index)
                 saved_by[node] = current.copy()
@@ -151,9 +185,9 @@ def _without_unpacking(graph: Graph, saved: set[Value]) -> Graph:
 
 
 def on_holders(backward: BackwardGraph, layout: SavedLayout) -> Graph:
-    """A copy of the graph that takes the tangents, then the tensors that hold what was saved."""
+    """A copy of the graph that takes the tensors that hold what was saved, in place of those saved."""
     graph, holders = backward.graph, [Value(spec) for spec in layout.holders]
-    new = {value: Value(value.spec) for value in graph.inputs}
+    new = {value: value.blank_copy() for value in graph.inputs}
     count, nodes = len(graph.inputs) - len(backward.saved), []
     for index, value in zip(backward.saved, graph.inputs[count:], strict=True):
         holder, offset = layout.locations[index]

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends import CompiledProgram, replay
-from ..core import ir, passes
+from ..core import ir, passes, sizes
 from ..core.evaluator import evaluate
 from ..core.ir import need
-from ..core.tensor_spec import TensorSpec, significant_strides
 from ..host import building, torch_autograd, torch_private
 from ..host.lock import lock
 from . import backward
@@ -21,13 +20,11 @@ from .backward import BackwardGraph
 from .matmul_sums import merge_matmul_sums
 from .partition import Part, partition, whole
 from .saved import SavedLayout
-from .tape import Edge
+from .tangents import MAX_LAYOUTS, GeneralLayouts, Key, Layouts, Specs, Tangents
+from .tape import Edge, Tape
 
-MAX_LAYOUTS = 8  # of tangents, for one plan. Later ones are made contiguous, so that compiling ends.
 MAX_STRIDES = 4 * MAX_LAYOUTS  # one layout has several, if it has dimensions of size 1
 _UNWANTED = Edge(None, 0)
-
-Tangents = Sequence[torch.Tensor | None]
 
 
 class _Compiled(NamedTuple):
@@ -57,21 +54,28 @@ class Plan:
         self.single_use = owner.single_use.intersection(nodes)
         self.checked = {layout.locations[index].holder for index in layout.saved_in(nodes)}
         self.unfolding: list[CompiledPart] | None = None
-        self._compiled: dict[Any, _Compiled | None] = {}  # by `_layouts`
+        self._layouts = Layouts()
+        if layout.tape.is_general:
+            self._layouts = GeneralLayouts(list(map(backward.tangent_spec, self.part.outputs)))
+        self._compiled: dict[Key, _Compiled | None] = {}
         self._by_strides: dict[Any, _Compiled | None] = {}  # the same under a key that is quicker to make
-        self._replayed: dict[Any, _Replayed] = {}
+        self._replayed: dict[Key, _Replayed | None] = {}
         self._uncompiled_passes = 0
         self._backoff = building.Backoff()
 
-    def compile(self, specs: Sequence[TensorSpec | None], recorded: BackwardGraph) -> CompiledProgram:
+    def compile(self, specs: Specs, recorded: BackwardGraph) -> CompiledProgram:
         need(not recorded.depends_on_values, "it reads values")
-        graph = merge_matmul_sums(backward.on_holders(recorded, self.layout))
+        with sizes.Conditions(recorded.graph.conditions) as found:
+            graph = merge_matmul_sums(backward.on_holders(recorded, self.layout))
+        graph.conditions += tuple(found.added)
         program = self.layout.backend.compile_graph(passes.optimise(graph))
         program.failures = self._failures
-        self._compiled[_layouts(specs)] = _Compiled(program, recorded.reached)
+        self._compiled[self._layouts.key(specs)] = _Compiled(program, recorded.reached)
         return program
 
-    def gradients(self, tangents: Tangents, holders: Sequence[torch.Tensor]) -> Sequence[Any]:
+    def gradients(
+        self, tangents: Tangents, holders: Sequence[torch.Tensor], variables: Sequence[int]
+    ) -> Sequence[Any]:
         given: list[torch.Tensor] = []
         strides: list[tuple[int, ...] | None] = []
         for tangent in tangents:
@@ -81,43 +85,78 @@ class Plan:
                 given.append(tangent)
                 strides.append(tangent.stride())
             else:
-                return self.by_torch(tangents, holders)
+                return self.by_torch(tangents, holders, variables)
         if not given:
             return [None] * len(self.part.inputs)
         if torch_autograd.is_observed():
-            return self.by_torch(tangents, holders)
+            return self.by_torch(tangents, holders, variables)
         compiled = self._by_strides.get(tuple(strides))
         if compiled is None:
-            tangents, specs = _limited(tangents, self._compiled)
+            tangents, key = self._layouts.limit(tangents, self._compiled)
             given = [tangent for tangent in tangents if tangent is not None]
-            compiled = self._compiled_for(specs)
-            if len(self._by_strides) < MAX_STRIDES:
-                self._by_strides[tuple([spec and spec.strides for spec in specs])] = compiled
+            compiled = self._compiled.get(key) or self._compiled_for(tangents, key)
+            # Where sizes vary, equal strides may be another layout.
+            if not variables and len(self._by_strides) < MAX_STRIDES:
+                self._by_strides[tuple([None if t is None else t.stride() for t in tangents])] = compiled
         if compiled is not None:
             try:
-                return self._spread(compiled.program.run((*given, *holders), None), compiled.reached)
+                results = compiled.program.run((*variables, *given, *holders), None)
+                return self._spread(results, compiled.reached)
             except ir.Diverged:  # torch raises the right error, or copes with what kernels cannot take
                 pass
-        return self.by_torch(tangents, holders)
+        return self.by_torch(tangents, holders, variables)
 
-    def by_torch(self, tangents: Tangents, holders: Sequence[torch.Tensor]) -> list[Any]:
-        return backward.run(self.part, tangents, functools.partial(self.layout.unpack, holders))
+    def by_torch(
+        self, tangents: Tangents, holders: Sequence[torch.Tensor], variables: Sequence[int]
+    ) -> list[Any]:
+        _, part = self._concrete(variables)
+        return backward.run(
+            part, tangents, functools.partial(self.layout.unpack, holders, variables=variables)
+        )
+
+    def _concrete(self, variables: Sequence[int]) -> tuple[Tape, Part]:
+        tapes = self.layout.concrete
+        return tapes.part(self.part, variables) if tapes else (self.layout.tape, self.part)
 
     def differentiable_gradients(
-        self, tangents: Tangents, saved: Callable[[int], torch.Tensor]
+        self, tangents: Tangents, saved: backward.Unpack, variables: Sequence[int]
     ) -> Sequence[Any]:
         """For `create_graph=True`. `saved` gives the saved tensors with their history."""
         dense = [t if t is None or t.layout is torch.strided else t.to_dense() for t in tangents]
-        tangents, specs = _limited(dense, self._replayed)
-        replayed = self._replayed.get(_layouts(specs))
-        if replayed is None:
-            recorded = backward.record(self.layout.tape, self.part, specs, self._autocast, saved)
-            replayed = _Replayed(_replay(recorded.graph), recorded)
-            if not recorded.depends_on_values:
-                self._replayed[_layouts(specs)] = replayed
+        tangents, key = self._layouts.limit(dense, self._replayed)
+        if self.layout.concrete and key not in self._replayed:
+            self._replayed[key] = self._general_replay(tangents)
+        if replayed := self._replayed.get(key):
+            try:
+                return self._run_replay(replayed, variables, tangents, saved)
+            except ir.Diverged:  # its conditions on sizes do not hold
+                if not variables:
+                    raise
+        tape, part = self._concrete(variables)
+        recorded = backward.record(tape, part, Layouts().specs(tangents), self._autocast, True, saved)
+        replayed = _Replayed(_replay(recorded.graph), recorded)
+        if not (recorded.depends_on_values or self.layout.concrete):
+            self._replayed[key] = replayed
+        return self._run_replay(replayed, (), tangents, saved)
+
+    def _general_replay(self, tangents: Tangents) -> _Replayed | None:
+        """None if each pass has to be recorded for itself."""
+        build = functools.partial(self._record, tangents, create=True)
+        recorded = building.attempt("recording a differentiable backward pass", build)
+        if isinstance(recorded, building.Failure) or recorded.depends_on_values:
+            return None
+        return _Replayed(_replay(recorded.graph), recorded)
+
+    def _run_replay(
+        self, replayed: _Replayed, variables: Sequence[int], tangents: Tangents, saved: backward.Unpack
+    ) -> Sequence[Any]:
         given = [tangent for tangent in tangents if tangent is not None]
-        results = replayed.function(*given, *map(saved, replayed.backward.saved))
+        results = replayed.function(*variables, *given, *map(saved, replayed.backward.saved))
         return self._spread(results, replayed.backward.reached)
+
+    def _record(self, tangents: Tangents, create: bool = False) -> BackwardGraph:
+        specs = self._layouts.specs(tangents)
+        return backward.record(self.layout.tape, self.part, specs, self._autocast, create)
 
     def _spread(self, results: Sequence[Any], reached: list[int]) -> Sequence[Any]:
         """A gradient for each input of the part, with None for those not reached."""
@@ -126,13 +165,13 @@ class Plan:
         found = dict(zip(reached, results, strict=True))
         return [found.get(index) for index in range(len(self.part.inputs))]
 
-    def _compiled_for(self, specs: Sequence[TensorSpec | None]) -> _Compiled | None:
+    def _compiled_for(self, tangents: Tangents, key: Key) -> _Compiled | None:
         def build() -> None:
             with torch_private.outside_transforms():
-                self.compile(specs, backward.record(self.layout.tape, self.part, specs, self._autocast))
+                self.compile(self._layouts.specs(tangents), self._record(tangents))
 
         with lock:
-            if _layouts(specs) not in self._compiled:
+            if key not in self._compiled:
                 self._uncompiled_passes += 1
                 if self._uncompiled_passes < self._backoff.until:
                     return None
@@ -141,7 +180,7 @@ class Plan:
                 self._backoff = building.Backoff()
                 if failure is not None:
                     self._failures[failure.reason] = None
-            return self._compiled.setdefault(_layouts(specs), None)
+            return self._compiled.setdefault(key, None)
 
 
 def _replay(graph: ir.Graph) -> Callable[..., Sequence[Any]]:
@@ -149,23 +188,6 @@ def _replay(graph: ir.Graph) -> Callable[..., Sequence[Any]]:
     if isinstance(built, building.Failure):
         return lambda *inputs: evaluate(graph, inputs)
     return built
-
-
-def _specs(tangents: Tangents) -> list[TensorSpec | None]:
-    return [
-        None if t is None else TensorSpec(torch.Tensor, tuple(t.shape), t.stride(), t.dtype, t.device)
-        for t in tangents
-    ]
-
-
-def _layouts(specs: Sequence[TensorSpec | None]) -> tuple[Any, ...]:
-    return tuple([spec and tuple(significant_strides(spec.shape, spec.strides)) for spec in specs])
-
-
-def _limited(tangents: Tangents, known: dict[Any, Any]) -> tuple[Tangents, list[TensorSpec | None]]:
-    if len(known) >= MAX_LAYOUTS and _layouts(_specs(tangents)) not in known:
-        tangents = [None if tangent is None else tangent.contiguous() for tangent in tangents]
-    return tangents, _specs(tangents)
 
 
 class CompiledPart:

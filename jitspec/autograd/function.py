@@ -37,7 +37,8 @@ class JitspecFunction(torch.autograd.Function):
             plan = ctx.compiled.everything
         else:
             plan = _plan(ctx, exact=torch_autograd.is_observed())
-        return None, *plan.gradients(tangents, ctx.saved.use(plan.single_use, plan.checked))
+        saved = ctx.saved
+        return None, *plan.gradients(tangents, saved.use(plan.single_use, plan.checked), saved.variables)
 
 
 _apply = torch_autograd.direct_apply(JitspecFunction)
@@ -50,9 +51,11 @@ def attach(
     inputs: Sequence[torch.Tensor],
     histories: Sequence[torch.Tensor],
     late_writes: Sequence[tuple[int, torch.Tensor]] = (),
+    variables: Sequence[int] = (),
 ) -> tuple[torch.Tensor, ...]:
     """Give `outputs` their history. `histories` has a tensor for each of the part's `history_inputs`."""
-    return _apply((compiled, outputs, save(holders, compiled.single_use, histories, late_writes)), *inputs)
+    saved = save(holders, compiled.single_use, histories, late_writes, variables)
+    return _apply((compiled, outputs, saved), *inputs)
 
 
 def save(
@@ -60,9 +63,10 @@ def save(
     nodes: frozenset[torch_autograd.Node],
     histories: Sequence[torch.Tensor],
     late_writes: Sequence[tuple[int, torch.Tensor]],
+    variables: Sequence[int] = (),
 ) -> SavedTensors:
     """`late_writes` pairs a holder's position with another input that was written after it was saved."""
-    saved = SavedTensors(holders, nodes, histories)
+    saved = SavedTensors(holders, nodes, histories, variables)
     for index, written in late_writes:
         if torch_autograd.version_counter(written) == torch_autograd.version_counter(holders[index]):
             saved.versions[index] = STALE
@@ -129,19 +133,19 @@ def _differentiable_gradients(ctx: Any, tangents: Sequence[Any]) -> Sequence[Any
     ctx.saved.is_shared = True
     holders = ctx.saved.use(plan.single_use, plan.checked)
     if torch.is_anomaly_enabled():
-        plan.by_torch(tangents, holders)  # raises at the first NaN
+        plan.by_torch(tangents, holders, ctx.saved.variables)  # raises at the first NaN
     if all(tangent is None for tangent in tangents):
         return [None] * len(plan.part.inputs)
     with torch_autograd.building_nodes(ctx.saved.histories):
         saved = _saved_with_history(ctx, plan)
-    return plan.differentiable_gradients(tangents, saved.__getitem__)
+    return plan.differentiable_gradients(tangents, saved.__getitem__, ctx.saved.variables)
 
 
 def _saved_with_history(ctx: Any, plan: Plan) -> dict[int, torch.Tensor]:
     """The saved tensors as eager's nodes would unpack them. Nothing is computed again."""
     compiled, saved, layout = ctx.compiled, ctx.saved, ctx.compiled.layout
     parent = compiled.parent or compiled
-    unpack = functools.partial(layout.unpack, saved.holders)
+    unpack = functools.partial(layout.unpack, saved.holders, variables=saved.variables)
     inputs = [parent.part.inputs[index] for index in parent.history_inputs]
     histories = dict(zip(inputs, saved.histories, strict=False))  # none if all has been freed
     tensors: dict[Edge, torch.Tensor] = {}  # those that have their data too
@@ -151,7 +155,9 @@ def _saved_with_history(ctx: Any, plan: Plan) -> dict[int, torch.Tensor]:
     by_edge = {layout.tape.saved[index].edge: index for index in layout.saved_in(plan.part.nodes)}
 
     def data(edge: Edge) -> torch.Tensor:
-        return unpack(by_edge[edge]).detach() if edge in by_edge else placeholder(tangent_spec(edge))
+        if edge in by_edge:
+            return unpack(by_edge[edge]).detach()
+        return placeholder(layout.tape.evaluate(tangent_spec(edge), saved.variables))
 
     for finer in compiled.unfolding(plan):
         sources = [tensors[edge] if edge in tensors else histories[edge] for edge in finer.part.inputs]

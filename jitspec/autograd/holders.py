@@ -45,7 +45,7 @@ class _Pack:
         if base not in self.offsets:
             size = _extent(base)
             self.offsets[base] = self.size
-            self.size += size + -size % ALIGNMENT
+            self.size += (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
             self.value.spec = contiguous(base.tensor, (self.size,))
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core import passes
+from ..core import passes, sizes
 from ..core.ir import Graph, Node, Value
 from .builder import NodeBuilder, contiguous
 
@@ -55,7 +55,9 @@ def _terms(graph: Graph) -> dict[Value, list[Matmul]]:
     terms: dict[Value, list[Matmul]] = {}
 
     def is_term(operand: Any, total: Value) -> bool:
-        return operand in terms and uses[operand] == 1 and operand.tensor.shape == total.tensor.shape
+        return (
+            operand in terms and uses[operand] == 1 and sizes.same(operand.tensor.shape, total.tensor.shape)
+        )
 
     for node in graph.nodes:
         for value in node.outputs:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..core import sizes
 from ..core.guards import Place
 from ..core.ir import Mode, Node, Value, need
 from ..core.tensor_spec import extent
@@ -42,6 +43,7 @@ class Recorder(Operators):
         self.errors: list[BaseException] = []
         self.place: Place | None = None
         self.answers: dict[Any, Any] = {}  # by operator, what to return instead of running it
+        self.known: Node | None = None  # the node of a forward graph that is being run again
         super().__init__(lambda: self.place, self.errors.append)
 
     @contextlib.contextmanager
@@ -62,7 +64,7 @@ class Recorder(Operators):
             self.recording = True
 
     def zeros(self, value: Value) -> torch.Tensor:
-        spec = value.tensor
+        spec = sizes.hints(value.tensor)
         with self.paused():
             flat = torch.zeros(extent(spec.shape, spec.strides), dtype=spec.dtype, device="cpu")
         return torch_private.reinterpret(flat, spec.shape, spec.strides, 0)
@@ -74,6 +76,13 @@ class Recorder(Operators):
         tensor = self.zeros(value)
         self.bind(tensor, value)
         return tensor
+
+    def data_of(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
+        """`tensor.data`, which is recorded as `value`."""
+        with self.paused():  # the dispatcher would take it for `detach`
+            data = tensor.data
+        self.bind(data, value)
+        return data
 
     def take(self) -> list[Node]:
         if self.errors:

@@ -16,6 +16,7 @@ import torch
 from ..backends import Backend
 from ..core.tensor_spec import TensorSpec
 from ..host import torch_autograd
+from .concrete import ConcreteTapes
 from .tape import Tape
 
 STALE = None  # a version that no tensor has
@@ -37,31 +38,38 @@ class SavedLayout:
     locations: dict[int, Location] = dataclasses.field(default_factory=dict)
     # As eager does, these keep the caller's own tensor, with its history and any `.data` that it gets later.
     originals: set[int] = dataclasses.field(default_factory=set)
+    concrete: ConcreteTapes | None = None  # if the tape is general
 
     def saved_in(self, nodes: Collection[torch_autograd.Node]) -> list[int]:
         return [index for node in nodes for index in self.saved_by.get(node, ())]
 
-    def unpack(self, holders: Sequence[torch.Tensor], index: int) -> torch.Tensor:
+    def unpack(
+        self, holders: Sequence[torch.Tensor], index: int, variables: Sequence[int] = ()
+    ) -> torch.Tensor:
         location, spec = self.locations[index], self.tape.saved[index].value.tensor
         holder = holders[location.holder]
         if index in self.originals:
             return holder
-        offset = holder.storage_offset() + location.offset
-        return holder.detach().as_strided(spec.shape, spec.strides, offset).detach()
+        shape, strides, offset = self.tape.evaluate((spec.shape, spec.strides, location.offset), variables)
+        return holder.detach().as_strided(shape, strides, holder.storage_offset() + offset).detach()
 
 
 class SavedTensors:
-    """`pending` are the nodes that can run only once, and have not. `histories` serve second derivatives."""
+    """`pending` are the nodes that can run only once, and have not. `histories` serve second derivatives.
 
-    __slots__ = ("histories", "holders", "is_shared", "pending", "versions")
+    `variables` has the call's value for each variable of the tape.
+    """
+
+    __slots__ = ("histories", "holders", "is_shared", "pending", "variables", "versions")
 
     def __init__(
         self,
         holders: Sequence[torch.Tensor],
         pending: frozenset[torch_autograd.Node],
         histories: Sequence[torch.Tensor],
+        variables: Sequence[int],
     ) -> None:
-        self.holders, self.pending, self.histories = holders, pending, histories
+        self.holders, self.pending, self.histories, self.variables = holders, pending, histories, variables
         self.versions = torch_autograd.versions(holders)
         self.is_shared = False  # with the nodes of a second derivative
 

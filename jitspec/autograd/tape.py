@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..core import evaluator, ir, ops
+from ..core import evaluator, general, ir, ops, sizes
 from ..core.ir import Graph, Mode, Node, Value, need
 from ..core.tensor_spec import significant_strides
 from ..host import signals, torch_autograd, torch_private
+from ..trace.sizes.shadows import symbolic
+from .general_recorder import GeneralRecorder, on_sizes
 from .recorder import MAX_NODES, NO_GRAD, Recorder, saved_tensor_hook, with_hook
 
 MAX_BYTES = 256 << 20  # of all tensors; beyond it torch's overhead no longer matters
@@ -72,6 +74,19 @@ class Tape:
     layers: dict[torch_autograd.Node, list[Edge]]  # for each result of a recurrent layer, all of that layer's
     loops: dict[torch_autograd.Node, LoopCall]
     checked_by: dict[torch_autograd.Node, list[int]]  # saved tensors that only eager's node would unpack
+    is_general: bool = False
+    variables: tuple[sizes.Variable, ...] = ()  # each call keeps their values for its backward pass
+    conditions: tuple[sizes.Condition, ...] = ()  # on those. The forward pass checks them.
+
+    def recorder(self) -> Recorder:
+        return GeneralRecorder() if self.is_general else Recorder()
+
+    def evaluate(self, operand: Any, variables: Sequence[int]) -> Any:
+        """The operand with its sizes as they are for these values of the variables."""
+        if not variables:
+            return operand
+        values = dict(zip(self.variables, variables, strict=True))
+        return sizes.map_sizes(operand, lambda size: sizes.evaluate(size, values))
 
     @property
     def output_edges(self) -> list[Edge | None]:
@@ -126,7 +141,19 @@ def edge_of(tensor: torch.Tensor) -> Edge | None:
 
 
 def record(graph: Graph, find_loop: FindLoop = lambda *_: None) -> Tape:
-    _check(graph)
+    with sizes.Conditions(graph.conditions) as found:
+        _check(graph)
+        tape = record_any(graph, find_loop)
+    if not graph.is_general:
+        return tape
+    checks = general.checks(graph)
+    variables = tuple(v for check in (checks.inputs, *checks.nodes.values()) for v, _ in check.definitions)
+    conditions = (*graph.conditions, *found.added)
+    return dataclasses.replace(tape, is_general=True, variables=variables, conditions=conditions)
+
+
+def record_any(graph: Graph, find_loop: FindLoop) -> Tape:
+    """For a graph that is known to have a tape, however large it is."""
     run = _Run(graph, find_loop)
 
     def hooked() -> Tape:
@@ -138,15 +165,20 @@ def record(graph: Graph, find_loop: FindLoop = lambda *_: None) -> Tape:
 
 
 def _check(graph: Graph) -> None:
-    need(not graph.is_general, "its sizes vary")
     is_plain = bool(graph.detached) or not graph.verbatim
     need(is_plain and graph.mode == Mode(True, False), "it is not a plain graph under grad mode")
     owners = [*graph.inputs, *(v for node in graph.nodes for v in node.outputs if v.base is v)]
     specs = [value.spec for value in owners if value.spec]
     need(all(spec.device.type == "cpu" for spec in specs), "it does not run on the CPU")
-    need(sum(spec.nbytes for spec in specs) <= MAX_BYTES and len(graph.nodes) <= MAX_NODES, "it is large")
+    need(
+        sum(sizes.hint(spec.nbytes) for spec in specs) <= MAX_BYTES and len(graph.nodes) <= MAX_NODES,
+        "it is large",
+    )
     for node in graph.nodes:
         need(all(v.offset is not None for v in node.outputs), f"where {node.name} looks depends on data")
+        if node.tracked and _is_aten(node) and torch_private.signature(node.op).is_composite:
+            # Its parts, and so its autograd nodes, may differ from size to size.
+            need(not any(map(general.is_sized, node.inputs)), f"the sizes of {node.name} vary")
         if node.tracked and _is_aten(node) and ops.of(node.op).gates:
             named = torch_private.bind(node.op, node.args, node.kwargs)
             need("batch_first" in named, "its sequences are packed")
@@ -164,11 +196,12 @@ def versioned_writes(node: Node) -> list[Value]:
     return [value for value in node.writes if is_declared and value.versioned]
 
 
-def _obstacle(node: Node) -> str | None:
+def _obstacle(node: Node, is_general: bool) -> str | None:
     """Why autograd cannot be shown a node on stand-ins."""
     if not _is_aten(node):
         return f"{node.name} has a backward pass of its own"
-    if node.unsure:
+    is_functional = not node.writes and all(value.spec and value.base is value for value in node.outputs)
+    if node.unsure and not (is_general and is_functional):  # whose results then define variables
         return f"the shape of {node.name} may depend on values"
     return None if all(value.spec for value in node.inputs) else f"{node.name} takes a float that varies"
 
@@ -189,7 +222,8 @@ class _Run:
     """One run of a graph on stand-ins."""
 
     def __init__(self, graph: Graph, find_loop: FindLoop) -> None:
-        self.graph, self.find_loop, self.recorder = graph, find_loop, Recorder()
+        self.graph, self.find_loop = graph, find_loop
+        self.recorder = GeneralRecorder() if graph.is_general else Recorder()
         self.tensors: dict[Value, Any] = {}  # by the graph's own values
         self.saved: list[SavedTensor] = []
         self.versions: list[tuple[torch.Tensor, int | None]] = []  # of the saved tensors
@@ -260,11 +294,8 @@ class _Run:
         if node.op is torch.ops.aten.detach_.default:  # of an input, whose stand-in got no history
             return self.tensors[node.args[0]]
         self.recorder.place = node.place
-        if node.op is ir.data_of:  # the dispatcher would take it for `detach`
-            with self.recorder.paused():
-                data = self.tensors[node.args[0]].data
-            self.recorder.bind(data, self._copy(node).results)
-            return data
+        if node.op is ir.data_of:
+            return self.recorder.data_of(self.tensors[node.args[0]], self._copy(node).results)
         tensors = [self.tensors[value] for value in node.inputs if value.spec]
         changed = [value for value in (*node.outputs, *node.writes) if value.spec]
         is_tracked = node.tracked
@@ -272,7 +303,7 @@ class _Run:
             is_tracked = node.mode.grad and bool(changed) and any(t.requires_grad for t in tensors)
         elif is_tracked and (results := self._loop(node)):
             return results
-        obstacle = _obstacle(node)
+        obstacle = _obstacle(node, self.graph.is_general)
         if obstacle is None and (is_tracked or any(value.base is not value for value in node.outputs)):
             return self._run(node)
         need(not (is_tracked and node.writes), obstacle or "")
@@ -308,15 +339,20 @@ class _Run:
         return self.recorder.nodes[-1]
 
     def _run(self, node: Node) -> Any:
-        self.recorder.answers = self._answers(node)
+        self.recorder.answers, self.recorder.known = self._answers(node), node
+        if self.graph.is_general:
+            args, kwargs = sizes.map_sizes((node.args, node.kwargs), symbolic)
+            node = dataclasses.replace(node, args=args, kwargs=kwargs)
         call = functools.partial(evaluator.run_node, node, self.tensors)
-        result = _step_by_step(call) if node.op is torch.ops.aten.lstm.input else call()
-        self.recorder.answers = {}
+        with on_sizes(node.name):
+            result = _step_by_step(call) if node.op is torch.ops.aten.lstm.input else call()
+        self.recorder.answers, self.recorder.known = {}, None
         if ops.of(node.op).gates:
             result = self._as_one_layer(node, result)
         for value, tensor in ir.pair_results(node.results, result):
-            wanted = significant_strides(tensor.shape, value.tensor.strides)
-            is_alike = significant_strides(tensor.shape, tensor.stride()) == wanted
+            found = self.recorder.value(tensor).tensor
+            wanted = significant_strides(found.shape, value.tensor.strides)
+            is_alike = significant_strides(found.shape, found.strides) == wanted
             need(is_alike, f"{node.name} lays out its result in more than one way")
             self.first_edges[id(tensor)] = edge_of(tensor)
         return result

@@ -203,8 +203,22 @@ class Shadow(torch.Tensor):
         raise NotImplementedError(f"{op} got a tensor without data")
 
     @staticmethod
-    def of(spec: TensorSpec, requires_grad: bool = False) -> Shadow:
+    def of(spec: TensorSpec, requires_grad: bool = False, offset: int = 0) -> Shadow:
         shape, strides = ([symbolic(size) for size in part] for part in (spec.shape, spec.strides))
         return torch_private.make_wrapper(
-            Shadow, shape, strides, 0, dtype=spec.dtype, device=spec.device, requires_grad=requires_grad
+            Shadow,
+            shape,
+            strides,
+            symbolic(offset),
+            dtype=spec.dtype,
+            device=spec.device,
+            requires_grad=requires_grad,
         )
+
+
+def plain_shadow(spec: TensorSpec, offset: int) -> torch.Tensor:
+    """A shadow of type `Tensor`. For views of a subclass, autograd would build other nodes than eager has."""
+    with torch_private.without_python_dispatch():
+        plain = torch.empty(0, device=spec.device)
+        plain.data = Shadow.of(spec, offset=offset)
+    return plain

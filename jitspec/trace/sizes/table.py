@@ -154,7 +154,7 @@ class SizeTable:
     def _apply_rule(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if not torch_private.is_aten(node.op) or any(v.tensor.trait for v in node.inputs if v.spec):
             return False
-        results, from_data = list(_flat_results(node)), []
+        results, from_data = list(flat_results(node)), []
 
         def new_variable(hint: int) -> int:
             from_data.append(hint)
@@ -257,7 +257,7 @@ def _takes_complex_part(node: Node) -> bool:
     return is_last and pairs.base.tensor.dtype.is_complex and not pairs.tensor.dtype.is_complex
 
 
-def _flat_results(node: Node) -> Iterator[Value | None]:
+def flat_results(node: Node) -> Iterator[Value | None]:
     """What the operator returned. In place, that is its first operand."""
     pending = [node.args[0] if node.results is None and node.writes and node.args else node.results]
     while pending:
