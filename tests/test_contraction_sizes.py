@@ -29,7 +29,7 @@ def random(shape, dtype, at_end):
     return fenced(math.prod(shape), dtype, at_end).copy_(torch.randn(math.prod(shape))).view(shape)
 
 
-def check_sizes(function, shapes, calls, recorded=(10, 14), dtype=torch.float32):
+def check_sizes(function, shapes, calls, recorded=(10, 14), dtype=torch.float32, is_causal=False):
     """`shapes(*call)` gives the arguments' shapes. One native entry must serve all calls, within bounds."""
 
     def arguments(call, at_end=True):
@@ -41,7 +41,7 @@ def check_sizes(function, shapes, calls, recorded=(10, 14), dtype=torch.float32)
         for first in recorded:
             fast(*arguments([first + 9 * i for i in range(len(calls[0]))]))
     program = assert_native(fast)
-    assert not program.conditions
+    assert len(program.conditions) == is_causal  # which bounds the length
     for number, call in enumerate(calls):
         args = arguments(call, at_end=number % 3 > 0)
         got, want = counted(fast, *args, expect="hit"), function(*(x.double() for x in args))
@@ -144,7 +144,21 @@ def test_attention_in_blocks_of_queries(kind, small_blocks):
             (batch, 1, queries, keys),
         ]
 
-    check_sizes(function, shapes, list(zip(itertools.cycle([2, 3]), SIZES, SIZES[5:] + SIZES[:5])), (2, 3))
+    check_sizes(
+        function,
+        shapes,
+        list(zip(itertools.cycle([2, 3]), SIZES, SIZES[5:] + SIZES[:5])),
+        (2, 3),
+        is_causal=kind == "causal",
+    )
+
+
+def test_a_long_causal_sequence_is_replayed():
+    def function(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    lengths = [attention.MAX_CAUSAL, attention.MAX_CAUSAL + 1]
+    check_sizes(function, lambda n: [(1, 1, n, 8)], lengths, is_causal=True)
 
 
 def test_attention_of_one_query_over_a_growing_cache():
@@ -161,7 +175,7 @@ def test_the_backward_pass_of_attention_in_blocks(small_blocks):
     def function(grad, q, k, v):
         return torch.stack(backward(grad, q, k, v, *forward(q, k, v, 0.0, True), 0.0, True))
 
-    check_sizes(function, lambda n: [(1, 2, n, 8)] * 4, SIZES)
+    check_sizes(function, lambda n: [(1, 2, n, 8)] * 4, SIZES, is_causal=True)
 
 
 def test_the_scores_of_a_long_sequence_are_not_held_at_once():
@@ -171,7 +185,7 @@ def test_the_scores_of_a_long_sequence_are_not_held_at_once():
         View.new((1, 8, length.size), torch.float32),
     )
     with sizes.Conditions() as conditions:
-        attention.lower_flash_attention(builder, (q, log_total), q, q, q, 0.0, True, None, None)
+        attention.lower_flash_attention(builder, (q, log_total), q, q, q, 0.0, False, None, None)
     assert not conditions.added
     scores = next(s for s in builder.statements[-1].body if isinstance(s, Contract)).out.buffer
     for n in (1 << 12, 1 << 15, 1 << 20):

@@ -186,6 +186,10 @@ class View(NamedTuple):
         ]
         return View(self.buffer, self.offset, tuple(shape), (0,) * (len(shape) - self.rank) + tuple(strides))
 
+    def moves(self, dim: int) -> bool:
+        """Whether it may address other elements along this dimension."""
+        return not same(self.strides[dim], 0)
+
     def own(self) -> View:
         """The view without the dimensions that it is broadcast along."""
         return self._replace(

@@ -40,6 +40,7 @@ VARYING_TRANSPOSE = 4  # times dearer if the sizes vary. Softmax took over twice
 
 class _Choice(NamedTuple):
     recipe: Recipe
+    shape: tuple[int, ...]  # that the tiling is for
     tiling: Tiling
     cycles: list[float]  # with the copies, at each of the sizes that it has to suit
 
@@ -87,6 +88,7 @@ class _Planner:
             parts = _as_reduction(contraction)
         else:
             before, contraction, after = apply(choice.recipe, contraction, self.target)
+            assert same(contraction.out.shape, choice.shape), "other conditions merged other dimensions"
             contraction.tiling = choice.tiling
             parts = [*before, contraction, *after]
         for part in parts:
@@ -124,7 +126,7 @@ def _choose(
     It adds no conditions, so sizes may be in the cache's key.
     """
     contraction = Contract.of([View(Buffer(dtype, 0), 0, shape, strides) for dtype, strides in layouts])
-    if not contraction.out.dtype.is_floating_point or all(contraction.out.strides):
+    if not contraction.out.dtype.is_floating_point or all(map(contraction.out.moves, range(len(shape)))):
         return None
     limit = MAX_PACKED + max(map(footprint, contraction.views))
     nears = SIZES_TO_SUIT if is_symbolic(shape) else [TYPICAL_SIZE]
@@ -139,7 +141,7 @@ def _choose(
                 + sum(_copy_cycles(copy, target, near) * _penalty(copy) for copy in after)
                 for near in nears
             ]
-            options.append(_Choice(recipe, tiling, cycles))
+            options.append(_Choice(recipe, main.out.shape, tiling, cycles))
     fewest = [min(cycles) for cycles in zip(*(option.cycles for option in options), strict=True)]
     return min(options, key=lambda option: sum(map(operator.truediv, option.cycles, fewest)), default=None)
 

@@ -65,7 +65,7 @@ def apply(recipe: Recipe, contraction: Contract, target: Target) -> tuple[list[M
     before, after = [], []
     dtype = working(b.dtype)
     lanes = target.vector_bytes // dtype.itemsize
-    init_moves = init is not None and any(init.strides[dim] for dim in group)
+    init_moves = init is not None and any(init.moves(dim) for dim in group)
     if not _is_run(out, group) or (init and init_moves and not _is_run(init, group)):
         kept = out.own().shape
         temp = _laid_out(kept, [dim for dim in range(out.rank) if dim not in group], group, dtype, lanes)
@@ -83,7 +83,7 @@ def apply(recipe: Recipe, contraction: Contract, target: Target) -> tuple[list[M
             group = (group[0] + 1,)
         source = contraction.b.own()
         others = sorted(
-            (d for d in range(source.rank) if d not in group), key=lambda d: not contraction.out.strides[d]
+            (d for d in range(source.rank) if d not in group), key=lambda d: not contraction.out.moves(d)
         )
         packed = _laid_out(source.shape, others, group, dtype, lanes)
         before.append(Map(packed, load(source)))
@@ -118,7 +118,7 @@ def _streaming(contraction: Contract) -> Recipe | None:
     """
     out, a, b = contraction.out, contraction.a, contraction.b
     weight, rows = (b, a) if is_symbolic(a.own().shape) else (a, b)
-    if out.rank < 2 or out.strides[-1] or not is_symbolic(out.shape) or is_symbolic(weight.own().shape):
+    if out.rank < 2 or out.moves(-1) or not is_symbolic(out.shape) or is_symbolic(weight.own().shape):
         return None
     length = out.shape[-1]
     if footprint(weight) <= L2 or is_symbolic(length) or length < MIN_STREAMED:
@@ -142,8 +142,6 @@ def _recipes(contraction: Contract) -> Iterator[Recipe]:
         if all(same(view.strides[d], 1) for view in (out, contraction.a, contraction.b))
     )
     for operand, vector, other in ((1, contraction.b, contraction.a), (0, contraction.a, contraction.b)):
-        own = tuple(
-            d for d in range(out.rank) if out.strides[d] and vector.strides[d] and not other.strides[d]
-        )
+        own = tuple(d for d in range(out.rank) if out.moves(d) and vector.moves(d) and not other.moves(d))
         yield from (Recipe(operand, (dim,)) for dim in own if same(vector.strides[dim], 1))
         yield from (Recipe(operand, own[start:], pack=True) for start in range(len(own)))

@@ -16,7 +16,7 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from ....core.sizes import hint, same
+from ....core.sizes import hint, is_symbolic, same
 from ..codegen.target import L1, L2, Target, goes_back_and_forth, lanes_for
 from ..codegen.typical import typical, typical_bytes
 from ..ir.expressions import HALVES, working
@@ -34,14 +34,15 @@ TILE_OVERHEAD = 12  # cycles to find a tile's addresses and to enter and leave i
 FINISH_OUTER, FINISH_DOT = 1, 1.75
 # Of two equal tiles, prefer the one with longer runs of memory. At most two cycles, so it only breaks ties.
 LONGER_RUN_BONUS = 1 / 8
+MAX_ADDRESSES = 8  # rows of a tile, if each needs a register for its address because their distance varies
 
 
 def best_tiling(contraction: Contract, is_outer: bool, target: Target) -> Tiling | None:
     """In the outer form, the output and `b` are contiguous along the same dimension."""
     out, a, b = contraction.out, contraction.a, contraction.b
     dims = range(out.rank)
-    kept = sorted((d for d in dims if out.strides[d]), key=lambda d: abs(hint(out.strides[d])))
-    sums = [d for d in dims if not out.strides[d]]
+    kept = sorted((d for d in dims if out.moves(d)), key=lambda d: abs(hint(out.strides[d])))
+    sums = [d for d in dims if not out.moves(d)]
     dots = [d for d in sums if same(a.strides[d], 1) and same(b.strides[d], 1)]
     if not kept or not (is_outer or dots):
         return None
@@ -51,7 +52,7 @@ def best_tiling(contraction: Contract, is_outer: bool, target: Target) -> Tiling
     units = [-(-size // lanes) if dim == vector else size for dim, size in enumerate(map(typical, out.shape))]
     varying = {d for d in dims if type(out.shape[d]) is not int}
     choices = _choices(contraction, kept, units, None if is_outer else lanes)
-    is_thin = not any(a.strides[d] for d in kept)  # a vector times a matrix
+    is_thin = not any(a.moves(d) for d in kept)  # a vector times a matrix
     has_few_sums = is_thin or math.prod(units[d] for d in choices) < PER_CYCLE * LATENCY
     if is_outer and has_few_sums and sums[-1] not in varying:
         # Too few independent sums to hide the latency, so split each one.
@@ -61,7 +62,7 @@ def best_tiling(contraction: Contract, is_outer: bool, target: Target) -> Tiling
     finish = FINISH_OUTER if is_outer else FINISH_DOT
     sizes = [[n for n in options if n <= units[d]] for d, options in choices.items()]
     turns = is_thin and not varying and goes_back_and_forth(typical_bytes(b))
-    a_dims, b_dims = ([d for d in choices if view.strides[d]] for view in (a, b))
+    a_dims, b_dims = ([d for d in choices if view.moves(d)] for view in (a, b))
 
     def parts(dim: int, count: int) -> float:
         if dim not in varying:
@@ -94,21 +95,21 @@ def best_tiling(contraction: Contract, is_outer: bool, target: Target) -> Tiling
 
 
 def _load_cycles(operand: View, vector: int) -> float:
-    return FAR_LOAD if typical_bytes(operand) > L1 and operand.strides[vector] else NEAR_LOAD
+    return FAR_LOAD if typical_bytes(operand) > L1 and operand.moves(vector) else NEAR_LOAD
 
 
 def _widening(operand: View, vector: int) -> float:
     """The instructions that turn one load into float32. A broadcast half takes more than a vector of them."""
     if operand.dtype not in HALVES:
         return 0
-    return 1 if operand.strides[vector] else 1.5
+    return 1 if operand.moves(vector) else 1.5
 
 
 def _choices(
     contraction: Contract, kept: list[int], units: list[int], dot_lanes: int | None
 ) -> dict[int, Iterable[int]]:
     """Tile sizes to try: along the output's innermost dimension, across it, and along one more."""
-    first = kept[0]
+    first, shape = kept[0], contraction.out.shape
     choices: dict[int, Iterable[int]] = {first: range(1, 9)}
     if dot_lanes is not None:  # the sums along it are gathered into one vector
         # Rows that come from far memory are prefetched best when there are few at a time.
@@ -116,10 +117,13 @@ def _choices(
             (4, 8, 16) if max(typical_bytes(contraction.a), typical_bytes(contraction.b)) <= L2 else (4, 8)
         )
         choices[first] = sorted({min(n, units[first], dot_lanes) for n in counts})
-    along = contraction.b if contraction.b.strides[first] else contraction.a
-    if crossing := [d for d in kept[1:] if not along.strides[d]]:
-        choices[max(crossing, key=units.__getitem__)] = range(1, 17)
-    # A batch that varies is often smaller than a tile, and each cell across it would need its own address.
-    if rest := [d for d in kept if d not in choices and type(contraction.out.shape[d]) is int]:
+    along = contraction.b if contraction.b.moves(first) else contraction.a
+    if crossing := [d for d in kept[1:] if not along.moves(d)]:
+        # A batch that varies is often smaller than a tile, so a fixed dimension that fills one comes first.
+        fixed = [d for d in crossing if type(shape[d]) is int and shape[d] >= MAX_ADDRESSES]
+        dim = max(fixed or crossing, key=units.__getitem__)
+        varies = is_symbolic([shape[dim], contraction.a.strides[dim], contraction.b.strides[dim]])
+        choices[dim] = range(1, 1 + (MAX_ADDRESSES if varies else 16))
+    if rest := [d for d in kept if d not in choices and type(shape[d]) is int]:
         choices[rest[0]] = (1, 2, 3, 4, 7, 8)
     return choices

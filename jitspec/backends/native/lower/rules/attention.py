@@ -25,6 +25,9 @@ MAX_SCORES = 1 << 21
 # fewer queries than there are blocks, so beyond `FEW_BLOCKS` of them they grow, to about `MAX_BLOCK` queries.
 BLOCK_SCORES = MAX_SCORES
 MIN_BLOCK, MAX_BLOCK, FEW_BLOCKS = 128, 1024, 16
+# Torch's kernel skips the half of the scores that a causal mask hides, and was 1.8x as fast at 1000 queries.
+# That outweighs what the rest of a layer gains, once there are this many, and more than the layer is wide.
+MAX_CAUSAL = 768
 _PADDING_MASK, _MASK_PER_HEAD = 1, 2  # values of torch's `mask_type`. With 0, all heads share one matrix.
 
 
@@ -98,6 +101,10 @@ class _Flash:
         self.scale = _default_scale(q.shape[-1], q.dtype) if scale is None else scale
         self._queries, self._keys = shape[-2:]
         self.has_blocks = is_symbolic(self._queries)
+        if self.has_blocks and is_causal:
+            longest = max(MAX_CAUSAL, hint(q.shape[1] * q.shape[-1]))
+            # The second comparison adds a condition, so a longer sequence is replayed.
+            need(hint(self._queries) <= longest and self._queries <= longest, "it is causal and long")
         if self.has_blocks:
             most = smallest(self._queries // MIN_BLOCK, FEW_BLOCKS + self._queries // MAX_BLOCK)
             self._count = largest(1, 1 + smallest(math.prod(shape) // BLOCK_SCORES, most))
