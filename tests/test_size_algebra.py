@@ -1,5 +1,6 @@
 """Sizes behave as Python's ints, for all values that meet the conditions which they leave behind."""
 
+import contextvars
 import operator
 import random
 
@@ -60,7 +61,7 @@ def test_what_always_holds_adds_no_condition():
 
 def test_a_comparison_needs_conditions_to_keep_it():
     with pytest.raises(UndecidedError, match="t >= 9"):
-        Variable("t", 37).size > 8  # noqa: B015
+        contextvars.Context().run(operator.gt, Variable("t", 37).size, 8)
 
 
 def test_an_equation_removes_the_later_variable():
