@@ -128,6 +128,15 @@ def is_raise(code: types.CodeType, offset: int) -> bool:
     return dis.opname[code.co_code[offset]] in ("RAISE_VARARGS", "RERAISE", "YIELD_VALUE", "RETURN_GENERATOR")
 
 
+def only_tests_for_none(frame: types.FrameType) -> bool:
+    """Whether all that becomes of the running instruction's result is `is None` or `is not None`."""
+    later = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
+    first = next(later)
+    if first.opname == "LOAD_CONST" and first.argval is None:
+        return next(later).opname == "IS_OP"
+    return first.opname.startswith("POP_JUMP") and first.opname.endswith("_NONE")
+
+
 def does_nothing(code: types.CodeType) -> bool:
     """Whether it only returns a constant."""
     return all(instruction.opname in _IDLE for instruction in dis.get_instructions(code))

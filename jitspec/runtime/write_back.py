@@ -6,6 +6,9 @@ import warnings
 from typing import Any
 
 from ..core.paths import instance_dict
+from ..host import torch_private
+
+set_gradient = vars(torch_private.TensorBase)["grad"].__set__
 
 
 def new_object(cls: type, base: Any, items: tuple[Any, ...], attributes: tuple[Any, ...]) -> Any:

@@ -28,6 +28,10 @@ def _write(node: Node, sources: dict[Value, Path]) -> StateWrite | None:
         return None
     obj, *operands = node.args
     path = sources[obj]
+    if node.op is write_back.set_gradient:
+        raise ProgramError(
+            f"it writes {path}.grad, and a saved program has no gradients. Save the forward pass."
+        )
     if node.op is write_back.write_field:
         owner, name, value = operands
         return StateWrite("set", path.field(owner, name), value)

@@ -13,6 +13,7 @@ from ..core import constants, paths
 from ..core.constants import MISSING
 from ..core.ir import Node, Value
 from ..core.tensor_spec import is_tensor
+from ..host import torch_private
 from ..runtime import write_back
 from .refusal import Refusal
 from .state import Outside, State
@@ -80,9 +81,13 @@ class Epilogue:
 
     def _tensor(self, tensor: Any) -> Value:
         value = self.state.operators.value(tensor)
-        if id(tensor) not in self._built and self.state.find(tensor) is None and vars(tensor):
+        if id(tensor) not in self._built and self.state.find(tensor) is None:
+            self._alive.append(tensor)
             self._built[id(tensor)] = value
-            self.emit(write_back.set_attributes, value, self._items(vars(tensor), dict))
+            if vars(tensor):
+                self.emit(write_back.set_attributes, value, self._items(vars(tensor), dict))
+            if tensor.is_leaf and tensor.grad is not None:
+                self.emit(write_back.set_gradient, value, self.operand(tensor.grad))
         return value
 
     def _items(self, obj: Any, base: Any) -> tuple[Any, ...]:
@@ -133,9 +138,11 @@ class Epilogue:
         """Bring an outside object from how the call found it to how it is now."""
         obj, base, target = record.obj, record.base, self.state.source(record.path)
         for owner, name in record.fields:
-            self.emit(
-                write_back.write_field, target, owner, name, self.operand(paths.read_field(obj, owner, name))
-            )
+            item = self.operand(paths.read_field(obj, owner, name))
+            if owner is torch_private.TensorBase:  # the one field of a tensor that a call may write
+                self.emit(write_back.set_gradient, target, item)
+            else:
+                self.emit(write_back.write_field, target, owner, name, item)
         if record.rewritten:
             self.emit(write_back.replace_items, target, base, self._items(obj, base))
         elif record.keys:

@@ -71,6 +71,7 @@ class Operators(Interceptor):
         self.nodes: list[Node] = []
         self.inputs: list[Value] = []
         self.required_grad: dict[Value, bool] = {}  # by input, when the call first met it
+        self.came_with_history: set[Value] = set()  # the inputs that were no leaves then
         # What the call relies on beyond its inputs' specs: `(input, predicate)`, and the recorded answer.
         self.facts: dict[tuple[Value, Callable[[torch.Tensor], Any]], Any] = {}
         self.detaches: dict[Node, bool] = {}  # the nodes for `detach_`: whether autograd may have saved it
@@ -101,6 +102,8 @@ class Operators(Interceptor):
         self.inputs.append(value)
         self._is_input.add(value)
         self.required_grad[value] = tensor.requires_grad
+        if not tensor.is_leaf:
+            self.came_with_history.add(value)
         return value
 
     def bind(self, tensor: torch.Tensor, value: Value) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from ...core import guards, paths, tensor_spec
 from ...core.constants import ATOMS, MISSING
 from ...host import cpython, torch_private
+from ..gradients import fields
 from ..refusal import Refusal
 from ..state import State, writes
 from . import containers
@@ -138,6 +139,8 @@ def _read_field(state: State, obj: Any, owner: type, name: str) -> None:
     if owner is torch_private.TensorBase:
         if name == "requires_grad":
             state.questions.note_requires_grad(state.operators.lookup(obj))
+        elif name in fields.NAMES:
+            fields.read(state, obj, name)
         elif name not in _TENSOR_ATTRIBUTES or (name == "nbytes" and obj.is_nested):
             raise Refusal(f"it reads Tensor.{name}")
         elif name in ("shape", "nbytes") and (general := state.sizes.spec_of(obj)):
@@ -160,8 +163,10 @@ def _read_field(state: State, obj: Any, owner: type, name: str) -> None:
         state.read_field(record, owner, name)
 
 
-def write(state: State, obj: Any, name: str, delete: bool = False, raw: bool = False) -> None:
-    """`obj.name = ...` or `del obj.name`."""
+def write(
+    state: State, obj: Any, name: str, item: Any = None, delete: bool = False, raw: bool = False
+) -> None:
+    """`obj.name = item` or `del obj.name`."""
     cls = type(obj)
     state.note_class(cls, name)
     _, hook = lookup(cls.__mro__, "__delattr__" if delete else "__setattr__")
@@ -172,6 +177,8 @@ def write(state: State, obj: Any, name: str, delete: bool = False, raw: bool = F
     if name == "__dict__":
         raise Refusal(f"it replaces the __dict__ of a {cls.__qualname__}")
     if tensor_spec.is_tensor(obj) and hasattr(cls, name):
+        if name == "grad" and lookup(cls.__mro__, name)[0] is torch_private.TensorBase:
+            return fields.write(state, obj, item)
         raise Refusal(f"it sets the attribute {name} of a tensor")
     if issubclass(cls, type):
         raise Refusal(

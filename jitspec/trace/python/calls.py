@@ -219,7 +219,14 @@ class Calls:
         if name == "__getattribute__":
             return self.load_attribute(receiver, args[1], raw=True)
         if name in ("__setattr__", "__delattr__"):
-            attributes.write(state, receiver, args[1], delete=name == "__delattr__", raw=True)
+            attributes.write(
+                state,
+                receiver,
+                args[1],
+                args[2] if args[2:] else None,
+                delete=name == "__delattr__",
+                raw=True,
+            )
         elif owner is torch_private.TensorBase:
             return self.torch_call(getattr(owner, name), name, args, kwargs)
         elif owner is torch.Size and name == "numel":
@@ -369,7 +376,7 @@ class Calls:
 _RULES: dict[Any, Callable[..., Verdict | None]] = {
     getattr: lambda calls, obj, name, default=None: calls.load_attribute(obj, name),
     hasattr: Calls.has_attribute,
-    setattr: lambda calls, obj, name, value: attributes.write(calls.state, obj, name),
+    setattr: lambda calls, obj, name, value: attributes.write(calls.state, obj, name, value),
     delattr: lambda calls, obj, name: attributes.write(calls.state, obj, name, delete=True),
     vars: lambda calls, obj: attributes.read(calls.state, obj, "__dict__"),
     callable: lambda calls, obj: calls.state.note_class(type(obj)),

@@ -102,7 +102,7 @@ class Instructions:
         attributes.read_through_super(self.state, self.slots[top - 2], self.slots[top - 1], name)
 
     def store_attribute(self, name: str, top: int) -> None:
-        attributes.write(self.state, self.slots[top - 1], name)
+        attributes.write(self.state, self.slots[top - 1], name, self.slots[top - 2])
 
     def delete_attribute(self, name: str, top: int) -> None:
         attributes.write(self.state, self.slots[top - 1], name, delete=True)

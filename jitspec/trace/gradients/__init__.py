@@ -1,0 +1,1 @@
+"""Autograd inside a recorded call."""
