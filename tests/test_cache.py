@@ -49,14 +49,14 @@ def lookups(monkeypatch):
 
 
 def test_the_least_recently_used_entry_goes_first():
-    fast = jitspec.jit(double, maxsize=2, backend="replay")
+    fast = jitspec.jit(double, maxsize=2, backend="replay", dynamic=False)
     for size, path in [(1, "miss"), (2, "miss"), (1, "hit"), (3, "miss"), (1, "hit"), (2, "miss")]:
         counted(fast, ones(size), expect=path)
     assert jitspec.stats(fast) == (2, 4, 0, 2, 2)
 
 
 def test_hits_that_skip_the_lookup_count_as_use():
-    fast = jitspec.jit(double, maxsize=2, backend="replay")
+    fast = jitspec.jit(double, maxsize=2, backend="replay", dynamic=False)
     for size in [1, 2] * 5 + [1, 3]:
         fast(ones(size))
     counted(fast, ones(1), expect="hit")
@@ -73,7 +73,7 @@ def test_clear_drops_entries_and_keeps_counting():
 
 @pytest.mark.parametrize("count", [1, 10, 100])
 def test_a_lookup_tries_one_entry_however_many_there_are(count):
-    fast, inputs = jitspec.jit(double, backend="replay"), [ones(n + 1) for n in range(count)]
+    fast, inputs = jitspec.jit(double, backend="replay", dynamic=False), [ones(n + 1) for n in range(count)]
     for x in inputs * 6:
         fast(x)
     assert jitspec.stats(fast).entries == count
@@ -87,7 +87,7 @@ def test_a_lookup_tries_one_entry_however_many_there_are(count):
 
 
 def test_calls_in_rotation_need_no_lookup(lookups):
-    fast, inputs = jitspec.jit(double, backend="replay"), [ones(n + 1) for n in range(10)]
+    fast, inputs = jitspec.jit(double, backend="replay", dynamic=False), [ones(n + 1) for n in range(10)]
     for x in inputs * 3:
         fast(x)
     lookups.clear()
@@ -125,7 +125,7 @@ def test_entries_go_native_by_call_counts():
 
 
 def test_ever_new_shapes_stop_being_recorded_and_hits_resume(lookups):
-    fast = jitspec.jit(double)
+    fast = jitspec.jit(double, dynamic=False)
     for size in range(1, 5000):
         fast(ones(size))
     assert jitspec.stats(fast).misses < 150 and len(lookups) < 500
@@ -137,7 +137,7 @@ def test_ever_new_shapes_stop_being_recorded_and_hits_resume(lookups):
 def test_a_cache_that_grows_the_same_way_each_time_is_not_recorded_length_by_length():
     model = nn.Sequential(*[nn.Tanh() for _ in range(150)])
 
-    @jitspec.jit
+    @jitspec.jit(dynamic=False)
     def step(state, x):
         state.past = torch.cat([state.past, model(x)])
 
@@ -151,7 +151,7 @@ def test_a_cache_that_grows_the_same_way_each_time_is_not_recorded_length_by_len
 def test_a_step_counter_stays_right_and_bounded():
     state = types.SimpleNamespace(step=0, limit=2000)
 
-    @jitspec.jit
+    @jitspec.jit(dynamic=False)
     def step(x):
         state.step = min(state.step + 1, state.limit)
         return x * state.step
@@ -236,7 +236,7 @@ def test_strict_raises_where_a_call_would_run_eagerly():
 
 
 def test_strict_never_gives_up_on_recording():
-    fast = jitspec.jit(double, strict=True, maxsize=4)
+    fast = jitspec.jit(double, strict=True, maxsize=4, dynamic=False)
     for size in range(200):
         fast(ones(size))
     assert jitspec.stats(fast) == (0, 200, 0, 196, 4)

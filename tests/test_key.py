@@ -305,7 +305,7 @@ def test_a_function_mode_does_not_see_the_key_being_read():
 
 
 def three_sizes():
-    fast = jitspec.jit(lambda x: x + x, backend="replay")
+    fast = jitspec.jit(lambda x: x + x, backend="replay", dynamic=False)
     for size in (2, 3, 4):
         counted(fast, ones(size), expect="miss")
     return fast
@@ -327,7 +327,7 @@ def test_an_entry_is_found_only_by_its_key(monkeypatch, key):
 
 def test_guards_on_state_choose_among_the_entries_of_one_key():
     state = types.SimpleNamespace(gain=0)
-    fast = jitspec.jit(lambda x: x * state.gain, warmup=0)
+    fast = jitspec.jit(lambda x: x * state.gain, warmup=0, dynamic=False)
     for state.gain in [0, 1, 2, *random.Random(0).choices(range(3), k=20)]:
         assert fast(ones(())) == state.gain
     assert jitspec.stats(fast).hits == 20 and len(fast.jitspec_cache._table.specialised) == 1
@@ -335,7 +335,7 @@ def test_guards_on_state_choose_among_the_entries_of_one_key():
 
 @backends
 def test_a_varying_float_uses_the_general_key(backend):
-    fast, rng = jitspec.jit(lambda x, t: x * t, backend=backend), random.Random(0)
+    fast, rng = jitspec.jit(lambda x, t: x * t, backend=backend, dynamic=False), random.Random(0)
     for size in [2] * 5 + [3]:
         fast(ones(size), rng.random())
     stored = fast.jitspec_cache._table
@@ -348,7 +348,10 @@ def test_a_varying_float_uses_the_general_key(backend):
 
 @pytest.mark.parametrize("other", [lambda _: None, lambda _: Colour.red, lambda x: x.device, Record, SlotBox])
 def test_lookups_in_random_order_leave_python_once_each_key_is_known(monkeypatch, other):
-    fast, inputs = jitspec.jit(lambda x, _: x + x, warmup=0), [ones(size) for size in range(2, 7)]
+    fast, inputs = (
+        jitspec.jit(lambda x, _: x + x, warmup=0, dynamic=False),
+        [ones(size) for size in range(2, 7)],
+    )
     order = random.Random(0).choices(inputs, k=60)
     for x in order:
         fast(x, other(x))
@@ -361,7 +364,7 @@ def test_lookups_in_random_order_leave_python_once_each_key_is_known(monkeypatch
 
 
 def test_records_whose_packed_keys_agree_find_their_own_entries():
-    fast = jitspec.jit(lambda record: record.value + 1, warmup=0)
+    fast = jitspec.jit(lambda record: record.value + 1, warmup=0, dynamic=False)
     for size in random.Random(0).choices(range(2, 6), k=40):
         assert fast(Record(ones(size))).tolist() == [2] * size
     assert jitspec.stats(fast).hits == 36

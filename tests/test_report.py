@@ -171,7 +171,7 @@ def test_big_graphs_and_many_entries_give_a_bounded_report():
             x = x.tanh()
         return x
 
-    fast = jitspec.jit(long, backend="replay", strict=True)
+    fast = jitspec.jit(long, backend="replay", strict=True, dynamic=False)
     for size in range(1, 11):
         fast(torch.ones(size))
     assert "8 most recently used of 10" in text_of(fast)
@@ -180,7 +180,7 @@ def test_big_graphs_and_many_entries_give_a_bounded_report():
 
 
 def test_an_old_entry_that_is_still_in_use_comes_first():
-    fast = jitspec.jit(lambda x: x + 1)
+    fast = jitspec.jit(lambda x: x + 1, dynamic=False)
     for size in (3, 5, 3):
         fast(torch.ones(size))
     assert jitspec.stats(fast).hits == 1

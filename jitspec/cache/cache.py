@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,10 +22,11 @@ from ..trace.invoke import inline
 from . import orphans
 from .budget import Budget
 from .counters import Counters, Stats, retired
+from .covering import covered_values
 from .entry import EAGER, Entry
 from .floats import VaryingFloats
 from .history import Event, EventHistory, caller, miss_event, unsettled
-from .mismatch import Mismatch, in_data
+from .mismatch import HOT_SIZE, Mismatch, in_data
 from .options import Options
 from .sizes import VaryingSizes
 from .switch import disable, is_disabled
@@ -73,6 +75,7 @@ class Cache:
         self._sizes = VaryingSizes(self.options.dynamic)
         self._last: Entry | None = None  # served the last hit
         self._successors: dict[Entry | None, Entry] = {}  # what is predicted after each entry
+        self._in_run_from = 0  # a count of hits: see `_predict`
         self._skips = 0  # calls to run eagerly before the next lookup
         self._compiled = 0
         self._explained = self.counters.fallbacks  # the fallbacks that the history accounts for
@@ -153,15 +156,11 @@ class Cache:
                     continue
                 entry.hits += 1
                 if result is not EAGER:
-                    if entry.is_general and entry.hits == 1:
-                        self._sizes.note_first_hit()
                     counters = self.counters
                     entry.last_used = counters.hits = counters.hits + 1
-                    if entry.final:
-                        self._successors[self._last] = entry
-                    else:  # only lookups count its hits, and those decide when it is compiled
-                        self._successors.pop(self._last, None)
-                    self._last = entry
+                    if entry.hits == 1 and entry.is_general:
+                        self._supersede(entry)
+                    self._predict(entry, failed)
                     return result
                 entry.last_used = self.counters.hits
                 if entry.refusal is not None and not entry.is_due_another_try:
@@ -172,9 +171,39 @@ class Cache:
             if abandoned:
                 draws.discard()
 
+    def _predict(self, entry: Entry, failed: Entry | None) -> None:
+        """Learn from a hit that took a lookup."""
+        last, hits = self._last, self.counters.hits
+        # One odd call, such as a batch of one, does not end a run of calls that one entry serves.
+        is_odd_one = failed is last and failed is not None and hits >= self._in_run_from
+        # It is a run once an entry follows itself. That takes two predicted hits, unless this hit was one.
+        self._last, self._in_run_from = entry, hits if entry is last else hits + 3
+        if is_odd_one:
+            return
+        if entry.final:
+            self._successors[last] = entry
+        else:  # only lookups count its hits, and those decide when it is compiled
+            self._successors.pop(last, None)
+
+    def _supersede(self, general: Entry) -> None:
+        """A general entry has proved useful. Drop those that it covers, unless they have too."""
+        self._sizes.note_first_hit()
+        idle = [old for old in self.entries if old.native is None and (old.is_general or not old.hits)]
+        if superseded := [old for old in idle if covered_values(general, old) is not None]:
+            signals.without_losses(lambda: self._drop(superseded.__contains__))  # it runs finalizers
+
+    def _share_code(self, compiled: Entry) -> None:
+        """Let general entries run the code of the specialised entries that they cover."""
+        for other in self.entries:
+            general, specialised = (compiled, other) if compiled.is_general else (other, compiled)
+            if general.hot_sizes is None or specialised.native is None or specialised.is_general:
+                continue
+            if (values := covered_values(general, specialised)) is not None:
+                general.hot_sizes.adopt(values, specialised.native)
+
     def _compile_if_due(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         is_due = entry.hits >= max(self._warmup(), entry.backoff.until)
-        if is_due and entry.any_mismatch(args, kwargs) is None:
+        if is_due and entry.checker.any_mismatch(args, kwargs) is None:
             self._compile(entry)
 
     def _warmup(self) -> int:
@@ -188,6 +217,7 @@ class Cache:
                 entry.backoff.begin(entry.hits)
                 draws.without_tape(entry.compile)
                 self._compiled += 1
+                self._share_code(entry)
 
     # Calls that no entry serves
 
@@ -218,49 +248,53 @@ class Cache:
         retrying: Entry | None,
     ) -> tuple[list[spec.ArgumentPart], Mismatch | None] | Refusal:
         """The call's arguments and why it is recorded, or else why it is not."""
-        nearest, mismatch = self._nearest(args, kwargs, candidates)
+        for hot_sizes in [entry.hot_sizes for entry in candidates if entry.hot_sizes]:
+            if hot_sizes.wants_recording:
+                hot_sizes.wants_recording = False
+                return spec.flatten(args, kwargs, self._names), HOT_SIZE
+        compared = self._compare(args, kwargs, candidates)
+        nearest, mismatch = compared[0] if compared else (None, None)
         if self._floats.note(mismatch, self.entries):
             self._drop(self._floats.outdates)
             self._budget.forgive()
         if nearest and nearest.refusal and not (mismatch or candidates or nearest.refusal.passing):
             return nearest.refusal  # it was refused before the argument that differs was read
         must_record |= self.options.strict
-        if not (must_record or self._is_worth_recording(nearest, mismatch, candidates)):
-            return retrying.refusal if retrying and retrying.refusal else unsettled(mismatch)
+        if not (must_record or self._is_worth_recording(compared, candidates)):
+            return retrying.refusal if retrying and retrying.refusal else unsettled(mismatch, nearest)
         try:
             parts = spec.flatten(args, kwargs, self._names)
         except object_guards.SpecError as error:
             return Refusal(str(error), "Pass fewer, flatter arguments.")
         if nearest and mismatch and not mismatch.is_in_data:
-            mismatch = nearest.first_mismatch(args, kwargs)  # the first in the order of reading explains best
+            # The first in the order of reading explains best.
+            mismatch = nearest.checker.first_mismatch(args, kwargs)
         return parts, mismatch
 
-    def _nearest(
+    def _compare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], candidates: list[Entry]
-    ) -> tuple[Entry | None, Mismatch | None]:
-        """The entry that agrees with a call for longest, and why it did not serve the call."""
-        # General entries may have the same guards, so the table cannot tell which comes nearest.
-        general = [entry for entry in candidates if entry.is_general][:MAX_OUTCOMES]
-        mismatches = {entry: entry.any_mismatch(args, kwargs) for entry in general}
-        if mismatches:
-            nearest, mismatch = min(mismatches.items(), key=lambda item: item[1] is not None)
-        elif (found := self._table.nearest(args, kwargs)) is not None:
-            nearest, mismatch = found, found.any_mismatch(args, kwargs)
-        else:
-            return None, None
-        if mismatch is None and nearest.refusal is None:
-            mismatch = in_data(nearest.trace.graph)
-        return nearest, mismatch
+    ) -> list[tuple[Entry, Mismatch | None]]:
+        """The entries that come nearest to a call, the very nearest first, and why each did not serve it."""
+        # General entries may have the same guards, so the table cannot tell which of them comes nearest.
+        has_general = any(entry.is_general for entry in candidates)
+        entries = candidates[:MAX_OUTCOMES] if has_general else self._table.nearest(args, kwargs)
+        compared = [(entry, entry.checker.any_mismatch(args, kwargs)) for entry in entries]
+        compared.sort(key=lambda pair: -pair[1].depth if pair[1] else -math.inf)
+        if compared and compared[0][1] is None and (nearest := compared[0][0]).refusal is None:
+            return [(nearest, in_data(nearest.trace.graph))]
+        return compared
 
     def _is_worth_recording(
-        self, nearest: Entry | None, mismatch: Mismatch | None, candidates: list[Entry]
+        self, compared: list[tuple[Entry, Mismatch | None]], candidates: list[Entry]
     ) -> bool:
+        nearest, mismatch = compared[0] if compared else (None, None)
         hits = self.counters.hits
-        if nearest is None or mismatch is None:
-            return len(candidates) < MAX_OUTCOMES and self._budget.allows(id(nearest), hits)
-        promising = mismatch.is_size and nearest.refusal is None and self._sizes.are_promising()
-        if mismatch.is_in_data:
-            return len(candidates) < MAX_OUTCOMES and self._budget.allows(id(nearest), hits, False, promising)
+        differs_in_size = any(other and other.is_size and not entry.refusal for entry, other in compared)
+        promising = differs_in_size and self._sizes.are_promising()
+        if nearest is None or mismatch is None or mismatch.is_in_data:
+            return len(candidates) < MAX_OUTCOMES and self._budget.allows(
+                id(nearest), hits, promising=promising
+            )
         return self._budget.allows(mismatch.difference, hits, nearest.changes(mismatch.guard), promising)
 
     def _record(
@@ -302,8 +336,8 @@ class Cache:
             return
         self._insert(entry)
         self.counters.misses += 1
-        self.history.add(miss_event(mismatch))
-        if self.options.warmup == 0:
+        self.history.add(miss_event(mismatch, entry))
+        if self.options.warmup == 0 or mismatch is HOT_SIZE:
             self._compile(entry)
 
     def _insert(self, entry: Entry) -> None:

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from .. import backends, compiler
 from ..backends import replay
 from ..backends.replay import Run
-from ..core import passes
+from ..core import general, object_guards, passes, sizes
 from ..core.constants import Marker
 from ..core.guards import Guard
 from ..core.ir import MISS, Assumptions, Trace
 from ..core.key import generalise
-from ..core.paths import ARGS, KWARGS, Path
+from ..core.paths import ARGS, KWARGS
 from ..host import building, signals
 from ..host.building import Failure
 from ..host.lock import lock
 from ..trace import Recording, Refusal
-from . import mismatch
-from .mismatch import Mismatch, SizeGuards
+from .hot_sizes import HotSizes
+from .mismatch import Checker
 
 EAGER = Marker("EAGER")  # the result of an entry that stands for a call which cannot be traced
 
@@ -32,6 +30,20 @@ def _has_varying_argument(assumptions: Assumptions) -> bool:
     if any(path.lineage()[0] in (ARGS, KWARGS) for path in assumptions.sized.values()):
         return True
     return bool(floats) and not floats.issubset(assumptions.guards)
+
+
+def _variables(trace: Trace) -> list[sizes.Variable]:
+    checks = general.checks(trace.graph)
+    return [
+        variable for check in (checks.inputs, *checks.nodes.values()) for variable, _ in check.definitions
+    ]
+
+
+def _guard_hash(guard: Guard) -> int:
+    """For the guard tree, which also tells general tensors apart by the sizes that are not variables."""
+    if guard.test is object_guards.GENERAL_TENSOR:
+        return hash((guard, sizes.map_sizes(guard.expected.shape, lambda size: None)))
+    return hash(guard)
 
 
 def _optimise(trace: Trace) -> Trace:
@@ -50,21 +62,21 @@ class Entry:
         self.assumptions, self.refusal, self.work = recording.assumptions, recording.refusal, recording.work
         self.recorded = self._trace = recording.trace
         self.is_general = recording.trace is not None and recording.trace.graph.is_general
-        self.size_guards = SizeGuards(self.assumptions) if self.assumptions.sized else None
+        self.checker = Checker(self.assumptions)
+        self.variables = _variables(recording.trace) if recording.trace else []
         self.has_general_key = _has_varying_argument(self.assumptions)
         exact_key = self.assumptions.spec.key
-        self.key = generalise(exact_key) if self.has_general_key else exact_key
+        self.general_key = generalise(exact_key)
+        self.key = self.general_key if self.has_general_key else exact_key
         self._written = recording.written
         self._backend_name = recording.backend_name
         self._is_optimised = self._is_compiling = False
         self.backoff = building.Backoff()  # counts in hits
         self._replay: Run | None = None
-        self._suspect: Callable[[dict[Path, Any]], Mismatch | None] | None = (
-            None  # the check that failed last
-        )
-        self.guard_hashes = [hash(guard) for guard in self.assumptions.guards]
+        self.guard_hashes = [_guard_hash(guard) for guard in self.assumptions.guards]
         self.run: Any = None  # a `Run`. It is not typed as optional, so that a hit need not test for None.
         self.native: Any = None  # a `backends.CompiledProgram`
+        self.hot_sizes: HotSizes | None = None
         self.not_native: str | None = None  # why there is none
         # Whether it stays in its tier.
         self.final = self.refusal is not None or backends.NAMES[self._backend_name] is None
@@ -107,7 +119,8 @@ class Entry:
     def _build_guards(self) -> Run:
         run = building.attempt("building guards", lambda: replay.compile_guards(self.assumptions, EAGER))
         if isinstance(run, Failure):
-            return lambda args, kwargs: MISS if self.any_mismatch(args, kwargs) else EAGER
+            checker = self.checker
+            return lambda args, kwargs: MISS if checker.any_mismatch(args, kwargs) else EAGER
         return run
 
     @property
@@ -135,33 +148,26 @@ class Entry:
             self.not_native, self.final = native.reason, True
         else:
             self.native, self.run, self.final = native, native.run, True
+        if self.checker.size_check.definitions:
+            run = self.run if self.native else self.replay
+            if self.refusal is None:
+                self.hot_sizes = HotSizes(run, self.native, trace, self.checker, self._backend_name)
+                self.run = self.hot_sizes.run
+
+    def pin_of(self, origin: str | None) -> sizes.Condition | None:
+        """What made a constant of the size or int with this origin, if it was to be a variable."""
+        pins = self.assumptions.pinned
+        return next((pin for pin in pins if sizes.variables_in(pin.size)[0].origin == origin), None)
 
     def changes(self, guard: Guard | None) -> bool:
         """Whether the call itself writes what a guard checks, as with a growing cache or a step counter."""
         return guard is not None and not self._written.isdisjoint((guard.path, guard.path.parent))
 
-    def any_mismatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mismatch | None:
-        """An assumption that a call breaks. It is mostly the same one as last time, so start there."""
-        suspect = self._suspect
-        return (suspect and suspect({ARGS: args, KWARGS: kwargs})) or self.first_mismatch(args, kwargs)
-
-    def first_mismatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mismatch | None:
-        """The first assumption that a call breaks."""
-        found, assumptions = {ARGS: args, KWARGS: kwargs}, self.assumptions
-        for guard in assumptions.guards:
-            if (broken := mismatch.of_guard(guard, found)) is not None:
-                self._suspect = functools.partial(mismatch.of_guard, guard)
-                return broken
-        broken = mismatch.of_classes(assumptions) or mismatch.of_identities(assumptions, found)
-        if broken is None and self.size_guards and (broken := self.size_guards.mismatch(found)):
-            self._suspect = self.size_guards.mismatch
-        return broken
-
     def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`run`, for an entry that may not have it yet."""
         if self.run is None:
             # Many entries never get a second call, so generate no code until one comes.
-            if self.any_mismatch(args, kwargs) is not None:
+            if self.checker.any_mismatch(args, kwargs) is not None:
                 return MISS
             with lock:  # another thread may have compiled it meanwhile
                 self.run = self.run or self.replay

@@ -6,6 +6,7 @@ differently. The tree forks on that read. It only narrows the choice: each entry
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,8 +15,9 @@ import numpy as np
 import torch
 
 from ..backends import replay
-from ..core import constants, guards, object_guards, tensor_spec
+from ..core import constants, guards, object_guards, sizes, tensor_spec
 from ..core.guards import Guard
+from ..core.key import coarse_shape
 from ..core.paths import Path
 from ..host import signals
 from .entry import Entry
@@ -35,7 +37,8 @@ _TENSOR_FIELDS: dict[str, Any] = {
     "requires_grad": operator.attrgetter("requires_grad"),
     "device": operator.attrgetter("device"),
 }
-_DESCRIPTIONS = {guards.IS, guards.EQUALS, guards.TYPE, object_guards.TENSOR, object_guards.ARRAY}
+_TENSORS = {object_guards.TENSOR, object_guards.GENERAL_TENSOR}
+_DESCRIPTIONS = {guards.IS, guards.EQUALS, guards.TYPE, object_guards.ARRAY, *_TENSORS}
 
 
 def _key_order(obj: Any) -> Any:
@@ -44,6 +47,15 @@ def _key_order(obj: Any) -> Any:
 
 def _tensor_key(tensor: torch.Tensor) -> Any:
     return tensor_spec.TensorSpec.of(tensor).key()
+
+
+def _coarse_shape(tensor: torch.Tensor) -> Any:
+    return coarse_shape(tensor.shape)
+
+
+@functools.cache  # compiled probes are found by their function
+def _size_reader(dim: int) -> Callable[[torch.Tensor], int]:
+    return lambda tensor: tensor.shape[dim]
 
 
 # For each test, a function from an object to the key of the guard that it passes.
@@ -60,7 +72,7 @@ _OBSERVERS: dict[guards.Test, Callable[[Any], Any]] = {
 
 
 def _class_of(guard: Guard) -> type:
-    if guard.test is object_guards.TENSOR:
+    if guard.test in _TENSORS:
         return guard.expected.type
     if guard.test is object_guards.ARRAY:
         return np.ndarray
@@ -85,8 +97,20 @@ def _splits(group: list[Guard]) -> Iterator[_Split]:
             yield _Split(read, [getattr(guard.expected, name) for guard in group])
         if not any(guard.expected.has_free_strides for guard in group):
             yield _Split(torch.Tensor.stride, [guard.expected.strides for guard in group])
+    elif tests <= _TENSORS and all(guard.expected.is_plain for guard in group):
+        yield from _general_splits([guard.expected for guard in group])
     if len(tests) == 1 and group[0].test in _OBSERVERS:
         yield _Split(_OBSERVERS[group[0].test], [guard.key for guard in group])
+
+
+def _general_splits(specs: list[tensor_spec.TensorSpec]) -> Iterator[_Split]:
+    """Entries that differ only in their conditions stay together, and are tried in turn."""
+    yield _Split(_coarse_shape, [coarse_shape(sizes.hints(spec.shape)) for spec in specs])
+    for name in ("dtype", "requires_grad", "device"):
+        yield _Split(_TENSOR_FIELDS[name], [getattr(spec, name) for spec in specs])
+    for dim, column in enumerate(zip(*(spec.shape for spec in specs), strict=False)):
+        if not sizes.is_symbolic(column):
+            yield _Split(_size_reader(dim), list(column))
 
 
 def build(entries: list[Entry], compile_probe: Callable[[Probe], replay.Run], start: int = 0) -> Tree:

@@ -8,15 +8,17 @@ import warnings
 from typing import Literal, NamedTuple
 
 from ..core import guards, object_guards
-from ..core.guards import Guard, Place
+from ..core.guards import Place
 from ..trace import LIBRARIES, Refusal
 from .counters import Counters
+from .entry import Entry
 from .mismatch import Mismatch
 
 MAX_EVENTS = 64  # bounds the memory, and the length of a report
 WARN_AFTER = 100  # eager calls in a row, which is more than a warm-up explains
 _RESUMES = "It is traced again once its calls repeat."
-_OUTCOMES = "Each outcome gets an entry; torch.where keeps a choice in one."
+_OTHERS_HIT = "so other values will be hits."
+_RARELY_MATTERS = "Nothing, unless that happens often."
 _logger = logging.getLogger("jitspec")
 
 
@@ -40,13 +42,21 @@ def caller() -> Place | None:
     return Place(frame.f_code.co_filename, frame.f_lineno)
 
 
-def _advice(guard: Guard | None) -> str:
-    if guard is None:
-        return "Nothing, unless that happens often."
-    if guard.test in (object_guards.TENSOR, object_guards.ARRAY):
-        return "If it varies a lot, pad it to a few fixed sizes."
+def _advice(mismatch: Mismatch, entry: Entry) -> str:
+    """`entry` is the one that was recorded for the call, or else the nearest."""
+    guard = mismatch.guard
+    if mismatch.is_in_data:
+        if mismatch.is_size and any(variable.from_data for variable in entry.variables):
+            return f"Nothing: sizes that come from data are now variables, {_OTHERS_HIT}"
+        return "Each outcome gets an entry; torch.where keeps a choice in one."
+    if mismatch.is_size:
+        return _size_advice(mismatch.origin, entry)
+    if guard is None or guard.test in (object_guards.TENSOR, object_guards.GENERAL_TENSOR):
+        return _RARELY_MATTERS
+    if guard.test is object_guards.ARRAY:
+        return "If its shape varies a lot, make a tensor of it before the call."
     if guard.test in (guards.LENGTH, guards.KEYS):
-        return "If it keeps growing, use a tensor of fixed size, or let it grow outside the jitted function."
+        return "If it keeps growing, keep it in one tensor, or let it grow outside the jitted function."
     if guard.path.parent is None:
         return "Nothing: each setting gets an entry of its own."
     if type(guard.expected) is float:
@@ -54,19 +64,32 @@ def _advice(guard: Guard | None) -> str:
     return "If that changes often, keep it in a tensor or move it out of the jitted function."
 
 
-def miss_event(mismatch: Mismatch | None) -> Event:
+def _size_advice(origin: str | None, entry: Entry) -> str:
+    if origin is None:
+        return "Nothing: sizes 0 and 1, other layouts and each side of a condition get entries of their own."
+    if (pin := entry.pin_of(origin)) is not None:
+        where = f"The line {pin.place}" if pin.place else "The call"
+        return f"{where} needs {origin} as a constant. If it varies a lot, change that or pad to a few sizes."
+    if any(variable.origin == origin for variable in entry.variables):
+        return f"Nothing: {origin} is now a variable, {_OTHERS_HIT}"
+    if entry.is_general:
+        return _RARELY_MATTERS
+    return "Each value gets an entry, because of dynamic=False or because variables have not helped here."
+
+
+def miss_event(mismatch: Mismatch | None, entry: Entry | None) -> Event:
     """Why a call is recorded, given how it differs from the entry that agrees with it for longest."""
-    if mismatch is None:
+    if mismatch is None or entry is None:
         return Event("miss", "first call", "", caller())
-    advice = _OUTCOMES if mismatch.is_in_data else _advice(mismatch.guard)
-    return Event("miss", mismatch.text, advice, mismatch.place or caller())
+    return Event("miss", mismatch.text, _advice(mismatch, entry), mismatch.place or caller())
 
 
-def unsettled(mismatch: Mismatch | None) -> Refusal:
+def unsettled(mismatch: Mismatch | None, nearest: Entry | None) -> Refusal:
     """Why a miss runs eagerly instead of being recorded. It names no values, so that repeats merge."""
-    miss = miss_event(mismatch)
+    miss = miss_event(mismatch, nearest)
     what = f"{mismatch.guard.path} keeps changing" if mismatch and mismatch.guard else miss.reason
-    refusal = Refusal(f"its calls keep differing: {what}", f"{miss.advice} {_RESUMES}".strip())
+    advice = "" if miss.advice.startswith("Nothing") else miss.advice  # that is for a call which was recorded
+    refusal = Refusal(f"its calls keep differing: {what}", f"{advice} {_RESUMES}".strip())
     refusal.place = miss.place
     return refusal
 

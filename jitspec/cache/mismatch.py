@@ -12,11 +12,13 @@ from ..core import general, ir, object_guards, sizes
 from ..core.constants import is_constant, show
 from ..core.guards import EQUALS, SAME, TYPE, Guard, Place
 from ..core.ir import Assumptions, Graph
-from ..core.paths import Path
+from ..core.paths import ARGS, KWARGS, Path
 from ..core.sizes import Condition, Variable
 from ..core.tensor_spec import TensorSpec
 from ..host import signals
 from ..trace.sizes import variation
+
+Found = dict[Path, Any]  # the objects that have been fetched
 
 
 @dataclasses.dataclass
@@ -25,6 +27,7 @@ class Mismatch:
     guard: Guard | None = None  # on the object that differs
     found: Any = None  # the key of what the guard saw
     place: Place | None = None  # the line that made the entry depend on it
+    depth: int = 0  # how many checks come before the one that failed
     is_size: bool = False  # only sizes, strides or an int differ, so that a general entry could serve both
     origin: str | None = None  # of the variable that this would take
     is_in_data: bool = False  # it showed only once the graph was running
@@ -35,7 +38,86 @@ class Mismatch:
         return (self.guard.path, self.found) if self.guard else self.text
 
 
-def of_guard(guard: Guard, found: dict[Path, Any]) -> Mismatch | None:
+HOT_SIZE = Mismatch("its sizes are so common that code of their own pays")
+
+
+class Checker:
+    """Compares calls with the assumptions of one entry."""
+
+    def __init__(self, assumptions: Assumptions) -> None:
+        self._assumptions = assumptions
+        self.size_check = general.guard_check(assumptions)
+        sized = set(assumptions.sized.values())
+        # Each object with variables has a guard on its type, which makes it safe to read its sizes.
+        self._type_guards = {
+            g.path: g for g in reversed(assumptions.guards if sized else ()) if g.path in sized
+        }
+        self._suspect: int | None = None  # the position of the check that failed last
+
+    def any_mismatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mismatch | None:
+        """An assumption that a call breaks. It is mostly the same one as last time, so start there."""
+        suspect = self._suspect
+        mismatch = None if suspect is None else self._check(suspect, {ARGS: args, KWARGS: kwargs})
+        return mismatch or self.first_mismatch(args, kwargs)
+
+    def first_mismatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mismatch | None:
+        found, assumptions = {ARGS: args, KWARGS: kwargs}, self._assumptions
+        for position in range(len(assumptions.guards) + 1):
+            if (mismatch := self._check(position, found)) is not None:
+                self._suspect = position
+                return mismatch
+        mismatch = _check_classes(assumptions) or _check_identities(assumptions, found)
+        return mismatch and dataclasses.replace(mismatch, depth=len(assumptions.guards) + 1)
+
+    def values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Variable, int] | None:
+        """What the variables are in a call, unless its sizes break a condition."""
+        values: dict[Variable, int] = {}
+        return None if self._check_sizes({ARGS: args, KWARGS: kwargs}, values) else values
+
+    def _check(self, position: int, found: Found) -> Mismatch | None:
+        """The guard at a position, or the sizes, which come after the last."""
+        guards = self._assumptions.guards
+        is_guard = position < len(guards)
+        mismatch = _check_guard(guards[position], found) if is_guard else self._check_sizes(found, {})
+        if mismatch is not None:
+            mismatch.depth = position
+        return mismatch
+
+    def _check_sizes(self, found: Found, values: dict[Variable, int]) -> Mismatch | None:
+        for guard in self._type_guards.values():
+            if (mismatch := _check_guard(guard, found)) is not None:
+                return mismatch
+        paths, check = self._assumptions.sized, self.size_check
+        objects = {value: found[path] for value, path in paths.items()}
+        failure = check.failure(objects, values)
+        if failure is None:
+            return None
+        if isinstance(failure, Condition):
+            field = dict(check.definitions)[sizes.variables_in(failure.size)[0]]
+            text, origin = f"{failure} does not hold, since {_show_values(failure.size, values)}", None
+        else:
+            field, origin = failure, _origin(paths[failure.value], failure)
+            expected = next(size for other, size in check.expected if other is field)
+            text = f"{origin} is {field.read(objects[field.value])}, was {expected}"
+            if sizes.is_symbolic(expected):
+                text += f", and {_show_values(expected, values)}"
+        guard = self._type_guards[paths[field.value]]
+        place = (isinstance(failure, Condition) and failure.place) or guard.place
+        seen = object_guards.describe(objects[field.value], guard.path).key
+        return Mismatch(text, guard, seen, place, is_size=True, origin=origin)
+
+
+def _origin(path: Path, field: general.Field) -> str:
+    if field.kind == "int":
+        return str(path)
+    return (variation.size_origin if field.kind == "size" else variation.stride_origin)(path, field.dim)
+
+
+def _show_values(size: int, values: dict[Variable, int]) -> str:
+    return " and ".join(f"{v} = {v.origin} is {values[v]}" for v in sizes.variables_in(size))
+
+
+def _check_guard(guard: Guard, found: Found) -> Mismatch | None:
     try:
         return None if guard.holds(found) else _describe(guard, found)
     except Exception as error:
@@ -43,7 +125,7 @@ def of_guard(guard: Guard, found: dict[Path, Any]) -> Mismatch | None:
         return Mismatch(f"{guard.path} cannot be read: {error!r}", guard, place=guard.place)
 
 
-def _describe(guard: Guard, found: dict[Path, Any]) -> Mismatch:
+def _describe(guard: Guard, found: Found) -> Mismatch:
     path, obj, before = guard.path, found[guard.path], guard.test.show(guard.expected)
     if guard.test is SAME:
         return Mismatch(f"{path} is no longer {before}", guard, place=guard.place)
@@ -71,14 +153,14 @@ def _differs_in_sizes(seen: TensorSpec | None, expected: TensorSpec) -> bool:
     return key(seen) == key(expected)
 
 
-def of_classes(assumptions: Assumptions) -> Mismatch | None:
+def _check_classes(assumptions: Assumptions) -> Mismatch | None:
     for check in assumptions.classes:
         if not check.holds():
             return Mismatch(f"the class attribute {check.cls.__qualname__}.{check.changed()} has changed")
     return None
 
 
-def of_identities(assumptions: Assumptions, found: dict[Path, Any]) -> Mismatch | None:
+def _check_identities(assumptions: Assumptions, found: Found) -> Mismatch | None:
     first_paths: dict[int, Path] = {}
     for path in assumptions.distinct:
         if (first := first_paths.setdefault(id(path.fetch(found)), path)) is not path:
@@ -93,50 +175,3 @@ def in_data(graph: Graph) -> Mismatch:
     is_size = any(node.unsure or type(node.args[1]) is int for node in nodes)
     place = places.pop() if len(places) == 1 else None
     return Mismatch("a tensor's value led another way", place=place, is_size=is_size, is_in_data=True)
-
-
-class SizeGuards:
-    """The part of a general entry's assumptions that is about its variables."""
-
-    def __init__(self, assumptions: Assumptions) -> None:
-        self._paths, self._check = assumptions.sized, general.guard_check(assumptions)
-        sized = set(self._paths.values())
-        self._guards = {g.path: g for g in reversed(assumptions.guards) if g.path in sized}  # on their types
-
-    def mismatch(self, found: dict[Path, Any]) -> Mismatch | None:
-        for guard in self._guards.values():
-            if (mismatch := of_guard(guard, found)) is not None:
-                return mismatch
-        objects = {value: found[path] for value, path in self._paths.items()}
-        values: dict[Variable, int] = {}
-        failure = self._check.failure(objects, values)
-        if failure is None:
-            return None
-        if isinstance(failure, Condition):
-            return self._of_condition(failure, values, found)
-        mismatch = self._about(self._paths[failure.value], found)
-        path = self._paths[failure.value]
-        origin = variation.size_origin if failure.kind == "size" else variation.stride_origin
-        mismatch.origin = str(path) if failure.kind == "int" else origin(path, failure.dim)
-        expected = next(size for field, size in self._check.expected if field is failure)
-        mismatch.text = f"{mismatch.origin} is {failure.read(objects[failure.value])}, was {expected}"
-        if sizes.is_symbolic(expected):
-            mismatch.text += f", and {_show_values(expected, values)}"
-        return mismatch
-
-    def _of_condition(
-        self, condition: Condition, values: dict[Variable, int], found: dict[Path, Any]
-    ) -> Mismatch:
-        field = dict(self._check.definitions)[sizes.variables_in(condition.size)[0]]
-        mismatch = self._about(self._paths[field.value], found)
-        mismatch.text = f"{condition} does not hold: {_show_values(condition.size, values)}"
-        mismatch.place = condition.place or mismatch.place
-        return mismatch
-
-    def _about(self, path: Path, found: dict[Path, Any]) -> Mismatch:
-        guard, exact = self._guards[path], object_guards.describe(found[path], path)
-        return Mismatch("", guard, exact.key, guard.place, is_size=True)
-
-
-def _show_values(size: int, values: dict[Variable, int]) -> str:
-    return " and ".join(f"{v} = {v.origin} is {values[v]}" for v in sizes.variables_in(size))

@@ -5,11 +5,10 @@ The constants were chosen, not fitted.
 
 from __future__ import annotations
 
-from ..core import sizes
 from ..core.paths import Path
 from ..trace import Earlier, Variation
 from .entry import Entry
-from .mismatch import Mismatch
+from .mismatch import HOT_SIZE, Mismatch
 
 # Each recording that was meant to serve more sizes adds doubt, and the first hit of a general entry ends it.
 # A batch and a length that may each be 1 need four general entries, of which none may have had a hit yet.
@@ -22,6 +21,7 @@ class VaryingSizes:
         self._dynamic = dynamic
         self._earlier = Earlier()
         self._from_data = dynamic is True
+        self._has_sizes_from_data = False  # in any recording so far
         self._doubt = 0
         self._doubtful_recordings = 0
 
@@ -31,8 +31,9 @@ class VaryingSizes:
 
     def variation(self, floats: frozenset[Path], mismatch: Mismatch | None) -> Variation:
         """For the next recording. In doubt, only the 4th, 8th, 16th... pays for following sizes."""
-        self._from_data |= mismatch is not None and mismatch.is_in_data and mismatch.is_size
-        if self._dynamic is False:
+        if mismatch is not None and mismatch.is_size:  # sizes from data mostly change with the others
+            self._from_data |= mismatch.is_in_data or self._has_sizes_from_data
+        if self._dynamic is False or mismatch is HOT_SIZE:
             return Variation(floats)
         if self._dynamic is None and not self.are_promising():
             count = self._doubtful_recordings = self._doubtful_recordings + 1
@@ -45,9 +46,10 @@ class VaryingSizes:
         if self._dynamic is False:
             return
         self._earlier.add(entry.assumptions)
+        if entry.recorded is not None:
+            self._has_sizes_from_data |= any(node.unsure for node in entry.recorded.graph.nodes)
         if mismatch is not None and mismatch.is_size:
-            pinned = {v.origin for v in sizes.variables_in([pin.size for pin in entry.assumptions.pinned])}
-            is_futile = entry.refusal is not None or mismatch.origin in pinned
+            is_futile = entry.refusal is not None or entry.pin_of(mismatch.origin) is not None
             self._doubt += DOUBT_IF_FUTILE if is_futile else 1
 
     def note_first_hit(self) -> None:

@@ -193,6 +193,9 @@ def specialise(trace: Trace, values: Mapping[Variable, int]) -> Trace:
                 nodes.append(check)
     exact = {path: new[value] for value, path in trace.assumptions.sized.items()}
     guards = [_exact_guard(guard, exact.get(guard.path)) for guard in trace.assumptions.guards]
+    for value in _with_free_stride_variables(trace.assumptions):
+        geometry = object_guards.Geometry(new[value].tensor.shape, new[value].tensor.strides)
+        guards.append(Guard(trace.assumptions.sized[value], object_guards.STRIDES, geometry))
     for value in new.values():
         value.integer = None
 
@@ -206,6 +209,12 @@ def specialise(trace: Trace, values: Mapping[Variable, int]) -> Trace:
         [dataclasses.replace(n, args=copied(n.args), kwargs=copied(n.kwargs)) for n in trace.epilogue],
         copied(trace.result),
     )
+
+
+def _with_free_stride_variables(assumptions: Assumptions) -> Iterable[Value]:
+    """The tensors for which the stride of a dimension of size 1 matters. `TENSOR` does not check that."""
+    strides = [field for _, field in guard_check(assumptions).definitions if field.kind == "stride"]
+    return dict.fromkeys(f.value for f in strides if sizes.same(f.value.tensor.shape[f.dim], 1))
 
 
 def _exact_guard(guard: Guard, value: Value | None) -> Guard:

@@ -117,9 +117,14 @@ def generalise(key: Key) -> Key:
     return tuple([_general_item(item) if type(item) is tuple else item for item in key])
 
 
+def coarse_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """Equal for the shapes that one entry can serve: sizes 0 and 1 stay, and any other becomes 2."""
+    return tuple([size if size < 2 else 2 for size in shape])
+
+
 def _general_item(item: tuple[Any, ...]) -> Any:
     cls = item[0]
-    if cls is Tensor or cls is Parameter:
-        _, shape, _strides, *rest = item
-        return cls, len(shape), *rest
+    if cls is Tensor:  # a parameter's sizes never vary, and no entry takes a subclass
+        _, shape, _strides, dtype, device, requires_grad = item
+        return cls, coarse_shape(shape), dtype, device, requires_grad
     return cls if cls is float or cls is int or cls is Size else item

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -240,6 +240,10 @@ class ArgumentSpec:
         return ArgumentSpec, (self.guards,)
 
     def __str__(self) -> str:
+        return self.show({})
+
+    def show(self, general: Mapping[Path, object]) -> str:
+        """`general` has what to print for the arguments whose sizes or values are variables."""
         grouped = self._by_path()
         parents = {path.parent for path in grouped} | {ARGS, KWARGS}
         shown = []
@@ -248,7 +252,7 @@ class ArgumentSpec:
                 shown.append(group[-1])
             elif path not in parents:
                 shown.append(group[0])
-        return ", ".join(f"{guard.path}: {_show(guard)}" for guard in shown)
+        return ", ".join(f"{guard.path}: {general.get(guard.path, _show(guard))}" for guard in shown)
 
     def __repr__(self) -> str:
         return f"ArgumentSpec({self})"

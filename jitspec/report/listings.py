@@ -13,6 +13,7 @@ from ..core import passes, paths
 from ..core.ir import Assumptions, Graph
 from ..host import building
 from ..host.lock import lock
+from .variables import show_condition
 
 
 class Detail(NamedTuple):
@@ -55,6 +56,10 @@ def _guards(assumptions: Assumptions) -> Iterator[str]:
         yield f"the class {check.cls.__qualname__} is unchanged"
     if len(assumptions.distinct) > 1:
         yield f"{len(assumptions.distinct)} of these objects are distinct from each other"
+    for value, path in assumptions.sized.items():
+        if value.spec is None:
+            yield f"{path} is {value.integer}"
+    yield from map(show_condition, assumptions.conditions)
 
 
 def _stages(entry: Entry) -> Iterator[Listing]:

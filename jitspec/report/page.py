@@ -51,7 +51,7 @@ def _target(target: TargetSummary) -> Iterator[str]:
 def _entry(entry: EntrySummary) -> Iterator[str]:
     tier = _tag("span", entry.backend, f"tier {entry.backend}")
     yield f"<summary>{_tag('b', entry.title)}{tier}{_tag('code', entry.arguments)}</summary>"
-    yield _tag("p", entry.note)
+    yield from (_tag("p", line) for line in (*entry.sizes, entry.note))
     for headline, steps in entry.programs:
         yield _tag("p", headline) + picture.draw(steps)
     for title, listing in entry.listings:

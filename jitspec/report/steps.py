@@ -30,7 +30,7 @@ class Step:
     @property
     def result(self) -> str:
         specs = [value.spec for node in self.nodes[-1:] for value in node.outputs or node.writes]
-        return str(specs[0]).partition(" ")[0] if specs and specs[0] else ""
+        return str(specs[0]).partition("]")[0] + "]" if specs and specs[0] else ""
 
     @property
     def place(self) -> str:

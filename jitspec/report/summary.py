@@ -11,6 +11,7 @@ from ..cache.history import Event
 from ..core.ir import Node, Scan
 from .listings import Detail, listings_of, programs_of
 from .steps import Step, short_place, steps_of
+from .variables import arguments_of, size_lines
 
 MAX_ENTRIES = 8  # shown unless detail is asked for
 MAX_ARGUMENTS = 300  # characters
@@ -31,6 +32,7 @@ class EntrySummary(NamedTuple):
     title: str
     backend: str
     arguments: str
+    sizes: list[str]  # its variables and their conditions
     note: str  # why it is not native
     programs: list[ProgramSummary]
     listings: list[Listing]
@@ -88,7 +90,7 @@ def _event(event: Event, count: int) -> EventSummary:
 
 
 def _entry(number: int, entry: Entry, cache: Cache, detail: Detail) -> EntrySummary:
-    arguments = textwrap.shorten(str(entry.assumptions.spec), MAX_ARGUMENTS, placeholder=" ...")
+    arguments = textwrap.shorten(arguments_of(entry), MAX_ARGUMENTS, placeholder=" ...")
     listings = listings_of(entry, detail)  # first, because it may build the replay, and that may fail
     programs, loops = _programs(entry), _why_loops_replay(entry)
     has_kernels = entry.native is not None and bool(entry.native.groups or entry.native.loops)
@@ -96,6 +98,7 @@ def _entry(number: int, entry: Entry, cache: Cache, detail: Detail) -> EntrySumm
         f"Entry {number}",
         "replay" if loops and not has_kernels else entry.backend,
         arguments or "no arguments",
+        size_lines(entry),
         " ".join([_why_not_native(entry, cache), *loops]).strip(),
         programs,
         listings,

@@ -46,7 +46,8 @@ def _target(target: TargetSummary) -> Iterator[str]:
 def _entry(entry: EntrySummary) -> Iterator[str]:
     yield f"  {entry.title}: {entry.backend}"
     yield from _wrapped(entry.arguments, 2)
-    yield from _wrapped(entry.note, 2)
+    for line in (*entry.sizes, entry.note):
+        yield from _wrapped(line, 2)
     for headline, steps in entry.programs:
         yield f"    {headline}"
         yield from _rows([step for step in steps if step.is_kernel], "kernel")
