@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .core import recurrent
+from .core.recurrent import MAX_STEP_WORK, CellStep, State
 from .loops import run_scan
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
-# Multiplications in one step's hidden-to-hidden matmul, beyond which torch's layer runs. A compiled loop
-# saves a fixed overhead per step, which no longer matters once the arithmetic is this large.
-MAX_STEP_WORK = 1 << 27
-State = tuple[Tensor, ...]  # (h,) or (h, c)
-CellStep = Callable[[State, Any], tuple[State, Tensor]]
-
 
 class _Recurrent(nn.RNNBase):
-    def _cell(self, ih: Tensor, hh: Tensor, state: State) -> State:
-        raise NotImplementedError
-
     def forward(self, input: Any, hx: Any = None) -> Any:
         self._update_flat_weights()
         packed = isinstance(input, PackedSequence)
@@ -85,36 +76,16 @@ class _Recurrent(nn.RNNBase):
     def _layers(
         self, x: Tensor, states: list[Tensor], batch_sizes: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
-        directions, finals = _directions(self), []
-        per_cell = len(self._flat_weights) // (self.num_layers * directions)
-        for layer in range(self.num_layers):
-            if layer and self.dropout and self.training:
-                x = F.dropout(x, self.dropout)
-            outputs = []
-            for cell in range(layer * directions, (layer + 1) * directions):
-                step = self._step(self._flat_weights[cell * per_cell : (cell + 1) * per_cell])
-                state, reverse = tuple([s[cell] for s in states]), cell % directions == 1
-                if batch_sizes is None:
-                    state, output = _scan(step, state, x, reverse)
-                else:
-                    state, output = _scan_packed(step, state, x, batch_sizes, reverse)
-                finals.append(state)
-                outputs.append(output)
-            x = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
-        return x, [torch.stack(column) for column in zip(*finals, strict=True)]
+        cell = recurrent.CELLS[self.mode.lower()]
 
-    def _step(self, weights: list[Any]) -> CellStep:
-        w_ih, w_hh = weights[:2]
-        b_ih, b_hh = weights[2:4] if self.bias else (None, None)
-        projection = weights[-1] if self.proj_size else None
+        def run(weights: list[Any], state: State, x: Tensor, reverse: bool) -> tuple[State, Tensor]:
+            step = recurrent.step_with(cell, weights)
+            if batch_sizes is None:
+                return _scan(step, state, x, reverse)
+            return _scan_packed(step, state, x, batch_sizes, reverse)
 
-        def step(state: State, x: Tensor) -> tuple[State, Tensor]:
-            state = self._cell(F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
-            if projection is not None:
-                state = F.linear(state[0], projection), state[1]
-            return state, state[0]
-
-        return step
+        dropout = self.dropout if self.training else 0.0
+        return recurrent.layers(run, x, states, self._flat_weights, _directions(self), dropout)
 
 
 def _directions(layer: nn.RNNBase) -> int:
@@ -149,23 +120,10 @@ def _scan_packed(
 class RNN(_Recurrent, nn.RNN):
     """`torch.nn.RNN`, with each layer run as one native loop."""
 
-    def _cell(self, ih: Tensor, hh: Tensor, state: State) -> State:
-        return (torch.tanh(ih + hh) if self.mode == "RNN_TANH" else torch.relu(ih + hh),)
-
 
 class GRU(_Recurrent, nn.GRU):
     """`torch.nn.GRU`, with each layer run as one native loop."""
 
-    def _cell(self, ih: Tensor, hh: Tensor, state: State) -> State:
-        (ih_reset, ih_update, ih_new), (hh_reset, hh_update, hh_new) = ih.chunk(3, 1), hh.chunk(3, 1)
-        new = torch.tanh(ih_new + torch.sigmoid(ih_reset + hh_reset) * hh_new)
-        return ((state[0] - new) * torch.sigmoid(ih_update + hh_update) + new,)
-
 
 class LSTM(_Recurrent, nn.LSTM):
     """`torch.nn.LSTM`, with each layer run as one native loop."""
-
-    def _cell(self, ih: Tensor, hh: Tensor, state: State) -> State:
-        input_gate, forget_gate, candidate, output_gate = (ih + hh).chunk(4, 1)
-        c = torch.sigmoid(forget_gate) * state[1] + torch.sigmoid(input_gate) * torch.tanh(candidate)
-        return torch.sigmoid(output_gate) * torch.tanh(c), c

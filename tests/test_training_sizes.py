@@ -1,6 +1,7 @@
 """One entry trains at every size, natively in both passes, and autograd cannot tell it from eager."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -211,12 +212,59 @@ def test_a_scan_over_any_length(agree):
     assert "by_torch" not in agree(function, gradients((None, 2, 4), (4, 4)), whole=False, sizes=(5, 17))
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, dropout=0.3, proj_size=2),
+        lambda: nn.GRU(3, 4, bias=False),
+        lambda: jitspec.nn.RNN(3, 4),
+    ],
+    ids=["lstm", "gru", "scan"],
+)
+def test_a_recurrent_layer_over_any_length_and_batch(make, agree):
+    layer = make().double()
+
+    def function(x):
+        output, state = layer(x)
+        return output, state[-1].sum()
+
+    def scenario(f, n):
+        x = leaf(n, 2 + n % 4, 3)
+        output, total = f(x)
+        wanted, loss = [x, *layer.parameters()], output.square().sum()
+        results = [
+            output,
+            grad(loss, wanted, retain_graph=True),
+            grad(loss + total, wanted, retain_graph=True),
+        ]
+        if n == 2 and layer.mode == "GRU":
+            (slope,) = grad(loss, x, create_graph=True)
+            results.append(grad(slope.square().sum(), wanted, retain_graph=True))
+            results.append(grad(output, x, leaf(2, *output.shape).detach(), is_grads_batched=True))
+        return results
+
+    agree(function, scenario, whole=False, sizes=(2, 20))
+
+
+def test_floats_that_follow_from_sizes(agree):
+    def function(x):
+        return x / math.sqrt(len(x)) * (1 / len(x)) + x.std(0)
+
+    def scenario(f, n):
+        x = leaf(n, 3)
+        y = f(x)
+        batched = n == 3 and grad(y, x, leaf(2, n, 3).detach(), retain_graph=True, is_grads_batched=True)
+        return grad(y, x, torch.randn_like(y)), batched
+
+    assert agree(function, scenario, whole=False) == ["by_torch"]
+
+
 def test_a_derivative_that_needs_fixed_sizes_is_left_to_autograd():
-    fast = jitspec.jit(lambda x: x.var(0), warmup=0, strict=True, dynamic=True)
+    fast = jitspec.jit(lambda x: x.cumprod(0), warmup=0, strict=True, dynamic=True)
     for n in SIZES:
         torch.manual_seed(n)
         got = gradients((None, 3))(fast, n)
         torch.manual_seed(n)
-        assert_same(got, gradients((None, 3))(lambda x: x.var(0), n))
+        assert_same(got, gradients((None, 3))(lambda x: x.cumprod(0), n))
     assert len(entries(fast)) == 1
-    assert "VarBackward0 needs fixed sizes" in str(jitspec.explain(fast))
+    assert "CumprodBackward0 needs fixed sizes" in str(jitspec.explain(fast))

@@ -36,7 +36,10 @@ def differentiable(
         forward, programs = _differentiable(trace, tape, backend, find_loop)
     if tape.is_general:
         # A call whose backward pass could not be native is better off replayed from the start.
-        own = [program for program in programs if program.graph.is_general]
+        loops = [
+            call.loop.backward.loop.program for call in tape.loops.values()
+        ]  # with variables of their own
+        own = [program for program in programs if not any(program is loop for loop in loops)]
         needed = [c for program in own for c in (*program.graph.conditions, *program.conditions)]
         forward.graph.conditions = tuple(dict.fromkeys((*tape.conditions, *found.added, *needed)))
     return forward, programs
@@ -81,7 +84,10 @@ def _differentiable(
         *holders.packing(),
         *epilogue.integers.values(),
     ]
-    outputs = [*holders.outputs, *(node.results for node in epilogue.integers.values())]
+    numbers = [*(node.results for node in epilogue.integers.values()), *tape.floats.values()]
+    outputs = list(
+        dict.fromkeys([*holders.outputs, *(value for value in numbers if value not in graph.inputs)])
+    )
     forward = dataclasses.replace(graph, nodes=nodes, outputs=outputs, verbatim=False, detached=())
     forward = passes.drop_unused(forward)
     result = ir.substitute(trace.result, lambda value: final.get(value, value))
@@ -166,7 +172,7 @@ class _Epilogue:
         self.tape, self.results = tape, results
         self.nodes: list[Node] = []
         self.integers: dict[int, Node] = {}  # of the forward graph, for each size that these nodes take
-        self._variables = tuple(variable.size for variable in tape.variables)
+        self._variables = (*(variable.size for variable in tape.variables), *tape.floats.values())
         self._tensors: dict[Edge, Value] = {edge: value for value, edge in tape.starts.items()}
         self._histories: dict[Edge, Value] = {}
         self._final: dict[Value, Value] = {}  # the tensor with history for a value of the forward graph
@@ -217,7 +223,8 @@ class _Epilogue:
         late_writes = [(index, value) for index, k in enumerate(own) for value in k.late_writes]
         outputs = [Edge(node, number) for number in range(len(call.loop.outputs))]
         inputs, histories = (tuple(map(get, edges_from(node))) for get in (self._input, self._history))
-        self._attach(call.loop.attach, call.length, outputs, unpacked, inputs, histories, tuple(late_writes))
+        kept_by_call = unpacked, inputs, histories, tuple(late_writes), call.variables
+        self._attach(call.loop.attach, call.length, outputs, *kept_by_call)
 
     def _input(self, edge: Edge) -> Value:
         return self._tensors.get(edge) or self.final(self.results.views[edge])

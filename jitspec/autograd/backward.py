@@ -15,6 +15,7 @@ from ..host import torch_autograd, torch_private
 from ..trace.sizes.shadows import size_of
 from .builder import untracked
 from .general_recorder import on_sizes
+from .matmul_sums import merge_matmul_sums
 from .partition import Part
 from .recorder import with_hook
 from .saved import SavedLayout
@@ -79,7 +80,7 @@ def _sum(earlier: torch.Tensor, later: torch.Tensor) -> torch.Tensor:
 
 @dataclasses.dataclass
 class BackwardGraph:
-    """`graph` takes the tape's variables, the tangents that are not None and the `saved` tensors."""
+    """`graph` takes the tape's variables and floats, the tangents that are given, and the `saved` tensors."""
 
     graph: Graph
     saved: list[int]  # indices on the tape
@@ -108,7 +109,7 @@ def record(
         recorded = _record(tape, part, tangents, autocast, create, unpack)
     if tape.is_general:
         graph = recorded.graph
-        graph.inputs[:0] = map(_integer, tape.variables)
+        graph.inputs[:0] = [*map(_integer, tape.variables), *tape.floats.values()]
         graph.is_general, graph.conditions = True, (*tape.conditions, *found.added)
     return recorded
 
@@ -185,7 +186,7 @@ def _without_unpacking(graph: Graph, saved: set[Value]) -> Graph:
 
 
 def on_holders(backward: BackwardGraph, layout: SavedLayout) -> Graph:
-    """A copy of the graph that takes the tensors that hold what was saved, in place of those saved."""
+    """The graph to compile. It takes the tensors that hold what was saved, in place of those saved."""
     graph, holders = backward.graph, [Value(spec) for spec in layout.holders]
     new = {value: value.blank_copy() for value in graph.inputs}
     count, nodes = len(graph.inputs) - len(backward.saved), []
@@ -196,4 +197,7 @@ def on_holders(backward: BackwardGraph, layout: SavedLayout) -> Graph:
         nodes.append(Node(torch_private.reinterpret, args, results=new[value], mode=graph.mode))
     nodes += [node.copy(new) for node in graph.nodes]
     inputs = [new[value] for value in graph.inputs[:count]] + holders
-    return dataclasses.replace(graph, inputs=inputs, nodes=nodes, outputs=[new[v] for v in graph.outputs])
+    graph = dataclasses.replace(graph, inputs=inputs, nodes=nodes, outputs=[new[v] for v in graph.outputs])
+    with sizes.Conditions(graph.conditions) as found:
+        graph = merge_matmul_sums(graph)
+    return dataclasses.replace(graph, conditions=(*graph.conditions, *found.added))

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends import CompiledProgram, replay
-from ..core import ir, passes, sizes
+from ..core import ir, passes
 from ..core.evaluator import evaluate
 from ..core.ir import need
 from ..host import building, torch_autograd, torch_private
 from ..host.lock import lock
 from . import backward
 from .backward import BackwardGraph
-from .matmul_sums import merge_matmul_sums
 from .partition import Part, partition, whole
 from .saved import SavedLayout
 from .tangents import MAX_LAYOUTS, GeneralLayouts, Key, Layouts, Specs, Tangents
@@ -65,9 +64,7 @@ class Plan:
 
     def compile(self, specs: Specs, recorded: BackwardGraph) -> CompiledProgram:
         need(not recorded.depends_on_values, "it reads values")
-        with sizes.Conditions(recorded.graph.conditions) as found:
-            graph = merge_matmul_sums(backward.on_holders(recorded, self.layout))
-        graph.conditions += tuple(found.added)
+        graph = backward.on_holders(recorded, self.layout)
         program = self.layout.backend.compile_graph(passes.optimise(graph))
         program.failures = self._failures
         self._compiled[self._layouts.key(specs)] = _Compiled(program, recorded.reached)

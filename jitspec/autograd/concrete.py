@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
-from ..core import general, sizes
+from ..core import general, ir
 from ..core.ir import Graph
 from ..host import torch_autograd
 from .partition import Part
@@ -39,8 +39,10 @@ class ConcreteTapes:
 def _record_at(
     graph: Graph, tape: Tape, find_loop: FindLoop, variables: tuple[int, ...]
 ) -> tuple[Tape, Counterparts]:
-    values = dict(zip(tape.variables, variables, strict=True))
-    concrete, _ = general.with_sizes(graph, lambda size: sizes.evaluate(size, values))
+    concrete, new = general.with_sizes(graph, lambda size: tape.evaluate(size, variables))
+    floats = dict(zip([new[value] for value in tape.floats], variables[len(tape.variables) :], strict=True))
+    for node in concrete.nodes:
+        node.args, node.kwargs = ir.substitute((node.args, node.kwargs), lambda v: floats.get(v, v))
     with torch_autograd.outside_func_transforms():
         found = record_any(dataclasses.replace(concrete, conditions=()), find_loop)
     return found, _counterparts(tape, found)

@@ -7,20 +7,23 @@ with sizes among its operands, and the shape rules give its results.
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ..core import ir, shapes, sizes
+from ..core import ir, ops, shapes, sizes
 from ..core.ir import Node, Unsupported, Value, need
+from ..core.ops import FloatOperand
 from ..host import torch_private
 from ..trace.graph.dispatch import tensors_in
 from ..trace.sizes import table
-from ..trace.sizes.shadows import NeedsInt, plain_shadow, size_of
+from ..trace.sizes.shadows import FloatNode, Formula, NeedsInt, plain_shadow, size_of
 from .recorder import Recorder
 
 _AT_HINTS = "_jitspec_at_hints"  # the attribute of a shadow that holds its real tensor
+ANY_FLOAT = 1.0  # stands for one that varies, which has no say in a shape
 
 
 @contextlib.contextmanager
@@ -34,6 +37,11 @@ def on_sizes(name: str) -> Iterator[None]:
         raise Unsupported(f"torch's {name} needs fixed sizes") from error
 
 
+def symbolic_float(value: Value) -> Any:
+    """What torch takes for a float that varies."""
+    return torch.SymFloat(FloatNode(value))
+
+
 def _convert(operand: Any, change: Any) -> Any:
     if type(operand) in (tuple, list):
         return type(operand)([_convert(item, change) for item in operand])
@@ -45,7 +53,7 @@ def _convert(operand: Any, change: Any) -> Any:
 def _at_hint(operand: Any) -> Any:
     if isinstance(operand, torch.Tensor):
         return getattr(operand, _AT_HINTS, operand)
-    return sizes.hint(size_of(operand))
+    return ANY_FLOAT if type(operand) is torch.SymFloat else sizes.hint(size_of(operand))
 
 
 class GeneralRecorder(Recorder):
@@ -90,13 +98,32 @@ class GeneralRecorder(Recorder):
             raise self.errors[0]
         if len(self.nodes) > position and self.nodes[position].op is op:
             node = self.nodes[position]
+            following = self.nodes[position:]
+            del self.nodes[position:]  # its floats are computed first
             node.args, node.kwargs = _convert((args, kwargs), self._general_operand)
+            self.nodes += following
+            if any(value.is_float for value in node.inputs):
+                floats = ops.of(op).floats
+                need(floats, f"{node.name} takes a float that varies")
+                node.may_fail |= floats is FloatOperand.MUST_FIT
             self._derive(node)
         given = {id(_at_hint(tensor)): tensor for tensor in tensors_in((args, tuple(kwargs.values())))}
         return _convert(result, lambda item: given[id(item)] if id(item) in given else self._shadowed(item))
 
     def _general_operand(self, operand: Any) -> Any:
+        if type(operand) is torch.SymFloat:
+            return self._float(operand.node.operand)
         return self.value(operand) if isinstance(operand, torch.Tensor) else size_of(operand)
+
+    def _float(self, operand: Any) -> Any:
+        """A constant or a value, for what a `FloatNode` holds."""
+        if type(operand) is sizes.Size:
+            operand = Formula(float, (self.emit(ir.integer, operand, result=Value()),))
+        if type(operand) is not Formula:
+            return operand
+        may_fail = operand.function is operator.truediv
+        operands = map(self._float, operand.operands)
+        return self.emit(operand.function, *operands, result=Value(is_float=True), may_fail=may_fail)
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is torch.ops.aten.index_put.default and op not in self.answers:
@@ -123,7 +150,7 @@ class GeneralRecorder(Recorder):
             raise shapes.NoRule
 
         results = list(table.flat_results(node))
-        args, kwargs = ir.substitute((node.args, node.kwargs), lambda value: value.spec)
+        args, kwargs = ir.substitute((node.args, node.kwargs), lambda value: value.spec or ANY_FLOAT)
         recorded = [None if value is None else sizes.hints(value.spec) for value in results]
         try:
             layouts = shapes.infer(node.op, args, kwargs, recorded, from_data)

@@ -57,7 +57,7 @@ class SavedLayout:
 class SavedTensors:
     """`pending` are the nodes that can run only once, and have not. `histories` serve second derivatives.
 
-    `variables` has the call's value for each variable of the tape.
+    `variables` has the call's value for each variable and float of the tape.
     """
 
     __slots__ = ("histories", "holders", "is_shared", "pending", "variables", "versions")

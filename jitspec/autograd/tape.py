@@ -18,7 +18,7 @@ from ..core.ir import Graph, Mode, Node, Value, need
 from ..core.tensor_spec import significant_strides
 from ..host import signals, torch_autograd, torch_private
 from ..trace.sizes.shadows import symbolic
-from .general_recorder import GeneralRecorder, on_sizes
+from .general_recorder import GeneralRecorder, on_sizes, symbolic_float
 from .recorder import MAX_NODES, NO_GRAD, Recorder, saved_tensor_hook, with_hook
 
 MAX_BYTES = 256 << 20  # of all tensors; beyond it torch's overhead no longer matters
@@ -54,6 +54,7 @@ class LoopCall(NamedTuple):
     loop: Any  # a `DifferentiableLoop`
     length: int
     saved: list[int]  # its holders, by their index on the tape
+    variables: tuple[int, ...]  # those of its body, as sizes of this graph
 
 
 # From a node, and which of its arguments need a gradient, to its `DifferentiableLoop` or None.
@@ -74,9 +75,10 @@ class Tape:
     layers: dict[torch_autograd.Node, list[Edge]]  # for each result of a recurrent layer, all of that layer's
     loops: dict[torch_autograd.Node, LoopCall]
     checked_by: dict[torch_autograd.Node, list[int]]  # saved tensors that only eager's node would unpack
+    floats: dict[Value, Value]  # those that vary and that its nodes may have saved, by the graph's own values
     is_general: bool = False
-    variables: tuple[sizes.Variable, ...] = ()  # each call keeps their values for its backward pass
-    conditions: tuple[sizes.Condition, ...] = ()  # on those. The forward pass checks them.
+    variables: tuple[sizes.Variable, ...] = ()  # each call keeps their values, and then those of the floats
+    conditions: tuple[sizes.Condition, ...] = ()  # the forward pass checks them
 
     def recorder(self) -> Recorder:
         return GeneralRecorder() if self.is_general else Recorder()
@@ -85,7 +87,7 @@ class Tape:
         """The operand with its sizes as they are for these values of the variables."""
         if not variables:
             return operand
-        values = dict(zip(self.variables, variables, strict=True))
+        values = dict(zip(self.variables, variables, strict=False))
         return sizes.map_sizes(operand, lambda size: sizes.evaluate(size, values))
 
     @property
@@ -203,7 +205,8 @@ def _obstacle(node: Node, is_general: bool) -> str | None:
     is_functional = not node.writes and all(value.spec and value.base is value for value in node.outputs)
     if node.unsure and not (is_general and is_functional):  # whose results then define variables
         return f"the shape of {node.name} may depend on values"
-    return None if all(value.spec for value in node.inputs) else f"{node.name} takes a float that varies"
+    is_known = all(value.spec or (is_general and value.is_float) for value in node.inputs)
+    return None if is_known else f"{node.name} takes a float that varies"
 
 
 def _step_by_step(layer: Callable[[], Any]) -> Any:
@@ -231,6 +234,7 @@ class _Run:
         self.layers: dict[torch_autograd.Node, list[Edge]] = {}
         self.loops: dict[torch_autograd.Node, LoopCall] = {}
         self.checked_by: dict[torch_autograd.Node, list[int]] = {}
+        self.floats: dict[Value, Value] = {}
         self.first_edges: dict[int, Edge | None] = {}  # of views, by id
         with torch_private.outside_transforms():
             self.leaf = torch.empty((), device="cpu", requires_grad=True)
@@ -270,6 +274,7 @@ class _Run:
             self.layers,
             self.loops,
             self.checked_by,
+            self.floats,
         )
 
     def _recorded(self, value: Value) -> Value:
@@ -323,14 +328,17 @@ class _Run:
         if loop is None or (length := node.args[0]) < loop.min_length:
             return None
         scan = loop.forward.scan
-        specs = [value.tensor for value in node.outputs[: scan.carried]] + scan.stack_specs(length)
+        given = [getattr(arg, "spec", None) for arg in node.args[1:]]
+        _, returned = general.scan_specs(scan, length, given)
+        specs = [value.tensor for value in node.outputs[: scan.carried]] + returned[scan.carried :]
         values = tuple(Value(spec) for spec in specs)
         operands = ir.substitute(node.args, self._recorded)
         self.recorder.nodes.append(dataclasses.replace(node, op=loop.forward, args=operands, results=values))
         results = tuple(map(self.recorder.stand_in, values))
         saved = [self.pack((*args, *results)[position]) for position in loop.holders.positions]
         outputs = _Results.apply(tuple(results[i] for i in loop.outputs), *(args[i] for i in loop.inputs))
-        self.loops[outputs[0].grad_fn] = LoopCall(loop, length, saved)
+        variables = tuple(general.scan_variables(scan, given).values())
+        self.loops[outputs[0].grad_fn] = LoopCall(loop, length, saved, variables)
         return results[: len(node.outputs)]
 
     def _copy(self, node: Node) -> Node:
@@ -341,7 +349,7 @@ class _Run:
     def _run(self, node: Node) -> Any:
         self.recorder.answers, self.recorder.known = self._answers(node), node
         if self.graph.is_general:
-            args, kwargs = sizes.map_sizes((node.args, node.kwargs), symbolic)
+            args, kwargs = ir.substitute(sizes.map_sizes((node.args, node.kwargs), symbolic), self._symbolic)
             node = dataclasses.replace(node, args=args, kwargs=kwargs)
         call = functools.partial(evaluator.run_node, node, self.tensors)
         with on_sizes(node.name):
@@ -356,6 +364,9 @@ class _Run:
             need(is_alike, f"{node.name} lays out its result in more than one way")
             self.first_edges[id(tensor)] = edge_of(tensor)
         return result
+
+    def _symbolic(self, value: Value) -> Any:
+        return value if value.spec else symbolic_float(self.floats.setdefault(value, self.tensors[value]))
 
     def _as_one_layer(self, node: Node, results: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         """Each result of a recurrent layer depends on all its inputs, so its steps can stay in one part."""

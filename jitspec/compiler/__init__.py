@@ -27,9 +27,10 @@ def compile_trace(trace: Trace, backend_name: str) -> CompiledProgram:
     backend = backends.choose(backend_name)
     assert backend is not None
     trace = dataclasses.replace(trace, graph=with_loops(trace.graph, backend_name))
-    program = (
-        _with_backward(trace, backend) if trace.graph.tracked else backend.compile_trace(trace, trace, "")
-    )
+    if trace.graph.tracked:
+        program = _with_backward(trace, backend, backend_name)
+    else:
+        program = backend.compile_trace(trace, trace, "")
     loops = {node: loop for node, _ in program.left_to_torch if (loop := _compiled_loop(node))}
     program.loops = [loop.program for loop in loops.values()]
     not_torch = {*loops, *(node for node, _ in program.left_to_torch if node.op is expect_no_sibling)}
@@ -37,11 +38,13 @@ def compile_trace(trace: Trace, backend_name: str) -> CompiledProgram:
     return program
 
 
-def _with_backward(trace: Trace, backend: Backend) -> CompiledProgram:
+def _with_backward(trace: Trace, backend: Backend, backend_name: str) -> CompiledProgram:
     from .. import autograd  # on first use, to keep `import jitspec` quick
 
     try:
-        forward, backward = autograd.differentiable(trace, backend, _differentiable_loop)
+        graph = with_loops(autograd.layers_as_scans(trace.graph), backend_name)
+        rewritten = dataclasses.replace(trace, graph=graph)
+        forward, backward = autograd.differentiable(rewritten, backend, _differentiable_loop)
     except Exception as error:  # autograd then goes through the replayed operators
         signals.pass_on(error)
         _logger.info("a backward pass is left to autograd", exc_info=error)

@@ -142,14 +142,19 @@ def scan_fields(scan: Scan) -> list[tuple[Variable, int, Field]]:
     return found
 
 
+def scan_variables(scan: Scan, operands: Sequence[Any]) -> dict[Variable, int]:
+    """The variables of a scan's body, in the sizes of its operands' specs."""
+    return {
+        variable: (operands[at].shape if field.kind == "size" else operands[at].strides)[field.dim]
+        for variable, at, field in scan_fields(scan)
+    }
+
+
 def scan_specs(
     scan: Scan, length: int, operands: Sequence[Any]
 ) -> tuple[list[TensorSpec | None], list[TensorSpec]]:
     """The specs that a scan takes after its length, and those it returns, in the sizes of `operands`."""
-    values = {
-        variable: (operands[at].shape if field.kind == "size" else operands[at].strides)[field.dim]
-        for variable, at, field in scan_fields(scan)
-    }
+    values = scan_variables(scan, operands)
     taken = [value.spec for value in scan.body.inputs]
     rows = scan.body.inputs[scan.carried : scan.first_captured]
     with sizes.Conditions(scan.body.conditions):

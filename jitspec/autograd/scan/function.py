@@ -13,13 +13,12 @@ import torch
 
 from ...backends import Backend
 from ...backends.loop import CompiledLoop
-from ...core import passes
+from ...core import general, ir, passes
 from ...core.ir import Graph, Scan, need
 from ...host import torch_autograd, torch_private
 from .. import backward
 from ..backward import BackwardGraph
 from ..function import is_wanted, save
-from ..matmul_sums import merge_matmul_sums
 from ..partition import Part, whole
 from ..recorder import NO_GRAD
 from ..saved import SavedTensors, freed_error
@@ -65,6 +64,11 @@ class DifferentiableLoop:
     ) -> None:
         self._replay = replay
         scan, tape, self.min_length = _settled(scan, needs_grad)
+        need(
+            len(tape.conditions) == len(scan.body.conditions), "autograd handles its step differently by size"
+        )
+        need(not tape.floats, "its step takes a float that varies")
+        self._fields = [(position, field) for _, position, field in general.scan_fields(scan)]
         edges, starts = tape.output_edges, set(tape.starts.values())
         self.inputs = [position for position, needed in enumerate(needs_grad) if needed]
         self.outputs = [position for position, edge in enumerate(edges) if edge]
@@ -93,8 +97,9 @@ class DifferentiableLoop:
         self._partly_used = [n for n, i in enumerate(self.inputs) if not all(i in each for each in reached)]
 
     def _step_gradients(self, scan: Scan, tape: Tape, part: Part, recorded: BackwardGraph) -> StepGradients:
-        graph = merge_matmul_sums(backward.on_holders(recorded, self.holders.layout))
-        tangents, saved = graph.inputs[: len(self.outputs)], graph.inputs[len(self.outputs) :]
+        graph = backward.on_holders(recorded, self.holders.layout)
+        tensors = graph.inputs[len(tape.variables) :]
+        tangents, saved = tensors[: len(self.outputs)], tensors[len(self.outputs) :]
         position = {edge: scan.body.inputs.index(value) for value, edge in tape.starts.items()}
         reached = [position[part.inputs[index]] for index in recorded.reached]
         return StepGradients(
@@ -118,7 +123,9 @@ class DifferentiableLoop:
         everything = *args, *results
         holders = [everything[position] for position in self.holders.positions]
         outputs, inputs = tuple([results[i] for i in self.outputs]), [args[i] for i in self.inputs]
-        self.attach(length, outputs, holders, inputs, list(map(torch_autograd.history_of, inputs)))
+        variables = [field.read(args[position]) for position, field in self._fields]
+        histories = list(map(torch_autograd.history_of, inputs))
+        self.attach(length, outputs, holders, inputs, histories, (), variables)
         return results[: self._result_count]
 
     def attach(
@@ -128,10 +135,11 @@ class DifferentiableLoop:
         holders: Sequence[torch.Tensor],
         inputs: Sequence[torch.Tensor],
         histories: Sequence[torch.Tensor],
-        late_writes: Sequence[tuple[int, torch.Tensor]] = (),
+        late_writes: Sequence[tuple[int, torch.Tensor]],
+        variables: Sequence[int],
     ) -> tuple[torch.Tensor, ...]:
         """Give history to `outputs`, which the forward loop has computed."""
-        saved = save(self.holders.kept(holders), self.single_use, histories, late_writes)
+        saved = save(self.holders.kept(holders), self.single_use, histories, late_writes, variables)
         for index in self._partly_used:
             if torch_autograd.has_hooks(inputs[index]):
                 return self._attach_steps(length, outputs, saved)
@@ -162,8 +170,11 @@ class DifferentiableLoop:
         reached = self.backward.reached(frozenset(tangents), length)
         if not reached:
             return {}
-        with torch_private.without_autocast():
-            gradients = self.backward(length, tangents, self.holders.for_loop(saved.holders))
+        try:
+            with torch_private.without_autocast():
+                gradients = self.backward(length, tangents, self.holders.for_loop(saved), saved.variables)
+        except ir.Diverged:  # its conditions on sizes do not hold
+            return None
         # Zeros stood in for the missing tangents. Eager skips those, and 0 * inf would show it.
         if len(tangents) < len(self.outputs) and math.isnan(sum(g.sum().item() for g in gradients.values())):
             return None

@@ -14,8 +14,8 @@ import torch
 
 from ...backends import Backend
 from ...backends.loop import CompiledLoop
-from ...core import passes
-from ...core.ir import Graph, Scan, Value
+from ...core import general, passes, sizes
+from ...core.ir import Graph, Scan, Value, need
 from ...core.tensor_spec import TensorSpec
 from ..builder import NodeBuilder, contiguous
 from ..matmul_sums import Matmul, matmul_behind
@@ -49,7 +49,13 @@ class BackwardLoop:
         self._summed = sorted(set(weights).difference(matmuls))
         self._xs = [i for i in range(carried, split) if i in step.gradients]
         self._ys = [i for i in sorted(step.tangents) if i >= carried]
-        self.loop = CompiledLoop(self._scan(step, list(matmuls.values())), backend)
+        with sizes.Conditions(step.graph.conditions) as found:
+            scan = self._scan(step, list(matmuls.values()))
+        if step.graph.is_general:
+            _give_conditions(scan.body, (*step.graph.conditions, *found.added))
+        scan.body = passes.optimise(scan.body)
+        self.loop = CompiledLoop(scan, backend)
+        self._variables = [variable for variable, _, _ in general.scan_fields(forward)]
         self._sources = _sources(step)
         self._reached: dict[tuple[frozenset[int], int], frozenset[int]] = {}
 
@@ -72,7 +78,7 @@ class BackwardLoop:
         body = Graph(
             carry_in + rows_in + step.saved_whole, nodes, carry_out + rows_out, NO_GRAD, autocast=True
         )
-        return Scan(passes.optimise(body), len(carry_in), len(rows_in), not self._forward.reverse)
+        return Scan(body, len(carry_in), len(rows_in), not self._forward.reverse)
 
     def reached(self, outputs: frozenset[int], length: int) -> frozenset[int]:
         """The inputs that get a gradient from these outputs. As in eager, the others get None."""
@@ -85,17 +91,26 @@ class BackwardLoop:
         return self._reached[key]
 
     def __call__(
-        self, length: int, tangents: dict[int, torch.Tensor], saved: Sequence[torch.Tensor]
+        self,
+        length: int,
+        tangents: dict[int, torch.Tensor],
+        saved: Sequence[torch.Tensor],
+        variables: Sequence[int],
     ) -> dict[int, torch.Tensor]:
         """The gradients of the forward loop's arguments. Zeros stand in for missing tangents."""
         body = self._forward.body
 
+        def zeros(spec: TensorSpec, *leading: int) -> torch.Tensor:
+            values = dict(zip(self._variables, variables, strict=True))
+            shape = [sizes.evaluate(size, values) for size in spec.shape]
+            return torch.zeros((*leading, *shape), dtype=spec.dtype, device="cpu")
+
         def tangent(position: int, *leading: int) -> torch.Tensor:
             if position in tangents:
                 return tangents[position].contiguous()
-            return _zeros(body.outputs[position].tensor, *leading)
+            return zeros(body.outputs[position].tensor, *leading)
 
-        carry = [tangent(i) for i in self.carry] + [_zeros(body.inputs[i].tensor) for i in self._summed]
+        carry = [tangent(i) for i in self.carry] + [zeros(body.inputs[i].tensor) for i in self._summed]
         results = iter(self.loop(length, *carry, *(tangent(i, length) for i in self._ys), *saved))
         gradients = {i: next(results) for i in (*self.carry, *self._summed, *self._xs)}
         for i, matmul in self._matmuls.items():
@@ -103,8 +118,13 @@ class BackwardLoop:
         return gradients
 
 
-def _zeros(spec: TensorSpec, *leading: int) -> torch.Tensor:
-    return torch.zeros((*leading, *spec.shape), dtype=spec.dtype, device="cpu")
+def _give_conditions(body: Graph, conditions: Sequence[sizes.Condition]) -> None:
+    """Make it a general body. The forward loop has checked the conditions on the other variables."""
+    shown = {size.variable for size in sizes.sizes_in([value.spec for value in body.inputs])}
+    used = [(node.args, node.kwargs, [value.spec for value in node.outputs]) for node in body.nodes]
+    need(shown.issuperset(sizes.variables_in(used)), "its gradients have sizes that no saved tensor has")
+    body.is_general = True
+    body.conditions = tuple(c for c in conditions if shown.issuperset(sizes.variables_in(c.size)))
 
 
 def _sources(step: StepGradients) -> dict[int, set[int]]:
@@ -127,7 +147,8 @@ class _StackedMatmul:
         if matmul.is_transposed:
             height, width = width, height
         self._add_blocks: CompiledLoop | None = None
-        if spec.dtype.itemsize >= 4:  # a half type would be rounded after each block
+        # A half type would be rounded after each block.
+        if spec.dtype.itemsize >= 4 and not sizes.is_symbolic((height, width)):
             shapes = (height, width), (BLOCK_ROWS, height), (BLOCK_ROWS, width)
             total, left, right = (Value(contiguous(spec, shape)) for shape in shapes)
             builder = NodeBuilder(NO_GRAD)

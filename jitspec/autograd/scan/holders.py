@@ -11,7 +11,8 @@ from ...core.ir import Scan
 from ...host import torch_private
 from ..backward import BackwardGraph
 from ..builder import untracked
-from ..saved import Location, SavedLayout
+from ..concrete import ConcreteTapes
+from ..saved import Location, SavedLayout, SavedTensors
 from ..tape import Tape
 
 
@@ -34,6 +35,8 @@ class LoopHolders:
         locations = {index: Location(self.bases.index(v.base), v.offset or 0) for index, v in saved.items()}
         specs = [untracked(base.tensor) for base in self.bases]
         self.layout = SavedLayout(tape, backend, recorded.saved_by, specs, locations)
+        if tape.is_general:
+            self.layout.concrete = ConcreteTapes(scan.body, tape, lambda *_: None)
 
         first_carry = [value for value in inputs[: scan.carried] if value in bases]
         # For the holder of a carry's stack, the holder of the first carry.
@@ -51,21 +54,21 @@ class LoopHolders:
             kept[index] = kept[index].detach()
         return kept
 
-    def in_recorded_layout(self, holders: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def in_recorded_layout(self, saved: SavedTensors) -> list[torch.Tensor]:
         """A captured tensor may have been given `.data` with other strides since the call."""
-        found = list(holders)
+        holders, found = saved.holders, list(saved.holders)
         for index in range(self.row_count, len(self.bases)):
-            spec = self.layout.holders[index]
+            spec = self.layout.tape.evaluate(self.layout.holders[index], saved.variables)
             if not spec.is_strided_like(holders[index]):
                 found[index] = torch_private.empty_strided(spec.shape, spec.strides, spec.dtype)
                 found[index].copy_(holders[index].detach())
         return found
 
-    def for_loop(self, holders: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def for_loop(self, saved: SavedTensors) -> list[torch.Tensor]:
         """One for each base. Stacks get the first carry again, in case it was written through `.data`."""
         for stack, first in self._first.items():
-            holders[stack].data[-1 if self._reverse else 0] = holders[first]
-        return self.in_recorded_layout(holders)[: len(self.bases)]
+            saved.holders[stack].data[-1 if self._reverse else 0] = saved.holders[first]
+        return self.in_recorded_layout(saved)[: len(self.bases)]
 
     def behind_step(self, is_first: bool) -> list[int]:
         """For each of a step's holders, the loop's holder that it is or is a row of."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...core.ir import Scan
+from ...core.tensor_spec import TensorSpec
 from ...host import torch_autograd
 from .. import function
 from ..backward import tangent_spec
@@ -70,12 +71,8 @@ class Unroller:
         """The `earlier` passes are made again, to free what they would have freed in eager."""
         with torch_autograd.building_nodes(histories.values()):
             count = len(self._scan.body.inputs)
-            arguments = [
-                self._argument(position, length, histories.get(position)) for position in range(count)
-            ]
-            results, steps = self._attach_steps(
-                length, arguments, self._holders.in_recorded_layout(saved.holders)
-            )
+            arguments = [self._argument(i, length, histories.get(i), saved.variables) for i in range(count)]
+            results, steps = self._attach_steps(length, arguments, saved)
         unrolled = Unrolled(arguments, results)
         for step in steps:
             step.saved.is_shared = True  # a pass may meet these nodes both here and in a second derivative
@@ -89,9 +86,11 @@ class Unroller:
                         step.saved.versions[index] = STALE
         return unrolled
 
-    def _argument(self, position: int, length: int, history: torch.Tensor | None) -> torch.Tensor | None:
+    def _argument(
+        self, position: int, length: int, history: torch.Tensor | None, variables: Sequence[int]
+    ) -> torch.Tensor | None:
         """A tensor without data, whose gradient is the argument's."""
-        spec = self._scan.body.inputs[position].spec
+        spec = self._tape.evaluate(self._scan.body.inputs[position].spec, variables)
         if spec is None:
             return None
         if self._scan.carried <= position < self._scan.first_captured:
@@ -99,11 +98,14 @@ class Unroller:
         return placeholder(spec) if history is None else linked(placeholder(spec), history)
 
     def _attach_steps(
-        self, length: int, arguments: list[Any], holders: Sequence[torch.Tensor]
+        self, length: int, arguments: list[Any], saved: SavedTensors
     ) -> tuple[list[torch.Tensor], list[_SavedInStep]]:
         tape, scan, steps = self._tape, self._scan, []
         times = list(reversed(range(length)) if scan.reverse else range(length))
-        upcoming = iter(times)
+        upcoming, holders = iter(times), self._holders.in_recorded_layout(saved)
+
+        def empty(spec: TensorSpec) -> torch.Tensor:
+            return placeholder(tape.evaluate(spec, saved.variables))
 
         def attach_step(*inputs: Any) -> list[torch.Tensor]:
             time = next(upcoming)
@@ -113,14 +115,14 @@ class Unroller:
             tensors: dict[Edge, Any] = {edge: given[value] for value, edge in tape.starts.items()}
             for compiled in self._parts:
                 part = compiled.part
-                outputs = tuple(placeholder(tangent_spec(edge)) for edge in part.outputs)
+                outputs = tuple(empty(tangent_spec(edge)) for edge in part.outputs)
                 sources = [tensors[edge] for edge in part.inputs]  # they have no data, so they can be kept
                 histories = [sources[index] for index in compiled.history_inputs]
-                outputs = function.attach(compiled, outputs, own, sources, histories)
+                outputs = function.attach(compiled, outputs, own, sources, histories, (), saved.variables)
                 tensors.update(zip(part.outputs, outputs, strict=True))
                 if (node := outputs[0].grad_fn) is not None:
                     steps.append(_SavedInStep(vars(node)["saved"], behind))
             pairs = zip(tape.outputs, tape.output_edges, strict=True)
-            return [tensors[edge] if edge else placeholder(value.tensor) for value, edge in pairs]
+            return [tensors[edge] if edge else empty(value.tensor) for value, edge in pairs]
 
         return list(scan.run(attach_step, length, *arguments)), steps

@@ -23,8 +23,7 @@ def general_body(table: SizeTable, step: Graph) -> Graph | None:
         specs = [_spec(table, value) for value in values if value.spec]
         return _resolved(table, (specs, [table.operands.get(node) for node in step.nodes]))
 
-    # A compiled backward pass needs plain sizes, and a loop defines no variables while it runs.
-    if step.mode.grad or any(node.unsure for node in step.nodes):
+    if any(node.unsure for node in step.nodes):  # a loop defines no variables while it runs
         table.pin(layouts())
     inputs = [_spec(table, value) for value in step.inputs if value.spec]
     shown = {size.variable for size in sizes.sizes_in(inputs)}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -36,9 +36,10 @@ class _Node:
         return type(self) is BoolNode
 
     def is_float(self) -> bool:
-        return False
+        return type(self) is FloatNode
 
-    is_nested_int = is_float
+    def is_nested_int(self) -> bool:
+        return False
 
     def has_hint(self) -> bool:
         return True
@@ -52,8 +53,8 @@ class _Node:
     def wrap_bool(self, truth: bool) -> BoolNode:
         return BoolNode(truth, lambda: truth)
 
-    def wrap_float(self, *_: Any) -> Any:
-        raise NeedsInt
+    def wrap_float(self, number: float) -> FloatNode:
+        return FloatNode(number)
 
 
 class BoolNode(_Node):
@@ -174,11 +175,63 @@ class IntNode(_Node):
 
     int_ = guard_int
 
-    def sym_float(self) -> Any:
-        raise NeedsInt(self.size)
+    def sym_float(self) -> FloatNode:
+        return FloatNode(self.size)
 
     def str(self) -> Any:
         return repr(self.size)
+
+    _graph_repr = str
+
+
+class Formula(NamedTuple):
+    """`function(*operands)`, which is a float."""
+
+    function: Callable[..., float]
+    operands: tuple[Any, ...]  # as in `FloatNode`
+
+
+def _whole(operand: Any) -> int | None:
+    """The size that a float is equal to, if any."""
+    if type(operand) is Formula and operand.function in (operator.add, operator.sub):
+        left, right = map(_whole, operand.operands)
+        return None if left is None or right is None else operand.function(left, right)  # type: ignore[return-value]
+    if type(operand) is float:
+        return int(operand) if operand.is_integer() else None
+    return operand if type(operand) in (int, sizes.Size) else None
+
+
+def _formula(function: Any) -> Callable[..., FloatNode]:
+    return lambda *nodes: FloatNode(Formula(function, tuple([node.operand for node in nodes])))
+
+
+def _float_comparison(compare: Callable[[IntNode, IntNode], BoolNode]) -> Callable[..., BoolNode]:
+    def compare_floats(*nodes: FloatNode) -> BoolNode:
+        return compare(*[node.as_size() for node in nodes])
+
+    return compare_floats
+
+
+class FloatNode(_Node):
+    """`operand` is a constant, a size, a graph's value or a `Formula`. Only sizes can be compared."""
+
+    def __init__(self, operand: Any) -> None:
+        self.operand = operand
+
+    add, sub, mul, neg = map(_formula, (operator.add, operator.sub, operator.mul, operator.neg))
+    truediv = float_truediv = _formula(operator.truediv)
+    eq, ne, lt = map(_float_comparison, (IntNode.eq, IntNode.ne, IntNode.lt))
+    le, gt, ge = map(_float_comparison, (IntNode.le, IntNode.gt, IntNode.ge))
+
+    def as_size(self) -> IntNode:
+        size = _whole(self.operand)
+        return self.guard_float() if size is None else IntNode(size)
+
+    def guard_float(self, *where: Any) -> NoReturn:
+        raise NeedsInt(next(sizes.sizes_in(self.operand), 0))
+
+    def str(self) -> Any:
+        return repr(self.operand)
 
     _graph_repr = str
 
@@ -189,7 +242,9 @@ def symbolic(size: int) -> Any:
 
 
 def size_of(number: Any) -> Any:
-    """The inverse of `symbolic`. Anything but a `SymInt` stays as it is."""
+    """The inverse of `symbolic`. A `SymFloat` raises `NeedsInt`, and anything else stays as it is."""
+    if type(number) is torch.SymFloat:
+        number.node.guard_float()
     return number.node.size if type(number) is torch.SymInt else number
 
 
