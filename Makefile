@@ -16,7 +16,7 @@ lint: .venv/dev-installed
 	$(BIN)/mypy jitspec
 	$(BIN)/lint-imports
 
-bench: .venv/bench-installed
+bench: .venv/bench-installed $(if $(filter generate jobs libraries,$(ARGS)),.venv/libraries-installed)
 	$(BIN)/python -m bench $(ARGS)
 
 $(BIN)/pip:

@@ -7,6 +7,14 @@ class WrongPath(Exception):
     pass
 
 
+def only_hits_since(before, target=None):
+    """Whether there has been no miss and no fallback since `before = jitspec.stats(target)`."""
+    import jitspec
+
+    after = jitspec.stats(target)
+    return (after.misses, after.fallbacks) == (before.misses, before.fallbacks)
+
+
 @contextmanager
 def expect(target, counter, calls=1):
     """Raise unless the block adds `calls` to one counter of `jitspec.stats`, such as "hits"."""

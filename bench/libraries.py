@@ -8,6 +8,7 @@ import torch
 
 import jitspec
 from bench import library_models as models
+from bench.counters import only_hits_since
 from bench.report import print_records, progress
 from bench.timing import median_microseconds, seconds_per_call
 
@@ -20,7 +21,7 @@ TARGETS = {
     models.minilm: (1, 1),
     models.minilm_padded: (1, 1),
     models.llama_static_cache: (5, 2),
-    models.gpt2_dynamic_cache: (1 / 1.1, None),
+    models.gpt2_dynamic_cache: (2, None),
 }
 
 
@@ -43,9 +44,8 @@ def steady(module, drive, with_compile):
         seconds_per_call(drive, (function,), WARM_UP_ROUNDS)
     calls, before = check(drive, functions["jitspec"], module), jitspec.stats(functions["jitspec"])
     times = median_microseconds({name: (drive, (function,)) for name, function in functions.items()}, 3)
-    after = jitspec.stats(functions["jitspec"])
-    steady_hits = (after.misses, after.fallbacks) == (before.misses, before.fallbacks)
-    return {name: time / calls for name, time in times.items()} | {"hits": steady_hits}
+    hits = only_hits_since(before, functions["jitspec"])
+    return {name: time / calls for name, time in times.items()} | {"hits": hits}
 
 
 def generation(module, drive):
@@ -55,8 +55,10 @@ def generation(module, drive):
     for _ in range(GENERATION_ROUNDS):
         for name, function in functions.items():
             totals[name] += seconds_per_call(drive, (function,))
+    before = jitspec.stats(functions["jitspec"])
     calls = GENERATION_ROUNDS * check(drive, functions["jitspec"], module)
-    return {name: 1e6 * total / calls for name, total in totals.items()} | {"hits": False}
+    hits = only_hits_since(before, functions["jitspec"])
+    return {name: 1e6 * total / calls for name, total in totals.items()} | {"hits": hits}
 
 
 def measure(build, with_compile):
@@ -76,7 +78,7 @@ def measure(build, with_compile):
 
 
 def main():
-    """Returns whether every model that settles was served by hits alone."""
+    """Returns whether every model ended up served by hits alone."""
     parser = argparse.ArgumentParser(prog="python -m bench libraries", description=__doc__)
     parser.add_argument("-k", default="", metavar="NAME", help="only models whose name contains NAME")
     parser.add_argument(
@@ -105,4 +107,4 @@ def main():
         "verdict": "Verdict",
     }
     print_records("Library models, µs per call", columns, records.values())
-    return all(record["hits"] for build, record in records.items() if build in models.SETTLING)
+    return all(record["hits"] for record in records.values())

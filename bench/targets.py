@@ -6,6 +6,7 @@ from statistics import geometric_mean
 
 from bench.peers import CONTESTANTS, DEFAULT_PEERS, RANKED_PEERS
 from bench.report import cell, print_table
+from bench.size_jobs import JOBS as SIZE_JOBS
 from bench.workloads import HEAVY, LATENCY, SUITES, TRAINING
 
 OVER_EAGER = "speed-up over eager"
@@ -34,6 +35,12 @@ ROTATION = "time of a hit, 100 live specs in a cycle over 1"
 RANDOM_ORDER = "time of a hit, 100 live specs in random order over 1"
 EXTRA_MEMORY = "peak MB above eager's"
 GROWTH = "MB gained over a million hits"
+WHOLE = "speed-up over eager, whole job"
+LATE = "speed-up over eager, last quarter"
+HITS = "share of hits, last quarter"
+OF_LIMIT = "share of the speed-up with repeating sizes"
+OVER_DYNAMIC_COMPILE = "speed-up over torch.compile(dynamic=True)"
+OVER_DYNAMIC_ONNX = "speed-up over ONNX Runtime with dynamic axes"
 
 # "No higher" and "constant" need a margin for what the measurement cannot resolve.
 MEMORY_NOISE_MB = 1
@@ -107,7 +114,16 @@ TARGETS = [
     Target(EXTRA_MEMORY, HEAVY, at_most=MEMORY_NOISE_MB),
     Target(EXTRA_MEMORY, TRAINING, at_most=MEMORY_NOISE_MB),
     Target(GROWTH, ["lstm_step"], at_most=MEMORY_NOISE_MB),
+    Target(LATE, SIZE_JOBS, at_least=3, mean=True),
+    Target(LATE, SIZE_JOBS, at_least=1.5),
+    Target(WHOLE, SIZE_JOBS, at_least=2, mean=True),
+    Target(WHOLE, SIZE_JOBS, at_least=1),
+    Target(HITS, SIZE_JOBS, at_least=0.95),
+    Target(OF_LIMIT, SIZE_JOBS, at_least=0.75),
+    Target(OVER_DYNAMIC_COMPILE, SIZE_JOBS, at_least=1),
+    Target(OVER_DYNAMIC_ONNX, SIZE_JOBS, at_least=0.8),
 ]
+GROUPS = SUITES | {"sizes": SIZE_JOBS}
 
 
 def ratio(numerator, denominator):
@@ -143,7 +159,7 @@ def verdict(target, figures):
     met = value >= target.at_least if is_floor else value <= target.at_most
 
     subject = worst.workload
-    for suite, workloads in SUITES.items():
+    for suite, workloads in GROUPS.items():
         if target.workloads is workloads:
             subject = f"{suite}, geometric mean" if target.mean else f"{suite}, worst is {worst.workload}"
     if worst.threads > 1:

@@ -56,9 +56,14 @@ def test_the_architecture_page_lists_the_package_in_the_order_of_its_imports():
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
-def test_examples_run_from_the_cache(example, capsys):
+def test_examples_run_from_the_cache(example, capsys, monkeypatch):
+    misses = "[12]"
+    if example.name == "generate.py":
+        pytest.importorskip("transformers")
+        misses = "[23]"  # the first prompt, any prompt, and any later token
+    monkeypatch.setattr("sys.argv", [str(example)])
     runpy.run_path(str(example), run_name="__main__")
-    assert re.search(r"hits=\d{3,}, misses=[12], fallbacks=0", capsys.readouterr().out)
+    assert re.search(rf"hits=\d{{3,}}, misses={misses}, fallbacks=0", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("interface", sweep.INTERFACES)
