@@ -50,6 +50,11 @@ def live_specs_in_random_order(count):
     return function, random.Random(0).choices(calls, k=RANDOM_CALLS)
 
 
+def sizes_of_one_general_entry(count):
+    """The same calls with `dynamic=True`. All other scenarios give each spec an entry."""
+    return live_specs_in_random_order(count)
+
+
 def modules(count):
     return nn.Sequential(*(nn.Linear(8, 8) for _ in range(count))), [(randn(1, 8),)]
 
@@ -59,6 +64,7 @@ SCENARIOS = {
     nesting_depth: (1, 10, 100),
     live_specs: (1, 10, 100),
     live_specs_in_random_order: (100,),
+    sizes_of_one_general_entry: (100,),
     modules: (1, 10, 100),
 }
 
@@ -89,9 +95,9 @@ def miss_microseconds(function, args):
     return 1e6 * statistics.median(times)
 
 
-def costs(function, calls):
+def costs(function, calls, dynamic):
     # `warmup=0` puts every entry on the same tier, so that rows differ only in their look-up.
-    hitting = jitspec.jit(function, maxsize=MAXSIZE, warmup=0)
+    hitting = jitspec.jit(function, maxsize=MAXSIZE, warmup=0, dynamic=dynamic)
     falling_back = jitspec.jit(untraceable(function), maxsize=MAXSIZE)
     functions = {"eager": function, "hit": hitting, "fallback": falling_back}
     runners = {name: rotating(function, calls) for name, function in functions.items()}
@@ -105,16 +111,17 @@ def costs(function, calls):
 
 
 def never_settling():
-    """The total time of calls that each bring a new step number, over eager's."""
+    """The total time of calls that each bring a new string, which cannot become a variable."""
     model = nn.Sequential(*(layer for _ in range(40) for layer in (nn.Linear(32, 32), nn.Tanh())))
 
-    def step(x, number):
-        return model(x) + number
+    def step(x, label):
+        return model(x), label
 
     functions, x, totals = (step, jitspec.jit(step)), randn(8, 32), [0.0, 0.0]
     for number in range(UNSETTLED_CALLS):
         for index in (0, 1) if number % 2 else (1, 0):
-            totals[index] += seconds_per_call(functions[index], (x, number))
+            totals[index] += seconds_per_call(functions[index], (x, str(number)))
+    assert not jitspec.stats(functions[1]).hits
     eager, jitted = (1e6 * total / UNSETTLED_CALLS for total in totals)
     return {"label": f"{UNSETTLED_CALLS:,} calls, no two alike", "eager": eager, "fallback": jitted}
 
@@ -128,7 +135,7 @@ def over_one_spec():
     }
     runners = {}
     for name, (function, calls) in scenarios.items():
-        fast = jitspec.jit(function, maxsize=MAXSIZE, warmup=0)
+        fast = jitspec.jit(function, maxsize=MAXSIZE, warmup=0, dynamic=False)
         runners[name] = rotating(fast, calls)
         with counters.expect(fast, "hits", len(calls)):
             seconds_per_call(*runners[name], len(calls))
@@ -148,7 +155,7 @@ def main(options):
             record = records[scenario, size] = {"label": label}
             try:
                 with torch.no_grad():
-                    record.update(costs(*scenario(size)))
+                    record.update(costs(*scenario(size), dynamic=scenario is sizes_of_one_general_entry))
             except counters.WrongPath as error:
                 notes.append(f"Failed on {label}: {error}")
     progress("cache costs, calls that never settle")

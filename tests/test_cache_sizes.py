@@ -97,6 +97,7 @@ def test_a_size_that_is_always_pinned_stops_being_followed(monkeypatch):
     for size in range(2, 100):
         assert fast(ones(size))[1] == str(size)
     assert jitspec.stats(fast).misses == 4 and len(followed) == 3
+    assert last_event(fast).kind == "fallback" and "needs x.shape[0] as a constant" in last_event(fast).advice
     fast = jitspec.jit(lambda x: str(len(x)), backend="replay", strict=True)
     for size in range(2, 42):
         fast(ones(size))

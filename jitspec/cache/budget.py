@@ -16,7 +16,7 @@ ALLOWANCE = 60_000  # the debt that is free, in units of `Recording.work`: about
 MIN_FREE_RECORDINGS = 3  # no recording is charged more than this share of the allowance
 HITS_TO_REPAY = 50  # this many hits cancel the debt of one recording
 
-# A call may change what its own guards check, as a step counter or a growing KV cache does. Such calls get
+# A call may change what its own guards check, as a growing list or a pinned counter does. Such calls get
 # a smaller allowance, which covers one call that initialises the state and the one after. Then a value is
 # recorded only when two calls in a row have it, or when it has been seen CYCLES_TO_WAIT times.
 SELF_MADE_DEBT = 0.5

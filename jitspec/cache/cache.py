@@ -261,7 +261,11 @@ class Cache:
             return nearest.refusal  # it was refused before the argument that differs was read
         must_record |= self.options.strict
         if not (must_record or self._is_worth_recording(compared, candidates)):
-            return retrying.refusal if retrying and retrying.refusal else unsettled(mismatch, nearest)
+            return (
+                retrying.refusal
+                if retrying and retrying.refusal
+                else unsettled(mismatch, nearest, self._sizes.pinned_at)
+            )
         try:
             parts = spec.flatten(args, kwargs, self._names)
         except object_guards.SpecError as error:
@@ -336,7 +340,7 @@ class Cache:
             return
         self._insert(entry)
         self.counters.misses += 1
-        self.history.add(miss_event(mismatch, entry))
+        self.history.add(miss_event(mismatch, entry, self._sizes.pinned_at))
         if self.options.warmup == 0 or mismatch is HOT_SIZE:
             self._compile(entry)
 

@@ -10,6 +10,7 @@ from ..core.ir import Graph
 from ..core.key import coarse_shape
 from ..core.paths import Path
 from ..core.sizes import Variable
+from ..host import building
 from .entry import Entry
 
 
@@ -25,12 +26,17 @@ class _Layout(NamedTuple):
 
 def covered_values(general: Entry, other: Entry) -> dict[Variable, int] | None:
     """What the variables of `general` are in the calls of `other`, or None unless it serves them all."""
-    paths = general.assumptions.sized
-    if other is general or other.recorded is None or general.recorded is None or not paths:
+    if other is general or other.general_key != general.general_key:
         return None
-    if other.general_key != general.general_key or _outcomes(other.recorded.graph) != _outcomes(
-        general.recorded.graph
-    ):
+    values = building.attempt("comparing entries", lambda: _covered_values(general, other))
+    return None if isinstance(values, building.Failure) else values
+
+
+def _covered_values(general: Entry, other: Entry) -> dict[Variable, int] | None:
+    paths = general.assumptions.sized
+    if other.recorded is None or general.recorded is None or not paths:
+        return None
+    if _outcomes(other.recorded.graph) != _outcomes(general.recorded.graph):
         return None
     sized, theirs = set(paths.values()), set(other.assumptions.guards)
     if not all(guard in theirs or guard.path in sized for guard in general.assumptions.guards):

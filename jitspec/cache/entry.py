@@ -154,11 +154,6 @@ class Entry:
                 self.hot_sizes = HotSizes(run, self.native, trace, self.checker, self._backend_name)
                 self.run = self.hot_sizes.run
 
-    def pin_of(self, origin: str | None) -> sizes.Condition | None:
-        """What made a constant of the size or int with this origin, if it was to be a variable."""
-        pins = self.assumptions.pinned
-        return next((pin for pin in pins if sizes.variables_in(pin.size)[0].origin == origin), None)
-
     def changes(self, guard: Guard | None) -> bool:
         """Whether the call itself writes what a guard checks, as with a growing cache or a step counter."""
         return guard is not None and not self._written.isdisjoint((guard.path, guard.path.parent))

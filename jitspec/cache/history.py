@@ -21,6 +21,8 @@ _OTHERS_HIT = "so other values will be hits."
 _RARELY_MATTERS = "Nothing, unless that happens often."
 _logger = logging.getLogger("jitspec")
 
+Pins = dict[str, Place | None]  # the line that pinned each size, by its origin
+
 
 class Event(NamedTuple):
     kind: Literal["miss", "fallback"]
@@ -42,7 +44,7 @@ def caller() -> Place | None:
     return Place(frame.f_code.co_filename, frame.f_lineno)
 
 
-def _advice(mismatch: Mismatch, entry: Entry) -> str:
+def _advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
     """`entry` is the one that was recorded for the call, or else the nearest."""
     guard = mismatch.guard
     if mismatch.is_in_data:
@@ -50,7 +52,7 @@ def _advice(mismatch: Mismatch, entry: Entry) -> str:
             return f"Nothing: sizes that come from data are now variables, {_OTHERS_HIT}"
         return "Each outcome gets an entry; torch.where keeps a choice in one."
     if mismatch.is_size:
-        return _size_advice(mismatch.origin, entry)
+        return _size_advice(mismatch.origin, entry, pins)
     if guard is None or guard.test in (object_guards.TENSOR, object_guards.GENERAL_TENSOR):
         return _RARELY_MATTERS
     if guard.test is object_guards.ARRAY:
@@ -64,29 +66,29 @@ def _advice(mismatch: Mismatch, entry: Entry) -> str:
     return "If that changes often, keep it in a tensor or move it out of the jitted function."
 
 
-def _size_advice(origin: str | None, entry: Entry) -> str:
+def _size_advice(origin: str | None, entry: Entry, pins: Pins) -> str:
     if origin is None:
         return "Nothing: sizes 0 and 1, other layouts and each side of a condition get entries of their own."
-    if (pin := entry.pin_of(origin)) is not None:
-        where = f"The line {pin.place}" if pin.place else "The call"
-        return f"{where} needs {origin} as a constant. If it varies a lot, change that or pad to a few sizes."
     if any(variable.origin == origin for variable in entry.variables):
         return f"Nothing: {origin} is now a variable, {_OTHERS_HIT}"
+    if origin in pins:
+        where = f"The line {pins[origin]}" if pins[origin] else "The call"
+        return f"{where} needs {origin} as a constant. If it varies a lot, change that or pad to a few sizes."
     if entry.is_general:
         return _RARELY_MATTERS
     return "Each value gets an entry, because of dynamic=False or because variables have not helped here."
 
 
-def miss_event(mismatch: Mismatch | None, entry: Entry | None) -> Event:
+def miss_event(mismatch: Mismatch | None, entry: Entry | None, pins: Pins) -> Event:
     """Why a call is recorded, given how it differs from the entry that agrees with it for longest."""
     if mismatch is None or entry is None:
         return Event("miss", "first call", "", caller())
-    return Event("miss", mismatch.text, _advice(mismatch, entry), mismatch.place or caller())
+    return Event("miss", mismatch.text, _advice(mismatch, entry, pins), mismatch.place or caller())
 
 
-def unsettled(mismatch: Mismatch | None, nearest: Entry | None) -> Refusal:
+def unsettled(mismatch: Mismatch | None, nearest: Entry | None, pins: Pins) -> Refusal:
     """Why a miss runs eagerly instead of being recorded. It names no values, so that repeats merge."""
-    miss = miss_event(mismatch, nearest)
+    miss = miss_event(mismatch, nearest, pins)
     what = f"{mismatch.guard.path} keeps changing" if mismatch and mismatch.guard else miss.reason
     advice = "" if miss.advice.startswith("Nothing") else miss.advice  # that is for a call which was recorded
     refusal = Refusal(f"its calls keep differing: {what}", f"{advice} {_RESUMES}".strip())

@@ -5,6 +5,8 @@ The constants were chosen, not fitted.
 
 from __future__ import annotations
 
+from ..core import sizes
+from ..core.guards import Place
 from ..core.paths import Path
 from ..trace import Earlier, Variation
 from .entry import Entry
@@ -22,6 +24,7 @@ class VaryingSizes:
         self._earlier = Earlier()
         self._from_data = dynamic is True
         self._has_sizes_from_data = False  # in any recording so far
+        self.pinned_at: dict[str, Place | None] = {}  # by origin, from the latest futile recording
         self._doubt = 0
         self._doubtful_recordings = 0
 
@@ -48,9 +51,12 @@ class VaryingSizes:
         self._earlier.add(entry.assumptions)
         if entry.recorded is not None:
             self._has_sizes_from_data |= any(node.unsure for node in entry.recorded.graph.nodes)
-        if mismatch is not None and mismatch.is_size:
-            is_futile = entry.refusal is not None or entry.pin_of(mismatch.origin) is not None
-            self._doubt += DOUBT_IF_FUTILE if is_futile else 1
+        if mismatch is None or not mismatch.is_size:
+            return
+        pins = {sizes.variables_in(pin.size)[0].origin: pin.place for pin in entry.assumptions.pinned}
+        if is_pinned := mismatch.origin in pins:
+            self.pinned_at = pins
+        self._doubt += DOUBT_IF_FUTILE if is_pinned or entry.refusal is not None else 1
 
     def note_first_hit(self) -> None:
         """A general entry has served a call."""
