@@ -132,6 +132,12 @@ def call_again(function: Any, args: tuple[Any, ...], keywords: tuple[Any, ...]) 
     return function(*args, **dict(keywords))
 
 
+def by_position(mapping: Path, view: Any, index: int) -> Path:
+    """The path of a dict's key or value, where `view` is `dict.keys` or `dict.values`."""
+    items = mapping.then(view, label=f"{{}}.{view.__name__}()").then(tuple)
+    return items.then(tuple.__getitem__, index, label=f"{{}}[{index}]")
+
+
 def fixed(value: Any, label: str) -> Path:
     """The path of an object that the entry itself holds, such as a module's globals."""
     return Path(itself, None, (value,), label)

@@ -19,6 +19,12 @@ _FRAME_LOCALS = 72
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _Objects = ctypes.py_object * (1 << 24)  # only laid over existing memory, so any large length will do
 
+# By their qualified names, the modules of the functions that `torch.compiler.disable` and its kind return.
+_DYNAMO_WRAPPERS = {
+    "_disable_dynamo.<locals>.inner": "torch._compile",
+    "DisableContext.__call__.<locals>._fn": "torch._dynamo.eval_frame",
+}
+
 NULL = object()  # an empty slot of the value stack
 
 
@@ -86,6 +92,14 @@ def package_of(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+def hides_from_dynamo(frame: types.FrameType) -> bool:
+    """Whether all that a frame does is to call the `fn` of its closure, out of torch.compile's sight."""
+    code = frame.f_code
+    return _DYNAMO_WRAPPERS.get(code.co_qualname, NULL) == frame.f_globals.get("__name__") and (
+        "fn" in code.co_freevars
+    )
+
+
 def is_bookkeeping(frame: types.FrameType) -> bool:
     """Whether a frame, with all that it calls, is torch's housekeeping and no part of what a call does."""
     module, function = frame.f_globals.get("__name__"), frame.f_code.co_qualname
@@ -98,4 +112,10 @@ def is_bookkeeping(frame: types.FrameType) -> bool:
         return function.endswith(".tag")
     if module == "torch._dynamo.utils":
         return function.startswith("ExactWeakKeyDictionary.")
+    if module == "torch.autograd.profiler":  # a range's name changes no result
+        return function in (
+            "record_function.__init__",
+            "record_function.__enter__",
+            "record_function.__exit__",
+        )
     return function == "_showwarnmsg"  # it shows a warning from torch's C++

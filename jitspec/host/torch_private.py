@@ -43,6 +43,7 @@ without_function_modes = _private("_C.DisableTorchFunction")
 any_autocast = _private("_C._is_any_autocast_enabled")
 no_torch_function = _private("_C._disabled_torch_function_impl")
 make_wrapper = _private("Tensor._make_wrapper_subclass")
+group_tensors = _private("_C._group_tensors_by_device_and_dtype")
 PYTREE_NODES = _private("utils._pytree.SUPPORTED_NODES")
 
 # Ambient modes
@@ -144,6 +145,20 @@ def run_parts(mode: DispatchMode, op: Operator, args: Any, kwargs: Any) -> Any:
         mode.uninstall()
 
 
+def run_elements(mode: DispatchMode, op: Operator, args: Any, kwargs: Any) -> Any:
+    """Run the loop of a `_foreach_` operator under `mode`, which sees one operator for each element."""
+    mode.install()
+    try:
+        with _counting_versions():
+            return run_kernel(op, args, kwargs)
+    finally:
+        mode.uninstall()
+
+
+def _counting_versions() -> Any:
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)
+
+
 def run_kernel(op: Operator, args: Any, kwargs: Any) -> Any:
     """Run an operator's kernel directly, so that a dispatch mode sees only the operators that it calls."""
     device = next((arg.device.type for arg in args if isinstance(arg, torch.Tensor)), "cpu")
@@ -241,7 +256,7 @@ def below_mode(op: Operator) -> Any:
         return direct(op)
 
     def counting(*args: Any, **kwargs: Any) -> Any:
-        with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+        with _counting_versions():
             return op(*args, **kwargs)
 
     return counting

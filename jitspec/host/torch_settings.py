@@ -198,7 +198,7 @@ CONSTANT_FUNCTIONS = {
     *_functions(
         """_has_torch_function _has_torch_function_unary _has_torch_function_variadic _get_tracing_state
         _is_tracing _are_functorch_transforms_active _is_torch_function_mode_enabled _log_api_usage_once
-        _infer_size _is_autocast_available _get_dispatch_mode"""
+        _infer_size _is_autocast_available _get_dispatch_mode _accelerator_getAccelerator"""
     ),
     torch_private._private("_C._functorch.unwrap_if_dead"),
     torch_private._private("_C._functorch.is_functorch_wrapped_tensor"),

@@ -90,6 +90,9 @@ class Epilogue:
                 self.emit(write_back.set_gradient, value, self.operand(tensor.grad))
         return value
 
+    def _key(self, key: Any) -> Any:
+        return self._tensor(key) if is_tensor(key) else key
+
     def _items(self, obj: Any, base: Any) -> tuple[Any, ...]:
         if issubclass(base, dict):
             return tuple([(self.operand(key), self.operand(item)) for key, item in base.items(obj)])
@@ -148,8 +151,8 @@ class Epilogue:
         elif record.keys:
             for key, was_deleted in record.keys.items():
                 if was_deleted:
-                    self.emit(base.pop, target, key, None)
+                    self.emit(base.pop, target, self._key(key), None)
             for key in [key for key in record.keys if dict.__contains__(obj, key)]:
-                self.emit(base.__setitem__, target, key, self.operand(dict.__getitem__(obj, key)))
+                self.emit(base.__setitem__, target, self._key(key), self.operand(dict.__getitem__(obj, key)))
         elif record.before is not None:  # a list that was only appended to
             self.emit(list.extend, target, tuple(map(self.operand, obj[len(record.before) :])))

@@ -24,7 +24,7 @@ import torch
 
 from ..core.guards import Place
 from ..host import bytecode, cpython, signals, torch_private, trace_hooks
-from ..host.frames import FrameSlots, is_bookkeeping
+from ..host.frames import FrameSlots, hides_from_dynamo, is_bookkeeping
 from .python import functions
 from .python.calls import Calls
 from .python.instructions import Instructions
@@ -196,6 +196,9 @@ class WatchedFrame(Instructions):
             self.verdict = HIDDEN  # until it returns
             return
         functions.enter(self.state, self.slots.function)
+        if hides_from_dynamo(frame) and (verdict := functions.pass_through(self.state, self.slots.function)):
+            self.verdict = verdict
+            return
         self.state.codes[id(code)] = code
         self.instructions = bytecode.decode(code)
         trace_hooks.opcode_events.start(frame)

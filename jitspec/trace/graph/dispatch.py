@@ -29,6 +29,20 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
+def _opens_into_elements(op: Any, args: tuple[Any, ...]) -> bool:
+    """On the CPU a `_foreach_` operator is a loop over ordinary ones, which can be fused with the rest."""
+    known = torch_private.signature(op)
+    if not (known.name.startswith("_foreach_") and known.is_aten) or torch_private.any_autocast():
+        return False
+    if "out" in known.parameters or (
+        known.name.startswith("_foreach_addc") and isinstance(args[-1], torch.Tensor)
+    ):
+        return False  # the latter reads its factors from the tensor without dispatching
+    tensors = list(tensors_in(args))
+    has_history = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return not has_history and all(tensor.is_cpu and is_dense(tensor) for tensor in tensors)
+
+
 class Interceptor(torch_private.DispatchMode):
     """Runs each operator, unseen by the trace hook, and then has it recorded."""
 
@@ -64,6 +78,8 @@ class Interceptor(torch_private.DispatchMode):
         try:
             if torch_private.signature(op).is_composite and all(map(is_dense, tensors_in(args))):
                 return torch_private.run_parts(self, op, args, kwargs)
+            if _opens_into_elements(op, args):
+                return torch_private.run_elements(self, op, args, kwargs)
             result = self._run(op, args, kwargs)
             try:
                 self._record(op, args, kwargs, result)

@@ -55,6 +55,7 @@ PURE = {
     *_from(torch, "Size device finfo iinfo"),
     *_from(np, "array asarray arange zeros dtype"),
     *(cls for cls in constants.ATOMS if issubclass(cls, np.generic)),
+    torch_private.group_tensors,
     functools.reduce,
     collections.defaultdict,
     sys.intern,

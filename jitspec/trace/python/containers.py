@@ -21,6 +21,7 @@ _DEEP_READS = set(
 )
 # Changes that move items about without looking into them.
 _MOVES = set("append appendleft insert pop popleft popitem clear reverse rotate move_to_end".split())
+_EMPTY_FACTORIES = (dict, list, set, int, float)
 
 
 def length(state: State, obj: Any) -> None:
@@ -43,13 +44,21 @@ def load_item(state: State, obj: Any, key: Any) -> None:
     if record is not None and isinstance(obj, dict):
         state.read_key(record, key)
         if isinstance(obj, collections.defaultdict) and not dict.__contains__(obj, key):
-            raise Refusal(f"it adds a default to {record.path}")
+            _add_default(state, record, key)
     elif record is not None and record.base is not None and type(key) is int:
         state.scalars.pin(key)
         state.read_index(record, key)
     elif _is_in_c(type(obj), "__getitem__"):
         state.open(obj)
         state.use(key)
+
+
+def _add_default(state: State, record: Outside, key: Any) -> None:
+    """A `defaultdict` lacks the key."""
+    state.read_hidden_fields(record.obj)
+    if type(record.obj) is not collections.defaultdict or record.obj.default_factory not in _EMPTY_FACTORIES:
+        raise Refusal(f"it adds a default to {record.path}")
+    writes.set_key(state, record, key)
 
 
 def contains(state: State, obj: Any, item: Any) -> None:
@@ -63,7 +72,12 @@ def contains(state: State, obj: Any, item: Any) -> None:
     elif _is_in_c(type(obj), "__contains__"):
         if type(item) is float and math.isnan(item):  # which is found only by its identity
             raise Refusal("it looks for NaN in a container", "Use math.isnan.")
-        state.use([obj, item])
+        state.use(item if _is_local_set(state, obj) else [obj, item])
+
+
+def _is_local_set(state: State, obj: Any) -> bool:
+    """Its members were looked into when they went in. Doing so for each lookup would take quadratic time."""
+    return type(obj) is set and state.find(obj) is None
 
 
 def _look_up(state: State, record: Outside | None, key: Any) -> None:
@@ -124,6 +138,8 @@ def method(state: State, obj: Any, name: str, args: tuple[Any, ...]) -> bool:
     elif name in _SHALLOW_READS or name == "__getitem__":
         for item in (obj, *args):
             state.open(item)
+    elif name == "add" and _is_local_set(state, obj):
+        state.use(args)
     elif name in _DEEP_READS:
         return True
     elif type(obj) is list and name in ("append", "extend", "__iadd__"):

@@ -17,10 +17,12 @@ class Outside:
         "fields",
         "items_read",
         "keys",
+        "lacks_other_keys",
         "namespace",
         "obj",
         "opened",
         "path",
+        "positions",
         "rewritten",
     )
 
@@ -32,6 +34,8 @@ class Outside:
         self.opened = False  # its length or keys, and all items, are guarded
         self.namespace: Outside | None = None  # the record of its `__dict__`
         self.items_read: dict[str, Any] = {}  # by string key, so that reading one again is quick
+        self.positions: dict[int, int] | None = None  # of its keys by their ids, once a tensor is looked up
+        self.lacks_other_keys = False  # all its keys are guarded, since it lacked a tensor
 
         # Writes
         self.before: Any = None  # a container's content before the first write

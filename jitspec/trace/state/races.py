@@ -39,15 +39,27 @@ def check_everything(state: State) -> None:
             raise changed(f"{cls.__qualname__}.{class_guard.changed()}")
 
 
+def _container_of(path: Path) -> Path | None:
+    """What a path reads from, if that can be written."""
+    if path.getter in _PLAIN_READS:
+        return path.parent
+    view = path.parent.parent if path.parent and path.parent.getter is tuple else None
+    return view.parent if view and view.getter in (dict.keys, dict.values) else None  # `paths.by_position`
+
+
 def _check_reads(state: State, reads: Iterable[tuple[Path, Any]]) -> None:
     for path, before in reads:
-        if path.getter not in _PLAIN_READS or path.parent is None:
+        if (container := _container_of(path)) is None:
             continue
-        parent = state.log.seen.get(path.parent)
+        parent = state.log.seen.get(container)
         if parent is None or id(parent) in state.written:
             continue
         try:
-            now = path.getter(parent, *path.extra)
+            now = (
+                path.getter(parent, *path.extra)
+                if container is path.parent
+                else path.fetch({container: parent})
+            )
         except IndexError:
             raise changed(path) from None
         # Some fields of C types are made anew on each read.

@@ -23,7 +23,7 @@ from ..graph.operators import Operators
 from ..refusal import Refusal, changed
 from ..sizes.table import SizeTable
 from ..sizes.variation import Variation
-from . import c_types
+from . import c_types, tensor_keys
 from .guard_log import GuardLog
 from .outside import Outside
 from .questions import Questions
@@ -309,8 +309,11 @@ class State:
 
     def read_key(self, record: Outside, key: Any) -> None:
         """One item of a dict. For a key that a path cannot hold, all of them."""
-        if type(key) is not str and not self._guard_key(record, key):
-            return self.read_items(record)
+        if type(key) is not str:
+            if tensor_keys.is_key(self, record, key):
+                return tensor_keys.read_key(self, record, key)
+            if not self._guard_key(record, key):
+                return self.read_items(record)
         if record.rewritten or key in record.keys:
             self.own_writes_met += 1
             return
@@ -360,6 +363,8 @@ class State:
             self.own_writes_met += 1
         if not record.opened:
             record.opened = True
+            if tensor_keys.are_in(record):
+                return tensor_keys.read_items(self, record)
             content = record.obj if record.before is None else record.before
             layout, children = object_guards.contents(content, record.base, record.path)
             self.add(layout)

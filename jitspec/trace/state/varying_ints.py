@@ -53,6 +53,11 @@ class VaryingInts:
     def _pin(self, path: Path) -> None:
         self._table.pin(self.sizes[path] if path in self.sizes else self._held[path])
 
+    def pin(self, path: Path) -> None:
+        """Whatever varies in the int or the tuple at a path."""
+        if path in self.sizes or path in self._held:
+            self._pin(path)
+
     def holds(self, container: Path) -> bool:
         return container in self._held
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from ...core import constants, paths
 from ..refusal import Refusal
-from . import c_types
+from . import c_types, tensor_keys
 from .outside import Outside
 from .reads import State
 
 
 def set_key(state: State, record: Outside, key: Any, delete: bool = False) -> None:
     state.use(key)
-    if not constants.is_constant(key):
+    if not (constants.is_constant(key) or tensor_keys.is_key(state, record, key)):
         raise Refusal(f"it stores under a key in {record.path} that is not a constant")
     if c_types.holds_nan(key):  # each NaN object is a key of its own
         raise Refusal(f"it stores under a key in {record.path} that is NaN")

@@ -102,7 +102,7 @@ class WholeCall:
             result=results,
             writes=tuple(value if value in operands else value.base for value in written),
             draws=tuple(generators),
-            tracked=any(node.tracked for node in inner) or any(t.requires_grad for t in tensors_in(result)),
+            tracked=any(node.tracked for node in inner) or self._gives_history(result),
             may_fail=True,
             unsure=True,
         )
@@ -116,6 +116,11 @@ class WholeCall:
             if value.spec is None:
                 operators.emit(ir.expect, value, actual, may_fail=True)
         return node
+
+    def _gives_history(self, result: Any) -> bool:
+        """Under `no_grad`, a weight that is written in place comes back without any."""
+        passed = set() if torch.is_grad_enabled() else set(map(id, self.tensors))
+        return any(tensor.requires_grad and id(tensor) not in passed for tensor in tensors_in(result))
 
     def _check_autocast(self) -> None:
         if torch_private.any_autocast() and any(tensor.is_floating_point() for tensor in self.tensors):
