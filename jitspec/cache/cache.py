@@ -338,9 +338,10 @@ class Cache:
                 self._insert(entry)
             self._refused.add((refusal.reason, refusal.place))
             return
+        event = miss_event(mismatch, entry, self._sizes.pinned_at)
         self._insert(entry)
         self.counters.misses += 1
-        self.history.add(miss_event(mismatch, entry, self._sizes.pinned_at))
+        self.history.add(event)
         if self.options.warmup == 0 or mismatch is HOT_SIZE:
             self._compile(entry)
 
