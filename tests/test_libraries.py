@@ -55,8 +55,9 @@ def test_a_policy_keeps_its_distribution_and_rejects_nan(monkeypatch):
     counted(fast, observation, deterministic=False, expect="hit")
 
 
-def test_a_growing_cache_equals_eager_and_is_soon_left_alone():
+def test_a_growing_cache_equals_eager_from_native_hits():
     module, drive = models.gpt2_dynamic_cache()
     fast = jitspec.jit(module)
     compare_rounds(drive, fast, module, 8)
-    assert jitspec.stats(fast).misses <= 4
+    stats = jitspec.stats(fast)
+    assert stats.misses <= 4 and stats.fallbacks == 0 and entries(fast)[-1].native

@@ -22,6 +22,7 @@ from .hot_sizes import HotSizes
 from .mismatch import Checker
 
 EAGER = Marker("EAGER")  # the result of an entry that stands for a call which cannot be traced
+MANY_GUARDS = 200  # Python takes about 40 us to compile each, which one call does not repay
 
 
 def _has_varying_argument(assumptions: Assumptions) -> bool:
@@ -70,7 +71,7 @@ class Entry:
         self.key = self.general_key if self.has_general_key else exact_key
         self._written = recording.written
         self._backend_name = recording.backend_name
-        self._is_optimised = self._is_compiling = False
+        self._is_optimised = self._is_compiling = self._was_tried = False
         self.backoff = building.Backoff()  # counts in hits
         self._replay: Run | None = None
         self.guard_hashes = [_guard_hash(guard) for guard in self.assumptions.guards]
@@ -158,12 +159,24 @@ class Entry:
         """Whether the call itself writes what a guard checks, as with a growing cache or a step counter."""
         return guard is not None and not self._written.isdisjoint((guard.path, guard.path.parent))
 
+    def _replay_for_first_try(self) -> Run | None:
+        """A replay without guards, for the call that has just passed them. The next is likely to be native."""
+        is_first, self._was_tried = not self._was_tried, True
+        if self.final or not is_first or len(self.assumptions.guards) < MANY_GUARDS:
+            return None
+        checked = dataclasses.replace(self.assumptions, guards=[], classes=[], distinct=[])
+        trace = dataclasses.replace(self.trace, assumptions=checked)
+        run = building.attempt("building a replay", lambda: compiler.compile_replay(trace, self._backend_name))
+        return None if isinstance(run, Failure) else run
+
     def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`run`, for an entry that may not have it yet."""
         if self.run is None:
             # Many entries never get a second call, so generate no code until one comes.
             if self.checker.any_mismatch(args, kwargs) is not None:
                 return MISS
+            if (run := self._replay_for_first_try()) is not None:
+                return run(args, kwargs)
             with lock:  # another thread may have compiled it meanwhile
                 self.run = self.run or self.replay
         return self.run(args, kwargs)
