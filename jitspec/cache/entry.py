@@ -166,7 +166,9 @@ class Entry:
             return None
         checked = dataclasses.replace(self.assumptions, guards=[], classes=[], distinct=[])
         trace = dataclasses.replace(self.trace, assumptions=checked)
-        run = building.attempt("building a replay", lambda: compiler.compile_replay(trace, self._backend_name))
+        run = building.attempt(
+            "building a replay", lambda: compiler.compile_replay(trace, self._backend_name)
+        )
         return None if isinstance(run, Failure) else run
 
     def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
