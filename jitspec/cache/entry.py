@@ -160,7 +160,7 @@ class Entry:
         return guard is not None and not self._written.isdisjoint((guard.path, guard.path.parent))
 
     def _replay_for_first_try(self) -> Run | None:
-        """A replay without guards, for the call that has just passed them. The next is likely to be native."""
+        """A replay without guards, for the call that has just passed them. The next should be native."""
         is_first, self._was_tried = not self._was_tried, True
         if self.final or not is_first or len(self.assumptions.guards) < MANY_GUARDS:
             return None
