@@ -17,7 +17,7 @@ from . import saved
 from .backends.native.codegen import diskcache
 from .frontend.wrappers import caches_of
 from .host import signals
-from .saved.program import signature
+from .saved.program import signature, size_lines
 
 _PACKAGES = ("torch", "llvmlite", "numpy", "safetensors")
 
@@ -39,6 +39,8 @@ def inspect(options: argparse.Namespace) -> int:
             print(f"  {slot.name}: {shown}")
     for index, entry in enumerate(contents.entries):
         print(f"entry {index}: ({signature(entry)}), {len(entry.graph.nodes)} operators")
+        for line in size_lines(entry):
+            print(f"  {line}")
         if changed := entry.changes():
             print(f"  changes {', '.join(changed)}")
         if options.graph:

@@ -19,7 +19,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from saved_models import sample_arguments
+from saved_models import decoder_arguments, sample_arguments
 from torch import nn
 
 import jitspec
@@ -59,6 +59,9 @@ ODDITIES = [
     {},
     {"tuple": []},
     {"tensor": 0},
+    {"sum": [[1, "n0", "n0", "n0"]]},
+    {"sum": [[-1, "n0"], [20]]},
+    {"sum": [[2**31, "n1"]]},
 ]
 
 
@@ -76,10 +79,20 @@ class Lookup(nn.Module):
         )
 
 
+def windows(x, n):
+    heads = x.as_strided((1, 2, len(x) - 1, 4), (4, 4, 4, 1))
+    mixed = nn.functional.scaled_dot_product_attention(heads, heads, heads)
+    return mixed[:, :, :n] * n**0.5, x.new_ones(n, len(x)) @ x, x.chunk(2)[0].shape
+
+
 def originals(root):
-    """For each program: its files, and a call that fits it."""
+    """For each program: its files, and three calls that fit it. Those of a general one differ in size."""
     shutil.copytree(Path(__file__).parent / "data/format1", root / "sample")
-    calls = {"sample": (sample_arguments(), {"scale": 0.5})}
+    shutil.copytree(Path(__file__).parent / "data/format2-sizes", root / "decoder")
+    calls = {
+        "sample": [(sample_arguments(), {"scale": 0.5})] * 3,
+        "decoder": [(decoder_arguments(n), {}) for n in (5, 2, 19)],
+    }
     image = nn.Sequential(
         nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 2)
     )
@@ -91,7 +104,16 @@ def originals(root):
         fast = jitspec.jit(module.eval())
         fast(*args)
         jitspec.save(fast, root / name)
-        calls[name] = args, {}
+        calls[name] = [(args, {})] * 3
+    for name, target, arguments in [
+        ("any_image", image[:3], lambda n: (torch.randn(n // 3, 1, n, n + 1),)),
+        ("windows", windows, lambda n: (torch.randn(n, 4), n // 2)),
+    ]:
+        fast = jitspec.jit(target)
+        for n in (7, 10):
+            fast(*arguments(n))
+        jitspec.save(fast, root / name)
+        calls[name] = [(arguments(n), {}) for n in (10, 6, 41)]
     return [
         ({path.name: path.read_bytes() for path in (root / name).iterdir()}, calls[name]) for name in calls
     ]
@@ -151,14 +173,14 @@ def damage(files, rng):
     return {**files, name: damage_bytes(files[name], rng)}
 
 
-def outcome(folder, args, kwargs):
+def outcome(folder, calls):
     try:
         loaded = jitspec.load(folder)
     except jitspec.ProgramError as error:
         assert "allocate" not in str(error) and "MemoryError" not in str(error), error
         return "refused"
     try:
-        for _ in range(3):  # the third call is native
+        for args, kwargs in calls:  # the third call is native
             loaded(*copy.deepcopy(args), **kwargs)
     except jitspec.ProgramError:
         return "loaded, and takes other arguments"
@@ -181,11 +203,11 @@ def main(count, first=0):
             report(f"seed {seed}")
             faulthandler.dump_traceback_later(SECONDS, exit=True)
             rng = random.Random(seed)
-            files, call = rng.choice(programs)
+            files, calls = rng.choice(programs)
             with tempfile.TemporaryDirectory(dir=root) as folder:
                 for name, content in damage(files, rng).items():
                     Path(folder, name).write_bytes(content)
-                outcomes[outcome(folder, *call)] += 1
+                outcomes[outcome(folder, calls)] += 1
     faulthandler.cancel_dump_traceback_later()
     print(json.dumps(outcomes))
 

@@ -57,3 +57,23 @@ def save_sample(path):
             fast(*sample_arguments(sign), scale=0.5)
     jitspec.save(fast, path)
     return model
+
+
+class Decoder(nn.Module):
+    """A counter, a growing cache and a size from data. `data/format2-sizes` was saved from it."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.places, self.mix = nn.Embedding(16, 4), nn.Embedding(64, 4), nn.Linear(4, 4)
+        self.keys, self.position = torch.zeros(2, 4), 0
+
+    def forward(self, tokens):
+        x = self.embed(tokens) + self.places.weight[self.position : self.position + len(tokens)]
+        self.keys, self.position = torch.cat([self.keys, self.mix(x)]), self.position + len(tokens)
+        scores = (x @ self.keys.t()).softmax(-1)
+        h, _ = scan(lambda h, row: (torch.tanh(h + row), None), x[0], scores @ self.keys)
+        return h + x[tokens > 0].mean(0) + self.keys[: len(self.keys) // 2 + 1].sum(0)
+
+
+def decoder_arguments(length):
+    return (torch.arange(1, length + 1) % 8,)

@@ -352,7 +352,7 @@ def test_dispatch_and_the_nearest_entry(reload):
     loaded = reload(recorded(function, *calls))
     follow(loaded, function, calls * 4, whole=True)
     x, (h, _) = calls[1]
-    with pytest.raises(ProgramError, match=r"state\[1\] is f32\[3,4\], was saved as f32\[8,4\]"):
+    with pytest.raises(ProgramError, match=r"state\[1\] is f32\[3,4\], was saved as f32\[n0,4\], .* is 8"):
         loaded(x, (h, X))
     with pytest.raises(ProgramError, match="state is a list, was saved as a tuple"):
         loaded(x, [h, h])

@@ -301,6 +301,9 @@ class Cache:
             )
         return self._budget.allows(mismatch.difference, hits, nearest.changes(mismatch.guard), promising)
 
+    def _variation(self, mismatch: Mismatch | None) -> trace.Variation:
+        return self._sizes.variation(self._floats.varying, mismatch)
+
     def _record(
         self,
         args: tuple[Any, ...],
@@ -309,7 +312,7 @@ class Cache:
         mismatch: Mismatch | None,
         is_retry: bool,
     ) -> Any:
-        recording = Recording(self._sizes.variation(self._floats.varying, mismatch), self.options.backend)
+        recording = Recording(self._variation(mismatch), self.options.backend)
         try:
             result = recording.run(self.target, args, kwargs, parts)
         except BaseException as error:

@@ -290,6 +290,7 @@ def name_of(op: Any) -> str:
 CustomOp = _private("library.CustomOpDef")
 OPERATOR_WRAPPERS = (Operator, _private("_ops.OpOverloadPacket"), CustomOp)
 OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+BINDINGS = _C._VariableFunctions  # those of `torch`, where Python functions hide some, such as `stft`
 
 
 def is_operator_binding(function: Any) -> bool:

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core import constants, guards, object_guards
+from ..core import constants, guards, object_guards, sizes
 from ..core.constants import constant_key, show
 from ..core.guards import EQUALS, IS, KEYS, LENGTH, SAME, TYPE, Guard, Test
 from ..core.paths import Path, itself
 from ..core.tensor_spec import TensorSpec, is_tensor
 from ..host import signals
-from . import access, operands
+from . import access, operands, variables
 from .errors import ProgramError, require, typed
 
 
@@ -57,12 +57,15 @@ def _kind_of(cls: type) -> str:
 
 
 LAYOUT = Test("LAYOUT", _plain_spec, _layout_key, str)
+# It leaves the sizes and strides to the entry's size check.
+GENERAL_LAYOUT = Test("GENERAL_LAYOUT", _plain_spec, object_guards.GENERAL_TENSOR.key, str)
+LAYOUTS = (LAYOUT, GENERAL_LAYOUT)
 ALL_STRIDES = Test("ALL_STRIDES", _strides, itself, "strided {}".format)
 REQUIRES_GRAD = Test("REQUIRES_GRAD", _requires_grad, itself, "a tensor with requires_grad={}".format)
 VALUE = Test("VALUE", _value, constant_key, show)
 KIND = Test("KIND", lambda obj: _kind_of(type(obj)), itself, "a {}".format)
 KEYWORDS = Test("KEYWORDS", KEYS.observe, frozenset, KEYS.show)  # in any order
-_BUILTIN_KINDS = {"float", "Generator", *map(_kind_of, guards.CONTAINERS)}
+_BUILTIN_KINDS = {"float", "int", "Generator", *map(_kind_of, guards.CONTAINERS)}
 
 
 def _kind_test(name: str) -> Test:
@@ -74,16 +77,18 @@ def _kind_test(name: str) -> Test:
     )
 
 
-def encode(guard: Guard) -> dict[str, Any]:
+def encode(guard: Guard, table: variables.Writer | None = None) -> dict[str, Any]:
     """`guard` is one that the tracer made, or one with a test from here, on the paths of `access`."""
-    test, expected = _encode_test(guard)
+    test, expected = _encode_test(guard, table)
     return {"path": access.encode(guard.path), "test": test, "expected": expected}
 
 
-def _encode_test(guard: Guard) -> tuple[str, Any]:
+def _encode_test(guard: Guard, table: variables.Writer | None) -> tuple[str, Any]:
     test, expected = guard.test, guard.expected
     if test is object_guards.TENSOR:
         return "tensor", operands.encode_layout(expected)
+    if test is object_guards.GENERAL_TENSOR and table is not None:
+        return "tensor", operands.encode_layout(expected, table.size)
     if test is object_guards.STRIDES:
         return "strides", list(expected.strides)
     if test is REQUIRES_GRAD:
@@ -106,15 +111,16 @@ def _encode_test(guard: Guard) -> tuple[str, Any]:
     return "keys" if test is KEYS else "equals", operands.encode(expected)
 
 
-def decode(data: dict[str, Any], parameters: Sequence[str | None]) -> Guard:
+def decode(data: dict[str, Any], parameters: Sequence[str | None], table: variables.Reader) -> Guard:
     path = access.decode(data["path"], parameters, may_be_setting=True)
+    if data["test"] == "tensor":
+        spec = table.layout(data["expected"])
+        return Guard(path, GENERAL_LAYOUT if sizes.is_symbolic(spec) else LAYOUT, spec)
     return Guard(path, *_decode_test(data["test"], data["expected"], parameters))
 
 
 def _decode_test(name: Any, expected: Any, parameters: Sequence[str | None]) -> tuple[Test, Any]:
     match name:
-        case "tensor":
-            return LAYOUT, operands.decode_layout(expected)
         case "strides":
             return ALL_STRIDES, tuple(map(operands.size, typed(expected, list)))
         case "requires_grad":

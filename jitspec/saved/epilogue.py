@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
+
 from ..core import object_guards
 from ..core.ir import Node, Trace, Value
 from ..core.paths import Path
 from ..host import torch_private
 from ..runtime import write_back
 from .errors import ProgramError
-from .operands import Record, base_of
+from .operands import Made, Record, base_of
 
 # Warnings point into the source, and a loaded program has no gradients to detach from.
 _LEFT_OUT = (write_back.warn, torch_private.TensorBase.detach_)
@@ -51,15 +53,17 @@ def writes_of(trace: Trace) -> list[StateWrite]:
     return [write for node in trace.epilogue if (write := _write(node, trace.sources))]
 
 
-def records_of(trace: Trace) -> dict[Value, Record]:
+def records_of(trace: Trace) -> dict[Value, Record | Made]:
     """The objects that the epilogue builds."""
-    records: dict[Value, Record] = {}
+    records: dict[Value, Any] = {}
     for node in trace.epilogue:
         if node.op is write_back.new_object:
             records[node.results] = Record(*node.args)
         elif node.op is write_back.write_field and node.args[0] in records:
             obj, _, name, value = node.args
             records[obj].attributes += ((name, value),)
+        elif node.op is torch.Size or node.op is slice:
+            records[node.results] = Made(node.op, node.args if node.op is slice else node.args[0])
         elif isinstance(node.op, type) and (base := base_of(node.op)):
             records[node.results] = Record(node.op, base, *node.args)
         elif node.op not in _LEFT_OUT and _write(node, trace.sources) is None:

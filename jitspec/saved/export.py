@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
 
-from ..core import constants, guards, ir, object_guards, paths, tensor_spec
+from ..core import constants, general, guards, ir, object_guards, paths, sizes, tensor_spec
 from ..core.constants import MISSING
 from ..core.guards import Guard
 from ..core.ir import Graph, Node, Scan, Trace, Value
@@ -17,16 +17,16 @@ from ..core.paths import ARGS, KWARGS, Path
 from ..frontend.wrappers import caches_of
 from ..host import torch_private, torch_settings
 from ..trace.sites import CallFrom
-from . import access, allowed, checks, folder, formats, modes, operands
+from . import access, allowed, checks, folder, formats, modes, operands, variables
 from .epilogue import StateWrite, records_of, writes_of
 from .errors import ProgramError, at, require
 from .operands import Record
-from .selection import current_traces
+from .selection import branch, current_traces
 from .slots import Slot, TargetState, kind_at
 from .target import SaveTarget
 from .weights import Blocks, Collector
 
-_ONLY_TENSORS = "and a saved program carries only tensors between calls"
+_ONLY_TENSORS = "and a saved program carries only tensors and varying numbers between calls"
 
 
 def export(jitted: Any) -> tuple[dict[str, Any], Blocks]:
@@ -68,11 +68,11 @@ def _encode_slot(slot: Slot, tensors: Collector) -> dict[str, Any]:
 def _entries(
     recorded: list[Trace], rehearsed: list[Trace], target: SaveTarget, state: TargetState, tensors: Collector
 ) -> list[dict[str, Any]]:
-    """One entry for each spec and branch. What was recorded without autograd is preferred."""
+    """One entry for each spec and branch. General ones come first, then those recorded without autograd."""
     entries: dict[str, dict[str, Any]] = {}
     failures = []
     traces = [*sorted(recorded, key=lambda trace: trace.graph.tracked), *rehearsed]
-    for trace in sorted(traces, key=modes.saw_argument_with_grad):
+    for trace in sorted(traces, key=lambda t: (modes.saw_argument_with_grad(t), not t.graph.is_general)):
         try:
             entry = _Exporter(trace, target, state, tensors).entry()
         except ProgramError as error:
@@ -81,23 +81,13 @@ def _entries(
             advice = ". That call was recorded with gradients: try it under torch.no_grad()"
             failures.append(f"{error}{advice}" if trace in recorded else str(error))
             continue
-        assumed = sorted(map(json.dumps, entry["checks"]))
-        entries.setdefault(repr((entry["modes"], assumed, _branch(trace.graph))), entry)
+        assumed = sorted(map(json.dumps, entry["checks"] + entry.get("conditions", [])))
+        assumed += [json.dumps(row) for row in entry.get("variables", ()) if "op" in row]
+        assumed += [json.dumps([each["path"], each["int"]]) for each in entry["inputs"] if "int" in each]
+        entries.setdefault(repr((entry["modes"], assumed, branch(trace))), entry)
     if not entries:
         raise ProgramError(failures[0])
     return _merge_grad_modes(list(entries.values()))
-
-
-def _branch(graph: Graph) -> list[Any]:
-    """What the recorded call's data decided: the values that Python read, and data-dependent shapes."""
-    branch = []
-    for node in graph.nodes:
-        if node.op is ir.expect:
-            _, expected = node.args
-            branch.append(expected)
-        elif node.unsure:
-            branch += [value.spec.shape for value in node.outputs if value.spec]
-    return branch
 
 
 def _merge_grad_modes(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -107,6 +97,27 @@ def _merge_grad_modes(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
         others = [check for check in entry["checks"] if check["path"] != ["settings", "is_grad_enabled"]]
         groups.setdefault(json.dumps({**entry, "checks": others}), []).append(entry)
     return [group[0] if len(group) == 1 else json.loads(text) for text, group in groups.items()]
+
+
+def _without_free_strides(trace: Trace) -> Callable[[Any], Any]:
+    """What takes the variables for the strides of dimensions of size 1 out of an operand.
+
+    Only operators depend on those, and the loaded program runs them again. Each has one condition.
+    """
+    definitions = general.guard_check(trace.assumptions).definitions
+    strides = [(variable, field) for variable, field in definitions if field.kind == "stride"]
+    free = {variable for variable, field in strides if sizes.same(field.value.tensor.shape[field.dim], 1)}
+    values = {
+        variable: variable.size - condition.size
+        for condition in trace.assumptions.conditions
+        for variable in free.intersection(sizes.variables_in(condition.size))
+    }
+    return lambda operand: _evaluated(operand, values, trace.graph) if values else operand
+
+
+def _evaluated(operand: Any, values: dict[sizes.Variable, int], graph: Graph) -> Any:
+    with sizes.Conditions(graph.conditions):
+        return sizes.map_sizes(operand, lambda size: sizes.evaluate(size, values))
 
 
 def _function(node: Node) -> Any:
@@ -120,6 +131,7 @@ class _Exporter:
     def __init__(self, trace: Trace, target: SaveTarget, state: TargetState, tensors: Collector) -> None:
         self.trace, self.target, self.state, self.tensors = trace, target, state, tensors
         self.records = records_of(trace)
+        self.table, self.simplify = variables.Writer(), _without_free_strides(trace)
         self.names: dict[Value, str] = {}
         self.inputs: dict[Value, Path] = {}
         top = {g.path: g.expected for g in trace.assumptions.guards if g.path in (ARGS, KWARGS)}
@@ -135,6 +147,12 @@ class _Exporter:
 
     def entry(self) -> dict[str, Any]:
         trace = self.trace
+        # Each is an input, used or not, and in this order each variable is first seen where it is defined.
+        for value in trace.assumptions.sized:
+            if sizes.is_symbolic(numbers := self.simplify((value.spec, value.integer))):
+                self._name(value)
+                for size in sizes.sizes_in(numbers):
+                    self.table.size(size)
         nodes = self._nodes(trace.graph)
         writes = [self._write(write) for write in writes_of(trace) if self._is_saved(write)]
         result = self._operand(trace.result)
@@ -143,12 +161,14 @@ class _Exporter:
             "modes": modes.recorded(trace),
             # Containers count as distinct only where the call could tell objects apart.
             "distinct": KWARGS in trace.assumptions.distinct,
+            **self._sizes(),
             "checks": [*self._signature_checks(), *self._setting_checks(), *self._other_checks()],
             "inputs": [
                 {
                     "name": self.names[value],
                     "path": access.encode(self._path(path)),
                     "written": value in written,
+                    **({"int": self.table.size(value.integer)} if type(value.integer) is sizes.Size else {}),
                 }
                 for value, path in self.inputs.items()
             ],
@@ -156,6 +176,11 @@ class _Exporter:
             "writes": writes,
             "result": result,
         }
+
+    def _sizes(self) -> dict[str, Any]:
+        conditions = [c for c in self.simplify(self.trace.graph.conditions) if sizes.is_symbolic(c.size)]
+        encoded = list(map(self.table.condition, conditions))
+        return {"variables": self.table.rows, "conditions": encoded} if self.table.rows else {}
 
     def _path(self, path: Path) -> Path:
         return self.state.saved_path(path, self.positions)
@@ -179,7 +204,9 @@ class _Exporter:
             if self._needs_check(guard, inputs):
                 with at(str(guard.path)):
                     expected = self._path(guard.expected) if guard.test is guards.SAME else guard.expected
-                    check = checks.encode(Guard(self._path(guard.path), guard.test, expected))
+                    if guard.test is object_guards.GENERAL_TENSOR:
+                        expected = self.simplify(expected)
+                    check = checks.encode(Guard(self._path(guard.path), guard.test, expected), self.table)
                 yield check
 
     def _needs_check(self, guard: Guard, inputs: set[Path]) -> bool:
@@ -202,6 +229,8 @@ class _Exporter:
         return self.names.setdefault(value, f"v{len(self.names)}")
 
     def _reference(self, obj: Any) -> Any:
+        if type(obj) is sizes.Size:
+            return self.table.size(obj)
         if type(obj) is Value:
             return self._operand(self.records[obj]) if obj in self.records else {"value": self._name(obj)}
         return {"tensor": self.tensors.add(obj, "constant")} if tensor_spec.is_tensor(obj) else None
@@ -214,9 +243,12 @@ class _Exporter:
             return None
         if type(results) is not Value:
             return [self._results(item, used) for item in results]
+        if results.integer is not None:
+            return {"name": self._name(results), "int": self.table.size(results.integer)}
         if results not in used:  # such as the statistics of a batch norm, whose shapes torch does not promise
             return None
-        return {"name": self._name(results), **(operands.encode_layout(results.spec) if results.spec else {})}
+        layout = operands.encode_layout(results.spec, self.table.size) if results.spec else {}
+        return {"name": self._name(results), **layout}
 
     def _nodes(self, graph: Graph) -> list[dict[str, Any]]:
         used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
@@ -225,15 +257,36 @@ class _Exporter:
     def _node(self, node: Node, used: Container[Value]) -> dict[str, Any]:
         with at(str(node.place or node.name)):
             return {
-                "op": allowed.SCAN if type(node.op) is Scan else allowed.name_of(_function(node)),
+                "op": self._operator_name(node),
                 "args": self._operand(list(node.args)),
                 "kwargs": {key: self._operand(arg) for key, arg in node.kwargs.items()},
                 "results": self._results(node.results, used),
-                **(self._loop(node.op) if type(node.op) is Scan else {}),
+                **(self._loop(node) if type(node.op) is Scan else {}),
             }
 
-    def _loop(self, scan: Scan) -> dict[str, Any]:
+    def _operator_name(self, node: Node) -> str:
+        try:
+            return allowed.SCAN if type(node.op) is Scan else allowed.name_of(_function(node))
+        except ProgramError as error:
+            if (
+                self.trace.graph.is_general
+                and node.unsure
+                and not isinstance(node.op, torch_private.Operator)
+            ):
+                advice = "With dynamic=False, each size is recorded by itself, and may need only its parts"
+                raise ProgramError(f"{error}. {advice}") from None
+            raise
+
+    def _loop(self, node: Node) -> dict[str, Any]:
+        scan, (_, *args) = node.op, node.args
         graph = scan.body.copy()  # two nodes may share a body, and each name is defined once
+        if graph.is_general:  # in the file, it has the entry's variables instead of its own
+            values = {}
+            for variable, position, field in general.scan_fields(scan):
+                spec = args[position].tensor
+                values[variable] = (spec.shape if field.kind == "size" else spec.strides)[field.dim]
+            with sizes.Conditions(self.trace.graph.conditions):
+                graph, _ = general.with_sizes(graph, lambda size: sizes.evaluate(size, values))
         body = {
             "inputs": self._results(graph.inputs, graph.inputs),
             "nodes": self._nodes(graph),

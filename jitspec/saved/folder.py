@@ -28,7 +28,15 @@ FORMAT = 2  # the newest
 PRODUCER = "jitspec"
 DESCRIPTION = "program.json"
 MAX_DESCRIPTION_BYTES = 256 << 20  # bounds the memory that parsing a damaged file can take
-_ROW_KEYS = ("op", "path", "block", "kind", "tuple")  # an object with one of these is written on one line
+_ROW_KEYS = (
+    "op",
+    "path",
+    "block",
+    "kind",
+    "tuple",
+    "example",
+    "relation",
+)  # an object with one of these is written on one line
 _OWN = re.compile(r"jitspec-[0-9a-f]{32}\.(safetensors|part)")
 
 

@@ -5,12 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from ..core import ops
+from .allowed import COMPOSITES
 
 _TESTS_OF_2 = ("strides", "requires_grad")
-_FUNCTIONS_OF_2 = ("jitspec.expect_overlaps", "operator.is_")  # torch's own say `saved_since` in their rows
+# Torch's own operators say `saved_since` in their rows.
+_FUNCTIONS_OF_2 = {"jitspec.expect_overlaps", "jitspec.integer", "operator.is_", "torch.Size"}
+_FUNCTIONS_OF_2 |= {"math.ceil", "math.floor", "math.log2", "python.round"}
 
 
 def oldest_for(entries: list[dict[str, Any]]) -> int:
+    if any("variables" in entry for entry in entries):
+        return 2
     checks = [_format_of_check(check) for entry in entries for check in entry["checks"]]
     nodes = [_format_of_node(node) for entry in entries for node in entry["nodes"]]
     return max([1, *checks, *nodes])
@@ -26,5 +31,7 @@ def _format_of_node(node: dict[str, Any]) -> int:
         return max(map(_format_of_node, node["body"]["nodes"]), default=1)
     if node["op"] in _FUNCTIONS_OF_2:
         return 2
-    _, name, *_ = node["op"].split(".")
+    owner, name, *_ = node["op"].split(".")
+    if owner == "VF" or (name in COMPOSITES and not ops.may_be_saved(name)):
+        return 2
     return ops.named(name).saved_since

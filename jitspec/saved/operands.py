@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..core import constants, guards
+from ..core import constants, guards, sizes
 from ..core.constants import MISSING
+from ..core.ir import Value
 from ..core.tensor_spec import TensorSpec, extent
 from ..host import cpython
 from ..runtime import write_back
@@ -51,6 +52,14 @@ _COMPOSITES = {
     "slice": _Composite(slice, lambda s: [s.start, s.stop, s.step], lambda parts: slice(*parts)),
     "range": _Composite(range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
 }
+
+
+@dataclasses.dataclass
+class Made:
+    """A `torch.Size` or a slice that has values among its parts."""
+
+    cls: type
+    parts: tuple[Any, ...]
 
 
 @dataclasses.dataclass
@@ -122,6 +131,8 @@ def encode(obj: Any, special: Callable[[Any], Any] = lambda part: None, depth: i
     if (found := special(obj)) is not None:
         return found
     for tag, composite in _COMPOSITES.items():
+        if cls is Made and obj.cls is composite.cls:
+            return {tag: list(map(inner, obj.parts))}
         if cls is composite.cls:
             return {tag: list(map(inner, composite.split(obj)))}
     if cls in _NAMED.values():
@@ -162,7 +173,10 @@ def decode(data: Any, references: dict[str, Callable[[Any], Any]], depth: int = 
     if tag in references:
         return references[tag](body)
     if tag in _COMPOSITES:
-        return _COMPOSITES[tag].join(list(map(inner, typed(body, list))))
+        parts = list(map(inner, typed(body, list)))
+        if tag in ("size", "slice") and any(type(part) is Value for part in parts):
+            return Made(_COMPOSITES[tag].cls, tuple(parts))
+        return _COMPOSITES[tag].join(parts)
     if tag in _NAMED:
         return from_torch(body, _NAMED[tag])
     match tag, body:
@@ -230,26 +244,28 @@ def attribute_name(name: Any) -> str:
     return name
 
 
-def encode_layout(spec: TensorSpec) -> dict[str, Any]:
+def encode_layout(spec: TensorSpec, encode_size: Callable[[int], Any] = int) -> dict[str, Any]:
     require(spec.device.type == "cpu", f"it has a tensor on {spec.device}, and saved programs run on the CPU")
     require(spec.trait in ("", "conj", "neg"), f"it has a {spec.trait} tensor")
-    return {"dtype": torch_name(spec.dtype), "shape": list(spec.shape), "strides": list(spec.strides)}
-
-
-def decode_layout(data: dict[str, Any]) -> TensorSpec:
-    """Python's integers cannot overflow, so what passes these limits also fits torch's 64 bits."""
-    dtype = from_torch(data["dtype"], torch.dtype)
-    require(not torch_name(dtype).startswith(("q", "bits")), f"{dtype} is not supported")
-    shape = tuple(map(size, limited(data["shape"], MAX_RANK, "dimensions")))
-    strides = tuple(map(size, limited(data["strides"], MAX_RANK, "dimensions")))
-    require(len(shape) == len(strides), "a tensor's shape and strides differ in length")
-    elements = max(math.prod(filter(None, shape)), extent(shape, strides))
-    require(
-        elements * dtype.itemsize <= MAX_TENSOR_BYTES, f"a tensor has more than {MAX_TENSOR_BYTES:,} bytes"
-    )
-    return TensorSpec(torch.Tensor, shape, strides, dtype, CPU)
+    shape, strides = (list(map(encode_size, part)) for part in (spec.shape, spec.strides))
+    return {"dtype": torch_name(spec.dtype), "shape": shape, "strides": strides}
 
 
 def size(number: Any) -> int:
     require(0 <= typed(number, int) <= MAX_TENSOR_BYTES, f"{number} is out of range")
     return number
+
+
+def decode_layout(data: dict[str, Any], decode_size: Callable[[Any], int] = size) -> TensorSpec:
+    """Python's integers cannot overflow, so what passes these limits also fits torch's 64 bits."""
+    dtype = from_torch(data["dtype"], torch.dtype)
+    require(not torch_name(dtype).startswith(("q", "bits")), f"{dtype} is not supported")
+    shape = tuple(map(decode_size, limited(data["shape"], MAX_RANK, "dimensions")))
+    strides = tuple(map(decode_size, limited(data["strides"], MAX_RANK, "dimensions")))
+    require(len(shape) == len(strides), "a tensor's shape and strides differ in length")
+    example, steps = sizes.hints((shape, strides))
+    elements = max(math.prod(filter(None, example)), extent(example, steps))
+    require(
+        elements * dtype.itemsize <= MAX_TENSOR_BYTES, f"a tensor has more than {MAX_TENSOR_BYTES:,} bytes"
+    )
+    return TensorSpec(torch.Tensor, shape, strides, dtype, CPU)

@@ -1,21 +1,22 @@
-"""What some of torch's kernels take on trust, because the Python functions above them check it."""
+"""What some of torch's kernels take on trust, because the Python functions above them check it.
+
+Each tensor comes as a `TensorSpec`. If that has variables, a comparison becomes a condition of the entry.
+"""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import torch
-
-from ..core import ops
+from ..core import ops, sizes
 from ..core.ir import Node
+from ..core.tensor_spec import TensorSpec, contiguous_strides
 from .errors import require
 
 Named = dict[str, Any]
 
 
 def check(name: str, named: Named, node: Node) -> Any:
-    """Check an operator's arguments. Returns its meta results where torch would be slow to, else None."""
+    """Check an operator's arguments. Returns its results where torch's meta kernel is slow, else None."""
     function = ops.named(name).load_check
     return globals()[function](name, named, node) if function else None
 
@@ -25,18 +26,18 @@ def check_pieces(name: str, named: Named, node: Node) -> None:
     length = named["self"].shape[named["dim"]]
     if name == "unbind":
         count = length
-    elif type(named.get("split_size")) is int:
-        count = max(1, math.ceil(length / max(named["split_size"], 1)))
+    elif "split_size" in named and type(named["split_size"]) not in (list, tuple):
+        count = max(1, -(-length // max(named["split_size"], 1)))
     else:
         count = named.get("sections", min(named.get("chunks", 0), length))
-    require(count <= len(node.results or ()), f"it has {count:,} results, more than stated")
+    require(count <= len(node.results or ()), f"it has {sizes.hint(count):,} results, more than stated")
 
 
 def check_convolution(name: str, named: Named, node: Node) -> None:
     weight, bias, groups = named["weight"], named["bias"], named["groups"]
     require(min(*named["stride"], *named["dilation"], groups) > 0, "a step is not positive")
     for key in ("stride", "padding", "dilation", "output_padding"):
-        require(len(named[key]) in (1, weight.dim() - 2), f"{key} has the wrong length")
+        require(len(named[key]) in (1, len(weight.shape) - 2), f"{key} has the wrong length")
     channels = weight.shape[1] * groups if named["transposed"] else weight.shape[0]
     require(bias is None or bias.shape == (channels,), f"bias does not have {channels} elements")
 
@@ -57,13 +58,14 @@ def check_attention(name: str, named: Named, node: Node) -> None:
     batch, heads, steps, width = query.shape
     key_batch, key_heads, key_steps, key_width = key.shape
     fits = key.shape == value.shape and (key_batch, key_width) == (batch, width) and heads % key_heads == 0
-    has_dense_rows = all(tensor.numel() and tensor.stride(-1) == 1 for tensor in (query, key, value))
+    has_dense_rows = all(0 not in tensor.shape and tensor.strides[-1] == 1 for tensor in (query, key, value))
     require(fits and has_dense_rows, "its operands do not fit")
     if mask is not None:
-        mask.expand(batch, heads, steps, key_steps)  # raises unless it broadcasts
+        pairs = zip(reversed(mask.shape), (key_steps, steps, heads, batch), strict=False)
+        require(len(mask.shape) <= 4 and all(n in (1, full) for n, full in pairs), "its mask does not fit")
 
 
-def check_recurrent(name: str, named: Named, node: Node) -> tuple[torch.Tensor, ...] | None:
+def check_recurrent(name: str, named: Named, node: Node) -> tuple[TensorSpec, ...] | None:
     x, params = named["input" if "input" in named else "data"], named["params"]
     states = named["hx"] if name == "lstm" else [named["hx"]]
     directions = 2 if named["bidirectional"] else 1
@@ -85,5 +87,6 @@ def check_recurrent(name: str, named: Named, node: Node) -> tuple[torch.Tensor, 
     if "batch_sizes" in named:
         return None
     batch_dim = 0 if named["batch_first"] else 1
-    require(x.dim() == 3 and x.shape[batch_dim] == batch, "its input does not fit its state")
-    return x.new_empty(*x.shape[:2], directions * output), *(x.new_empty(state.shape) for state in states)
+    require(len(x.shape) == 3 and x.shape[batch_dim] == batch, "its input does not fit its state")
+    results = [(*x.shape[:2], directions * output), *(state.shape for state in states)]
+    return tuple(x._replace(shape=shape, strides=contiguous_strides(shape)) for shape in results)

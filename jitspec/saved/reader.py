@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..core import constants, ir
+from ..core import constants, general, ir, sizes
 from ..core.guards import SAME, Guard
 from ..core.ir import Graph, Mode, Node, Scan, Value
 from ..core.paths import Path
 from ..host import torch_private
-from . import access, allowed, checks, operands, shapes, weights
+from . import access, all_sizes, allowed, checks, operands, shapes, variables, weights
 from .access import STATE
 from .epilogue import StateWrite
 from .errors import at, limited, require, typed
@@ -33,7 +34,7 @@ _ACTIONS = ("set", "delete", "replace", "extend")
 
 @dataclasses.dataclass
 class SavedEntry:
-    """If `guards` hold: fetch `inputs`, run `graph`, do `writes`, return `result`."""
+    """If `guards` and the size check hold: fetch `inputs`, run `graph`, do `writes`, return `result`."""
 
     modes: Modes
     distinct: bool  # no tensor may be passed twice, unless a guard says so
@@ -43,6 +44,10 @@ class SavedEntry:
     graph: Graph
     writes: list[StateWrite]
     result: Any
+
+    @functools.cached_property
+    def size_checks(self) -> general.GraphChecks:
+        return general.checks(self.graph)
 
     def changes(self) -> list[str]:
         """The names of the arguments and the state that it writes to."""
@@ -129,9 +134,14 @@ def _state_complaint(entry: SavedEntry, names: set[str], found: dict[Path, Any])
 
 class _EntryReader:
     def __init__(
-        self, tensor: Callable[[Any], torch.Tensor], parameters: list[str | None], depth: int = 0
+        self,
+        tensor: Callable[[Any], torch.Tensor],
+        parameters: list[str | None],
+        outer: _EntryReader | None = None,
     ) -> None:
-        self.parameters, self.depth = parameters, depth
+        self.parameters = parameters
+        self.depth: int = outer.depth + 1 if outer else 0
+        self.table: variables.Reader = outer.table if outer else variables.Reader()
         self.values: dict[str, Value] = {}
         self.first_guards: dict[Path, Guard] = {}  # the first on a path says what is there
         self.written: list[Path] = []
@@ -142,7 +152,10 @@ class _EntryReader:
         default_dtype = operands.from_torch(modes["default_dtype"], torch.dtype)
         if modes["autocast"] is not None:
             operands.from_torch(modes["autocast"], torch.dtype)
-        guards = _each(data, "checks", MAX_ITEMS, lambda check: checks.decode(check, self.parameters))
+        if "variables" in data:
+            _each(data, "variables", variables.MAX_ROWS, self.table.row)
+            _each(data, "conditions", variables.MAX_ROWS, self.table.condition)
+        guards = _each(data, "checks", MAX_ITEMS, lambda c: checks.decode(c, self.parameters, self.table))
         for guard in guards:
             self.first_guards.setdefault(guard.path, guard)
         inputs = dict(_each(data, "inputs", MAX_ITEMS, self._input))
@@ -155,6 +168,8 @@ class _EntryReader:
         outputs = [value for value in escaping if value in made]
         graph = Graph(list(inputs), nodes, list(dict.fromkeys(outputs)), _MODE)
         shapes.derive(graph, default_dtype)
+        if self.table.variables:
+            all_sizes.derive(graph, self.table.conditions)
         distinct = typed(data["distinct"], bool)
         return SavedEntry(modes, distinct, guards, inputs, self.written, graph, writes, result)
 
@@ -166,13 +181,20 @@ class _EntryReader:
     def _operand(self, data: Any) -> Any:
         return operands.decode(data, {"value": self.values.__getitem__})
 
+    def _argument(self, data: Any) -> Any:
+        """An operand of a node, which may hold sizes."""
+        return operands.decode(data, {"value": self.values.__getitem__, "sum": self.table.sum})
+
     def _input(self, data: dict[str, Any]) -> tuple[Value, Path]:
         path = access.decode(data["path"], self.parameters)
         require(path in self.first_guards, f"{path} has no check")
         guard = self.first_guards[path]
-        spec = guard.expected if guard.test is checks.LAYOUT else None
+        spec = guard.expected if guard.test in checks.LAYOUTS else None
         is_float = guard.test is checks.KIND and guard.expected == "float"
         value = self._define(data["name"], Value(spec, str(path), is_float))
+        if "int" in data:
+            require(guard.test is checks.KIND and guard.expected == "int", f"{path} is not checked as an int")
+            value.integer = self._integer(data["int"])
         if typed(data["written"], bool):
             require(spec, "only a tensor can be written in place")
             self.written.append(path)
@@ -184,8 +206,16 @@ class _EntryReader:
             return tuple(self._results(item, depth + 1) for item in data)
         if data is None:
             return None
-        is_tensor = data.keys() != {"name"}
-        return self._define(data["name"], Value(operands.decode_layout(data) if is_tensor else None))
+        is_tensor = data.keys() not in ({"name"}, {"name", "int"})
+        value = self._define(data["name"], Value(self.table.layout(data) if is_tensor else None))
+        if not is_tensor and "int" in data:
+            require(self.depth == 0, "a loop cannot give a variable its value")
+            value.integer = self._integer(data["int"])
+        return value
+
+    def _integer(self, data: Any) -> int:
+        require(self.table.variables, "only an entry with variables can state an int")
+        return self.table.size(data)
 
     def _node(self, data: dict[str, Any]) -> Node:
         if data["op"] == allowed.SCAN:
@@ -196,8 +226,8 @@ class _EntryReader:
                 (reference,) = data["args"]
                 node = Node(op, (self.tensor(reference["tensor"]),))
             else:
-                kwargs = {key: self._operand(arg) for key, arg in typed(data["kwargs"], dict).items()}
-                node = Node(op, tuple(self._operand(typed(data["args"], list))), kwargs)
+                kwargs = {key: self._argument(arg) for key, arg in typed(data["kwargs"], dict).items()}
+                node = Node(op, tuple(self._argument(typed(data["args"], list))), kwargs)
                 require(_is_plain((node.args, list(kwargs.values()))), "an operator cannot take an object")
             node.results = self._results(data["results"])
         return node
@@ -205,15 +235,16 @@ class _EntryReader:
     def _scan(self, data: dict[str, Any]) -> Node:
         """A loop's body is a scope of its own."""
         require(self.depth < MAX_LOOP_DEPTH, f"its loops nest more than {MAX_LOOP_DEPTH} deep")
-        inner, body = _EntryReader(self.tensor, [], self.depth + 1), data["body"]
-        length, *args = self._operand(typed(data["args"], list))
+        inner, body = _EntryReader(self.tensor, [], self), data["body"]
+        length, *args = self._argument(typed(data["args"], list))
         carried, scanned = operands.size(data["carried"]), operands.size(data["scanned"])
         inputs = [typed(value, Value) for value in _each(body, "inputs", MAX_ITEMS, inner._results)]
         nodes = _each(body, "nodes", MAX_ITEMS, inner._node)
         outputs = _each(body, "outputs", MAX_ITEMS, lambda output: typed(inner._operand(output), Value))
         loop = Scan(Graph(inputs, nodes, outputs, _MODE), carried, scanned, typed(data["reverse"], bool))
         results = self._results(typed(data["results"], list))
-        return Node(loop, (operands.size(length), *args), results=results)
+        operands.size(sizes.hint(length))
+        return Node(loop, (length, *args), results=results)
 
     def _write(self, data: dict[str, Any]) -> StateWrite:
         action, path = data["action"], access.decode(data["path"], self.parameters)
@@ -229,12 +260,14 @@ class _EntryReader:
 def _is_plain(operand: Any) -> bool:
     if type(operand) in (tuple, list):
         return all(map(_is_plain, operand))
-    return type(operand) is Value or constants.is_constant(operand)
+    return type(operand) in (Value, sizes.Size) or constants.is_constant(operand)
 
 
 def _values_in(operand: Any) -> list[Value]:
     if type(operand) is operands.Record:
         operand = operand.items, operand.attributes
+    elif type(operand) is operands.Made:
+        operand = operand.parts
     if type(operand) in (tuple, list):
         return [value for item in operand for value in _values_in(item)]
     return [operand] if type(operand) is Value else []

@@ -22,6 +22,7 @@ from ..host import signals, torch_private
 from ..runtime import write_back
 from ..runtime.undo import draws
 from ..trace.state import Outside
+from .variation import Declared, has_sizes_from_data
 
 
 class _Stop(BaseException):
@@ -41,7 +42,11 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
     if trace.why_not() is not None:
         return None
     floats = frozenset(path for value, path in recorded.sources.items() if value.is_float)
-    recording = _Rehearsal(trace.Variation(floats))
+    variation = trace.Variation(floats)
+    if recorded.graph.is_general:
+        sized = {path: value for value, path in recorded.assumptions.sized.items()}
+        variation = Declared(floats, data=has_sizes_from_data(recorded.graph), value_at=sized.get)
+    recording = _Rehearsal(variation)
     state = recording.state  # the recording empties it when it ends, so take the parts now
     written, known, sources, nodes = state.written, state.known, state.sources, state.operators.nodes
     snapshots = [(torch.default_generator, _snapshot(torch.default_generator))]

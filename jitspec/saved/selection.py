@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
+
 from ..cache import Cache
-from ..core import evaluator, ir, object_guards, spec
+from ..cache.covering import covered_values
+from ..cache.entry import Entry
+from ..core import evaluator, general, ir, object_guards, sizes, spec
 from ..core.guards import Guard
 from ..core.ir import Mode, Trace
+from ..core.paths import Path
 from ..host import signals, torch_settings
 from . import modes
 from .epilogue import writes_of
@@ -13,6 +19,7 @@ from .errors import ProgramError, require
 from .rehearsal import rehearse
 from .slots import TargetState
 from .target import SaveTarget
+from .variation import has_sizes_from_data
 
 _AUTOGRAD_MODES = (
     Mode(grad=False, inference=False),
@@ -37,7 +44,8 @@ def current_traces(target: SaveTarget, state: TargetState) -> tuple[list[Trace],
     require(
         None in reasons,
         f"none of its recorded calls fits it now: {reasons[0]}. Call it again as it is now, then save it. "
-        "Python state that changes on every call has to be kept in a tensor",
+        "An int that changes takes two calls to become a variable. "
+        "Other Python state that changes on every call has to be kept in a tensor",
     )
     fitting = [trace for trace in traces if _stale(trace, state, also_live=False) is None]
     return [t for t in fitting if t in recorded], [t for t in fitting if t not in recorded]
@@ -45,7 +53,12 @@ def current_traces(target: SaveTarget, state: TargetState) -> tuple[list[Trace],
 
 def _recorded(target: SaveTarget) -> dict[Trace, Cache]:
     entries = [(cache, entry) for cache in target.caches for entry in list(cache.entries)]
-    recorded = {entry.trace: cache for cache, entry in reversed(entries) if entry.refusal is None}
+    recorded = {}
+    kept: list[Entry] = []
+    for cache, entry in reversed(entries):
+        if entry.refusal is None and not any(_covers(later, entry) for later in kept):
+            recorded[entry.trace] = cache
+            kept.append(entry)
     if recorded:
         return recorded
     if events := [event for cache in target.caches for event in cache.history.counts]:
@@ -53,10 +66,35 @@ def _recorded(target: SaveTarget) -> dict[Trace, Cache]:
     raise ProgramError("it has no recorded call. Call it once with each kind of input, then save it")
 
 
+def _covers(wide: Entry, other: Entry) -> bool:
+    """Whether it surely serves all the calls that the other does, whatever their data."""
+    if not wide.is_general or has_sizes_from_data(wide.trace.graph):
+        return False
+    return covered_values(wide, other) is not None and branch(wide.trace) == branch(other.trace)
+
+
+def branch(trace: Trace) -> str:
+    """What the recorded call's data decided: the values that Python read, and data-dependent shapes."""
+    decided = []
+    for node in trace.graph.nodes:
+        if node.op is ir.expect:
+            _, expected = node.args
+            decided.append(expected)
+        elif node.unsure:
+            decided += [value.spec.shape if value.spec else value.integer for value in node.outputs]
+    return repr(decided)
+
+
 def _mark_live_state(trace: Trace, state: TargetState) -> None:
-    """A place is live if the trace puts a tensor, a varying float or a new object there."""
+    """A place is live if the trace puts a tensor, a varying number or a new object there."""
+    holders = {ancestor for path in trace.assumptions.sized.values() for ancestor in path.lineage()}
+
+    def varies(value: ir.Value) -> bool:
+        is_new = value not in trace.sources
+        return bool(value.spec) or value.is_float or is_new or trace.sources[value] in holders
+
     for write in writes_of(trace):
-        if any(v.spec or v.is_float or v not in trace.sources for v in ir.values_in(write.value)):
+        if any(map(varies, ir.values_in(write.value))):
             with signals.suppress(Exception):  # the place is gone, so the trace is stale
                 state.make_live(write.path)
 
@@ -66,6 +104,7 @@ def _other_branches(trace: Trace, cache: Cache, target: SaveTarget, known: list[
     arguments = trace.assumptions.spec
     alike = [other for other in known if _same_call(other.assumptions.spec, arguments)]
     alike = [other for other in alike if not modes.saw_argument_with_grad(other)]
+    alike = [other for other in alike if other.graph.is_general or not trace.graph.is_general]
     found: list[Trace] = []
     for mode in _AUTOGRAD_MODES:
         with evaluator.switched(mode):
@@ -84,7 +123,7 @@ def _same_call(a: spec.ArgumentSpec, b: spec.ArgumentSpec) -> bool:
 
 
 def _without_grad(guard: Guard) -> Guard:
-    if guard.test is not object_guards.TENSOR:
+    if guard.test not in (object_guards.TENSOR, object_guards.GENERAL_TENSOR):
         return guard
     return Guard(guard.path, guard.test, guard.expected._replace(requires_grad=False))
 
@@ -112,4 +151,22 @@ def _stale_state(trace: Trace, state: TargetState, also_live: bool) -> str | Non
         except Exception as error:  # an object on the way has changed its type
             signals.pass_on(error)
         return f"{guard.path} is no longer {guard.test.show(guard.expected)}"
-    return None
+    return _stale_sizes(trace, state, is_left_out)
+
+
+def _stale_sizes(trace: Trace, state: TargetState, is_left_out: Callable[[Path], bool]) -> str | None:
+    """Only what concerns the state alone can be checked without a call."""
+    sized = {value: path for value, path in trace.assumptions.sized.items() if not is_left_out(path)}
+    check = general.guard_check(dataclasses.replace(trace.assumptions, sized=sized))
+    defined = {variable for variable, _ in check.definitions}
+    expected = [
+        (field, size) for field, size in check.expected if defined.issuperset(sizes.variables_in(size))
+    ]
+    objects = {value: state.fetch(path) for value, path in sized.items()}
+    failure = check._replace(expected=expected).failure(objects, {})
+    if isinstance(failure, general.Field):
+        return f"{sized[failure.value]} is no longer {failure.value.spec or failure.value.integer}"
+    if failure is None:
+        return None
+    origins = ", ".join(f"{variable} is {variable.origin}" for variable in sizes.variables_in(failure.size))
+    return f"{failure} no longer holds, where {origins}"

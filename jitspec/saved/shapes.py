@@ -2,6 +2,7 @@
 
 Where a shape depends on data, the node is marked `unsure`, and the loaded program checks it as it runs.
 Native code relies on neither: it is compiled from a new recording of the loaded program.
+Variables have their example values here, and `all_sizes` covers the others.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..core import evaluator, ir, ops
+from ..core import evaluator, ir, ops, sizes
 from ..core.evaluator import Known
 from ..core.ir import Graph, Node, Scan, Value
 from ..core.tensor_spec import TensorSpec, extent, significant_strides
@@ -27,7 +28,7 @@ _OPAQUE = object()  # a Python object, or a result that meta tensors cannot give
 
 
 def _empty(spec: TensorSpec) -> torch.Tensor:
-    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
+    return torch.empty_strided(*sizes.hints((spec.shape, spec.strides)), dtype=spec.dtype, device="meta")
 
 
 def _has_layout(tensor: torch.Tensor, expected: TensorSpec) -> bool:
@@ -48,7 +49,7 @@ def derive(graph: Graph, default_dtype: torch.dtype) -> None:
 def _as_stated(value: Value) -> Any:
     if value.spec is not None:
         return _empty(value.spec)
-    return 1.0 if value.is_float else _OPAQUE
+    return 1.0 if value.is_float else _OPAQUE if value.integer is None else 1
 
 
 class _MetaRunner:
@@ -68,9 +69,11 @@ class _MetaRunner:
         evaluator.run_nodes(nodes, known, run_node)
 
     def _call(self, node: Node, known: Known) -> Any:
-        args, kwargs = ir.substitute((node.args, node.kwargs), known.__getitem__)
+        args, kwargs = ir.substitute(sizes.hints((node.args, node.kwargs)), known.__getitem__)
         if isinstance(node.op, torch_private.Operator):
             results = self._operator(node, args, kwargs)
+            if any(type(known[value]) is int for value in node.inputs):  # which may have a say in a shape
+                node.unsure = any(value.spec for value in node.outputs)
         else:
             results = self._function(node, args)
         if results is _OPAQUE:
@@ -81,7 +84,7 @@ class _MetaRunner:
 
     def _scan(self, node: Node, known: Known) -> Any:
         scan, body = node.op, node.op.body
-        length, *args = ir.substitute(node.args, known.__getitem__)
+        length, *args = ir.substitute(sizes.hints(node.args), known.__getitem__)
         fits = length > 0 and scan.first_captured <= len(args) == len(body.inputs)
         require(fits, "its body takes other arguments")
         inner = dict(zip(body.inputs, args, strict=True))
@@ -113,6 +116,7 @@ class _MetaRunner:
     def _compare(
         self, stated: TensorSpec, result: torch.Tensor, storages: Container[int] = ()
     ) -> torch.Tensor:
+        stated = sizes.hints(stated)
         derived = stated._replace(shape=tuple(result.shape), strides=result.stride(), dtype=result.dtype)
         complaint = f"a result is {derived}, and is stated as {stated}"
         if torch_private.storage_id(result) in storages:
@@ -137,8 +141,10 @@ class _MetaRunner:
             self._objects.isdisjoint(node.inputs), "it takes an input that is neither a tensor nor a float"
         )
         named = torch_private.bind(node.op, args, kwargs)
-        if (results := preconditions.check(schema.name, named, node)) is not None:
-            return results
+        if ops.named(schema.name).load_check:
+            specs = {key: _specs(arg) for key, arg in named.items()}
+            if (results := preconditions.check(schema.name, specs, node)) is not None:
+                return tuple(map(_empty, results))
         if schema.name == "_local_scalar_dense":
             require(args[0].numel() == 1, "it needs a tensor with one element")
             return torch.ones((), dtype=args[0].dtype, device="cpu").item()
@@ -163,6 +169,9 @@ class _MetaRunner:
             require(len(args) == count and not node.kwargs, f"it takes {count} operands")
         if op is ir.data_of:
             return op(*args)
+        if op is ir.integer:
+            require(type(node.args[0]) in (int, sizes.Size), "it needs a size")
+            return 1
         if op is ir.expect:
             require(len(node.inputs) == 1 and not node.inputs[0].spec, "it needs one number")
             return None
@@ -178,6 +187,12 @@ class _MetaRunner:
             return type(op(*args))(1)  # only its type is known
         except (ArithmeticError, ValueError):
             return _OPAQUE
+
+
+def _specs(operand: Any) -> Any:
+    if type(operand) in (tuple, list):
+        return list(map(_specs, operand))
+    return TensorSpec.of(operand) if isinstance(operand, torch.Tensor) else operand
 
 
 def _depends_on_data(schema: torch_private.Signature, named: dict[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 So guards, undo and native code come from what torch really does, and nothing in the file is trusted.
 Each global that the function reads costs a guard, which is why plain constants are written out.
+Sizes are Python ints there, so each condition that the function checks becomes one of the recording.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from ..backends.replay.source import Source, last_uses
-from ..core import guards, ir, ops
+from ..core import general, guards, ir, ops, sizes
 from ..core.constants import MISSING
 from ..core.guards import Guard
 from ..core.ir import Node, Scan, Value
@@ -25,8 +26,9 @@ from ..runtime import write_back
 from ..trace.python.builtins_table import OPERATORS
 from . import access, allowed, checks, operands
 from .epilogue import StateWrite
-from .operands import Record
+from .operands import Made, Record
 from .reader import SavedEntry
+from .variation import dense_dims
 
 Homes = dict[str, tuple[dict[str, Any], str]]  # for each slot, the dict and the key that hold its value
 _ITEM = torch.ops.aten._local_scalar_dense.default
@@ -48,10 +50,11 @@ _WRITES: dict[tuple[str, Callable[..., Any]], str] = {
 
 def function(entry: SavedEntry, homes: Homes, probe: bool = False) -> Callable[..., Any]:
     """It raises `Diverged` if the data takes another branch. A `probe` stops after the last such check."""
-    code = _Writer(homes)
+    code = _Writer(homes, entry)
     for guard in entry.guards:
         code.read(guard)
     code.variables.update({value: code.path(path) for value, path in entry.inputs.items()})
+    code.check_inputs()
     nodes = entry.graph.nodes
     code.graph(nodes[: decisive_length(nodes)] if probe else nodes, entry.graph.inputs + entry.graph.outputs)
     if not probe:
@@ -65,8 +68,19 @@ def function(entry: SavedEntry, homes: Homes, probe: bool = False) -> Callable[.
 
 def decisive_length(nodes: list[Node]) -> int:
     """How many nodes must run before it is clear that an entry serves a call."""
-    deciding = ir.expect, expect_overlaps
-    return max((i for i, node in enumerate(nodes, 1) if node.unsure or node.op in deciding), default=0)
+    return max((i for i, node in enumerate(nodes, 1) if _decides(node)), default=0)
+
+
+def _decides(node: Node) -> bool:
+    if node.unsure or node.op in (ir.expect, expect_overlaps):
+        return True
+    if type(node.op) is Scan:
+        return any(map(_decides, node.op.body.nodes))
+    return any(value.integer is not None for value in node.outputs)
+
+
+def requirement(condition: sizes.Condition) -> str:
+    return f"{condition}" + (f", by {condition.place}" if condition.place else "")
 
 
 def _replace(container: Any, items: tuple[Any, ...]) -> None:
@@ -74,15 +88,24 @@ def _replace(container: Any, items: tuple[Any, ...]) -> None:
 
 
 class _Writer(Source):
-    def __init__(self, homes: Homes) -> None:
+    def __init__(self, homes: Homes, entry: SavedEntry) -> None:
         super().__init__("saved", ["*args", "**kwargs"])
-        self._homes = homes
+        self._homes, self._checks = homes, entry.size_checks
+        self.is_general = entry.graph.is_general
+        integers = [path for value, path in entry.inputs.items() if value.integer is not None]
+        self._holders = {ancestor for path in integers for ancestor in path.lineage()}
+        self._computed: dict[Any, str] = {}  # the name of each size and factor, so that it is computed once
         self.add("pass")
 
     def operand(self, operand: Any) -> str:
         cls = type(operand)
         if cls is Value:
             return self.variables[operand]
+        if cls is sizes.Size:
+            return self._size(operand)
+        if cls is Made:
+            parts = self.operand(operand.parts)
+            return f"{self.constant(operand.cls)}({'*' if operand.cls is slice else ''}{parts})"
         if cls is tuple or cls is list:
             items = "".join(f"{self.operand(item)}, " for item in operand)
             return f"({items})" if cls is tuple else f"[{items}]"
@@ -97,6 +120,46 @@ class _Writer(Source):
             return f"{self.constant(operands.build)}({kinds}, {items}, {self.operand(operand.attributes)})"
         is_literal = cls is str or (cls is float and math.isfinite(operand))
         return ascii(operand) if is_literal else self.constant(operand)
+
+    def _size(self, size: sizes.Size) -> str:
+        if size.variable is not None:
+            return self._computed[size.variable]
+        if (key := sizes.key(size)) not in self._computed:
+            terms = [self._product(number, factors) for factors, number in size.terms.items()]
+            self._compute(key, " + ".join(terms))
+        return self._computed[key]
+
+    def _product(self, number: int, factors: tuple[Any, ...]) -> str:
+        for factor in factors:
+            if factor not in self._computed:
+                left, right = self.operand(factor.left), self.operand(factor.right)
+                self._compute(factor, f"{left} // {right}" if factor.op == "//" else f"max({left}, {right})")
+        coefficient = [] if number == 1 and factors else [self.constant(number)]
+        return " * ".join(coefficient + [self._computed[factor] for factor in factors])
+
+    def _compute(self, key: Any, text: str) -> None:
+        self._computed[key] = self.variable(object(), "s")
+        self.add(f"{self._computed[key]} = {text}")
+
+    def _diverge_if(self, test: str, reason: str = "") -> None:
+        self.add(f"if {test}: raise {self.constant(ir.Diverged)}({reason!a})")
+
+    def _define(self, check: general.SizeCheck) -> None:
+        """Give variables their values, and check the conditions on them."""
+        for variable, field in check.definitions:
+            self._compute(variable, self._field(field))
+        for condition in check.conditions:
+            origins = ", ".join(f"{v} is {v.origin}" for v in sizes.variables_in(condition.size))
+            test = f"not {self.operand(condition.size)} {condition.relation} 0"
+            self._diverge_if(test, f"it needs {requirement(condition)}, where {origins}")
+
+    def check_inputs(self) -> None:
+        """The recording guards what is constant, and keeps dense dimensions dense."""
+        self._define(self._checks.inputs)
+        for field, size in self._checks.inputs.expected:
+            is_dense = field.kind == "stride" and field.dim in dense_dims(field.value.tensor)
+            if sizes.is_symbolic(size) and not is_dense:
+                self._diverge_if(f"{self._field(field)} != {self.operand(size)}")
 
     def _container_and_key(self, path: Path) -> tuple[str, str]:
         """Expressions for the two sides of a path's last step."""
@@ -128,8 +191,12 @@ class _Writer(Source):
             container, key = self._container_and_key(path)
             return self.add(f"{key} in {container}")
         variable = self.path(path)
-        if type(guard.expected) is float:
-            self.add(f"repr({variable})")  # which specialises on its value, even if the float varies
+        if type(guard.expected) is float or (
+            self.is_general and isinstance(guard.expected, int | tuple) and guard.test is checks.VALUE
+        ):
+            self.add(f"repr({variable})")  # which specialises on its value, even if the number varies
+        elif guard.test is guards.KEYS and path in self._holders:
+            self.add(f"len({variable})")  # going through it would specialise on its ints. Each key is read.
         elif guard.test in _READS:
             self.add(_READS[guard.test].format(variable))
 
@@ -147,15 +214,15 @@ class _Writer(Source):
         for before, node in zip([None, *nodes], nodes, strict=False):
             if before is not None and _converts_item(before, node):
                 # `bool(tensor)` serves all values that take the branch, and `bool(tensor.item())` only one.
-                self.node(Node(node.op, before.args, results=node.results))
+                self.node(Node(node.op, before.args, results=node.results), self._checks.nodes.get(node))
             else:
                 if dead:
                     self.add(f"del {', '.join(dead)}")
                     dead = []
-                self.node(node)
+                self.node(node, self._checks.nodes.get(node))
             dead += [self.variables[value] for value in freed[node]]
 
-    def node(self, node: Node, check: object = None) -> None:
+    def node(self, node: Node, check: general.SizeCheck | None = None) -> None:
         if type(node.op) is Scan:
             return self._scan(node, node.op)
         words = self.arguments(node)
@@ -169,10 +236,22 @@ class _Writer(Source):
         else:
             text = f"{self.constant(_callable(node.op))}({', '.join(words)})"
         self.add(f"{self.pattern(node.results)} = {text}" if node.outputs else text, node.name)
-        for value in node.outputs if node.unsure else ():
-            if value.spec is not None:
-                name, stated = self.variables[value], f"{value.spec.shape}, {self.constant(value.spec.dtype)}"
-                self.add(f"if ({name}.shape, {name}.dtype) != ({stated}): raise {self.constant(ir.Diverged)}")
+        self._check_results(node, check)
+
+    def _check_results(self, node: Node, check: general.SizeCheck | None) -> None:
+        tensors = [value for value in (*node.outputs, *node.writes) if value.spec and node.unsure]
+        integers = [value for value in node.outputs if value.integer is not None]
+        if check is not None:
+            for value in tensors:
+                self._diverge_if(f"{self.variables[value]}.dim() != {len(value.tensor.shape)}")
+            for value in integers:
+                self._diverge_if(f"type({self.variables[value]}) is not int")
+            self._define(check)
+        for value in tensors:
+            name, dtype = self.variables[value], self.constant(value.tensor.dtype)
+            self._diverge_if(f"{name}.shape != {self.operand(value.tensor.shape)} or {name}.dtype != {dtype}")
+        for value in integers:
+            self._diverge_if(f"{self.variables[value]} != {self.operand(value.integer)}")
 
     def _scan(self, node: Node, scan: Scan) -> None:
         length, *args = node.args
@@ -182,12 +261,14 @@ class _Writer(Source):
         step = self.variable(scan, "step")
         self.add(f"def {step}(carry, row):")
         self.indent += 1
+        outside = dict(self._computed)
         self.add(f"{self.pattern(tuple(body.inputs[:first_captured]))} = *carry, *row")
         self.graph(body.nodes, body.inputs + body.outputs)
         self.add(f"return {self.operand(_split(body.outputs, carried))}")
         self.indent -= 1
+        self._computed = outside
         carry, sequences = map(self.operand, _split(args[:first_captured], carried))
-        arguments = f"{step}, {carry}, {sequences}, {length}, {scan.reverse}, copies_carry=True"
+        arguments = f"{step}, {carry}, {sequences}, {self.operand(length)}, {scan.reverse}, copies_carry=True"
         self.add(f"{self.pattern(_split(node.results, carried))} = {self.constant(run_scan)}({arguments})")
 
 
@@ -211,6 +292,7 @@ _IN_PLACE = {op: symbol for op, symbol in _SYMBOLS.items() if op.__name__.starts
 _SPELLINGS: dict[Any, str] = {
     _ITEM: "{}.item()",
     ir.constant: "{}",
+    ir.integer: "{}",
     ir.literal: "{}.clone()",
     ir.data_of: "{}.data",
     allowed.find("operator.neg"): "-({})",

@@ -14,6 +14,10 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 Relation = Literal[">=", "==", "!="]  # between a size and zero
 
+# Products of sums grow exponentially, and so does the time of a proof with the factors of a product.
+MAX_TERMS = 256
+MAX_FACTORS = 16
+
 _serials = itertools.count()
 
 
@@ -96,6 +100,8 @@ class Size(_Int):
     __slots__ = ("_hash", "hint", "least", "terms")
 
     def __init__(self, terms: Terms) -> None:
+        if len(terms) > MAX_TERMS:
+            raise OverflowError(f"a size has more than {MAX_TERMS} terms")
         self.terms = terms
         self.hint: int = sum([c * math.prod([f.hint for f in m]) for m, c in terms.items()])
         self.least = _plain_least(terms)
@@ -273,6 +279,8 @@ def _product(left: Size, right: int) -> int:
     terms: Terms = {}
     for (mine, a), (theirs, b) in itertools.product(left.terms.items(), terms_of(right).items()):
         monomial = tuple(sorted(mine + theirs, key=_serial))
+        if len(monomial) > MAX_FACTORS:
+            raise OverflowError(f"a size is a product of more than {MAX_FACTORS} others")
         terms[monomial] = terms.get(monomial, 0) + a * b
     return from_terms(terms)
 
@@ -295,9 +303,14 @@ def holds(number: int, relation: Relation) -> bool:
     return number >= 0 if relation == ">=" else (number == 0) == (relation == "==")
 
 
-def _operation(op: Literal["//", "max"], left: int, right: int) -> Size:
-    key = op, frozenset(terms_of(left).items()), frozenset(terms_of(right).items())
-    return Size({(_operations.setdefault(key, Operation(op, left, right)),): 1})
+def operation(op: Literal["//", "max"], left: int, right: int) -> Size:
+    """The quotient or the maximum as it stands, without simplifying it."""
+    return Size({(_operations.setdefault((op, key(left), key(right)), Operation(op, left, right)),): 1})
+
+
+def key(size: int) -> frozenset[tuple[Monomial, int]]:
+    """Equal for sizes that are the same expression. Comparing keys adds no condition."""
+    return frozenset(terms_of(size).items())
 
 
 def _leading(terms: Terms) -> Monomial:
@@ -374,7 +387,7 @@ def _quotient(dividend: int, divisor: int) -> int:
         return whole
     common = math.gcd(*terms_of(rest).values(), *terms_of(divisor).values())
     rest, divisor = (from_terms({m: c // common for m, c in terms_of(n).items()}) for n in (rest, divisor))
-    return whole + _operation("//", rest, divisor)
+    return whole + operation("//", rest, divisor)
 
 
 def largest(left: int, right: int) -> int:
@@ -382,7 +395,7 @@ def largest(left: int, right: int) -> int:
     difference = left - right
     if type(difference) is not Size:
         return left if difference >= 0 else right
-    return _operation("max", left, right)
+    return operation("max", left, right)
 
 
 def smallest(left: int, right: int) -> int:

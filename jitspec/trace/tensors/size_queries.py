@@ -36,12 +36,15 @@ def answer(general: TensorSpec, name: str, options: list[Any]) -> Any:
     """The sizes that a Tensor method will return, or None if it is no such method or will raise."""
     if name in ("numel", "nelement", "__len__"):
         return None if options else general.shape[0] if name == "__len__" else math.prod(general.shape)
-    if name not in ("size", "stride") or (name == "stride" and general.has_free_strides):
+    if name not in ("size", "stride"):
         return None
     numbers = general.shape if name == "size" else general.strides
+    has_free = name == "stride" and general.has_free_strides
     if options in ([], [None]):
-        return numbers
+        return None if has_free else numbers
     is_dimension = (
         len(options) == 1 and type(options[0]) is int and -len(numbers) <= options[0] < len(numbers)
     )
-    return numbers[options[0]] if is_dimension else None
+    if not is_dimension or (has_free and general.shape[options[0]] == 1):
+        return None
+    return numbers[options[0]]
