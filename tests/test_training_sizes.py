@@ -246,6 +246,14 @@ def test_a_recurrent_layer_over_any_length_and_batch(make, agree):
     agree(function, scenario, whole=False, sizes=(2, 20))
 
 
+def test_pooling_and_in_place_activations(agree):
+    def function(x):
+        h = F.relu6(F.silu(x * 4, inplace=True) + 1, inplace=True)
+        return F.max_pool1d(h, 2) + F.max_pool1d(h, 2, padding=1, dilation=3)
+
+    assert not agree(function, gradients((2, 3, None)), whole=False, sizes=(6, 33))
+
+
 def test_floats_that_follow_from_sizes(agree):
     def function(x):
         return x / math.sqrt(len(x)) * (1 / len(x)) + x.std(0)
@@ -257,6 +265,31 @@ def test_floats_that_follow_from_sizes(agree):
         return grad(y, x, torch.randn_like(y)), batched
 
     assert agree(function, scenario, whole=False) == ["by_torch"]
+
+
+def test_a_call_replays_where_its_backward_pass_would_differ(slow):
+    fast = jitspec.jit(lambda x: x.prod(), warmup=0, strict=True, dynamic=True)
+    for n, name in ((5, "Prod"), (9, "Jitspec"), (2, "Prod")):  # torch's formula slices off all but one
+        x = leaf(n)
+        y = fast(x)
+        assert y.grad_fn.name().startswith(name)
+        assert_same(grad(y, x), grad(x.prod(), x))
+    assert jitspec.stats(fast).misses == 1 and "by_torch" not in slow
+
+
+def test_torch_func_around_a_pass_that_needs_a_tape(agree):
+    def scenario(f, n):
+        x = leaf(n, 3)
+        y = f(x)
+
+        def size_of_gradient(tangent):
+            return grad(y, x, tangent, create_graph=True)[0].square().sum()
+
+        with torch.autograd.graph.disable_saved_tensors_hooks("as under torch.func.grad"):
+            rows = torch.func.vmap(lambda t: grad(y, x, t, retain_graph=True))(leaf(2, n, 3).detach())
+        return rows, torch.func.grad(size_of_gradient)(torch.randn_like(y))
+
+    agree(lambda x: x.tanh().abs(), scenario, sizes=(3,))
 
 
 def test_a_derivative_that_needs_fixed_sizes_is_left_to_autograd():

@@ -8,6 +8,6 @@ Where sizes vary, `general_recorder` shows autograd symbolic sizes, so one tape 
 """
 
 from .attach import differentiable
-from .recurrent import layers_as_scans
+from .composites import open_composites
 
-__all__ = ["differentiable", "layers_as_scans"]
+__all__ = ["differentiable", "open_composites"]

@@ -42,7 +42,7 @@ def _with_backward(trace: Trace, backend: Backend, backend_name: str) -> Compile
     from .. import autograd  # on first use, to keep `import jitspec` quick
 
     try:
-        graph = with_loops(autograd.layers_as_scans(trace.graph), backend_name)
+        graph = with_loops(autograd.open_composites(trace.graph), backend_name)
         rewritten = dataclasses.replace(trace, graph=graph)
         forward, backward = autograd.differentiable(rewritten, backend, _differentiable_loop)
     except Exception as error:  # autograd then goes through the replayed operators

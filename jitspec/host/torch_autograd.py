@@ -27,6 +27,9 @@ _unsafe_view = torch_private.direct(torch.ops.aten._unsafe_view.default)
 _clear_func_transforms = torch_private._private("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")
 _push_hooks = torch_private._private("_C._autograd._push_saved_tensors_default_hooks")
 _pop_hooks = torch_private._private("_C._autograd._pop_saved_tensors_default_hooks")
+_why_no_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_get_disabled_error_message")
+_enable_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_enable")
+_disable_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_disable")
 _FORWARD_AD, _LEVEL = torch_private.FORWARD_AD_LEVEL
 _NO_DATA = torch.empty(0, device="cpu")
 
@@ -90,6 +93,18 @@ def building_nodes(histories: Iterable[torch.Tensor]) -> Iterator[None]:
         finally:
             for tensor in frozen:
                 tensor.requires_grad_(False)
+
+
+@contextlib.contextmanager
+def allowing_saved_tensor_hooks() -> Iterator[None]:
+    """`torch.func.grad` forbids them."""
+    reason = _why_no_hooks()
+    try:
+        _enable_hooks()
+        yield
+    finally:
+        if reason is not None:
+            _disable_hooks(reason)
 
 
 def push_saved_tensor_hook(hook: Callable[[Any], Any]) -> None:

@@ -112,10 +112,14 @@ class _Lockstep(torch_private.DispatchMode):
         kwargs = kwargs or {}
         if torch_private.signature(op).is_composite:
             return torch_private.run_parts(self, op, args, kwargs)
-        if op is aten.detach.default and not (self._pending and self._is_next_detach(args[0])):
+        if op is aten.detach.default and not self._is_next(op, args[0]):
             return self._shadow(self._values[id(args[0])][1])  # for a saved tensor
         while op is not aten.detach.default and self._pending and self._pending[0].op is aten.detach.default:
             self._table.cover([self._pending.popleft()])
+        if torch_private.signature(op).written and self._is_next(aten.clone.default, args[0]):
+            copy = self._pending.popleft()  # autograd's, of what is about to be overwritten
+            self._table.derive(copy, copy.args, copy.kwargs)
+            return self.__torch_dispatch__(op, types, args, kwargs)
         if not self._pending:
             raise _Differs
         node = self._pending.popleft()
@@ -134,9 +138,10 @@ class _Lockstep(torch_private.DispatchMode):
             raise _Differs
         return ir.substitute(node.results, self._shadow)
 
-    def _is_next_detach(self, shadow: Shadow) -> bool:
-        node = self._pending[0]
-        return node.op is aten.detach.default and node.args[0] is self._values[id(shadow)][1]
+    def _is_next(self, op: Any, operand: Any) -> bool:
+        if not self._pending or self._pending[0].op is not op or id(operand) not in self._values:
+            return False
+        return self._pending[0].args[0] is self._values[id(operand)][1]
 
     def _operand(self, given: Any, recorded: Any) -> Any:
         """The recorded operand, with sizes where `given` has them."""

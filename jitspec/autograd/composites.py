@@ -1,10 +1,11 @@
-"""Rewrites torch's recurrent layers as scans where their sizes vary, since a tape cannot unroll those."""
+"""Opens the composite operators whose C++ cannot show autograd sizes that vary."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,51 +16,67 @@ from ..core.recurrent import Cell, State
 from ..core.tensor_spec import significant_strides
 from ..host import torch_private
 from .builder import contiguous, untracked
-from .general_recorder import GeneralRecorder
+from .general_recorder import GeneralRecorder, on_sizes
 
 
-def layers_as_scans(graph: Graph) -> Graph:
+def open_composites(graph: Graph) -> Graph:
     if not graph.is_general:
         return graph
     nodes: list[Node] = []
     with sizes.Conditions(graph.conditions) as found:
         for node in graph.nodes:
-            is_layer = node.tracked and torch_private.is_aten(node.op) and ops.of(node.op).gates
-            if is_layer and any(map(general.is_sized, node.inputs)):
+            is_sized = node.tracked and any(map(general.is_sized, node.inputs))
+            if is_sized and torch_private.is_aten(node.op) and ops.of(node.op).gates:
                 need(not graph.autocast, f"{node.name} runs under autocast at sizes that vary")
-                nodes += _as_scans(node)
+                nodes += _opened(node, _recurrent_layer)
+            elif is_sized and node.op is torch.ops.aten.max_pool1d.default:
+                nodes += _opened(node, _max_pool1d)
             else:
                 nodes.append(node)
     return dataclasses.replace(graph, nodes=nodes, conditions=(*graph.conditions, *found.added))
 
 
-def _as_scans(layer: Node) -> list[Node]:
-    """Nodes that end in the layer's own results."""
-    named = torch_private.bind(layer.op, layer.args, layer.kwargs)
-    need("batch_first" in named, "its sequences are packed")
-    weights, states = named["params"], ir.values_in(named["hx"])
-    need(not any(map(general.is_sized, weights)), f"the weights of {layer.name} vary in size")
-    work = sizes.hint(states[0].tensor.shape[1]) * math.prod(weights[1].tensor.shape)
-    need(work <= recurrent.MAX_STEP_WORK, "its recurrent layer is large")
-
+def _opened(node: Node, compute: Callable[[GeneralRecorder, Node], list[torch.Tensor]]) -> list[Node]:
+    """What `compute` does in the node's place. It ends in the node's own results."""
     recorder = GeneralRecorder()
-    recorder.place = layer.place
-    run = functools.partial(_direction, recorder, recurrent.CELLS[torch_private.name_of(layer.op)])
-    with recorder.installed(grad=True):
-        x, first, weights = ir.substitute((named["input"], states, weights), recorder.stand_in)
-        x = x.transpose(0, 1) if named["batch_first"] else x
-        dropout = named["dropout"] if named["train"] else 0.0
-        x, last = recurrent.layers(run, x, first, weights, 1 + named["bidirectional"], dropout)
-        results = [x.transpose(0, 1) if named["batch_first"] else x, *last]
-        for result, value in zip(results, layer.outputs, strict=True):
+    recorder.place = node.place
+    with recorder.installed(grad=True), on_sizes(node.name):
+        for result, value in zip(compute(recorder, node), node.outputs, strict=True):
             found = recorder.value(result.clone()).tensor
             wanted = significant_strides(found.shape, value.tensor.strides)
-            need(
-                significant_strides(found.shape, found.strides) == wanted,
-                "its results are laid out unusually",
-            )
+            is_alike = significant_strides(found.shape, found.strides) == wanted
+            need(is_alike, f"{node.name} lays out its result in more than one way")
             recorder.nodes[-1].results = value
-    return [dataclasses.replace(node, tracked=True) for node in recorder.take()]
+    return [dataclasses.replace(part, tracked=True) for part in recorder.take()]
+
+
+def _max_pool1d(recorder: GeneralRecorder, node: Node) -> list[torch.Tensor]:
+    """As `max_pool1d_with_indices` in torch's `Pooling.cpp`."""
+    need(not sizes.is_symbolic(node.args), f"the window of {node.name} varies")
+    x, kernel, stride, padding, dilation, ceil = torch_private.bind(node.op, node.args, node.kwargs).values()
+
+    def pair(across: int, along: Any) -> tuple[int, int]:
+        return across, along if type(along) is int else along[0]
+
+    rows = recorder.stand_in(x).unsqueeze(-2)
+    window = pair(1, kernel), pair(1, stride or kernel), pair(0, padding), pair(1, dilation)
+    return [torch.max_pool2d(rows, *window, ceil).squeeze(-2)]
+
+
+def _recurrent_layer(recorder: GeneralRecorder, node: Node) -> list[torch.Tensor]:
+    """A scan for each layer and direction, since a tape cannot unroll a length that varies."""
+    named = torch_private.bind(node.op, node.args, node.kwargs)
+    need("batch_first" in named, "its sequences are packed")
+    weights, states = named["params"], ir.values_in(named["hx"])
+    need(not any(map(general.is_sized, weights)), f"the weights of {node.name} vary in size")
+    work = sizes.hint(states[0].tensor.shape[1]) * math.prod(weights[1].tensor.shape)
+    need(work <= recurrent.MAX_STEP_WORK, "its recurrent layer is large")
+    run = functools.partial(_direction, recorder, recurrent.CELLS[torch_private.name_of(node.op)])
+    x, first, weights = ir.substitute((named["input"], states, weights), recorder.stand_in)
+    x = x.transpose(0, 1) if named["batch_first"] else x
+    dropout = named["dropout"] if named["train"] else 0.0
+    x, last = recurrent.layers(run, x, first, weights, 1 + named["bidirectional"], dropout)
+    return [x.transpose(0, 1) if named["batch_first"] else x, *last]
 
 
 def _direction(
