@@ -91,6 +91,7 @@ class Recording:
         self._was_interrupted = False
         self._watcher = Watcher(self.refuse)
         self.operators = Operators(self._watcher.place, self.refuse)
+        self.operators.will_compile = backend_name != "replay"
         self.state = State(self.operators, variation or Variation(), self._watcher.frame, self._watcher.place)
         self._calls = Calls(self.state)
         self._watcher.report_to(self.state, self._calls)

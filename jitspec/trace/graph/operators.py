@@ -76,6 +76,7 @@ class Operators(Interceptor):
         self.facts: dict[tuple[Value, Callable[[torch.Tensor], Any]], Any] = {}
         self.detaches: dict[Node, bool] = {}  # the nodes for `detach_`: whether autograd may have saved it
         self.verbatim = False  # for another reason than nested tensors, whose nodes may yet be dropped
+        self.will_compile = False  # the entry is meant for the native back end
         self.dense_twins = padding.DenseTwins()
         self.changed_filters = False  # the call has changed the warning filters
         self.borrowed: list[Value] = []  # tensors that live in the memory of a NumPy array

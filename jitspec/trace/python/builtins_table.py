@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import bisect
 import builtins
 import collections
 import functools
@@ -56,6 +57,7 @@ PURE = {
     *_from(np, "array asarray arange zeros dtype"),
     *(cls for cls in constants.ATOMS if issubclass(cls, np.generic)),
     torch_private.group_tensors,
+    *_from(bisect, "bisect_left bisect_right"),
     functools.reduce,
     collections.defaultdict,
     sys.intern,

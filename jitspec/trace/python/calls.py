@@ -23,7 +23,7 @@ from ...core.tensor_spec import is_tensor
 from ...host import bytecode, torch_private, torch_settings
 from ..refusal import Refusal
 from ..state import State
-from ..tensors import size_queries
+from ..tensors import list_calls, size_queries
 from ..tensors.torch_calls import TorchCall, read_data
 from ..verdict import CONSUMES, HIDDEN, PLAIN, Verdict
 from . import (
@@ -193,7 +193,7 @@ class Calls:
         raise Refusal(f"it calls {shown}, which may read or change state that the tracer cannot see")
 
     def torch_call(self, function: Any, name: str, args: Any, kwargs: Any = None) -> Verdict:
-        call = TorchCall(self.state, self.state.frame(), function, name, args, kwargs or {})
+        call = list_calls.kind_of(name)(self.state, self.state.frame(), function, name, args, kwargs or {})
         if call.answer is not None:
             return Verdict(
                 functools.partial(self.state.scalars.follow_sizes, general=call.answer), swaps=True

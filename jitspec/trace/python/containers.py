@@ -21,6 +21,7 @@ _DEEP_READS = set(
 )
 # Changes that move items about without looking into them.
 _MOVES = set("append appendleft insert pop popleft popitem clear reverse rotate move_to_end".split())
+_MAX_MILESTONES = 64  # each becomes a condition that every hit checks
 _EMPTY_FACTORIES = (dict, list, set, int, float)
 
 
@@ -66,13 +67,27 @@ def contains(state: State, obj: Any, item: Any) -> None:
     if type(obj) is types.MappingProxyType:
         obj = state.behind_proxy(obj)
     if isinstance(obj, dict):
-        _look_up(state, state.find(obj), item)
+        if not _lacks_varying_int(state, obj, item):
+            _look_up(state, state.find(obj), item)
     elif type(obj) is set and type(item) is str and (record := state.find(obj)) and record.before is None:
         state.read_membership(record, item)
     elif _is_in_c(type(obj), "__contains__"):
         if type(item) is float and math.isnan(item):  # which is found only by its identity
             raise Refusal("it looks for NaN in a container", "Use math.isnan.")
         state.use(item if _is_local_set(state, obj) else [obj, item])
+
+
+def _lacks_varying_int(state: State, mapping: dict[Any, Any], key: Any) -> bool:
+    """Let an entry serve every step count that is not among a schedule's milestones."""
+    size = state.scalars.size(key)
+    if size is None or dict.__len__(mapping) > _MAX_MILESTONES or not _is_in_c(type(mapping), "__contains__"):
+        return False
+    milestones = list(dict.keys(mapping))
+    if any(type(milestone) is not int for milestone in milestones) or key in milestones:
+        return False
+    state.open(mapping)
+    with state.sizes.conditions:
+        return size not in milestones
 
 
 def _is_local_set(state: State, obj: Any) -> bool:

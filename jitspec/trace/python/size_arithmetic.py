@@ -5,6 +5,7 @@ Each function returns None if it does not apply. The general rules then pin the 
 
 from __future__ import annotations
 
+import bisect
 import math
 import operator
 from typing import Any
@@ -33,6 +34,7 @@ _MAX_SHIFT = 8
 _OF_ONE_SIZE = dict.fromkeys((int, round, operator.index, operator.pos, math.ceil, math.floor), operator.pos)
 _FUNCTIONS: dict[Any, Any] = {
     **{function: function for function in (min, max, sum, abs, divmod, bool, math.prod, operator.neg)},
+    **{function: function for function in (bisect.bisect_left, bisect.bisect_right)},
     **_PLAIN_FORMS,
     **{function: function for function in _COMPARISONS},
     operator.contains: operator.contains,

@@ -187,14 +187,15 @@ class Lowering:
 
     def _apply_rule(self, builder: Builder, node: Node, fresh: dict[Value, Buffer]) -> None:
         known = torch_private.signature(node.op)
+        named = torch_private.bind(node.op, node.args, node.kwargs)
         builder.in_place = known.written == (0,) and known.name.endswith("_")
+        if _stores_to_first(node):
+            builder.in_place = True
+            del named["out"]
         facts = ops.of(node.op)
         why = "it draws from torch's random generator" if node.draws else "it has no kernel"
         need(facts.native and (builder.in_place or node.outputs), why)
-        operands = [
-            ir.substitute(arg, self._operand)
-            for arg in torch_private.bind(node.op, node.args, node.kwargs).values()
-        ]
+        operands = [ir.substitute(arg, self._operand) for arg in named.values()]
         if builder.in_place:
             target, out = node.args[0], operands[0]
             need(
@@ -306,6 +307,15 @@ class Lowering:
 def allocation(value: Value, mode: ir.Mode) -> Node:
     spec = value.tensor
     return Node(torch_private.empty_strided, (spec.shape, spec.strides, spec.dtype), results=value, mode=mode)
+
+
+def _stores_to_first(node: Node) -> bool:
+    """Whether it is `torch.maximum(x, y, out=x)` or the like, which does what an in-place form would."""
+    out = node.kwargs.get("out")
+    if type(out) is not Value or node.outputs or not node.args or node.args[0] is not out:
+        return False
+    is_pointwise = "pointwise" in torch_private.signature(node.op).tags
+    return is_pointwise and all(value.spec.dtype is out.tensor.dtype for value in node.inputs if value.spec)
 
 
 def _views_in(operands: list[Any]) -> list[View]:
