@@ -71,6 +71,7 @@ def half_on(n):
 CASES = {
     "strides": lambda: (lambda x: x * 2 + x.sum(), lambda n: (randn(4, n)[:, -3:],)),
     "strides of one row": lambda: (lambda x: x * 2, lambda n: (randn(1, 4, n)[..., -3:],)),
+    "length from an int": lambda: (lambda n, x: x + torch.ones(n + 1, 1), lambda n: (n, randn(n + 1, 6))),
     "mask": lambda: (lambda x: x[x > 0].softmax(0), half_on),
     "bound": lambda: (lambda x, n: x[: int(n.max())].softmax(0), lambda n: (TABLE, torch.tensor([3, n]))),
     "scan": lambda: (scanned, lambda n: (randn(n // 2, 4), randn(n, n // 2, 4))),

@@ -31,6 +31,7 @@ from .reader import SavedEntry
 from .variation import dense_dims
 
 Homes = dict[str, tuple[dict[str, Any], str]]  # for each slot, the dict and the key that hold its value
+MAX_REASON = 400  # characters. A size that is written out can be far longer than its row in the file.
 _ITEM = torch.ops.aten._local_scalar_dense.default
 # The tracer guards what is read, so the function only has to read what these tests look at.
 _READS = {
@@ -142,7 +143,7 @@ class _Writer(Source):
         self.add(f"{self._computed[key]} = {text}")
 
     def _diverge_if(self, test: str, reason: str = "") -> None:
-        self.add(f"if {test}: raise {self.constant(ir.Diverged)}({reason!a})")
+        self.add(f"if {test}: raise {self.constant(ir.Diverged)}({reason[:MAX_REASON]!a})")
 
     def _define(self, check: general.SizeCheck) -> None:
         """Give variables their values, and check the conditions on them."""

@@ -7,6 +7,7 @@ of products of the table's rows. So a size has no nesting, and no part of it is 
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 from ..core import sizes
@@ -20,6 +21,7 @@ MAX_ROWS = 4096  # in the table, and among the conditions
 MAX_TERMS = 64
 MAX_FACTORS = 12  # in a product. A proof takes time that is exponential in this.
 MAX_EXPANDED = 10_000  # names in a size, once each quotient and maximum is written out
+_NAME = re.compile(r"[a-z][a-z0-9_]{0,15}")  # short, since a message repeats it in each size
 _RELATIONS = (">=", "==", "!=")
 
 
@@ -68,7 +70,7 @@ class Reader:
 
     def row(self, data: dict[str, Any]) -> None:
         name = typed(data["name"], str)
-        require(name.isascii() and name.isidentifier(), f"{name!r} is not a name")
+        require(_NAME.fullmatch(name), f"{name[:80]!r} is not a name")
         require(name not in self._rows, f"{name} is defined twice")
         if "op" not in data:
             self._rows[name], self._expanded[name] = self._variable(name, data).size, 1

@@ -19,10 +19,11 @@ from ..trace.sizes.variation import may_vary
 
 def dense_dims(spec: TensorSpec) -> dict[int, int | None]:
     """The dimensions whose strides follow from the one inside, with that dimension. Innermost first."""
-    addressing = [d for d, stride in enumerate(sizes.hints(spec.strides)) if stride and spec.shape[d] > 1]
+    example = sizes.hints(spec)
+    addressing = [dim for dim, stride in enumerate(example.strides) if stride and example.shape[dim] > 1]
     dense: dict[int, int | None] = {}
     inner, step = None, 1
-    for dim in sorted(addressing, key=lambda d: sizes.hint(spec.strides[d])):
+    for dim in sorted(addressing, key=example.strides.__getitem__):
         if sizes.same(spec.strides[dim], step):
             dense[dim] = inner
         inner, step = dim, spec.strides[dim] * spec.shape[dim]
