@@ -17,7 +17,7 @@ from ..core.ir import MISS, Diverged
 from ..host import signals, torch_private
 from ..host.lock import lock
 from ..runtime.undo import draws
-from ..trace import Recording, Refusal, detours, refusal_for
+from ..trace import NeedsParts, Recording, Refusal, detours, refusal_for
 from ..trace.invoke import inline
 from . import orphans
 from .budget import Budget
@@ -78,6 +78,7 @@ class Cache:
         self._in_run_from = 0  # a count of hits: see `_predict`
         self._skips = 0  # calls to run eagerly before the next lookup
         self._compiled = 0
+        self._needs_parts = False  # see `Variation.parts`
         self._explained = self.counters.fallbacks  # the fallbacks that the history accounts for
         self._refused: set[tuple[str, Place | None]] = set()  # the reasons why recordings failed
 
@@ -312,7 +313,9 @@ class Cache:
         mismatch: Mismatch | None,
         is_retry: bool,
     ) -> Any:
-        recording = Recording(self._variation(mismatch), self.options.backend)
+        variation = self._variation(mismatch)
+        variation.parts = self._needs_parts
+        recording = Recording(variation, self.options.backend)
         try:
             result = recording.run(self.target, args, kwargs, parts)
         except BaseException as error:
@@ -322,6 +325,12 @@ class Cache:
         finally:
             self._budget.charge(recording.work)
         refusal = recording.refusal
+        if isinstance(refusal, NeedsParts):  # the first of two recordings, and so no fallback
+            self._needs_parts = True
+            self.counters.misses += 1
+            self.history.add(miss_event(mismatch, None, self._sizes.pinned_at))
+            self._budget.forgive()
+            return result
         try:
             if recording.assumptions is not None:  # evicting an entry runs finalizers
                 signals.without_losses(lambda: self._keep(Entry(recording), mismatch, is_retry))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -31,6 +33,18 @@ _why_no_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_get_di
 _enable_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_enable")
 _disable_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_disable")
 _FORWARD_AD, _LEVEL = torch_private.FORWARD_AD_LEVEL
+running_node = torch_private._private("_C._current_autograd_node")
+run_engine = torch_private._private("autograd.graph._engine_run_backward")
+make_grads = torch_private._private("autograd._make_grads")
+ENGINE_GLOBALS = vars(torch.autograd.graph)  # the engine's warnings are attributed to this module
+ENGINE_PARAMETERS = "grad_tensors keep_graph create_graph inputs allow_unreachable accumulate_grad".split()
+# Only newer versions of torch have the setting, and the second way into a custom function's `backward`.
+ACCUMULATION_SETTINGS = [*filter(None, [getattr(torch._C, "_is_grad_layout_enforcement_enabled", None)])]
+CUSTOM_BACKWARD_CODES = [
+    method.__code__
+    for name, method in vars(torch.autograd.function.BackwardCFunction).items()
+    if name in ("apply", "apply_boxed")
+]
 _NO_DATA = torch.empty(0, device="cpu")
 
 
@@ -169,7 +183,45 @@ def runs_only_once(node: Node) -> bool:
     """Whether a second pass through the node raises, unless the first retained the graph."""
     saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
     holds_tensor = any(type(item) is tuple or item.data is not None for item in saved)
-    return holds_tensor or node.name() == "torch::autograd::CopySlices"
+    return holds_tensor or is_copy_slices(node)
+
+
+def is_copy_slices(node: Node) -> bool:
+    """Whether it is the node of a write into a view, which hides the write's own node."""
+    return type(node).__name__ == "CopySlices"
+
+
+def has_saved_tensors(context: Node) -> bool:
+    """For a custom function's node that has not been freed."""
+    return bool(context._raw_saved_tensors)
+
+
+@functools.cache
+def _saved_tensor_names(cls: type) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(cls) if name.startswith("_raw_saved_")]
+
+
+def unpacking_error(node: Node) -> str | None:
+    """Why one of torch's own nodes cannot run again: what it saved has been freed, or changed in place."""
+    cls: type = type(node)
+    try:
+        for name in () if issubclass(cls, torch_private.FunctionBase) else _saved_tensor_names(cls):
+            getattr(node, name)
+    except RuntimeError as error:
+        signals.pass_on(error)
+        return str(error)
+    return None
+
+
+def leaves_among(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    return [node.variable for node in nodes if type(node) is _AccumulateGrad]
+
+
+def import_what_make_grads_does(with_gradients: bool) -> None:
+    """It imports inside its body, and these take far longer under a trace hook."""
+    importlib.import_module("torch.nested._internal.nested_tensor")
+    if with_gradients:
+        importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
 
 def autocast_dtype() -> torch.dtype | None:

@@ -363,6 +363,7 @@ def default_generator(device: torch.device) -> torch.Generator:
     return torch.get_device_module(device).default_generators[device.index]
 
 
+next_node_order = _private("_C._autograd._get_sequence_nr")  # of the next autograd node of this thread
 increment_version = torch.autograd.graph.increment_version
 set_mkldnn_enabled = _private("_C._set_mkldnn_enabled")
 

@@ -59,7 +59,7 @@ class _Progress:
 
     def trace_step(self) -> TracedStep | None:
         """Run single steps until the carry keeps its layout. None if the rest must run one by one too."""
-        if is_compiling():
+        if is_compiling() or recording.unrolls():
             return None
         for leaf in self.carry + self.xs:
             if type(leaf) not in _PLAIN:

@@ -7,6 +7,7 @@
 | `outcome`, `epilogue` | Turn what was seen into a trace, once the call has returned |
 | `python/` | The rules: what each instruction and builtin reads and writes |
 | `tensors/` | The rules for calls into torch |
+| `gradients/` | The rules for `.grad`, `requires_grad` and backward passes inside the call |
 | `state/` | The objects that existed before the call: guards for reads, notes of writes |
 | `sizes/` | Works out how the graph depends on the sizes that vary |
 | `graph/` | Builds the graph from the operators that reach the dispatcher |
@@ -14,13 +15,14 @@
 """
 
 from .recording import Recording, current, detours, interrupt, why_not
-from .refusal import Refusal, refusal_for
+from .refusal import NeedsParts, Refusal, refusal_for
 from .sizes.variation import Earlier, Variation
 from .watcher import LIBRARIES
 
 __all__ = [
     "LIBRARIES",
     "Earlier",
+    "NeedsParts",
     "Recording",
     "Refusal",
     "Variation",

@@ -13,7 +13,7 @@ from ..core import constants, paths
 from ..core.constants import MISSING
 from ..core.ir import Node, Value
 from ..core.tensor_spec import is_tensor
-from ..host import torch_private
+from ..host import torch_leaves, torch_private
 from ..runtime import write_back
 from .refusal import Refusal
 from .state import Outside, State
@@ -30,6 +30,7 @@ class Epilogue:
         self._built: dict[int, Value | None] = {}  # by id; None while it is being built
         self._alive: list[Any] = []  # so that those ids stay taken
         self._depth = 0
+        self.new_tensors: list[torch.Tensor] = []  # those that the call made, and returns or stores
 
     def emit(self, function: Any, *args: Any) -> Value:
         self.nodes.append(Node(function, args, results=Value()))
@@ -82,11 +83,11 @@ class Epilogue:
     def _tensor(self, tensor: Any) -> Value:
         value = self.state.operators.value(tensor)
         if id(tensor) not in self._built and self.state.find(tensor) is None:
-            self._alive.append(tensor)
+            self.new_tensors.append(tensor)
             self._built[id(tensor)] = value
             if vars(tensor):
                 self.emit(write_back.set_attributes, value, self._items(vars(tensor), dict))
-            if tensor.is_leaf and tensor.grad is not None:
+            if torch_leaves.history_of(tensor) is None and tensor.grad is not None:
                 self.emit(write_back.set_gradient, value, self.operand(tensor.grad))
         return value
 
@@ -142,10 +143,12 @@ class Epilogue:
         obj, base, target = record.obj, record.base, self.state.source(record.path)
         for owner, name in record.fields:
             item = self.operand(paths.read_field(obj, owner, name))
-            if owner is torch_private.TensorBase:  # the one field of a tensor that a call may write
-                self.emit(write_back.set_gradient, target, item)
-            else:
+            if owner is not torch_private.TensorBase:
                 self.emit(write_back.write_field, target, owner, name, item)
+            elif name == "grad":
+                self.emit(write_back.set_gradient, target, item)
+            elif item is not record.fields[owner, name]:
+                self.emit(owner.requires_grad_, target, item)
         if record.rewritten:
             self.emit(write_back.replace_items, target, base, self._items(obj, base))
         elif record.keys:

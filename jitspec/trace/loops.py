@@ -16,6 +16,7 @@ from ..core.ir import Graph, Mode, Node, Scan, Value
 from ..host import building, torch_private
 from ..runtime.undo import draws
 from . import recording as recordings
+from .gradients import marks
 from .graph import detaching, padding
 from .recording import Recording
 from .refusal import Refusal, raised
@@ -43,6 +44,12 @@ def unrecorded(function: Callable[..., Any], *args: Any) -> Any:
     except BaseException as error:
         recording.refuse(raised("a scan", error))
         raise
+
+
+def unrolls() -> bool:
+    """Whether the call that is being recorded runs a backward pass, which may need each step's operators."""
+    recording = current()
+    return recording is not None and recording.state.sizes.variation.parts and torch.is_grad_enabled()
 
 
 def give_up(reason: str) -> None:
@@ -133,6 +140,8 @@ def _obstacle(recording: Recording, start: StepStart) -> str | None:
     made = {value for node in nodes for value in node.outputs}
     if detaching.reaches_outside(recording.operators, nodes):
         return "detaches in place a tensor that it did not make"
+    if any(map(marks.is_mark, nodes)):
+        return "runs a backward pass, changes requires_grad or calls an autograd.Function"
     writes_outside = any(value.base not in made for node in nodes for value in node.writes)
     if writes_outside or len(recording.state.written) > start.write_count:
         return "changes state outside its carry"

@@ -13,6 +13,7 @@ from ..core.ir import Assumptions, Graph, Mode, Trace, Value
 from ..host import cpython, torch_private
 from ..runtime import write_back
 from .epilogue import Epilogue
+from .gradients import history
 from .graph import detaching, padding
 from .graph.operators import Operators
 from .python.stateful_builtins import StatefulBuiltins
@@ -40,6 +41,7 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
     stateful.settings.guard()
     _check_copied_lists(operators, epilogue)
     _guard_tensors(state)
+    history.settle(state, epilogue)
     sources = {value: path for path, value in state.sources.items()}
     graph = _build_graph(
         operators, sources, ir.values_in((returned, *(node.args for node in epilogue.nodes)))
@@ -133,7 +135,8 @@ def _note_restrictions(operators: Operators, inputs: dict[Value, torch.Tensor]) 
             # Batch norm's statistics never get history. Even a write that autograd does not record makes
             # some views unfit for later use.
             gets_history = node.tracked and (inputs[base].requires_grad or bool(operators.detaches))
-            if base not in detached and (gets_history or (is_tracked and operators.required_grad[base])):
+            may_be_unfit = is_tracked and operators.required_grad[base] and base not in operators.plain_leaves
+            if base not in detached and (gets_history or may_be_unfit):
                 questions.append(torch_private.write_hazard)
             for question in questions:
                 operators.facts.setdefault((base, question), question(inputs[base]))

@@ -174,6 +174,7 @@ class Recording:
         # Its parts refer back to it. The cycles would keep the caller's tensors alive until a collection.
         self._watcher.close()
         self.operators.observers.clear()
+        self.operators.on_operator = None
         del self._watcher, self._calls, self.state, self.operators
 
     def call_paused(self, function: Callable[..., T], *args: Any) -> T:
@@ -202,6 +203,8 @@ class Recording:
         """Safe to repeat, however far `_start` got."""
         self._watcher.stop()
         self.operators.recording = False
+        while self.operators.clean_ups:
+            self.operators.clean_ups.pop()()
         if not (keep_observers and self.operators.observers):
             self.operators.uninstall()
         if current() is self:

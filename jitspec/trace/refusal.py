@@ -34,6 +34,10 @@ class Disturbance(Refusal):
         super().__init__(reason, advice, passing)
 
 
+class NeedsParts(Refusal):
+    """A backward pass met a call that was recorded whole. With `Variation.parts` it would not have been."""
+
+
 def interrupted(error: BaseException) -> Disturbance:
     return Disturbance(f"it was interrupted by {type(error).__name__}")
 

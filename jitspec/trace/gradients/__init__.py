@@ -1,1 +1,9 @@
-"""Autograd inside a recorded call."""
+"""Autograd inside a recorded call. The engine's operators are recorded like any others.
+
+| Module | Its job |
+| --- | --- |
+| `fields` | Reads and writes of `.grad`, `requires_grad`, `is_leaf` and `grad_fn` |
+| `marks` | Nodes that note where the call did something to autograd that no operator shows |
+| `engine` | One backward pass: what it may run into, and what it does to the leaves |
+| `history` | What is left of autograd's graph when the call returns, and how a hit rebuilds that |
+"""

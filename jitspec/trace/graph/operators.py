@@ -13,7 +13,7 @@ from ...core import constants, ir, ops
 from ...core.guards import Place
 from ...core.ir import Mode, Node, Value
 from ...core.tensor_spec import TensorSpec
-from ...host import torch_private
+from ...host import torch_leaves, torch_private
 from ...runtime import undo
 from ...runtime.undo import draws
 from .. import sites
@@ -71,7 +71,12 @@ class Operators(Interceptor):
         self.nodes: list[Node] = []
         self.inputs: list[Value] = []
         self.required_grad: dict[Value, bool] = {}  # by input, when the call first met it
-        self.came_with_history: set[Value] = set()  # the inputs that were no leaves then
+        self.came_with_history: dict[Value, Any] = {}  # by input, its `grad_fn` then, if it had one
+        self.plain_leaves: set[Value] = set()  # the inputs that are guarded as leaves, and as no views
+        # By tracked node and by write, the number of the newest autograd node: usually the former's own.
+        self.orders: dict[Node, int] = {}
+        self.on_operator: Callable[[Node, list[torch.Tensor]], None] | None = None  # during a backward pass
+        self.clean_ups: list[Callable[[], object]] = []  # for the end of the recording, however it ends
         # What the call relies on beyond its inputs' specs: `(input, predicate)`, and the recorded answer.
         self.facts: dict[tuple[Value, Callable[[torch.Tensor], Any]], Any] = {}
         self.detaches: dict[Node, bool] = {}  # the nodes for `detach_`: whether autograd may have saved it
@@ -103,8 +108,8 @@ class Operators(Interceptor):
         self.inputs.append(value)
         self._is_input.add(value)
         self.required_grad[value] = tensor.requires_grad
-        if not tensor.is_leaf:
-            self.came_with_history.add(value)
+        if tensor.requires_grad and (history := torch_leaves.history_of(tensor)) is not None:
+            self.came_with_history[value] = history
         return value
 
     def bind(self, tensor: torch.Tensor, value: Value) -> None:
@@ -186,6 +191,10 @@ class Operators(Interceptor):
         if node.mode.grad and op is not aten.detach.default and any(t.requires_grad for t in tensors):
             kinds = [value.spec.dtype for value in (*node.outputs, *node.writes) if value.spec]
             node.tracked = any(dtype.is_floating_point or dtype.is_complex for dtype in kinds)
+        if node.tracked or written:
+            self.orders[node] = torch_private.next_node_order() - 1
+        if self.on_operator is not None:
+            self.on_operator(node, tensors)
         if _has_absolute_offset(op, args, kwargs) and node.results.base in self._is_input:
             node.results.offset = None  # an input may lie anywhere in its storage
         if padding.makes_nested([node]):

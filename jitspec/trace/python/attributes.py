@@ -179,6 +179,8 @@ def write(
     if tensor_spec.is_tensor(obj) and hasattr(cls, name):
         if name == "grad" and lookup(cls.__mro__, name)[0] is torch_private.TensorBase:
             return fields.write(state, obj, item)
+        if name == "requires_grad" and lookup(cls.__mro__, name)[0] is torch_private.TensorBase:
+            return fields.set_requires_grad(state, obj, item)
         raise Refusal(f"it sets the attribute {name} of a tensor")
     if issubclass(cls, type):
         raise Refusal(

@@ -21,6 +21,7 @@ from ...core import constants, guards, paths
 from ...core.constants import MISSING
 from ...core.tensor_spec import is_tensor
 from ...host import bytecode, torch_private, torch_settings
+from ..gradients import engine
 from ..refusal import Refusal
 from ..state import State
 from ..tensors import list_calls, size_queries
@@ -56,7 +57,7 @@ class Calls:
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         state, cls = self.state, type(function)
         if cls is types.FunctionType:
-            return PLAIN
+            return engine.RULES[function](state, *args, **kwargs) if function in engine.RULES else PLAIN
         if cls is types.MethodType:
             return self.call(function.__func__, (function.__self__, *args), kwargs)
         if cls in _UNBOUND and args:

@@ -15,6 +15,7 @@ from ...core.constants import ATOMS
 from ...core.tensor_spec import is_tensor
 from ...host import bytecode, torch_private
 from ...host.frames import NULL, FrameSlots
+from ..gradients import engine
 from ..refusal import Refusal
 from ..state import State, writes
 from ..state.c_types import looks_into_items
@@ -261,7 +262,7 @@ class Instructions:
         function = self.slots[bottom]
         if function is NULL:
             function = self.slots[bottom + 1]
-        if type(function) is types.FunctionType:
+        if type(function) is types.FunctionType and function not in engine.RULES:
             return PLAIN
         _function, *args = [obj for obj in self.slots.below(top, top - bottom) if obj is not NULL]
         if function is operator.is_ or function is operator.is_not:

@@ -12,17 +12,16 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from ...core import constants, guards, paths
 from ...core.tensor_spec import is_tensor
 from ...host import cpython, torch_private
+from ..gradients import marks
 from ..refusal import Refusal
 from ..sites import Site
 from ..state import State, identities
 from ..tensors.ambient import SettingsUse
 from ..tensors.custom import FunctionCall, OperatorCall
-from ..tensors.torch_calls import TorchCall
+from ..tensors.torch_calls import TorchCall, needs_gradient
 from ..verdict import HIDDEN, PLAIN, Verdict
 
 
@@ -159,7 +158,10 @@ class StatefulBuiltins:
         for name in ("forward", "setup_context"):
             state.note_class(cls, name)
         state.questions.reads_requires_grad = True
-        if not (torch.is_grad_enabled() and any(is_tensor(arg) and arg.requires_grad for arg in args)):
+        if not needs_gradient(args):
+            return PLAIN
+        if state.sizes.variation.parts:
+            marks.add(state, marks.custom_function, *filter(is_tensor, args))
             return PLAIN
         name = f"{cls.__name__}.apply"
         return Verdict(

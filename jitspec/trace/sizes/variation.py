@@ -129,6 +129,7 @@ class Variation:
     earlier: Earlier = dataclasses.field(default_factory=Earlier)  # what differs from it becomes a variable
     arguments: bool = False  # every size of an argument is a variable
     data: bool = False  # so is every size that comes from the values in tensors
+    parts: bool = False  # it runs a backward pass, so nothing that autograd records may be one whole call
     # What the numbers that vary are in this call, and were in the last recording.
     _lengths: set[int] = dataclasses.field(default_factory=set)
     _shared: dict[Hashable, int] = dataclasses.field(default_factory=dict)  # variables by history and value

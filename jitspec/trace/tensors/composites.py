@@ -6,6 +6,7 @@ either way: `matmul`, `reshape`, `isclose`, `cross_entropy`, `ctc_loss` and two 
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from ...core.ops import AddedTerm, Composite, Op
 from ...core.tensor_spec import is_tensor
 from ...host import torch_private
+from ..graph.operators import Operators
 from ..refusal import Refusal
 
 
@@ -24,6 +26,13 @@ def runs_unseen(name: str, facts: Op, tensors: list[torch.Tensor], kwargs: dict[
             raise Refusal(f"it calls {name} with out=", "Use the result.")
         return True
     return facts.composite is Composite.SPECTRUM and not has_out and not torch_private.any_autocast()
+
+
+def leave_onednn_out(operators: Operators) -> None:
+    """Until the latest clean-up runs. With oneDNN, an LSTM is one operator that has no kernel."""
+    restore = functools.partial(torch_private.set_mkldnn_enabled, torch.backends.mkldnn.enabled)
+    operators.clean_ups.append(restore)
+    torch_private.set_mkldnn_enabled(False)
 
 
 def check_added_term(name: str, kind: AddedTerm, args: Any, kwargs: dict[str, Any]) -> None:

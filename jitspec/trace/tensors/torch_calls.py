@@ -18,6 +18,7 @@ from ...core.tensor_spec import is_tensor
 from ...host import torch_private
 from ...runtime.undo.draws import has_tape
 from .. import sites
+from ..gradients import fields, marks
 from ..graph import detaching
 from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
@@ -55,12 +56,17 @@ class TorchCall(SizedCall):
             state.questions.reads_requires_grad = True
             wanted = args[1] if len(args) > 1 else next(iter(kwargs.values()), True)
             if args[0].requires_grad != wanted:
-                raise Refusal("it changes requires_grad")
+                fields.set_requires_grad(state, args[0], wanted)
         super().__init__(state, function, name, args, kwargs)
         if facts.added_term is not None:
             composites.check_added_term(name, facts.added_term, args, kwargs)
-        self.as_one = self._composite() if facts.composite is Composite.ONE_NODE else None
+        self.in_parts = state.sizes.variation.parts and needs_gradient(self.tensors)
+        is_one = facts.composite is Composite.ONE_NODE and not self.in_parts
+        self.as_one = self._composite() if is_one else None
         self.is_unseen = self.as_one is not None or composites.runs_unseen(name, facts, self.tensors, kwargs)
+        self.is_unseen &= not (self.in_parts and facts.composite is Composite.SPECTRUM)
+        if self.in_parts and name == "lstm":
+            composites.leave_onednn_out(self.operators)
         if self.is_unseen:
             self.operators.uninstall()
         self.answer = self._answer() if facts.call in _METADATA and self.tensors else None
@@ -87,6 +93,8 @@ class TorchCall(SizedCall):
         nodes, call = self.operators.nodes[self.start :], self.facts.call
         if self.is_unseen:
             self.operators.install()
+        if self.in_parts and self.name == "lstm":
+            self.operators.clean_ups.pop()()
         if self.has_foreign_sequence and _has_literal(nodes):
             # Torch turns the dispatcher off while it collects the items, which may be tensors.
             raise Refusal(f"it hands {self.name} a sequence that is written in Python", "Pass a list.")
@@ -114,7 +122,8 @@ class TorchCall(SizedCall):
             return self.state.scalars.follow(result, value)
         returned = list(tensors_in(result))
         if returned or call is Call.SET_ITEM:
-            return self._finish_tensors(nodes, returned, result)
+            self._finish_tensors(nodes, returned, result)
+            return self._note_new_leaf(result)
         self.state.use(self.followed)
         if self._has_sizes(nodes) and (nodes or self.name in _LAYOUT_QUESTIONS or self.sizes):
             self._derive_or_pin(nodes, result)
@@ -123,6 +132,15 @@ class TorchCall(SizedCall):
         if not nodes and call not in _METADATA and result is not NotImplemented and result != ():
             raise Refusal(f"it calls {self.name}, which torch's dispatcher does not see")
         return None
+
+    def _makes_leaf(self) -> bool:
+        """Whether it is a factory such as `zeros`, which sets the flag once it has made its result."""
+        return self.kwargs.get("requires_grad") is True and self.facts.call is not Call.SETS_REQUIRES_GRAD
+
+    def _note_new_leaf(self, result: Any) -> None:
+        if self.state.sizes.variation.parts and self._makes_leaf() and is_tensor(result) and result.is_leaf:
+            self.operators.nodes[-1].tracked = False
+            marks.add(self.state, marks.set_requires_grad, result, True)
 
     def _warns_again(self, nodes: list[Node]) -> bool:
         """Torch issues many of its warnings only once in a process. Only another call can tell."""
@@ -147,6 +165,8 @@ class TorchCall(SizedCall):
 
     def _finish_tensors(self, nodes: list[Node], returned: list[torch.Tensor], result: Any) -> None:
         needs_whole = self._needs_whole(nodes, returned)
+        if self.in_parts and not needs_whole:
+            return self._keep_parts(nodes, result)
         varies = any(node.op is ir.expect for node in nodes)  # C++ took a number from a tensor
         if self._has_sizes(nodes) and not (needs_whole or varies or self._derive(nodes, result)):
             needs_whole = self._can_be_whole(nodes, returned)
@@ -163,6 +183,13 @@ class TorchCall(SizedCall):
             if varies and self.facts.is_dropout and type(node.results) is Value:  # a later rate may be 0
                 is_same = self.operators.emit(operator.is_, node.results, node.inputs[0], result=Value())
                 self.operators.emit(ir.expect, is_same, False, may_fail=True)
+
+    def _keep_parts(self, nodes: list[Node], result: Any) -> None:
+        """A backward pass needs its operators, so whatever they cannot follow is pinned."""
+        if self._has_sizes(nodes):
+            self._derive_or_pin(nodes, result)
+        if self.followed and not self._pass_float(nodes):
+            self.state.use(self.followed)
 
     def _took_short_cut(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
         """Whether it skipped the RNG or returned an argument, as `dropout` does only at a rate of 0."""
@@ -208,6 +235,12 @@ class TorchCall(SizedCall):
 
         A custom operator's own autograd function does that, and so does `requires_grad=True`.
         """
+        if (
+            self.state.sizes.variation.parts
+            and self._makes_leaf()
+            and self.facts.call is not Call.SHARES_DATA
+        ):
+            return False
         made = {value for node in nodes for value in node.outputs if value.base is value}
         if not any(tensor.requires_grad and self.operators.lookup(tensor) in made for tensor in returned):
             return False
@@ -255,6 +288,10 @@ class TorchCall(SizedCall):
         )
         if self.state.sizes.is_active:
             self.state.sizes.derive(self.operators.nodes[-1], tuple(general), {})
+
+
+def needs_gradient(args: Any) -> bool:
+    return torch.is_grad_enabled() and any(is_tensor(arg) and arg.requires_grad for arg in args)
 
 
 def _item_type(dtype: torch.dtype) -> type:

@@ -1,0 +1,175 @@
+"""What is left of autograd's graph after a call that ran a backward pass or changed `requires_grad`.
+
+Usually no result can reach any of it, and the whole graph runs without autograd. A result whose history is
+*spent* gets one node that raises, as eager's freed nodes would. Only *live* history has to be built again.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from typing import Any
+
+import torch
+
+from ...core import ir
+from ...core.ir import Node
+from ...core.tensor_spec import is_tensor
+from ...host import torch_autograd, torch_leaves, torch_private
+from ...runtime import spent
+from ..epilogue import Epilogue
+from ..refusal import NeedsParts, Refusal
+from ..state import State
+from . import marks
+from .engine import nodes_behind
+
+aten = torch.ops.aten
+
+_DETACH = "Detach what it returns and stores."
+
+
+def settle(state: State, epilogue: Epilogue) -> None:
+    """Take the marks out of the graph, and have the epilogue give the results their history."""
+    if any(map(marks.is_mark, state.operators.nodes)):
+        _History(state, epilogue).settle()
+
+
+class _History:
+    def __init__(self, state: State, epilogue: Epilogue) -> None:
+        self.state, self.operators, self.epilogue = state, state.operators, epilogue
+        self.passes = [n.op for n in self.operators.nodes if type(n.op) is marks.BackwardPass]
+        self.inputs = {state.sources[r.path]: r.obj for r in state.known.values() if is_tensor(r.obj)}
+        self.outside = set(self.operators.came_with_history.values())  # where the call's own history ends
+        self.results = [tensor for tensor in epilogue.new_tensors if tensor.requires_grad]
+        self._errors: dict[torch_autograd.Node, str | None] = {}
+
+    def settle(self) -> None:
+        self._check_inputs()
+        made = sorted(
+            (tensor for tensor in self.results if not tensor.is_leaf),
+            key=lambda tensor: torch_autograd.creation_order(tensor.grad_fn),
+        )
+        errors = {id(tensor): self._why_spent(tensor) for tensor in made}
+        live = [tensor for tensor in made if errors[id(tensor)] is None]
+        first: list[Node] = [node for tensor in self.results if tensor.is_leaf for node in self._leaf(tensor)]
+        first += [self._spent(tensor, error) for tensor in made if (error := errors[id(tensor)])]
+        if live:
+            self._keep(live, [tensor for tensor in made if errors[id(tensor)]])
+        else:
+            self._untrack()
+        self.epilogue.nodes[:0] = first
+
+    def _check_inputs(self) -> None:
+        for value, tensor in self.inputs.items():
+            history = torch_leaves.history_of(tensor)
+            if history is not None and history is not self.operators.came_with_history.get(value):
+                raise Refusal(f"it gives {value.name} history in place, and uses autograd itself")
+
+    # Which results are spent
+
+    def _error(self, node: torch_autograd.Node) -> str | None:
+        if node not in self._errors:
+            is_freed = any(node in each.freed for each in self.passes)
+            self._errors[node] = spent.FREED if is_freed else torch_autograd.unpacking_error(node)
+        return self._errors[node]
+
+    def _why_spent(self, tensor: torch.Tensor) -> str | None:
+        """The error of a backward pass from here, if every path to a leaf has one. None if no path has."""
+        if not self.passes:
+            return None
+        error, is_open = None, False
+        for node in nodes_behind([tensor.grad_fn], _Ends(self)):
+            if node in self.outside or not node.next_functions:
+                is_open = True
+            else:
+                error = error or self._error(node)
+        if error and is_open:
+            raise Refusal(
+                "it returns or stores a tensor whose history its backward pass has partly freed", _DETACH
+            )
+        return error
+
+    def _leaf(self, tensor: torch.Tensor) -> list[Node]:
+        base = torch_private.view_base(tensor)
+        if base is None or not base.requires_grad:
+            return [Node(marks.set_requires_grad, (self.operators.value(tensor),))]
+        if self.state.find(base) is None:
+            raise Refusal("it uses autograd itself, and returns a view that was taken under no_grad", _DETACH)
+        return []
+
+    def _spent(self, tensor: torch.Tensor, error: str) -> Node:
+        """Its node gets an edge to each tensor that the caller could ask a gradient for."""
+        if torch.is_inference_mode_enabled():
+            raise Refusal("it runs under inference mode, and returns a tensor with history", _DETACH)
+        behind = set(nodes_behind([tensor.grad_fn], self.outside))
+        leaves = set(map(id, torch_autograd.leaves_among(behind)))
+        order = torch_autograd.creation_order(tensor.grad_fn)
+        targets = [
+            other
+            for other in (*self.inputs.values(), *self.results)
+            if id(other) in leaves
+            or (
+                torch_leaves.history_of(other) in behind
+                and torch_autograd.creation_order(other.grad_fn) != order
+            )
+        ]
+        value = self.operators.value
+        return Node(spent.attach, (value(tensor), error, *map(value, targets)))
+
+    # The graph
+
+    def _untrack(self) -> None:
+        nodes = self.operators.nodes = [node for node in self.operators.nodes if not marks.is_mark(node)]
+        for node in nodes:
+            if not torch_private.is_aten(node.op) and node.tracked:
+                raise self._whole(node)
+            node.mode, node.tracked = node.mode._replace(grad=False), False
+
+    def _whole(self, node: Node) -> Refusal:
+        kind = Refusal if self.state.sizes.variation.parts else NeedsParts
+        return kind(f"it uses autograd itself, and {node.name} is recorded whole")
+
+    def _keep(self, live: list[torch.Tensor], spent_results: list[torch.Tensor]) -> None:
+        """The graph stays tracked, so that running it builds the history again."""
+        operators = self.operators
+        behind = [list(nodes_behind([tensor.grad_fn], self.outside)) for tensor in live]
+        is_opened = any(node.op is marks.custom_function for node in operators.nodes)
+        if is_opened and any(isinstance(n, torch_private.FunctionBase) for nodes in behind for n in nodes):
+            raise Refusal("it runs a backward pass, and returns history through a custom function", _DETACH)
+        if spent_results:
+            raise Refusal(
+                "it returns or stores both history that it has freed and history that it has not", _DETACH
+            )
+        unpacked = collections.ChainMap(*(each.unpacked for each in self.passes))
+        keeps_flags = self._needs_flags(behind)
+        nodes = []
+        for node in operators.nodes:
+            if not marks.is_mark(node) or (keeps_flags and node.op is marks.set_requires_grad):
+                node.args, node.kwargs = ir.substitute((node.args, node.kwargs), lambda v: unpacked.get(v, v))
+                nodes.append(node)
+        operators.nodes = nodes
+        operators.verbatim |= keeps_flags
+        for node in nodes:
+            if node.op is marks.set_requires_grad and node.args[0] in self.inputs:
+                operators.run_once[node] = f"it changes {node.args[0].name}.requires_grad and returns history"
+
+    def _needs_flags(self, behind: list[list[torch_autograd.Node]]) -> bool:
+        """Whether `requires_grad_` shows afterwards. Nobody can ask for the gradient of a forgotten leaf."""
+        flagged = {node.args[0] for node in self.operators.nodes if node.op is marks.set_requires_grad}
+        if not flagged.isdisjoint((*self.inputs, *map(self.operators.value, self.results))):
+            return True
+        return not all(map(self._reaches_outside, behind))
+
+    def _reaches_outside(self, nodes: list[torch_autograd.Node]) -> bool:
+        leaves = torch_autograd.leaves_among(nodes)
+        return not self.outside.isdisjoint(nodes) or any(map(self.state.find, leaves))
+
+
+@dataclasses.dataclass
+class _Ends:
+    """The nodes that a backward pass does not get beyond, or beyond which the history is not the call's."""
+
+    history: _History
+
+    def __contains__(self, node: Any) -> bool:
+        return node in self.history.outside or self.history._error(node) is not None

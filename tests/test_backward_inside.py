@@ -1,0 +1,315 @@
+"""Backward passes inside a jitted call: each program runs beside eager, and all that shows is compared."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+from torch.autograd import grad
+from torch.utils.checkpoint import checkpoint
+
+import jitspec
+
+CALLS = 6
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
+
+
+def describe(obj):
+    if isinstance(obj, nn.Module):
+        return [[describe(p), describe(p.grad), p._version] for p in obj.parameters()]
+    if isinstance(obj, torch.Tensor):
+        strides = [s for n, s in zip(obj.shape, obj.stride(), strict=True) if n > 1]
+        return [obj.detach().clone(), obj.requires_grad, obj.is_leaf, strides]
+    return [describe(item) for item in obj] if isinstance(obj, (tuple, list)) else obj
+
+
+def raises(function):
+    try:
+        function()
+    except RuntimeError:
+        return True
+    return False
+
+
+def compare(program, backend="native", calls=CALLS):
+    """`program(jit)` returns a function of the call's number. Returns the function that it jitted."""
+    jitted, seen = [], []
+
+    def jit(function):
+        jitted.append(jitspec.jit(function, backend=backend))
+        return jitted[-1]
+
+    for wrap in (jit, lambda function: function):
+        torch.manual_seed(0)
+        call = program(wrap)
+        seen.append([describe(call(n)) for n in range(calls)])
+    torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-5)
+    return jitted[0]
+
+
+def stepping(body, make=network, inputs=lambda n: (randn(5, 4),)):
+    def program(jit):
+        model = make()
+        step = jit(lambda *args: body(model, *args))
+        return lambda n: (step(*inputs(n)), model)
+
+    return program
+
+
+def descend(model, loss):
+    model.zero_grad()
+    loss.backward()
+    with torch.no_grad():
+        for p in model.parameters():
+            p.sub_(p.grad, alpha=0.1)
+    return loss
+
+
+def accumulates(model, x):
+    model(x).square().mean().backward()
+
+
+def two_losses(model, x):
+    y = model(x)
+    y.square().sum().backward(retain_graph=True)
+    y.exp().sum().backward(inputs=[model[2].weight])
+
+
+def given_gradient(model, x):
+    model.zero_grad(set_to_none=False)
+    model(x).backward(x[:, :2])
+
+
+def second_derivative(model, x):
+    x = x.clone().requires_grad_()
+    u = model(x)
+    (first,) = grad(u, x, torch.ones_like(u), create_graph=True)
+    (second,) = grad(first.sum(), x, create_graph=True)
+    return descend(model, (first + second).square().mean() + u.sum()).detach()
+
+
+def gradient_of_argument(model, x):
+    x.requires_grad = True
+    model(x).sum().backward()
+    return x, x.grad
+
+
+def returns_its_leaf(model, x):
+    shift = torch.zeros(4, requires_grad=True)
+    model(x + shift).square().sum().backward()
+    return shift, shift.grad
+
+
+def freezes_for_a_while(model, x):
+    model[2].requires_grad_(False)
+    model(x).sum().backward()
+    model[2].requires_grad_(True)
+
+
+def writes_into_a_view(model, x):
+    y = model(x)
+    y[:, 0].mul_(y[:, 1].clone()).relu_()
+    return descend(model, y.sum()).item() > 1e9
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(x)
+        ctx.scale = scale
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return ctx.scale * x * x * gradient, None
+
+
+def scanned(model, x):
+    _, ys = jitspec.scan(lambda h, row: (torch.tanh(h + model(row)),) * 2, torch.zeros(2), x)
+    return descend(model, ys.square().sum())
+
+
+def recurrent(kind):
+    return stepping(
+        lambda m, x: descend(m, m(x)[0].square().mean()), lambda: kind(4, 3), lambda n: (randn(3, 2, 4),)
+    )
+
+
+SERVED = {
+    "step": stepping(lambda model, x: descend(model, F.cross_entropy(model(x), (x[:, 0] > 0).long()))),
+    "custom_function": stepping(lambda model, x: descend(model, Cube.apply(model(x), 2.5).sum())),
+    "nested_jit": stepping(
+        lambda model, x: descend(model, model(x).exp().sum()), lambda: nn.Sequential(jitspec.jit(network()))
+    ),
+    "gru": recurrent(nn.GRU),
+    "lstm": recurrent(nn.LSTM),
+    "scanned_gru": recurrent(jitspec.nn.GRU),
+    **{
+        body.__name__: stepping(body)
+        for body in (
+            accumulates,
+            two_losses,
+            given_gradient,
+            second_derivative,
+            gradient_of_argument,
+            returns_its_leaf,
+            freezes_for_a_while,
+            writes_into_a_view,
+            scanned,
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_served(name):
+    step = compare(SERVED[name])
+    stats = jitspec.stats(step)
+    assert stats.hits >= CALLS - 3 and not stats.fallbacks, jitspec.explain(step)
+    assert torch.backends.mkldnn.enabled
+
+
+@pytest.mark.parametrize("weigh", [lambda t, w: t * w, lambda t, w: t / w * 0.5, lambda t, w: t.abs() ** w])
+def test_a_varying_float_reaches_the_derivative(weigh):
+    def body(model, x, weight):
+        descend(model, weigh(model(x), weight).sum() * 0.1)
+
+    compare(stepping(body, inputs=lambda n: (randn(5, 4), 1.5 - n % 8 / 8)), "replay", calls=16)
+
+
+def test_a_spent_result_raises_like_eager():
+    def program(jit):
+        model = network()
+        step = jit(lambda x: (descend(model, (y := model(x)).square().mean()), y))
+
+        def call(n):
+            loss, y = step(randn(5, 4))
+            again = [
+                loss.backward,
+                lambda: grad(y.sum(), model[0].bias, allow_unused=True),
+                lambda: grad(loss, y),
+            ]
+            return loss, y, list(map(raises, again))
+
+        return call
+
+    assert jitspec.stats(compare(program)).hits >= 3
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_live_history_is_differentiated_outside(frozen):
+    def program(jit):
+        model = network().requires_grad_(not frozen)
+
+        @jit
+        def force(x):
+            x = x.detach().requires_grad_()
+            return grad(model(x).sum(), x, create_graph=True)[0]
+
+        return lambda n: (result := force(randn(5, 4)), result.square().sum().backward(), model)
+
+    assert jitspec.stats(compare(program)).hits >= 3
+
+
+def test_a_gradient_that_the_caller_keeps_is_not_overwritten():
+    def program(jit):
+        model, kept = network(), []
+        step = jit(lambda x: descend(model, model(x).square().sum()))
+        ways = [lambda g: g, lambda g: g[0], lambda g: g.detach(), lambda g: g.data, lambda g: None]
+        return lambda n: (step(randn(5, 4)), kept.append(ways[n % 5](model[0].weight.grad)), kept)
+
+    compare(program, calls=12)
+
+
+ATTACH = {
+    "hook": lambda p, seen: p.register_hook(lambda g: seen.append(1) or 2 * g),
+    "post_accumulate": lambda p, seen: p.register_post_accumulate_grad_hook(lambda _: seen.append(1)),
+    "node_hook": lambda p, seen: (
+        node := p.view(-1).grad_fn.next_functions[0][0],
+        node.register_hook(lambda *_: seen.append(1)),
+    ),
+    "node_prehook": lambda p, seen: (
+        node := p.view(-1).grad_fn.next_functions[0][0],
+        node.register_prehook(lambda _: seen.append(1)),
+    ),
+    "grad_dtype": lambda p, seen: (setattr(p, "grad", None), setattr(p, "grad_dtype", torch.float64)),
+}
+
+
+@pytest.mark.parametrize("name", ATTACH)
+def test_what_is_attached_to_a_leaf_later_is_noticed(name):
+    def program(jit):
+        model, seen, kept = network(), [], []
+        step = jit(lambda x: (model.zero_grad(), accumulates(model, x)))
+
+        def call(n):
+            if n == 5:
+                kept.append(ATTACH[name](model[0].weight, seen))
+            return step(randn(5, 4)), model, len(seen)
+
+        return call
+
+    assert jitspec.stats(compare(program, calls=8)).fallbacks == 3
+
+
+def test_a_removed_hook_and_an_old_graph_are_no_obstacle():
+    def make():
+        model = network()
+        model[0].weight.register_hook(print).remove()
+        model.old_graph = model(randn(4))
+        return model
+
+    assert jitspec.stats(compare(stepping(accumulates, make))).hits >= 3
+
+
+def test_history_from_outside_is_followed():
+    def program(jit):
+        stem, model = nn.Linear(4, 4), network()
+        step = jit(lambda x: accumulates(model, x))
+        return lambda n: (step(stem(randn(5, 4)) if n > 4 else randn(5, 4, requires_grad=True)), stem, model)
+
+    compare(program, calls=8)
+
+
+def hooked(model, x):
+    y = model(x)
+    y.register_hook(lambda g: -g)
+    y.sum().backward()
+
+
+def partly_freed(model, x):
+    hidden = model[0](x)
+    hidden.sum().backward()
+    return hidden.sum() + model[2].bias.sum()
+
+
+def retains(model, x):
+    y = model(x)
+    y.square().sum().backward(inputs=[y])
+    return y.grad
+
+
+def under_anomaly_mode(model, x):
+    with warnings.catch_warnings(action="ignore"), torch.autograd.detect_anomaly():
+        accumulates(model, x)
+
+
+REFUSED = [
+    hooked,
+    partly_freed,
+    retains,
+    under_anomaly_mode,
+    lambda model, x: checkpoint(model, x, use_reentrant=False).sum().backward(),
+    lambda model, x: checkpoint(model, x.requires_grad_(), use_reentrant=True).sum().backward(),
+    lambda model, x: (loss := model(x).sum(), loss.backward(), raises(loss.backward))[2],
+]
+
+
+@pytest.mark.parametrize("body", REFUSED)
+def test_right_by_any_path(body):
+    compare(stepping(body), "replay", calls=4)
