@@ -15,6 +15,7 @@ class Verdict(NamedTuple):
     makes_number: bool = False  # `after` follows the result by its identity
     swaps: bool = False  # what `after` returns takes the place of the result
     consumes: bool = False  # C code looks into what the Python code beneath it returns
+    takes: Callable[[Any, Any], bool] | None = None  # gets each such frame and result, and may account for it
     shows: Callable[[Any], bool] | None = None  # picks the frames that `hides_frames` does not apply to
 
     def hides(self, frame: Any) -> bool:

@@ -264,7 +264,9 @@ class WatchedFrame(Instructions):
         if self.slots.were_exposed(self.previous):
             raise Disturbance("a debugger had access to its variables")
         if len(stack) > 1 and (stack[-2].verdict.consumes or self.frame.f_code.co_name in _CONVERTERS):
-            self.state.use(result)
+            takes = stack[-2].verdict.takes
+            if takes is None or not takes(self.frame, result):
+                self.state.use(result)
             self.state.consumes_lazily = False
         elif id(result) in self.state.known and hasattr(type(result), "__next__"):
             self.state.open(result)  # a loop may go through the iterator that `__iter__` hands it

@@ -26,6 +26,8 @@ from .size import (
     variables_in,
 )
 
+_MAX_DEGREE = 8  # each factor of a product doubles the work of finding its bound
+
 
 class Condition(NamedTuple):
     """`size >= 0`, `size == 0` or `size != 0`. `place` is the user's line that led to it."""
@@ -223,7 +225,7 @@ class Conditions:
             if is_alone and coefficient < 0 and ranges[monomial[0]].high < math.inf:
                 shifted[()] = shifted.get((), 0) + coefficient * ranges[monomial[0]].high
                 continue
-            if any(ranges[factor].low == -math.inf for factor in monomial):
+            if len(monomial) > _MAX_DEGREE or any(ranges[factor].low == -math.inf for factor in monomial):
                 return -math.inf
             for picks in itertools.product((True, False), repeat=len(monomial)):
                 excesses = tuple(itertools.compress(monomial, picks))

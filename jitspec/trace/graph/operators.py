@@ -87,6 +87,7 @@ class Operators(Interceptor):
         self.borrowed: list[Value] = []  # tensors that live in the memory of a NumPy array
         self.site: sites.Site | None = None  # the line that last called torch
         # What concerns custom operators and `autograd.Function`s.
+        self.custom_depth = 0  # how many of them are running
         self.in_kernel = False
         self.array_branches = 0  # how often the code has branched on a NumPy value
         self.hides_inputs = False  # a node may use inputs that are not among its operands

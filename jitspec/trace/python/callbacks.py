@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core import constants
+from ...core import constants, ops
 from ...host import torch_private
 from ..refusal import Refusal
 from ..state import State
@@ -23,6 +23,8 @@ def check(state: State, function: Any) -> None:
         function = function.__func__
     if not _is_safe(state, function):
         raise Refusal(f"it hands {constants.show(function)} to a builtin, which calls it unseen")
+    if type(function) is types.BuiltinFunctionType and ops.named(function.__name__).call is ops.Call.METADATA:
+        state.sizes.is_read_unseen = True  # as by `map(torch.numel, tensors)`
 
 
 def _is_safe(state: State, function: Any) -> bool:

@@ -150,7 +150,8 @@ class Calls:
             return CONSUMES
         if function in builtins_table.ROUNDING and len(args) == 1:
             return arithmetic.follow(state, function, args)
-        return size_arithmetic.follow(state, function, args)
+        reduction = size_arithmetic.follow_reduction(state, function, args)
+        return reduction or size_arithmetic.follow(state, function, args)
 
     def _is_numpy_in_kernel(self, function: Any) -> bool:
         """A custom operator's kernel runs on each hit, so it only has to be free of effects."""

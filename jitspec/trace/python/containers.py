@@ -150,7 +150,10 @@ def method(state: State, obj: Any, name: str, args: tuple[Any, ...]) -> bool:
             writes.set_key(state, record, key, delete=True)
         elif record and name == "setdefault" and not dict.__contains__(obj, key):
             writes.set_key(state, record, key)
-    elif name in _SHALLOW_READS or name == "__getitem__":
+    elif name == "__getitem__":
+        state.open(obj)
+        state.use(args)
+    elif name in _SHALLOW_READS:
         for item in (obj, *args):
             state.open(item)
     elif name == "add" and _is_local_set(state, obj):

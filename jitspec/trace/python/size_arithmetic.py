@@ -8,6 +8,7 @@ from __future__ import annotations
 import bisect
 import math
 import operator
+import types
 from typing import Any
 
 import torch
@@ -19,27 +20,27 @@ from .builtins_table import OPERATORS
 
 # A longer expression, as in a loop that updates a hash, is left to Python. The limit is in characters.
 MAX_EXPRESSION = 200
+# Beyond this, a shift or a power is left to Python too.
+_MAX_EXPONENT = 8
 
 _SEQUENCES = (tuple, list, torch.Size)
-_PLAIN_FORMS = {
+_UNKNOWN = object()
+
+# For each function that keeps sizes, what does the same on them.
+_ARITHMETIC = {
     OPERATORS[symbol + suffix]: OPERATORS[symbol] for symbol in "+ - * // %".split() for suffix in ("", "=")
 }
-_COMPARISONS = {OPERATORS[symbol] for symbol in "< <= > >= == !=".split()}
-_SHIFTS: dict[Any, Any] = {
+_WITH_EXPONENT: dict[Any, Any] = {
     **dict.fromkeys((operator.lshift, operator.ilshift), lambda size, bits: size * 2**bits),
     **dict.fromkeys((operator.rshift, operator.irshift), lambda size, bits: size // 2**bits),
     **dict.fromkeys((operator.pow, operator.ipow, pow), operator.pow),
 }
-_MAX_SHIFT = 8
-_OF_ONE_SIZE = dict.fromkeys((int, round, operator.index, operator.pos, math.ceil, math.floor), operator.pos)
-_FUNCTIONS: dict[Any, Any] = {
-    **{function: function for function in (min, max, sum, abs, divmod, bool, math.prod, operator.neg)},
-    **{function: function for function in (bisect.bisect_left, bisect.bisect_right)},
-    **_PLAIN_FORMS,
-    **{function: function for function in _COMPARISONS},
-    operator.contains: operator.contains,
-}
-_UNKNOWN = object()
+_KEEP_AN_INT = {int, round, operator.index, operator.pos, math.ceil, math.floor}
+_REDUCTIONS = {min, max, sum, math.prod}
+_COMPARISONS = {OPERATORS[symbol] for symbol in "< <= > >= == !=".split()}
+_SEARCHES = {operator.contains, bisect.bisect_left, bisect.bisect_right}
+_AS_THEY_ARE = {*_REDUCTIONS, *_COMPARISONS, *_SEARCHES, abs, divmod, operator.neg}
+_FOLLOWED = {*_ARITHMETIC, *_WITH_EXPONENT, *_KEEP_AN_INT, *_AS_THEY_ARE, bool}
 
 
 def _general(state: State, obj: Any, nested: bool = False) -> Any:
@@ -56,23 +57,24 @@ def _general(state: State, obj: Any, nested: bool = False) -> Any:
 
 
 def _general_function(function: Any, operands: list[Any]) -> Any:
-    are_ints = not any(type(operand) in (tuple, list) for operand in operands)
-    if function in _OF_ONE_SIZE:
-        return _OF_ONE_SIZE[function] if are_ints and len(operands) == 1 else None
-    if function in _SHIFTS:
-        is_small = are_ints and type(operands[-1]) is int and 0 <= operands[-1] <= _MAX_SHIFT
-        return _SHIFTS[function] if is_small and len(operands) == 2 else None
-    if function is bool or function in _PLAIN_FORMS:  # on sequences, these move items about
-        return _FUNCTIONS[function] if are_ints else None
-    return _FUNCTIONS.get(function)
+    if function in _AS_THEY_ARE:
+        return function
+    if any(type(operand) in (tuple, list) for operand in operands):
+        return None  # on sequences, the rest only move items about
+    if function in _KEEP_AN_INT:
+        return operator.pos if len(operands) == 1 else None
+    if function in _WITH_EXPONENT:
+        has_small_exponent = (
+            len(operands) == 2 and type(operands[1]) is int and 0 <= operands[1] <= _MAX_EXPONENT
+        )
+        return _WITH_EXPONENT[function] if has_small_exponent else None
+    return bool if function is bool else _ARITHMETIC[function]
 
 
 def follow(state: State, function: Any, operands: tuple[Any, ...]) -> Verdict | None:
     """`function(*operands)`, for an operator or a builtin."""
     scalars = state.scalars
-    if not scalars.has_sizes or not (
-        function in _FUNCTIONS or function in _OF_ONE_SIZE or function in _SHIFTS
-    ):
+    if not scalars.has_sizes or function not in _FOLLOWED:
         return None
     if function in (operator.eq, operator.ne) and _is_never_equal(state, *operands):
         return PLAIN
@@ -94,6 +96,31 @@ def follow(state: State, function: Any, operands: tuple[Any, ...]) -> Verdict | 
     if len(repr(answer)) > MAX_EXPRESSION or type(answer) is list:
         return None
     return Verdict(lambda result: scalars.follow_sizes(result, answer), swaps=True)
+
+
+def follow_reduction(state: State, function: Any, args: tuple[Any, ...]) -> Verdict | None:
+    """A reduction of a generator expression, as in `max(len(x) for x in batch)`."""
+    if function not in _REDUCTIONS or len(args) != 1 or type(args[0]) is not types.GeneratorType:
+        return None
+    code = args[0].gi_code
+    if code.co_name != "<genexpr>" or state.find(args[0]) is not None:
+        return None
+    items: list[Any] = []
+
+    def take(frame: types.FrameType, item: Any) -> bool:
+        """Keep what the generator yields. It ends by returning None."""
+        if frame.f_code is code and item is not None:
+            items.append(item if type(item) is int else _UNKNOWN)
+        return frame.f_code is code and type(item) is int
+
+    def finish(result: Any) -> Any:
+        verdict = follow(state, function, (tuple(items),))
+        if verdict is None or verdict.after is None:
+            state.use([item for item in items if item is not _UNKNOWN])
+            return result
+        return verdict.after(result)
+
+    return Verdict(finish, swaps=True, consumes=True, takes=take)
 
 
 def _is_never_equal(state: State, left: Any, right: Any) -> bool:

@@ -146,6 +146,9 @@ class StatefulBuiltins:
             return HIDDEN
         if library == "aten":
             call = TorchCall(self.state, self.state.frame(), op, torch_private.name_of(op), args, kwargs)
+            self.state.sizes.pin(
+                call.answer
+            )  # the sizes that `aten.size` and the like return are not followed
             return Verdict(call.finish, hides_frames=True)
         custom = OperatorCall(
             self.state, self.state.frame(), self.warnings, op, "a custom operator", args, kwargs

@@ -17,6 +17,8 @@ from .table import SizeTable
 def generalise(trace: Trace, table: SizeTable) -> Trace:
     """The trace's values and nodes are changed."""
     graph, assumptions = trace.graph, trace.assumptions
+    if table.is_read_unseen:
+        table.pin_all()
     for node in graph.nodes:
         if node not in table.covered or padding.makes_nested([node]):
             table.pin((node.inputs, node.outputs))

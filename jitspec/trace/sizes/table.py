@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,7 +23,6 @@ aten = torch.ops.aten
 # These take no size, so they are right however they came to be called, as by `x.T` or `-x`.
 _WITHOUT_SIZES = (
     aten.detach.default,
-    aten.alias.default,
     aten.t.default,
     aten.permute.default,
     aten.transpose.int,
@@ -42,6 +42,7 @@ class SizeTable:
         self.integers: dict[Value, int] = {}  # the Python ints that define variables
         self.operands: dict[Node, tuple[tuple[Any, ...], dict[str, Any]]] = {}
         self.covered: set[Node] = set()  # the nodes that are right at all sizes, or have pinned theirs
+        self.is_read_unseen = False  # C code may ask for the sizes of any tensor, so all end up pinned
         self._assumed: set[Variable] = set()
 
     @property
@@ -115,7 +116,7 @@ class SizeTable:
         for node in nodes:
             if node in self.covered:
                 continue
-            if not any(map(self.is_general, node.inputs)):
+            if not any(map(self.is_general, node.inputs)) or _reads_only_item(node):
                 self.covered.add(node)
             elif _takes_no_size(node):
                 self.derive(node, node.args, node.kwargs)
@@ -193,7 +194,7 @@ class SizeTable:
         """Torch runs the node on each hit, and its results define variables."""
         tensors = [value for value in node.outputs if value.spec is not None]
         is_placed = any(value.base is not value and value.offset is not None for value in tensors)
-        if is_placed or any(value.tensor.trait for value in tensors):
+        if is_placed or fills_out(node) or any(value.tensor.trait for value in tensors):
             return self.pin((node.inputs, operands))
         node.may_fail = True
         node.unsure |= bool(tensors or node.writes)
@@ -238,6 +239,16 @@ class SizeTable:
 def _without_free(shape: list[int], strides: list[int], recorded: tuple[int, ...]) -> list[int]:
     """A stride that addresses nothing may have any value, so it must not define a variable."""
     return [found if sizes.same(n, 1) else s for n, s, found in zip(shape, strides, recorded, strict=True)]
+
+
+def fills_out(node: Node) -> bool:
+    """Whether it writes to an `out=` argument, which torch would resize if the result had another shape."""
+    return any(value in node.writes for value in ir.values_in(tuple(node.kwargs.values())))
+
+
+def _reads_only_item(node: Node) -> bool:
+    """As for `x[-1].item()`, where only the place of the item depends on sizes."""
+    return node.op is aten._local_scalar_dense.default and math.prod(node.args[0].tensor.shape) == 1
 
 
 def _takes_no_size(node: Node) -> bool:

@@ -115,10 +115,8 @@ class State:
     def reach(self, obj: Any, path: Path, guard_type: bool = True) -> None:
         """Note that the call got `obj` from `path`."""
         self._reach(obj, path, guard_type)
-        if self.ints.sizes and issubclass(type(obj), (int, tuple)):
-            # A named tuple that the call has met before is guarded as the same object, and not opened again.
-            is_alias = type(obj) not in _BY_CONTENT and id(obj) in self.known
-            self.ints.read(obj, self.known[id(obj)].path if is_alias else path)
+        if self.ints.may_be_in(obj):
+            self.ints.read(obj, path)
             self._forget_if_varying(obj, path)
 
     def _forget_if_varying(self, obj: Any, path: Path) -> None:
@@ -152,6 +150,8 @@ class State:
             first = self.known[id(obj)].path
             if not (is_fixed and first.getter is paths.itself):
                 self.guard(path, SAME, first)
+            if issubclass(cls, tuple):  # a named one, which is not opened again, and so is not copied
+                self.ints.pin_items(first)
         elif tensor_spec.is_tensor(obj):
             self._add_tensor(obj, path)
         else:
@@ -276,8 +276,10 @@ class State:
     # Reading
 
     def _read_fields(self, record: Outside, owner: type, *names: str) -> None:
+        """Fields that C code takes out unseen, so that the call cannot be given copies of their ints."""
         for name in names:
             self.read_field(record, owner, name)
+        self.ints.pin_items(record.path)
 
     def read_field(self, record: Outside, owner: type, name: str) -> None:
         if (owner, name) in record.fields:
@@ -320,7 +322,7 @@ class State:
         item = dict.get(record.obj, key, MISSING)
         if type(key) is not str:
             self.reach(item, object_guards.item_path(record.path, dict, key))
-        elif self._threaded or type(item) is int or record.items_read.get(key, _UNREAD) is not item:
+        elif self._threaded or record.items_read.get(key, _UNREAD) is not item or self.ints.may_be_in(item):
             record.items_read[key] = item
             self.reach(item, object_guards.item_path(record.path, dict, key))
 

@@ -110,8 +110,12 @@ class Scalars:
         self._followed[id(obj)] = Followed(obj, value, roots)
 
     def follow_as_size(self, obj: Any, value: Value, operands: tuple[Any, ...] = ()) -> None:
-        """`follow`, for the result of the latest node. Where sizes vary, an int becomes a variable."""
-        if type(obj) is int and self._table.is_active and abs(obj) < MAX_VARYING_INT:
+        """`follow`, for the result of the latest node. Where sizes vary, an int becomes a variable.
+
+        It does not inside a custom function, whose nodes are dropped: nothing would check a condition on it.
+        """
+        has_variables = self._table.is_active and not self._operators.custom_depth
+        if has_variables and type(obj) is int and abs(obj) < MAX_VARYING_INT:
             self._has_unshared_ints = True
             self._sizes[id(obj)] = obj, self._table.define_integer(value, obj + 0)
         else:

@@ -41,6 +41,10 @@ class VaryingInts:
                 break
             path = path.parent
 
+    def may_be_in(self, obj: Any) -> bool:
+        """Whether each read of this object has to be reported, and not only the first."""
+        return bool(self.sizes) and issubclass(type(obj), (int, tuple))
+
     def read(self, obj: Any, path: Path) -> None:
         """The call reads an int or a tuple, which may have nothing that varies."""
         if path not in self.sizes and path not in self._held:

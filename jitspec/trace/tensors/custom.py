@@ -66,6 +66,7 @@ class CustomCall(WholeCall):
         self._writes_met, self._branches = state.own_writes_met, self.operators.array_branches
         self._is_inside_handler = _is_inside_handler(frame)
         self._random_state = torch.default_generator.get_state()
+        self.operators.custom_depth += 1
 
     def _check_body(self, inner: list[Node]) -> None:
         """Look at what the Python code did, before its operators are replaced by the call."""
@@ -80,6 +81,7 @@ class CustomCall(WholeCall):
 
     def finish(self, result: Any) -> None:
         operators = self.operators
+        operators.custom_depth -= 1
         inner = operators.nodes[self.start :]
         self._check_body(inner)
         branches = operators.array_branches != self._branches or any(node.op is ir.expect for node in inner)
@@ -172,6 +174,7 @@ class OperatorCall(CustomCall):
         if caller is not self._frame:  # such as a module that torch imports
             return False
         self.operators.in_kernel = True
+        self._pin_ints()  # the dispatcher hands the kernel new ones, so its branches on them would not show
         slots = frames.FrameSlots(frame)
         if frame.f_code.co_argcount and not self._is_passed(slots[0]):  # the `self` of a bound method
             self.state.hold(slots[0], type(slots[0]).__qualname__)

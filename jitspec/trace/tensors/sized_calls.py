@@ -101,9 +101,8 @@ class SizedCall(WholeCall):
     def _pin_sizes(self, nodes: list[Node]) -> None:
         table = self.state.sizes
         if table.is_active:
-            self.state.use(self.sizes)
-            self.sizes = []
-            table.pin([self._operand(self.tensors), *(node.outputs for node in nodes)])
+            self._pin_arguments()
+            table.pin([node.outputs for node in nodes])
             table.covered.update(nodes)
 
     def _finish_twin(self, nodes: list[Node], result: Any) -> None:

@@ -17,6 +17,7 @@ from ...host import torch_private
 from ..graph import detaching
 from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
+from ..sizes.table import fills_out
 from ..state import State
 
 READS_DATA = (Call.COPIES_DATA, Call.SHARES_DATA, Call.READS_TENSORS, Call.READS_OPTIONS)
@@ -88,6 +89,9 @@ class WholeCall:
         if detaching.reaches_outside(operators, inner):
             raise Refusal(f"{self.name} detaches a tensor in place")
         self._check_autocast()
+        # A hit checks only the results that it expects, and cannot take back the resizing of an argument.
+        if any(map(fills_out, inner)) or (isinstance(result, (tuple, list)) and not result):
+            self._pin_arguments()
         made = {value for node in inner for value in node.outputs}
         # A number that was pinned on the way is passed as a constant, so its check has to stay.
         operators.nodes += [node for node in inner if node.op is ir.expect and node.args[0] not in made]
@@ -121,6 +125,16 @@ class WholeCall:
         """Under `no_grad`, a weight that is written in place comes back without any."""
         passed = set() if torch.is_grad_enabled() else set(map(id, self.tensors))
         return any(tensor.requires_grad and id(tensor) not in passed for tensor in tensors_in(result))
+
+    def _pin_arguments(self) -> None:
+        self._pin_ints()
+        if self.state.sizes.is_active:
+            self.state.sizes.pin(self._operand(self.tensors))
+
+    def _pin_ints(self) -> None:
+        for number in self.sizes:
+            self.state.scalars.pin(number)
+        self.sizes = []
 
     def _check_autocast(self) -> None:
         if torch_private.any_autocast() and any(tensor.is_floating_point() for tensor in self.tensors):
