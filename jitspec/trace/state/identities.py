@@ -9,6 +9,7 @@ from ...core import constants, guards, spec, tensor_spec
 from ...core.guards import IS, SAME
 from ...core.paths import Path
 from . import c_types
+from .outside import Outside
 from .reads import State
 
 
@@ -44,12 +45,34 @@ def distinct_paths(state: State, arguments: spec.ArgumentSpec) -> list[Path]:
     """The objects that were distinct and must stay so, because the call could tell if two were one."""
     kinds = state.compared | {type(record.obj) for record in state.written.values()}
     apart = {id(state.log.seen.get(path)) for path in arguments.distinct}  # aliased, they have another spec
+    indifferent = _indifferent_dicts(state) if dict in kinds and dict not in state.compared else set()
     distinct = [
         record.path
         for record in state.known.values()
-        if type(record.obj) in kinds or tensor_spec.is_tensor(record.obj) or id(record.obj) in apart
+        if (type(record.obj) in kinds and record not in indifferent)
+        or tensor_spec.is_tensor(record.obj)
+        or id(record.obj) in apart
     ]
     return distinct + _tie_nans(state) if float in state.compared else distinct
+
+
+def _indifferent_dicts(state: State) -> set[Outside]:
+    """Those that could be one of the written dicts, since the call read only names that it wrote nowhere.
+
+    They are the globals and instance dicts of all the code that ran, so they are most of a call's objects.
+    """
+    written = [record for record in state.written.values() if type(record.obj) is dict]
+    names = {key for record in written for key in record.keys}
+    if any(record.rewritten for record in written) or any(type(name) is not str for name in names):
+        return set()
+    counted = {guard.path for guard in state.log.guards if guard.test is guards.LENGTH}
+    return {
+        record
+        for record in state.known.values()
+        if type(record.obj) is dict
+        and not (record.opened or record.path in counted or id(record.obj) in state.written)
+        and names.isdisjoint(record.items_read)
+    }
 
 
 def _tie_nans(state: State) -> list[Path]:
