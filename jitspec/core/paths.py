@@ -159,3 +159,9 @@ def result_of(function: Callable[..., Any], *args: Any) -> Path:
 
 ARGS = Path("args", None, (), "args")
 KWARGS = Path("kwargs", None, (), "kwargs")
+
+
+def starts_at_setting(path: Path) -> bool:
+    """Whether its root is a `result_of`, and not an argument or an object that the entry holds."""
+    root = path.lineage()[0]
+    return root not in (ARGS, KWARGS) and root.getter not in (itself, call_again)

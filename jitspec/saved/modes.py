@@ -12,7 +12,7 @@ import torch
 from ..core import paths
 from ..core.guards import Guard
 from ..core.ir import Trace
-from ..core.paths import ARGS, KWARGS, Path
+from ..core.paths import Path
 from ..host import torch_private, torch_settings
 from .operands import torch_name
 
@@ -69,7 +69,6 @@ def saw_argument_with_grad(trace: Trace) -> bool:
 
 def is_about_modes(guard: Guard) -> bool:
     path = guard.path
-    root, *_ = path.lineage()
-    is_setting = root not in (ARGS, KWARGS) and root.getter not in (paths.itself, paths.call_again)
+    is_setting = paths.starts_at_setting(path)
     is_tensor_field = path.extra[:1] == (torch_private.TensorBase,)  # such as `requires_grad`
     return is_setting or is_tensor_field or path.getter in torch_private.AUTOGRAD_QUESTIONS

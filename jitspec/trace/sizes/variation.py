@@ -24,8 +24,9 @@ NewVariable = Callable[[int, "int | None", str], int]  # takes the hint, the lea
 
 
 def may_vary(path: Path, number: object) -> bool:
-    """Whether an int can become a variable."""
-    return type(number) is int and path.getter in _ITEM_GETTERS and abs(number) < MAX_VARYING_INT
+    """Whether an int can become a variable. One of torch's settings cannot: each gets its own entry."""
+    is_item = type(number) is int and path.getter in _ITEM_GETTERS and abs(number) < MAX_VARYING_INT
+    return is_item and not paths.starts_at_setting(path)
 
 
 def ints_in(path: Path, constant: object) -> Iterator[tuple[Path, int]]:
