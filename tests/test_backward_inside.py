@@ -1,6 +1,8 @@
 """Backward passes inside a jitted call: each program runs beside eager, and all that shows is compared."""
 
+import contextlib
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -313,3 +315,80 @@ REFUSED = [
 @pytest.mark.parametrize("body", REFUSED)
 def test_right_by_any_path(body):
     compare(stepping(body), "replay", calls=4)
+
+
+def test_an_old_gradient_makes_room_for_the_new_one():
+    model = network()
+    step = jitspec.jit(lambda x: descend(model, model(x).square().sum()), backend="native")
+    addresses = [(step(randn(5, 4)), model[0].weight.grad.data_ptr())[1] for _ in range(8)]
+    assert len(set(addresses[-4:])) == 1 and model[0].weight.grad._version == 0
+
+
+@pytest.mark.parametrize("hold", ["attribute", "weak_reference", "array", "borrowed", "storage"])
+def test_an_old_gradient_that_shows_is_not_reused(hold):
+    model = network()
+    step = jitspec.jit(lambda x: descend(model, model(x).square().sum()), backend="native")
+    for _ in range(5):
+        step(randn(5, 4))
+    bias = model[0].bias
+    before = bias.grad.clone()
+    if hold == "attribute":
+        bias.grad.note = 1
+    held = {
+        "attribute": lambda: None,
+        "weak_reference": lambda: weakref.ref(bias.grad),
+        "array": lambda: bias.grad.numpy(),
+        "borrowed": lambda: before.numpy().copy(),
+        "storage": lambda: bias.grad.untyped_storage(),
+    }[hold]()
+    if hold == "borrowed":
+        bias.grad = torch.from_numpy(held)
+    step(randn(5, 4))
+    assert not vars(bias.grad)
+    if hold == "weak_reference":
+        assert held() is None
+    elif held is not None:
+        assert torch.equal(torch.empty(0).set_(held) if hold == "storage" else torch.from_numpy(held), before)
+
+
+def test_old_gradients_outlive_an_error_before_they_are_dropped():
+    def program(jit):
+        model, table = network(), randn(3)
+
+        @jit
+        def step(x, index):
+            gradients = grad(model(x).square().sum(), list(model.parameters()))
+            picked = table[index]
+            for p, gradient in zip(model.parameters(), gradients, strict=True):
+                if p.grad is not None:
+                    p.grad = None
+                p.grad = gradient
+            return picked
+
+        def call(n):
+            with contextlib.suppress(IndexError):
+                step(randn(5, 4), torch.tensor([n // 2]))
+            return model
+
+        return call
+
+    compare(program, calls=8)
+
+
+def test_a_saved_input_that_is_written_through_another_raises():
+    def program(jit):
+        model = network()
+
+        @jit
+        def step(x, counter):
+            loss = model(x).sum()
+            counter += 1
+            loss.backward()
+
+        def call(n):
+            both = randn(6, 4)
+            return raises(lambda: step(both[:5], both[5] if n == 6 else randn(4)))
+
+        return call
+
+    assert jitspec.stats(compare(program, calls=8)).hits >= 4

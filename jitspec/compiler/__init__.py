@@ -9,7 +9,7 @@ from typing import Any
 from .. import backends
 from ..backends import Backend, CompiledProgram, replay
 from ..backends.loop import CompiledLoop
-from ..core.ir import Node, Trace, expect_no_sibling
+from ..core.ir import Node, Trace, expect_no_sibling, expect_other_storage
 from ..host import signals
 from .loops import ScanRunner, with_loops
 
@@ -33,7 +33,8 @@ def compile_trace(trace: Trace, backend_name: str) -> CompiledProgram:
         program = backend.compile_trace(trace, trace, "")
     loops = {node: loop for node, _ in program.left_to_torch if (loop := _compiled_loop(node))}
     program.loops = [loop.program for loop in loops.values()]
-    not_torch = {*loops, *(node for node, _ in program.left_to_torch if node.op is expect_no_sibling)}
+    checks = expect_no_sibling, expect_other_storage
+    not_torch = {*loops, *(node for node, _ in program.left_to_torch if node.op in checks)}
     program.left_to_torch = [(node, why) for node, why in program.left_to_torch if node not in not_torch]
     return program
 

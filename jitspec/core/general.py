@@ -213,6 +213,7 @@ def specialise(trace: Trace, values: Mapping[Variable, int]) -> Trace:
         dataclasses.replace(graph, nodes=nodes, conditions=(), is_general=False),
         [dataclasses.replace(n, args=copied(n.args), kwargs=copied(n.kwargs)) for n in trace.epilogue],
         copied(trace.result),
+        trace.dropped,
     )
 
 

@@ -288,6 +288,8 @@ class Trace:
     graph: Graph
     epilogue: list[Node]  # builds result objects and writes Python state back
     result: Any
+    # The gradients that it replaces unread, and whether it does so before anything that can fail.
+    dropped: dict[Path, bool] = dataclasses.field(default_factory=dict)
 
 
 class Diverged(Exception):
@@ -336,6 +338,11 @@ def expect_no_sibling(view: torch.Tensor, others: list[torch.Tensor]) -> None:
     """Autograd takes none of the others for a view of the same tensor."""
     base = torch_private.view_base(view)
     if base is not None and any(torch_private.view_base(other) is base for other in others):
+        raise Diverged
+
+
+def expect_other_storage(first: Iterable[torch.Tensor], second: Iterable[torch.Tensor]) -> None:
+    if not set(map(torch_private.storage_id, first)).isdisjoint(map(torch_private.storage_id, second)):
         raise Diverged
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -112,3 +113,46 @@ def peculiarity(tensor: torch.Tensor) -> str | None:
     if any(_byte(meta + flag) for flag in at.flags[1:]) and tensor.grad_dtype is not tensor.dtype:
         return "has a grad_dtype of its own"
     return None if base is None else VIEW
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return peculiarity(tensor) is None
+
+
+class SoleOwnership(NamedTuple):
+    """What an ordinary gradient looks like that only its leaf and one reference from Python hold."""
+
+    references: int
+    weak_references: int  # the offset of their list in the Python object
+    impl_counts: int  # the word in which a struct counts its strong and weak owners
+    storage_counts: int
+    version_counts: int
+    deleter_offset: (
+        int  # in the `StorageImpl`. Borrowed, shared and copy-on-write memory have other deleters.
+    )
+    deleter: int
+
+
+@functools.cache
+def sole_ownership() -> SoleOwnership:
+    at = torch_layout.layout()
+    with torch_private.outside_transforms():
+        leaf = torch.ones(1, dtype=torch.float32)
+        leaf.grad = gradient = torch_private.empty_strided((1,), (1,), torch.float32)
+    storage, data = torch_private.storage_id(gradient), gradient.data_ptr()
+    structs = gradient._cdata, storage, word_at(gradient._cdata + at.version)
+    impl_counts, storage_counts, version_counts = (
+        ctypes.c_int64.from_address(s + WORD).value for s in structs
+    )
+    # The data's address is followed by a `unique_ptr` of it, whose two words come in either order.
+    (deleter,) = (o for o in (at.data + WORD, at.data + 2 * WORD) if word_at(storage + o) != data)
+    references = sys.getrefcount(gradient) - 1  # less that of the argument
+    return SoleOwnership(
+        references,
+        torch.Tensor.__weakrefoffset__,
+        impl_counts,
+        storage_counts,
+        version_counts,
+        deleter,
+        word_at(storage + deleter),
+    )

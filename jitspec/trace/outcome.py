@@ -13,7 +13,7 @@ from ..core.ir import Assumptions, Graph, Mode, Trace, Value
 from ..host import cpython, torch_private
 from ..runtime import write_back
 from .epilogue import Epilogue
-from .gradients import history
+from .gradients import fields, history
 from .graph import detaching, padding
 from .graph.operators import Operators
 from .python.stateful_builtins import StatefulBuiltins
@@ -47,6 +47,7 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
         operators, sources, ir.values_in((returned, *(node.args for node in epilogue.nodes)))
     )
     trace = Trace(assumptions_of(state, arguments), sources, graph, epilogue.nodes, returned)
+    trace.dropped = fields.dropped(state, trace)
     return rewrite.generalise(trace, state.sizes) if state.sizes.variables else trace
 
 

@@ -17,7 +17,7 @@ from ...core.ir import MISS, Graph, Node, Scan, Trace, Unsupported
 from ...core.paths import ARGS
 from ...host import building
 from .. import CompiledProgram, Listing, replay
-from .assemble import guarding
+from .assemble import guarding, recycling
 from .assemble.assembler import Assembler
 from .assemble.schedule import Schedule, reads_size
 from .assemble.unwinding import diverge
@@ -96,7 +96,7 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
         return CompiledProgram(
             run, graph, left, listings=functools.partial(_code_listings, run, variables, [], [])
         )
-    return _assemble(assembler, lowered, extra, lower, fall_back, finish, is_guarded=True)
+    return _assemble(assembler, lowered, extra, lower, fall_back, finish, trace)
 
 
 def _emit_replay(assembler: Assembler, original: Trace) -> None:
@@ -134,7 +134,7 @@ def _compile_plain(lower: Callable[[], Lowered], given: Sequence[sizes.Condition
     def finish() -> None:
         assembler.emit("return", assembler.operand(tuple(graph.outputs)))
 
-    return _assemble(assembler, lowered, extra, lower, refuse, finish, is_guarded=False)
+    return _assemble(assembler, lowered, extra, lower, refuse, finish, trace=None)
 
 
 def _assemble(
@@ -144,7 +144,7 @@ def _assemble(
     lower: Callable[[], Lowered],
     fall_back: Callable[[], None],
     finish: Callable[[], None],
-    is_guarded: bool,
+    trace: Trace | None,
 ) -> CompiledProgram:
     """`extra` has what lowering has assumed of sizes, and gains the rest.
 
@@ -154,8 +154,10 @@ def _assemble(
     with extra:
         for _ in stages(lowered, passes):
             pass
-        schedule = Schedule(assembler, lowered, target.host())
-        schedule.emit(fall_back, is_guarded)
+        schedule = Schedule(
+            assembler, lowered, target.host(), recycling.spares(trace, lowered) if trace else {}
+        )
+        schedule.emit(fall_back, is_guarded=trace is not None)
         finish()
         run = assembler.finish(schedule.addresses.fixed_bytes, itertools.chain(given, extra.added))
     groups = [statement.origin for statement in schedule.launches]

@@ -20,7 +20,7 @@ from .. import sites
 from ..refusal import NeedsParts, Refusal
 from ..state import Outside, State, writes
 from ..verdict import HIDDEN, Verdict
-from . import fields, marks
+from . import fields, marks, versions
 
 aten = torch.ops.aten
 
@@ -92,6 +92,11 @@ class EngineCall:
         self._check_forward_pass()
         if not self._wanted or any(map(state.find, self._wanted)):
             self._guard_leaves()
+        outside = set(self.operators.came_with_history.values())
+        self._behind = list(nodes_behind([root.grad_fn for root in self._roots if not root.is_leaf], outside))
+        if own := [node for node in self._behind if node not in outside]:
+            oldest = min(map(torch_autograd.creation_order, own))
+            self._pass.written = versions.written_since(self.operators, oldest)
         if accumulate_grad:
             self._note_accumulation()
         self._start = len(self.operators.nodes)
@@ -157,11 +162,8 @@ class EngineCall:
         state = self.state
         for setting in torch_autograd.ACCUMULATION_SETTINGS:
             state.guard_answer(setting)
-        leaves = self._wanted
-        if not leaves:
-            behind = nodes_behind([root.grad_fn for root in self._roots if not root.is_leaf])
-            leaves = (*(root for root in self._roots if root.is_leaf), *torch_autograd.leaves_among(behind))
-        for leaf in leaves:
+        reached = *(root for root in self._roots if root.is_leaf), *torch_autograd.leaves_among(self._behind)
+        for leaf in self._wanted or reached:
             self.operators.value(leaf)
             if (record := state.find(leaf)) is not None:
                 state.read_field(record, torch_private.TensorBase, "grad")

@@ -20,7 +20,7 @@ from ...runtime import spent
 from ..epilogue import Epilogue
 from ..refusal import NeedsParts, Refusal
 from ..state import State
-from . import marks
+from . import marks, versions
 from .engine import nodes_behind
 
 aten = torch.ops.aten
@@ -53,10 +53,14 @@ class _History:
         live = [tensor for tensor in made if errors[id(tensor)] is None]
         first: list[Node] = [node for tensor in self.results if tensor.is_leaf for node in self._leaf(tensor)]
         first += [self._spent(tensor, error) for tensor in made if (error := errors[id(tensor)])]
+        written = {value for each in self.passes for value in each.written}
+        checks = versions.checks(self.operators, self.inputs, written) if written else []
         if live:
             self._keep(live, [tensor for tensor in made if errors[id(tensor)]])
         else:
             self._untrack()
+        self.operators.nodes[:0] = checks
+        self.state.sizes.covered.update(checks)
         self.epilogue.nodes[:0] = first
 
     def _check_inputs(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...core.ir import Node
+from ...core.ir import Node, Value
 from ...host import torch_autograd, torch_private
 from ..state import State
 
@@ -29,7 +29,8 @@ class BackwardPass:
         # The nodes that it freed, among those which cannot be asked: CopySlices and custom functions.
         self.freed: set[torch_autograd.Node] = set()
         # By the value of each saved result that it unpacked with its history, the value that was saved.
-        self.unpacked: dict[Any, Any] = {}
+        self.unpacked: dict[Value, Value] = {}
+        self.written: set[Value] = set()  # between the start of its forward pass and now
 
 
 def is_mark(node: Node) -> bool:

@@ -13,7 +13,7 @@ from ....core.constants import MISSING
 from ....core.guards import EQUALS, IS, KEYS, LENGTH, SAME, TYPE, Guard
 from ....core.ir import Assumptions
 from ....core.paths import Path
-from ....host import cpython, torch_private, torch_settings
+from ....host import cpython, torch_leaves, torch_private, torch_settings
 from ..machine import ANY
 from .assembler import Assembler
 
@@ -52,6 +52,8 @@ def _fetch(code: Assembler, path: Path) -> int:
     if (offset := _field_offset(path)) is not None:
         absent = None if extra[0] is types.FunctionType else MISSING
         return code.produce("field", *parents, offset, code.address(absent))
+    if getter is paths.read_field and extra[0] is torch_private.TensorBase:  # these are never empty
+        return code.call(vars(extra[0])[extra[1]].__get__, parents, may_fail=True)
     return code.call(getter, parents + [code.address(item) for item in extra], may_fail=True)
 
 
@@ -93,6 +95,10 @@ def _fetch_and_check(code: Assembler, path: Path, group: list[Guard]) -> bool:
         code.emit("field_is", fetch(code, path.parent), offset, code.address(expected))
     elif path.parent is not None and path.getter is torch_private.TensorBase.is_inference:
         code.emit("is_inference", fetch(code, path.parent), expected)
+    elif path.parent is not None and path.getter is torch_leaves.peculiarity and expected is None:
+        at = torch_leaves.layout()
+        fields = at.accumulator, (at.grad_fn, at.hooks, at.post_accumulate_hooks), at.flags, at.node_hooks
+        code.emit("plain_leaf", fetch(code, path.parent), code.address(torch_leaves.is_plain), *fields)
     elif path.getter is torch_settings.dispatch_keys:
         layout = torch_settings.key_layout()
         stored = [keys ^ default for keys, default in zip(expected, layout.defaults, strict=True)]

@@ -22,6 +22,7 @@ from ..codegen.target import Target
 from ..codegen.vectors import KernelSpec, Launch, Threads
 from ..ir.statements import Count, Loop, Lowered, Map, Statement, flattened
 from ..ir.views import Buffer, InSequence, InTensor, InWindow
+from . import recycling
 from .addresses import Addresses
 from .assembler import LATER, Assembler
 from .polling import Poller
@@ -53,7 +54,9 @@ def reads_size(node: Node) -> bool:
 class Schedule:
     """Compiles the kernels, and assembles the calls to them and to torch in order."""
 
-    def __init__(self, assembler: Assembler, lowered: Lowered, target: Target) -> None:
+    def __init__(
+        self, assembler: Assembler, lowered: Lowered, target: Target, spares: dict[Value, Value]
+    ) -> None:
         self.assembler, self.lowered, self.graph = assembler, lowered, lowered.graph
         statements = lowered.statements
         self._restores = {
@@ -74,7 +77,7 @@ class Schedule:
         self._view_makers = {node for value, node in lowered.makers.items() if value.base is not value}
         self._unwinder, self._poller = Unwinder(assembler, lowered), Poller(assembler)
         assembler.kept += self.libraries.values()
-        assembler.make = lambda value: self._call(lowered.makers[value])
+        assembler.make, self._spares = self._make, spares
 
     def emit(self, fall_back: Callable[[], None], is_guarded: bool) -> None:
         """`fall_back` selects the handler for inputs that kernels cannot take, before any effect.
@@ -121,6 +124,12 @@ class Schedule:
         self._unwinder.end()
 
     # Calls
+
+    def _make(self, value: Value) -> None:
+        attempt = recycling.emit(self.assembler, self._spares[value]) if value in self._spares else None
+        self._call(self.lowered.makers[value])
+        if attempt is not None:
+            self.assembler.point_here(attempt, "if_done")
 
     def _call(self, node: Node) -> None:
         assembler, function, call = self.assembler, callable_for(node), node

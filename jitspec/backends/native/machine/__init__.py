@@ -18,7 +18,7 @@ import llvmlite.binding as llvm
 from ....host import cpython, torch_layout
 from ..codegen import library, target
 from ..codegen.text import Code
-from . import integers, kernels, objects, signals
+from . import gradients, integers, kernels, objects, signals
 from .core import ALIGNMENT, C_FUNCTIONS, ONE, SCRATCH, Emitter, Header
 from .fields import Instruction
 from .kernels import ANY
@@ -27,7 +27,7 @@ __all__ = ["ALIGNMENT", "ANY", "INSTRUCTIONS", "ONE", "OPCODES", "SCRATCH", "Hea
 
 INSTRUCTIONS = [
     item
-    for module in (kernels, objects, integers, signals)
+    for module in (kernels, objects, integers, gradients, signals)
     for item in vars(module).values()
     if type(item) is Instruction
 ]

@@ -45,7 +45,7 @@ def _lookup(m: Emitter) -> str:
     )
 
 
-def _ask(m: Emitter, predicate: str, *obj: str) -> None:
+def ask(m: Emitter, predicate: str, *obj: str) -> None:
     """Check what a Python function returns."""
     answer = m.returned(m.c("PyObject_CallOneArg" if obj else "PyObject_CallNoArgs", predicate, *obj))
     is_true = m.c("PyObject_IsTrue", answer)
@@ -120,7 +120,7 @@ def equals(m: Emitter) -> None:
 def accepts(m: Emitter) -> None:
     obj = m.obj("actual")
     with m.when(m.test("ne", obj, m.pointer("known_to_pass"), "ptr"), rarely=True):
-        _ask(m, m.pointer("predicate"), obj)
+        ask(m, m.pointer("predicate"), obj)
 
 
 @instruction(mapping=OBJECT, predicate=ADDRESS, keys=Array(key=ADDRESS))
@@ -137,7 +137,7 @@ def keys(m: Emitter) -> None:
         return [m.pure(f"or i1 {differs[0]}, {is_other}")]
 
     with m.when(m.loop(0, count, compare, [("i1", "false")])[0], rarely=True):
-        _ask(m, m.pointer("predicate"), mapping)
+        ask(m, m.pointer("predicate"), mapping)
 
 
 @instruction(tensor=OBJECT, predicate=ADDRESS, strides=Array(stride=NUMBER))
@@ -151,7 +151,7 @@ def strides(m: Emitter) -> None:
         return [m.pure(f"or i1 {differs[0]}, {is_other}")]
 
     with m.when(m.loop(0, rank, compare, [("i1", "false")])[0], rarely=True):
-        _ask(m, m.pointer("predicate"), tensor)
+        ask(m, m.pointer("predicate"), tensor)
 
 
 @instruction(tensor=OBJECT, expected=FLAG)
@@ -166,7 +166,7 @@ def class_(m: Emitter) -> None:
     """If a class's version tag is not the one that was last checked, the predicate decides."""
     version = m.pure(f"zext i32 {m.load('i32', m.pointer('version'))} to i64")
     with m.when(m.test("ne", version, m.load("i64", m.pointer("checked_version"))), rarely=True):
-        _ask(m, m.pointer("predicate"))
+        ask(m, m.pointer("predicate"))
 
 
 @instruction(function=ADDRESS, module=ADDRESS, expected=ADDRESS)
