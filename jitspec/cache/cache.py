@@ -303,7 +303,9 @@ class Cache:
         return self._budget.allows(mismatch.difference, hits, nearest.changes(mismatch.guard), promising)
 
     def _variation(self, mismatch: Mismatch | None) -> trace.Variation:
-        return self._sizes.variation(self._floats.varying, mismatch)
+        variation = self._sizes.variation(self._floats.varying, mismatch)
+        variation.rewritten = self._floats.rewritten
+        return variation
 
     def _record(
         self,
@@ -343,6 +345,7 @@ class Cache:
 
     def _keep(self, entry: Entry, mismatch: Mismatch | None, is_retry: bool) -> None:
         self._sizes.note_recording(entry, mismatch)
+        self._floats.note_recording(entry)
         refusal = entry.refusal
         if refusal is not None:
             # A first call often does something once, such as an import. So keep only a repeated refusal.

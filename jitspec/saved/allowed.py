@@ -54,10 +54,11 @@ def _table(owner: Any, prefix: str, names: str) -> dict[str, Any]:
 # These take numbers, or tensors when a number among their operands varies.
 ARITHMETIC = {
     **_table(math, "math", "sqrt exp log log2 sin cos tanh ceil floor"),
+    **_table(math, "math", "pow isfinite isinf isnan"),
     **_table(operator, "operator", "neg lt le gt ge eq ne add sub mul truediv floordiv mod pow and_ or_ xor"),
     **_table(operator, "operator", "lshift rshift iadd isub imul itruediv ifloordiv imod ipow iand ior ixor"),
     **_table(operator, "operator", "ilshift irshift"),
-    **{f"python.{function.__name__}": function for function in (abs, bool, float, int, round)},
+    **{f"python.{function.__name__}": function for function in (abs, bool, float, int, round, min, max)},
 }
 _FUNCTIONS = {
     **ARITHMETIC,
@@ -70,6 +71,9 @@ _FUNCTIONS = {
 ARITY: dict[Any, int] = {op: 2 if name.startswith("operator.") else 1 for name, op in ARITHMETIC.items()}
 ARITY |= {
     operator.neg: 1,
+    math.pow: 2,
+    min: 2,
+    max: 2,
     ir.data_of: 1,
     ir.integer: 1,
     ir.expect: 2,

@@ -11,6 +11,7 @@ _TESTS_OF_2 = ("strides", "requires_grad")
 # Torch's own operators say `saved_since` in their rows.
 _FUNCTIONS_OF_2 = {"jitspec.expect_overlaps", "jitspec.integer", "operator.is_", "torch.Size"}
 _FUNCTIONS_OF_2 |= {"math.ceil", "math.floor", "math.log2", "python.round"}
+_FUNCTIONS_OF_2 |= {"math.pow", "math.isfinite", "math.isinf", "math.isnan", "python.min", "python.max"}
 
 
 def oldest_for(entries: list[dict[str, Any]]) -> int:

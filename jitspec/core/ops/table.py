@@ -209,7 +209,12 @@ row(
 row("ones", is_fill=True, shape="factories.of_shape", native="movement.lower_ones", saved=True)
 row("ones_like", risks=risks.never, shape="elementwise.like", native="movement.lower_ones", saved=True)
 row(
-    "scalar_tensor", is_fill=True, shape="factories.scalar", native="movement.lower_scalar_tensor", saved=True
+    "scalar_tensor",
+    floats=FloatOperand.MUST_FIT,
+    is_fill=True,
+    shape="factories.scalar",
+    native="movement.lower_scalar_tensor",
+    saved=True,
 )
 row(
     "zero",
@@ -523,8 +528,8 @@ row(
     native="pointwise.lower_add",
     bindings={aten.add.Tensor: torch.add, aten.add_.Tensor: Tensor.add_},
 )
-row("addcdiv", native="pointwise.lower_addcdiv")
-row("addcmul", native="pointwise.lower_addcmul")
+row("addcdiv", floats=FloatOperand.MUST_FIT, native="pointwise.lower_addcdiv")
+row("addcmul", floats=FloatOperand.MUST_FIT, native="pointwise.lower_addcmul")
 row("asin", native="pointwise.lower_asin")
 row("asinh", native="pointwise.lower_asinh")
 row("atan", native="pointwise.lower_atan")
@@ -538,9 +543,10 @@ row("bitwise_right_shift", native="pointwise.lower_bitwise_right_shift")
 row("bitwise_xor", native="pointwise.lower_bitwise_xor")
 row("ceil", native="pointwise.lower_ceil")
 row("celu", native="pointwise.lower_celu", saved=True)
-row("clamp hardtanh", native="pointwise.lower_clamp", saved=True)
-row("clamp_max", native="pointwise.lower_clamp_max")
-row("clamp_min", native="pointwise.lower_clamp")
+row("clamp", floats=FloatOperand.MUST_FIT, native="pointwise.lower_clamp", saved=True)
+row("hardtanh", native="pointwise.lower_clamp", saved=True)
+row("clamp_max", floats=FloatOperand.MUST_FIT, native="pointwise.lower_clamp_max")
+row("clamp_min", floats=FloatOperand.MUST_FIT, native="pointwise.lower_clamp")
 row("copysign", native="pointwise.lower_copysign")
 row("cos", native="pointwise.lower_cos", bindings={aten.cos.default: torch.cos})
 row("cosh", native="pointwise.lower_cosh")
@@ -589,7 +595,7 @@ row("isposinf", native="pointwise.lower_isposinf")
 row("le", floats=FloatOperand.ANY, native="pointwise.lower_le")
 row("leaky_relu", native="pointwise.lower_leaky_relu", saved=True)
 row("leaky_relu_backward", shape="elementwise.broadcast", native="pointwise.lower_leaky_relu_backward")
-row("lerp", native="pointwise.lower_lerp")
+row("lerp", floats=FloatOperand.MUST_FIT, native="pointwise.lower_lerp")
 row("log", native="pointwise.lower_log", bindings={aten.log.default: torch.log})
 row("log10", native="pointwise.lower_log10")
 row("log1p", native="pointwise.lower_log1p")
@@ -619,7 +625,7 @@ row(
 row("nan_to_num", native="pointwise.lower_nan_to_num")
 row("ne", floats=FloatOperand.ANY, native="pointwise.lower_ne")
 row("neg", native="pointwise.lower_neg", bindings={aten.neg.default: torch.neg})
-row("pow", risks=risks.division, native="pointwise.lower_pow")
+row("pow", floats=FloatOperand.MUST_FIT, risks=risks.division, native="pointwise.lower_pow")
 row(
     "_prelu_kernel",
     risks=risks.never,

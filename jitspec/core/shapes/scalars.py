@@ -14,7 +14,7 @@ from ..tensor_spec import TensorSpec
 
 # Parameters that only enter arithmetic. Others, such as an exponent or a norm's order, choose the
 # formula or have a domain, so a size in their place is pinned.
-_VALUES = frozenset("self other value fill_value s min max start end step element test_element".split())
+_VALUES = frozenset("self other alpha value fill_value s min max start end step element test_element".split())
 
 
 def check(op: torch_private.Operator, arguments: list[Any], results: Sequence[TensorSpec | None]) -> None:
@@ -23,9 +23,9 @@ def check(op: torch_private.Operator, arguments: list[Any], results: Sequence[Te
         size, name = arguments[position], known.parameters[position]
         if type(size) is not sizes.Size:
             continue
-        if name not in _VALUES:
+        if name not in _VALUES or (name == "alpha" and ops.of(op).floats is None):
             operator.index(size)
-        elif ops.of(op).floats is not ops.FloatOperand.ANY:  # those wrap around, and never raise
+        elif name == "alpha" or ops.of(op).floats is not ops.FloatOperand.ANY:  # others wrap, and never raise
             for tensor in (arguments[0], *results):
                 if type(tensor) is TensorSpec:
                     _keep_fitting(size, tensor.dtype)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
 from ...core.ir import Value
 from ..state import State
-from ..verdict import Verdict
+from ..verdict import PLAIN, Verdict
 from . import size_arithmetic
 from .builtins_table import NEVER_FAIL, ROUNDING
 
@@ -21,7 +22,11 @@ def follow(state: State, function: Any, operands: tuple[Any, ...]) -> Verdict | 
         type(operand) not in (int, float) for operand in operands
     ):
         return None
-    if function in (operator.pow, operator.ipow) and not _has_fixed_type(state, *operands):
+    if function in (min, max):
+        return _extremum(state, function, operands)
+    if function in (operator.pow, operator.ipow, pow):
+        function = _power(state, *operands)
+    if function is None:
         return None
     values = [scalars.value(operand) for operand in operands]
 
@@ -37,6 +42,31 @@ def follow(state: State, function: Any, operands: tuple[Any, ...]) -> Verdict | 
             scalars.follow(result, value, operands)
 
     return Verdict(finish, makes_number=True)
+
+
+def _extremum(state: State, function: Any, operands: tuple[Any, ...]) -> Verdict:
+    """`min` or `max` of two numbers, which returns one of them."""
+    scalars, emit = state.scalars, state.operators.emit
+    first, second = args = [scalars.value(operand) or operand for operand in operands]
+    if any(type(operand) is int for operand in operands):  # the type depends on which: one entry for each
+        compare = operator.lt if function is min else operator.gt
+        scalars.follow(compare(*reversed(operands)), emit(compare, second, first, result=Value()))
+        return PLAIN
+
+    def finish(result: float) -> float:
+        copied = scalars.stand_in(result * 1.0, result)
+        scalars.follow(copied, emit(function, *args, result=Value()), operands)
+        return copied
+
+    return Verdict(finish, swaps=True)
+
+
+def _power(state: State, base: float, exponent: float) -> Any:
+    """A function that gives `base ** exponent`, or raises where that would have another type than now."""
+    if _has_fixed_type(state, base, exponent):
+        return operator.pow
+    # `math.pow` gives the same floats, and raises in the place of a complex number.
+    return math.pow if float in (type(base), type(exponent)) and (base >= 0 or exponent % 1 == 0) else None
 
 
 def _has_fixed_type(state: State, base: float, exponent: float) -> bool:

@@ -75,9 +75,10 @@ BLIND = {
 # These only read ambient state, so their answers can be guarded.
 QUERIES = {threading.get_ident, sys.getrecursionlimit, abc.get_cache_token}
 # These keep a varying float an input of the graph.
-NUMERIC = {math.sqrt, math.exp, math.log, math.log2, math.sin, math.cos, math.tanh, abs, float, operator.neg}
+NUMERIC = {*_from(math, "sqrt exp log log2 sin cos tanh isfinite isinf isnan"), abs, float, operator.neg}
+NUMERIC_OF_TWO = {math.pow, pow, min, max}
 ROUNDING = {int, round, math.ceil, math.floor}  # where sizes vary, these make one of a float
-NEVER_FAIL = set(_from(operator, "add iadd sub isub mul imul neg lt le gt ge eq ne"))
+NEVER_FAIL = {*_from(operator, "add iadd sub isub mul imul neg lt le gt ge eq ne"), abs}
 
 VALUE_TYPES = (
     str,

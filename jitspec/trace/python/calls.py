@@ -133,6 +133,9 @@ class Calls:
                 return verdict
             if function is np.asarray and type(args[0]) is np.ndarray:
                 return PLAIN
+        is_numeric = len(args) == 2 and not kwargs and function in builtins_table.NUMERIC_OF_TWO
+        if is_numeric and (verdict := arithmetic.follow(state, function, args)):
+            return verdict
         if function in PURE or type(function) is np.ufunc or self._is_numpy_in_kernel(function):
             if function in builtins_table.NEVER_CALL:
                 return self._inspects(args, kwargs, by_address=function in builtins_table.BY_ADDRESS)

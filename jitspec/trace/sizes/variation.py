@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import torch
 
@@ -36,6 +36,16 @@ def ints_in(path: Path, constant: object) -> Iterator[tuple[Path, int]]:
     elif type(constant) in (tuple, torch.Size) and isinstance(constant, tuple) and len(constant) <= MAX_ITEMS:
         for index, item in enumerate(constant):
             yield from ints_in(object_guards.item_path(path, tuple, index), item)
+
+
+def floats_in(path: Path, constant: object) -> Iterator[tuple[Path, float]]:
+    """The floats that can become inputs: the constant itself, or those in a tuple such as Adam's betas."""
+    if type(constant) is float:
+        yield path, constant
+    elif type(constant) is tuple and len(constant) <= MAX_ITEMS:
+        for index, item in enumerate(constant):
+            if type(item) is float:
+                yield object_guards.item_path(path, tuple, index), item
 
 
 def size_origin(path: Path, dim: int) -> str:
@@ -131,6 +141,8 @@ class Variation:
     arguments: bool = False  # every size of an argument is a variable
     data: bool = False  # so is every size that comes from the values in tensors
     parts: bool = False  # it runs a backward pass, so nothing that autograd records may be one whole call
+    # The floats that an earlier call read and then rewrote. One that it did change is an input.
+    rewritten: Mapping[Path, float] = dataclasses.field(default_factory=dict)
     # What the numbers that vary are in this call, and were in the last recording.
     _lengths: set[int] = dataclasses.field(default_factory=set)
     _shared: dict[Hashable, int] = dataclasses.field(default_factory=dict)  # variables by history and value
@@ -146,6 +158,13 @@ class Variation:
             return False
         self._lengths |= {number, self.earlier.latest[key]}
         return True
+
+    def is_varying_float(self, path: Path, number: float) -> bool:
+        return path in self.floats or (path in self.rewritten and self.rewritten[path] != number)
+
+    def holds_varying_float(self, path: Path, constant: object) -> bool:
+        may_hold = type(constant) is tuple and bool(self.floats or self.rewritten)
+        return may_hold and any(self.is_varying_float(*pair) for pair in floats_in(path, constant))
 
     def is_varying_int(self, path: Path, number: int) -> bool:
         return bool(self.earlier) and may_vary(path, number) and self._varies(_int_key(path), number)

@@ -140,10 +140,10 @@ class State:
             return self.scalars.pin_all(obj)
         self.log.seen[path] = obj
         cls = type(obj)
-        if cls is float and path in self._variation.floats and self._follow_float(obj, path):
+        if cls is float and self._variation.is_varying_float(path, obj) and self._follow_float(obj, path):
             return
         is_fixed = path.getter is paths.itself  # the entry holds the object, so it cannot be another
-        if constants.is_constant(obj) and (is_fixed or not self._variation.holds_varying_int(path, obj)):
+        if constants.is_constant(obj) and (is_fixed or not self._holds_varying(obj, path)):
             self.scalars.pin_all(obj)
             if not is_fixed:
                 self.guard(path, IS if constants.is_singleton(obj) else guards.EQUALS, obj)
@@ -161,6 +161,9 @@ class State:
             elif guard_type and (not is_fixed or cpython.is_mutable_class(cls)):  # or another class
                 self.guard(path, TYPE, cls)
             self._read_wrapped(self._register(obj, path))
+
+    def _holds_varying(self, obj: Any, path: Path) -> bool:
+        return self._variation.holds_varying_int(path, obj) or self._variation.holds_varying_float(path, obj)
 
     def _reach_varying_int(self, number: int, path: Path, before: Any) -> bool:
         if before is _UNREAD and self._variation.is_varying_int(path, number):

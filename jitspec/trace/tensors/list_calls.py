@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 from ...core.ir import Node
 from ...host import torch_private
 from ..graph import fused_updates
+from . import floats
 from .torch_calls import TorchCall
 
 
@@ -27,24 +27,14 @@ class ForeachCall(TorchCall):
         return True
 
     def _pass_float(self, nodes: list[Node]) -> bool:
-        if not self._are_elements(nodes):
+        if not self._are_elements(nodes) or any(type(number) is int for number in self.followed):
             return False
-        elements = map(self._element, range(len(nodes)))
-        return all(
-            not element.followed or TorchCall._pass_float(element, [node])
-            for element, node in zip(elements, nodes, strict=True)
-        )
+        return all(floats.place(self.state, node, self._element(index)) for index, node in enumerate(nodes))
 
-    def _element(self, index: int) -> TorchCall:
-        """The call as if it had been given only this item of each list."""
-
-        def item(arg: Any) -> Any:
-            return arg[index] if isinstance(arg, (list, tuple)) else arg
-
-        element = copy.copy(self)
-        element.args, element.kwargs = [*map(item, self.args)], {k: item(v) for k, v in self.kwargs.items()}
-        element.followed = list(filter(self.state.scalars.follows, (*element.args, *element.kwargs.values())))
-        return element
+    def _element(self, index: int) -> list[Any]:
+        """The arguments, with only this item of each list."""
+        arguments = *self.args, *self.kwargs.values()
+        return [arg[index] if isinstance(arg, (list, tuple)) else arg for arg in arguments]
 
 
 class FusedCall(TorchCall):

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from ...core import constants, ir, ops, sizes
+from ...core import ir, ops, sizes
 from ...core.ir import Node, Value
-from ...core.ops import Call, Composite, FloatOperand
+from ...core.ops import Call, Composite
 from ...core.tensor_spec import is_tensor
 from ...host import torch_private
 from ...runtime.undo.draws import has_tape
@@ -24,7 +24,7 @@ from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
 from ..state import State
 from ..verdict import After
-from . import composites
+from . import composites, floats
 from .sized_calls import SizedCall
 from .whole_calls import READS_DATA, SEQUENCES
 
@@ -174,6 +174,8 @@ class TorchCall(SizedCall):
                 self._pin_sizes(nodes)
         if self.followed and not varies:
             varies = needs_whole or not self._pass_float(nodes)
+        elif varies and not (needs_whole or self._has_sizes(nodes) or any(node.tracked for node in nodes)):
+            varies = not self._pass_float(nodes)
         if varies and self._took_short_cut(nodes, returned):
             self.state.use(self.followed)
             self._pin_sizes(nodes)
@@ -247,23 +249,15 @@ class TorchCall(SizedCall):
         return not any(node.tracked for node in nodes) or not all(node.mode.grad for node in nodes)
 
     def _pass_float(self, nodes: list[Node]) -> bool:
-        """Hand a varying float to the one arithmetic operator that received it."""
-        nodes = [node for node in nodes if node.op is not aten.detach.default]
-        numbers = [arg for arg in (*self.args, *self.kwargs.values()) if type(arg) is float]
-        if not len(nodes) == len(numbers) == len(self.followed) == 1 or numbers[0] is not self.followed[0]:
+        """Hand the floats that vary to the one arithmetic operator that received them."""
+        arguments = [*self.args, *self.kwargs.values()]
+        direct = [arg for arg in arguments if type(arg) is float and self.state.scalars.follows(arg)]
+        if len(direct) != len(self.followed):  # some are ints, or lie in a sequence
             return False
-        (node,), key = nodes, constants.constant_key(numbers[0])
-        floats = ops.of(node.op).floats if torch_private.is_aten(node.op) else None
-        if floats is None:
-            return False
-        places = [i for i, arg in enumerate(node.args) if constants.constant_key(arg) == key]
-        if len(places) != 1:
-            return False
-        value = self.state.scalars.value(numbers[0])
-        node.args = (*node.args[: places[0]], value, *node.args[places[0] + 1 :])
-        is_alpha = torch_private.signature(node.op).parameters[places[0]] == "alpha"
-        node.may_fail |= is_alpha or floats is FloatOperand.MUST_FIT  # the dtype may not hold it
-        return True
+        if self.facts.call in (Call.COPIES_DATA, Call.SHARES_DATA):
+            is_data = len(direct) == 1 and direct[0] is arguments[0]
+            return is_data and floats.place_in_literal(self.state, nodes, direct[0])
+        return floats.place_in_call(self.state, self.start, arguments)
 
     def _finish_conversion(self, result: Any) -> None:
         value = self.operators.nodes.pop().args[0]

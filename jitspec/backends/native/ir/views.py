@@ -100,6 +100,15 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
 
+class FloatBuffer(Buffer):
+    """Holds a Python float, which takes part in type promotion as no tensor does. It is written only once."""
+
+    __slots__ = ()
+
+    def __init__(self, home: Home = _SCRATCH) -> None:
+        super().__init__(torch.float64, 1, home)
+
+
 def printed(item: Printable) -> str:
     """The `repr` of the IR's classes."""
     from .printer import show  # not at the top, because the printer imports those classes
@@ -135,6 +144,10 @@ class View(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         return self.buffer.dtype
+
+    @property
+    def is_python_float(self) -> bool:
+        return type(self.buffer) is FloatBuffer
 
     @property
     def start(self) -> tuple[Buffer, int]:

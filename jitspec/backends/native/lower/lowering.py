@@ -17,7 +17,17 @@ from ....core.tensor_spec import extent
 from ....host import torch_private
 from ..ir.expressions import DTYPES, Expr, load
 from ..ir.statements import Lowered, Segment, Statement, can_fail, flattened
-from ..ir.views import Buffer, InBuffer, InConstant, InFloat, InTensor, View, may_overlap, same_elements
+from ..ir.views import (
+    Buffer,
+    FloatBuffer,
+    InBuffer,
+    InConstant,
+    InFloat,
+    InTensor,
+    View,
+    may_overlap,
+    same_elements,
+)
 from . import masks
 from .builder import Builder
 from .random import open_draws
@@ -132,7 +142,7 @@ class Lowering:
     def view(self, value: Value, fresh: dict[Value, Buffer] | None = None) -> View:
         if value.spec is None:
             need(value.is_float, "it takes a Python value that varies")
-            return View(self.buffers.setdefault(value, Buffer(torch.float64, 1, InFloat(value))), 0, (), ())
+            return View(self.buffers.setdefault(value, FloatBuffer(InFloat(value))), 0, (), ())
         spec, owner = value.spec, value if value.offset is None else value.base
         need(spec.device.type == "cpu", f"it runs on {spec.device.type}")
         need(spec.dtype in DTYPES, f"it uses {spec.dtype}")

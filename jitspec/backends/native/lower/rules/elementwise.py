@@ -13,7 +13,7 @@ import torch
 from .....core.ir import need
 from .....core.sizes import Size
 from ...ir.expressions import HALVES, constant, load, working
-from ...ir.views import InFloat, View
+from ...ir.views import View
 from ..builder import Builder
 
 Formula = Callable[..., Any]
@@ -53,6 +53,7 @@ class Elementwise:
     numbers: Numbers = Numbers.ROUNDED
     mask: int | None = None  # the position of an argument that stays boolean
     must_fit: int | None = None  # the position of a value that torch raises for, unless the dtype can hold it
+    floats_must_fit: bool = False  # the same for each Python float, wherever it stands
     takes_context: bool = False  # as its first argument
 
     def __call__(self, builder: Builder, out: View, *args: Any) -> None:
@@ -75,9 +76,10 @@ class Elementwise:
         if position == self.mask:
             return load(arg).to(torch.bool)
         if type(arg) is View:
-            if position == self.must_fit:
+            if position == self.must_fit or (self.floats_must_fit and arg.is_python_float):
                 builder.require_fits(arg, dtype)
             is_exact = self.numbers is Numbers.EXACT_FACTOR and position == 1 and arg.numel == 1
+            is_exact |= self.numbers is Numbers.EXACT and arg.is_python_float
             return load(arg).to(working(dtype) if is_exact else dtype)
         if position == 0:
             return constant(arg, dtype)
@@ -104,7 +106,7 @@ def _example(kind: Kind) -> Any:
 def _kind(operand: Any) -> Kind:
     if type(operand) is not View:
         return int if type(operand) is Size else type(operand)
-    return float if isinstance(operand.buffer.home, InFloat) else (operand.rank > 0, operand.dtype)
+    return float if operand.is_python_float else (operand.rank > 0, operand.dtype)
 
 
 def _common_dtype(a: Any, b: Any) -> torch.dtype:

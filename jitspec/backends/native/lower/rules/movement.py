@@ -11,7 +11,7 @@ from .....core.ir import need
 from .....core.shapes.views import slice_range
 from .....core.sizes import Size, exact_quotient, is_symbolic, largest, same
 from ...ir.expressions import constant, fma, index, load, where, working
-from ...ir.views import InFloat, View
+from ...ir.views import View
 from ..builder import Builder, Rule
 
 
@@ -33,7 +33,7 @@ def _fill(value: int | None = None, position: int = 0) -> Rule:
     def lower(builder: Builder, out: View, *args: Any) -> None:
         filler = args[position] if value is None else value
         need(type(filler) is not complex, "it fills with a complex number")
-        if type(filler) is View and isinstance(filler.buffer.home, InFloat):  # a tensor is copied, unchecked
+        if type(filler) is View and filler.is_python_float:  # a tensor is copied, unchecked
             builder.require_fits(filler, out.dtype)
         builder.store(out, filler)
 

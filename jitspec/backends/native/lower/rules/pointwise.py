@@ -21,6 +21,7 @@ from ...ir.expressions import (
     at_most,
     constant,
     fma,
+    in_order,
     load,
     maximum,
     minimum,
@@ -105,7 +106,14 @@ def _power(context: Context, a: Expr, exponent: Any) -> Expr:
             root = (where(a.eq(-INF), INF, a + 0) if is_pow else a).apply("sqrt")  # -0 + 0 is 0
             return root if exponent > 0 else 1 / root
     need(a.is_float, "it raises an integer to a general power")
-    return function("pow", a, exponent)
+    power = function("pow", a, exponent)
+    is_number = type(exponent) is Expr and any(
+        e.op == "load" and e.view.is_python_float for e in in_order([exponent])
+    )
+    if is_number and context.dtype is not torch.float16:  # the formulas that differ at -inf and -0
+        root = a.apply("sqrt")
+        return where(exponent.eq(0.5), root, where(exponent.eq(-0.5), 1 / root, power))
+    return power
 
 
 def _may_be_nan(bound: Expr | float) -> bool:
@@ -157,7 +165,7 @@ lower_floor_divide = Elementwise(
 )
 lower_remainder = Elementwise(_remainder, takes_context=True)
 lower_fmod = Elementwise(_fmod, takes_context=True)
-lower_pow = Elementwise(_power, takes_context=True)
+lower_pow = Elementwise(_power, takes_context=True, floats_must_fit=True)
 lower_neg = Elementwise(operator.neg)
 lower_abs = Elementwise(abs)
 lower_reciprocal = Elementwise(lambda x: 1 / x)
@@ -174,11 +182,15 @@ lower_maximum = Elementwise(maximum)
 lower_minimum = Elementwise(minimum)
 lower_fmax = Elementwise(lambda a, b: where(a.is_nan(), b, at_least(a, b)))
 lower_fmin = Elementwise(lambda a, b: where(a.is_nan(), b, at_most(a, b)))
-lower_clamp = Elementwise(_clamp)
-lower_clamp_max = Elementwise(lambda x, high: _clamp(x, None, high))
-lower_lerp = Elementwise(_lerp, numbers=Numbers.EXACT)
-lower_addcmul = Elementwise(lambda x, a, b, value=1: fma(a * value, b, x), numbers=Numbers.EXACT)
-lower_addcdiv = Elementwise(lambda x, a, b, value=1: x + a * value / b, numbers=Numbers.EXACT)
+lower_clamp = Elementwise(_clamp, floats_must_fit=True)
+lower_clamp_max = Elementwise(lambda x, high: _clamp(x, None, high), floats_must_fit=True)
+lower_lerp = Elementwise(_lerp, numbers=Numbers.EXACT, floats_must_fit=True)
+lower_addcmul = Elementwise(
+    lambda x, a, b, value=1: fma(a * value, b, x), numbers=Numbers.EXACT, floats_must_fit=True
+)
+lower_addcdiv = Elementwise(
+    lambda x, a, b, value=1: x + a * value / b, numbers=Numbers.EXACT, floats_must_fit=True
+)
 lower_deg2rad = Elementwise(lambda x: x * (math.pi / 180))
 lower_rad2deg = Elementwise(lambda x: x * (180 / math.pi))
 
