@@ -314,3 +314,23 @@ def test_a_function_that_branches_hits_among_draws_and_steps_that_can_fail(aroun
     fast = jitspec.jit(lambda x: around(op, x))
     assert_same(run(fast), run(fast.__wrapped__))
     assert jitspec.stats(fast).hits == 6, str(jitspec.explain(fast))
+
+
+@pytest.mark.parametrize(
+    "is_rare", [lambda x: x[0] > 0, lambda x: int(x.argmin()) % 2, lambda x: [0, 1][int(x[0] > 0)]]
+)
+def test_a_branch_with_an_effect_and_another_shape_runs_once(is_rare):
+    log = []
+
+    class Shorten(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            if is_rare(x):
+                log.append("shortened")
+                return x[:1] * 2
+            return x * 2
+
+    fast = jitspec.jit(lambda x: Shorten.apply(x) + 1)
+    for first in (-1.0, -1.0, -1.0, -1.0, 1.0):
+        result = fast(torch.tensor([first, 0.0, 0.5], requires_grad=True))
+    assert result.tolist() == [3.0] and log == ["shortened"] and jitspec.stats(fast).hits == 3

@@ -34,7 +34,6 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
         state.scalars.pin_all(code.co_consts)
     if state.sizes.is_active:
         state.sizes.catch_up()
-    operators.check_branches_first()
     epilogue = Epilogue(state)
     _add_effects(epilogue, state, stateful)
     returned = epilogue.operand(result)

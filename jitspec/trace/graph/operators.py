@@ -92,7 +92,6 @@ class Operators(Interceptor):
         self.array_branches = 0  # how often the code has branched on a NumPy value
         self.hides_inputs = False  # a node may use inputs that are not among its operands
         self.run_once: dict[Node, str] = {}  # nodes with an effect that cannot be undone, and what it is
-        self.branch_checks: dict[Node, list[Node]] = {}  # what shows beforehand how such a node branches
         self.copied_lists: list[tuple[list[Any], list[Any]]] = []  # each with its items at the time
         self._place = place
         self._is_input: set[Value] = set()
@@ -226,19 +225,6 @@ class Operators(Interceptor):
         written = {value.base for node in graph.nodes for value in node.writes}
         graph.verbatim |= bool(self.borrowed and written & {*self.borrowed, *self._is_input})
         graph.verbatim |= self.hides_inputs and bool(written & self._is_input)
-
-    def check_branches_first(self) -> None:
-        """Before a custom function that a failing step may follow, check that it will branch as it did.
-
-        It then has no unknown effects, so the hit may be abandoned after it.
-        """
-        can_fail = False
-        for position, node in reversed(list(enumerate(self.nodes))):
-            if can_fail and node in self.branch_checks:
-                self.nodes[position:position] = self.branch_checks[node]
-                node.may_fail = True
-                del self.run_once[node]
-            can_fail |= node.may_fail
 
     def check_run_once(self, graph: ir.Graph) -> None:
         """Refuse a graph that could be abandoned after an effect which the next attempt would repeat."""

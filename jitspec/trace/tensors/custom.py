@@ -124,8 +124,15 @@ class CustomCall(WholeCall):
             node.draws += (torch.default_generator,)
 
     def _note_branches(self, node: Node, checks: list[Node]) -> None:
-        """Its other branches may have any effect. So rule them out first, or never abandon the hit."""
+        """Its other branches may have any effect. So rule them out first, or never abandon the hit.
+
+        Ruling them out is better, since another branch may also return another shape, which ends the hit.
+        """
         operators = self.operators
+        if checks:
+            position = operators.nodes.index(node)
+            operators.nodes[position:position] = checks
+            return
         written = {value.base for other in operators.nodes for value in other.writes}
         has_effects = (
             self.state.written
@@ -136,11 +143,6 @@ class CustomCall(WholeCall):
         if not (has_effects or self._is_inside_handler):
             node.may_fail, operators.hides_inputs = False, True
             operators.run_once[node] = f"{self.name} branches on tensor values"
-            if checks:
-                operators.branch_checks[node] = checks
-        elif checks:
-            position = operators.nodes.index(node)
-            operators.nodes[position:position] = checks
         else:
             raise Refusal(
                 f"{self.name} branches on tensor values, after an effect or inside a try or with block",
@@ -211,8 +213,8 @@ class FunctionCall(CustomCall):
         checks = inner[: inner.index(tests[-1]) + 1]
         made = {value for node in checks for value in node.outputs}
         has_effects = any(node.draws or any(v.base not in made for v in node.writes) for node in checks)
-        pins_numbers = any(type(node.args[1]) is not bool for node in tests)  # which would seldom come again
-        return [] if has_effects or pins_numbers else checks
+        pins_floats = any(not isinstance(node.args[1], int) for node in tests)  # which seldom come again
+        return [] if has_effects or pins_floats else checks
 
     def _inspect_passed(self, obj: Any) -> None:
         if is_tensor(obj) or constants.is_constant(obj):
