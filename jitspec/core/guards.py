@@ -57,6 +57,8 @@ def _test_named(name: str) -> Test:
 def container_base(obj: Any) -> Any:
     """The builtin container that holds the object's items, or None."""
     cls = type(obj)
+    if cls is dict or cls is OrderedDict:  # by far the most common, as attributes and hooks
+        return cls
     if not issubclass(cls, CONTAINERS):
         return None
     return next(base for base in CONTAINERS if issubclass(cls, base))

@@ -39,7 +39,34 @@ class Rerun(NamedTuple):
     is_indexing: bool = False
 
     def derive(self, table: SizeTable, nodes: list[Node], result: Any) -> bool:
-        """Derive the nodes that it dispatched. Returns False if torch cannot say how."""
+        """Derive the nodes that it dispatched. Returns False if torch cannot say how.
+
+        A model repeats its layers, and the same call on the same sizes has nothing new to show.
+        """
+        described = self._described((self.args, tuple(self.kwargs.items())), table, {})
+        key = self.function, described, ir.Mode.current(), tuple(node.op for node in nodes)
+        if key in table.reruns:
+            for node, general in zip(nodes, table.reruns[key], strict=True):
+                table.derive(node, *_with_sizes((node.args, node.kwargs), general))
+            return True
+        if not self._run(table, nodes, result):
+            return False
+        if not any(node.unsure for node in nodes):  # whose results have new variables each time
+            table.reruns[key] = [table.operands.get(node) for node in nodes]
+        return True
+
+    def _described(self, obj: Any, table: SizeTable, tensors: dict[int, int]) -> Any:
+        """All that torch's C++ can know of an argument. `tensors` numbers those met so far."""
+        if isinstance(obj, torch.Tensor):
+            number = tensors.setdefault(id(obj), len(tensors))
+            return number, table.spec(table.operators.value(obj)), obj.requires_grad
+        if isinstance(obj, (tuple, list, slice)):
+            items = (obj.start, obj.stop, obj.step) if isinstance(obj, slice) else obj
+            return type(obj), *[self._described(item, table, tensors) for item in items]
+        size = self.size_for(obj)
+        return constants.constant_key(obj if size is None else size)
+
+    def _run(self, table: SizeTable, nodes: list[Node], result: Any) -> bool:
         mode = _Lockstep(table, nodes)
         # Autograd would take a view again after a write to it, which it need not do for the real tensor.
         writes_view = any(value.base is not value for node in nodes for value in node.writes)
@@ -62,7 +89,16 @@ class Rerun(NamedTuple):
         finally:
             mode.uninstall()
             table.operators.install()
-        return self.derive(table, nodes, result)
+        return self._run(table, nodes, result)
+
+
+def _with_sizes(operand: Any, general: Any) -> Any:
+    """An operand with the sizes that a like one has."""
+    if not sizes.is_symbolic(general):
+        return operand
+    if type(operand) is dict:
+        return {key: _with_sizes(item, general[key]) for key, item in operand.items()}
+    return general if type(general) is sizes.Size else type(operand)(map(_with_sizes, operand, general))
 
 
 class _Lockstep(torch_private.DispatchMode):

@@ -43,6 +43,7 @@ class SizeTable:
         self.operands: dict[Node, tuple[tuple[Any, ...], dict[str, Any]]] = {}
         self.covered: set[Node] = set()  # the nodes that are right at all sizes, or have pinned theirs
         self.is_read_unseen = False  # C code may ask for the sizes of any tensor, so all end up pinned
+        self.reruns: dict[Any, list[Any]] = {}  # by a description of a call, its nodes' general operands
         self._assumed: set[Variable] = set()
 
     @property
