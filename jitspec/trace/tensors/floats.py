@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,27 +16,23 @@ from ..state import State
 aten = torch.ops.aten
 
 
-def place(state: State, node: Node, arguments: Iterable[Any]) -> bool:
-    """Put each followed float among a call's `arguments` into `node`. False, with no change, if in doubt."""
-    numbers = [number for number in arguments if type(number) is float]
-    if not any(map(state.scalars.follows, numbers)):
-        return True
-    return _place(node, [(number, state.scalars.value(number)) for number in numbers])
+def place_in_call(state: State, start: int, *calls: list[Any]) -> bool:
+    """Put the followed floats among a call's arguments into its one operator. False if in doubt.
 
-
-def place_in_call(state: State, start: int, arguments: list[Any]) -> bool:
-    """`place`, for a call that amounts to one operator. Its nodes begin at `start`.
-
-    Torch reads a tensor that stands in a number's place, as in `alpha=rate`, before it calls the operator.
+    Its nodes begin at `start`. A `_foreach_` call has arguments, and an operator, for each element. Torch
+    reads a tensor that stands in a number's place, as in `alpha=rate`, before it calls any.
     """
     nodes = state.operators.nodes
     main = [node for node in nodes[start:] if node.op is not aten.detach.default]
-    numbers = [(number, state.scalars.value(number)) for number in arguments if type(number) is float]
-    reads = list(zip(main[:-1:2], main[1::2], strict=False))
-    if len(main) != 2 * len(reads) + 1 or not all(_is_float_read(*pair) for pair in reads):
+    before, operators = main[: -len(calls)], main[-len(calls) :]
+    reads = list(zip(before[::2], before[1::2], strict=False))
+    if len(main) != 2 * len(reads) + len(calls) or not all(_is_float_read(*pair) for pair in reads):
         return False
-    if not _place(main[-1], numbers + [(check.args[1], read.results) for read, check in reads]):
-        return False
+    for node, arguments in zip(operators, calls, strict=True):
+        numbers = [(number, state.scalars.value(number)) for number in arguments if type(number) is float]
+        numbers += [(check.args[1], read.results) for read, check in reads]
+        if any(value is not None for _, value in numbers) and not _place(node, numbers):
+            return False
     for read, check in reads:
         read.results.is_float = True
         nodes[start:] = [node for node in nodes[start:] if node is not check]

@@ -15,9 +15,11 @@ class ForeachCall(TorchCall):
     """The dispatch mode has recorded one node for each element, if it could."""
 
     def _are_elements(self, nodes: list[Node]) -> bool:
-        lengths = {len(arg) for arg in (*self.args, *self.kwargs.values()) if isinstance(arg, (list, tuple))}
         are_single = all(torch_private.is_aten(node.op) and self.name not in node.name for node in nodes)
-        return are_single and lengths == {len(nodes)}
+        return are_single and len(nodes) == self._length()
+
+    def _length(self) -> int:
+        return max(len(arg) for arg in (*self.args, *self.kwargs.values()) if isinstance(arg, (list, tuple)))
 
     def _derive(self, nodes: list[Node], result: Any) -> bool:
         if self.sizes or not self._are_elements(nodes):
@@ -27,9 +29,11 @@ class ForeachCall(TorchCall):
         return True
 
     def _pass_float(self, nodes: list[Node]) -> bool:
-        if not self._are_elements(nodes) or any(type(number) is int for number in self.followed):
+        if not self._are_elements(nodes[-self._length() :]) or any(
+            type(number) is int for number in self.followed
+        ):
             return False
-        return all(floats.place(self.state, node, self._element(index)) for index, node in enumerate(nodes))
+        return floats.place_in_call(self.state, self.start, *map(self._element, range(self._length())))
 
     def _element(self, index: int) -> list[Any]:
         """The arguments, with only this item of each list."""
