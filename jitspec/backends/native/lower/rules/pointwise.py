@@ -157,6 +157,7 @@ lower_add = Elementwise(_add, dtype=Dtype.COMMON, must_fit=2)
 lower_sub = Elementwise(_subtract, dtype=Dtype.COMMON, must_fit=2)
 lower_rsub = Elementwise(lambda a, b, alpha=1: _subtract(a.like(b), a, alpha), dtype=Dtype.COMMON, must_fit=2)
 lower_mul = Elementwise(lambda a, b: a & b if a.dtype is torch.bool else a * b, numbers=Numbers.EXACT_FACTOR)
+lower_mul_by_rounded = Elementwise(lower_mul.formula)
 lower_div = Elementwise(_divide, numbers=Numbers.EXACT_FACTOR, takes_context=True)
 lower_floor_divide = Elementwise(
     functools.partial(_divide, rounding_mode="floor"),
