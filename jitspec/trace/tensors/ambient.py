@@ -75,7 +75,9 @@ class SettingsUse:
         self._check_nodes()
         for setting in torch_settings.SETTERS[setter]:
             if setting not in self._before:
-                self._before[setting] = setting.read()
+                # Entering inference mode turns grad mode off without any setter.
+                is_grad_mode = setting.getter is torch.is_grad_enabled
+                self._before[setting] = self._state.grad_on_entry if is_grad_mode else setting.read()
 
     def _changed(self) -> set[Setting]:
         return {setting for setting, before in self._before.items() if setting.read() != before}
