@@ -112,6 +112,8 @@ def is_bookkeeping(frame: types.FrameType) -> bool:
         return function.endswith(".tag")
     if module == "torch._dynamo.utils":
         return function.startswith("ExactWeakKeyDictionary.")
+    if module == "torch._dynamo.compiled_autograd":  # `torch.func` turns it off around each backward pass
+        return function == "_disable"
     if module == "torch.autograd.profiler":  # a range's name changes no result
         return function in (
             "record_function.__init__",

@@ -127,6 +127,7 @@ AUTOCAST = tuple(
     for device in ("cpu", "cuda")
     for getter in (torch.is_autocast_enabled, torch.get_autocast_dtype)
 )
+AUTOGRAD_MODES = _flags("is_grad_enabled _is_fwd_grad_enabled")
 WARN_ALWAYS = Setting(torch_private._private("_C._get_warnAlways"))
 DETERMINISTIC = Setting(torch_private._private("_C._get_deterministic_algorithms"))
 FILLS_EMPTY = Setting(torch_private._private("_C._get_deterministic_fill_uninitialized_memory"))
@@ -162,7 +163,8 @@ DEFAULT_DEVICE = Setting(torch_private._private("_C._get_default_device"))  # fr
 
 @functools.cache
 def can_round_to_bfloat16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    with torch_private.without_python_dispatch():  # a recording may be the first to ask
+        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 # What a call may do with settings
@@ -171,6 +173,9 @@ def can_round_to_bfloat16() -> bool:
 def _setters(names: str, settings: tuple[Setting, ...]) -> dict[Any, tuple[Setting, ...]]:
     return dict.fromkeys(_functions(names), settings)
 
+
+_may_require_grad = torch_private._private("_C._functorch.get_inplace_requires_grad_allowed")
+_why_no_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_get_disabled_error_message")
 
 # A call may use these as long as it puts back the settings that each can change.
 SETTERS = {
@@ -192,6 +197,11 @@ SETTERS = {
     **_setters("_set_deterministic_algorithms", DETERMINISM),
     **_setters("_set_deterministic_fill_uninitialized_memory", (FILLS_EMPTY,)),
     **_setters("_set_check_sparse_tensor_invariants", SPARSE_CHECKS),
+    # For `torch.func`
+    **_setters("_set_fwd_grad_enabled", _flags("_is_fwd_grad_enabled")),
+    torch_private._private("_C._functorch.set_inplace_requires_grad_allowed"): (Setting(_may_require_grad),),
+    torch_private._private("_C._autograd._saved_tensors_hooks_disable"): (Setting(_why_no_hooks),),
+    torch_private._private("_C._autograd._saved_tensors_hooks_enable"): (Setting(_why_no_hooks),),
 }
 # Answers that follow from the guards that every entry has, and from the types of the arguments.
 CONSTANT_FUNCTIONS = {
@@ -209,9 +219,9 @@ _GETTERS = frozenset(
         """is_grad_enabled is_inference_mode_enabled get_default_dtype is_autocast_enabled get_autocast_dtype
         is_autocast_cache_enabled _is_any_autocast_enabled _len_torch_function_stack
         _is_torch_function_enabled _is_torch_function_all_disabled _check_sparse_tensor_invariants
-        _is_view_replay_enabled _is_multithreading_enabled"""
+        _is_view_replay_enabled _is_multithreading_enabled _is_fwd_grad_enabled"""
     )
-)
+) | {_may_require_grad, _why_no_hooks}
 
 
 # The settings that a saved program can check, by their names in the file.

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ..core import constants, paths
+from ..core import constants, object_guards, paths
 from ..core.constants import MISSING
 from ..core.ir import Node, Value
 from ..core.tensor_spec import is_tensor
-from ..host import torch_leaves, torch_private
+from ..host import cpython, torch_leaves, torch_private
 from ..runtime import write_back
 from .refusal import Refusal
 from .state import Outside, State
@@ -138,6 +138,16 @@ class Epilogue:
             if type(slot) is types.MemberDescriptorType
         ]
 
+    def _was_put_back(self, record: Outside, key: Any) -> bool:
+        """Whether an item is again what the call read there, as after `functional_call`."""
+        item = dict.__getitem__(record.obj, key)
+        if record.keys[key] or type(key) is not str or dict.get(record.before, key, MISSING) is not item:
+            return False
+        path = object_guards.item_path(record.path, dict, key)
+        is_guarded = self.state.log.seen.get(path, MISSING) is item and path not in self.state.ints.sizes
+        # The guard on any other constant would also pass for a copy.
+        return is_guarded and (is_tensor(item) or constants.is_singleton(item) or cpython.is_small_int(item))
+
     def write_back(self, record: Outside) -> None:
         """Bring an outside object from how the call found it to how it is now."""
         obj, base, target = record.obj, record.base, self.state.source(record.path)
@@ -156,6 +166,9 @@ class Epilogue:
                 if was_deleted:
                     self.emit(base.pop, target, self._key(key), None)
             for key in [key for key in record.keys if dict.__contains__(obj, key)]:
-                self.emit(base.__setitem__, target, self._key(key), self.operand(dict.__getitem__(obj, key)))
+                if not self._was_put_back(record, key):
+                    self.emit(
+                        base.__setitem__, target, self._key(key), self.operand(dict.__getitem__(obj, key))
+                    )
         elif record.before is not None:  # a list that was only appended to
             self.emit(list.extend, target, tuple(map(self.operand, obj[len(record.before) :])))

@@ -47,9 +47,11 @@ def unrecorded(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def unrolls() -> bool:
-    """Whether the call that is being recorded runs a backward pass, which may need each step's operators."""
-    recording = current()
-    return recording is not None and recording.state.sizes.variation.parts and torch.is_grad_enabled()
+    """Whether a backward pass or a `torch.func` transform in the call may need each step's operators."""
+    if (recording := current()) is None:
+        return False
+    state = recording.state
+    return bool(state.transform_starts) or (state.sizes.variation.parts and torch.is_grad_enabled())
 
 
 def give_up(reason: str) -> None:

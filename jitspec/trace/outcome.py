@@ -39,12 +39,13 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
     returned = epilogue.operand(result)
     stateful.settings.guard()
     _check_copied_lists(operators, epilogue)
+    used = ir.values_in((returned, *(node.args for node in epilogue.nodes)))
+    if operators.tangents is not None:
+        operators.tangents.note_storages(operators, used)
     _guard_tensors(state)
     history.settle(state, epilogue)
     sources = {value: path for path, value in state.sources.items()}
-    graph = _build_graph(
-        operators, sources, ir.values_in((returned, *(node.args for node in epilogue.nodes)))
-    )
+    graph = _build_graph(operators, sources, used)
     trace = Trace(assumptions_of(state, arguments), sources, graph, epilogue.nodes, returned)
     trace.dropped = fields.dropped(state, trace)
     return rewrite.generalise(trace, state.sizes) if state.sizes.variables else trace
@@ -80,6 +81,8 @@ def _build_graph(operators: Operators, sources: Iterable[Value], used: Iterable[
     operators.check_writes(graph)
     operators.check_run_once(graph)
     detaching.mark(operators, graph)
+    if operators.tangents is not None:
+        operators.tangents.check(operators, graph)
     return graph
 
 

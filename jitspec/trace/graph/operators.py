@@ -13,13 +13,14 @@ from ...core import constants, ir, ops
 from ...core.guards import Place
 from ...core.ir import Mode, Node, Value
 from ...core.tensor_spec import TensorSpec
-from ...host import torch_leaves, torch_private
+from ...host import torch_func, torch_leaves, torch_private
 from ...runtime import undo
 from ...runtime.undo import draws
 from .. import sites
 from ..refusal import Refusal
 from . import padding
 from .dispatch import Interceptor, is_dense, tensors_in
+from .tangents import Tangents
 
 __unwatched__ = True  # the precision policy looks values up and adds nodes during the call
 
@@ -83,6 +84,7 @@ class Operators(Interceptor):
         self.verbatim = False  # for another reason than nested tensors, whose nodes may yet be dropped
         self.will_compile = False  # the entry is meant for the native back end
         self.dense_twins = padding.DenseTwins()
+        self.tangents: Tangents | None = None
         self.changed_filters = False  # the call has changed the warning filters
         self.borrowed: list[Value] = []  # tensors that live in the memory of a NumPy array
         self.site: sites.Site | None = None  # the line that last called torch
@@ -125,6 +127,11 @@ class Operators(Interceptor):
 
     def value(self, tensor: torch.Tensor) -> Value:
         value = self.lookup(tensor)
+        if value is None and torch_func.is_wrapped(tensor):
+            raise Refusal(
+                "a tensor from inside a torch.func transform gets out of it, or is used unseen",
+                "Return that tensor from the transformed function, with has_aux=True if need be.",
+            )
         if value is None:
             raise Refusal("it uses a tensor that came from C code")
         return value
@@ -161,6 +168,8 @@ class Operators(Interceptor):
         return self._intercept(op, args, kwargs)
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if self.tangents is not None:
+            return self.tangents.record(self, op, args, kwargs, result)
         if op in padding.OPERATORS and self.dense_twins.record(self, op, args, kwargs, result):
             return
         if self.dense_twins and any(t.is_nested for t in tensors_in((args, tuple(kwargs.values())))):
@@ -277,6 +286,8 @@ class Operators(Interceptor):
         if self.lookup(result) is not None:
             return None
         spec = TensorSpec.of(result)
+        if spec.trait == "wrapper" and self.tangents is not None and torch_func.is_zero_tensor(result):
+            spec = spec._replace(trait="")
         if spec.type is not torch.Tensor or spec.trait == "wrapper":
             raise Refusal(f"an operator returns a {spec.trait or spec.type.__name__} tensor")
         value = Value(spec._replace(requires_grad=False) if spec.requires_grad else spec)

@@ -66,6 +66,7 @@ PURE = {
 SHALLOW = {tuple, list, zip, enumerate, reversed, iter, next, collections.deque}
 # These look at no more than types.
 BLIND = {
+    types.GenericAlias,  # as in the annotations of a nested function
     *_from(builtins, "super object property staticmethod classmethod"),
     *_from(types, "MethodType MappingProxyType"),
     weakref.ref,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import types
 from typing import Any
@@ -27,10 +28,19 @@ def check(state: State, function: Any) -> None:
         state.sizes.is_read_unseen = True  # as by `map(torch.numel, tensors)`
 
 
+def read_partial(state: State, partial: functools.partial[Any]) -> None:
+    for name in ("func", "args", "keywords"):
+        attributes.read(state, partial, name)
+    state.open(partial.keywords)
+
+
 def _is_safe(state: State, function: Any) -> bool:
     cls = type(function)
     if cls is types.FunctionType or attributes.is_in_python(cls, "__call__"):
         return True
+    if cls is functools.partial:
+        read_partial(state, function)
+        return type(function.func) is types.FunctionType
     if cls is np.ufunc or cls is operator.itemgetter:
         return True
     if isinstance(function, type):

@@ -26,6 +26,8 @@ from ..refusal import Refusal
 from ..state import State
 from ..tensors import list_calls, size_queries
 from ..tensors.torch_calls import TorchCall, read_data
+from ..transforms import backward, levels
+from ..transforms import calls as transformed
 from ..verdict import CONSUMES, HIDDEN, PLAIN, Verdict
 from . import (
     arithmetic,
@@ -57,7 +59,7 @@ class Calls:
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         state, cls = self.state, type(function)
         if cls is types.FunctionType:
-            return engine.RULES[function](state, *args, **kwargs) if function in engine.RULES else PLAIN
+            return backward.judge(state, function, args, kwargs) if function in engine.RULES else PLAIN
         if cls is types.MethodType:
             return self.call(function.__func__, (function.__self__, *args), kwargs)
         if cls in _UNBOUND and args:
@@ -113,6 +115,8 @@ class Calls:
             return _RULES[function](self, *args, **kwargs) or PLAIN
         if function in stateful_builtins.RULES:
             return stateful_builtins.RULES[function](self.stateful, *args, **kwargs) or PLAIN
+        if function in levels.RULES:
+            return levels.RULES[function](state, *args, **kwargs) or PLAIN
         if function in BLIND:
             return PLAIN
         if function in SHALLOW:
@@ -198,12 +202,10 @@ class Calls:
         raise Refusal(f"it calls {shown}, which may read or change state that the tracer cannot see")
 
     def torch_call(self, function: Any, name: str, args: Any, kwargs: Any = None) -> Verdict:
-        call = list_calls.kind_of(name)(self.state, self.state.frame(), function, name, args, kwargs or {})
-        if call.answer is not None:
-            return Verdict(
-                functools.partial(self.state.scalars.follow_sizes, general=call.answer), swaps=True
-            )
-        return Verdict(call.finish, makes_number=name in ("item", "tolist", "__int__"), consumes=True)
+        state, kwargs = self.state, kwargs or {}
+        if transformed.is_transformed(state, (args, tuple(kwargs.values()))):
+            return transformed.judge(state, function, name, args, kwargs)
+        return list_calls.kind_of(name)(state, state.frame(), function, name, args, kwargs).verdict()
 
     def _pure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         """C code looks into its arguments, and may call those that are functions."""
@@ -336,7 +338,10 @@ class Calls:
         state.ints.start_load()
         attributes.read(state, obj, name, raw)
         verdict = state.ints.finish_load()
-        return Verdict(read_data(state, obj)) if name == "data" and is_tensor(obj) else verdict
+        if name == "data" and is_tensor(obj):
+            transformed.refuse_inside(state, "reads Tensor.data", obj)
+            return Verdict(read_data(state, obj))
+        return verdict
 
     def has_attribute(self, obj: Any, name: str) -> None:
         if name != "shape" or not is_tensor(obj) or not size_queries.shape(self.state, obj):
@@ -351,7 +356,8 @@ class Calls:
 
     def truth(self, tensor: torch.Tensor) -> Verdict:
         """The branch consumes the answer, so it is taken from the check that the dispatcher has recorded."""
-        call = TorchCall(self.state, self.state.frame(), bool, "__bool__", (tensor,), {})
+        kind = transformed.TransformedCall if transformed.is_transformed(self.state, tensor) else TorchCall
+        call = kind(self.state, self.state.frame(), bool, "__bool__", (tensor,), {})
 
         def finish(_: None) -> None:
             _value, expected = self.state.operators.nodes[-1].args
@@ -367,9 +373,7 @@ class Calls:
     def _partial(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
         """Calling a partial reads its parts, and so does wrapping it in another."""
         if isinstance(function, functools.partial):
-            for name in ("func", "args", "keywords"):
-                attributes.read(self.state, function, name)
-            self.state.open(function.keywords)
+            callbacks.read_partial(self.state, function)
 
     def _dict(self, /, *args: Any, **kwargs: Any) -> Verdict:
         for arg in args:

@@ -71,6 +71,9 @@ def contains(state: State, obj: Any, item: Any) -> None:
             _look_up(state, state.find(obj), item)
     elif type(obj) is set and type(item) is str and (record := state.find(obj)) and record.before is None:
         state.read_membership(record, item)
+    elif type(obj) is frozenset and (record := state.find(obj)) and all(map(_is_equal_only_to_itself, obj)):
+        state.guard(record.path, guards.IS, obj)
+        state.use(item, by_address=True)
     elif _is_in_c(type(obj), "__contains__"):
         if type(item) is float and math.isnan(item):  # which is found only by its identity
             raise Refusal("it looks for NaN in a container", "Use math.isnan.")
@@ -88,6 +91,10 @@ def _lacks_varying_int(state: State, mapping: dict[Any, Any], key: Any) -> bool:
     state.open(mapping)
     with state.sizes.conditions:
         return size not in milestones
+
+
+def _is_equal_only_to_itself(obj: Any) -> bool:
+    return type(obj) in (type, types.FunctionType)
 
 
 def _is_local_set(state: State, obj: Any) -> bool:

@@ -22,6 +22,7 @@ from ..state import State, identities
 from ..tensors.ambient import SettingsUse
 from ..tensors.custom import FunctionCall, OperatorCall
 from ..tensors.torch_calls import TorchCall, needs_gradient
+from ..transforms import calls as transformed
 from ..verdict import HIDDEN, PLAIN, Verdict
 
 
@@ -144,6 +145,12 @@ class StatefulBuiltins:
         library = torch_private.namespace_of(op)
         if library == "profiler":
             return HIDDEN
+        if transformed.is_transformed(self.state, (args, tuple(kwargs.values()))):
+            if library != "aten":
+                raise Refusal("it calls a custom operator inside a torch.func transform")
+            return transformed.judge(self.state, op, torch_private.name_of(op), args, kwargs)._replace(
+                shows=None
+            )
         if library == "aten":
             call = TorchCall(self.state, self.state.frame(), op, torch_private.name_of(op), args, kwargs)
             self.state.sizes.pin(

@@ -78,6 +78,10 @@ class State:
         self.lent: list[np.ndarray] = []  # local arrays whose memory a tensor has taken over
         self.step_nodes: list[Node] = []  # those that were cut out to become the steps of scans
 
+        # For `torch.func`
+        self.uses_transforms = False
+        self.transform_starts: list[int] = []  # for each level that is open, the number of nodes before it
+
         # The running instruction
         self.unconfirmed: list[Path] = []  # its reads, if there are other threads
         self.consumes_lazily = False  # it has C code look into what a generator or callback gives it

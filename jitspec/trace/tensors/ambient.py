@@ -11,7 +11,7 @@ import torch
 
 from ...core import ops, paths, tensor_spec
 from ...core.ir import Graph, Mode, Node, Value
-from ...host import torch_private, torch_settings
+from ...host import torch_func, torch_private, torch_settings
 from ...host.torch_settings import Setting
 from ..refusal import Refusal
 from ..sites import CallFrom
@@ -22,7 +22,12 @@ aten = torch.ops.aten
 
 
 def modes() -> list[Any]:
-    return [Mode.current(), torch_private.function_modes()]
+    return [
+        Mode.current(),
+        torch_private.function_modes(),
+        torch_func.has_level(),
+        torch_func.has_dual_level(),
+    ]
 
 
 def guard_modes(state: State) -> None:
@@ -58,6 +63,8 @@ class SettingsUse:
         self._state = state
         self._read: dict[Setting, None] = {}
         self._before: dict[Setting, Any] = {}  # the caller's value of each that may have changed
+        # Inference mode changes these with no setter.
+        self._on_entry = {setting: setting.read() for setting in torch_settings.AUTOGRAD_MODES}
         self._checked = 0  # how many nodes ran before the last change
         self._autocast_cache = torch.is_autocast_cache_enabled()  # the caller's; a recording turns it off
 
@@ -75,9 +82,7 @@ class SettingsUse:
         self._check_nodes()
         for setting in torch_settings.SETTERS[setter]:
             if setting not in self._before:
-                # Entering inference mode turns grad mode off without any setter.
-                is_grad_mode = setting.getter is torch.is_grad_enabled
-                self._before[setting] = self._state.grad_on_entry if is_grad_mode else setting.read()
+                self._before[setting] = self._on_entry.get(setting, setting.read())
 
     def _changed(self) -> set[Setting]:
         return {setting for setting, before in self._before.items() if setting.read() != before}
@@ -165,17 +170,22 @@ def _kernel_settings(nodes: list[Node]) -> list[Setting]:
     return [*settings, *_roundings(nodes), *accelerated]
 
 
-def _guard_autograd(state: State) -> None:
+def guard_debugging_modes(state: State) -> None:
+    """Those that change what autograd does, at any level."""
     state.guard_answer(torch.is_anomaly_enabled)
     if torch.is_anomaly_enabled():
         raise Refusal("autograd records it under anomaly detection", "Nothing, while you debug.")
+    if torch_private.saved_tensor_hooks_active():
+        raise Refusal("it runs under saved-tensor hooks", "Call it outside them.", passing=True)
+    state.guard_answer(torch_private.top_saved_tensor_hooks, True)
+
+
+def _guard_autograd(state: State) -> None:
+    guard_debugging_modes(state)
     if torch_settings.is_below_autograd():
         raise Refusal(
             "it runs under grad mode with autograd's keys excluded", "Call it under torch.no_grad()."
         )
-    if torch_private.saved_tensor_hooks_active():
-        raise Refusal("it runs under saved-tensor hooks", "Call it outside them.", passing=True)
-    state.guard_answer(torch_private.top_saved_tensor_hooks, True)
 
 
 def _guard_operators(state: State, nodes: list[Node]) -> None:

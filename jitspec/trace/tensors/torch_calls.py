@@ -6,6 +6,7 @@ Python objects on the way, they are replaced by one node that makes the same cal
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -23,7 +24,7 @@ from ..graph import detaching
 from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
 from ..state import State
-from ..verdict import After
+from ..verdict import After, Verdict
 from . import composites, floats
 from .sized_calls import SizedCall
 from .whole_calls import READS_DATA, SEQUENCES
@@ -88,6 +89,13 @@ class TorchCall(SizedCall):
         if self.kwargs or (has_tape() and _has_dropout(torch_private.bind(op, tuple(args), {}))):
             return None
         return op
+
+    def verdict(self) -> Verdict:
+        if self.answer is not None:
+            return Verdict(
+                functools.partial(self.state.scalars.follow_sizes, general=self.answer), swaps=True
+            )
+        return Verdict(self.finish, makes_number=self.name in ("item", "tolist", "__int__"), consumes=True)
 
     def finish(self, result: Any) -> None:
         nodes, call = self.operators.nodes[self.start :], self.facts.call

@@ -1,0 +1,109 @@
+"""Calls into torch that a transform rewrites. Only their operators can stand for them."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch
+
+from ...core import ir, ops
+from ...core.ir import Node
+from ...core.ops import Call
+from ...core.tensor_spec import is_tensor
+from ...host import torch_func
+from .. import sites
+from ..graph.dispatch import tensors_in
+from ..refusal import Refusal
+from ..state import State
+from ..tensors.torch_calls import TorchCall
+from ..verdict import PLAIN, Verdict
+
+INSIDE = "inside a torch.func transform"
+
+
+def is_transformed(state: State, args: Any = ()) -> bool:
+    """Wrappers outlive their level in the function that `vjp` returns."""
+    if not state.uses_transforms:
+        return False
+    is_inside = torch_func.has_level() or torch_func.has_dual_level()
+    return is_inside or any(map(torch_func.is_wrapped, tensors_in(args)))
+
+
+def refuse_inside(state: State, what: str, args: Any = ()) -> None:
+    if is_transformed(state, args):
+        raise Refusal(f"it {what} {INSIDE}")
+
+
+def pin_sizes(state: State, tensors: Any, nodes: list[Node]) -> None:
+    """A wrapper answers with plain ints, and batching rules compute with sizes unseen."""
+    table = state.sizes
+    if table.is_active:
+        table.catch_up()
+        values = [state.operators.value(torch_func.plain(tensor)) for tensor in tensors_in(tensors)]
+        table.pin([values, *(node.inputs for node in nodes)])
+
+
+def judge(state: State, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Verdict:
+    """The verdict on a call for which `is_transformed` holds."""
+    if ops.named(name).call is Call.SETS_REQUIRES_GRAD and torch_func.is_wrapped(args[0]):
+        state.use([args[1:], kwargs])
+        return PLAIN  # only the transform's own level sees the flag
+    frame = state.frame()
+    call = TransformedCall(state, frame, function, name, args, kwargs)
+
+    def shows(callee: types.FrameType) -> bool:
+        return callee.f_back is frame and not torch_func.is_operator_rule(callee)
+
+    return call.verdict()._replace(hides_frames=True, shows=shows)
+
+
+class TransformedCall(TorchCall):
+    """Its `tensors` are the plain ones beneath its arguments."""
+
+    def __init__(
+        self, state: State, frame: Any, function: Any, name: str, args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        _check_dispatched(name, args, kwargs)
+        super().__init__(state, frame, function, name, args, kwargs)
+        layers = [layer for tensor in self.tensors for layer in torch_func.layers(tensor)[:-1]]
+        self._is_differentiated = torch_func.has_dual_level() or not all(map(torch_func.is_batched, layers))
+        if self.answer is None:
+            self.tensors = list(map(torch_func.plain, self.tensors))
+            pin_sizes(state, self.tensors, [])
+            state.use(self.sizes)
+            self.sizes = []
+
+    def _composite(self) -> None:
+        return None
+
+    def _has_sizes(self, nodes: list[Node]) -> bool:
+        return False
+
+    def _has_unseen_history(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
+        return False
+
+    def _finish_tensors(self, nodes: list[Node], returned: list[torch.Tensor], result: Any) -> None:
+        plain = list(map(torch_func.plain, returned))
+        if self.facts.composite is None and self._needs_whole(nodes, plain):
+            self.record_whole(result)
+        # A derivative has a float as the number that it is now.
+        is_fixed = self._is_differentiated or any(node.op is ir.expect for node in nodes)
+        if self.followed and (is_fixed or not self._pass_float(nodes)):
+            self.state.use(self.followed)
+
+    def _record_warning(self, site: sites.Site, result: Any) -> None:
+        raise Refusal(f"{self.name} issues a warning {INSIDE}", "Do as the warning says.")
+
+    def record_whole(self, result: Any) -> Node:
+        raise Refusal(f"it calls {self.name} {INSIDE}, and torch's dispatcher does not see all that it does")
+
+
+def _check_dispatched(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    facts = ops.named(name)
+    # A composite takes the same path for a wrapper as it does under the recorder.
+    differs = facts.composite is not None and not (
+        args and is_tensor(args[0]) and torch_func.is_wrapped(args[0])
+    )
+    if differs or facts.call in (Call.DETACHES, Call.SETS_REQUIRES_GRAD) or kwargs.get("requires_grad"):
+        raise Refusal(f"it calls {name} {INSIDE}, and torch's dispatcher does not see all that it does")

@@ -1,0 +1,80 @@
+"""Rules for the builtins that enter and leave a transform. A call has to leave each that it enters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core import ir
+from ...host import torch_func, torch_private
+from ..graph.tangents import Tangents
+from ..refusal import Refusal
+from ..state import State
+from ..tensors import ambient
+from ..verdict import HIDDEN, Verdict
+from .calls import pin_sizes
+
+aten = torch.ops.aten
+
+
+def _enter(state: State, *args: Any, **kwargs: Any) -> None:
+    state.use([args, kwargs])
+    state.uses_transforms = True
+    state.transform_starts.append(len(state.operators.nodes))
+
+
+def _enter_grad(state: State) -> None:
+    ambient.guard_debugging_modes(state)
+    _enter(state)
+
+
+def _enter_forward_mode(state: State) -> None:
+    state.operators.tangents = state.operators.tangents or Tangents()
+    _enter(state)
+
+
+def _leave(state: State, **kwargs: Any) -> None:
+    if not state.transform_starts:
+        raise Refusal("it leaves a torch.func transform that it did not enter")
+    start = state.transform_starts.pop()
+    if not state.transform_starts:
+        nodes = state.operators.nodes[start:]
+        pin_sizes(state, (), nodes)
+        _guard_offsets(state, nodes)
+
+
+def _guard_offsets(state: State, nodes: list[ir.Node]) -> None:
+    """Torch reads where a tensor lies in its storage, to take the same view of its batch or its tangent."""
+    operators = state.operators
+    for base in {node.args[0].base for node in nodes if node.op is aten.as_strided.default}:
+        if base in operators.inputs:
+            offset = operators.tensors()[base].storage_offset()
+            operators.facts[base, torch_private.TensorBase.storage_offset] = offset
+
+
+def _wrap_or_unwrap(state: State, tensor: torch.Tensor, *options: Any) -> Verdict:
+    state.note_class(type(tensor))
+    state.use(options)
+    pin_sizes(state, tensor, [])
+    return HIDDEN
+
+
+def _ask_for_level(state: State) -> None:
+    """`autograd.Function.apply` does, and would go on through code that the tracer does not watch."""
+    if state.transform_starts and torch_func.applies_custom_function(state.frame()):
+        raise Refusal("it calls an autograd.Function inside a torch.func transform")
+
+
+# Each gets the state, and then the builtin's own arguments.
+RULES: dict[Any, Callable[..., Verdict | None]] = {
+    torch_func.PUSH_VMAP: _enter,
+    torch_func.PUSH_GRAD: _enter_grad,
+    torch_func.PUSH_JVP: _enter_forward_mode,
+    torch_func.ENTER_DUAL_LEVEL: _enter_forward_mode,
+    torch_func.has_level: _ask_for_level,
+    torch_func.is_batched: lambda state, tensor: None,
+    **dict.fromkeys([*torch_func.POPS, torch_func.EXIT_DUAL_LEVEL], _leave),
+    **dict.fromkeys(torch_func.WRAPS_AND_UNWRAPS, _wrap_or_unwrap),
+}
