@@ -91,7 +91,7 @@ def second_derivative(model, x):
     u = model(x)
     (first,) = grad(u, x, torch.ones_like(u), create_graph=True)
     (second,) = grad(first.sum(), x, create_graph=True)
-    return descend(model, (first + second).square().mean() + u.sum()).detach()
+    return descend(model, (first + second).square().mean() + u.square().mean()).detach()
 
 
 def gradient_of_argument(model, x):
@@ -392,3 +392,18 @@ def test_a_saved_input_that_is_written_through_another_raises():
         return call
 
     assert jitspec.stats(compare(program, calls=8)).hits >= 4
+
+
+def attends(model, x):
+    y = model(x)
+    scores = torch.softmax(y @ y.transpose(-1, -2), -1)
+    return descend(model, F.layer_norm((scores @ y).reshape(-1, 2), (2,))[1:].mean())
+
+
+@pytest.mark.parametrize(
+    "body", [accumulates, second_derivative, gradient_of_argument, given_gradient, attends]
+)
+def test_sizes_share_an_entry(body):
+    lengths = [5, 7, 3, 12, 2, 33, 9, 17, 4]
+    step = compare(stepping(body, inputs=lambda n: (randn(lengths[n], 4),)), calls=len(lengths))
+    assert jitspec.stats(step).hits >= len(lengths) - 3, jitspec.explain(step)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ...core import constants, guards, ir
+from ...core import constants, guards
 from ...core.ir import Node, Value
 from ...core.tensor_spec import is_tensor
 from ...host import frames, torch_autograd, torch_leaves, torch_private
@@ -20,7 +20,7 @@ from .. import sites
 from ..refusal import NeedsParts, Refusal
 from ..state import Outside, State, writes
 from ..verdict import HIDDEN, Verdict
-from . import fields, marks, versions
+from . import fields, general, marks, versions
 
 aten = torch.ops.aten
 
@@ -80,6 +80,8 @@ class EngineCall:
         state.use([keep_graph, create_graph, allow_unreachable])
         state.questions.reads_requires_grad = True
         self._roots, self._wanted = tuple(roots), tuple(inputs)
+        self._gradients = grad_tensors
+        self._accumulation: dict[Node, Value] = {}
         self._keeps_graph, self._creates_graph = bool(keep_graph), bool(create_graph)
         if not all(map(is_tensor, (*self._roots, *self._wanted))):
             raise Refusal("its backward pass starts or ends at a GradientEdge", "Pass tensors.")
@@ -97,6 +99,11 @@ class EngineCall:
         if own := [node for node in self._behind if node not in outside]:
             oldest = min(map(torch_autograd.creation_order, own))
             self._pass.written = versions.written_since(self.operators, oldest)
+        if not self._wanted:
+            self._wanted = (
+                *(root for root in self._roots if root.is_leaf),
+                *torch_autograd.leaves_among(self._behind),
+            )
         if accumulate_grad:
             self._note_accumulation()
         self._start = len(self.operators.nodes)
@@ -162,8 +169,7 @@ class EngineCall:
         state = self.state
         for setting in torch_autograd.ACCUMULATION_SETTINGS:
             state.guard_answer(setting)
-        reached = *(root for root in self._roots if root.is_leaf), *torch_autograd.leaves_among(self._behind)
-        for leaf in self._wanted or reached:
+        for leaf in self._wanted:
             self.operators.value(leaf)
             if (record := state.find(leaf)) is not None:
                 state.read_field(record, torch_private.TensorBase, "grad")
@@ -185,6 +191,8 @@ class EngineCall:
         running = torch_autograd.running_node()
         if running is None:
             return
+        for leaf in torch_autograd.leaves_among([running]):
+            self._accumulation[node] = self.operators.value(leaf)
         if torch_autograd.is_copy_slices(running) and not self._keeps_graph:
             self._pass.freed.add(running)
         if node.op in _SCALES and (scaled := self._scaled.get(torch_autograd.creation_order(running))):
@@ -213,8 +221,13 @@ class EngineCall:
             if gradient is not None:
                 operators.value(gradient)
         if self.state.sizes.is_active:
-            self.state.sizes.cover(operators.nodes[self._start :])
-            self.state.sizes.pin([ir.values_in([node.inputs, node.outputs]) for node in self._tracked])
+            value, floats = operators.value, self.state.scalars.objects()
+            gradients = [None if gradient is None else value(gradient) for gradient in self._gradients]
+            tensors = list(map(value, self._roots)), gradients, list(map(value, self._wanted))
+            recorded = general.RecordedPass(
+                self._start, *tensors, self._creates_graph, self._accumulation, floats
+            )
+            general.derive(self.state.sizes, recorded)
 
 
 # For torch's Python functions, which are not watched. Each rule gets the function's own arguments.

@@ -6,7 +6,6 @@ Usually no result can reach any of it, and the whole graph runs without autograd
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from typing import Any
 
@@ -144,7 +143,7 @@ class _History:
             raise Refusal(
                 "it returns or stores both history that it has freed and history that it has not", _DETACH
             )
-        unpacked = collections.ChainMap(*(each.unpacked for each in self.passes))
+        unpacked = marks.unpacked(operators.nodes)
         keeps_flags = self._needs_flags(behind)
         nodes = []
         for node in operators.nodes:

@@ -5,6 +5,7 @@ Being nodes, they vanish with the others when a custom function's operators make
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -35,6 +36,12 @@ class BackwardPass:
 
 def is_mark(node: Node) -> bool:
     return node.op is set_requires_grad or node.op is custom_function or type(node.op) is BackwardPass
+
+
+def unpacked(nodes: Iterable[Node]) -> dict[Value, Value]:
+    """That of all the passes among these nodes."""
+    passes = [node.op for node in nodes if type(node.op) is BackwardPass]
+    return {value: saved for each in passes for value, saved in each.unpacked.items()}
 
 
 def add(state: State, op: Any, *args: Any) -> Node:

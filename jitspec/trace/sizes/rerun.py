@@ -25,7 +25,7 @@ aten = torch.ops.aten
 SizeOf = Callable[[Any], int | None]  # the size that a Python object stands for, if any
 
 
-class _Differs(Exception):
+class Differs(Exception):
     """On symbolic sizes, the call took another path."""
 
 
@@ -67,7 +67,7 @@ class Rerun(NamedTuple):
         return constants.constant_key(obj if size is None else size)
 
     def _run(self, table: SizeTable, nodes: list[Node], result: Any) -> bool:
-        mode = _Lockstep(table, nodes)
+        mode = Lockstep(table, nodes)
         # Autograd would take a view again after a write to it, which it need not do for the real tensor.
         writes_view = any(value.base is not value for node in nodes for value in node.writes)
         table.operators.uninstall()
@@ -101,7 +101,7 @@ def _with_sizes(operand: Any, general: Any) -> Any:
     return general if type(general) is sizes.Size else type(operand)(map(_with_sizes, operand, general))
 
 
-class _Lockstep(torch_private.DispatchMode):
+class Lockstep(torch_private.DispatchMode):
     def __init__(self, table: SizeTable, nodes: list[Node]) -> None:
         super().__init__()
         self._table, self._pending = table, collections.deque(nodes)
@@ -157,13 +157,13 @@ class _Lockstep(torch_private.DispatchMode):
             self._table.derive(copy, copy.args, copy.kwargs)
             return self.__torch_dispatch__(op, types, args, kwargs)
         if not self._pending:
-            raise _Differs
+            raise Differs
         node = self._pending.popleft()
         if op is aten.lift_fresh.default and node.op is ir.literal:
             self._table.cover([node])
             return self._shadow(node.results)
         if op is not node.op or kwargs.keys() != node.kwargs.keys() or ops.of(op).reads_strides:
-            raise _Differs(op, node.op)
+            raise Differs(op, node.op)
         if op is aten.select.int and self._indices:
             args = *args[:2], self._indices.popleft()
         general = {key: self._operand(arg, node.kwargs[key]) for key, arg in kwargs.items()}
@@ -171,7 +171,7 @@ class _Lockstep(torch_private.DispatchMode):
         if node.results is None and node.writes:
             return args[0]
         if any(value.spec is None for value in node.outputs):
-            raise _Differs
+            raise Differs
         return ir.substitute(node.results, self._shadow)
 
     def _is_next(self, op: Any, operand: Any) -> bool:
@@ -179,26 +179,29 @@ class _Lockstep(torch_private.DispatchMode):
             return False
         return self._pending[0].args[0] is self._values[id(operand)][1]
 
+    def _stands_for(self, given: Any, recorded: Value) -> bool:
+        return id(given) in self._values and self._values[id(given)][1] is recorded
+
     def _operand(self, given: Any, recorded: Any) -> Any:
         """The recorded operand, with sizes where `given` has them."""
         if type(recorded) in (tuple, list):
             pairs = zip(given, recorded, strict=True)
             return type(recorded)([self._operand(item, found) for item, found in pairs])
         if type(recorded) is Value:
-            is_same = id(given) in self._values and self._values[id(given)][1] is recorded
+            is_same = self._stands_for(given, recorded)
         else:
             given = size_of(given)
             is_same = constants.constant_key(sizes.hint(given)) == constants.constant_key(recorded)
         if not is_same:
-            raise _Differs
+            raise Differs
         return given if type(given) is sizes.Size else recorded
 
     def finish(self, again: Any, result: Any) -> None:
         found = [self._values[id(shadow)][1] for shadow in tensors_in(again)]
         if found != [self._table.operators.value(tensor) for tensor in tensors_in(result)]:
-            raise _Differs
+            raise Differs
         if type(result) is bool and bool(again) is not result:
-            raise _Differs
+            raise Differs
         if self._indices or any(node.op is not aten.detach.default for node in self._pending):
-            raise _Differs
+            raise Differs
         self._table.cover(self._pending)
