@@ -87,7 +87,7 @@ def test_a_write_is_undone_and_other_rows_are_left_alone(name, backend, monkeypa
 
     monkeypatch.setattr(ir, "expect", meddling)
     monkeypatch.setattr(
-        "jitspec.backends.native.lower.lowering.Lowering._lower_check", lambda *_: False
+        "jitspec.backends.native.lower.lowering.Lowering._lower_scalar", lambda *_: False
     )  # so that Python makes the check
     fast = jit(step, backend)
     fast(start.clone(), ROWS, x, YES)

@@ -71,7 +71,7 @@ def test_a_tensor_in_a_number_s_place_and_a_number_in_a_tensor_s():
     fast = warmed(function, lambda t: (x, torch.tensor(t), t))
     args = x, torch.tensor(0.8), 3.3
     assert_same(counted(fast, *args, expect="hit"), function(*args))
-    assert_native(fast, whole=False)
+    assert_native(fast)
 
 
 def test_a_size_as_alpha():

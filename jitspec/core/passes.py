@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,6 +54,12 @@ def _is_functional(node: Node) -> bool:
     return torch_private.is_aten(node.op) and not ops.of(node.op).uninitialised
 
 
+def _is_arithmetic(node: Node) -> bool:
+    """Whether Python computes a float from floats, as an optimizer does anew for each parameter."""
+    is_builtin = type(node.op) is types.BuiltinFunctionType and node.op.__module__ in ("_operator", "math")
+    return is_builtin and bool(node.outputs) and all(value.is_float for value in node.inputs + node.outputs)
+
+
 def _written(graph: Graph) -> set[Value]:
     """Bases whose content may change. Inputs may overlap, so a write to one counts for all."""
     written = {value.base for node in graph.nodes for value in node.writes}
@@ -86,7 +93,7 @@ def _with_renamed_inputs(node: Node, renamed: dict[Value, Value]) -> Node:
 
 def merge_duplicates(graph: Graph) -> Graph:
     """Compute once what was computed several times."""
-    written, escaping = _written(graph), _escaping(graph)
+    written, escaping, returned = _written(graph), _escaping(graph), set(graph.outputs)
     first: dict[Any, Node] = {}
     renamed: dict[Value, Value] = {}
     nodes = []
@@ -95,7 +102,7 @@ def merge_duplicates(graph: Graph) -> Graph:
         if not renamed.keys().isdisjoint(node.inputs):
             node = _with_renamed_inputs(node, renamed)
         made = [value.base for value in node.outputs]
-        if (
+        if (_is_arithmetic(node) and returned.isdisjoint(made)) or (
             _is_functional(node)
             and escaping.isdisjoint(made)
             and written.isdisjoint(made + [v.base for v in node.inputs])

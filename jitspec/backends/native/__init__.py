@@ -30,8 +30,9 @@ from .machine.disassembler import disassemble
 from .optimise.batching import batch_matmuls
 from .optimise.broadcasts import pack_broadcasts
 from .optimise.chunking import chunk_batches
-from .optimise.copy_elision import elide_copies
+from .optimise.copy_elision import elide_copies, overwrite_temporaries
 from .optimise.fusion import fuse
+from .optimise.merging import merge_updates
 from .optimise.packing import plan_contractions
 from .optimise.undo_log import protect_inputs
 from .packed_key import key_packer
@@ -48,8 +49,10 @@ PASSES: Sequence[Rewrite] = (
     fuse,  # merges the copies that planning added
     pack_broadcasts,  # after fusion, which would see through its copies
     protect_inputs,  # required: an abandoned hit must be undone
+    merge_updates,  # after that, so that an update saves the old elements in the same pass
     chunk_batches,
-    elide_copies,  # last, because it makes buffers overlap
+    elide_copies,  # these two come last, because they make buffers overlap
+    overwrite_temporaries,
 )
 
 

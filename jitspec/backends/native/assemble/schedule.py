@@ -21,7 +21,7 @@ from ..codegen import contract_kernel, library, map_kernel
 from ..codegen.target import Target
 from ..codegen.vectors import KernelSpec, Launch, Threads
 from ..ir.statements import Count, Loop, Lowered, Map, Statement, flattened
-from ..ir.views import Buffer, InSequence, InTensor, InWindow
+from ..ir.views import Buffer, InFloat, InSequence, InTensor, InWindow
 from . import recycling
 from .addresses import Addresses
 from .assembler import LATER, Assembler
@@ -204,7 +204,7 @@ class Schedule:
 
     def _allocate(self, statements: list[Statement]) -> None:
         for buffer in self._external(statements):
-            if isinstance(buffer.home, InTensor):
+            if isinstance(buffer.home, InTensor | InFloat):
                 self.assembler.operand(buffer.home.value)
 
     def _run(self, statements: list[Statement]) -> None:

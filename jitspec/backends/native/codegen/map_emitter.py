@@ -193,8 +193,12 @@ class MapEmitter(MapPlan):
         )
 
     def _store(self, value: Vector, indices: list[Index], count: Index, offset: Vector | None = None) -> None:
-        out = self.kernel.out
-        assert out is not None
+        assert self.kernel.out is not None
+        self._write(self.kernel.out, value, indices, count, offset)
+
+    def _write(
+        self, out: Access, value: Vector, indices: list[Index], count: Index, offset: Vector | None = None
+    ) -> None:
         value = value if count == 1 else self.code.widen(value, self.lanes)
         self.code.write(value, self._address(out, indices, offset), out.dtype, self._stride(out), count)
 
@@ -208,6 +212,8 @@ class MapEmitter(MapPlan):
 
     def _element(self, indices: list[Index], count: Index, given: dict[int, Vector]) -> None:
         code, kernel, values = self.code, self.kernel, self._values(indices, count, given)
+        for access, number in kernel.others:
+            self._write(access, values[number], indices, count)
         if kernel.out is not None:
             return self._store(
                 values[kernel.result], indices, count, None if kernel.at is None else values[kernel.at]

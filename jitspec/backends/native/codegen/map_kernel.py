@@ -94,21 +94,26 @@ def describe(statement: Map, target: Target) -> Launch:
     # The first row orders the loops, and a scatter keeps index order. The second marks a running dimension.
     marks = [contiguous_strides(out.shape) if scatters else out.strides]
     marks.append(tuple(int(dim == statement.along) for dim in range(out.rank)))
-    rows = [*marks, out.strides, *(e.view.strides for e in statement.loads)]
+    rows = [*marks, *(view.strides for view in statement.views)]
     shape, (_, along, out_strides, *load_strides) = simplify(out.shape, rows)
     numbering, remaining = _Numbering(), iter(load_strides)
     for expr in statement.order:
         numbering.add(expr, remaining)
     # Threads pay from this many elements.
     least = max(PARALLEL_ELEMENTS, -(-PARALLEL_WORK // (2 + cost(statement.order))))
-    varies = is_symbolic(shape)
+    varies, written = is_symbolic(shape), [out, *(view for view, _ in statement.others)]
     kernel = MapKernel(
         shape=numbering.stand_ins.each(shape),
         operations=tuple(numbering.operations),
         result=numbering.numbers[statement.expr],
         at=None if statement.at is None else numbering.numbers[statement.at],
-        in_place=any(b is out.buffer and surely_equal(start, out.offset) for b, start in numbering.operands),
+        in_place=any(
+            b is v.buffer and surely_equal(n, v.offset) for b, n in numbering.operands for v in written
+        ),
         out=None if statement.required else numbering.access(out, out_strides),
+        others=tuple(
+            (numbering.access(view, next(remaining)), numbering.numbers[e]) for view, e in statement.others
+        ),
         reduce=statement.reduce if statement.along is None or any(along) else None,
         along=along.index(1) if any(along) else None,
         operands=len(numbering.operands),

@@ -61,6 +61,7 @@ class MapSpec(NamedTuple):
     result: int
     at: int | None
     out: Access | None
+    others: tuple[tuple[Access, int], ...]  # further outputs, each with the number of its result
     reduce: str | None
     along: int | None
     operands: int
@@ -89,6 +90,7 @@ class MapPlan:
             d for d in dims if out and kernel.reduce and (d == kernel.along or not hint(out.strides[d]))
         ]
         sizes = [o.stored.itemsize for o in self.loads if o.dtype.is_floating_point]
+        sizes += [access.dtype.itemsize for access, _ in kernel.others]
         self.most_lanes = kernel.target.vector_bytes // max(4, *sizes, out.dtype.itemsize if out else 0)
         self.vector: int | None = min([*reversed(dims), None], key=self._cycles)
         self.size = 1 if self.vector is None else shape[self.vector]
@@ -139,6 +141,7 @@ class MapPlan:
         if any(varying[arg] for load in self.loads for arg in load.args):
             return False
         accesses = [load.access for load in self.loads] + ([kernel.out] if kernel.out else [])
+        accesses += [access for access, _ in kernel.others]
         narrowest = _NARROWEST_MASKED.get(kernel.target.vector_bytes, math.inf)
         return all(
             hint(access.strides[self.vector]) == 1 and access.dtype.itemsize >= narrowest

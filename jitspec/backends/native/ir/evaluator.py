@@ -60,7 +60,7 @@ def evaluate(lowered: Lowered, inputs: Sequence[Any]) -> list[Any]:
 
 class _State:
     def __init__(self, lowered: Lowered, inputs: Sequence[Any]) -> None:
-        self._makers = lowered.makers
+        self._makers, self._buffers = lowered.makers, lowered.buffers
         self._known = dict(zip(lowered.graph.inputs, inputs, strict=True))
         self._scratch: dict[Buffer, torch.Tensor] = {}
         self._moving: dict[Buffer, tuple[torch.Tensor, int]] = {}  # where each window and sequence is now
@@ -84,6 +84,8 @@ class _State:
         self._check(self._checks.nodes.get(node))
 
     def object_for(self, value: Value) -> Any:
+        if value.spec is None and value in self._makers and value in self._buffers:  # a kernel's float
+            self._known[value] = self._scratch[self._buffers[value]].item()
         if value not in self._known:
             self.call(self._makers[value])
         return self._known[value]
@@ -101,7 +103,7 @@ class _State:
                 return _flat(self.object_for(value), size), 0
             case InConstant(tensor):
                 return _flat(tensor, size), 0
-            case InFloat(value):
+            case InFloat(value) if value not in self._makers:
                 return torch.tensor([self.object_for(value)], dtype=torch.float64), 0
             case InSequence(row, length, reverse):
                 total = self._known[length] * size
@@ -149,7 +151,10 @@ class _State:
 
     def _map(self, statement: Map) -> None:
         out, indices = statement.out, _all_indices(statement.out.shape)
-        value = self._values(statement, indices)[statement.expr].expand(out.shape)
+        values = self._values(statement, indices)
+        value = values[statement.expr].expand(out.shape)
+        for view, other in statement.others:
+            self._store(view, indices, values[other].expand(out.shape))
         if statement.required:
             if not value.all():
                 raise Diverged

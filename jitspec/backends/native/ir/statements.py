@@ -24,9 +24,11 @@ class Map:
     With `along` as well, `out` gets the running result along that dimension instead.
     With `at`, each element is stored that much further on, in index order.
     With `required`, nothing is stored, and the hit is abandoned unless `expr` is true everywhere.
+    With `others`, it also stores each of those expressions in its view, once it has made all loads for that
+    element. Only `merging` and the passes after it meet such a statement.
     """
 
-    __slots__ = ("along", "at", "expr", "loads", "order", "origin", "out", "reduce", "required")
+    __slots__ = ("along", "at", "expr", "loads", "order", "origin", "others", "out", "reduce", "required")
 
     def __init__(
         self,
@@ -36,9 +38,11 @@ class Map:
         along: int | None = None,
         at: Expr | None = None,
         required: bool = False,
+        others: tuple[tuple[View, Expr], ...] = (),
     ) -> None:
         self.out, self.reduce, self.along, self.required = out, reduce, along, required
         self.origin: tuple[Node, ...] = ()  # the nodes that it stands for
+        self.others = others
         self._set(expr, at)
 
     def __repr__(self) -> str:
@@ -46,7 +50,7 @@ class Map:
 
     def _set(self, expr: Expr, at: Expr | None) -> None:
         self.expr, self.at = expr, at
-        self.order = in_order([expr] if at is None else [at, expr])
+        self.order = in_order(([expr] if at is None else [at, expr]) + [other for _, other in self.others])
         self.loads = [e for e in self.order if e.op == "load"]
 
     def copy(self) -> Map:
@@ -58,15 +62,17 @@ class Map:
 
     def change_loads(self, change: Callable[[Expr], Expr]) -> None:
         new = rewrite_loads(self.order, change)
+        self.others = tuple([(view, new[other]) for view, other in self.others])
         self._set(new[self.expr], None if self.at is None else new[self.at])
 
     def change_views(self, change: Callable[[View], View]) -> None:
         self.out = change(self.out)
+        self.others = tuple([(change(view), other) for view, other in self.others])
         self.change_loads(lambda e: Expr("load", e.dtype, e.args, change(e.view)))
 
     @property
     def views(self) -> list[View]:
-        return [self.out, *(e.view for e in self.loads)]
+        return [self.out, *(e.view for e in self.loads), *(view for view, _ in self.others)]
 
     @property
     def indexes(self) -> bool:
@@ -75,7 +81,7 @@ class Map:
 
     @property
     def is_pointwise(self) -> bool:
-        return self.reduce is None and self.at is None and not self.required
+        return self.reduce is None and self.at is None and not self.required and not self.others
 
     @property
     def reads(self) -> list[Buffer]:
@@ -83,7 +89,8 @@ class Map:
 
     @property
     def writes(self) -> list[Buffer]:
-        return [] if self.required else [self.out.buffer]
+        first = [] if self.required else [self.out.buffer]
+        return first + [view.buffer for view, _ in self.others] if self.others else first
 
     @property
     def work(self) -> int:
@@ -254,6 +261,10 @@ def blocks(segments: list[Segment]) -> list[list[Statement]]:
 
 def flattened(statements: list[Statement]) -> list[Map | Contract]:
     return [inner for s in statements for inner in (flattened(s.body) if isinstance(s, Loop) else [s])]
+
+
+def holders_touched(statement: Statement) -> set[Buffer]:
+    return {buffer.holder for buffer in (*statement.reads, *statement.writes)}
 
 
 def can_fail(statement: Statement) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ....core.sizes import hint, hints, surely_equal
 from .expressions import COUNTING, HALVES, Expr
 from .statements import Contract, Count, Loop, Lowered, Map, Statement
-from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InWindow, View
+from .views import Buffer, InBuffer, InConstant, InSequence, InWindow, View
 
 _MIXES_DTYPES = ("load", "where", "libm_if")  # all other operations take arguments of one dtype
 
@@ -63,7 +63,7 @@ def _memory_problem(statement: Map | Contract, loop: Loop | None, written: set[B
         holder, _, _ = _locate(buffer, loop)
         if holder.is_scratch and holder not in written:
             return "reads scratch memory that nothing has written"
-    if any(isinstance(buffer.holder.home, (InConstant, InFloat)) for buffer in statement.writes):
+    if any(isinstance(buffer.holder.home, InConstant) for buffer in statement.writes):
         return "writes to a constant"
     return None
 

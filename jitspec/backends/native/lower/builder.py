@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import torch
 
@@ -46,7 +46,11 @@ def shape_of(expr: Expr) -> tuple[int, ...]:
 
 
 class Builder:
-    def __init__(self) -> None:
+    """`checked` has the Python floats that are known to fit a dtype. `fitting` gets those checked here."""
+
+    def __init__(self, checked: Container[tuple[Buffer, torch.dtype]] = ()) -> None:
+        self._checked = checked
+        self.fitting: set[tuple[Buffer, torch.dtype]] = set()
         self.statements: list[Statement] = []
         self.in_place = False
 
@@ -123,6 +127,10 @@ class Builder:
         """Require that `dtype` can hold the number, or else torch would raise (`c10::overflows`)."""
         if dtype in (number.dtype, torch.float64, torch.bool) or number.dtype is torch.bool:
             return
+        if number.is_python_float:
+            if (number.buffer, dtype) in self._checked:
+                return
+            self.fitting.add((number.buffer, dtype))
         value = load(number).to(torch.float64)
         if dtype.is_floating_point:
             self.require((abs(value) <= torch.finfo(dtype).max) | ~(abs(value) < INF))

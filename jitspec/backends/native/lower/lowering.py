@@ -7,6 +7,7 @@ only for a value that torch or the caller gets to see.
 from __future__ import annotations
 
 import collections
+import operator
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ....core import general, ir, ops, sizes
 from ....core.ir import Graph, Node, Unsupported, Value, need
 from ....core.tensor_spec import extent
 from ....host import torch_private
-from ..ir.expressions import DTYPES, Expr, load
+from ..ir.expressions import DTYPES, load
 from ..ir.statements import Lowered, Segment, Statement, can_fail, flattened
 from ..ir.views import (
     Buffer,
@@ -32,6 +33,7 @@ from . import masks
 from .builder import Builder
 from .random import open_draws
 from .rules import rule_for
+from .scalars import Scalars
 
 aten = torch.ops.aten
 
@@ -55,7 +57,7 @@ class Lowering:
         self.bumps: collections.Counter[Value] = collections.Counter()
         self.left_to_torch: dict[Node, str] = {}
         self.uninitialised: set[Buffer] = set()
-        self.scalars: dict[Value, Expr] = {}
+        self.fitting: set[tuple[Buffer, torch.dtype]] = set()  # each float, and a dtype that must hold it
         self.read: set[Buffer] = set()  # by the statements of the last segment
         self.written: set[Buffer] = set()
         self.has_check = False
@@ -66,6 +68,7 @@ class Lowering:
         for node in graph.nodes:
             for value in node.inputs:
                 self.users[value].append(node)
+        self.scalars = Scalars(self.users, graph.outputs, self.view)
 
     def kernels_only(self) -> list[Statement]:
         self._all_nodes()
@@ -157,8 +160,8 @@ class Lowering:
         return self.view(value) if value.integer is None else value.integer
 
     def _lower(self, node: Node, is_aten: bool) -> list[Statement]:
-        builder = Builder()
-        if self._lower_check(builder, node):
+        builder = Builder(self.fitting)
+        if self._lower_scalar(builder, node):
             return builder.statements
         fresh = {
             v: Buffer(v.spec.dtype, extent(v.spec.shape, v.spec.strides)) for v in node.outputs if v.spec
@@ -177,6 +180,7 @@ class Lowering:
             self._apply_rule(builder, node, fresh)
         self.made_here.update({value: self.made_here.get(value, node) for value in fresh})
         self.buffers.update(fresh)
+        self.fitting |= builder.fitting
         if not builder.statements:
             self.uninitialised.update(fresh.values())
         return builder.statements
@@ -228,32 +232,20 @@ class Lowering:
         if builder.in_place and target.versioned:
             self.bumps[target.base] += 1
 
-    def _lower_check(self, builder: Builder, node: Node) -> bool:
-        """Lower the steps of `expect(bool(tensor.item()), ...)`, so that a branch needs no tensor object."""
-        if node.op is aten._local_scalar_dense.default and self._is_only_checked(
-            node.results, node.args[0].spec.dtype
-        ):
-            view = self.view(node.args[0]).with_unit_dims([])
-            self.scalars[node.results] = load(builder.compute(load(view)))
-        elif node.op is bool and node.args[0] in self.scalars:
-            self.scalars[node.results] = self.scalars[node.args[0]].to(torch.bool)
-        elif node.op is ir.expect and node.args[0] in self.scalars:
-            builder.require(self.scalars[node.args[0]].eq(node.args[1]))
-        elif node.op is aten._assert_async.msg or node.op is aten._assert_async.default:
+    def _lower_scalar(self, builder: Builder, node: Node) -> bool:
+        """Lower a check, `.item()` or Python's arithmetic on its result. None needs a tensor object."""
+        if node.op is aten._assert_async.msg or node.op is aten._assert_async.default:
             builder.require(load(self.view(node.args[0])).to(torch.bool))
+            return True
+        if node.op is aten._local_scalar_dense.default:
+            base = node.args[0].base
+            is_computed = base in self.made_here or self.buffers.get(base) in self.written
+            is_lowered = self.scalars.read(builder, node, is_computed)
         else:
-            return False
-        return True
-
-    def _is_only_checked(self, value: Value, dtype: torch.dtype) -> bool:
-        """Whether a scalar is used only to compare it with the recorded one, perhaps as a bool."""
-
-        def is_check(user: Node) -> bool:
-            if user.op is bool:
-                return self._is_only_checked(user.results, torch.bool)
-            return user.op is ir.expect and not dtype.is_floating_point
-
-        return value not in self.graph.outputs and all(map(is_check, self.users[value]))
+            is_lowered = self.scalars.lower(builder, node)
+        if is_lowered and node.results in self.scalars.stored:
+            self.buffers[node.results] = self.scalars.stored[node.results].buffer
+        return is_lowered
 
     def _add(self, statements: list[Statement], node: Node) -> None:
         for statement in statements:
@@ -267,11 +259,14 @@ class Lowering:
     # Calls
 
     def _expose(self, value: Value) -> None:
-        """Torch or the caller sees this value, so it needs a real tensor."""
+        """Torch or the caller sees this value, so it needs a real object."""
         if value.spec is not None:
             self.exposed[value.base].add(value)
             if value.base in self.made_here:
                 self.buffers[value.base].home = InTensor(value.base)
+        elif value in self.scalars.stored:  # a kernel fills in a float that has just been made
+            self.buffers[value].home = InFloat(value)
+            self.makers[value] = Node(operator.neg, (0.0,), results=value)
 
     def _call(self, node: Node) -> None:
         """Leave a node to torch. It moves ahead of the statements so far if it does not depend on them."""

@@ -37,6 +37,8 @@ def _batch_dim(statement: Statement) -> int | None:
     if isinstance(statement, Contract):
         assert statement.tiling is not None
         return dim if dim != statement.tiling.vector else None
+    if statement.others:
+        return None
     if statement.required or statement.indexes or dim == statement.along or hint(out.strides[dim]) <= 0:
         return None
     uses_position = any(

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import bisect
 import collections
+import itertools
 
-from ..ir.statements import Loop, Lowered, Map, Statement, blocks, flattened
-from ..ir.views import Buffer, InBuffer, View, may_overlap, same_elements
+from ..ir.statements import Loop, Lowered, Map, Statement, blocks, flattened, holders_touched
+from ..ir.views import Buffer, InBuffer, InTensor, View, may_overlap, same_elements
 
 # Other accesses to the destination that are checked for overlap. With more the copy stays, which keeps the
 # pass from taking quadratic time.
@@ -65,6 +66,50 @@ def elide_copies(lowered: Lowered) -> None:
                 removed.add(position)
                 holders.add(out.buffer)
         block[:] = [statement for position, statement in enumerate(block) if position not in removed]
+
+
+def overwrite_temporaries(lowered: Lowered) -> None:
+    """Compute a temporary in the tensor that a merged update turns it into, as clipping does a gradient."""
+    statements = lowered.statements
+    if not any(isinstance(statement, Map) and statement.others for statement in statements):
+        return
+    restores = [statement for backup in lowered.backups.values() for statement in backup.restore]
+    uses = collections.Counter(buffer for s in statements + restores for buffer in holders_touched(s))
+    for segment in lowered.segments:
+        seen: collections.Counter[Buffer] = collections.Counter()
+        for statement in segment.statements:
+            seen.update(holders_touched(statement))
+            if not isinstance(statement, Map) or not statement.others:
+                continue
+            views, read = statement.views, {buffer.holder for buffer in statement.reads}
+            new = [
+                b for b in statement.writes if _is_allocated(b, lowered) and seen[b] == 1 and b not in read
+            ]
+            done = [b for b in statement.reads if b.is_scratch and seen[b] == uses[b]]
+            for target, source in itertools.product(new, done):
+                are_whole = all(
+                    _is_all_of(b, v) for b in (target, source) for v in views if v.buffer.holder is b
+                )
+                is_free = (
+                    source.is_scratch and source not in statement.writes and target not in statement.reads
+                )
+                if are_whole and is_free and source.dtype is target.dtype:
+                    _move(statement, source, target)
+
+
+def _is_allocated(buffer: Buffer, lowered: Lowered) -> bool:
+    """Whether it is a tensor that the entry makes for kernels to fill."""
+    return isinstance(buffer.home, InTensor) and buffer.home.value in lowered.makers
+
+
+def _is_all_of(buffer: Buffer, view: View) -> bool:
+    return view.buffer is buffer and type(buffer.size) is int and view.covers_buffer()
+
+
+def _move(update: Map, source: Buffer, target: Buffer) -> None:
+    source.home = InBuffer(target, 0)
+    # Its kernel has to know that it works in place.
+    update.change_views(lambda view: view._replace(buffer=target) if view.buffer is source else view)
 
 
 def _touches(statement: Statement, region: View) -> bool:

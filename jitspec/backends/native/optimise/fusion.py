@@ -73,6 +73,8 @@ def _fuse(blocks: list[list[Statement]], private: set[Buffer] | None) -> None:
         if users:
             if not isinstance(statement, Map) or not statement.is_pointwise:
                 continue
+            if statement.out.is_python_float:  # it is computed once, and not in each part of a kernel
+                continue
             is_written_once = len(writers[statement.out.buffer]) == 1
             if not is_written_once or any(block_of[user] is not block_of[position] for user in users):
                 continue

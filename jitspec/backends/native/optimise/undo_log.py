@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Set
+
 from ....core.ir import Node
+from ....core.sizes import same
+from ....host import torch_private
 from ..ir.expressions import Expr, in_order, load, rewrite_loads
-from ..ir.statements import Backup, Loop, Lowered, Map, Segment, Statement, can_fail
-from ..ir.views import Buffer, View, same_elements
+from ..ir.statements import Backup, Loop, Lowered, Map, Segment, Statement, can_fail, holders_touched
+from ..ir.views import Buffer, FloatBuffer, View, same_elements
 from ..lower.builder import Builder
 
 
@@ -25,8 +30,9 @@ def protect_inputs(lowered: Lowered) -> None:
     """Add statements that save what a write to an input destroys, if a later step can fail."""
     inputs, backups = set(lowered.input_buffers.values()), lowered.backups
     for segment in lowered.segments:
-        if any(not inputs.isdisjoint(statement.writes) for statement in segment.statements):
-            segment.statements = _checks_first(segment.statements, inputs)
+        segment.statements = _checks_first(segment.statements, inputs)
+    # A check may depend on a step counter, which is cheap to save. It still goes ahead of the other writes.
+    _postpone_writes(lowered, {buffer for buffer in inputs if not same(buffer.size, 1)})
     regions: set[View] = set()
     for step in uncertain_steps(lowered.segments):
         if not isinstance(step, Node) and not inputs.isdisjoint(step.writes):
@@ -44,8 +50,37 @@ def _holders(buffers: list[Buffer]) -> set[Buffer]:
     return {buffer.holder for buffer in buffers}
 
 
-def _checks_first(statements: list[Statement], inputs: set[Buffer]) -> list[Statement]:
-    """Move checks, with what they need, ahead of the writes to inputs that they do not depend on."""
+def _postpone_writes(lowered: Lowered, inputs: set[Buffer]) -> None:
+    """Move writes to these inputs behind the checks of later segments too, past calls that do not mind."""
+    segments, uncertain = lowered.segments, set(uncertain_steps(lowered.segments))
+    for segment, following in itertools.zip_longest(segments, segments[1:]):
+        if not any(s in uncertain and not inputs.isdisjoint(s.writes) for s in segment.statements):
+            continue
+        calls = following.calls if following and not uncertain.isdisjoint(following.calls) else []
+        values = [value for call in calls for value in call.inputs]
+        needed = _holders([lowered.buffers[value.base] for value in values if value.base in lowered.buffers])
+        statements = segment.statements = _checks_first(segment.statements, inputs, needed)
+        if not calls or not all(map(_touches_only_operands, calls)):
+            continue
+        end = len(statements)
+        while end and not can_fail(last := statements[end - 1]) and needed.isdisjoint(holders_touched(last)):
+            end -= 1
+        while end < len(statements) and inputs.isdisjoint(statements[end].writes):
+            end += 1
+        segment.statements, following.statements = statements[:end], statements[end:] + following.statements
+
+
+def _touches_only_operands(call: Node) -> bool:
+    return torch_private.is_aten(call.op) or not any(value.spec for value in (*call.inputs, *call.outputs))
+
+
+def _checks_first(
+    statements: list[Statement], inputs: set[Buffer], needed: Set[Buffer] = frozenset()
+) -> list[Statement]:
+    """Move checks, with what they need, ahead of the writes to inputs that they do not depend on.
+
+    So too what touches the `needed` buffers, and Python floats, which share a kernel with their checks.
+    """
     read: set[Buffer] = set()
     written: set[Buffer] = set()
 
@@ -57,7 +92,7 @@ def _checks_first(statements: list[Statement], inputs: set[Buffer]) -> list[Stat
         read.update(_holders(statement.reads))
         written.update(_holders(statement.writes))
 
-    start = next(i for i, statement in enumerate(statements) if not inputs.isdisjoint(statement.writes))
+    start = next((i for i, s in enumerate(statements) if not inputs.isdisjoint(s.writes)), len(statements))
     movable = []
     for statement in statements[start:]:
         if conflicts(statement) or not inputs.isdisjoint(statement.writes):
@@ -66,9 +101,11 @@ def _checks_first(statements: list[Statement], inputs: set[Buffer]) -> list[Stat
             movable.append(statement)
     read.clear()
     written.clear()
+    written.update(needed)
     early: dict[Statement, None] = {}
     for statement in reversed(movable):
-        if can_fail(statement) or conflicts(statement):
+        is_float = any(type(buffer) is FloatBuffer for buffer in statement.writes)
+        if can_fail(statement) or is_float or conflicts(statement):
             note(statement)
             early[statement] = None
     return [*statements[:start], *reversed(early), *(s for s in statements[start:] if s not in early)]
