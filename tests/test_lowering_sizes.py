@@ -12,6 +12,7 @@ from jitspec.backends.native.ir.evaluator import evaluate
 from jitspec.backends.native.ir.statements import Loop, flattened
 from jitspec.backends.native.ir.views import View, may_overlap, same_elements, simplify
 from jitspec.backends.native.lower.lowering import lower
+from jitspec.backends.native.lower.masks import MAX_GROWN_MASK
 from jitspec.core import evaluator, sizes
 
 TOLERANCE = {"atol": 1e-4, "rtol": 1e-4}
@@ -143,7 +144,7 @@ def test_a_mask_selects_any_number_of_elements_in_kernels(function):
     fast = general(function, *masked(6, 5))
     program = assert_native(fast, whole=False)
     assert {node.name for node, _ in program.left_to_torch} <= {"aten._local_scalar_dense.default"}
-    assert not program.conditions
+    assert all(str(c).endswith(f"<= {MAX_GROWN_MASK}") for c in program.conditions)
     for rows, columns in ((6, 5), (4, 9), (33, 17)):
         check_hit(fast, function, *masked(rows, columns))
 

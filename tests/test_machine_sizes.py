@@ -187,7 +187,7 @@ def test_scratch_memory_follows_the_size_and_is_given_back():
 def test_scratch_memory_can_be_fenced_at_every_size():
     with fenced_intermediates():
         fast = general(lambda x: pairs(x[x > 0.1]) + pairs(x).sum(), torch.linspace(0, 1, 8))
-    assert not assert_native(fast).conditions
+    assert len(assert_native(fast).conditions) == 1  # which bounds the mask
     for size in (3, 17, 64):
         check_hit(fast, torch.linspace(0, 1, size))
 

@@ -28,6 +28,9 @@ from .builder import Builder
 
 aten = torch.ops.aten
 MAX_MASK = 1 << 15  # `find_true` uses one thread, and torch several past this size, its `GRAIN_SIZE`
+# A call whose mask has grown past this is replayed. `find_true` takes 16 bytes for each element, which here
+# makes the 64 MB that the machine keeps, while torch takes memory only for those that are true.
+MAX_GROWN_MASK = 1 << 22
 
 
 def find_true(builder: Builder, out: tuple[View, View], mask: View) -> None:
@@ -99,7 +102,10 @@ def _suits_kernels(selection: _Selection) -> bool:
     if selection.source is not None and mask.dtype is not torch.bool:
         return False
     is_same_shape = all(map(surely_equal, mask.shape, source.shape[selection.dim :]))
-    return bool(mask.shape) and is_same_shape and 0 < hint(math.prod(mask.shape)) <= MAX_MASK
+    count = math.prod(mask.shape)
+    if not (mask.shape and is_same_shape and 0 < hint(count) <= MAX_MASK):
+        return False
+    return count <= MAX_GROWN_MASK  # if it varies, this adds a condition
 
 
 class _Found(NamedTuple):
