@@ -56,10 +56,23 @@ def _write_nodes(
         code.indent = indent
 
 
+def _unbounded_operands(graph: Graph) -> list[sizes.Size]:
+    """The sizes that come from Python ints, and that operators got as an int64 when they were recorded."""
+    operands = [(node.args, node.kwargs) for node in graph.nodes if torch_private.is_aten(node.op)]
+    return [
+        size
+        for size in sizes.sizes_in(operands)
+        if size.hint in sizes.INT64 and any(variable.low is None for variable in sizes.variables_in(size))
+    ]
+
+
 def _write_graph(
     code: Source, graph: Graph, checks: dict[Node, general.SizeCheck], undoes: bool = True
 ) -> None:
     code.is_general = graph.is_general
+    if graph.is_general:
+        code.unchecked_ints = dict.fromkeys(_unbounded_operands(graph))
+        code.check_ints()
     freed = last_uses(graph.nodes, kept=graph.inputs + graph.outputs)
     for pair in graph.apart:
         code.add(f"{code.constant(ir.expect_apart)}(*{code.operand(pair)})")

@@ -56,6 +56,7 @@ class Source:
         self.namespace: dict[str, Any] = {}
         self.indent = 1
         self.is_general = False  # operands may hold sizes
+        self.unchecked_ints: dict[sizes.Size, None] = {}  # for `check_ints`, once their variables have values
         self.variables: dict[Any, str] = {}
         self.paths = {paths.ARGS: "args", paths.KWARGS: "kwargs"}  # the expression for each that is fetched
         self._path_template = "p{}"
@@ -109,6 +110,17 @@ class Source:
             differences[field.value].append(f"{self._field(field)} != {self.operand(size)}")
         for parts in differences.values():
             self.add(f"if {' or '.join(parts)}: {otherwise}")
+
+    def check_ints(self) -> None:
+        """Leave the call to eager if an operand outgrows 64 bits.
+
+        An operator would raise, where eager may raise another error or none: `x[:2**64]` is all of `x`.
+        """
+        for size in list(self.unchecked_ints):
+            if all(variable in self.variables for variable in sizes.variables_in(size)):
+                del self.unchecked_ints[size]
+                fits = f"{sizes.INT64.start} <= {self.operand(size)} < {sizes.INT64.stop}"
+                self.add(f"if not {fits}: raise {self.constant(ir.Diverged)}")
 
     def _field(self, field: general.Field) -> str:
         obj = self.variables[field.value]
@@ -187,6 +199,7 @@ class Source:
             if value.spec is not None:
                 self.add(f"if {self.variables[value]}.dim() != {len(value.spec.shape)}: {diverge}")
         self.size_check(check, diverge)
+        self.check_ints()
 
     def build(self) -> Any:
         return self._compile(self._name)

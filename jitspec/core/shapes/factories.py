@@ -14,6 +14,8 @@ from ..tensor_spec import TensorSpec
 from .elementwise import broadcast
 from .results import Strided, require, resized, steps_in
 
+_EXACT_IN_DOUBLE = 2**52  # so is the difference of two such numbers
+
 
 def of_shape(shape: Sequence[int], *options: Any) -> list[int]:
     return list(shape)
@@ -41,13 +43,15 @@ def new_empty_strided(x: TensorSpec, *layout: Any) -> Strided:
 
 
 def arange(*args: Any) -> list[int]:
-    match args[:-4]:  # without dtype, layout, device and pin_memory
-        case [end]:
-            return [_steps(0, end, 1)]
-        case [start, end]:
-            return [_steps(start, end, 1)]
-        case bounds:
-            return [_steps(*bounds)]
+    *numbers, dtype, _layout, _device, _pin_memory = args
+    if len(numbers) == 1:
+        return [_steps(0, *numbers, 1)]
+    start, end, step = numbers if len(numbers) == 3 else (*numbers, 1)
+    counts_in_int64 = dtype is torch.int64 or (dtype is None and float not in map(type, numbers))
+    if not counts_in_int64 or sizes.is_symbolic(step):
+        # Otherwise torch's count is rounded, as a double, or overflows.
+        require(all(-_EXACT_IN_DOUBLE <= size <= _EXACT_IN_DOUBLE for size in sizes.sizes_in(numbers)))
+    return [_steps(start, end, step)]
 
 
 def _steps(*bounds: Any) -> int:

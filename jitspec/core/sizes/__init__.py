@@ -17,6 +17,7 @@ A cache that is keyed by sizes would skip their comparisons on a hit, and so los
 
 from .conditions import Condition, Conditions, surely_at_most, surely_equal
 from .size import (
+    INT64,
     Operation,
     Size,
     UndecidedError,
@@ -39,6 +40,7 @@ from .size import (
 )
 
 __all__ = [
+    "INT64",
     "Condition",
     "Conditions",
     "Operation",

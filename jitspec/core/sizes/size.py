@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+INT64 = range(-(1 << 63), 1 << 63)
 Relation = Literal[">=", "==", "!="]  # between a size and zero
 
 # Products of sums grow exponentially, and so does the time of a proof with the factors of a product.

@@ -24,7 +24,6 @@ from ..machine.fields import RELATIONS, register_of, slot_word
 if TYPE_CHECKING:
     from .assembler import Assembler
 
-_INT64 = range(-(1 << 63), 1 << 63)
 Comparison = tuple[int, int, int]  # a record of `holds`
 
 
@@ -148,7 +147,7 @@ class Sizing:
 
     def word(self, size: int) -> int:
         if type(size) is not Size:
-            return size if 0 <= size < _INT64.stop else self._constant(size)
+            return size if 0 <= size < sizes.INT64.stop else self._constant(size)
         if size not in self._words:
             self._words[size] = self._polynomial(size)
         return self._words[size]
@@ -189,7 +188,7 @@ class Sizing:
         if (start, factor, left) == (0, 1, 1) and right < 0:
             return right
         stage = self._latest(start, left, right)
-        if factor not in _INT64:  # this fails as an overflow would
+        if factor not in sizes.INT64:  # this fails as an overflow would
             return self._fill(stage, "divide", right, 0)
         return self._fill(stage, "add_product", start, factor, left, right)
 

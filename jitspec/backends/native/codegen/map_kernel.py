@@ -68,7 +68,8 @@ class _Numbering:
         if expr.op == "load" and expr.view.buffer is COUNTING:
             offset, steps = expr.view.offset, self.stand_ins.each(next(strides))
             if type(offset) is Size:
-                operation = Operation("count", expr.dtype, args, self.stand_ins.of(offset), strides=steps)
+                start = self.stand_ins.of_operand(offset)
+                operation = Operation("count", expr.dtype, args, start, strides=steps)
             else:
                 operation = Operation(
                     "count", expr.dtype, args, operand=self.parameter(offset), strides=steps

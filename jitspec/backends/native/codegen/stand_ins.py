@@ -44,10 +44,18 @@ class StandIns:
             return size
         factor = math.gcd(*size.terms.values()) * (-1 if size.hint < 0 else 1)
         rest = Size({monomial: coefficient // factor for monomial, coefficient in size.terms.items()})
-        key = rest, 2 if abs(factor) == 1 or sizes.surely_at_most(2, rest) else 1
-        if key not in self._variables:
-            self._variables[key] = _variable(len(self._variables), max(2, self._coarse(rest.hint)), key[1])
-        return factor * self._variables[key].size
+        low = 2 if abs(factor) == 1 or sizes.surely_at_most(2, rest) else 1
+        return factor * self._numbered(rest, low)
+
+    def of_operand(self, size: Size) -> int:
+        """For a size that is used as a number. The machine multiplies it out, and so catches an overflow."""
+        return self._numbered(size, low=2)
+
+    def _numbered(self, size: Size, low: int) -> int:
+        if (size, low) not in self._variables:
+            hint = max(2, self._coarse(size.hint))
+            self._variables[size, low] = _variable(len(self._variables), hint, low)
+        return self._variables[size, low].size
 
     def each(self, numbers: Iterable[int]) -> tuple[int, ...]:
         return tuple([self.of(size) if type(size) is Size else size for size in numbers])
