@@ -64,7 +64,8 @@ def open_last(operators: Operators, varying: dict[str, Value]) -> None:
     named = torch_private.bind(node.op, node.args, node.kwargs)
     nodes, options = _Nodes(operators), named | varying
     if type(named["lr"]) is Value:
-        options["lr"] = nodes.item(named["lr"])
+        # Kernels take a number from a tensor that they have computed, but call torch for an input's.
+        options["lr"] = nodes.item(nodes.compute(aten.clone.default, named["lr"]))
     for name in ("weight_decay", "momentum"):
         if name in options and not nodes.is_nonzero(options[name], named[name]):
             options[name] = None
