@@ -49,7 +49,7 @@ def _differentiable(
     trace: Trace, tape: Tape, backend: Backend, find_loop: FindLoop
 ) -> tuple[Trace, list[CompiledProgram]]:
     graph = trace.graph
-    concrete = ConcreteTapes(graph, tape, find_loop) if tape.is_general else None
+    concrete = ConcreteTapes(graph, tape, find_loop) if tape.is_symbolic else None
     results = _Results(tape, graph.inputs)
     starts = {*tape.starts.values(), *results.views}
     parts = _oldest_first(partition(results.ends, starts, tape.layers, tape.loops), results)

@@ -13,9 +13,10 @@ from ..core.ir import Graph, Mode, Node, Value, need
 from ..core.tensor_spec import TensorSpec, contiguous_strides
 from ..host import torch_autograd, torch_private
 from ..trace.sizes.shadows import size_of
-from .builder import untracked
+from .builder import integer_for, untracked
 from .general_recorder import on_sizes
 from .matmul_sums import merge_matmul_sums
+from .obstacles import blamed_on
 from .partition import Part
 from .recorder import with_hook
 from .saved import SavedLayout
@@ -86,10 +87,11 @@ class BackwardGraph:
     saved: list[int]  # indices on the tape
     reached: list[int]  # for each gradient that the graph returns, its position among the part's inputs
     saved_by: dict[torch_autograd.Node, list[int]]
+    reading_values: list[torch_autograd.Node]  # what these compute is right only for the recorded values
 
     @property
     def depends_on_values(self) -> bool:
-        return any(node.unsure or node.op is ir.expect or node.draws for node in self.graph.nodes)
+        return bool(self.reading_values)
 
 
 def record(
@@ -107,17 +109,11 @@ def record(
     """
     with sizes.Conditions(tape.conditions) as found:
         recorded = _record(tape, part, tangents, autocast, create, unpack)
+    graph = recorded.graph
+    graph.inputs[:0] = [*map(integer_for, tape.variables), *tape.floats.values()]
     if tape.is_general:
-        graph = recorded.graph
-        graph.inputs[:0] = [*map(_integer, tape.variables), *tape.floats.values()]
         graph.is_general, graph.conditions = True, (*tape.conditions, *found.added)
     return recorded
-
-
-def _integer(variable: sizes.Variable) -> Value:
-    value = Value(name=variable.name)
-    value.integer = variable.size
-    return value
 
 
 def _record(
@@ -132,6 +128,7 @@ def _record(
     given = [Value(spec) for spec in tangents if spec]
     saved: dict[int, Value] = {}
     saved_by: dict[torch_autograd.Node, list[int]] = {}
+    reading_values: list[torch_autograd.Node] = []
     current: list[int] = []
     alive = []  # or autograd would take one over, unseen by the recorder
 
@@ -151,8 +148,12 @@ def _record(
             edges = [edge for edge, spec in zip(part.outputs, tangents, strict=True) if spec]
             gradients.update(zip(edges, map(recorder.stand_in, given), strict=True))
             for node in part.nodes:
-                with on_sizes(node.name()):
+                start = len(recorder.nodes)
+                with blamed_on(tape.maker(node)), on_sizes(node.name()):
                     _visit(node, gradients, checks_nan=False)
+                    recorder.check()
+                if any(new.unsure or new.op is ir.expect or new.draws for new in recorder.nodes[start:]):
+                    reading_values.append(node)
                 for index in tape.checked_by.get(node, ()):
                     stand_in(index)
                 saved_by[node] = current.copy()
@@ -168,7 +169,7 @@ def _record(
     need({v.base for node in nodes for v in node.writes}.isdisjoint(inputs), "it changes a saved tensor")
     graph = Graph(inputs, nodes, list(found.values()), Mode(grad=create, inference=False), autocast=True)
     graph = passes.drop_unused(_without_unpacking(graph, set(saved.values())))
-    return BackwardGraph(graph, list(saved), list(found), saved_by)
+    return BackwardGraph(graph, list(saved), list(found), saved_by, reading_values)
 
 
 def _without_unpacking(graph: Graph, saved: set[Value]) -> Graph:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..core import sizes
 from ..core.ir import Mode, Node, Value
 from ..core.tensor_spec import TensorSpec, contiguous_strides
 
@@ -20,6 +21,13 @@ def contiguous(spec: TensorSpec, shape: tuple[int, ...] | None = None) -> Tensor
     """A new tensor of the same dtype, and by default of the same shape."""
     shape = spec.shape if shape is None else shape
     return untracked(spec)._replace(shape=shape, strides=contiguous_strides(shape))
+
+
+def integer_for(variable: sizes.Variable) -> Value:
+    """An input that defines the variable."""
+    value = Value(name=variable.name)
+    value.integer = variable.size
+    return value
 
 
 class NodeBuilder:

@@ -17,6 +17,7 @@ from ..host import building, torch_autograd, torch_private
 from ..host.lock import lock
 from . import backward
 from .backward import BackwardGraph
+from .obstacles import blamed_on
 from .partition import Part, partition, whole
 from .saved import SavedLayout
 from .tangents import MAX_LAYOUTS, GeneralLayouts, Key, Layouts, Specs, Tangents
@@ -63,7 +64,9 @@ class Plan:
         self._backoff = building.Backoff()
 
     def compile(self, specs: Specs, recorded: BackwardGraph) -> CompiledProgram:
-        need(not recorded.depends_on_values, "it reads values")
+        for node in recorded.reading_values:
+            with blamed_on(self.layout.tape.maker(node)):
+                raise ir.Unsupported(f"torch's {node.name()} reads values")
         graph = backward.on_holders(recorded, self.layout)
         program = self.layout.backend.compile_graph(passes.optimise(graph))
         program.failures = self._failures
@@ -93,7 +96,7 @@ class Plan:
             given = [tangent for tangent in tangents if tangent is not None]
             compiled = self._compiled.get(key) or self._compiled_for(tangents, key)
             # Where sizes vary, equal strides may be another layout.
-            if not variables and len(self._by_strides) < MAX_STRIDES:
+            if not self.layout.tape.is_general and len(self._by_strides) < MAX_STRIDES:
                 self._by_strides[tuple([None if t is None else t.stride() for t in tangents])] = compiled
         if compiled is not None:
             try:
@@ -198,7 +201,11 @@ class CompiledPart:
         self.part, self.layout, self.parent = part, layout, parent
         self.failures: dict[str, None] = parent.failures if parent else {}  # of later compiles, for `explain`
         self.reach = part.reach()
-        self.single_use = frozenset(filter(torch_autograd.runs_only_once, part.nodes))
+        self.single_use = frozenset(
+            node
+            for node in part.nodes
+            if node in layout.tape.checked_by or torch_autograd.runs_only_once(node)
+        )
         self.all_inputs = frozenset(range(len(part.inputs)))
         self.everything = Plan(self, self.all_inputs, autocast=None)
         self.everything.single_use = self.single_use  # the same object, which is quick to compare

@@ -17,6 +17,9 @@ from ..core.tensor_spec import significant_strides
 from ..host import torch_private
 from .builder import contiguous, untracked
 from .general_recorder import GeneralRecorder, on_sizes
+from .obstacles import blamed_on
+from .recorder import Recorder
+from .tape import lstm_saves_output, saved_by_layer
 
 
 def open_composites(graph: Graph) -> Graph:
@@ -25,15 +28,31 @@ def open_composites(graph: Graph) -> Graph:
     nodes: list[Node] = []
     with sizes.Conditions(graph.conditions) as found:
         for node in graph.nodes:
-            is_sized = node.tracked and any(map(general.is_sized, node.inputs))
-            if is_sized and torch_private.is_aten(node.op) and ops.of(node.op).gates:
-                need(not graph.autocast, f"{node.name} runs under autocast at sizes that vary")
-                nodes += _opened(node, _recurrent_layer)
-            elif is_sized and node.op is torch.ops.aten.max_pool1d.default:
-                nodes += _opened(node, _max_pool1d)
-            else:
-                nodes.append(node)
+            with blamed_on(node):
+                nodes += _in_place_of(node, graph)
     return dataclasses.replace(graph, nodes=nodes, conditions=(*graph.conditions, *found.added))
+
+
+def _in_place_of(node: Node, graph: Graph) -> list[Node]:
+    is_sized = node.tracked and any(map(general.is_sized, node.inputs))
+    if is_sized and torch_private.is_aten(node.op) and ops.of(node.op).gates:
+        need(not graph.autocast, f"{node.name} runs under autocast at sizes that vary")
+        return [*_opened(node, _recurrent_layer), *_output_check(node, graph)]
+    if is_sized and node.op is torch.ops.aten.max_pool1d.default:
+        return _opened(node, _max_pool1d)
+    return [node]
+
+
+def _output_check(layer: Node, graph: Graph) -> list[Node]:
+    """A scan has no use for its output, but eager's LSTM may have saved it, and raises if it is written."""
+    output, recorder = layer.outputs[0], Recorder()
+    exposed = (*graph.outputs, *(value for node in graph.nodes for value in node.writes))
+    if layer.op is not torch.ops.aten.lstm.input or all(value.base is not output for value in exposed):
+        return []
+    with torch_private.outside_transforms(), torch.enable_grad():
+        operands = ir.substitute((layer.args, layer.kwargs), lambda v: recorder.zeros(v).requires_grad_())
+        is_saved = lstm_saves_output(*operands)
+    return [Node(saved_by_layer, (output, layer.outputs), mode=layer.mode)] if is_saved else []
 
 
 def _opened(node: Node, compute: Callable[[GeneralRecorder, Node], list[torch.Tensor]]) -> list[Node]:

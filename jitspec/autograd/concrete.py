@@ -1,4 +1,4 @@
-"""The autograd nodes of a general tape at one size, for the passes that torch has to run."""
+"""The autograd nodes of a symbolic tape for one call, for the passes that torch has to run."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Counterparts = dict[torch_autograd.Node, torch_autograd.Node]
 
 
 class ConcreteTapes:
-    """A general tape's nodes have saved symbolic sizes, so they cannot run on real tensors."""
+    """Such a tape's nodes have saved symbolic numbers, so they cannot run on real tensors."""
 
     def __init__(self, graph: Graph, tape: Tape, find_loop: FindLoop) -> None:
         self._at = functools.lru_cache(MAX_TAPES)(functools.partial(_record_at, graph, tape, find_loop))

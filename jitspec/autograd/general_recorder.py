@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,13 +29,13 @@ ANY_FLOAT = 1.0  # stands for one that varies, which has no say in a shape
 
 @contextlib.contextmanager
 def on_sizes(name: str) -> Iterator[None]:
-    """Says so if torch's C++ cannot take the symbolic sizes that it gets in here."""
+    """Says so if torch's C++ cannot take the symbolic numbers that it gets in here."""
     try:
         yield
     except (NeedsInt, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "symbolic" not in str(error):
+        if isinstance(error, RuntimeError) and not re.search("symbolic|SymFloat", str(error)):
             raise
-        raise Unsupported(f"torch's {name} needs fixed sizes") from error
+        raise Unsupported(f"torch's {name} needs fixed sizes and floats") from error
 
 
 def symbolic_float(value: Value) -> Any:

@@ -84,11 +84,15 @@ class Recorder(Operators):
         self.bind(data, value)
         return data
 
-    def take(self) -> list[Node]:
+    def check(self) -> None:
+        """Raises if what has been recorded so far cannot be used."""
         if self.errors:
             raise self.errors[0]
-        is_verbatim = self.verbatim or makes_nested(self.nodes)
-        need(not is_verbatim, "it has sparse tensors, or reshapes tensors in place")
+        need(not self.verbatim, "it has sparse tensors, or reshapes tensors in place")
+
+    def take(self) -> list[Node]:
+        self.check()
+        need(not makes_nested(self.nodes), "it has nested tensors")
         need(len(self.nodes) <= MAX_NODES, "it is large")
         return self.nodes
 

@@ -6,6 +6,7 @@ compiled backward pass knows of is read from the result, so jitspec has no rules
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -14,11 +15,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core import evaluator, general, ir, ops, sizes
-from ..core.ir import Graph, Mode, Node, Value, need
+from ..core.ir import Graph, Mode, Node, Unsupported, Value, need
 from ..core.tensor_spec import significant_strides
 from ..host import signals, torch_autograd, torch_private
 from ..trace.sizes.shadows import symbolic
 from .general_recorder import GeneralRecorder, on_sizes, symbolic_float
+from .obstacles import blamed_on
 from .recorder import MAX_NODES, NO_GRAD, Recorder, saved_tensor_hook, with_hook
 
 MAX_BYTES = 256 << 20  # of all tensors; beyond it torch's overhead no longer matters
@@ -76,12 +78,25 @@ class Tape:
     loops: dict[torch_autograd.Node, LoopCall]
     checked_by: dict[torch_autograd.Node, list[int]]  # saved tensors that only eager's node would unpack
     floats: dict[Value, Value]  # those that vary and that its nodes may have saved, by the graph's own values
+    steps: list[
+        tuple[int, Node]
+    ]  # each node of the graph, after the creation order of its first autograd node
     is_general: bool = False
     variables: tuple[sizes.Variable, ...] = ()  # each call keeps their values, and then those of the floats
     conditions: tuple[sizes.Condition, ...] = ()  # the forward pass checks them
 
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether its nodes may have saved symbolic numbers."""
+        return self.is_general or bool(self.floats)
+
     def recorder(self) -> Recorder:
-        return GeneralRecorder() if self.is_general else Recorder()
+        return GeneralRecorder() if self.is_symbolic else Recorder()
+
+    def maker(self, node: torch_autograd.Node) -> Node | None:
+        """The node of the forward graph that was running when autograd made this one."""
+        count = bisect.bisect(self.steps, torch_autograd.creation_order(node), key=lambda step: step[0])
+        return self.steps[count - 1][1] if count else None
 
     def evaluate(self, operand: Any, variables: Sequence[int]) -> Any:
         """The operand with its sizes as they are for these values of the variables."""
@@ -97,7 +112,9 @@ class Tape:
     def check(self, nodes: list[torch_autograd.Node]) -> None:
         """Make sure that these nodes are the ones that eager would have."""
         for node in nodes:
-            need(node not in self.obstacles, self.obstacles.get(node, ""))
+            if node in self.obstacles:
+                with blamed_on(self.maker(node)):
+                    raise Unsupported(self.obstacles[node])
         need(all(node.next_functions for node in nodes), "it makes a leaf that requires grad")
 
     def check_saved(self, indices: list[int]) -> None:
@@ -177,15 +194,28 @@ def _check(graph: Graph) -> None:
         "it is large",
     )
     for node in graph.nodes:
-        need(all(v.offset is not None for v in node.outputs), f"where {node.name} looks depends on data")
-        if node.tracked and _is_aten(node) and torch_private.signature(node.op).is_composite:
-            # Its parts, and so its autograd nodes, may differ from size to size.
-            need(not any(map(general.is_sized, node.inputs)), f"the sizes of {node.name} vary")
-        if node.tracked and _is_aten(node) and ops.of(node.op).gates:
-            named = torch_private.bind(node.op, node.args, node.kwargs)
-            need("batch_first" in named, "its sequences are packed")
-            steps = named["input"].spec.shape[named["batch_first"]] * named["num_layers"]
-            need(steps * (1 + named["bidirectional"]) <= MAX_RECURRENT_STEPS, "its sequence is long")
+        with blamed_on(node):
+            _check_node(node)
+
+
+def _check_node(node: Node) -> None:
+    need(all(v.offset is not None for v in node.outputs), f"where {node.name} looks depends on data")
+    if node.tracked and _is_aten(node) and torch_private.signature(node.op).is_composite:
+        # Its parts, and so its autograd nodes, may differ from size to size.
+        need(not any(map(general.is_sized, node.inputs)), f"the sizes of {node.name} vary")
+    if node.tracked and _is_aten(node) and ops.of(node.op).gates:
+        named = torch_private.bind(node.op, node.args, node.kwargs)
+        need("batch_first" in named, "its sequences are packed")
+        steps = named["input"].spec.shape[named["batch_first"]] * named["num_layers"]
+        need(steps * (1 + named["bidirectional"]) <= MAX_RECURRENT_STEPS, "its sequence is long")
+
+
+def _differentiates_with_float(node: Node) -> bool:
+    """Whether its derivative may need a float that varies."""
+    if not (node.tracked and _is_aten(node) and any(value.is_float for value in node.inputs)):
+        return False
+    dtypes = [value.spec.dtype for value in (*node.outputs, *node.writes) if value.spec]
+    return any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
 
 
 def _is_aten(node: Node) -> bool:
@@ -205,7 +235,8 @@ def _obstacle(node: Node, is_general: bool) -> str | None:
     is_functional = not node.writes and all(value.spec and value.base is value for value in node.outputs)
     if node.unsure and not (is_general and is_functional):  # whose results then define variables
         return f"the shape of {node.name} may depend on values"
-    is_known = all(value.spec or (is_general and value.is_float) for value in node.inputs)
+    has_symbols = is_general or _differentiates_with_float(node)
+    is_known = all(value.spec or (has_symbols and value.is_float) for value in node.inputs)
     return None if is_known else f"{node.name} takes a float that varies"
 
 
@@ -221,12 +252,27 @@ def _step_by_step(layer: Callable[[], Any]) -> Any:
     )
 
 
+def lstm_saves_output(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the output comes straight from oneDNN's operator, which saves it."""
+    lstm = torch.ops.aten.lstm.input
+    output, _, _ = lstm(**torch_private.bind(lstm, args, kwargs) | {"dropout": 0.0})
+    base = torch_private.view_base(output)
+    maker = edge_of(output if base is None else base)
+    return maker is not None and maker.node.name().startswith("MkldnnRnnLayer")
+
+
+def saved_by_layer(output: torch.Tensor, results: list[torch.Tensor]) -> None:
+    """Tells a tape that in eager these results come from one node, which has saved `output`."""
+
+
 class _Run:
     """One run of a graph on stand-ins."""
 
     def __init__(self, graph: Graph, find_loop: FindLoop) -> None:
         self.graph, self.find_loop = graph, find_loop
-        self.recorder = GeneralRecorder() if graph.is_general else Recorder()
+        self.is_symbolic = graph.is_general or any(map(_differentiates_with_float, graph.nodes))
+        self.recorder = GeneralRecorder() if self.is_symbolic else Recorder()
+        self.steps: list[tuple[int, Node]] = []
         self.tensors: dict[Value, Any] = {}  # by the graph's own values
         self.saved: list[SavedTensor] = []
         self.versions: list[tuple[torch.Tensor, int | None]] = []  # of the saved tensors
@@ -251,7 +297,7 @@ class _Run:
             self.tensors[value] = recorder.stand_in(value)
             if value.spec and value.spec.requires_grad and value not in graph.detached:
                 starts[value] = self._give_history(self.tensors[value])
-        evaluator.run_nodes(graph.nodes, self.tensors, lambda node, _: self._step(node))
+        evaluator.run_nodes(graph.nodes, self.tensors, lambda node, _: self._checked_step(node))
         histories: dict[Value, History] = {}
         for value in (*graph.inputs, *graph.outputs):
             if value.spec:
@@ -260,8 +306,6 @@ class _Run:
             i for i, (tensor, version) in enumerate(self.versions) if torch_private.version(tensor) != version
         }
         nodes = recorder.take()
-        checks = [sum(node.op is ir.expect for node in each) for each in (nodes, graph.nodes)]
-        need(checks[0] == checks[1], "an operator reads tensor values")
         outputs = [self._recorded(value) for value in graph.outputs]
         return Tape(
             nodes,
@@ -275,6 +319,7 @@ class _Run:
             self.loops,
             self.checked_by,
             self.floats,
+            self.steps,
         )
 
     def _recorded(self, value: Value) -> Value:
@@ -295,7 +340,20 @@ class _Run:
             is_rebased=self.first_edges.get(id(tensor), edge) != edge,
         )
 
+    def _checked_step(self, node: Node) -> Any:
+        self.steps.append((torch_autograd.next_creation_order(), node))
+        start = len(self.recorder.nodes)
+        with blamed_on(node):
+            results = self._step(node)
+            self.recorder.check()
+            checks = sum(new.op is ir.expect for new in self.recorder.nodes[start:])
+            need(checks == (node.op is ir.expect), f"{node.name} reads tensor values")
+        return results
+
     def _step(self, node: Node) -> Any:
+        if node.op is saved_by_layer:
+            output, results = ir.substitute(node.args, self.tensors.__getitem__)
+            return self._check_in([result.grad_fn for result in results], output)
         if node.op is torch.ops.aten.detach_.default:  # of an input, whose stand-in got no history
             return self.tensors[node.args[0]]
         self.recorder.place = node.place
@@ -348,7 +406,7 @@ class _Run:
 
     def _run(self, node: Node) -> Any:
         self.recorder.answers, self.recorder.known = self._answers(node), node
-        if self.graph.is_general:
+        if self.is_symbolic:
             args, kwargs = ir.substitute(sizes.map_sizes((node.args, node.kwargs), symbolic), self._symbolic)
             node = dataclasses.replace(node, args=args, kwargs=kwargs)
         call = functools.partial(evaluator.run_node, node, self.tensors)
@@ -374,19 +432,18 @@ class _Run:
         results = tuple(map(torch_autograd.with_own_node, results))
         self.layers.update((result.grad_fn, edges) for result in results)
         if node.op is torch.ops.aten.lstm.input and self._runs_on_onednn(node):
-            output = self.pack(results[0].detach())
-            self.checked_by.update((edge.node, [output]) for edge in edges)
+            self._check_in([edge.node for edge in edges], results[0])
         return results
 
+    def _check_in(self, nodes: list[torch_autograd.Node], tensor: torch.Tensor) -> None:
+        """Have these nodes raise if the tensor has been written, as if they had saved it."""
+        index = self.pack(tensor.detach())
+        self.checked_by.update((node, [index]) for node in nodes)
+
     def _runs_on_onednn(self, lstm: Node) -> bool:
-        """Whether the output comes straight from oneDNN's operator, which saves it."""
         args, kwargs = ir.substitute((lstm.args, lstm.kwargs), self.tensors.__getitem__)
-        named = torch_private.bind(lstm.op, args, kwargs) | {"dropout": 0.0}
         with self.recorder.paused():
-            output, _, _ = with_hook(lambda _: None, lambda: lstm.op(**named))
-        base = torch_private.view_base(output)
-        maker = edge_of(output if base is None else base)
-        return maker is not None and maker.node.name().startswith("MkldnnRnnLayer")
+            return with_hook(lambda _: None, lstm_saves_output, args, kwargs)
 
     def _answers(self, node: Node) -> dict[Any, Any]:
         """An operator's results, where the trace tells what they look like. Zeros would make some raise."""

@@ -41,6 +41,8 @@ class CompiledProgram:
     listings: Callable[[], Iterable[Listing]] = tuple  # its stages, worked out only when they are asked for
     backward: list[CompiledProgram] = dataclasses.field(default_factory=list)  # one for each autograd node
     loops: list[CompiledProgram] = dataclasses.field(default_factory=list)  # those of its scans
+    # If some operators are left to autograd, the forward programs of what lies between them.
+    segments: list[CompiledProgram] = dataclasses.field(default_factory=list)
     failures: dict[str, None] = dataclasses.field(default_factory=dict)  # of its later variants
 
 

@@ -21,6 +21,8 @@ keeps_graph = torch_private._private("_C._autograd._get_current_graph_task_keep_
 visits_everything = torch_private._private("autograd.Variable._execution_engine.is_checkpoint_valid")
 after_this_pass = torch_private._private("autograd.Variable._execution_engine.queue_callback")
 current_pass = torch_private._private("_C._current_graph_task_id")
+# The `creation_order` of the next node that this thread makes.
+next_creation_order = torch_private._private("_C._autograd._get_sequence_nr")
 _AccumulateGrad = torch_private._private("_C._functions.AccumulateGrad")
 _WANTED_IN = "jitspec: wanted in pass"
 _run_backward = torch_private._private("autograd.Variable._execution_engine.run_backward")

@@ -29,7 +29,8 @@ def programs_of(entry: Entry) -> dict[str, CompiledProgram]:
     program = entry.native
     if program is None:
         return {}
-    numbered = {**_numbered("Loop", program.loops), **_numbered("Backward", program.backward)}
+    numbered = _numbered("Segment", program.segments) | _numbered("Loop", program.loops)
+    numbered |= _numbered("Backward", program.backward)
     return {"Forward" if program.backward else "": program, **numbered}
 
 

@@ -93,7 +93,9 @@ def _entry(number: int, entry: Entry, cache: Cache, detail: Detail) -> EntrySumm
     arguments = textwrap.shorten(arguments_of(entry), MAX_ARGUMENTS, placeholder=" ...")
     listings = listings_of(entry, detail)  # first, because it may build the replay, and that may fail
     programs, loops = _programs(entry), _why_loops_replay(entry)
-    has_kernels = entry.native is not None and bool(entry.native.groups or entry.native.loops)
+    has_kernels = entry.native is not None and bool(
+        entry.native.groups or entry.native.loops or entry.native.segments
+    )
     return EntrySummary(
         f"Entry {number}",
         "replay" if loops and not has_kernels else entry.backend,
@@ -128,7 +130,8 @@ def _why_not_native(entry: Entry, cache: Cache) -> str:
     if entry.refusal:
         return f"These calls run eagerly because {entry.refusal.reason}."
     if entry.native:
-        reasons = "; ".join(reason for program in entry.native.backward for reason in program.failures)
+        programs = entry.native, *entry.native.backward
+        reasons = "; ".join(reason for program in programs for reason in program.failures)
         return reasons and f"Some backward passes could not be compiled, so torch runs them: {reasons}"
     if entry.not_native:
         return f"It could not be compiled, so torch runs its operators: {entry.not_native}"
