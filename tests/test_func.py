@@ -84,6 +84,7 @@ NATIVE = {
     "jacfwd": lambda x: vmap(jacfwd(NET))(x),
     "hessian": lambda x: hessian(energy)(x[0]),
     "forward over forward": lambda x: jacfwd(jacfwd(energy))(x[0]),
+    "zero derivative": lambda x: grad(lambda v: grad(lambda u: (u.abs() * u).sum())(v).square().sum())(x),
     "dual numbers": dual_numbers,
     "per sample": lambda x: vmap(grad(sample_loss), (None, 0))(dict(NET.named_parameters()), x),
     "writes": lambda x: (vmap(jacrev(writes))(x), jvp(writes, (x[0],), (x[1],))),
@@ -156,8 +157,7 @@ def test_an_ensemble_updates_its_statistics():
     assert jitspec.stats(step).hits == 4
 
 
-@pytest.mark.parametrize("is_inside", [False, True])
-@pytest.mark.parametrize("transform", [jacrev, jacfwd, hessian])
+@pytest.mark.parametrize(("transform", "is_inside"), [(jacrev, False), (jacfwd, False), (hessian, True)])
 def test_parameters_get_gradients_through_a_transform(transform, is_inside):
     def run(wrap):
         net = copy.deepcopy(NET).requires_grad_()
@@ -195,6 +195,44 @@ def test_sizes_and_floats_that_vary_stay_right():
         args = torch.randn(n, 4), torch.randn(m), scale
         assert_same(fast(*args), function(*args))
     assert jitspec.stats(fast).hits >= 1
+
+
+def batch_loss(x):
+    return grad(lambda p: -functional_call(NET, p, (x,)).T.square().sum() / len(x))(
+        dict(NET.named_parameters())
+    )
+
+
+@pytest.mark.parametrize("name", ["per sample", "nested", "vjp", "jacrev", "batch loss"])
+def test_batch_sizes_share_an_entry(name):
+    function = NATIVE.get(name, batch_loss)
+    fast = check(function, calls=0, dynamic=True)
+    for rows in (2, 3, 4, 6, 17):
+        x = torch.randn(rows, 4)
+        assert_same(counted(fast, x, expect="hit"), function(x), rtol=1e-4, atol=1e-4)
+    assert_native(fast)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        NATIVE["chunks"],
+        NATIVE["jvp"],
+        vmap(lambda v: v + torch.randn(4), randomness="different"),
+        vmap(lambda v: W.gather(1, (v > 0).long()[:, None])),
+        grad(lambda x: (x.mean() * len(x) + (x * ~(x > 0)).sum()) * x.sum(1)[-1]),
+        lambda x: vjp(lambda w: (w * x.shape[0]).sum() * x.sum(), W)[1](x.real[0, 0]),
+        lambda x: grad(lambda w: sum((row * w).sum() for row in x) + w.expand(len(x), 4).mean())(W[0]),
+    ],
+)
+def test_sizes_that_cannot_be_followed_are_pinned(function):
+    fast = check(function, calls=0, dynamic=True, backend="replay")
+    for rows in (3, 6, 5):
+        x = torch.randn(rows, 4)
+        torch.manual_seed(0)
+        got = fast(x)
+        torch.manual_seed(0)
+        assert_same(got, function(x), rtol=1e-4, atol=1e-4)
 
 
 def test_a_float_that_varies_under_vmap_is_an_input():

@@ -20,6 +20,8 @@ def _functorch(names: str) -> list[Any]:
 
 has_level = torch_private._private("_C._are_functorch_transforms_active")
 is_wrapped, is_batched, _beneath = _functorch("is_functorch_wrapped_tensor is_batchedtensor get_unwrapped")
+_level_of, _batch_dim_of = _functorch("maybe_get_level maybe_get_bdim")
+without_levels = torch_private._private("_C._DisableFuncTorch")
 
 PUSH_VMAP, PUSH_GRAD, PUSH_JVP = _functorch(
     "_vmap_increment_nesting _grad_increment_nesting _jvp_increment_nesting"
@@ -50,6 +52,12 @@ def layers(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     return layers(tensor)[-1]
+
+
+def batches(tensor: torch.Tensor) -> list[tuple[int, Any]]:
+    """The level of each `vmap` that wraps it, and the size of the dimension that the wrapper hides."""
+    batched = filter(is_batched, layers(tensor))
+    return [(_level_of(layer), _beneath(layer).shape[_batch_dim_of(layer)]) for layer in batched]
 
 
 def has_dual_level() -> bool:

@@ -53,7 +53,7 @@ def _has_absolute_offset(op: torch_private.Operator, args: tuple[Any, ...], kwar
     )
 
 
-def _out_of_place(op: torch_private.Operator) -> torch_private.Operator:
+def out_of_place(op: torch_private.Operator) -> torch_private.Operator:
     if op is aten.transpose_.default:  # the one whose overload is named differently
         return aten.transpose.int
     packet = getattr(aten, torch_private.name_of(op).removesuffix("_"))
@@ -270,7 +270,7 @@ class Operators(Interceptor):
             self.bind(tensor, new)
         node.results = fresh[0] if len(fresh) == 1 else tuple(fresh)
         if ops.of(node.op).in_place_is_view:
-            node.op = _out_of_place(node.op)
+            node.op = out_of_place(node.op)
             node.writes, node.may_fail = (), False
         else:
             self.verbatim = True

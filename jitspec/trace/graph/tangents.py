@@ -27,7 +27,7 @@ _SHORT_CUT_STEPS = (aten._to_copy.default, aten.mul.Tensor)  # which follow an `
 
 
 class Tangents:
-    """Exists from the time that a call enters forward mode."""
+    """Exists from the time that a call enters forward mode, or a transform that takes gradients."""
 
     def __init__(self) -> None:
         self._zeros: list[Value] = []  # the zero tensors that have history

@@ -338,6 +338,13 @@ class Calls:
         state.ints.start_load()
         attributes.read(state, obj, name, raw)
         verdict = state.ints.finish_load()
+        if (
+            state.twins is not None
+            and name in ("T", "mT")
+            and is_tensor(obj)
+            and transformed.is_transformed(state, obj)
+        ):
+            return transformed.follow_sizes(state, getattr, (obj, name), {})
         if name == "data" and is_tensor(obj):
             transformed.refuse_inside(state, "reads Tensor.data", obj)
             return Verdict(read_data(state, obj))

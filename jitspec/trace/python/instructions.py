@@ -185,6 +185,8 @@ class Instructions:
         return None
 
     def negate(self, _: Any, top: int) -> Verdict | None:
+        if self.state.twins is not None and is_tensor(self.slots[top - 1]):  # the result needs a twin
+            return self.calls.torch_call(operator.neg, "neg", (self.slots[top - 1],))
         return arithmetic.follow(self.state, operator.neg, (self.slots[top - 1],)) or self.use(1, top)
 
     def truth(self, _: Any, top: int) -> Verdict | None:

@@ -44,6 +44,8 @@ class SizeTable:
         self.covered: set[Node] = set()  # the nodes that are right at all sizes, or have pinned theirs
         self.is_read_unseen = False  # C code may ask for the sizes of any tensor, so all end up pinned
         self.reruns: dict[Any, list[Any]] = {}  # by a description of a call, its nodes' general operands
+        # `spec_of` for a wrapper of `torch.func`. While there is none, the sizes of wrappers get pinned.
+        self.wrapper_spec: Callable[[torch.Tensor], TensorSpec | None] | None = None
         self._assumed: set[Variable] = set()
 
     @property
@@ -87,8 +89,10 @@ class SizeTable:
 
     def spec_of(self, tensor: torch.Tensor) -> TensorSpec | None:
         """The general spec of a live tensor, if it has one."""
-        if not self.variables or (value := self.operators.lookup(tensor)) is None:
+        if not self.variables:
             return None
+        if (value := self.operators.lookup(tensor)) is None:
+            return self.wrapper_spec(tensor) if self.wrapper_spec else None
         self.catch_up()
         return self.spec(value) if value in self.specs else None
 

@@ -80,6 +80,7 @@ class State:
 
         # For `torch.func`
         self.uses_transforms = False
+        self.twins: Any = None  # a `transforms.twins.Twins`, while the sizes under transforms are followed
         self.transform_starts: list[int] = []  # for each level that is open, the number of nodes before it
 
         # The running instruction

@@ -17,7 +17,7 @@ from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
 from ..state import State
 from ..tensors.torch_calls import TorchCall
-from ..verdict import PLAIN, Verdict
+from ..verdict import HIDDEN, Verdict
 
 INSIDE = "inside a torch.func transform"
 
@@ -36,7 +36,6 @@ def refuse_inside(state: State, what: str, args: Any = ()) -> None:
 
 
 def pin_sizes(state: State, tensors: Any, nodes: list[Node]) -> None:
-    """A wrapper answers with plain ints, and batching rules compute with sizes unseen."""
     table = state.sizes
     if table.is_active:
         table.catch_up()
@@ -44,11 +43,27 @@ def pin_sizes(state: State, tensors: Any, nodes: list[Node]) -> None:
         table.pin([values, *(node.inputs for node in nodes)])
 
 
+def follow_sizes(state: State, function: Any, args: Any, kwargs: dict[str, Any]) -> Verdict:
+    """The verdict on a call that belongs to a transform, and computes with nothing but its arguments."""
+    if state.sizes.is_active:
+        state.sizes.catch_up()
+    start = len(state.operators.nodes)
+
+    def finish(result: Any) -> None:
+        nodes, arguments = state.operators.nodes[start:], [args, *kwargs.values()]
+        if state.twins is not None:
+            state.twins.follow(function, args, kwargs, nodes, result)
+        if state.twins is None:
+            state.use(arguments)
+            pin_sizes(state, arguments, nodes)
+
+    return HIDDEN._replace(after=finish)
+
+
 def judge(state: State, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Verdict:
     """The verdict on a call for which `is_transformed` holds."""
     if ops.named(name).call is Call.SETS_REQUIRES_GRAD and torch_func.is_wrapped(args[0]):
-        state.use([args[1:], kwargs])
-        return PLAIN  # only the transform's own level sees the flag
+        return follow_sizes(state, function, args, kwargs)  # only the transform's own level sees the flag
     frame = state.frame()
     call = TransformedCall(state, frame, function, name, args, kwargs)
 
@@ -68,17 +83,20 @@ class TransformedCall(TorchCall):
         super().__init__(state, frame, function, name, args, kwargs)
         layers = [layer for tensor in self.tensors for layer in torch_func.layers(tensor)[:-1]]
         self._is_differentiated = torch_func.has_dual_level() or not all(map(torch_func.is_batched, layers))
-        if self.answer is None:
-            self.tensors = list(map(torch_func.plain, self.tensors))
-            pin_sizes(state, self.tensors, [])
-            state.use(self.sizes)
-            self.sizes = []
+        self.tensors = list(map(torch_func.plain, self.tensors))
 
     def _composite(self) -> None:
         return None
 
     def _has_sizes(self, nodes: list[Node]) -> bool:
-        return False
+        return self.state.sizes.is_active
+
+    def _derive_or_pin(self, nodes: list[Node], result: Any) -> None:
+        if self.state.twins is not None:
+            is_indexing = self.facts.call in (Call.GET_ITEM, Call.SET_ITEM)
+            self.state.twins.follow(self.function, self.args, self.kwargs, nodes, result, is_indexing)
+        if self.state.twins is None:
+            self._pin_sizes(nodes)
 
     def _has_unseen_history(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
         return False
@@ -87,6 +105,8 @@ class TransformedCall(TorchCall):
         plain = list(map(torch_func.plain, returned))
         if self.facts.composite is None and self._needs_whole(nodes, plain):
             self.record_whole(result)
+        if self._has_sizes(nodes):
+            self._derive_or_pin(nodes, result)
         # A derivative has a float as the number that it is now.
         is_fixed = self._is_differentiated or any(node.op is ir.expect for node in nodes)
         if self.followed and (is_fixed or not self._pass_float(nodes)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,26 +14,39 @@ from ..graph.tangents import Tangents
 from ..refusal import Refusal
 from ..state import State
 from ..tensors import ambient
-from ..verdict import HIDDEN, Verdict
-from .calls import pin_sizes
+from ..verdict import Verdict
+from .calls import follow_sizes, pin_sizes
+from .twins import Twins
 
 aten = torch.ops.aten
 
 
-def _enter(state: State, *args: Any, **kwargs: Any) -> None:
-    state.use([args, kwargs])
+def _enter(state: State) -> None:
+    if not state.uses_transforms and state.sizes.specs:
+        state.twins = Twins(state)
     state.uses_transforms = True
     state.transform_starts.append(len(state.operators.nodes))
 
 
+def _enter_vmap(state: State, batch_size: int, randomness: str) -> Verdict | None:
+    _enter(state)
+    if state.twins is None:
+        state.use(batch_size)
+        return None
+    return Verdict(lambda level: state.twins.note_batch(level, batch_size))
+
+
 def _enter_grad(state: State) -> None:
     ambient.guard_debugging_modes(state)
+    state.operators.tangents = state.operators.tangents or Tangents()  # some second derivatives are zero
     _enter(state)
 
 
 def _enter_forward_mode(state: State) -> None:
     state.operators.tangents = state.operators.tangents or Tangents()
     _enter(state)
+    if state.twins is not None:  # a shadow has no storage to compare
+        state.twins.give_up()
 
 
 def _leave(state: State, **kwargs: Any) -> None:
@@ -41,8 +55,9 @@ def _leave(state: State, **kwargs: Any) -> None:
     start = state.transform_starts.pop()
     if not state.transform_starts:
         nodes = state.operators.nodes[start:]
-        pin_sizes(state, (), nodes)
         _guard_offsets(state, nodes)
+        if state.twins is None:  # a wrapper has answered with plain ints, even one that `x.T` made
+            pin_sizes(state, (), nodes)
 
 
 def _guard_offsets(state: State, nodes: list[ir.Node]) -> None:
@@ -54,11 +69,9 @@ def _guard_offsets(state: State, nodes: list[ir.Node]) -> None:
             operators.facts[base, torch_private.TensorBase.storage_offset] = offset
 
 
-def _wrap_or_unwrap(state: State, tensor: torch.Tensor, *options: Any) -> Verdict:
-    state.note_class(type(tensor))
-    state.use(options)
-    pin_sizes(state, tensor, [])
-    return HIDDEN
+def _wrap_or_unwrap(function: Any, state: State, *args: Any) -> Verdict:
+    state.note_class(type(args[0]))
+    return follow_sizes(state, function, args, {})
 
 
 def _ask_for_level(state: State) -> None:
@@ -69,12 +82,12 @@ def _ask_for_level(state: State) -> None:
 
 # Each gets the state, and then the builtin's own arguments.
 RULES: dict[Any, Callable[..., Verdict | None]] = {
-    torch_func.PUSH_VMAP: _enter,
+    torch_func.PUSH_VMAP: _enter_vmap,
     torch_func.PUSH_GRAD: _enter_grad,
     torch_func.PUSH_JVP: _enter_forward_mode,
     torch_func.ENTER_DUAL_LEVEL: _enter_forward_mode,
     torch_func.has_level: _ask_for_level,
     torch_func.is_batched: lambda state, tensor: None,
     **dict.fromkeys([*torch_func.POPS, torch_func.EXIT_DUAL_LEVEL], _leave),
-    **dict.fromkeys(torch_func.WRAPS_AND_UNWRAPS, _wrap_or_unwrap),
+    **{function: functools.partial(_wrap_or_unwrap, function) for function in torch_func.WRAPS_AND_UNWRAPS},
 }
