@@ -203,14 +203,16 @@ class Cache:
                 general.hot_sizes.adopt(values, specialised.native)
 
     def _compile_if_due(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        is_due = entry.hits >= max(self._warmup(), entry.backoff.until)
+        is_due = entry.hits >= max(self._warmup(entry), entry.backoff.until)
         if is_due and entry.checker.any_mismatch(args, kwargs) is None:
             self._compile(entry)
 
-    def _warmup(self) -> int:
+    def _warmup(self, entry: Entry) -> int:
         if self.options.warmup is not None:
             return self.options.warmup
-        return 1 if self._compiled < EARLY_ENTRIES else LATE_WARMUP
+        if self._compiled >= EARLY_ENTRIES:
+            return LATE_WARMUP
+        return 0 if entry.is_costly_to_replay else 1
 
     def _compile(self, entry: Entry) -> None:
         with lock:

@@ -17,12 +17,15 @@ from ..core.paths import ARGS, KWARGS
 from ..host import building, signals
 from ..host.building import Failure
 from ..host.lock import lock
+from ..runtime import undo
 from ..trace import Recording, Refusal
 from .hot_sizes import HotSizes
 from .mismatch import Checker
 
 EAGER = Marker("EAGER")  # the result of an entry that stands for a call which cannot be traced
 MANY_GUARDS = 200  # Python takes about 40 us to compile each, which one call does not repay
+# Tensors, and bytes. Both were chosen, not fitted: the first is Adam's state for two layers.
+MANY_SAVED, MUCH_SAVED = 16, 1 << 22
 
 
 def _has_varying_argument(assumptions: Assumptions) -> bool:
@@ -154,6 +157,12 @@ class Entry:
             if self.refusal is None:
                 self.hot_sizes = HotSizes(run, self.native, trace, self.checker, self._backend_name)
                 self.run = self.hot_sizes.run
+
+    @property
+    def is_costly_to_replay(self) -> bool:
+        """Whether a replay would copy a model for undo. Native code makes its checks first instead."""
+        saved = undo.writes.saved_whole(self.recorded.graph) if self.recorded else []
+        return len(saved) >= MANY_SAVED or sum(sizes.hint(v.tensor.nbytes) for v in saved) >= MUCH_SAVED
 
     def changes(self, guard: Guard | None) -> bool:
         """Whether the call itself writes what a guard checks, as with a growing cache or a step counter."""

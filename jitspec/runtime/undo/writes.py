@@ -186,6 +186,13 @@ class Planner:
         return write
 
 
+def saved_whole(graph: Graph) -> list[Value]:
+    """The views of inputs that a replay copies, because it writes them before a step that can fail."""
+    planner = Planner(graph)
+    writes = [write for node in graph.uncertain_part() for write in planner.writes(node)]
+    return [write.operands[0] for write in writes if write.save is _save_all]
+
+
 def _elements(value: Value) -> Any:
     """Equal for values that are known to cover the same elements."""
     spec = value.tensor
