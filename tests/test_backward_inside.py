@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from checks import assert_native
 from torch import nn, randn
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
@@ -118,6 +119,17 @@ def writes_into_a_view(model, x):
     return descend(model, y.sum()).item() > 1e9
 
 
+def spent_and_live(model, x):
+    return descend(model, model(x).square().mean()), model(x)
+
+
+def inner_step(model, x):
+    weights = list(model.parameters())
+    gradients = grad(model(x).square().mean(), weights, create_graph=True)
+    a, b, c, d = [weight - 0.1 * gradient for weight, gradient in zip(weights, gradients, strict=True)]
+    return descend(model, F.linear(F.linear(x, a, b).tanh(), c, d).square().mean())
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, scale):
@@ -163,6 +175,8 @@ SERVED = {
             freezes_for_a_while,
             writes_into_a_view,
             scanned,
+            spent_and_live,
+            inner_step,
         )
     },
 }
@@ -204,18 +218,26 @@ def test_a_spent_result_raises_like_eager():
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_live_history_is_differentiated_outside(frozen):
+@pytest.mark.parametrize("leaf", [torch.detach, lambda x: x], ids=["own_leaf", "argument"])
+def test_live_history_is_differentiated_outside(frozen, leaf):
     def program(jit):
         model = network().requires_grad_(not frozen)
 
         @jit
-        def force(x):
-            x = x.detach().requires_grad_()
-            return grad(model(x).sum(), x, create_graph=True)[0]
+        def force(x, pairs):
+            x = leaf(x).requires_grad_()
+            return grad(model(x[pairs]).square().sum(), x, create_graph=True)[0]
 
-        return lambda n: (result := force(randn(5, 4)), result.square().sum().backward(), model)
+        def call(n):
+            result = force(x := randn(5, 4), torch.randint(5, (7,)))
+            result.square().sum().backward()
+            return result, x, x.grad, model
 
-    assert jitspec.stats(compare(program)).hits >= 3
+        return call
+
+    force = compare(program)
+    assert jitspec.stats(force).hits >= 3
+    assert (frozen and leaf is torch.detach) or assert_native(force).backward
 
 
 def test_a_gradient_that_the_caller_keeps_is_not_overwritten():
@@ -394,6 +416,10 @@ def test_a_saved_input_that_is_written_through_another_raises():
     assert jitspec.stats(compare(program, calls=8)).hits >= 4
 
 
+def spread(model, x):
+    return descend(model, model(x).std(0).sum())
+
+
 def attends(model, x):
     y = model(x)
     scores = torch.softmax(y @ y.transpose(-1, -2), -1)
@@ -401,9 +427,19 @@ def attends(model, x):
 
 
 @pytest.mark.parametrize(
-    "body", [accumulates, second_derivative, gradient_of_argument, given_gradient, attends]
+    "body", [accumulates, second_derivative, gradient_of_argument, given_gradient, attends, spread]
 )
 def test_sizes_share_an_entry(body):
     lengths = [5, 7, 3, 12, 2, 33, 9, 17, 4]
     step = compare(stepping(body, inputs=lambda n: (randn(lengths[n], 4),)), calls=len(lengths))
     assert jitspec.stats(step).hits >= len(lengths) - 3, jitspec.explain(step)
+
+
+@pytest.mark.parametrize("body", [accumulates, given_gradient, spread])
+def test_save_refuses_a_step(body, tmp_path):
+    model = network()
+    accumulates(model, randn(5, 4))
+    step = jitspec.jit(lambda x: body(model, x))
+    step(randn(5, 4))
+    with pytest.raises(jitspec.ProgramError, match=r"writes .*\.grad, and a saved program has no gradients"):
+        jitspec.save(step, tmp_path / "step")

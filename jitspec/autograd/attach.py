@@ -60,6 +60,7 @@ def _differentiable(
     holders = Holders(tape, graph.inputs, results.computed, saved)
     epilogue, programs = _Epilogue(tape, results, parts), []
     epilogue.nodes += [Node(torch_private.TensorBase.detach_, (value,)) for value in graph.detached]
+    epilogue.nodes += [Node(torch_private.TensorBase.requires_grad_, (value,)) for value in graph.flagged]
     for part in parts:
         if call := tape.loops.get(part.nodes[0]):
             tape.check_saved(call.saved)
@@ -88,7 +89,9 @@ def _differentiable(
     outputs = list(
         dict.fromkeys([*holders.outputs, *(value for value in numbers if value not in graph.inputs)])
     )
-    forward = dataclasses.replace(graph, nodes=nodes, outputs=outputs, verbatim=False, detached=())
+    forward = dataclasses.replace(
+        graph, nodes=nodes, outputs=outputs, verbatim=False, detached=(), flagged=()
+    )
     forward = passes.drop_unused(forward)
     result = ir.substitute(trace.result, lambda value: final.get(value, value))
     return dataclasses.replace(trace, graph=forward, epilogue=epilogue.nodes, result=result), programs

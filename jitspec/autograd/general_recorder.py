@@ -7,7 +7,6 @@ with sizes among its operands, and the shape rules give its results.
 from __future__ import annotations
 
 import contextlib
-import operator
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +19,7 @@ from ..core.ops import FloatOperand
 from ..host import torch_private
 from ..trace.graph.dispatch import tensors_in
 from ..trace.sizes import table
-from ..trace.sizes.shadows import FloatNode, Formula, NeedsInt, plain_shadow, size_of
+from ..trace.sizes.shadows import FloatNode, NeedsInt, float_operand, plain_shadow, size_of
 from .recorder import Recorder
 
 _AT_HINTS = "_jitspec_at_hints"  # the attribute of a shadow that holds its real tensor
@@ -113,18 +112,8 @@ class GeneralRecorder(Recorder):
 
     def _general_operand(self, operand: Any) -> Any:
         if type(operand) is torch.SymFloat:
-            return self._float(operand.node.operand)
+            return float_operand(operand.node.operand, self.emit)
         return self.value(operand) if isinstance(operand, torch.Tensor) else size_of(operand)
-
-    def _float(self, operand: Any) -> Any:
-        """A constant or a value, for what a `FloatNode` holds."""
-        if type(operand) is sizes.Size:
-            operand = Formula(float, (self.emit(ir.integer, operand, result=Value()),))
-        if type(operand) is not Formula:
-            return operand
-        may_fail = operand.function is operator.truediv
-        operands = map(self._float, operand.operands)
-        return self.emit(operand.function, *operands, result=Value(is_float=True), may_fail=may_fail)
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is torch.ops.aten.index_put.default and op not in self.answers:

@@ -184,7 +184,7 @@ def record_any(graph: Graph, find_loop: FindLoop) -> Tape:
 
 
 def _check(graph: Graph) -> None:
-    is_plain = bool(graph.detached) or not graph.verbatim
+    is_plain = bool(graph.detached or graph.flagged) or not graph.verbatim
     need(is_plain and graph.mode == Mode(True, False), "it is not a plain graph under grad mode")
     owners = [*graph.inputs, *(v for node in graph.nodes for v in node.outputs if v.base is v)]
     specs = [value.spec for value in owners if value.spec]
@@ -295,7 +295,9 @@ class _Run:
         graph, recorder, starts = self.graph, self.recorder, {}
         for value in graph.inputs:
             self.tensors[value] = recorder.stand_in(value)
-            if value.spec and value.spec.requires_grad and value not in graph.detached:
+            if value in graph.flagged or (
+                value.spec and value.spec.requires_grad and value not in graph.detached
+            ):
                 starts[value] = self._give_history(self.tensors[value])
         evaluator.run_nodes(graph.nodes, self.tensors, lambda node, _: self._checked_step(node))
         histories: dict[Value, History] = {}
@@ -354,6 +356,8 @@ class _Run:
         if node.op is saved_by_layer:
             output, results = ir.substitute(node.args, self.tensors.__getitem__)
             return self._check_in([result.grad_fn for result in results], output)
+        if node.op is torch_private.TensorBase.requires_grad_:  # of an input, whose stand-in got history
+            return None
         if node.op is torch.ops.aten.detach_.default:  # of an input, whose stand-in got no history
             return self.tensors[node.args[0]]
         self.recorder.place = node.place

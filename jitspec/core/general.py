@@ -180,8 +180,8 @@ def with_sizes(graph: Graph, change: Callable[[Size], int]) -> tuple[Graph, dict
     nodes = [
         dataclasses.replace(n, **{part: copied(getattr(n, part)) for part in parts}) for n in graph.nodes
     ]
-    parts = ("inputs", "outputs", "detached", "apart", "conditions")
-    return dataclasses.replace(graph, nodes=nodes, **{p: copied(getattr(graph, p)) for p in parts}), new
+    fields = ("inputs", "outputs", "detached", "flagged", "apart", "conditions")
+    return dataclasses.replace(graph, nodes=nodes, **{p: copied(getattr(graph, p)) for p in fields}), new
 
 
 def specialise(trace: Trace, values: Mapping[Variable, int]) -> Trace:

@@ -160,6 +160,7 @@ class Graph:
     verbatim: bool = False
     autocast: bool = False  # it runs inside `torch.autocast`
     detached: tuple[Value, ...] = ()  # inputs whose first use is `detach_`, if only that makes it verbatim
+    flagged: tuple[Value, ...] = ()  # the same for `requires_grad_()`
     apart: tuple[tuple[Value, Value], ...] = ()  # pairs of inputs. An operator may raise if they overlap.
     is_general: bool = False  # its specs and operands hold sizes: see `general.py`
     conditions: tuple[Condition, ...] = ()  # on those

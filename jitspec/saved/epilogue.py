@@ -30,10 +30,6 @@ def _write(node: Node, sources: dict[Value, Path]) -> StateWrite | None:
         return None
     obj, *operands = node.args
     path = sources[obj]
-    if node.op is write_back.set_gradient:
-        raise ProgramError(
-            f"it writes {path}.grad, and a saved program has no gradients. Save the forward pass."
-        )
     if node.op is write_back.write_field:
         owner, name, value = operands
         return StateWrite("set", path.field(owner, name), value)
@@ -49,7 +45,20 @@ def _write(node: Node, sources: dict[Value, Path]) -> StateWrite | None:
     return None
 
 
+def _check_leaves_gradients(trace: Trace) -> None:
+    sources, field = trace.sources, (torch_private.TensorBase, "grad")
+    replaced = [node.args[0] for node in trace.epilogue if node.op is write_back.set_gradient]
+    paths = [sources[value].field(*field) for value in replaced if value in sources]
+    paths += [sources[value] for value in trace.graph.at_stake(trace.graph.nodes)[0]]
+    for path in paths:
+        if path.extra == field:
+            raise ProgramError(
+                f"it writes {path}, and a saved program has no gradients. Save the forward pass"
+            )
+
+
 def writes_of(trace: Trace) -> list[StateWrite]:
+    _check_leaves_gradients(trace)
     return [write for node in trace.epilogue if (write := _write(node, trace.sources))]
 
 

@@ -81,6 +81,7 @@ def _build_graph(operators: Operators, sources: Iterable[Value], used: Iterable[
     operators.check_writes(graph)
     operators.check_run_once(graph)
     detaching.mark(operators, graph)
+    history.mark_flags(graph)
     if operators.tangents is not None:
         operators.tangents.check(operators, graph)
     return graph

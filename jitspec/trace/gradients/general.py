@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from ...core import evaluator, ir, sizes
+from ...core import evaluator, ir, ops, sizes
 from ...core.ir import Node, Value
 from ...core.tensor_spec import significant_strides
 from ...host import signals, torch_autograd, torch_private
 from ..sizes.rerun import Differs, Lockstep
-from ..sizes.shadows import NeedsInt, plain_shadow, symbolic
+from ..sizes.shadows import NeedsInt, float_operand, plain_shadow, symbolic
 from ..sizes.table import SizeTable
 from . import marks
 
@@ -95,7 +95,9 @@ class _ShadowPass(Lockstep):
 
     def _stands_for(self, given: Any, recorded: Value) -> bool:
         if recorded.spec is None:
-            return type(given) is float and given == self._recorded.floats.get(recorded)
+            return given is recorded or (
+                type(given) is float and given == self._recorded.floats.get(recorded)
+            )
         found = self._values.get(id(given))
         return found is not None and self._original(found[1]) is self._original(recorded)
 
@@ -153,12 +155,33 @@ class _ShadowPass(Lockstep):
             return shape
         if (node := self._running) is None:
             self._skip()
+            args = tuple(
+                self._float(op, i, arg) if type(arg) is torch.SymFloat else arg for i, arg in enumerate(args)
+            )
             return super().__torch_dispatch__(op, types, args, kwargs)
         if op is node.op:
             return args[0] if node.results is None else ir.substitute(node.results, self._shadow)
         if op is aten.clone.default:  # autograd's, of what is about to be overwritten
             return self._shadow(self._copies[self._values[id(args[0])][1]])
         raise Differs
+
+    def _float(self, op: Any, position: int, number: torch.SymFloat) -> Value:
+        """Give the next node a float that is computed from sizes, as `var` has one for its derivative."""
+        node, table = self._pending[0], self._table
+        if op is not node.op or ops.of(op).floats is None:
+            raise Differs
+        nodes = table.operators.nodes
+
+        def emit(function: Any, *args: Any, result: Value, may_fail: bool = False) -> Value:
+            new = Node(function, sizes.hints(args), {}, result, node.mode, node.place, may_fail=may_fail)
+            nodes.insert(nodes.index(node), new)
+            table.derive(new, args, {})
+            return result
+
+        value = float_operand(number.node.operand, emit)
+        node.args = *node.args[:position], value, *node.args[position + 1 :]
+        node.may_fail |= ops.of(op).floats is ops.FloatOperand.MUST_FIT
+        return value
 
     def _skip(self) -> None:
         """Derive the next nodes that the shadows' pass does not have."""

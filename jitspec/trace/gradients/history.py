@@ -7,12 +7,13 @@ Usually no result can reach any of it, and the whole graph runs without autograd
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Container
 from typing import Any
 
 import torch
 
 from ...core import ir
-from ...core.ir import Node
+from ...core.ir import Graph, Node, Value
 from ...core.tensor_spec import is_tensor
 from ...host import torch_autograd, torch_leaves, torch_private
 from ...runtime import spent
@@ -31,6 +32,21 @@ def settle(state: State, epilogue: Epilogue) -> None:
     """Take the marks out of the graph, and have the epilogue give the results their history."""
     if any(map(marks.is_mark, state.operators.nodes)):
         _History(state, epilogue).settle()
+
+
+def mark_flags(graph: Graph) -> None:
+    """A graph that calls `requires_grad_` runs as it is, unless a compiled backward pass can stand in."""
+    flags = [node for node in graph.nodes if node.op is marks.set_requires_grad]
+    if not graph.verbatim and all(_flags_unused_input(node, graph.nodes, graph.inputs) for node in flags):
+        graph.flagged = tuple(node.args[0] for node in flags)
+    elif flags:
+        graph.detached = ()
+    graph.verbatim |= bool(flags)
+
+
+def _flags_unused_input(flag: Node, nodes: list[Node], inputs: Container[Value]) -> bool:
+    value, wanted = flag.args
+    return wanted and value in inputs and not any(value in node.inputs for node in nodes[: nodes.index(flag)])
 
 
 class _History:
@@ -57,7 +73,8 @@ class _History:
         if live:
             self._keep(live, [tensor for tensor in made if errors[id(tensor)]])
         else:
-            self._untrack()
+            self.operators.nodes = [node for node in self.operators.nodes if not marks.is_mark(node)]
+            self._untrack(self.operators.nodes)
         self.operators.nodes[:0] = checks
         self.state.sizes.covered.update(checks)
         self.epilogue.nodes[:0] = first
@@ -121,16 +138,12 @@ class _History:
 
     # The graph
 
-    def _untrack(self) -> None:
-        nodes = self.operators.nodes = [node for node in self.operators.nodes if not marks.is_mark(node)]
+    def _untrack(self, nodes: list[Node]) -> None:
         for node in nodes:
-            if not torch_private.is_aten(node.op) and node.tracked:
-                raise self._whole(node)
+            if node.tracked and not torch_private.is_aten(node.op):
+                kind = Refusal if self.state.sizes.variation.parts else NeedsParts
+                raise kind(f"it uses autograd itself, and {node.name} is recorded whole")
             node.mode, node.tracked = node.mode._replace(grad=False), False
-
-    def _whole(self, node: Node) -> Refusal:
-        kind = Refusal if self.state.sizes.variation.parts else NeedsParts
-        return kind(f"it uses autograd itself, and {node.name} is recorded whole")
 
     def _keep(self, live: list[torch.Tensor], spent_results: list[torch.Tensor]) -> None:
         """The graph stays tracked, so that running it builds the history again."""
@@ -139,29 +152,32 @@ class _History:
         is_opened = any(node.op is marks.custom_function for node in operators.nodes)
         if is_opened and any(isinstance(n, torch_private.FunctionBase) for nodes in behind for n in nodes):
             raise Refusal("it runs a backward pass, and returns history through a custom function", _DETACH)
-        if spent_results:
-            raise Refusal(
-                "it returns or stores both history that it has freed and history that it has not", _DETACH
-            )
+        bases = {operators.value(tensor).base for tensor in spent_results}
+        self._untrack([n for n in operators.nodes if any(v.base in bases for v in (*n.outputs, *n.writes))])
         unpacked = marks.unpacked(operators.nodes)
-        keeps_flags = self._needs_flags(behind)
+        shown = self._whose_flags_show(behind)
         nodes = []
         for node in operators.nodes:
-            if not marks.is_mark(node) or (keeps_flags and node.op is marks.set_requires_grad):
+            if not marks.is_mark(node) or (node.op is marks.set_requires_grad and node.args[0] in shown):
                 node.args, node.kwargs = ir.substitute((node.args, node.kwargs), lambda v: unpacked.get(v, v))
                 nodes.append(node)
         operators.nodes = nodes
-        operators.verbatim |= keeps_flags
         for node in nodes:
-            if node.op is marks.set_requires_grad and node.args[0] in self.inputs:
+            if node.op is marks.set_requires_grad and not self._may_run_twice(node):
                 operators.run_once[node] = f"it changes {node.args[0].name}.requires_grad and returns history"
 
-    def _needs_flags(self, behind: list[list[torch_autograd.Node]]) -> bool:
-        """Whether `requires_grad_` shows afterwards. Nobody can ask for the gradient of a forgotten leaf."""
-        flagged = {node.args[0] for node in self.operators.nodes if node.op is marks.set_requires_grad}
-        if not flagged.isdisjoint((*self.inputs, *map(self.operators.value, self.results))):
+    def _whose_flags_show(self, behind: list[list[torch_autograd.Node]]) -> set[Value]:
+        """Nobody can ask for the gradient of a forgotten leaf, but a result may have no other."""
+        if all(map(self._reaches_outside, behind)):
+            return {*self.inputs, *map(self.operators.value, self.results)}
+        return {node.args[0] for node in self.operators.nodes if node.op is marks.set_requires_grad}
+
+    def _may_run_twice(self, flag: Node) -> bool:
+        """An abandoned hit leaves an input's flag changed. The next attempt must not be able to tell."""
+        if flag.args[0] not in self.inputs:
             return True
-        return not all(map(self._reaches_outside, behind))
+        is_asked = self.state.questions.was_asked_about(flag.args[0])
+        return not is_asked and _flags_unused_input(flag, self.operators.nodes, self.inputs)
 
     def _reaches_outside(self, nodes: list[torch_autograd.Node]) -> bool:
         leaves = torch_autograd.leaves_among(nodes)

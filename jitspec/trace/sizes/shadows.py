@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from ...core import sizes
+from ...core import ir, sizes
+from ...core.ir import Value
 from ...core.shapes.results import larger, smaller
 from ...core.tensor_spec import CHANNELS_LAST, TensorSpec, is_channels_last
 from ...host import torch_private
@@ -234,6 +235,17 @@ class FloatNode(_Node):
         return repr(self.operand)
 
     _graph_repr = str
+
+
+def float_operand(operand: Any, emit: Callable[..., Value]) -> Any:
+    """A constant or a value, for what a `FloatNode` holds. `emit` is as in `Operators`."""
+    if type(operand) is sizes.Size:
+        operand = Formula(float, (emit(ir.integer, operand, result=Value()),))
+    if type(operand) is not Formula:
+        return operand
+    operands = [float_operand(part, emit) for part in operand.operands]
+    may_fail = operand.function is operator.truediv
+    return emit(operand.function, *operands, result=Value(is_float=True), may_fail=may_fail)
 
 
 def symbolic(size: int) -> Any:

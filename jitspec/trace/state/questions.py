@@ -47,6 +47,10 @@ class Questions:
         if value is not None and package_of(self._frame()) not in _LIBRARIES:
             self._requires_grad.setdefault(value.base, self._place())
 
+    def was_asked_about(self, value: Value) -> bool:
+        """Whether the user's code has read its `requires_grad`."""
+        return value in self._requires_grad
+
     def note_strides(self) -> None:
         """`scan` and the precision policy read strides too, but never go by one of a dimension of size 1."""
         if package_of(self._frame()) != "jitspec":
