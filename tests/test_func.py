@@ -83,6 +83,9 @@ NATIVE = {
     "jacrev": lambda x: vmap(jacrev(NET))(x),
     "jacfwd": lambda x: vmap(jacfwd(NET))(x),
     "hessian": lambda x: hessian(energy)(x[0]),
+    "laplacian": lambda x: hessian(lambda v: (torch.diag(v, -1) @ torch.diag(v, 1)).diagonal().sin().sum())(
+        x[0]
+    ).trace(),
     "forward over forward": lambda x: jacfwd(jacfwd(energy))(x[0]),
     "zero derivative": lambda x: grad(lambda v: grad(lambda u: (u.abs() * u).sum())(v).square().sum())(x),
     "dual numbers": dual_numbers,
@@ -233,6 +236,17 @@ def test_sizes_that_cannot_be_followed_are_pinned(function):
         got = fast(x)
         torch.manual_seed(0)
         assert_same(got, function(x), rtol=1e-4, atol=1e-4)
+
+
+def test_diagonals_are_native_at_every_size():
+    def function(x):
+        wide = torch.ops.aten.diagonal_backward(x[:, 0], [len(x), len(x) + 1], 1, 0, 1)
+        return torch.diag_embed(x, -2, 0, 2), torch.diag_embed(x.T), wide, (x @ x.T).trace(), W[:3].trace()
+
+    fast = check(function, dynamic=True)
+    for x in (torch.randn(2, 4), torch.randn(19, 4)):
+        assert_same(counted(fast, x, expect="hit"), function(x))
+    assert_native(fast)
 
 
 def test_a_float_that_varies_under_vmap_is_an_input():

@@ -8,6 +8,7 @@
 | `python/` | The rules: what each instruction and builtin reads and writes |
 | `tensors/` | The rules for calls into torch |
 | `gradients/` | The rules for `.grad`, `requires_grad` and backward passes inside the call |
+| `transforms/` | The rules for `torch.func` inside the call |
 | `state/` | The objects that existed before the call: guards for reads, notes of writes |
 | `sizes/` | Works out how the graph depends on the sizes that vary |
 | `graph/` | Builds the graph from the operators that reach the dispatcher |

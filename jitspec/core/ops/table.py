@@ -297,7 +297,7 @@ row(
 )
 row("select_backward", shape="movement.select_backward", native="movement.lower_select_backward")
 row("slice_backward", shape="movement.slice_backward", native="movement.lower_slice_backward")
-row("diagonal_backward", shape="movement.diagonal_backward")
+row("diagonal_backward", shape="movement.diagonal_backward", native="movement.lower_diagonal_backward")
 row("unfold_backward", shape="movement.unfold_backward")
 row(
     "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward",
@@ -320,7 +320,7 @@ row("tril", risks=risks.never, shape="elementwise.like", native="movement.lower_
 row("triu", risks=risks.never, shape="elementwise.like", native="movement.lower_triu", saved=True)
 row("channel_shuffle", shape="movement.channel_shuffle", saved=True)
 row("col2im", shape="windows.col2im", saved=True)
-row("diag_embed", shape="movement.diag_embed", saved=True)
+row("diag_embed", shape="movement.diag_embed", native="movement.lower_diag_embed", saved=True)
 row("diagonal_copy", shape="movement.diagonal_copy", saved=True)
 row("diagonal_scatter", shape="movement.diagonal_scatter", saved=True)
 row("im2col", shape="windows.im2col", saved=True)
@@ -458,7 +458,7 @@ row("kthvalue", shape="reductions.kthvalue", saved=True)
 row("logcumsumexp renorm", shape="elementwise.like", saved=True)
 row("median nanmedian", shape="reductions.extremum", saved=True)
 row("norm", shape="reductions.norm", saved=True)
-row("trace", shape="factories.scalar", saved=True)
+row("trace", shape="factories.scalar", native="movement.lower_trace", saved=True)
 
 # Matmuls, linear algebra and FFTs
 

@@ -81,7 +81,10 @@ class Tangents:
         """Refuse a graph whose results would differ from eager's in more than their values."""
         tensors = operators.tensors()
         if any(value in tensors and torch_func.is_zero_tensor(tensors[value]) for value in graph.outputs):
-            raise Refusal("it returns or stores a tangent that depends on no input", "Leave that result out.")
+            raise Refusal(
+                "it returns or stores a derivative that torch holds as an immutable zero",
+                "Leave that result out.",
+            )
         if not any(node.mode.grad for node in self._unseen):  # as when a backward pass has spent it all
             return
         roots = [value.base for value in graph.outputs if value in tensors and tensors[value].requires_grad]

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from .....core.ir import need
-from .....core.shapes.views import slice_range
+from .....core.shapes.views import diagonal, slice_range
 from .....core.sizes import Size, exact_quotient, is_symbolic, largest, same
+from .....core.tensor_spec import TensorSpec
 from ...ir.expressions import constant, fma, index, load, where, working
 from ...ir.views import View
 from ..builder import Builder, Rule
+
+_CPU = torch.device("cpu")
 
 
 def lower_clone(builder: Builder, out: View, x: View, *_: Any) -> None:
@@ -199,6 +202,25 @@ def lower_select_backward(
 ) -> None:
     builder.store(out, 0)
     builder.store(out.select(dim, position if position >= 0 else position + out.shape[dim]), grad)
+
+
+def _diagonal(x: View, offset: int, first: int, second: int) -> View:
+    found = diagonal(TensorSpec(torch.Tensor, x.shape, x.strides, x.dtype, _CPU), offset, first, second)
+    return View(x.buffer, x.offset + found.shift, tuple(found.shape), tuple(found.strides))
+
+
+def lower_diag_embed(builder: Builder, out: View, x: View, offset: int, first: int, second: int) -> None:
+    builder.store(out, 0)
+    builder.store(_diagonal(out, offset, first, second), x)
+
+
+def lower_diagonal_backward(builder: Builder, out: View, grad: View, _: list[int], *options: int) -> None:
+    lower_diag_embed(builder, out, grad, *options)
+
+
+def lower_trace(builder: Builder, out: View, x: View) -> None:
+    need(x.dtype.is_floating_point, "it sums integers")
+    builder.reduce("sum", load(_diagonal(x, 0, 0, 1)), [0], out)
 
 
 def lower_slice_backward(
