@@ -16,7 +16,9 @@ lint: .venv/dev-installed
 	$(BIN)/mypy jitspec
 	$(BIN)/lint-imports
 
-bench: .venv/bench-installed $(if $(filter generate jobs libraries,$(ARGS)),.venv/libraries-installed)
+bench: $(if $(filter generate jobs libraries,$(ARGS)),.venv/libraries-installed)
+bench: $(if $(filter steps recurrent --all-peers,$(ARGS)),.venv/jax-installed)
+bench: .venv/bench-installed
 	$(BIN)/python -m bench $(ARGS)
 
 $(BIN)/pip:

@@ -13,7 +13,8 @@ from bench.workloads import SUITES
 # Each has a `main()` in `bench/<name>.py`, which reads its own options and returns False on failure.
 OWN_OPTIONS = {
     "libraries": "unmodified models from stable-baselines3 and transformers (needs the libraries extra)",
-    "jobs": "whole jobs whose sizes change, start-up included, against the peers (needs the libraries extra)",
+    "jobs": "whole jobs, start-up included, against the peers: changing `sizes`, or training `steps`",
+    "scale": "time and memory of a large training step, and memory over 100,000 small ones (Linux)",
     "generate": "tokens per second of pretrained models, against eager and the limit from memory bandwidth",
     "sweep": "every interface against eager, on a model that nobody tuned for",
     "saved": "loaded programs against the modules that they were saved from",

@@ -1,5 +1,6 @@
-"""The peers for jobs whose sizes change. Each turns a job into its `step`."""
+"""The peers for whole jobs. Each turns a job into its `step`."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -10,18 +11,29 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from bench.job_timing import build
 
 SAMPLED_STEPS = 20
+XLA_ONE_THREAD = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
 
 
-def torch_compile(job):
+def torch_compile(job, **settings):
     import torch._inductor.compile_fx  # imports are not counted
 
     def compiled(target):
         if not isinstance(target, nn.Module):
-            return torch.compile(target, dynamic=True)
-        target.forward = torch.compile(target.forward, dynamic=True)  # so that `generate` reaches it
+            return torch.compile(target, **settings)
+        target.forward = torch.compile(target.forward, **settings)  # so that `generate` reaches it
         return target
 
     return build(job, compiled)
+
+
+def jax_twin(job):
+    os.environ.setdefault("XLA_FLAGS", XLA_ONE_THREAD)
+    import jax
+
+    from bench.jax_steps import TWINS
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # saves the hand-over to another thread
+    return TWINS[job.__name__]()
 
 
 class NotExportable(Exception):

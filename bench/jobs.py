@@ -1,7 +1,8 @@
 """Whole jobs beside eager, start-up included. Each contestant runs in a new process, with no disk cache.
 
-A job is a function that takes `jit`, applies it to its model, and returns `step(number)`. The step makes its
-inputs from the number alone, and returns tensors. A family is a file of jobs, and a row of `FAMILIES`.
+A job is a function that takes `jit`, applies it to its model or training step, and returns `step(number)`.
+The step makes its inputs from the number alone, and returns tensors. A family is a file of jobs, and a row of
+`FAMILIES`.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from functools import partial
 from statistics import geometric_mean
 
 import jitspec
-from bench import job_peers, size_jobs, targets
+from bench import job_peers, size_jobs, step_jobs, targets
 from bench.job_timing import Timing, build, limit, time_job
 from bench.process import in_new_process
 from bench.report import print_records, print_table, progress
@@ -25,25 +26,40 @@ class Peer:
     title: str
     figure: str  # the name of jitspec's speed-up over it in `targets`
     setups: tuple  # Each turns a job into its step. All run, and the fastest with right results counts.
+    only: tuple | None = None  # the names of the jobs that it has a version of, if not all
+    checked: bool = True  # False if it has weights and data of its own, so that results cannot be compared
 
 
 @dataclass(frozen=True)
 class Family:
     jobs: dict
-    peers: tuple
+    peers: dict  # by their names on the command line
     checked_steps: int | None = None  # None checks all. Where steps carry state, rounding errors add up.
     has_limit: bool = False
 
 
-PEERS = {
-    "compile": Peer("torch.compile", targets.OVER_DYNAMIC_COMPILE, (job_peers.torch_compile,)),
+SIZE_PEERS = {
+    "compile": Peer(
+        "torch.compile", targets.OVER_DYNAMIC_COMPILE, (partial(job_peers.torch_compile, dynamic=True),)
+    ),
     "onnx": Peer(
         "ONNX Runtime",
         targets.OVER_DYNAMIC_ONNX,
         (partial(job_peers.onnx_runtime, dynamo=True), partial(job_peers.onnx_runtime, dynamo=False)),
     ),
 }
-FAMILIES = {"sizes": Family(size_jobs.JOBS, ("compile", "onnx"), has_limit=True)}
+STEP_PEERS = {
+    "jax": Peer("JAX", targets.OVER_JAX, (job_peers.jax_twin,), only=step_jobs.WITH_JAX_TWIN, checked=False),
+    "compile": Peer(
+        "torch.compile",
+        targets.OVER_COMPILE,
+        (partial(job_peers.torch_compile, options={"fallback_random": True}),),  # draws as eager does
+    ),
+}
+FAMILIES = {
+    "sizes": Family(size_jobs.JOBS, SIZE_PEERS, has_limit=True),
+    "steps": Family(step_jobs.JOBS, STEP_PEERS, checked_steps=30),
+}
 
 
 @dataclass
@@ -82,8 +98,8 @@ def measure(family, name, options, notes):
     """One job's result, or None if jitspec failed. Every failure adds to `notes`."""
     job = family.jobs[name]
 
-    def timed(contestant):
-        return attempt(time_job, job, contestant, options.seconds, family.checked_steps)
+    def timed(contestant, checked=True):
+        return attempt(time_job, job, contestant, options.seconds, family.checked_steps if checked else 0)
 
     progress(f"{name}, jitspec")
     own, error = timed(partial(build, jit=jitspec.jit))
@@ -96,14 +112,14 @@ def measure(family, name, options, notes):
         result.limit, error = attempt(limit, job, options.seconds / 4)
         if error:
             notes.append(f"There is no limit for {name}: {error}")
-    for peer in family.peers:
-        if peer in options.peers:
-            progress(f"{name}, {PEERS[peer].title}")
-            timings, errors = zip(*map(timed, PEERS[peer].setups), strict=True)
+    for key, peer in family.peers.items():
+        if key in options.peers and (peer.only is None or name in peer.only):
+            progress(f"{name}, {peer.title}")
+            timings, errors = zip(*(timed(setup, peer.checked) for setup in peer.setups), strict=True)
             if any(timings):
                 result.peers[peer] = max(filter(None, timings), key=lambda timing: timing.late)
             else:
-                notes.append(f"{PEERS[peer].title} failed on {name}: {'; '.join(dict.fromkeys(errors))}")
+                notes.append(f"{peer.title} failed on {name}: {'; '.join(dict.fromkeys(errors))}")
     return result
 
 
@@ -142,8 +158,8 @@ def print_peer(title, peer, results):
             ["geometric mean", geometric_mean(whole), geometric_mean(late), None, geometric_mean(over)]
         )
     if rows:
-        header = ["Job", "Whole", "Late", "Stall, s", f"{PEERS[peer].title} / jitspec, late"]
-        print_table(f"{PEERS[peer].title}, speed-up over eager: {title}", header, rows)
+        header = ["Job", "Whole", "Late", "Stall, s", f"{peer.title} / jitspec, late"]
+        print_table(f"{peer.title}, speed-up over eager: {title}", header, rows)
 
 
 def figures(result):
@@ -152,7 +168,7 @@ def figures(result):
         targets.LATE: result.own.late,
         targets.HITS: result.own.hits,
         targets.OF_LIMIT: result.share_of_limit(),
-    } | {PEERS[peer].figure: result.over(peer) for peer in result.peers}
+    } | {peer.figure: result.over(peer) for peer in result.peers}
     return [targets.Figure(name, result.job, value) for name, value in values.items() if value is not None]
 
 
@@ -162,10 +178,16 @@ def parse():
     add("family", nargs="?", choices=FAMILIES, default="sizes")
     add("-k", default="", metavar="NAME", help="only jobs whose name contains NAME")
     add("--seconds", type=float, default=4, help="how long a job lasts in eager (default: 4)")
-    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all; give no name for none")
+    peers = sorted({key for family in FAMILIES.values() for key in family.peers})
+    add("--peers", nargs="*", choices=peers, help="default: all of the family's; give no name for none")
     add("--no-limit", dest="limit", action="store_false", help="leave out the run with repeating sizes")
     options = parser.parse_args()
-    names = FAMILIES[options.family].jobs
+    family = FAMILIES[options.family]
+    names = family.jobs
+    if options.peers is None:
+        options.peers = family.peers
+    if not set(options.peers) <= set(family.peers):
+        parser.error(f"the peers of {options.family} are {' and '.join(family.peers)}")
     options.jobs = [name for name in names if options.k in name]
     if not options.jobs:
         parser.error(f"-k matches none of {', '.join(names)}")
@@ -178,7 +200,7 @@ def main():
     family = FAMILIES[options.family]
     results = [result for name in options.jobs if (result := measure(family, name, options, notes))]
     print_own(options.family, results, notes)
-    for peer in family.peers:
+    for peer in family.peers.values():
         print_peer(options.family, peer, results)
     targets.print_verdicts(figure for result in results for figure in figures(result))
     return len(results) == len(options.jobs)

@@ -7,6 +7,8 @@ from statistics import geometric_mean
 from bench.peers import CONTESTANTS, DEFAULT_PEERS, RANKED_PEERS
 from bench.report import cell, print_table
 from bench.size_jobs import JOBS as SIZE_JOBS
+from bench.step_jobs import JOBS as STEP_JOBS
+from bench.step_jobs import WITH_JAX_TWIN
 from bench.workloads import HEAVY, LATENCY, SUITES, TRAINING
 
 OVER_EAGER = "speed-up over eager"
@@ -41,11 +43,16 @@ HITS = "share of hits, last quarter"
 OF_LIMIT = "share of the speed-up with repeating sizes"
 OVER_DYNAMIC_COMPILE = "speed-up over torch.compile(dynamic=True)"
 OVER_DYNAMIC_ONNX = "speed-up over ONNX Runtime with dynamic axes"
+OVER_COMPILE = "speed-up over torch.compile"
+OVER_FUSED = "speed-up over eager with fused=True"
+ABOVE_FUSED = "peak MB above eager's with fused=True"
+STEP_GROWTH = "MB gained over 100,000 steps"
 
 # "No higher" and "constant" need a margin for what the measurement cannot resolve.
 MEMORY_NOISE_MB = 1
 ROTATION_NOISE = 1.25
 NO_SLOWER = 0.97
+LARGE_STEPS = ("jitspec", "jitspec, fused=True")
 LAYER_BOUNDS = {
     "small, inference": 3,
     "small, training": 2,
@@ -122,8 +129,23 @@ TARGETS = [
     Target(OF_LIMIT, SIZE_JOBS, at_least=0.75),
     Target(OVER_DYNAMIC_COMPILE, SIZE_JOBS, at_least=1),
     Target(OVER_DYNAMIC_ONNX, SIZE_JOBS, at_least=0.8),
+    Target(LATE, STEP_JOBS, at_least=15, mean=True),
+    Target(LATE, STEP_JOBS, at_least=6),
+    Target(WHOLE, STEP_JOBS, at_least=4, mean=True),
+    Target(HITS, STEP_JOBS, at_least=0.95),
+    Target(OVER_JAX, WITH_JAX_TWIN, at_least=3, mean=True),
+    Target(OVER_JAX, WITH_JAX_TWIN, at_least=1.5),
+    Target(OVER_COMPILE, STEP_JOBS, at_least=1),
+    Target(OVER_FUSED, LARGE_STEPS, at_least=NO_SLOWER),
+    Target(ABOVE_FUSED, LARGE_STEPS, at_most=MEMORY_NOISE_MB),
+    Target(STEP_GROWTH, ["mlp_adamw"], at_most=MEMORY_NOISE_MB),
 ]
-GROUPS = SUITES | {"sizes": SIZE_JOBS}
+GROUPS = SUITES | {
+    "sizes": SIZE_JOBS,
+    "steps": STEP_JOBS,
+    "steps with a JAX twin": WITH_JAX_TWIN,
+    "large step": LARGE_STEPS,
+}
 
 
 def ratio(numerator, denominator):

@@ -25,3 +25,8 @@ def test_a_contestant_with_wrong_results_is_not_timed():
 def test_only_the_axes_that_change_are_exported_as_dynamic():
     calls = [(torch.ones(n, 4), torch.ones(2, 3 * n)) for n in (2, 5)]
     assert list(job_peers.dynamic_axes(calls)) == [[0], [1]]
+
+
+def test_a_contestant_with_data_of_its_own_is_timed_unchecked():
+    other = partial(job_timing.build, jit=lambda model: lambda x: model(x) + 0.01)
+    assert job_timing.time_job(size_jobs.batched_server, other, seconds=0, checked_steps=0).late > 0
