@@ -180,14 +180,17 @@ SERVED = {
         )
     },
 }
+NATIVE = "step custom_function lstm accumulates given_gradient second_derivative returns_its_leaf".split()
 
 
 @pytest.mark.parametrize("name", SERVED)
 def test_served(name):
-    step = compare(SERVED[name])
+    step = compare(SERVED[name], "native" if name in NATIVE else "replay")
     stats = jitspec.stats(step)
     assert stats.hits >= CALLS - 3 and not stats.fallbacks, jitspec.explain(step)
     assert torch.backends.mkldnn.enabled
+    if name in NATIVE:
+        assert "nothing left to torch" in str(jitspec.explain(step))
 
 
 @pytest.mark.parametrize("weigh", [lambda t, w: t * w, lambda t, w: t / w * 0.5, lambda t, w: t.abs() ** w])
@@ -431,7 +434,8 @@ def attends(model, x):
 )
 def test_sizes_share_an_entry(body):
     lengths = [5, 7, 3, 12, 2, 33, 9, 17, 4]
-    step = compare(stepping(body, inputs=lambda n: (randn(lengths[n], 4),)), calls=len(lengths))
+    backend = "native" if body in (accumulates, spread) else "replay"
+    step = compare(stepping(body, inputs=lambda n: (randn(lengths[n], 4),)), backend, len(lengths))
     assert jitspec.stats(step).hits >= len(lengths) - 3, jitspec.explain(step)
 
 

@@ -51,12 +51,14 @@ def run(state: State, roots: Any, *args: Any, **kwargs: Any) -> Verdict:
     return Verdict(call.finish, hides_frames=True, shows=call.shows)
 
 
-def nodes_behind(starts: Sequence[torch_autograd.Node], ends: Any = ()) -> Iterator[torch_autograd.Node]:
-    """Each autograd node that can be reached from `starts`, without going beyond those in `ends`."""
+def nodes_behind(
+    starts: Sequence[torch_autograd.Node], is_end: Callable[[Any], bool]
+) -> Iterator[torch_autograd.Node]:
+    """Each autograd node that can be reached from `starts`, without going beyond an end."""
     seen, pending = set(starts), list(starts)
     while pending:
         yield (node := pending.pop())
-        for following, _ in () if node in ends else node.next_functions:
+        for following, _ in () if is_end(node) else node.next_functions:
             if following is not None and following not in seen:
                 seen.add(following)
                 pending.append(following)
@@ -95,7 +97,9 @@ class EngineCall:
         if not self._wanted or any(map(state.find, self._wanted)):
             self._guard_leaves()
         outside = set(self.operators.came_with_history.values())
-        self._behind = list(nodes_behind([root.grad_fn for root in self._roots if not root.is_leaf], outside))
+        self._behind = list(
+            nodes_behind([root.grad_fn for root in self._roots if not root.is_leaf], outside.__contains__)
+        )
         if own := [node for node in self._behind if node not in outside]:
             oldest = min(map(torch_autograd.creation_order, own))
             self._pass.written = versions.written_since(self.operators, oldest)

@@ -6,9 +6,7 @@ Usually no result can reach any of it, and the whole graph runs without autograd
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Container
-from typing import Any
 
 import torch
 
@@ -85,6 +83,9 @@ class _History:
             if history is not None and history is not self.operators.came_with_history.get(value):
                 raise Refusal(f"it gives {value.name} history in place, and uses autograd itself")
 
+    def _own_history(self, tensor: torch.Tensor) -> list[torch_autograd.Node]:
+        return list(nodes_behind([tensor.grad_fn], self.outside.__contains__))
+
     # Which results are spent
 
     def _error(self, node: torch_autograd.Node) -> str | None:
@@ -98,7 +99,9 @@ class _History:
         if not self.passes:
             return None
         error, is_open = None, False
-        for node in nodes_behind([tensor.grad_fn], _Ends(self)):
+        for node in nodes_behind(
+            [tensor.grad_fn], lambda node: node in self.outside or bool(self._error(node))
+        ):
             if node in self.outside or not node.next_functions:
                 is_open = True
             else:
@@ -121,7 +124,7 @@ class _History:
         """Its node gets an edge to each tensor that the caller could ask a gradient for."""
         if torch.is_inference_mode_enabled():
             raise Refusal("it runs under inference mode, and returns a tensor with history", _DETACH)
-        behind = set(nodes_behind([tensor.grad_fn], self.outside))
+        behind = set(self._own_history(tensor))
         leaves = set(map(id, torch_autograd.leaves_among(behind)))
         order = torch_autograd.creation_order(tensor.grad_fn)
         targets = [
@@ -148,7 +151,7 @@ class _History:
     def _keep(self, live: list[torch.Tensor], spent_results: list[torch.Tensor]) -> None:
         """The graph stays tracked, so that running it builds the history again."""
         operators = self.operators
-        behind = [list(nodes_behind([tensor.grad_fn], self.outside)) for tensor in live]
+        behind = list(map(self._own_history, live))
         is_opened = any(node.op is marks.custom_function for node in operators.nodes)
         if is_opened and any(isinstance(n, torch_private.FunctionBase) for nodes in behind for n in nodes):
             raise Refusal("it runs a backward pass, and returns history through a custom function", _DETACH)
@@ -182,13 +185,3 @@ class _History:
     def _reaches_outside(self, nodes: list[torch_autograd.Node]) -> bool:
         leaves = torch_autograd.leaves_among(nodes)
         return not self.outside.isdisjoint(nodes) or any(map(self.state.find, leaves))
-
-
-@dataclasses.dataclass
-class _Ends:
-    """The nodes that a backward pass does not get beyond, or beyond which the history is not the call's."""
-
-    history: _History
-
-    def __contains__(self, node: Any) -> bool:
-        return node in self.history.outside or self.history._error(node) is not None

@@ -13,7 +13,7 @@ from ..graph.operators import Operators
 
 
 def written_since(operators: Operators, order: int) -> set[Value]:
-    """The inputs that were written after the autograd node of this number was made."""
+    """The tensors that were written after the autograd node of this number was made."""
     writes = (node.writes for node, newest in operators.orders.items() if newest >= order)
     return {value.base for values in writes for value in values if value.versioned}
 
