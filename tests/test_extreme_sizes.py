@@ -61,3 +61,12 @@ def test_a_mask_that_has_grown_huge_takes_no_scratch_memory():
     with torch.profiler.profile() as profile:
         assert_same(counted(fast, huge, huge < 5, expect="hit"), huge[:5].clone())
     assert "aten::index" in {event.name for event in profile.events()}
+
+
+def test_a_range_whose_end_passes_64_bits_raises():
+    fast = jitspec.jit(lambda n: torch.arange(n, n + 9))
+    for n in range(5, 10):
+        fast(n)
+    assert jitspec.stats(fast).hits == 3
+    with pytest.raises((RuntimeError, OverflowError, ValueError)):
+        fast(2**63 - 4)

@@ -51,6 +51,8 @@ def arange(*args: Any) -> list[int]:
     if not counts_in_int64 or sizes.is_symbolic(step):
         # Otherwise torch's count is rounded, as a double, or overflows.
         require(all(-_EXACT_IN_DOUBLE <= size <= _EXACT_IN_DOUBLE for size in sizes.sizes_in(numbers)))
+    elif any(variable.low is None for variable in sizes.variables_in(end)):
+        require(end < 1 << 63)  # a kernel gets only the start and the count, so nothing else checks it
     return [_steps(start, end, step)]
 
 
