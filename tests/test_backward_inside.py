@@ -160,6 +160,7 @@ SERVED = {
     "nested_jit": stepping(
         lambda model, x: descend(model, model(x).exp().sum()), lambda: nn.Sequential(jitspec.jit(network()))
     ),
+    "cosine": stepping(lambda model, x: descend(model, F.cosine_similarity(model(x), x[:, :2]).mean())),
     "gru": recurrent(nn.GRU),
     "lstm": recurrent(nn.LSTM),
     "scanned_gru": recurrent(jitspec.nn.GRU),
