@@ -41,6 +41,8 @@ def test_a_timeout_is_not_taken_for_a_failed_check(options, monkeypatch):
         total.add_(x)
         return x + 1 if total.sum().item() == 2.0 else x
 
+    # So that Python makes the check.
+    monkeypatch.setattr("jitspec.backends.native.lower.lowering.Lowering._lower_scalar", lambda *_: False)
     fast = jitspec.jit(step, **options)
     for _ in range(2):
         fast(torch.zeros(2), torch.ones(2))

@@ -51,7 +51,7 @@ def _holders(buffers: list[Buffer]) -> set[Buffer]:
 
 
 def _postpone_writes(lowered: Lowered, inputs: set[Buffer]) -> None:
-    """Move writes to these inputs behind the checks of later segments too, past calls that do not mind."""
+    """Move writes to these inputs behind the checks of later segments too, past brief calls."""
     segments, uncertain = lowered.segments, set(uncertain_steps(lowered.segments))
     for segment, following in itertools.zip_longest(segments, segments[1:]):
         if not any(s in uncertain and not inputs.isdisjoint(s.writes) for s in segment.statements):
@@ -60,18 +60,27 @@ def _postpone_writes(lowered: Lowered, inputs: set[Buffer]) -> None:
         values = [value for call in calls for value in call.inputs]
         needed = _holders([lowered.buffers[value.base] for value in values if value.base in lowered.buffers])
         statements = segment.statements = _checks_first(segment.statements, inputs, needed)
-        if not calls or not all(map(_touches_only_operands, calls)):
+        if not calls or not all(map(_is_brief, calls)):
             continue
         end = len(statements)
         while end and not can_fail(last := statements[end - 1]) and needed.isdisjoint(holders_touched(last)):
             end -= 1
-        while end < len(statements) and inputs.isdisjoint(statements[end].writes):
+        while end < len(statements) and not _rewrites(statements[end], inputs):
             end += 1
         segment.statements, following.statements = statements[:end], statements[end:] + following.statements
 
 
-def _touches_only_operands(call: Node) -> bool:
-    return torch_private.is_aten(call.op) or not any(value.spec for value in (*call.inputs, *call.outputs))
+def _is_brief(call: Node) -> bool:
+    """Whether it is a random draw or Python's arithmetic. Those touch nothing but their operands."""
+    is_draw = bool(call.draws) and torch_private.is_aten(call.op)
+    return is_draw or not any(value.spec for value in (*call.inputs, *call.outputs))
+
+
+def _rewrites(statement: Statement, inputs: set[Buffer]) -> bool:
+    """Whether it writes all of an input. To save a part is cheaper than to keep its operands for longer."""
+    if not isinstance(statement, Map) or not statement.is_pointwise:
+        return False
+    return statement.out.buffer in inputs and statement.out.covers_buffer()
 
 
 def _checks_first(
