@@ -1,4 +1,4 @@
-"""Train a character LSTM on Python's licence text, then generate from it through `@jitspec.jit`."""
+"""Train a character LSTM on Python's licence text and generate from it, both through `@jitspec.jit`."""
 
 import statistics
 import textwrap
@@ -11,7 +11,7 @@ from torch import nn
 import jitspec
 
 HIDDEN = 96
-TRAINING_STEPS = 400
+TRAINING_STEPS, EAGER_STEPS = 400, 20
 BATCH, WINDOW = 16, 48
 PROMPT, LENGTH, TEMPERATURE = "Python ", 600, 0.5
 
@@ -45,17 +45,28 @@ def licence_text():
     return " ".join(" ".join(license._Printer__lines).split())
 
 
-def train(model, tokens):
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    for step in range(1, TRAINING_STEPS + 1):
+@jitspec.jit
+def train_step(model, optimizer, batch):
+    """The forward pass, the backward pass and the update, in one call."""
+    loss = F.cross_entropy(model.over_sequences(batch[:-1]).flatten(0, 1), batch[1:].flatten())
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def train(model, optimizer, tokens, steps):
+    """The median µs that a step took."""
+    times = []
+    for step in range(1, steps + 1):
         starts = torch.randint(len(tokens) - WINDOW, (BATCH,))
         batch = tokens[torch.arange(WINDOW + 1)[:, None] + starts]
-        loss = F.cross_entropy(model.over_sequences(batch[:-1]).flatten(0, 1), batch[1:].flatten())
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        start = time.perf_counter()
+        loss = train_step(model, optimizer, batch)
+        times.append(time.perf_counter() - start)
         if step % 100 == 0:
-            print(f"step {step}: loss {loss.item():.2f}")
+            print(f"step {step}: loss {loss:.2f}")
+    return 1e6 * statistics.median(times)
 
 
 @torch.no_grad()
@@ -72,6 +83,11 @@ def generate(model, prompt):
     return torch.cat(tokens).tolist(), 1e6 * statistics.median(times)
 
 
+def report(what, eager, jitted, counters):
+    print(f"{what}: {eager:.1f} µs eager, {jitted:.1f} µs jitted, {eager / jitted:.1f}x faster")
+    print(counters)
+
+
 def main():
     torch.manual_seed(0)
     torch.set_num_threads(1)
@@ -83,7 +99,12 @@ def main():
 
     print(f"Training on {len(text):,} characters of Python's licence")
     model = CharLSTM(len(alphabet))
-    train(model, encode(text))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    jitted = train(model, optimizer, encode(text), TRAINING_STEPS)
+    counters = jitspec.stats(train_step)
+    with jitspec.disable():
+        eager = train(model, optimizer, encode(text), EAGER_STEPS)
+    report("One training step", eager, jitted, counters)
     model.eval()
 
     tokens, jitted = generate(model, encode(PROMPT))
@@ -92,8 +113,7 @@ def main():
         _, eager = generate(model, encode(PROMPT))
 
     print("", textwrap.fill("".join(alphabet[token] for token in tokens), 100), "", sep="\n")
-    print(f"One step: {eager:.1f} µs eager, {jitted:.1f} µs jitted, {eager / jitted:.1f}x faster")
-    print(counters)
+    report("One character", eager, jitted, counters)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ STEPS = 3000
 class CartPole:
     """The classic task: push a cart left or right, so that its pole stays up."""
 
-    def __init__(self):
-        self.random = np.random.default_rng(0)
+    def __init__(self, seed=0):
+        self.random = np.random.default_rng(seed)
         self.reset()
 
     def reset(self):

@@ -14,6 +14,7 @@ from bench import chart, sweep
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+SHORT_RUNS = {"physics_informed.py": ["--goal", "0.1"], "ppo_cartpole.py": ["--goal", "25"]}
 
 
 def samples(page):
@@ -61,9 +62,13 @@ def test_examples_run_from_the_cache(example, capsys, monkeypatch):
     if example.name == "generate.py":
         pytest.importorskip("transformers")
         misses = "[23]"  # the first prompt, any prompt, and any later token
-    monkeypatch.setattr("sys.argv", [str(example)])
+    monkeypatch.setattr("sys.argv", [str(example), *SHORT_RUNS.get(example.name, [])])
+    monkeypatch.syspath_prepend(example.parent)
     runpy.run_path(str(example), run_name="__main__")
-    assert re.search(rf"hits=\d{{3,}}, misses={misses}, fallbacks=0", capsys.readouterr().out)
+    counters = re.findall(r"hits=\d+, misses=\d+, fallbacks=\d+", capsys.readouterr().out)
+    assert counters
+    for each in counters:
+        assert re.fullmatch(rf"hits=\d{{3,}}, misses={misses}, fallbacks=0", each)
 
 
 @pytest.mark.parametrize("interface", sweep.INTERFACES)
