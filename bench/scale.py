@@ -16,6 +16,7 @@ from bench.targets import Figure
 
 WIDTH, BATCH, CLASSES = 2048, 32, 10
 WARM_UP_STEPS, TIMED_STEPS, MANY_STEPS = 10, 30, 100_000
+PAST_THE_TURN = 21_000  # The cosine schedule takes a new branch after 20,000 steps, which adds an entry.
 
 RIVAL = "eager, fused=True"
 CONTESTANTS = {  # whether the step is jitted, and AdamW's `fused`
@@ -73,7 +74,8 @@ def peaks(jitted, fused):
 
 def growth():
     step = build(mlp_adamw, jitspec.jit)
-    run(step, range(1000))
+    for number in range(PAST_THE_TURN):
+        step(number)
     before = process.held_mb()
     with counters.expect(None, "hits", MANY_STEPS):
         for number in range(MANY_STEPS):
