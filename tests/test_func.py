@@ -249,6 +249,13 @@ def test_diagonals_are_native_at_every_size():
     assert_native(fast)
 
 
+def test_a_zero_tangent_is_scaled_without_being_read():
+    def function(v):
+        return torch.addr(W, v, W[0], beta=2, alpha=3) + v.dot(W[1])
+
+    check(lambda x: jvp(function, (x[0],), (x[1],)), backend="replay")
+
+
 def test_a_float_that_varies_under_vmap_is_an_input():
     fast = jitspec.jit(lambda x, scale: vmap(lambda v: v * scale)(x), warmup=0)
     for n in range(8):

@@ -252,6 +252,8 @@ def below_mode(op: Operator) -> Any:
     A mode runs with version counting off. Most operators have counted their writes by then, but
     `_foreach_add_` and its kind leave that to the operators that they call.
     """
+    if op in (torch.ops.aten.mul.Scalar, torch.ops.aten.add.Scalar):
+        return functools.partial(_with_zero_tensors, direct(op))
     if not (signature(op).name.startswith("_foreach_") and signature(op).written):
         return direct(op)
 
@@ -260,6 +262,12 @@ def below_mode(op: Operator) -> Any:
             return op(*args, **kwargs)
 
     return counting
+
+
+def _with_zero_tensors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For operators that pass a zero tensor on. A mode turns its rules off, and a kernel would read null."""
+    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ZeroTensor, False):
+        return function(*args, **kwargs)
 
 
 def namespace_of(op: Any) -> str:

@@ -25,6 +25,8 @@ aten = torch.ops.aten
 
 _SHORT_CUT_STEPS = (aten._to_copy.default, aten.mul.Tensor)  # which follow an `expand`, below autograd
 
+_KEEP_ZERO = (aten.mul.Scalar, aten.dot.default, aten.vdot.default)  # whose short cuts lie below the recorder
+
 
 class Tangents:
     """Exists from the time that a call enters forward mode, or a transform that takes gradients."""
@@ -40,8 +42,7 @@ class Tangents:
         self._meet_zero_tensors(operators, args)
         results = list(tensors_in(result))
         if results and all(tensor.is_meta for tensor in results):
-            operands = [tensor for tensor in tensors_in(args) if tensor.requires_grad and not tensor.is_meta]
-            self._operands += map(operators.value, operands if torch.is_grad_enabled() else ())
+            self._operands += _with_history(operators, args)
         elif op is aten._has_same_storage_numel.default:
             bases = {operators.value(tensor).base for tensor in args}
             self._compared |= set() if bases.isdisjoint(operators.inputs) else bases
@@ -49,6 +50,8 @@ class Tangents:
             # Memory for a copy of a tangent, which lies in its storage as the primal does.
             count = torch_func.storage_bytes(result) // result.element_size()
             self._copies.add(_record_zeros(operators, result, count, result.storage_offset()).base)
+        elif op in _KEEP_ZERO and torch_func.is_zero_tensor(result):
+            self._stand_for_zero(operators, result, _with_history(operators, args))
         elif op is not aten.is_same_size.default:  # whose answer follows from the specs
             self._record_node(operators, op, args, kwargs, result)
 
@@ -72,10 +75,13 @@ class Tangents:
         """Their `view` and `as_strided` are served above the recorder."""
         for tensor in tensors_in(args):
             if not tensor.is_meta and torch_func.is_zero_tensor(tensor) and operators.lookup(tensor) is None:
-                value = _record_zeros(operators, tensor, tensor_spec.extent(tensor.shape, tensor.stride()), 0)
-                if tensor.requires_grad:
-                    self._unseen[operators.nodes[-1]] = list(self._zeros)
-                    self._zeros.append(value)
+                self._stand_for_zero(operators, tensor, list(self._zeros) if tensor.requires_grad else [])
+
+    def _stand_for_zero(self, operators: Operators, tensor: torch.Tensor, sources: list[Value]) -> None:
+        value = _record_zeros(operators, tensor, tensor_spec.extent(tensor.shape, tensor.stride()), 0)
+        if sources:
+            self._unseen[operators.nodes[-1]] = sources
+            self._zeros.append(value)
 
     def check(self, operators: Operators, graph: Graph) -> None:
         """Refuse a graph whose results would differ from eager's in more than their values."""
@@ -104,6 +110,11 @@ class Tangents:
         for value in self._compared.intersection(operators.inputs):
             for question in (torch_private.TensorBase.storage_offset, torch_func.storage_bytes):
                 operators.facts[value, question] = question(tensors[value])
+
+
+def _with_history(operators: Operators, args: Any) -> list[Value]:
+    tensors = [tensor for tensor in tensors_in(args) if tensor.requires_grad and not tensor.is_meta]
+    return list(map(operators.value, tensors)) if torch.is_grad_enabled() else []
 
 
 def _record_zeros(operators: Operators, tensor: torch.Tensor, count: int, offset: int) -> Value:
