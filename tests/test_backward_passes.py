@@ -13,7 +13,7 @@ from torch import nn, randn
 from torch.autograd import forward_ad, grad
 
 import jitspec
-from jitspec.autograd import compiled_part
+from jitspec.autograd import compiled_part, segment
 from jitspec.autograd.scan.unrolled import Unroller
 
 
@@ -257,7 +257,7 @@ def test_a_backward_pass_that_fails_to_build_is_left_to_torch(monkeypatch):
     fast, (x,) = jitspec.jit(torch.tanh, warmup=0), leaves(3)
     fast(x)
     monkeypatch.setattr(compiled_part.passes, "optimise", None)
-    monkeypatch.setattr(compiled_part.replay, "compile_graph", None)
+    monkeypatch.setattr(segment.replay, "compile_graph", None)
     for create in (False, True):
         assert_equal(*(grad(f(x).sum(), x, create_graph=create) for f in (fast, torch.tanh)))
     assert "Some backward passes could not be compiled" in " ".join(str(jitspec.explain(fast)).split())

@@ -6,6 +6,7 @@ import os
 import pickle
 import weakref
 
+import data_parallel
 import pytest
 import torch
 import torch.distributed as dist
@@ -273,6 +274,7 @@ def _distributed_worker(rank, store, pickled):
         torch.testing.assert_close(*weights)
         if wrap is not fully_shard:
             assert assert_native(fast).backward
+    data_parallel.check_options(rank)
     dist.barrier()
     os._exit(0)  # gloo's threads sometimes abort an interpreter that is shutting down
 

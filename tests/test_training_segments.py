@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from checks import assert_native, assert_same, counted, entries
 from torch import nn
 from torch.autograd import grad
+from torch.utils.checkpoint import checkpoint
 
 import jitspec
+from jitspec.compiler import second_order
 
 FLOATS = 0.3, 0.7, 0.2, 0.0, 1.0, -1.0, 2.0  # derivatives take short cuts at 0 and 1
 
@@ -144,3 +146,38 @@ def test_a_write_to_the_output_of_an_lstm_of_any_length(options):
         x = torch.randn(5 + n, 9 + n, 3)
         torch.testing.assert_close(outcome(fast, x, writes, through), outcome(layer, x, writes, through))
     assert assert_native(fast, whole=False).loops
+
+
+def test_calls_replay_while_most_passes_create_a_graph(monkeypatch):
+    monkeypatch.setattr(second_order, "REPLAYED_CALLS", 3)
+    function, inputs, x = around(lambda h, t: h), weights(), torch.randn(6, 4).double()
+    fast = jitspec.jit(function, warmup=0, strict=True)
+
+    def is_compiled(create):
+        outs = [f(x, 0.0, *inputs) for f in (fast, function)]
+        found = [grad(out.sum(), inputs[0], create_graph=create)[0] for out in outs]
+        assert_same(*[grad(each.square().sum(), inputs) if create else each for each in found])
+        return "Jitspec" in outs[0].grad_fn.name()
+
+    is_compiled(False)
+    assert all(is_compiled(True) for _ in range(second_order.MIN_PASSES))
+    assert not is_compiled(True)
+    assert "create_graph=True" in str(jitspec.explain(fast))
+    assert [is_compiled(False) for _ in range(3)] == [False, False, True]
+    assert "create_graph=True" not in str(jitspec.explain(fast))
+    assert all(is_compiled(step % 4 == 3) for step in range(5 * second_order.MIN_PASSES))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_around_segments(reentrant):
+    function, inputs = around(lambda h, t: F.dropout(solve(h, t), 0.3)), weights()
+    fast, x = jitspec.jit(function, warmup=0), torch.randn(6, 4).double()
+    for step in range(3):
+        sides = []
+        for f in (fast, function):
+            torch.manual_seed(step)
+            copies = [weight.detach().requires_grad_() for weight in inputs]
+            checkpoint(f, x, 0.0, *copies, use_reentrant=reentrant).sum().backward()
+            sides.append([weight.grad for weight in copies])
+        assert_same(*sides)
+    assert not reentrant or assert_native(fast, whole=False).segments

@@ -22,18 +22,18 @@ from .concrete import ConcreteTapes
 from .holders import Holders, Keeping
 from .partition import Part, edges_from, partition
 from .recorder import NO_GRAD
-from .saved import SavedLayout
+from .saved import NotePass, SavedLayout
 from .tangents import without_gaps
 from .tape import Edge, FindLoop, LoopCall, Tape, record
 
 
 def differentiable(
-    trace: Trace, backend: Backend, find_loop: FindLoop
+    trace: Trace, backend: Backend, find_loop: FindLoop, note_second_order: NotePass
 ) -> tuple[Trace, list[CompiledProgram]]:
     """The new trace, and the backward program of each autograd node that it attaches."""
     tape = record(trace.graph, find_loop)
     with sizes.Conditions(tape.conditions) as found:
-        forward, programs = _differentiable(trace, tape, backend, find_loop)
+        forward, programs = _differentiable(trace, tape, backend, find_loop, note_second_order)
     if tape.is_general:
         # A call whose backward pass could not be native is better off replayed from the start.
         loops = [
@@ -46,7 +46,7 @@ def differentiable(
 
 
 def _differentiable(
-    trace: Trace, tape: Tape, backend: Backend, find_loop: FindLoop
+    trace: Trace, tape: Tape, backend: Backend, find_loop: FindLoop, note_second_order: NotePass
 ) -> tuple[Trace, list[CompiledProgram]]:
     graph = trace.graph
     concrete = ConcreteTapes(graph, tape, find_loop) if tape.is_symbolic else None
@@ -70,6 +70,7 @@ def _differentiable(
         else:
             tangents, recorded = recordings[part]
             layout = SavedLayout(tape, backend, recorded.saved_by, concrete=concrete)
+            layout.note_second_order = note_second_order
             kept = holders.place(part, recorded.saved, layout)
             compiled = CompiledPart(part, layout)
             programs.append(compiled.everything.compile(tangents, recorded))

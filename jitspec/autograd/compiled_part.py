@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends import CompiledProgram, replay
+from ..backends import CompiledProgram
 from ..core import ir, passes
-from ..core.evaluator import evaluate
 from ..core.ir import need
 from ..host import building, torch_autograd, torch_private
 from ..host.lock import lock
@@ -20,6 +19,7 @@ from .backward import BackwardGraph
 from .obstacles import blamed_on
 from .partition import Part, partition, whole
 from .saved import SavedLayout
+from .segment import replay_of
 from .tangents import MAX_LAYOUTS, GeneralLayouts, Key, Layouts, Specs, Tangents
 from .tape import Edge, Tape
 
@@ -134,7 +134,7 @@ class Plan:
                     raise
         tape, part = self._concrete(variables)
         recorded = backward.record(tape, part, Layouts().specs(tangents), self._autocast, True, saved)
-        replayed = _Replayed(_replay(recorded.graph), recorded)
+        replayed = _Replayed(replay_of(recorded.graph), recorded)
         if not (recorded.depends_on_values or self.layout.concrete):
             self._replayed[key] = replayed
         return self._run_replay(replayed, (), tangents, saved)
@@ -145,7 +145,7 @@ class Plan:
         recorded = building.attempt("recording a differentiable backward pass", build)
         if isinstance(recorded, building.Failure) or recorded.depends_on_values:
             return None
-        return _Replayed(_replay(recorded.graph), recorded)
+        return _Replayed(replay_of(recorded.graph), recorded)
 
     def _run_replay(
         self, replayed: _Replayed, variables: Sequence[int], tangents: Tangents, saved: backward.Unpack
@@ -181,13 +181,6 @@ class Plan:
                 if failure is not None:
                     self._failures[failure.reason] = None
             return self._compiled.setdefault(key, None)
-
-
-def _replay(graph: ir.Graph) -> Callable[..., Sequence[Any]]:
-    built = building.attempt("building a replay", lambda: replay.compile_graph(graph, undoes=False))
-    if isinstance(built, building.Failure):
-        return lambda *inputs: evaluate(graph, inputs)
-    return built
 
 
 class CompiledPart:

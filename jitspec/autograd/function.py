@@ -130,6 +130,8 @@ _Node = torch_autograd.node_class(JitspecFunction)
 
 def _differentiable_gradients(ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
     plan = _plan(ctx, exact=True)
+    if not ctx.saved.is_shared:
+        ctx.compiled.layout.note_second_order(ctx.compiled)
     ctx.saved.is_shared = True
     holders = ctx.saved.use(plan.single_use, plan.checked)
     if torch.is_anomaly_enabled():

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,7 @@ from .concrete import ConcreteTapes
 from .tape import Tape
 
 STALE = None  # a version that no tensor has
+NotePass = Callable[[Any], None]  # hears of the first pass with `create_graph=True` through a part of a call
 
 
 class Location(NamedTuple):
@@ -38,7 +39,8 @@ class SavedLayout:
     locations: dict[int, Location] = dataclasses.field(default_factory=dict)
     # As eager does, these keep the caller's own tensor, with its history and any `.data` that it gets later.
     originals: set[int] = dataclasses.field(default_factory=set)
-    concrete: ConcreteTapes | None = None  # if the tape is general
+    concrete: ConcreteTapes | None = None  # if the tape is symbolic
+    note_second_order: NotePass = lambda part: None
 
     def saved_in(self, nodes: Collection[torch_autograd.Node]) -> list[int]:
         return [index for node in nodes for index in self.saved_by.get(node, ())]

@@ -51,7 +51,7 @@ class Segment(Permanent):
 
     @functools.cached_property
     def replay(self) -> Callable[..., Sequence[Any]]:
-        return replayed(self._graph)
+        return replay_of(self._graph)
 
     def compile(self, variant: Variant) -> CompiledProgram:
         program = self._programs[variant] = self._compile_trace(_as_trace(self._graph, variant))
@@ -78,7 +78,7 @@ class Segment(Permanent):
             return self._programs.get(variant)
 
 
-def replayed(graph: Graph) -> Callable[..., Sequence[Any]]:
+def replay_of(graph: Graph) -> Callable[..., Sequence[Any]]:
     """The graph's operators through torch. An error passes through it."""
     built = building.attempt("building a replay", lambda: replay.compile_graph(graph, undoes=False))
     if isinstance(built, building.Failure):

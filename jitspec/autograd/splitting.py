@@ -26,10 +26,11 @@ class Split(NamedTuple):
     graph: Graph  # each segment is one node
     programs: list[CompiledProgram]  # of the segments
     left_to_torch: list[tuple[Node, str]]
+    failures: dict[str, None]  # of the segments' later compiles
 
 
-def split(graph: Graph, first: Obstacle, compile_trace: Compile, failures: dict[str, None]) -> Split:
-    splitter = _Splitter(graph, compile_trace, failures)
+def split(graph: Graph, first: Obstacle, compile_trace: Compile) -> Split:
+    splitter = _Splitter(graph, compile_trace)
     splitter.note(first)
     return splitter.run()
 
@@ -47,12 +48,12 @@ def _is_worth_compiling(nodes: list[Node]) -> bool:
 
 
 class _Splitter:
-    def __init__(self, graph: Graph, compile_trace: Compile, failures: dict[str, None]) -> None:
-        self._graph, self._compile_trace, self._failures = graph, compile_trace, failures
+    def __init__(self, graph: Graph, compile_trace: Compile) -> None:
+        self._graph, self._compile_trace = graph, compile_trace
         # Constants come first, since no program may return one.
         constants = [node for node in graph.nodes if node.op is ir.constant]
         self._nodes = [node for node in graph.nodes if node.op is not ir.constant]
-        self._split = Split(dataclasses.replace(graph, nodes=constants), [], [])
+        self._split = Split(dataclasses.replace(graph, nodes=constants), [], [], {})
         self._obstacles: dict[Hashable, str] = {}
         checks = general.checks(graph)
         self._variables = [variable for variable, _ in checks.inputs.definitions]  # those defined so far
@@ -127,7 +128,7 @@ class _Splitter:
             is_general=bool(defined),
             conditions=tuple(c for c in graph.conditions if defined.issuperset(sizes.variables_in(c.size))),
         )
-        segment = Segment(inner.copy(), self._compile_trace, self._failures)
+        segment = Segment(inner.copy(), self._compile_trace, self._split.failures)
         needs_grad = _needing_gradients(graph.inputs, self._nodes[: end - len(nodes)])
         likeliest = tuple([value.spec and (value.spec.type, value in needs_grad) for value in inner.inputs])
         self._split.programs.append(segment.compile(likeliest))

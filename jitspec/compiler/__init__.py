@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from .. import backends
 from ..backends import Backend, CompiledProgram, replay
@@ -12,6 +14,10 @@ from ..backends.loop import CompiledLoop
 from ..core.ir import Node, Trace, expect_no_sibling, expect_other_storage
 from ..host import signals
 from .loops import ScanRunner, with_loops
+from .second_order import PassCounts, with_switch
+
+if TYPE_CHECKING:
+    from ..autograd.splitting import Split
 
 __all__ = ["ScanRunner", "compile_replay", "compile_trace"]
 
@@ -43,48 +49,37 @@ def compile_trace(trace: Trace, backend_name: str) -> CompiledProgram:
 def _with_backward(trace: Trace, backend: Backend, backend_name: str) -> CompiledProgram:
     from .. import autograd  # on first use, to keep `import jitspec` quick
 
+    counts, compile_replay = PassCounts(), functools.partial(backend.compile_trace, trace, trace, "")
+
+    def both_passes(original: Trace) -> Callable[[], CompiledProgram]:
+        """Raises unless the backward pass is compiled. Returns what compiles the forward pass."""
+        graph = with_loops(autograd.open_composites(original.graph), backend_name)
+        opened = dataclasses.replace(original, graph=graph)
+        forward, backward = autograd.differentiable(opened, backend, _differentiable_loop, counts.note)
+        return lambda: dataclasses.replace(backend.compile_trace(forward, original, ""), backward=backward)
+
     try:
-        forward, backward = _both_passes(trace, backend, backend_name)
+        compile_forward = both_passes(trace)
     except Exception as error:  # autograd then goes through the replayed operators
         signals.pass_on(error)
         _logger.info("a backward pass is left to autograd", exc_info=error)
-        can_split = isinstance(error, autograd.Obstacle) and not trace.graph.verbatim
-        if can_split and (program := _in_segments(trace, error, backend, backend_name)):
-            return program
+        if isinstance(error, autograd.Obstacle) and not trace.graph.verbatim:
+            split = autograd.split(trace.graph, error, lambda segment: both_passes(segment)())
+            if split.programs:
+                return with_switch(_around_segments(trace, split, backend), counts, compile_replay)
         return backend.compile_trace(trace, trace, f"its backward pass is not compiled: {error}")
-    return _compile_forward(forward, backward, trace, backend)
+    return with_switch(compile_forward(), counts, compile_replay)
 
 
-def _both_passes(trace: Trace, backend: Backend, backend_name: str) -> tuple[Trace, list[CompiledProgram]]:
-    from .. import autograd
-
-    graph = with_loops(autograd.open_composites(trace.graph), backend_name)
-    return autograd.differentiable(dataclasses.replace(trace, graph=graph), backend, _differentiable_loop)
-
-
-def _in_segments(trace: Trace, obstacle: Any, backend: Backend, backend_name: str) -> CompiledProgram | None:
-    """Replay the obstacles, and call compiled code for what lies between. None if there is too little."""
-    from .. import autograd
-
-    def compile_segment(segment: Trace) -> CompiledProgram:
-        return _compile_forward(*_both_passes(segment, backend, backend_name), segment, backend)
-
-    failures: dict[str, None] = {}
-    split = autograd.split(trace.graph, obstacle, compile_segment, failures)
-    if not split.programs:
-        return None
-    program = backend.compile_trace(dataclasses.replace(trace, graph=split.graph), trace, "")
-    program.left_to_torch, program.segments, program.failures = split.left_to_torch, split.programs, failures
-    program.backward = [each for segment in split.programs for each in segment.backward]
-    return program
-
-
-def _compile_forward(
-    forward: Trace, backward: list[CompiledProgram], original: Trace, backend: Backend
-) -> CompiledProgram:
-    program = backend.compile_trace(forward, original, "")
-    program.backward = backward
-    return program
+def _around_segments(trace: Trace, split: Split, backend: Backend) -> CompiledProgram:
+    """Replays what is left to autograd, and calls the segments that lie between."""
+    return dataclasses.replace(
+        backend.compile_trace(dataclasses.replace(trace, graph=split.graph), trace, ""),
+        left_to_torch=split.left_to_torch,
+        segments=split.programs,
+        backward=[program for segment in split.programs for program in segment.backward],
+        failures=split.failures,
+    )
 
 
 def _differentiable_loop(node: Node, needs_grad: tuple[bool, ...]) -> Any:
