@@ -38,6 +38,7 @@ def test_each_alternative_of_a_family_matches_an_operator():
 
 def test_rows_and_rules_name_each_other():
     named = {row.native for row in table.ROWS.values() if isinstance(row.native, str)}
+    named |= {facts["native"] for _, facts in table.FAMILIES if "native" in facts}
     modules = inspect.getmembers(rules, inspect.ismodule)
     defined = {
         f"{prefix}.{name}" for prefix, module in modules for name in vars(module) if name.startswith("lower_")
