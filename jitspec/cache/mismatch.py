@@ -10,7 +10,7 @@ import torch
 
 from ..core import general, ir, object_guards, sizes
 from ..core.constants import is_constant, show
-from ..core.guards import EQUALS, SAME, TYPE, Guard, Place
+from ..core.guards import EQUALS, IS, SAME, TYPE, Guard, Place
 from ..core.ir import Assumptions, Graph
 from ..core.paths import ARGS, KWARGS, Path
 from ..core.sizes import Condition, Variable
@@ -133,7 +133,9 @@ def _describe(guard: Guard, found: Found) -> Mismatch:
     is_shown_by_value = seen is None or (guard.test is TYPE and is_constant(obj))
     now = show(obj) if is_shown_by_value else guard.test.show(seen)
     mismatch = Mismatch(f"{path} is {now}, was {before}", guard, guard.test.key(seen), guard.place)
-    if guard.test is EQUALS and (changed := _changed_ints(path, guard.expected, obj)):
+    if guard.test is IS and guard.expected is None and not is_constant(obj):
+        mismatch.found = type(obj)  # one entry serves them all, though a gradient is a new object each time
+    elif guard.test is EQUALS and (changed := _changed_ints(path, guard.expected, obj)):
         mismatch.is_size, mismatch.origin = True, str(changed[0])
     elif guard.test is object_guards.TENSOR and _differs_in_sizes(seen, guard.expected):
         dims = [dim for dim, size in enumerate(seen.shape) if size > 1 and size != guard.expected.shape[dim]]
