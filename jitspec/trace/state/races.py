@@ -43,8 +43,12 @@ def _container_of(path: Path) -> Path | None:
     """What a path reads from, if that can be written."""
     if path.getter in _PLAIN_READS:
         return path.parent
-    view = path.parent.parent if path.parent and path.parent.getter is tuple else None
-    return view.parent if view and view.getter in (dict.keys, dict.values) else None  # `paths.by_position`
+    # `paths.by_position` takes three steps: to a dict's keys or values, to a tuple of them, and to one item.
+    items = path.parent
+    if items is None or items.getter is not tuple:
+        return None
+    view = items.parent
+    return view.parent if view and view.getter in (dict.keys, dict.values) else None
 
 
 def _check_reads(state: State, reads: Iterable[tuple[Path, Any]]) -> None:
@@ -55,11 +59,10 @@ def _check_reads(state: State, reads: Iterable[tuple[Path, Any]]) -> None:
         if parent is None or id(parent) in state.written:
             continue
         try:
-            now = (
-                path.getter(parent, *path.extra)
-                if container is path.parent
-                else path.fetch({container: parent})
-            )
+            if container is path.parent:
+                now = path.getter(parent, *path.extra)
+            else:
+                now = path.fetch({container: parent})
         except IndexError:
             raise changed(path) from None
         # Some fields of C types are made anew on each read.

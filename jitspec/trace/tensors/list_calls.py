@@ -29,11 +29,11 @@ class ForeachCall(TorchCall):
         return True
 
     def _pass_float(self, nodes: list[Node]) -> bool:
-        if not self._are_elements(nodes[-self._length() :]) or any(
-            type(number) is int for number in self.followed
-        ):
+        length = self._length()
+        follows_int = any(type(number) is int for number in self.followed)
+        if follows_int or not self._are_elements(nodes[-length:]):
             return False
-        return floats.place_in_call(self.state, self.start, *map(self._element, range(self._length())))
+        return floats.place_in_call(self.state, self.start, *map(self._element, range(length)))
 
     def _element(self, index: int) -> list[Any]:
         """The arguments, with only this item of each list."""
@@ -59,10 +59,6 @@ class FusedCall(TorchCall):
 
 def kind_of(name: str) -> type[TorchCall]:
     """The class for a call of the torch function of this name."""
-    return (
-        ForeachCall
-        if name.startswith("_foreach_")
-        else FusedCall
-        if name in fused_updates.NAMES
-        else TorchCall
-    )
+    if name.startswith("_foreach_"):
+        return ForeachCall
+    return FusedCall if name in fused_updates.NAMES else TorchCall

@@ -205,10 +205,8 @@ class Printer:
     def _map(self, statement: Map) -> list[str]:
         roots = [statement.expr] if statement.at is None else [statement.expr, statement.at]
         lines, texts = self.expressions(roots + [other for _, other in statement.others])
-        (value, *offset), others = (
-            texts[: len(roots)],
-            zip(statement.others, texts[len(roots) :], strict=True),
-        )
+        value, *offset = texts[: len(roots)]
+        others = zip(statement.others, texts[len(roots) :], strict=True)
         lines += [f"{self.element(view)} = {text}, all at once with" for (view, _), text in others]
         if statement.required:
             return [*lines, f"require {value}"]
