@@ -16,6 +16,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.optim import swa_utils
 
 import jitspec
+from jitspec.cache import budget
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-6}
 EXACT = {"rtol": 0, "atol": 0}
@@ -134,7 +135,10 @@ def test_a_compiled_step_equals_eager(name):
 def test_a_step_with_clipping_and_a_schedule_is_native(name, form):
     def make(params):
         groups = [{"params": params[:1]}, {"params": params[1:], "lr": 0.02, "weight_decay": 0}]
-        optimizer = getattr(optim, name)(groups, lr=0.01, **OPTIMIZERS[name][0], **FORMS[form])
+        options = OPTIMIZERS[name][0] | FORMS[form]
+        if form == "fused":
+            options.pop("amsgrad", None)  # which is left to torch
+        optimizer = getattr(optim, name)(groups, lr=0.01, **options)
         scheduler = schedulers.CosineAnnealingLR(optimizer, 50)
 
         def step():
@@ -175,6 +179,41 @@ def test_a_fused_step_is_left_to_torch_for_halves_and_mixed_layouts(change):
             param.grad.data = param.grad.data.contiguous()
 
     assert_misses(compare(make, 5, between=make_contiguous), 2)
+
+
+def test_fused_amsgrad_keeps_the_nans_that_torch_keeps():
+    def spoil(n, params, optimizer):
+        if n == 3:
+            for param in params:
+                param.grad.fill_(math.nan)
+
+    make = stepping(optim.Adam, amsgrad=True, fused=True)
+    assert_misses(compare(make, 4, between=spoil, warmup=0), 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_short_tensor_of_halves_is_updated_as_in_torch(dtype):
+    def update(x, y):
+        return x.add(y, alpha=0.3), torch.rsub(x, y, alpha=0.7), x.sub_(y, alpha=0.9)
+
+    check_native(update, *torch.randn(2, 15).to(dtype).unbind(), **EXACT)
+
+
+def test_two_models_take_turns_in_one_step(monkeypatch):
+    monkeypatch.setattr(budget, "ALLOWANCE", 1)  # each recording costs as much as one of a large model
+
+    def step(param, optimizer):
+        optimizer.zero_grad()
+        param.grad = param.detach() * 2
+        optimizer.step()
+
+    fast, params, gradients = jitspec.jit(step, backend="replay"), weights(), []
+    turns = [(param, optim.SGD([param], 0.1)) for param in params]
+    for param, optimizer in turns * 4:
+        fast(param, optimizer)
+        gradients.append(param.grad)  # so that no later one has its address
+    for param, optimizer in turns:
+        counted(fast, param, optimizer, expect="hit")
 
 
 def warm_up(n):

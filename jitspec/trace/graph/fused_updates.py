@@ -32,6 +32,8 @@ def can_open(node: Node) -> bool:
     named = torch_private.bind(node.op, node.args, node.kwargs)
     if node.tracked or named["grad_scale"] is not None or named["found_inf"] is not None:
         return False
+    if named.get("amsgrad"):  # whether torch's maximum keeps a NaN depends on where it is in the tensor
+        return False
     if any(value.tensor.trait or value.tensor.device.type != "cpu" for value in node.inputs):
         return False
     numbers = [*named.get(_STEPS, ()), *ir.values_in(named["lr"])]
@@ -46,13 +48,16 @@ def _rows(named: dict[str, Any]) -> list[dict[str, Value]]:
     return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
 
 
+def _layout(value: Value) -> tuple[Any, ...]:
+    spec = value.tensor
+    strides = tuple(stride for size, stride in zip(spec.shape, spec.strides, strict=True) if size > 1)
+    return spec.dtype, spec.shape, strides
+
+
 def _are_alike(values: list[Value]) -> bool:
     """The kernels go through memory in order, whatever the strides say."""
     first = values[0].tensor
-    layouts = {
-        (spec.dtype, spec.shape, tuple(s for n, s in zip(spec.shape, spec.strides, strict=True) if n > 1))
-        for spec in (value.tensor for value in values)
-    }
+    layouts = {_layout(value) for value in values}
     is_dense = tensor_spec.extent(first.shape, first.strides) == math.prod(first.shape)
     are_apart = len({value.base for value in values}) == len(values)
     return len(layouts) == 1 and first.dtype in _DTYPES and is_dense and are_apart
@@ -146,14 +151,13 @@ def _adagrad(nodes: _Nodes, row: dict[str, Value], options: dict[str, Any]) -> N
 def _adam(nodes: _Nodes, row: dict[str, Value], options: dict[str, Any]) -> None:
     compute, number, beta1, beta2 = nodes.compute, nodes.number, options["beta1"], options["beta2"]
     step = nodes.item(row[_STEPS])
-    correction1, correction2 = (number(operator.sub, 1, number(math.pow, b, step)) for b in (beta1, beta2))
+    correction1 = number(operator.sub, 1, number(math.pow, beta1, step))
+    correction2 = number(operator.sub, 1, number(math.pow, beta2, step))
     rate = number(operator.truediv, options["lr"], correction1)
     grad = _gradient(nodes, row, options, options["weight_decay"])
     mean = compute(aten.lerp_.Scalar, row["exp_avgs"], grad, number(operator.sub, 1, beta1))
     squares = compute(aten.mul_.Tensor, row["exp_avg_sqs"], beta2)
     compute(aten.addcmul_.default, squares, grad, grad, value=number(operator.sub, 1, beta2))
-    if options["amsgrad"]:
-        squares = compute(aten.clamp_min_.Tensor, row["max_exp_avg_sqs"], squares)
     spread = compute(aten.div.Tensor, compute(aten.sqrt.default, squares), number(math.sqrt, correction2))
     spread = compute(aten.add.Tensor, spread, options["eps"])
     compute(aten.addcdiv_.default, row["self"], mean, spread, value=number(operator.neg, rate))

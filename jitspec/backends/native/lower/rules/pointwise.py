@@ -35,14 +35,35 @@ from .elementwise import Context, Dtype, Elementwise, Formula, Numbers
 # Arithmetic
 
 
-def _add(a: Expr, b: Any, alpha: Any = 1) -> Expr:
+# Torch's vector loop takes two vectors at a time, so at least this many halves (NEON's vectors hold 8).
+_FEWEST_VECTOR_HALVES = 16
+
+
+def _add_scaled(context: Context, a: Expr, b: Expr, alpha: Any) -> Expr:
+    """With halves, torch's scalar loop rounds the product and its vector loop does not."""
+    if context.dtype in HALVES:
+        elements = math.prod(shape_of(a + b))
+        if type(elements) is int and elements < _FEWEST_VECTOR_HALVES:
+            return a + (b * alpha).to(context.dtype)
+    return fma(b, alpha, a)
+
+
+def _is_one(alpha: Any) -> bool:
+    return type(alpha) is not Expr and alpha == 1
+
+
+def _add(context: Context, a: Expr, b: Any, alpha: Any = 1) -> Expr:
     if a.dtype is torch.bool:
         return a | (a.like(b) & alpha)
-    return a + b if type(alpha) is not Expr and alpha == 1 else fma(a.like(b), alpha, a)
+    return a + b if _is_one(alpha) else _add_scaled(context, a, a.like(b), alpha)
 
 
-def _subtract(a: Expr, b: Any, alpha: Any = 1) -> Expr:
-    return a - b if type(alpha) is not Expr and alpha == 1 else fma(a.like(b), -alpha, a)
+def _subtract(context: Context, a: Expr, b: Any, alpha: Any = 1) -> Expr:
+    return a - b if _is_one(alpha) else _add_scaled(context, a, a.like(b), -alpha)
+
+
+def _subtract_from(context: Context, a: Expr, b: Any, alpha: Any = 1) -> Expr:
+    return _subtract(context, a.like(b), a, alpha)
 
 
 def _is_positive_size(x: Expr) -> bool:
@@ -153,9 +174,9 @@ def _shift(shift: Callable[[Expr, Expr], Expr], keeps_sign: bool) -> Formula:
     return formula
 
 
-lower_add = Elementwise(_add, dtype=Dtype.COMMON, must_fit=2)
-lower_sub = Elementwise(_subtract, dtype=Dtype.COMMON, must_fit=2)
-lower_rsub = Elementwise(lambda a, b, alpha=1: _subtract(a.like(b), a, alpha), dtype=Dtype.COMMON, must_fit=2)
+lower_add = Elementwise(_add, dtype=Dtype.COMMON, must_fit=2, takes_context=True)
+lower_sub = Elementwise(_subtract, dtype=Dtype.COMMON, must_fit=2, takes_context=True)
+lower_rsub = Elementwise(_subtract_from, dtype=Dtype.COMMON, must_fit=2, takes_context=True)
 lower_mul = Elementwise(lambda a, b: a & b if a.dtype is torch.bool else a * b, numbers=Numbers.EXACT_FACTOR)
 lower_mul_by_rounded = Elementwise(lower_mul.formula)
 lower_div = Elementwise(_divide, numbers=Numbers.EXACT_FACTOR, takes_context=True)
