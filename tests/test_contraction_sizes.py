@@ -29,7 +29,7 @@ def random(shape, dtype, at_end):
     return fenced(math.prod(shape), dtype, at_end).copy_(torch.randn(math.prod(shape))).view(shape)
 
 
-def check_sizes(function, shapes, calls, recorded=(10, 14), dtype=torch.float32, is_causal=False):
+def check_sizes(function, shapes, calls, recorded=(10, 14), dtype=torch.float32, bounds=0):
     """`shapes(*call)` gives the arguments' shapes. One native entry must serve all calls, within bounds."""
 
     def arguments(call, at_end=True):
@@ -41,7 +41,7 @@ def check_sizes(function, shapes, calls, recorded=(10, 14), dtype=torch.float32,
         for first in recorded:
             fast(*arguments([first + 9 * i for i in range(len(calls[0]))]))
     program = assert_native(fast)
-    assert len(program.conditions) == is_causal  # which bounds the length
+    assert len(program.conditions) == bounds  # attention has one on its scores, and one on a causal length
     for number, call in enumerate(calls):
         args = arguments(call, at_end=number % 3 > 0)
         got, want = counted(fast, *args, expect="hit"), function(*(x.double() for x in args))
@@ -85,6 +85,20 @@ def test_a_large_weight_is_not_copied(is_transposed, shape, recorded):
     with torch.no_grad():
         program = check_sizes(function, lambda n: [(n, shape[0])], [4, 5, 7, 127, 170], recorded)
     assert "llvm.prefetch" in "".join(program.code)
+
+
+@pytest.mark.parametrize("rows", [2, 7, 40, 90])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_large_weight_is_streamed_for_fixed_rows(is_transposed, rows):
+    shape = 1536, 102
+    weight = (
+        random(shape[::-1], torch.float32, True).T if is_transposed else random(shape, torch.float32, True)
+    )
+    x, fast = random((rows, shape[0]), torch.float32, True), jitspec.jit(torch.mm, warmup=0, strict=True)
+    with fenced_intermediates():
+        fast(x, weight)
+    torch.testing.assert_close(counted(fast, x, weight, expect="hit"), x @ weight, rtol=1e-4, atol=1e-3)
+    assert "llvm.prefetch" in "".join(assert_native(fast).code)
 
 
 def test_long_sums_start_afresh():
@@ -149,7 +163,7 @@ def test_attention_in_blocks_of_queries(kind, small_blocks):
         shapes,
         list(zip(itertools.cycle([2, 3]), SIZES, SIZES[5:] + SIZES[:5])),
         (2, 3),
-        is_causal=kind == "causal",
+        bounds=1 + (kind == "causal"),
     )
 
 
@@ -158,14 +172,33 @@ def test_a_long_causal_sequence_is_replayed():
         return F.scaled_dot_product_attention(x, x, x, is_causal=True)
 
     lengths = [attention.MAX_CAUSAL, attention.MAX_CAUSAL + 1]
-    check_sizes(function, lambda n: [(1, 1, n, 8)], lengths, is_causal=True)
+    check_sizes(function, lambda n: [(1, 1, n, 8)], lengths, bounds=2)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_attention_with_too_many_scores_is_replayed(is_training, monkeypatch):
+    monkeypatch.setattr(attention, "MAX_HELD", 1000)
+
+    def function(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    fast = jitspec.jit(function, warmup=0, dynamic=True)
+    for batch in (3, 5, 6, 2):  # each has 200 scores
+        x = torch.randn(batch, 2, 10, 8, requires_grad=is_training)
+        got = fast(x)
+        torch.testing.assert_close(got, function(x))
+        if is_training:
+            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, function(x))))
+            assert ("Jitspec" in got.grad_fn.name()) == (batch in (5, 2))
+    assert jitspec.stats(fast).hits == 3
+    assert len(assert_native(fast).conditions) == (not is_training)
 
 
 def test_attention_of_one_query_over_a_growing_cache():
     def shapes(keys):
         return [(1, 4, 1, 16), (1, 4, keys, 16), (1, 4, keys, 16)]
 
-    check_sizes(F.scaled_dot_product_attention, shapes, [*SIZES, 257, 700])
+    check_sizes(F.scaled_dot_product_attention, shapes, [*SIZES, 257, 700], bounds=1)
 
 
 def test_the_backward_pass_of_attention_in_blocks(small_blocks):
@@ -175,7 +208,7 @@ def test_the_backward_pass_of_attention_in_blocks(small_blocks):
     def function(grad, q, k, v):
         return torch.stack(backward(grad, q, k, v, *forward(q, k, v, 0.0, True), 0.0, True))
 
-    check_sizes(function, lambda n: [(1, 2, n, 8)] * 4, SIZES, is_causal=True)
+    check_sizes(function, lambda n: [(1, 2, n, 8)] * 4, SIZES, bounds=2)
 
 
 def test_the_scores_of_a_long_sequence_are_not_held_at_once():
@@ -186,7 +219,7 @@ def test_the_scores_of_a_long_sequence_are_not_held_at_once():
     )
     with sizes.Conditions() as conditions:
         attention.lower_flash_attention(builder, (q, log_total), q, q, q, 0.0, False, None, None)
-    assert not conditions.added
+    assert len(conditions.added) == 1
     scores = next(s for s in builder.statements[-1].body if isinstance(s, Contract)).out.buffer
     for n in (1 << 12, 1 << 15, 1 << 20):
         assert sizes.evaluate(scores.size, {length: n}) <= 8 * n * min(n // 8, 2 * attention.MAX_BLOCK)

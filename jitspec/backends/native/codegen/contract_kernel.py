@@ -18,7 +18,7 @@ from ..ir.expressions import constant, fma, working
 from ..ir.statements import Contract, Tiling
 from ..ir.views import Buffer, View, footprint
 from .stand_ins import StandIns
-from .target import L2, goes_back_and_forth, lanes_for
+from .target import L2, LINE, goes_back_and_forth, lanes_for
 from .text import Code, Index, Typed
 from .typical import typical, typical_bytes
 from .vectors import TURN, Access, Kernel, Launch, Threads, Vector, stored_type
@@ -33,8 +33,17 @@ HANDOVER_CYCLES = 0.5  # for each byte of a result that the next kernel must fet
 BLOCK_BYTES = L2 // 2  # of the operands that one block of tiles reads. The rest of L2 is for what passes by.
 
 _READ_INTO_L2 = ("i32", "0"), ("i32", "2"), ("i32", "1")  # for `llvm.prefetch`: a read, its locality, of data
+_FRACTION = 4  # bits of a `_Prefetch`'s numbers that are below one byte
 
 Cell = tuple[int, ...]  # one vector of sums, by its index in the tile
+
+
+class _Prefetch(NamedTuple):
+    """How one tile fetches its share of what a later one will read."""
+
+    start: str  # of the later tile
+    done: Index  # bytes that the turns before have fetched
+    pace: Index  # bytes for each step of the sum
 
 
 class ContractKernel(NamedTuple):
@@ -46,7 +55,7 @@ class ContractKernel(NamedTuple):
 
     def emit(self) -> Code:
         code = Kernel(len(self.accesses), sizes=self.sizes)
-        vector, lanes, counts, _ = self.tiling
+        vector, lanes, counts, *_ = self.tiling
         length = self.shape[vector]
         if not self.accesses[0].strides[vector] or type(length) is int or _is_multiple(length, lanes):
             _ContractEmitter(self, code).run()
@@ -103,6 +112,7 @@ class _ContractPlan:
         self.shape, (self.out, self.a, self.b, *init) = kernel.shape, kernel.accesses
         self.init = init[0] if init else None
         self.parallel, self.varies = kernel.parallel, kernel.sizes > 0
+        self.has_blocks = self.varies or kernel.tiling.streams
         self.vector, self.lanes, self.counts = kernel.tiling.vector, kernel.tiling.lanes, kernel.tiling.counts
         dims = range(len(self.shape))
         self.units = [self.lanes if dim == self.vector else 1 for dim in dims]
@@ -116,9 +126,9 @@ class _ContractPlan:
         self.larger, self.larger_bytes = (self.a, a_bytes) if a_bytes > b_bytes else (self.b, b_bytes)
         self.loops = self._loop_order()
         self.tiles = [_parts(self.shape[dim], self.spans[dim]) for dim in self.loops]
-        # With sizes that vary, a task runs a block of the innermost loop. Otherwise it is one tile.
+        # A task is a block of the innermost loop, or else one tile.
         self.task_sizes, self.block = self.tiles, 1
-        if self.varies:
+        if self.has_blocks:
             self.block = self._block_tiles()
             self.task_sizes = [_parts(self.tiles[-1], self.block), *self.tiles[:-1]]
 
@@ -149,7 +159,8 @@ class _ContractEmitter(_ContractPlan):
         self.zero = code.widen(code.evaluate(constant(0, working(self.a.dtype))), self.lanes)
         self.cells = list(itertools.product(*map(range, self.counts)))
         self.backwards: str | None = None
-        self.ahead: str | None = None  # what the current tile prefetches
+        self.ahead: _Prefetch | None = None  # for the current tile
+        self.streamed = self._streamed()
         length = self.shape[self.vector]
         self.filled = length if is_narrow else self.lanes  # the lanes in use, in the outer form
         if type(length) is int:
@@ -194,7 +205,7 @@ class _ContractEmitter(_ContractPlan):
 
     def run(self) -> None:
         code = self.code
-        if self.varies:
+        if self.has_blocks:
             return self._blocks()
         if not self.parallel and goes_back_and_forth(self.larger_bytes):
             turn = code.load("i64", "%context", TURN)
@@ -215,14 +226,20 @@ class _ContractEmitter(_ContractPlan):
             block, *outer = (0 if same(count, 1) else next(moving) for count in self.task_sizes)
             first = code.product([block, self.block])
             end = code.smaller(code.linear([(first, 1)], self.block), self.tiles[-1])
-            code.loop(first, end, lambda index, _: self._tile([*outer, index]))
+            pace = self._pace(code.linear([(first, -1)], end))
+
+            def turn(index: Index, _: list[str]) -> None:
+                self._tile([*outer, index], code.linear([(first, -1)], index), pace)
+
+            code.loop(first, end, turn)
             return self._following(indices, counts)
 
-        rest, starts = "%begin", []
+        begin, end = ("%begin", "%end") if self.parallel else ("0", math.prod(counts))
+        rest, starts = begin, []
         for count in map(code.integer, reversed(counts[1:])):
             starts.append(code.pure(f"urem i64 {rest}, {count}"))
             rest = code.pure(f"udiv i64 {rest}, {count}")
-        code.loop("%begin", "%end", task, [("i64", index) for index in [rest, *starts[::-1]][: len(counts)]])
+        code.loop(begin, end, task, [("i64", index) for index in [rest, *starts[::-1]][: len(counts)]])
 
     def _following(self, indices: list[str], counts: list[int]) -> list[str]:
         code, following = self.code, []
@@ -240,7 +257,7 @@ class _ContractEmitter(_ContractPlan):
             return index
         return self.code.select(self.backwards, self.code.linear([(index, -1)], count - 1), index)
 
-    def _tile(self, indices: list[Index]) -> None:
+    def _tile(self, indices: list[Index], turn: Index = 0, pace: Index = 0) -> None:
         code = self.code
         indices = [self._turned(indices[0], self.tiles[0]), *indices[1:]]
         corner: list[Index] = [0] * len(self.shape)
@@ -251,7 +268,7 @@ class _ContractEmitter(_ContractPlan):
         starts = {
             access: code.address(access, corner) for access in (self.out, self.a, self.b, self.init) if access
         }
-        self.ahead = self._ahead(starts[self.larger], indices[-1])
+        self.ahead = self._ahead(starts[self.larger], turn, pace)
         sums = self._sum(starts, {}, [self.zero.name] * len(self.cells))
         totals = {cell: self.zero._replace(name=total) for cell, total in zip(self.cells, sums, strict=True)}
         if self.is_dot:
@@ -259,20 +276,50 @@ class _ContractEmitter(_ContractPlan):
         else:
             self._finish_outer(totals, starts)
 
-    def _ahead(self, start: str, turn: Index) -> str | None:
-        """Where a large operand's next tile starts, or rather the part that this turn is to prefetch.
+    # Prefetching. The turns of a block reuse one tile of a large operand, and only the first would wait for
+    # memory. So they fetch the next tile meanwhile, at an even pace.
 
-        The innermost loop reuses one tile of it. Only the first turn would read memory, and wait for it.
-        """
-        code, large = self.code, self.larger
-        moving = [dim for dim in self.loops if large.strides[dim]]
-        if not self.varies or self.larger_bytes <= L2 or not moving or self.loops[-1] in moving:
+    def _streamed(self) -> int | None:
+        """The dimension along which the next tile lies, if it is to be prefetched."""
+        strides = self.larger.strides
+        moving = [dim for dim in self.loops if strides[dim]]
+        if not self.has_blocks or self.larger_bytes <= L2 or not moving or self.loops[-1] in moving:
             return None
-        dim = moving[-1]
-        position: list[Index] = [0] * len(self.shape)
-        part = code.pure(f"urem i64 {turn}, {self.counts[dim]}")
-        position[dim] = code.linear([(part, self.units[dim])], self.spans[dim])
-        return code.address(large, position, start)
+        return moving[-1] if any(same(strides[dim], 1) for dim in (moving[-1], self.sums[-1])) else None
+
+    def _pace(self, turns: Index) -> Index:
+        if self.streamed is None:
+            return 0
+        code, per_step = self.code, self.spans[self.streamed] * self.spans[self.sums[-1]]
+        total = max(LINE, per_step * self.larger.dtype.itemsize) << _FRACTION
+        return code.smaller(
+            code.linear([(code.pure(f"udiv i64 {total - 1}, {turns}"), 1)], 1), LINE << _FRACTION
+        )
+
+    def _ahead(self, start: str, turn: Index, pace: Index) -> _Prefetch | None:
+        code, dim = self.code, self.streamed
+        if dim is None:
+            return None
+        following = code.at(start, self.spans[dim] * self.larger.strides[dim], stored_type(self.larger.dtype))
+        # A tile need not start at a line, and then the one before has fetched its first.
+        return _Prefetch(code.at(following, LINE - 1), code.product([turn, pace, self.steps[-1]]), pace)
+
+    def _prefetch(self, ahead: _Prefetch, here: list[Index], step: Index) -> None:
+        """Fetch one line: the next if the tile is one run of bytes, or else the next to be used."""
+        code, large, last, dim = self.code, self.larger, self.sums[-1], self.streamed
+        assert dim is not None
+        position = code.linear([(code.product([step, ahead.pace]), 1)], ahead.done)
+        offset = code.pure(f"lshr i64 {position}, {_FRACTION}")
+        here = [0 if d == last else index for d, index in enumerate(here)]
+        per_line = LINE // large.dtype.itemsize
+        if not same((large.strides[dim], large.strides[last]), (self.shape[last], 1)):
+            across, along = (1, per_line) if same(large.strides[last], 1) else (per_line, 1)
+            lines, line = _parts(self.spans[dim], across), code.pure(f"udiv i64 {offset}, {LINE}")
+            here[dim] = code.linear([(code.pure(f"urem i64 {line}, {lines}"), across)])
+            here[last] = code.linear([(code.pure(f"udiv i64 {line}, {lines}"), along)])
+            offset = "0"
+        pointer = code.at(code.address(large, here, ahead.start), offset)
+        code.call("void", "llvm.prefetch.p0", ("ptr", pointer), *_READ_INTO_L2)
 
     # The loops over the sum. `totals` names a vector of sums for each cell of the tile.
 
@@ -287,6 +334,8 @@ class _ContractEmitter(_ContractPlan):
 
         def step(index: Index, totals: list[str], count: int = span) -> list[str]:
             inner = {**indices, dim: code.linear([(index, span)])}
+            if is_last and self.ahead:
+                self._prefetch(self.ahead, [inner.get(d, 0) for d in range(len(self.shape))], index)
             return (
                 self._multiply(starts, inner, totals, count) if is_last else self._sum(starts, inner, totals)
             )
@@ -319,9 +368,6 @@ class _ContractEmitter(_ContractPlan):
         count = count if self.is_dot else self.filled
         here = [indices.get(dim, 0) for dim in range(len(self.shape))]
         pointers = {access: code.address(access, here, starts[access]) for access in (self.a, self.b)}
-        if self.ahead:
-            ahead = code.address(self.larger, here, self.ahead)
-            code.call("void", "llvm.prefetch.p0", ("ptr", ahead), *_READ_INTO_L2)
         loaded: dict[tuple[Access, int], Vector] = {}
 
         def operand(access: Access, cell: Cell) -> Vector:
@@ -383,7 +429,7 @@ class _ContractEmitter(_ContractPlan):
         width = lanes_for(count, self.lanes)
         stored = count if _is_multiple(self.shape[dim], count) else smallest(count, self.shape[dim])
         # Shuffles are cheapest within 128 bits, so where rows vary, and tiles are many, those come first.
-        group = min(self.lanes, 16 // self.zero.dtype.itemsize) if self.varies else self.lanes
+        group = min(self.lanes, 16 // self.zero.dtype.itemsize) if self.has_blocks else self.lanes
         for cell, parts in self._grouped(totals, dim).items():
             parts += [self.zero] * (width - count)
             while len(parts) > 1:

@@ -11,6 +11,7 @@ from ....host import signals
 
 # Bytes that can be counted on to stay in each cache: the sizes of a modest x86 core, not read from the host.
 L1, L2 = 32 << 10, 512 << 10
+LINE = 64  # bytes that a cache fetches at once
 
 
 class Target(NamedTuple):

@@ -114,6 +114,7 @@ class Tiling(NamedTuple):
     lanes: int
     counts: tuple[int, ...]  # per dimension, how many positions (or vectors) one tile covers
     cycles: float  # an estimate for the whole contraction
+    streams: bool = False  # whether a large weight is read where it lies, and so has to be prefetched
 
 
 @dataclasses.dataclass(eq=False)

@@ -10,6 +10,7 @@ import collections
 import functools
 import math
 import operator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from ..codegen.vectors import MAX_SHUFFLED_STRIDE
 from ..ir.expressions import load, working
 from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Tiling
 from ..ir.views import Buffer, View, footprint, simplify
-from .recipes import Recipe, apply, candidates, simplified
+from .recipes import Recipe, apply, beats_streaming, candidates, simplified, streaming
 from .tiling import best_tiling
 
 # Bytes that a copy may take beyond the largest operand. Packing overlapping windows, as of a convolution,
@@ -128,13 +129,26 @@ def _choose(
     contraction = Contract.of([View(Buffer(dtype, 0), 0, shape, strides) for dtype, strides in layouts])
     if not contraction.out.dtype.is_floating_point or all(map(contraction.out.moves, range(len(shape)))):
         return None
-    limit = MAX_PACKED + max(map(footprint, contraction.views))
+    streamed = streaming(contraction)
+    if streamed is None:
+        return _cheapest(candidates(contraction), contraction, uses, target)
+    usual = None if is_symbolic(shape) else _cheapest(candidates(contraction), contraction, uses, target)
+    if usual and beats_streaming(usual.recipe, contraction):
+        return usual
+    return _cheapest([streamed], contraction, uses, target) or usual
+
+
+def _cheapest(
+    recipes: Iterable[Recipe], contraction: Contract, uses: tuple[int, ...], target: Target
+) -> _Choice | None:
+    shape, limit = contraction.out.shape, MAX_PACKED + max(map(footprint, contraction.views))
     nears = SIZES_TO_SUIT if is_symbolic(shape) else [TYPICAL_SIZE]
     options = []
-    for recipe in candidates(contraction):
+    for recipe in recipes:
         before, main, after = apply(recipe, contraction, target)
         tiling = best_tiling(main, bool(recipe.group), target)
         if tiling and all(_fits(copy, limit) for copy in before):
+            tiling = tiling._replace(streams=recipe.streams)
             cycles = [
                 _tile_cycles(main, tiling, near) * (_elements(shape, near) / _elements(main.out.shape, near))
                 + sum(_copy_cycles(copy, target, near) for copy in before) / uses[recipe.operand]

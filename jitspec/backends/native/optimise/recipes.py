@@ -19,6 +19,11 @@ PANEL_SHARE = 8  # a packed panel is as wide as one in this many vector register
 # of at most this many bytes. Each part needs memory for a whole result.
 PART_BYTES, MAX_PARTS = L1 // 16, 8
 MIN_STREAMED = 256  # terms. A shorter sum in the dot form spends too much of its time on adding up lanes.
+# For fixed shapes, from measurements with AVX2 and weights of 1 to 9 MB.
+FEWEST_ROWS, MOST_ROWS = 2, 1024  # for which a weight may be streamed. More would need large parts.
+PANEL_ROWS, TILE_ROWS = 16, 24  # lanes along the rows are faster, if those fill whole panels or one tile
+MAX_STRIDED = 4 * L2  # but not for a weight of more bytes, if each term of a sum is in another line
+ROWS_FOR_PACKING = 256  # from here on, a copy of the weight pays
 
 
 class Recipe(NamedTuple):
@@ -28,6 +33,7 @@ class Recipe(NamedTuple):
     group: tuple[int, ...] = ()
     pack: bool = False
     parts: int = 1  # that the sum is done in
+    streams: bool = False  # see `Tiling`
 
 
 def simplified(contraction: Contract) -> Contract:
@@ -57,7 +63,7 @@ def _is_run(view: View, group: tuple[int, ...]) -> bool:
 
 def apply(recipe: Recipe, contraction: Contract, target: Target) -> tuple[list[Map], Contract, list[Map]]:
     """The copies to make before, the contraction with the vector operand as `b`, and the copies after."""
-    operand, group, pack, parts = recipe
+    operand, group, pack, parts, _ = recipe
     out, init = contraction.out, contraction.init
     a, b = (contraction.a, contraction.b) if operand else (contraction.b, contraction.a)
     if parts > 1:
@@ -106,19 +112,36 @@ def _in_parts(contraction: Contract, parts: int, pack: bool) -> tuple[list[Map],
     return before, simplified(Contract(sums, a, b, None)), [Map(out, sum(terms[1:], terms[0]))]
 
 
-def candidates(contraction: Contract) -> list[Recipe]:
-    streaming = _streaming(contraction)
-    return [streaming] if streaming else list(_recipes(contraction))
+def _weight_and_rows(contraction: Contract) -> tuple[View, View]:
+    a, b = contraction.a, contraction.b
+    is_b = is_symbolic(a.own().shape) if is_symbolic(a.shape) else a.own().numel < b.own().numel
+    return (b, a) if is_b else (a, b)
 
 
-def _streaming(contraction: Contract) -> Recipe | None:
-    """If the rows vary, a weight that is too large for the cache is read where it lies.
+def beats_streaming(recipe: Recipe, contraction: Contract) -> bool:
+    """For fixed shapes. The estimates of cycles cannot tell, since they know no memory beyond L2."""
+    weight, rows = _weight_and_rows(contraction)
+    count = rows.own().numel // rows.shape[-1]
+    if contraction.out.rank != 3 or not FEWEST_ROWS <= count <= MOST_ROWS:
+        return True
+    if weight.moves(0):  # a long input or a batch of matrices, rather than a weight
+        return True
+    if not recipe.group:
+        return False
+    if recipe.operand == int(rows is contraction.b):
+        fills_tiles = count % PANEL_ROWS == 0 or PANEL_ROWS < count <= TILE_ROWS
+        return fills_tiles and (weight.strides[-1] == 1 or footprint(weight) <= MAX_STRIDED)
+    return recipe.pack and count >= ROWS_FOR_PACKING
+
+
+def streaming(contraction: Contract) -> Recipe | None:
+    """Reads a weight that is too large for the cache where it lies.
 
     To copy it would take longer than a few rows do, and with many the kernel is nearly as fast without.
     """
-    out, a, b = contraction.out, contraction.a, contraction.b
-    weight, rows = (b, a) if is_symbolic(a.own().shape) else (a, b)
-    if out.rank < 2 or out.moves(-1) or not is_symbolic(out.shape) or is_symbolic(weight.own().shape):
+    out, b = contraction.out, contraction.b
+    weight, rows = _weight_and_rows(contraction)
+    if out.rank < 2 or out.moves(-1) or is_symbolic(weight.own().shape):
         return None
     length = out.shape[-1]
     if footprint(weight) <= L2 or is_symbolic(length) or length < MIN_STREAMED:
@@ -127,13 +150,13 @@ def _streaming(contraction: Contract) -> Recipe | None:
     parts = next((n for n in range(least, MAX_PARTS + 1) if length % n == 0), 1)
     if same((weight.strides[-1], rows.strides[-1]), (1, 1)):
         has_windows = hint(rows.own().numel) * rows.dtype.itemsize > footprint(rows)  # a copy would grow
-        return Recipe(int(rows is b), pack=parts > 1 and not has_windows, parts=parts)
+        return Recipe(int(rows is b), pack=parts > 1 and not has_windows, parts=parts, streams=True)
     if same((weight.strides[-2], out.strides[-2], rows.strides[-2]), (1, 1, 0)):
-        return Recipe(int(weight is b), (out.rank - 2,), parts=parts)
+        return Recipe(int(weight is b), (out.rank - 2,), parts=parts, streams=True)
     return None
 
 
-def _recipes(contraction: Contract) -> Iterator[Recipe]:
+def candidates(contraction: Contract) -> Iterator[Recipe]:
     out = contraction.out
     yield Recipe(1)
     yield from (
