@@ -123,3 +123,13 @@ def test_a_float_that_the_call_rewrites_varies_at_once():
     for expect in ["miss"] * 2 + ["hit"] * 5:
         assert_same(counted(fast, x, expect=expect), decay(x, theirs))
         assert ours == theirs
+
+
+def test_an_extremum_is_one_of_its_operands():
+    def clipped(x, rate, floor):
+        return x * rate, max(min(rate, 1.0), floor) is floor
+
+    floor = 0.3
+    fast = warmed(clipped, lambda t: (torch.ones(2), t, floor), backend="replay")
+    for rate in (0.1, 0.5, 0.1, 0.25):
+        assert fast(torch.ones(2), rate, floor)[1] is (rate < floor)

@@ -54,7 +54,7 @@ def _extremum(state: State, function: Any, operands: tuple[Any, ...]) -> Verdict
         return PLAIN
 
     def finish(result: float) -> float:
-        copied = scalars.stand_in(result * 1.0, result)
+        copied = scalars.stand_in(result * 1.0, scalars.original(result))
         scalars.follow(copied, emit(function, *args, result=Value()), operands)
         return copied
 

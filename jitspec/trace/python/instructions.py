@@ -147,13 +147,13 @@ class Instructions:
     # Operators
 
     def identity(self, _: Any, top: int) -> None:
-        self._share_ints(top)
+        self._restore_originals(top)
         self.calls.stateful.identity(self.slots[top - 2], self.slots[top - 1])
 
-    def _share_ints(self, top: int) -> None:
+    def _restore_originals(self, top: int) -> None:
         """Two objects are about to be compared by identity, so copies have to give way to their originals."""
         cls = type(self.slots[top - 1])
-        if type(self.slots[top - 2]) is cls and issubclass(cls, (int, tuple)):
+        if type(self.slots[top - 2]) is cls and issubclass(cls, (int, float, tuple)):
             for index in (top - 2, top - 1):
                 obj = self.slots[index]
                 original = self.state.scalars.original(obj)
@@ -268,7 +268,7 @@ class Instructions:
             return PLAIN
         _function, *args = [obj for obj in self.slots.below(top, top - bottom) if obj is not NULL]
         if function is operator.is_ or function is operator.is_not:
-            self._share_ints(top)
+            self._restore_originals(top)
         split = len(args) - len(keywords)
         return self.calls.call(function, tuple(args[:split]), dict(zip(keywords, args[split:], strict=True)))
 
