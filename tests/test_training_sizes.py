@@ -12,6 +12,7 @@ from torch.autograd import grad
 
 import jitspec
 from jitspec.autograd import backward, compiled_part
+from jitspec.autograd.scan import gradients as scan_gradients
 
 SIZES = 2, 17, 3, 64
 
@@ -301,3 +302,12 @@ def test_a_derivative_that_needs_fixed_sizes_is_left_to_autograd():
         assert_same(got, gradients((None, 3))(lambda x: x.cumprod(0), n))
     assert len(entries(fast)) == 1
     assert "CumprodBackward0 needs fixed sizes" in str(jitspec.explain(fast))
+
+
+def test_weight_gradients_of_a_scan_in_blocks(monkeypatch):
+    monkeypatch.setattr(scan_gradients, "MIN_BLOCKED_WORK", 0)
+    layer, x = nn.RNN(3, 4), torch.randn(2 * scan_gradients.BLOCK_ROWS + 5, 3, 3)
+    fast = jitspec.jit(layer, warmup=0, strict=True, dynamic=True)
+    fast(x)
+    torch.testing.assert_close(*[grad(f(x)[0].mean(), list(layer.parameters())) for f in (fast, layer)])
+    assert assert_native(fast, whole=False).loops

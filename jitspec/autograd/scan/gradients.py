@@ -24,6 +24,8 @@ from ..recorder import NO_GRAD
 aten = torch.ops.aten
 # The stacked factors are multiplied this many rows at a time, so that one kernel serves every length.
 BLOCK_ROWS = 64
+# Multiplications. Below about this many, setting up the blocks cost more than it saved (measured on an LSTM).
+MIN_BLOCKED_WORK = 1 << 21
 
 
 class StepGradients(NamedTuple):
@@ -161,7 +163,7 @@ class _StackedMatmul:
         if self._is_transposed:
             left, right = right, left
         blocks, rest = divmod(left.shape[0], BLOCK_ROWS)
-        if self._add_blocks is None or not blocks:
+        if self._add_blocks is None or not blocks or left.numel() * right.shape[1] < MIN_BLOCKED_WORK:
             return torch.mm(left.t(), right)
         start = torch.mm(left[:rest].t(), right[:rest])
         in_blocks = [factor[rest:].contiguous().view(blocks, BLOCK_ROWS, -1) for factor in (left, right)]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from ...backends import Backend
+from ...core import general
 from ...core.ir import Scan
 from ...host import torch_private
 from ..backward import BackwardGraph
@@ -35,6 +36,7 @@ class LoopHolders:
         locations = {index: Location(self.bases.index(v.base), v.offset or 0) for index, v in saved.items()}
         specs = [untracked(base.tensor) for base in self.bases]
         self.layout = SavedLayout(tape, backend, recorded.saved_by, specs, locations)
+        self._sized = {index for index, base in enumerate(self.bases) if general.is_sized(base)}
         if tape.is_general:
             self.layout.concrete = ConcreteTapes(scan.body, tape, lambda *_: None)
 
@@ -58,7 +60,9 @@ class LoopHolders:
         """A captured tensor may have been given `.data` with other strides since the call."""
         holders, found = saved.holders, list(saved.holders)
         for index in range(self.row_count, len(self.bases)):
-            spec = self.layout.tape.evaluate(self.layout.holders[index], saved.variables)
+            spec = self.layout.holders[index]
+            if index in self._sized:
+                spec = self.layout.tape.evaluate(spec, saved.variables)
             if not spec.is_strided_like(holders[index]):
                 found[index] = torch_private.empty_strided(spec.shape, spec.strides, spec.dtype)
                 found[index].copy_(holders[index].detach())
