@@ -105,6 +105,8 @@ class MapPlan:
         sums_lanes = kernel.reduce == "sum" and self.vector in self.folded
         if sums_lanes and type(self.size) is Size and kernel.cost <= WIDE_COST:
             self.lanes *= 2  # two registers of totals hide the latency of an addition
+        if is_symbolic(shape) and self._pairs_vectors():
+            self.lanes *= 2  # gelu took 23 cycles for 8 elements instead of 30
         self.across = self._across(self.vector)
         # The last vector overlaps the one before, unless computing an element twice would change it.
         self.overlaps = not kernel.in_place and kernel.at is None
@@ -112,6 +114,13 @@ class MapPlan:
         self.counts = [self._vectors_in(shape[d]) if d == self.across else shape[d] for d in self.outer]
         self.steps = 1 if self.vector in self.folded else self._vectors_in(self.size)
         self.chunks = -(-self.steps // CHUNK) if kernel.parallel and not is_symbolic(shape) else 1
+
+    def _pairs_vectors(self) -> bool:
+        """A function is a long chain, whose latency a second vector hides. It must add no code for a tail."""
+        ops = {o.op for o in self.kernel.operations}
+        if self.vector is None or self.kernel.reduce or "function" not in ops or "libm" in ops:
+            return False
+        return is_multiple(self.size, 2 * self.lanes) and self.masks_well()
 
     def weights(self) -> list[int]:
         """How many parts each outer loop, and then the loop over vectors, could give to threads."""

@@ -28,7 +28,7 @@ MIN_BLOCK, MAX_BLOCK, FEW_BLOCKS = 128, 1024, 16
 # Torch's kernel skips the half of the scores that a causal mask hides, and was 1.8x as fast at 1000 queries.
 # That outweighs what the rest of a layer gains, once there are this many, and more than the layer is wide.
 MAX_CAUSAL = 768
-# A call is replayed if one block would have more scores. At 6 million, torch's kernel was twice as fast.
+# A call is replayed if `MIN_BLOCK` queries have more scores. At 6 million, torch's kernel was twice as fast.
 MAX_HELD = 2 * MAX_SCORES
 _PADDING_MASK, _MASK_PER_HEAD = 1, 2  # values of torch's `mask_type`. With 0, all heads share one matrix.
 
@@ -114,7 +114,7 @@ class _Flash:
             self._rows = largest(2, self._queries - (self._count - 1) * self._step)
             self.overlap = self._rows - self._step
         # Blocks of queries bound neither the batch nor the keys. If those vary, this adds a condition.
-        held = math.prod(shape[:-2]) * (self._rows if self.has_blocks else self._queries) * self._keys
+        held = math.prod(shape[:-2]) * smallest(self._queries, MIN_BLOCK) * self._keys
         need(held <= MAX_HELD, "its matrix of scores is large")
 
     def grouped(self, view: View) -> View:
