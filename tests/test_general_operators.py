@@ -183,7 +183,8 @@ def test_a_view_serves_every_length_at_which_it_is_taken_alike(program, recorded
 
 def test_each_operator_with_a_kernel_has_a_shape_rule():
     for name, facts in ops.table.ROWS.items():
-        if facts.native and "pointwise" not in torch_private.tags_of_any_overload(name):
+        # A rule that is given as a function comes from a sample in the docs.
+        if isinstance(facts.native, str) and "pointwise" not in torch_private.tags_of_any_overload(name):
             assert facts.shape, name
         for overload in getattr(aten, name).overloads() if facts.shape else ():
             shapes.rule_for(getattr(getattr(aten, name), overload))  # the name leads to a function

@@ -87,8 +87,8 @@ def test_an_endless_scan_lets_other_threads_run():
 def test_a_long_graph_stops_half_way_with_its_writes_counted(work):
     def steps(done, h):
         for step in range(len(done)):
-            h = work(h / 500)
             done[step].copy_(h[0, 0].isfinite())
+            h = work(h / 500)
         return h
 
     fast, h = jitspec.jit(steps, warmup=0), torch.rand(384, 384, dtype=torch.float64)
