@@ -196,6 +196,27 @@ STATEMENTS = {
     ),
 }
 FAVOURED = ("writes", "writes", "writes", "views", "detaching", "several results", "like")
+# A whole training step has one line of each group. `{loss}` depends on a weight.
+TRAINING_STEP = (
+    (
+        "pass",
+        "s.optimizer.zero_grad()",
+        "s.optimizer.zero_grad()",
+        "s.optimizer.zero_grad(set_to_none=False)",
+    ),
+    (
+        "{v} = {loss}; {v}.mean().backward()",
+        "{v} = {loss}; {v}.backward({b}.detach())",
+        "{v} = {loss}; {v}.square().mean().backward(retain_graph=True)",
+        "{v} = {loss}; {v}.mean().backward(inputs=[s.w])",
+        "{v} = {loss}; (s.w.grad,) = torch.autograd.grad({v}.mean(), s.w)",
+        "{v} = {loss}; torch.autograd.grad({v}.sum(), s.w, create_graph=True)[0].cos().mean().backward()",
+        "{v} = {loss}; s.kept = {v}.mean() - ({b} * s.u).cos().sum(); s.kept.backward()",
+    ),
+    ("pass", "torch.nn.utils.clip_grad_norm_([s.w, s.u], 0.5)", "if {condition}: s.u.grad = None"),
+    ("pass", "s.optimizer.step()", "s.optimizer.step()", "s.optimizer.step(); s.optimizer.zero_grad()"),
+)
+LOSSES = ("({a} @ s.w).tanh()", "F.linear({a}, s.w, s.u[0]).sin()", "({a} * s.w[s.rows]).sin()")
 RESULTS = (
     "{view}",
     "{expression}",
@@ -323,6 +344,9 @@ class FunctionWriter:
             return fill("{v} = {expression}", self._draw)
         return self._one_of(STATEMENTS[self.rng.choice(self._families)])
 
+    def training_step(self):
+        return [self._one_of(group) for group in TRAINING_STEP]
+
     def results(self):
         last = variables(self.statements)[-1:]
         others = [self._one_of(self.rng.choice([RESULTS, ["{a}"]])) for _ in range(self.rng.randint(0, 3))]
@@ -347,6 +371,7 @@ class FunctionWriter:
                 return rng.randrange(4)
         tables = {
             "expression": ARITHMETIC,
+            "loss": LOSSES,
             "view": VIEWS,
             "write": WRITES,
             "number": NUMBERS,
@@ -370,6 +395,11 @@ class ScriptWriter:
         self._passes = [FIRST_ORDER, *rng.sample(list(PASSES.values()), rng.randint(0, 3))]
         self._hook_rate, self._change_rate = rng.choice([0, 0.5]), rng.choice([0, 0.3])
         self._outputs = []
+
+    def suit_training_step(self):
+        """Hooks and history from outside make such a call eager, so they have to be the exception."""
+        self._arguments, self._reset = self.rng.choice(PLAIN_ARGUMENTS[:3]), "renew_state()"
+        self._hook_rate /= 4
 
     def trial(self):
         """A usual call, with a backward pass from all its results."""

@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_leaves
 import jitspec
 
 CALLS = 20
+WHOLE_STEPS = range(70, 100)  # in each hundred seeds, those whose function ends in a whole training step
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-3}  # relative to a tensor's largest element
 NOISE = {torch.float64: 1e-11, torch.float32: 1e-5}  # far more than rounding, far less than the tolerance
 NOISY_RUNS = 12
@@ -80,6 +81,9 @@ def generate(seed):
         statements = [*function.statements, function.statement()]
         if runs(statements, variables(statements)) or rng.random() < 0.03:
             function.statements = statements
+    if program.training and seed % 100 in WHOLE_STEPS:
+        function.statements += function.training_step()
+        script.suit_training_step()
     results = function.results()
     calls = script.calls(CALLS, len(results))
     return dataclasses.replace(program, statements=function.statements, results=results, calls=calls)

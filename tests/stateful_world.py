@@ -52,6 +52,8 @@ class World:
         self.state.length, self.state.rows = torch.tensor(2), torch.tensor([2, 0, 2, 1])
         self.state.order, self.state.log, self.state.kept = torch.tensor([2, 0, 3, 1]), [], None
         self.renew_state()
+        if "s.optimizer" in program.function_source():
+            self.state.optimizer = torch.optim.SGD([self.state.w, self.state.u], lr=0.05, momentum=0.5)
 
         scan = jitspec.scan if jitted else plain_scan
         module = {"torch": torch, "F": F, "s": self.state, "dtype": program.dtype, "scan": scan}

@@ -221,6 +221,76 @@ def test_a_spent_result_raises_like_eager():
     assert jitspec.stats(compare(program)).hits >= 3
 
 
+def gradient_or_error(output, wanted):
+    try:
+        return grad(output.sum(), wanted, allow_unused=True, retain_graph=True)
+    except RuntimeError:
+        return -1
+
+
+def test_a_sum_of_spent_results_can_still_be_differentiated():
+    def program(jit):
+        model = network()
+
+        @jit
+        def step(x):
+            errors = model(x).square()
+            mean, other = errors.mean(), model(x).exp().sum()
+            difference = mean.sub(other, alpha=3)
+            return descend(model, 1 + difference + mean / 2 - (-other)), difference, mean, other, errors
+
+        def call(n):
+            results = step(randn(5 + n, 4))
+            return [gradient_or_error(a, b) for a in results for b in (*results, model[0].bias)]
+
+        return call
+
+    assert jitspec.stats(compare(program, "replay", calls=4)).hits == 2
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+PARTLY_SPENT = {
+    "view": lambda y, bias: [y],
+    "view_and_base": lambda y, bias: [y[0], y],
+    "two_views": lambda y, bias: [y[0], y[1]],
+    "sum_of_rows": lambda y, bias: [y.sum(0), y],
+    "unread_saved_tensor": lambda y, bias: [StraightThrough.apply(bias + 1)],
+    "read_saved_tensor": lambda y, bias: [Cube.apply(bias + 1, 2.0)],
+}
+
+
+@pytest.mark.parametrize("name", PARTLY_SPENT)
+def test_what_still_works_on_a_result_after_its_backward_pass(name):
+    def program(jit):
+        model = nn.Linear(4, 2)
+
+        @jit
+        def step(x):
+            results = PARTLY_SPENT[name](model(x), model.bias)
+            results[0].sum().backward()
+            return results
+
+        def call(n):
+            results = step(randn(2, 3, 4))
+            between = gradient_or_error(results[0], results[-1])
+            return between, results[0].mul_(2), gradient_or_error(results[0], model.bias)
+
+        return call
+
+    step = compare(program, "replay", calls=4)
+    assert jitspec.stats(step).hits or name not in ("view", "read_saved_tensor")
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("leaf", [torch.detach, lambda x: x], ids=["own_leaf", "argument"])
 def test_live_history_is_differentiated_outside(frozen, leaf):
@@ -343,19 +413,24 @@ def test_right_by_any_path(body):
     compare(stepping(body), "replay", calls=4)
 
 
-def test_an_old_gradient_makes_room_for_the_new_one():
+@pytest.fixture(scope="module")
+def compiled_step():
     model = network()
     step = jitspec.jit(lambda x: descend(model, model(x).square().sum()), backend="native")
+    for _ in range(5):
+        step(randn(5, 4))
+    return model, step
+
+
+def test_an_old_gradient_makes_room_for_the_new_one(compiled_step):
+    model, step = compiled_step
     addresses = [(step(randn(5, 4)), model[0].weight.grad.data_ptr())[1] for _ in range(8)]
     assert len(set(addresses[-4:])) == 1 and model[0].weight.grad._version == 0
 
 
 @pytest.mark.parametrize("hold", ["attribute", "weak_reference", "array", "borrowed", "storage"])
-def test_an_old_gradient_that_shows_is_not_reused(hold):
-    model = network()
-    step = jitspec.jit(lambda x: descend(model, model(x).square().sum()), backend="native")
-    for _ in range(5):
-        step(randn(5, 4))
+def test_an_old_gradient_that_shows_is_not_reused(hold, compiled_step):
+    model, step = compiled_step
     bias = model[0].bias
     before = bias.grad.clone()
     if hold == "attribute":
@@ -399,6 +474,56 @@ def test_old_gradients_outlive_an_error_before_they_are_dropped():
         return call
 
     compare(program, calls=8)
+
+
+def test_old_gradients_that_the_call_puts_aside_are_not_reused():
+    def program(jit):
+        model = nn.Linear(4, 2, bias=False)
+
+        @jit
+        def step(x):
+            old, model.weight.grad = model.weight.grad, None
+            model(x).square().sum().backward()
+            if model.weight.grad.abs().max() > 1e3:
+                model.weight.grad = old
+
+        return lambda n: (step(randn(5, 4) * (1e3 if n == 5 else 1)), model)
+
+    compare(program)
+
+
+def test_an_old_gradient_that_outlives_an_error_keeps_its_version():
+    def program(jit):
+        model = nn.Linear(4, 2, bias=False)
+
+        @jit
+        def step(x, labels):
+            loss = F.cross_entropy(model(x), labels)
+            model.zero_grad()
+            loss.backward()
+            model.weight.grad.mul_(0.5)
+
+        def call(n):
+            with contextlib.suppress(IndexError):
+                step(randn(2, 4), torch.tensor([0, n // 3]))
+            return model, model.weight.grad._version
+
+        return call
+
+    compare(program, calls=7)
+
+
+def test_a_recording_and_a_replay_free_old_gradients_before_the_update():
+    model, versions = network(), []
+    weight = model[0].weight
+    accumulates(model, randn(5, 4))
+    step = jitspec.jit(lambda x: descend(model, model(x).sum()), backend="replay", warmup=0)
+    for _ in range(3):
+        weakref.finalize(weight.grad, lambda: versions.append(weight._version))
+        before = weight._version
+        step(randn(5, 4))
+        assert versions.pop() == before
+    assert jitspec.stats(step).hits == 2
 
 
 def test_a_saved_input_that_is_written_through_another_raises():

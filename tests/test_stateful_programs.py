@@ -27,6 +27,14 @@ def test_stateful_programs_agree_with_eager():
     assert counts["with a compiled backward pass"] > 0.2 * counts["calls"]
 
 
+def test_whole_training_steps_agree_with_eager():
+    counts = collections.Counter()
+    for seed in (75, 82, 92):
+        finding = check(seed, counts)
+        assert finding is None, f"seed {seed}\n{shrink(finding)}"
+    assert counts["native"] > 0.5 * counts["calls"]
+
+
 def test_a_lost_gradient_is_found_and_shrunk(monkeypatch):
     jit = jitspec.jit
     monkeypatch.setattr(jitspec, "jit", lambda f, warmup: jit(lambda x, y, t: f(x.detach(), y, t)))

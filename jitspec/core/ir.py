@@ -289,7 +289,7 @@ class Trace:
     graph: Graph
     epilogue: list[Node]  # builds result objects and writes Python state back
     result: Any
-    # The gradients that it replaces unread, and whether it does so before anything that can fail.
+    # The old gradients that it lets go of unread, and whether it does so before anything that can fail.
     dropped: dict[Path, bool] = dataclasses.field(default_factory=dict)
 
 

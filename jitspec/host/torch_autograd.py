@@ -193,9 +193,13 @@ def is_copy_slices(node: Node) -> bool:
     return type(node).__name__ == "CopySlices"
 
 
-def has_saved_tensors(context: Node) -> bool:
-    """For a custom function's node that has not been freed."""
-    return bool(context._raw_saved_tensors)
+def factors_of_sum(node: Node) -> tuple[float, ...]:
+    """What each operand is multiplied by, if it is the node of `+` or `-`. Otherwise nothing."""
+    name = type(node).__name__
+    if name == "NegBackward0":
+        return (-1,)
+    sign = {"AddBackward0": 1, "SubBackward0": -1}.get(name)
+    return () if sign is None else (1, sign * node._saved_alpha)
 
 
 @functools.cache

@@ -102,7 +102,8 @@ def peculiarity(tensor: torch.Tensor) -> str | None:
         return None
     at = layout()
     # Removing a tensor's last hook leaves the one C++ hook that calls those in its dict.
-    if tensor._backward_hooks or _count(meta + at.hooks) > (tensor._backward_hooks is not None):
+    for_python = 0 if tensor._backward_hooks is None else 1
+    if tensor._backward_hooks or _count(meta + at.hooks) > for_python:
         return "has a hook"
     later = tensor._post_accumulate_grad_hooks
     if later or (later is None and word_at(meta + at.post_accumulate_hooks)):
@@ -127,10 +128,8 @@ class SoleOwnership(NamedTuple):
     impl_counts: int  # the word in which a struct counts its strong and weak owners
     storage_counts: int
     version_counts: int
-    deleter_offset: (
-        int  # in the `StorageImpl`. Borrowed, shared and copy-on-write memory have other deleters.
-    )
-    deleter: int
+    deleter_offset: int  # in the `StorageImpl`
+    deleter: int  # borrowed, shared and copy-on-write memory have others
 
 
 @functools.cache

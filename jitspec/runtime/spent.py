@@ -25,13 +25,48 @@ class Spent(torch.autograd.Function):
         raise RuntimeError(ctx.error)
 
 
-_apply = torch_autograd.direct_apply(Spent)
+# How one result went into another: its weight, and whether by the mean of its elements and not their sum.
+Term = tuple[float, bool]
 
 
-def attach(result: torch.Tensor, error: str, *targets: torch.Tensor) -> None:
+class Sum(torch.autograd.Function):
+    """Its operands are the terms, and then perhaps a spent tensor that stands for the rest of the sum."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: tuple[torch.Tensor, tuple[Term, ...]], *operands: torch.Tensor
+    ) -> torch.Tensor:
+        result, ctx.terms = hidden
+        ctx.shapes = [operand.shape for operand in operands]
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        gradients: list[Any] = [None] * len(ctx.shapes)
+        for index, (weight, is_mean) in enumerate(ctx.terms):
+            spread = (gradient * weight).expand(ctx.shapes[index])
+            gradients[index] = spread / spread.numel() if is_mean else spread
+        return None, *gradients
+
+
+_apply, _apply_sum = torch_autograd.direct_apply(Spent), torch_autograd.direct_apply(Sum)
+
+
+def attach(result: torch.Tensor, error: str, *targets: torch.Tensor) -> torch.Tensor:
     """Give `result` a node that raises `error` on the way to any of `targets`."""
     if targets and torch.is_grad_enabled():
         _apply((result, error), *targets)
     if not result.requires_grad:  # the caller has grad mode off, or none of the leaves
         with torch.enable_grad():
             _apply((result, error), torch.empty((), device="cpu", requires_grad=True), *targets)
+    return result
+
+
+def stand_in(error: str, *targets: torch.Tensor) -> torch.Tensor:
+    """For a spent tensor that the call did not return."""
+    return attach(torch.empty((), device="cpu"), error, *targets)
+
+
+def attach_sum(result: torch.Tensor, terms: tuple[Term, ...], *operands: torch.Tensor) -> None:
+    with torch.enable_grad():
+        _apply_sum((result, terms), *operands)

@@ -13,7 +13,7 @@ from ..core.ir import Assumptions, Graph, Mode, Trace, Value
 from ..host import cpython, torch_private
 from ..runtime import write_back
 from .epilogue import Epilogue
-from .gradients import fields, history
+from .gradients import dropping, history
 from .graph import detaching, padding
 from .graph.operators import Operators
 from .python.stateful_builtins import StatefulBuiltins
@@ -43,11 +43,11 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
     if operators.tangents is not None:
         operators.tangents.note_storages(operators, used)
     _guard_tensors(state)
-    history.settle(state, epilogue)
+    returned = history.settle(state, epilogue, returned)
     sources = {value: path for path, value in state.sources.items()}
     graph = _build_graph(operators, sources, used)
     trace = Trace(assumptions_of(state, arguments), sources, graph, epilogue.nodes, returned)
-    trace.dropped = fields.dropped(state, trace)
+    trace.dropped = dropping.dropped(state, graph)
     return rewrite.generalise(trace, state.sizes) if state.sizes.variables else trace
 
 

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from ...core import general, ir, sizes
 from ...core.ir import Graph, Node, Scan, Trace, Value
+from ...core.paths import Path
 from ...host import torch_private
 from ...runtime import undo
 from .guarding import compile_guards, compile_probe, write_guards
@@ -67,8 +68,13 @@ def _unbounded_operands(graph: Graph) -> list[sizes.Size]:
 
 
 def _write_graph(
-    code: Source, graph: Graph, checks: dict[Node, general.SizeCheck], undoes: bool = True
+    code: Source,
+    graph: Graph,
+    checks: dict[Node, general.SizeCheck],
+    undoes: bool = True,
+    dropped: Iterable[Path] = (),
 ) -> None:
+    """The old gradients at the `dropped` paths are freed as soon as the hit cannot be abandoned."""
     code.is_general = graph.is_general
     if graph.is_general:
         code.unchecked_ints = dict.fromkeys(_unbounded_operands(graph))
@@ -97,6 +103,9 @@ def _write_graph(
         code.add("    log.abandon()" if has_log else f"    raise {code.constant(ir.Diverged)} from None")
         if has_log:
             code.add("del log")
+    for path in dropped:
+        assert path.parent is not None
+        code.add(f"{code.path(path)} = {code.path(path.parent)}.grad = None")
     _write_nodes(code, graph.nodes[len(uncertain) :], graph, freed, {}, checks)
     code.indent = 1
 
@@ -121,7 +130,7 @@ def compile_trace(trace: Trace) -> Run:
     code = Source("run", ["args", "kwargs"])
     variables = write_guards(code, trace.assumptions, trace.sources.values())
     code.variables.update(zip(trace.sources, variables, strict=True))
-    _write_graph(code, trace.graph, general.checks(trace.graph).nodes)
+    _write_graph(code, trace.graph, general.checks(trace.graph).nodes, dropped=trace.dropped)
     for node in trace.epilogue:
         code.node(node)
     code.add(f"return {code.operand(trace.result)}")

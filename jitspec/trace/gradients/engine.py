@@ -84,6 +84,7 @@ class EngineCall:
         self._roots, self._wanted = tuple(roots), tuple(inputs)
         self._gradients = grad_tensors
         self._accumulation: dict[Node, Value] = {}
+        self._contexts: set[torch_autograd.Node] = set()  # of the custom functions that it went through
         self._keeps_graph, self._creates_graph = bool(keep_graph), bool(create_graph)
         if not all(map(is_tensor, (*self._roots, *self._wanted))):
             raise Refusal("its backward pass starts or ends at a GradientEdge", "Pass tensors.")
@@ -159,7 +160,9 @@ class EngineCall:
 
     def _guard_leaf(self, record: Outside, value: Value) -> None:
         found = torch_leaves.peculiarity(record.obj)
-        if (value in self.operators.came_with_history) == (torch_leaves.history_of(record.obj) is None):
+        had_history = value in self.operators.came_with_history
+        has_history = torch_leaves.history_of(record.obj) is not None
+        if had_history != has_history:
             raise Refusal(f"it changes the history of {record.path} in place, and runs a backward pass")
         path = record.path.then(torch_leaves.peculiarity, label=f"what is attached to {record.path}")
         self.state.guard(path, guards.IS if found is None else guards.EQUALS, found)
@@ -186,9 +189,7 @@ class EngineCall:
         """Whether a frame is where the engine enters a custom function's `backward`."""
         if frame.f_code not in torch_autograd.CUSTOM_BACKWARD_CODES:
             return False
-        context = frames.FrameSlots(frame)[0]
-        if not self._keeps_graph and torch_autograd.has_saved_tensors(context):
-            self._pass.freed.add(context)
+        self._contexts.add(frames.FrameSlots(frame)[0])
         return True
 
     def _note_operator(self, node: Node, tensors: list[torch.Tensor]) -> None:
@@ -221,6 +222,8 @@ class EngineCall:
         operators.on_operator = None
         if self._probe.finish():
             raise Refusal("its backward pass issues a warning", "Do as the warning says.", passing=True)
+        if not self._keeps_graph:  # a `backward` that does not ask for saved tensors can run again
+            self._pass.freed |= self._contexts & self.state.questions.saved_tensors_of
         for gradient in result or ():
             if gradient is not None:
                 operators.value(gradient)

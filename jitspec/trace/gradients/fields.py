@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import torch
 
-from ...core import guards, ir
-from ...core.ir import Trace
-from ...core.paths import Path
+from ...core import guards
 from ...core.tensor_spec import is_tensor
 from ...host import bytecode, torch_private
 from ..refusal import Refusal
 from ..state import Outside, State, writes
-from . import marks
+from . import dropping, marks
 
 NAMES = ("grad", "is_leaf", "grad_fn")
 
@@ -43,20 +40,8 @@ def write(state: State, tensor: torch.Tensor, gradient: Any) -> None:
         _guard_fit(state, tensor, gradient)
     if record is not None:
         writes.set_field(state, record, torch_private.TensorBase, "grad")
-        nodes = state.operators.nodes
-        latest = next((node for node in reversed(nodes) if not marks.is_mark(node)), None)
-        state.replaced_after.setdefault(record.path.field(torch_private.TensorBase, "grad"), latest)
-
-
-def dropped(state: State, trace: Trace) -> dict[Path, bool]:
-    """See `Trace.dropped`."""
-    old = {path: state.sources[path] for path in state.replaced_after if path in state.sources}
-    if not old or state.operators.hides_inputs:
-        return {}
-    nodes = trace.graph.nodes
-    used = {*ir.values_in(trace.result), *(v for node in (*nodes, *trace.epilogue) for v in node.inputs)}
-    certain = {None, *itertools.takewhile(lambda node: not node.may_fail, nodes)}
-    return {path: state.replaced_after[path] in certain for path, value in old.items() if value not in used}
+        if gradient is None:
+            dropping.drop(state, record)
 
 
 def set_requires_grad(state: State, tensor: torch.Tensor, wanted: Any) -> None:

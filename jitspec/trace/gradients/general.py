@@ -138,7 +138,9 @@ class _ShadowPass(Lockstep):
         roots, wanted = (
             [self._tensor(value) for value in values] for values in (recorded.roots, recorded.wanted)
         )
-        gradients: list[Any] = [value and self._tensor(value) for value in recorded.gradients]
+        gradients: list[Any] = [
+            None if value is None else self._tensor(value) for value in recorded.gradients
+        ]
         wanted = [tensor for tensor in wanted if tensor.requires_grad]
         torch_autograd.gradients(roots, wanted, gradients, keep=False, create=recorded.creates_graph)
         self._skip()
@@ -197,9 +199,8 @@ class _ShadowPass(Lockstep):
         """A new `.grad` is laid out like its leaf. It is the gradient itself only if that is too."""
         wanted, found = self._table.spec(leaf), self._table.spec(node.args[0])
         if node.op is aten.detach.default:
-            _ = significant_strides(wanted.shape, wanted.strides) == significant_strides(
-                found.shape, found.strides
-            )
+            layouts = [significant_strides(spec.shape, spec.strides) for spec in (wanted, found)]
+            bool(layouts[0] == layouts[1])  # which makes the answer a condition
         if node.op is aten.new_empty_strided.default:
             return node.args[0], list(wanted.shape), list(wanted.strides)
         return node.args

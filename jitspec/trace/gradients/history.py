@@ -7,6 +7,7 @@ Usually no result can reach any of it, and the whole graph runs without autograd
 from __future__ import annotations
 
 from collections.abc import Container
+from typing import Any
 
 import torch
 
@@ -18,18 +19,23 @@ from ...runtime import spent
 from ..epilogue import Epilogue
 from ..refusal import NeedsParts, Refusal
 from ..state import State
-from . import marks, versions
+from . import marks, sums, versions
 from .engine import nodes_behind
+from .sums import DETACH
 
 aten = torch.ops.aten
 
-_DETACH = "Detach what it returns and stores."
 
+def settle(state: State, epilogue: Epilogue, returned: Any) -> Any:
+    """Take the marks out of the graph, and have the epilogue give the results their history.
 
-def settle(state: State, epilogue: Epilogue) -> None:
-    """Take the marks out of the graph, and have the epilogue give the results their history."""
-    if any(map(marks.is_mark, state.operators.nodes)):
-        _History(state, epilogue).settle()
+    Returns the operand that takes the place of `returned`.
+    """
+    if not any(map(marks.is_mark, state.operators.nodes)):
+        return returned
+    history = _History(state, epilogue)
+    history.settle()
+    return history.without_spent_views(returned)
 
 
 def mark_flags(graph: Graph) -> None:
@@ -55,6 +61,7 @@ class _History:
         self.outside = set(self.operators.came_with_history.values())  # where the call's own history ends
         self.results = [tensor for tensor in epilogue.new_tensors if tensor.requires_grad]
         self._errors: dict[torch_autograd.Node, str | None] = {}
+        self._spent_views: list[Value] = []
 
     def settle(self) -> None:
         self._check_inputs()
@@ -65,11 +72,13 @@ class _History:
         errors = {id(tensor): self._why_spent(tensor) for tensor in made}
         live = [tensor for tensor in made if errors[id(tensor)] is None]
         first: list[Node] = [node for tensor in self.results if tensor.is_leaf for node in self._leaf(tensor)]
-        first += [self._spent(tensor, error) for tensor in made if (error := errors[id(tensor)])]
+        spent_results = [tensor for tensor in made if errors[id(tensor)]]
+        self._note_views(spent_results)
+        first += [node for tensor in spent_results for node in self._spent(tensor, spent_results)]
         written = {value for each in self.passes for value in each.written}
         checks = versions.checks(self.operators, self.inputs, written) if written else []
         if live:
-            self._keep(live, [tensor for tensor in made if errors[id(tensor)]])
+            self._keep(live, spent_results)
         else:
             self.operators.nodes = [node for node in self.operators.nodes if not marks.is_mark(node)]
             self._untrack(self.operators.nodes)
@@ -108,7 +117,7 @@ class _History:
                 error = error or self._error(node)
         if error and is_open:
             raise Refusal(
-                "it returns or stores a tensor whose history its backward pass has partly freed", _DETACH
+                "it returns or stores a tensor whose history its backward pass has partly freed", DETACH
             )
         return error
 
@@ -117,27 +126,58 @@ class _History:
         if base is None or not base.requires_grad:
             return [Node(marks.set_requires_grad, (self.operators.value(tensor),))]
         if self.state.find(base) is None:
-            raise Refusal("it uses autograd itself, and returns a view that was taken under no_grad", _DETACH)
+            raise Refusal("it uses autograd itself, and returns a view that was taken under no_grad", DETACH)
         return []
 
-    def _spent(self, tensor: torch.Tensor, error: str) -> Node:
-        """Its node gets an edge to each tensor that the caller could ask a gradient for."""
+    def _spent(self, tensor: torch.Tensor, spent_results: list[torch.Tensor]) -> list[Node]:
+        """The epilogue's nodes that give it its history."""
         if torch.is_inference_mode_enabled():
-            raise Refusal("it runs under inference mode, and returns a tensor with history", _DETACH)
-        behind = set(self._own_history(tensor))
-        leaves = set(map(id, torch_autograd.leaves_among(behind)))
-        order = torch_autograd.creation_order(tensor.grad_fn)
-        targets = [
-            other
-            for other in (*self.inputs.values(), *self.results)
-            if id(other) in leaves
-            or (
-                torch_leaves.history_of(other) in behind
-                and torch_autograd.creation_order(other.grad_fn) != order
-            )
-        ]
+            raise Refusal("it runs under inference mode, and returns a tensor with history", DETACH)
         value = self.operators.value
-        return Node(spent.attach, (value(tensor), error, *map(value, targets)))
+        terms, broken = sums.split(tensor, spent_results, lambda node: bool(self._error(node)))
+        raising = (self._error(broken[0]), *self._targets_behind(broken)) if broken else ()
+        if not terms:
+            return [Node(spent.attach, (value(tensor), *raising))]
+        rest = [Node(spent.stand_in, raising, results=Value())] if broken else []
+        operands = [value(other) for other, _ in terms] + [node.results for node in rest]
+        weights = tuple(term for _, term in terms)
+        return [*rest, Node(spent.attach_sum, (value(tensor), weights, *operands))]
+
+    def _targets_behind(self, broken: list[torch_autograd.Node]) -> list[Value]:
+        """The tensors that the caller could ask a gradient for, by a way through one of these nodes."""
+        starts = [
+            following for node in broken for following, _ in node.next_functions if following is not None
+        ]
+        behind = set(nodes_behind(starts, self.outside.__contains__))
+        leaves = set(map(id, torch_autograd.leaves_among(behind)))
+        return [
+            self.operators.value(other)
+            for other in (*self.inputs.values(), *self.results)
+            if id(other) in leaves or torch_leaves.history_of(other) in behind
+        ]
+
+    # Torch forbids writes to a view that got its node from a custom function, so a hit returns no such view.
+
+    def _note_views(self, spent_results: list[torch.Tensor]) -> None:
+        values = list(map(self.operators.value, spent_results))
+        if len({value.base for value in values}) < len(values):
+            raise Refusal("it returns or stores two views of a tensor whose history it has freed", DETACH)
+        self._spent_views = [value for value in values if value.base is not value]
+
+    def without_spent_views(self, returned: Any) -> Any:
+        """Have the epilogue start by detaching them, and go on with the results of that."""
+        if not self._spent_views:
+            return returned
+        detached = {view: Value() for view in self._spent_views}
+
+        def replace(operands: Any) -> Any:
+            return ir.substitute(operands, lambda value: detached.get(value, value))
+
+        for node in self.epilogue.nodes:
+            node.args = replace(node.args)
+        detach = torch_private.TensorBase.detach
+        self.epilogue.nodes[:0] = [Node(detach, (view,), results=new) for view, new in detached.items()]
+        return replace(returned)
 
     # The graph
 
@@ -154,7 +194,7 @@ class _History:
         behind = list(map(self._own_history, live))
         is_opened = any(node.op is marks.custom_function for node in operators.nodes)
         if is_opened and any(isinstance(n, torch_private.FunctionBase) for nodes in behind for n in nodes):
-            raise Refusal("it runs a backward pass, and returns history through a custom function", _DETACH)
+            raise Refusal("it runs a backward pass, and returns history through a custom function", DETACH)
         bases = {operators.value(tensor).base for tensor in spent_results}
         self._untrack([n for n in operators.nodes if any(v.base in bases for v in (*n.outputs, *n.writes))])
         unpacked = marks.unpacked(operators.nodes)

@@ -31,9 +31,8 @@ def checks(operators: Operators, inputs: dict[Value, torch.Tensor], written: Ite
         and (value.tensor.dtype, value.tensor.device) in kinds
         and torch_private.storage_id(inputs[value]) not in storages
     ]
-    mode = Mode.current()
-    return (
-        [Node(ir.expect_other_storage, (tuple(written), tuple(others)), mode=mode, may_fail=True)]
-        if others
-        else []
-    )
+    if not others:
+        return []
+    return [
+        Node(ir.expect_other_storage, (tuple(written), tuple(others)), mode=Mode.current(), may_fail=True)
+    ]

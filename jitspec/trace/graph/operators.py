@@ -71,6 +71,7 @@ class Operators(Interceptor):
         super().__init__(refuse)
         self.nodes: list[Node] = []
         self.inputs: list[Value] = []
+        self.used: set[Value] = set()  # those that `value` has given out, as for every operand
         self.required_grad: dict[Value, bool] = {}  # by input, when the call first met it
         self.came_with_history: dict[Value, Any] = {}  # by input, its `grad_fn` then, if it had one
         self.plain_leaves: set[Value] = set()  # the inputs that are guarded as leaves, and as no views
@@ -134,6 +135,7 @@ class Operators(Interceptor):
             )
         if value is None:
             raise Refusal("it uses a tensor that came from C code")
+        self.used.add(value)
         return value
 
     def emit(self, op: Any, *args: Any, result: Any = None, **facts: Any) -> Any:

@@ -145,6 +145,8 @@ def _read_field(state: State, obj: Any, owner: type, name: str) -> None:
             raise Refusal(f"it reads Tensor.{name}")
         elif name in ("shape", "nbytes") and (general := state.sizes.spec_of(obj)):
             state.sizes.pin(general.shape)
+    elif owner is torch_private.FunctionBase and name == "saved_tensors" and state.find(obj) is None:
+        state.questions.saved_tensors_of.add(obj)
     elif isinstance(obj, type):
         state.note_class(obj, name)
         if name == "__dict__":

@@ -28,6 +28,7 @@ class Questions:
         self.strides_read_at: Place | None = None
         # The pairs of tensors for which `is` was false, in any code. `scan` gives its step new objects.
         self.told_apart: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.saved_tensors_of: set[object] = set()  # the custom functions' contexts that were asked for them
         self._settings: dict[Path, Place | None] = {}
         self._requires_grad: dict[Value, Place | None] = {}
 

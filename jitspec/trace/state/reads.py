@@ -65,7 +65,7 @@ class State:
         self.written: dict[int, Outside] = {}
         self.sources: dict[Path, Value] = {}  # those that a hit fetches for the graph or the epilogue
         self.compared: set[type] = set()  # the types of those whose identity made a difference
-        self.replaced_after: dict[Path, Node | None] = {}  # by `.grad`, the node before its first write
+        self.dropped_after: dict[Path, Node | None] = {}  # by old gradient that died, the node before that
         self.own_writes_met = 0  # how often the call wrote to one, or read what it had written
         self.on_first_use: Callable[[Any], None] | None = None  # is told of each
 

@@ -21,13 +21,17 @@ def spares(trace: Trace, lowered: Lowered) -> dict[Value, Value]:
         return {}
     values = {path: value for value, path in trace.sources.items()}
     at_risk = _written_before_a_check(lowered)
+    # Torch counts its own writes at once, and a spare's version counter is cleared only at the end.
+    by_torch = {value.base for node in lowered.left_to_torch for value in node.writes}
     found = {}
     for node in trace.epilogue:
         if node.op is write_back.set_gradient and node.args[0] in trace.sources:
-            path, new = trace.sources[node.args[0]].field(torch_private.TensorBase, "grad"), node.args[1]
+            leaf, new = node.args
+            path = trace.sources[leaf].field(torch_private.TensorBase, "grad")
             # If a hit is abandoned, the next attempt must drop the old gradient before anything can raise.
             is_safe = path in trace.dropped and (trace.dropped[path] or new not in at_risk)
-            if is_safe and new in lowered.makers and _fits(lowered.makers[new], values[path]):
+            is_made_here = new in lowered.makers and new not in by_torch
+            if is_safe and is_made_here and _fits(lowered.makers[new], values[path]):
                 found[new] = values[path]
     return found
 

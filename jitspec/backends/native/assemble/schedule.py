@@ -121,6 +121,8 @@ class Schedule:
             self._drop([base for base in self._bases(step) if last_use.get(base) is step])
         for value in self.graph.outputs:
             assembler.operand(value)
+        for value in self._spares:
+            assembler.emit("clear_version", assembler.operand(value))
         self._unwinder.end()
 
     # Calls

@@ -33,18 +33,21 @@ def plain_leaf(m: Emitter) -> None:
     tensor = m.obj("tensor")
     meta = m.load("ptr", m.load("ptr", tensor, m.layout.impl), m.layout.autograd)
     with m.when(m.is_set(meta)):
+
+        def flag(index: Index) -> str:
+            byte = m.load("i8", meta, m.word("flag", index))
+            return m.pure(f"zext i8 {byte} to i64")
+
         pointers = _any_bits(m, "pointers", lambda i: m.load("i64", meta, m.word("pointer", i)))
-        flags = _any_bits(
-            m, "flags", lambda i: m.pure(f"zext i8 {m.load('i8', meta, m.word('flag', i))} to i64")
-        )
+        flags = _any_bits(m, "flags", flag)
         node = m.load("ptr", meta, m.word("accumulator"))
 
         def in_node() -> str:
             return _any_bits(m, "node_pointers", lambda i: m.load("i64", node, m.word("node_pointer", i)))
 
-        bits = m.pure(
-            f"or i64 {m.pure(f'or i64 {pointers}, {flags}')}, {m.either('i64', '0', m.is_set(node), in_node)}"
-        )
+        in_tensor = m.pure(f"or i64 {pointers}, {flags}")
+        node_hooks = m.either("i64", "0", m.is_set(node), in_node)
+        bits = m.pure(f"or i64 {in_tensor}, {node_hooks}")
         with m.when(m.test("ne", bits, 0), rarely=True):
             ask(m, m.pointer("predicate"), tensor)
 
@@ -67,29 +70,35 @@ def recycle(m: Emitter) -> None:
     layout, gradient = m.layout, m.obj("gradient")
     impl = m.load("ptr", gradient, layout.impl)
     storage, version = m.load("ptr", impl, layout.storage), m.load("ptr", impl, layout.version)
+    # An inference tensor has no version counter, and so differs here.
+    version_counts = m.either("i64", "0", m.is_set(version), lambda: m.load("i64", version, _COUNTS))
     pairs = [
         (m.load("i64", gradient), m.word("references")),
         (m.load("i64", gradient, m.word("weak_references")), "0"),
         (m.load("i64", impl, _COUNTS), m.word("impl_counts")),
-        (m.load("i64", impl, layout.autograd), "0"),
+        (m.load("i64", impl, layout.autograd), "0"),  # it has no history, hooks or gradient of its own
         (m.load("i64", impl, layout.offset), "0"),
         (m.load("i64", storage, _COUNTS), m.word("storage_counts")),
         (m.load("i64", storage, layout.capacity), m.word("bytes")),
         (m.load("i64", storage, m.word("deleter_offset")), m.word("deleter")),
-        (
-            m.either("i64", "0", m.is_set(version), lambda: m.load("i64", version, _COUNTS)),
-            m.word("version_counts"),
-        ),
+        (version_counts, m.word("version_counts")),
     ]
     differs = "0"
     for found, expected in pairs:
-        differs = m.pure(f"or i64 {differs}, {m.pure(f'xor i64 {found}, {expected}')}")
+        difference = m.pure(f"xor i64 {found}, {expected}")
+        differs = m.pure(f"or i64 {differs}, {difference}")
     with m.when(m.test("eq", differs, 0)):
         attributes = m.returned(m.c("PyObject_GenericGetDict", gradient, "null"))
         count = m.load("i64", attributes, SIZE)
         m.release(attributes)
         with m.when(m.test("eq", count, 0)):
-            m.store("i32", 0, version, layout.version_count)
             m.put(m.keep(gradient))
             m.go_to(m.word("if_done"))
             m.start(m.label())  # never reached
+
+
+@instruction(gradient=OBJECT)
+def clear_version(m: Emitter) -> None:
+    """Completes `recycle`. An abandoned hit does not get here, since the old gradient may outlive it."""
+    counter = m.load("ptr", m.load("ptr", m.obj("gradient"), m.layout.impl), m.layout.version)
+    m.store("i32", 0, counter, m.layout.version_count)
