@@ -83,7 +83,9 @@ def test_a_large_weight_is_not_copied(is_transposed, shape, recorded):
         return torch.addmm(bias, x, weight) if x.dtype is weight.dtype else x @ weight.double() + bias
 
     with torch.no_grad():
-        program = check_sizes(function, lambda n: [(n, shape[0])], [4, 5, 7, 127, 170], recorded)
+        program = check_sizes(
+            function, lambda n: [(n, shape[0])], [4, 5, 7, 23, 24, 55, 56, 127, 170, 701], recorded
+        )
     assert "llvm.prefetch" in "".join(program.code)
 
 
@@ -99,6 +101,21 @@ def test_a_large_weight_is_streamed_for_fixed_rows(is_transposed, rows):
         fast(x, weight)
     torch.testing.assert_close(counted(fast, x, weight, expect="hit"), x @ weight, rtol=1e-4, atol=1e-3)
     assert "llvm.prefetch" in "".join(assert_native(fast).code)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_threads_share_the_panels_of_a_large_weight(is_transposed):
+    weight = torch.randn(203, 1024).T if is_transposed else torch.randn(1024, 203)
+    fast = jitspec.jit(lambda x: x @ weight, warmup=0, dynamic=True)
+    fast(torch.randn(3, 1024))
+    for x in (torch.randn(61, 1024), torch.randn(555, 1024)):
+        torch.set_num_threads(1)
+        want = counted(fast, x, expect="hit")
+        torch.testing.assert_close(want, x @ weight, rtol=1e-4, atol=1e-3)
+        for threads in (2, 7):
+            torch.set_num_threads(threads)
+            assert torch.equal(counted(fast, x, expect="hit"), want)
+    assert "alloca" in "".join(assert_native(fast).code)
 
 
 def test_long_sums_start_afresh():

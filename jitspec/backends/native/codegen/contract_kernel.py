@@ -1,72 +1,54 @@
-"""The kernel for a `Contract`: a tile of sums held in registers, in the form that `tiling` chose.
-
-A last tile that would stick out moves back, and computes some results again. If a dimension that varies is
-shorter than a tile, the cells that would stick out move back too. So only a dimension that is shorter than a
-vector needs masks.
-"""
+"""The kernel for a `Contract`, and when threads share it."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
-from ....core.sizes import is_symbolic, largest, same, smallest
-from ..ir.expressions import constant, fma, working
 from ..ir.statements import Contract, Tiling
-from ..ir.views import Buffer, View, footprint
+from ..ir.views import footprint
+from .contract_emitter import ContractEmitter
+from .contract_panels import FEWEST_ROWS_DOT, FEWEST_ROWS_OUTER, PanelEmitter, with_panels
+from .contract_plan import ContractPlan, ContractSpec, is_multiple
 from .stand_ins import StandIns
-from .target import L2, LINE, goes_back_and_forth, lanes_for
-from .text import Code, Index, Typed
-from .typical import typical, typical_bytes
-from .vectors import TURN, Access, Kernel, Launch, Threads, Vector, stored_type
+from .text import Code
+from .typical import typical
+from .vectors import Access, Kernel, Launch, Threads
 
-MAX_CHAIN = 256  # additions in a row before a sum starts afresh, which keeps the error as low as BLAS's
-# Multiply-adds written out when the innermost sum is short. It trades code size for loop overhead.
-MAX_UNROLLED = 72
 # Threads share a contraction only if it outweighs waking them and moving the result between their caches.
 # Both are estimates, on the scale of `tiling`.
 PARALLEL_CYCLES = 20_000
 HANDOVER_CYCLES = 0.5  # for each byte of a result that the next kernel must fetch from another core
-BLOCK_BYTES = L2 // 2  # of the operands that one block of tiles reads. The rest of L2 is for what passes by.
-
-_READ_INTO_L2 = ("i32", "0"), ("i32", "2"), ("i32", "1")  # for `llvm.prefetch`: a read, its locality, of data
-_FRACTION = 4  # bits of a `_Prefetch`'s numbers that are below one byte
-
-Cell = tuple[int, ...]  # one vector of sums, by its index in the tile
 
 
-class _Prefetch(NamedTuple):
-    """How one tile fetches its share of what a later one will read."""
-
-    start: str  # of the later tile
-    done: Index  # bytes that the turns before have fetched
-    pace: Index  # bytes for each step of the sum
-
-
-class ContractKernel(NamedTuple):
-    shape: tuple[int, ...]
-    accesses: tuple[Access, ...]  # out, a, b and perhaps init
-    tiling: Tiling
-    parallel: bool
-    sizes: int = 0  # how many stand-ins the shape and the strides have
-
+class ContractKernel(ContractSpec):
     def emit(self) -> Code:
         code = Kernel(len(self.accesses), sizes=self.sizes)
+        if panels := with_panels(self):
+            self._emit_by_rows(panels, code)
+            return code.finish()
         vector, lanes, counts, *_ = self.tiling
         length = self.shape[vector]
-        if not self.accesses[0].strides[vector] or type(length) is int or _is_multiple(length, lanes):
-            _ContractEmitter(self, code).run()
+        if not self.accesses[0].strides[vector] or type(length) is int or is_multiple(length, lanes):
+            ContractEmitter(self, code).run()
             return code.finish()
         # Masks are slow on most processors, so a row that is shorter than a vector gets code of its own.
         narrow = self.tiling._replace(counts=(*counts[:vector], 1, *counts[vector + 1 :]))
         with code.when(code.test("sge", length, lanes)):
-            _ContractEmitter(self, code).run()
+            ContractEmitter(self, code).run()
         with code.when(code.test("slt", length, lanes)):
-            _ContractEmitter(self._replace(tiling=narrow), code, is_narrow=True).run()
+            ContractEmitter(self._replace(tiling=narrow), code, is_narrow=True).run()
         return code.finish()
+
+    def _emit_by_rows(self, panels: ContractSpec, code: Kernel) -> None:
+        rows, plan = self.shape[-3], ContractPlan(self)
+        fewest = FEWEST_ROWS_DOT if plan.is_dot else FEWEST_ROWS_OUTER
+        if type(rows) is not int or rows < fewest:
+            with code.when(code.test("slt", rows, fewest)):
+                ContractEmitter(self, code).run()
+        if type(rows) is not int or rows >= fewest:
+            with code.when(code.test("sge", rows, fewest)):
+                PanelEmitter(panels, code, math.prod(plan.task_sizes)).run()
 
     def tasks(self) -> int:
         return _count_tasks(self) if self.parallel else 0
@@ -96,359 +78,4 @@ def _surplus(statement: Contract, tiling: Tiling) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _count_tasks(kernel: ContractKernel) -> int:
-    return math.prod(_ContractPlan(kernel).task_sizes)
-
-
-def _is_multiple(size: int, factor: int) -> bool:
-    return same(size % factor, 0)
-
-
-def _parts(size: int, each: int) -> int:
-    return (size + each - 1) // each
-
-
-class _ContractPlan:
-    def __init__(self, kernel: ContractKernel) -> None:
-        self.shape, (self.out, self.a, self.b, *init) = kernel.shape, kernel.accesses
-        self.init = init[0] if init else None
-        self.parallel, self.varies = kernel.parallel, kernel.sizes > 0
-        self.has_blocks = self.varies or kernel.tiling.streams
-        self.vector, self.lanes, self.counts = kernel.tiling.vector, kernel.tiling.lanes, kernel.tiling.counts
-        dims = range(len(self.shape))
-        self.units = [self.lanes if dim == self.vector else 1 for dim in dims]
-        self.spans = [count * unit for count, unit in zip(self.counts, self.units, strict=True)]
-        self.sums = [dim for dim in dims if not self.out.strides[dim]]
-        self.kept = [dim for dim in dims if self.out.strides[dim]]
-        self.is_dot = self.vector in self.sums
-        if self.is_dot:
-            self.sums.sort(key=lambda dim: dim == self.vector)
-        a_bytes, b_bytes = self._bytes_of(self.a), self._bytes_of(self.b)
-        self.larger, self.larger_bytes = (self.a, a_bytes) if a_bytes > b_bytes else (self.b, b_bytes)
-        self.loops = self._loop_order()
-        self.tiles = [_parts(self.shape[dim], self.spans[dim]) for dim in self.loops]
-        # A task is a block of the innermost loop, or else one tile.
-        self.task_sizes, self.block = self.tiles, 1
-        if self.has_blocks:
-            self.block = self._block_tiles()
-            self.task_sizes = [_parts(self.tiles[-1], self.block), *self.tiles[:-1]]
-
-    def _bytes_of(self, access: Access) -> int:
-        return typical_bytes(View(Buffer(access.dtype, 0), 0, self.shape, access.strides))
-
-    def _loop_order(self) -> list[int]:
-        """The output's order, unless that would stream a large operand many times: then it goes outermost."""
-        order = self.kept
-        if self.larger_bytes > L2:
-            order = sorted(order, key=lambda dim: not self.larger.strides[dim])
-        if self.varies:  # a block should have more than one tile
-            order = sorted(order, key=lambda dim: not same(_parts(self.shape[dim], self.spans[dim]), 1))
-        return order
-
-    def _block_tiles(self) -> int:
-        """How many tiles of the innermost loop read no more than stays in the cache."""
-        dim = self.loops[-1]
-        terms = self.spans[dim] * math.prod(typical(self.shape[d]) for d in self.sums)
-        itemsize = sum(access.dtype.itemsize for access in (self.a, self.b) if access.strides[dim])
-        return max(1, BLOCK_BYTES // (terms * max(itemsize, 1)))
-
-
-class _ContractEmitter(_ContractPlan):
-    def __init__(self, kernel: ContractKernel, code: Kernel, is_narrow: bool = False) -> None:
-        super().__init__(kernel)
-        self.code = code
-        self.zero = code.widen(code.evaluate(constant(0, working(self.a.dtype))), self.lanes)
-        self.cells = list(itertools.product(*map(range, self.counts)))
-        self.backwards: str | None = None
-        self.ahead: _Prefetch | None = None  # for the current tile
-        self.streamed = self._streamed()
-        length = self.shape[self.vector]
-        self.filled = length if is_narrow else self.lanes  # the lanes in use, in the outer form
-        if type(length) is int:
-            self.filled = min(length, self.lanes)
-        self.places = [self._places(dim) for dim in range(len(self.shape))]
-        self.offsets = {access: self._offsets(access) for access in (self.a, self.b)}
-        # The steps of each summed dimension. What is left of the last one takes one more, with a mask.
-        *outer, last = self.sums
-        size, span = self.shape[last], self.spans[last]
-        whole = size // span if type(size) is int or _is_multiple(size, span) else (size - 1) // span
-        self.steps, self.tail = [*(self.shape[dim] for dim in outer), whole], size - whole * span
-        self.chains = [self._chain(level) for level in range(len(self.sums))]
-
-    def _places(self, dim: int) -> list[int]:
-        """Where the cells lie in a tile, along one dimension. One that would stick out moves back."""
-        size, unit, count = self.shape[dim], self.units[dim], self.counts[dim]
-        if count == 1 or _is_multiple(size, self.spans[dim]):
-            return [i * unit for i in range(count)]
-        return [0, *(smallest(i * unit, largest(size - unit, 0)) for i in range(1, count))]
-
-    def _position(self, cell: Cell) -> list[int]:
-        return [places[i] for places, i in zip(self.places, cell, strict=True)]
-
-    def _offsets(self, access: Access) -> dict[Cell, int]:
-        """How far into a tile each cell reads the operand."""
-        distances = [
-            [place * stride for place in places]
-            for places, stride in zip(self.places, access.strides, strict=True)
-        ]
-        return dict(zip(self.cells, map(sum, itertools.product(*distances)), strict=True))
-
-    def _chain(self, level: int) -> int | None:
-        """After how many steps of this summed dimension the sums start afresh. None means never."""
-        steps = self.steps[level:]
-        if level and not is_symbolic(steps):
-            return None
-        chain = largest(1, MAX_CHAIN // largest(1, math.prod(steps[1:])))
-        is_short = not is_symbolic(steps) and steps[0] <= chain * 3 // 2
-        return None if is_short else chain  # a short second chain is not worth its code
-
-    # The loops over tiles
-
-    def run(self) -> None:
-        code = self.code
-        if self.has_blocks:
-            return self._blocks()
-        if not self.parallel and goes_back_and_forth(self.larger_bytes):
-            turn = code.load("i64", "%context", TURN)
-            code.store("i64", code.pure(f"xor i64 {turn}, 1"), "%context", TURN)
-            self.backwards = code.test("ne", turn, 0)
-        code.tasks(self.task_sizes, self._tile, self.parallel)
-
-    def _blocks(self) -> None:
-        """Run this thread's tasks. Their indices are counted up, since a division can outlast a tile."""
-        code, counts = self.code, [count for count in self.task_sizes if not same(count, 1)]
-        chains = [chain for chain in self.chains if chain is not None]
-        offsets = [offset for access in (self.a, self.b) for offset in self.offsets[access].values()]
-        for size in (*counts, self.tiles[-1], *self.steps, *chains, *offsets):
-            code.integer(size)  # once, ahead of the loops
-
-        def task(_: Index, indices: list[str]) -> list[str]:
-            moving = iter(indices)
-            block, *outer = (0 if same(count, 1) else next(moving) for count in self.task_sizes)
-            first = code.product([block, self.block])
-            end = code.smaller(code.linear([(first, 1)], self.block), self.tiles[-1])
-            pace = self._pace(code.linear([(first, -1)], end))
-
-            def turn(index: Index, _: list[str]) -> None:
-                self._tile([*outer, index], code.linear([(first, -1)], index), pace)
-
-            code.loop(first, end, turn)
-            return self._following(indices, counts)
-
-        begin, end = ("%begin", "%end") if self.parallel else ("0", math.prod(counts))
-        rest, starts = begin, []
-        for count in map(code.integer, reversed(counts[1:])):
-            starts.append(code.pure(f"urem i64 {rest}, {count}"))
-            rest = code.pure(f"udiv i64 {rest}, {count}")
-        code.loop(begin, end, task, [("i64", index) for index in [rest, *starts[::-1]][: len(counts)]])
-
-    def _following(self, indices: list[str], counts: list[int]) -> list[str]:
-        code, following = self.code, []
-        carry: Index = 1
-        for index, count in reversed(list(zip(indices, counts, strict=True))):
-            raised = code.linear([(carry, 1)], index)
-            wraps = code.test("eq", raised, count)
-            following.append(code.select(wraps, 0, raised))
-            carry = code.select(wraps, 1, 0)
-        return following[::-1]
-
-    def _turned(self, index: Index, count: int) -> Index:
-        """The index counted from the end, on the passes that go backwards."""
-        if self.backwards is None or count == 1:
-            return index
-        return self.code.select(self.backwards, self.code.linear([(index, -1)], count - 1), index)
-
-    def _tile(self, indices: list[Index], turn: Index = 0, pace: Index = 0) -> None:
-        code = self.code
-        indices = [self._turned(indices[0], self.tiles[0]), *indices[1:]]
-        corner: list[Index] = [0] * len(self.shape)
-        for dim, index in zip(self.loops, indices, strict=True):
-            corner[dim] = code.linear([(index, self.spans[dim])])
-            if not _is_multiple(self.shape[dim], self.spans[dim]):
-                corner[dim] = code.smaller(corner[dim], largest(self.shape[dim] - self.spans[dim], 0))
-        starts = {
-            access: code.address(access, corner) for access in (self.out, self.a, self.b, self.init) if access
-        }
-        self.ahead = self._ahead(starts[self.larger], turn, pace)
-        sums = self._sum(starts, {}, [self.zero.name] * len(self.cells))
-        totals = {cell: self.zero._replace(name=total) for cell, total in zip(self.cells, sums, strict=True)}
-        if self.is_dot:
-            self._finish_dot(totals, starts)
-        else:
-            self._finish_outer(totals, starts)
-
-    # Prefetching. The turns of a block reuse one tile of a large operand, and only the first would wait for
-    # memory. So they fetch the next tile meanwhile, at an even pace.
-
-    def _streamed(self) -> int | None:
-        """The dimension along which the next tile lies, if it is to be prefetched."""
-        strides = self.larger.strides
-        moving = [dim for dim in self.loops if strides[dim]]
-        if not self.has_blocks or self.larger_bytes <= L2 or not moving or self.loops[-1] in moving:
-            return None
-        return moving[-1] if any(same(strides[dim], 1) for dim in (moving[-1], self.sums[-1])) else None
-
-    def _pace(self, turns: Index) -> Index:
-        if self.streamed is None:
-            return 0
-        code, per_step = self.code, self.spans[self.streamed] * self.spans[self.sums[-1]]
-        total = max(LINE, per_step * self.larger.dtype.itemsize) << _FRACTION
-        return code.smaller(
-            code.linear([(code.pure(f"udiv i64 {total - 1}, {turns}"), 1)], 1), LINE << _FRACTION
-        )
-
-    def _ahead(self, start: str, turn: Index, pace: Index) -> _Prefetch | None:
-        code, dim = self.code, self.streamed
-        if dim is None:
-            return None
-        following = code.at(start, self.spans[dim] * self.larger.strides[dim], stored_type(self.larger.dtype))
-        # A tile need not start at a line, and then the one before has fetched its first.
-        return _Prefetch(code.at(following, LINE - 1), code.product([turn, pace, self.steps[-1]]), pace)
-
-    def _prefetch(self, ahead: _Prefetch, here: list[Index], step: Index) -> None:
-        """Fetch one line: the next if the tile is one run of bytes, or else the next to be used."""
-        code, large, last, dim = self.code, self.larger, self.sums[-1], self.streamed
-        assert dim is not None
-        position = code.linear([(code.product([step, ahead.pace]), 1)], ahead.done)
-        offset = code.pure(f"lshr i64 {position}, {_FRACTION}")
-        here = [0 if d == last else index for d, index in enumerate(here)]
-        per_line = LINE // large.dtype.itemsize
-        if not same((large.strides[dim], large.strides[last]), (self.shape[last], 1)):
-            across, along = (1, per_line) if same(large.strides[last], 1) else (per_line, 1)
-            lines, line = _parts(self.spans[dim], across), code.pure(f"udiv i64 {offset}, {LINE}")
-            here[dim] = code.linear([(code.pure(f"urem i64 {line}, {lines}"), across)])
-            here[last] = code.linear([(code.pure(f"udiv i64 {line}, {lines}"), along)])
-            offset = "0"
-        pointer = code.at(code.address(large, here, ahead.start), offset)
-        code.call("void", "llvm.prefetch.p0", ("ptr", pointer), *_READ_INTO_L2)
-
-    # The loops over the sum. `totals` names a vector of sums for each cell of the tile.
-
-    def _typed(self, totals: list[str]) -> list[Typed]:
-        return [(self.zero.type, total) for total in totals]
-
-    def _sum(self, starts: dict[Access, str], indices: dict[int, Index], totals: list[str]) -> list[str]:
-        """Add the terms along the summed dimensions that are not in `indices`."""
-        code, level = self.code, len(indices)
-        dim, steps, chain = self.sums[level], self.steps[level], self.chains[level]
-        span, is_last = self.spans[dim], dim == self.sums[-1]
-
-        def step(index: Index, totals: list[str], count: int = span) -> list[str]:
-            inner = {**indices, dim: code.linear([(index, span)])}
-            if is_last and self.ahead:
-                self._prefetch(self.ahead, [inner.get(d, 0) for d in range(len(self.shape))], index)
-            return (
-                self._multiply(starts, inner, totals, count) if is_last else self._sum(starts, inner, totals)
-            )
-
-        def afresh(first: Index, totals: list[str]) -> list[str]:
-            assert chain is not None
-            end = code.smaller(code.linear([(first, 1)], chain), steps)
-            parts = code.loop(first, end, step, [self.zero.typed] * len(totals))
-            return [code.pure(f"fadd {self.zero.type} {a}, {b}") for a, b in zip(totals, parts, strict=True)]
-
-        if chain is not None:
-            loop = code.loop_if_any if is_last and is_symbolic(self.tail) else code.loop
-            totals = loop(0, steps, afresh, self._typed(totals), chain)
-        elif is_last and steps * len(self.cells) <= MAX_UNROLLED:
-            for index in range(steps):
-                totals = step(index, totals)
-        else:
-            has_one_tile = all(same(count, 1) for count in self.tiles)  # so there are no tiles to turn around
-            turns = steps if is_last and has_one_tile else 1
-            totals = code.loop(
-                0, steps, lambda i, sums: step(self._turned(i, turns), sums), self._typed(totals)
-            )
-        return step(steps, totals, self.tail) if is_last and not same(self.tail, 0) else totals
-
-    def _multiply(
-        self, starts: dict[Access, str], indices: dict[int, Index], totals: list[str], count: int
-    ) -> list[str]:
-        """One step of every sum in the tile. In the dot form, it has `count` terms."""
-        code, offsets = self.code, self.offsets
-        count = count if self.is_dot else self.filled
-        here = [indices.get(dim, 0) for dim in range(len(self.shape))]
-        pointers = {access: code.address(access, here, starts[access]) for access in (self.a, self.b)}
-        loaded: dict[tuple[Access, int], Vector] = {}
-
-        def operand(access: Access, cell: Cell) -> Vector:
-            key = access, offsets[access][cell]
-            if key not in loaded:
-                pointer = code.at(pointers[access], offsets[access][cell], stored_type(access.dtype))
-                loaded[key] = code.read(pointer, access.dtype, access.strides[self.vector], count, self.lanes)
-            return loaded[key]
-
-        results = dict(zip(self.cells, totals, strict=True))
-        for cell in self._cell_order:
-            total = self.zero._replace(name=results[cell])
-            results[cell] = code.evaluate(
-                fma(operand(self.a, cell).expr, operand(self.b, cell).expr, total.expr)
-            ).name
-        return list(results.values())
-
-    @functools.cached_property
-    def _cell_order(self) -> list[Cell]:
-        """Going by the operand with more values keeps only the other one's in registers."""
-        leading = max(self.offsets.values(), key=lambda offsets: len(set(offsets.values())))
-        if not self.varies:
-            return sorted(self.cells, key=leading.__getitem__)
-        distinct = {offset: number for number, offset in enumerate(dict.fromkeys(leading.values()))}
-        return sorted(self.cells, key=lambda cell: distinct[leading[cell]])
-
-    # Results
-
-    def _store(self, total: Vector, starts: dict[Access, str], cell: Cell, dim: int, count: int) -> None:
-        code, position = self.code, self._position(cell)
-        if init := self.init:
-            first = code.read(
-                code.address(init, position, starts[init]), init.dtype, init.strides[dim], count, total.lanes
-            )
-            total = code.evaluate(total.expr + first.expr)
-        code.write(
-            total,
-            code.address(self.out, position, starts[self.out]),
-            self.out.dtype,
-            self.out.strides[dim],
-            count,
-        )
-
-    def _grouped(self, totals: dict[Cell, Vector], dim: int) -> dict[Cell, list[Vector]]:
-        groups: dict[Cell, list[Vector]] = {}
-        for cell, total in totals.items():
-            groups.setdefault((*cell[:dim], 0, *cell[dim + 1 :]), []).append(total)
-        return groups
-
-    def _finish_outer(self, totals: dict[Cell, Vector], starts: dict[Access, str]) -> None:
-        for cell, parts in self._grouped(totals, self.sums[-1]).items():
-            total = self.code.evaluate(sum((part.expr for part in parts[1:]), parts[0].expr))
-            self._store(total, starts, cell, self.vector, self.filled)
-
-    def _finish_dot(self, totals: dict[Cell, Vector], starts: dict[Access, str]) -> None:
-        """Fold each sum's lanes, and gather those along the output's last dimension into one vector."""
-        dim = self.kept[-1]
-        count = self.counts[dim]
-        width = lanes_for(count, self.lanes)
-        stored = count if _is_multiple(self.shape[dim], count) else smallest(count, self.shape[dim])
-        # Shuffles are cheapest within 128 bits, so where rows vary, and tiles are many, those come first.
-        group = min(self.lanes, 16 // self.zero.dtype.itemsize) if self.has_blocks else self.lanes
-        for cell, parts in self._grouped(totals, dim).items():
-            parts += [self.zero] * (width - count)
-            while len(parts) > 1:
-                unit, within = (1, group) if width < group * len(parts) else (group, self.lanes)
-                parts = [
-                    self._add_pairs(pair, unit, within) for pair in zip(parts[::2], parts[1::2], strict=True)
-                ]
-            total = parts[0]
-            while total.lanes > width:
-                total = self._add_pairs([total], group if total.lanes > group else 1, total.lanes)
-            self._store(total, starts, cell, dim, stored)
-
-    def _add_pairs(self, vectors: Sequence[Vector], unit: int, within: int) -> Vector:
-        """Add neighbouring runs of `unit` lanes, taking `within` lanes from each vector in turn."""
-        first, lanes = vectors[0], vectors[0].lanes
-        second = vectors[1] if len(vectors) > 1 else None
-        order = sorted(range(lanes * len(vectors)), key=lambda lane: lane % lanes // within)
-        even, odd = (
-            self.code.shuffle(first, second, [lane for lane in order if lane // unit % 2 == side])
-            for side in (0, 1)
-        )
-        return self.code.evaluate(even.expr + odd.expr)
+    return math.prod(ContractPlan(kernel).task_sizes)
