@@ -311,3 +311,14 @@ def test_weight_gradients_of_a_scan_in_blocks(monkeypatch):
     fast(x)
     torch.testing.assert_close(*[grad(f(x)[0].mean(), list(layer.parameters())) for f in (fast, layer)])
     assert assert_native(fast, whole=False).loops
+
+
+def test_batched_gradients_of_a_general_entry_that_draws():
+    def noisy(x):
+        return x.sin() + torch.randn_like(x)
+
+    jitted = jitspec.jit(noisy, dynamic=True, warmup=0, backend="native")
+    for n in (3, 4, 5, 6, 7):
+        x = leaf(n)
+        (found,) = grad(jitted(x), x, torch.eye(n, dtype=x.dtype), is_grads_batched=True)
+        torch.testing.assert_close(found, x.cos().diag())

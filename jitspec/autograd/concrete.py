@@ -43,7 +43,11 @@ def _record_at(
     floats = dict(zip([new[value] for value in tape.floats], variables[len(tape.variables) :], strict=True))
     for node in concrete.nodes:
         node.args, node.kwargs = ir.substitute((node.args, node.kwargs), lambda v: floats.get(v, v))
-    with torch_autograd.outside_func_transforms(), torch_autograd.allowing_saved_tensor_hooks():
+    with (
+        torch_autograd.outside_func_transforms(),
+        torch_autograd.allowing_saved_tensor_hooks(),
+        torch_autograd.allowing_random_operators(),
+    ):
         found = record_any(dataclasses.replace(concrete, conditions=()), find_loop)
     return found, _counterparts(tape, found)
 

@@ -34,6 +34,8 @@ _pop_hooks = torch_private._private("_C._autograd._pop_saved_tensors_default_hoo
 _why_no_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_get_disabled_error_message")
 _enable_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_enable")
 _disable_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_disable")
+_set_excluded = torch_private._private("_C._SetExcludeDispatchKeyGuard")
+_key_by_name = torch_private._private("_C._parse_dispatch_key")
 _FORWARD_AD, _LEVEL = torch_private.FORWARD_AD_LEVEL
 running_node = torch_private._private("_C._current_autograd_node")
 run_engine = torch_private._private("autograd.graph._engine_run_backward")
@@ -92,6 +94,11 @@ def outside_func_transforms() -> Iterator[None]:
     """For building nodes on plain tensors in a pass that runs under `torch.func`, or in inference mode."""
     with _clear_func_transforms(), torch.inference_mode(False):
         yield
+
+
+def allowing_random_operators() -> contextlib.AbstractContextManager[Any]:
+    """A pass with `is_grads_batched` forbids them, even on tensors without data."""
+    return _set_excluded(_key_by_name("VmapMode"), True)
 
 
 @contextlib.contextmanager
