@@ -6,12 +6,14 @@ operator into operators on what lies beneath its wrappers, and a dispatch mode s
 
 from __future__ import annotations
 
+import sys
+import traceback
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from . import torch_private
+from . import signals, torch_private
 
 
 def _functorch(names: str) -> list[Any]:
@@ -31,6 +33,16 @@ POPS = _functorch("_vmap_decrement_nesting _grad_decrement_nesting _jvp_decremen
 WRAPS_AND_UNWRAPS = _functorch("_add_batch_dim _remove_batch_dim _wrap_for_grad _unwrap_for_grad")
 ENTER_DUAL_LEVEL = torch_private._private("_C._enter_dual_level")
 EXIT_DUAL_LEVEL = torch_private._private("_C._exit_dual_level")
+
+_depth, _pop_to_depth = _functorch("get_dynamic_layer_stack_depth pop_dynamic_layer_stack_and_undo_to_depth")
+_may_require_grad, _set_may_require_grad = _functorch(
+    "get_inplace_requires_grad_allowed set_inplace_requires_grad_allowed"
+)
+_is_forward_enabled = torch_private._private("_C._is_fwd_grad_enabled")
+_set_forward_enabled = torch_private._private("_C._set_fwd_grad_enabled")
+_allows_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_is_enabled")
+_allow_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_enable")
+_TRANSFORMS_MODULE = "torch._functorch.eager_transforms"  # it counts the open `jvp`s in `JVP_NESTING`
 
 # Modules whose Python functions stand in for batching rules and for kernels on the meta device.
 _RULE_MODULES = (
@@ -81,3 +93,57 @@ def is_operator_rule(frame: types.FrameType) -> bool:
 
 def applies_custom_function(frame: types.FrameType) -> bool:
     return frame.f_code is vars(torch.autograd.Function)["apply"].__func__.__code__
+
+
+class Levels(NamedTuple):
+    """All that a transform changes while it runs.
+
+    Torch undoes it in `finally` blocks. An interruption that comes in a trace hook can cut those short.
+    """
+
+    depth: int
+    dual_level: int
+    open_jvps: int
+    is_forward_enabled: bool
+    may_require_grad: bool
+    allows_hooks: bool
+
+    @classmethod
+    def current(cls) -> Levels:
+        namespace, key = torch_private.FORWARD_AD_LEVEL
+        open_jvps = getattr(sys.modules.get(_TRANSFORMS_MODULE), "JVP_NESTING", 0)
+        flags = _is_forward_enabled(), _may_require_grad(), _allows_hooks()
+        return cls(_depth(), namespace[key], open_jvps, *flags)
+
+    def restore(self, interruption: BaseException) -> None:
+        if Levels.current() == self:
+            return
+        # A frame may hold one of torch's context managers, which leaves its level whenever it is freed.
+        traceback.clear_frames(interruption.__traceback__)
+        _pop_to_depth(self.depth)
+        namespace, key = torch_private.FORWARD_AD_LEVEL
+        if namespace[key] != self.dual_level:
+            with signals.suppress(RuntimeError):  # C++ may have left it already
+                EXIT_DUAL_LEVEL(level=namespace[key])
+            namespace[key] = self.dual_level
+        if _TRANSFORMS_MODULE in sys.modules:
+            vars(sys.modules[_TRANSFORMS_MODULE])["JVP_NESTING"] = self.open_jvps
+        _set_forward_enabled(self.is_forward_enabled)
+        _set_may_require_grad(self.may_require_grad)
+        if self.allows_hooks:
+            _allow_hooks()
+
+
+def masked_interruption(error: BaseException) -> BaseException | None:
+    """The interruption, if any, that made torch fail by leaving a level that it had not yet entered."""
+    cause: BaseException | None = error
+    while cause is not None and _is_failure_to_leave(cause):
+        cause = cause.__context__
+    return cause if cause is not None and cause is not error and signals.is_interruption(cause) else None
+
+
+def _is_failure_to_leave(error: BaseException) -> bool:
+    if type(error) is not RuntimeError or error.__traceback__ is None:
+        return False
+    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+    return str(frame.f_globals.get("__name__")).startswith(("torch._functorch", "torch.autograd.forward_ad"))

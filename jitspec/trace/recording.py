@@ -13,7 +13,7 @@ import torch
 from ..core import constants, ir, spec
 from ..core.ir import Assumptions, Trace
 from ..core.paths import Path
-from ..host import collector, cpython, signals, torch_private, trace_hooks
+from ..host import collector, cpython, signals, torch_func, torch_private, trace_hooks
 from .graph.operators import Operators
 from .invoke import invoke
 from .outcome import assumptions_of, build_trace
@@ -143,17 +143,27 @@ class Recording:
         return result
 
     def _watch(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        levels = torch_func.Levels.current()
         try:
             self._attempt(self._start)
             result = invoke(target, args, kwargs)
         except BaseException as error:
             self._stop()
-            if signals.is_interruption(error):
-                self.refusal, self._was_interrupted = refusal_for(error), True
+            self._pass_on(torch_func.masked_interruption(error) or error, levels)
             raise
         if self.refusal is None and not self._watcher.saw_everything():
             self.refuse(Disturbance(_UNSEEN))
         return result
+
+    def _pass_on(self, error: BaseException, levels: torch_func.Levels) -> None:
+        """If the error is an interruption, end the recording with it."""
+        if signals.is_interruption(error):
+            self.refusal, self._was_interrupted = refusal_for(error), True
+            levels.restore(error)
+        try:
+            signals.pass_on(error)
+        finally:
+            del error  # as in `signals.pass_on`
 
     def _start(self) -> None:
         detours.add(self)
