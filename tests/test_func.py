@@ -24,6 +24,8 @@ from torch.func import (
 )
 
 import jitspec
+from jitspec.host import torch_func
+from jitspec.trace.transforms import levels
 
 torch.manual_seed(0)
 NET = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).requires_grad_(False)
@@ -238,6 +240,13 @@ def test_sizes_that_cannot_be_followed_are_pinned(function):
         assert_same(got, function(x), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("transform", [grad, jacfwd])
+def test_a_size_is_read_from_a_wrapper_that_no_operator_made(transform):
+    fast = check(lambda x: transform(lambda w: w.sum() * len(+x))(W[0]), dynamic=True, backend="replay")
+    for rows in (3, 6):
+        assert fast(torch.ones(rows, 4)).tolist() == [rows] * 4
+
+
 def test_diagonals_are_native_at_every_size():
     def function(x):
         wide = torch.ops.aten.diagonal_backward(x[:, 0], [len(x), len(x) + 1], 1, 0, 1)
@@ -331,3 +340,41 @@ def test_saved_tensor_hooks_raise_as_in_eager():
         fast = check(NATIVE["grad"], backend="replay")
         with torch.autograd.graph.save_on_cpu(), pytest.raises(RuntimeError, match="saved tensor hooks"):
             fast(torch.randn(5, 4))
+
+
+def test_a_dual_number_gets_no_tangent_where_eager_gives_it_none():
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(forward_ad.make_dual(x, x * 2).sin()).tangent
+
+    fast = check(tangent, backend="replay")
+    with torch.inference_mode():
+        x = torch.randn(5, 4)
+    assert fast(x) is tangent(x) is None
+    with forward_ad._set_fwd_grad_enabled(False):
+        assert fast(x.clone()) is tangent(x.clone()) is None
+
+
+@pytest.mark.parametrize(
+    "builtin",
+    [
+        torch_func.PUSH_VMAP,
+        torch_func.PUSH_GRAD,
+        torch_func.PUSH_JVP,
+        *torch_func.POPS,
+        torch_func.ENTER_DUAL_LEVEL,
+        torch_func.EXIT_DUAL_LEVEL,
+    ],
+    ids=lambda builtin: builtin.__name__,
+)
+def test_an_interruption_leaves_no_level_open(builtin, monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    function = hessian(lambda v: v.sin().sum())
+    want, before = function(W[0]), torch_func.Levels.current()
+    monkeypatch.setitem(levels.RULES, builtin, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        jitspec.jit(function, warmup=0)(W[0])
+    assert torch_func.Levels.current() == before
+    assert_same(function(W[0]), want)

@@ -45,7 +45,8 @@ class Tangents:
             self._operands += _with_history(operators, args)
         elif op is aten._has_same_storage_numel.default:
             bases = {operators.value(tensor).base for tensor in args}
-            self._compared |= set() if bases.isdisjoint(operators.inputs) else bases
+            if not bases.isdisjoint(operators.inputs):
+                self._compared |= bases
         elif op is aten._new_zeros_with_same_feature_meta.default:
             # Memory for a copy of a tangent, which lies in its storage as the primal does.
             count = torch_func.storage_bytes(result) // result.element_size()
@@ -60,16 +61,26 @@ class Tangents:
         operators.record_as_is(aten.zeros.default if is_zero else op, args, kwargs, result)
         if len(operators.nodes) == start:
             return
-        node, previous = operators.nodes[start], operators.nodes[start - 1]
-        if op in _SHORT_CUT_STEPS and node.mode.grad and previous.results is node.args[0]:
-            node.tracked |= previous.tracked and previous.op in (aten.expand.default, *_SHORT_CUT_STEPS)
-            if previous in self._unseen:
-                self._unseen[node] = [previous.results]
-        if self._operands:
+        node = operators.nodes[start]
+        if op in _SHORT_CUT_STEPS and node.mode.grad:
+            self._carry_history(operators.nodes[start - 1], node)
+        if self._operands:  # this node makes the result of a short cut
             self._unseen[node], self._operands = self._operands, []
-            self._zeros += node.outputs if is_zero else ()
+            if is_zero:
+                self._zeros += node.outputs
         elif op is aten.zeros.default and not args[0] and self._zeros:
-            self._unseen[node] = list(self._zeros)  # an operator with no short cut gets this, in place of one
+            # An operator with no short cut gets `zeros(())`, expanded, in place of a zero tensor.
+            self._unseen[node] = list(self._zeros)
+
+    def _carry_history(self, previous: Node, step: Node) -> None:
+        """A short cut's steps run below autograd, so their operands do not show that they need gradients."""
+        if previous.results is not step.args[0]:
+            return
+        if previous.tracked and previous.op in (aten.expand.default, *_SHORT_CUT_STEPS):
+            dtype = step.results.tensor.dtype
+            step.tracked |= dtype.is_floating_point or dtype.is_complex
+        if previous in self._unseen:
+            self._unseen[step] = [previous.results]
 
     def _meet_zero_tensors(self, operators: Operators, args: Any) -> None:
         """Their `view` and `as_strided` are served above the recorder."""

@@ -14,7 +14,7 @@ from ...core.ir import Node, Value
 from ...core.paths import Path
 from ...core.sizes import Conditions, Variable
 from ...core.tensor_spec import TensorSpec
-from ...host import torch_private
+from ...host import torch_func, torch_private
 from ..graph.operators import Operators
 from .variation import Variation
 
@@ -92,9 +92,17 @@ class SizeTable:
         if not self.variables:
             return None
         if (value := self.operators.lookup(tensor)) is None:
-            return self.wrapper_spec(tensor) if self.wrapper_spec else None
+            return self._spec_of_wrapper(tensor) if torch_func.is_wrapped(tensor) else None
         self.catch_up()
         return self.spec(value) if value in self.specs else None
+
+    def _spec_of_wrapper(self, wrapper: torch.Tensor) -> TensorSpec | None:
+        general = self.wrapper_spec(wrapper) if self.wrapper_spec else None
+        if self.wrapper_spec is None:  # also if the twins have given up just now
+            # The wrapper answers with plain ints. No node need show the tensor beneath it, as for `+x`.
+            self.catch_up()
+            self.pin(self.operators.lookup(torch_func.plain(wrapper)))
+        return general
 
     def pin(self, operand: Any) -> None:
         """Fix the sizes in an operand, and in the specs of its values."""

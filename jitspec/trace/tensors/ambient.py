@@ -107,6 +107,8 @@ class SettingsUse:
         if self._changed():
             raise Refusal("it leaves a mode of torch changed", "Restore the mode before returning.")
         _guard(state, [*self._read, *self._before])
+        if state.uses_transforms:  # a dual number reads forward mode's switch in C++
+            _guard(state, torch_settings.AUTOGRAD_MODES)
         nodes = [*state.operators.nodes, *state.step_nodes]
         if any(node.tracked for node in nodes):
             _guard_autograd(state)

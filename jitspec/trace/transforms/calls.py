@@ -11,7 +11,7 @@ from ...core import ir, ops
 from ...core.ir import Node
 from ...core.ops import Call
 from ...core.tensor_spec import is_tensor
-from ...host import torch_func
+from ...host import torch_func, torch_private
 from .. import sites
 from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
@@ -53,7 +53,7 @@ def follow_sizes(state: State, function: Any, args: Any, kwargs: dict[str, Any])
         nodes, arguments = state.operators.nodes[start:], [args, *kwargs.values()]
         if state.twins is not None:
             state.twins.follow(function, args, kwargs, nodes, result)
-        if state.twins is None:
+        if state.twins is None:  # also if they have given up just now
             state.use(arguments)
             pin_sizes(state, arguments, nodes)
 
@@ -84,6 +84,13 @@ class TransformedCall(TorchCall):
         layers = [layer for tensor in self.tensors for layer in torch_func.layers(tensor)[:-1]]
         self._is_differentiated = torch_func.has_dual_level() or not all(map(torch_func.is_batched, layers))
         self.tensors = list(map(torch_func.plain, self.tensors))
+        if name == "_make_dual":
+            self._guard_primal(self.tensors[0])
+
+    def _guard_primal(self, primal: torch.Tensor) -> None:
+        """An inference tensor takes no tangent, and its spec does not show that it is one."""
+        if (base := self.operators.value(primal).base) in self.operators.inputs:
+            self.operators.facts[base, torch_private.TensorBase.is_inference] = primal.is_inference()
 
     def _composite(self) -> None:
         return None
@@ -95,7 +102,7 @@ class TransformedCall(TorchCall):
         if self.state.twins is not None:
             is_indexing = self.facts.call in (Call.GET_ITEM, Call.SET_ITEM)
             self.state.twins.follow(self.function, self.args, self.kwargs, nodes, result, is_indexing)
-        if self.state.twins is None:
+        if self.state.twins is None:  # also if they have given up just now
             self._pin_sizes(nodes)
 
     def _has_unseen_history(self, nodes: list[Node], returned: list[torch.Tensor]) -> bool:
@@ -122,8 +129,7 @@ class TransformedCall(TorchCall):
 def _check_dispatched(name: str, args: Any, kwargs: dict[str, Any]) -> None:
     facts = ops.named(name)
     # A composite takes the same path for a wrapper as it does under the recorder.
-    differs = facts.composite is not None and not (
-        args and is_tensor(args[0]) and torch_func.is_wrapped(args[0])
-    )
+    is_on_wrapper = bool(args) and is_tensor(args[0]) and torch_func.is_wrapped(args[0])
+    differs = facts.composite is not None and not is_on_wrapper
     if differs or facts.call in (Call.DETACHES, Call.SETS_REQUIRES_GRAD) or kwargs.get("requires_grad"):
         raise Refusal(f"it calls {name} {INSIDE}, and torch's dispatcher does not see all that it does")

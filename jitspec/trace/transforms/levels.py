@@ -75,7 +75,7 @@ def _wrap_or_unwrap(function: Any, state: State, *args: Any) -> Verdict:
 
 
 def _ask_for_level(state: State) -> None:
-    """`autograd.Function.apply` does, and would go on through code that the tracer does not watch."""
+    """`autograd.Function.apply` asks whether a level is open. If so, it runs code that is not watched."""
     if state.transform_starts and torch_func.applies_custom_function(state.frame()):
         raise Refusal("it calls an autograd.Function inside a torch.func transform")
 
