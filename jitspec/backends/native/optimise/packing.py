@@ -146,9 +146,8 @@ def _cheapest(
     options = []
     for recipe in recipes:
         before, main, after = apply(recipe, contraction, target)
-        tiling = best_tiling(main, bool(recipe.group), target)
+        tiling = best_tiling(main, bool(recipe.group), target, recipe.streams)
         if tiling and all(_fits(copy, limit) for copy in before):
-            tiling = tiling._replace(streams=recipe.streams)
             cycles = [
                 _tile_cycles(main, tiling, near) * (_elements(shape, near) / _elements(main.out.shape, near))
                 + sum(_copy_cycles(copy, target, near) for copy in before) / uses[recipe.operand]

@@ -17,7 +17,7 @@ import math
 from collections.abc import Iterable
 
 from ....core.sizes import hint, is_symbolic, same
-from ..codegen.target import L1, L2, Target, goes_back_and_forth, lanes_for
+from ..codegen.target import L1, L2, LINE, Target, goes_back_and_forth, lanes_for
 from ..codegen.typical import typical, typical_bytes
 from ..ir.expressions import HALVES, working
 from ..ir.statements import Contract, Tiling
@@ -37,7 +37,9 @@ LONGER_RUN_BONUS = 1 / 8
 MAX_ADDRESSES = 8  # rows of a tile, if each needs a register for its address because their distance varies
 
 
-def best_tiling(contraction: Contract, is_outer: bool, target: Target) -> Tiling | None:
+def best_tiling(
+    contraction: Contract, is_outer: bool, target: Target, streams: bool = False
+) -> Tiling | None:
     """In the outer form, the output and `b` are contiguous along the same dimension."""
     out, a, b = contraction.out, contraction.a, contraction.b
     dims = range(out.rank)
@@ -52,9 +54,11 @@ def best_tiling(contraction: Contract, is_outer: bool, target: Target) -> Tiling
     units = [-(-size // lanes) if dim == vector else size for dim, size in enumerate(map(typical, out.shape))]
     varying = {d for d in dims if type(out.shape[d]) is not int}
     choices = _choices(contraction, kept, units, None if is_outer else lanes)
+    if streams and is_outer and not varying:  # a step prefetches one line, so it should not read more
+        choices[vector] = range(1, 1 + max(2, LINE // target.vector_bytes))
     is_thin = not any(a.moves(d) for d in kept)  # a vector times a matrix
     has_few_sums = is_thin or math.prod(units[d] for d in choices) < PER_CYCLE * LATENCY
-    if is_outer and has_few_sums and sums[-1] not in varying:
+    if is_outer and has_few_sums and not streams and sums[-1] not in varying:
         # Too few independent sums to hide the latency, so split each one.
         choices[sums[-1]] = [n for n in (1, 2, 4, 8) if units[sums[-1]] % n == 0]
     a_load, b_load = (_load_cycles(view, vector) for view in (a, b))
@@ -90,7 +94,7 @@ def best_tiling(contraction: Contract, is_outer: bool, target: Target) -> Tiling
         step = max(arithmetic, memory, LATENCY) + STEP_OVERHEAD
         cycles = tiles * (steps * step + held * finish + TILE_OVERHEAD) + held - run * LONGER_RUN_BONUS
         if best is None or cycles < best.cycles:
-            best = Tiling(vector, lanes, tuple(tile.get(d, 1) for d in dims), cycles)
+            best = Tiling(vector, lanes, tuple(tile.get(d, 1) for d in dims), cycles, streams)
     return best
 
 
