@@ -56,6 +56,7 @@ def best_tiling(
     choices = _choices(contraction, kept, units, None if is_outer else lanes)
     if streams and is_outer and not varying:  # a step prefetches one line, so it should not read more
         choices[vector] = range(1, 1 + max(2, LINE // target.vector_bytes))
+        choices |= {dim: [1] for dim in choices if dim != vector and b.moves(dim)}
     is_thin = not any(a.moves(d) for d in kept)  # a vector times a matrix
     has_few_sums = is_thin or math.prod(units[d] for d in choices) < PER_CYCLE * LATENCY
     if is_outer and has_few_sums and not streams and sums[-1] not in varying:
