@@ -378,3 +378,15 @@ def test_an_interruption_leaves_no_level_open(builtin, monkeypatch):
         jitspec.jit(function, warmup=0)(W[0])
     assert torch_func.Levels.current() == before
     assert_same(function(W[0]), want)
+
+
+def test_a_tensor_that_is_only_shaped_like_a_parameter_has_no_history():
+    weight = torch.nn.Parameter(torch.ones(3))
+    fast = jitspec.jit(
+        lambda: (torch.zeros_like(weight) + 1, weight.new_ones(2, requires_grad=True)), warmup=0
+    )
+    for _ in range(2):
+        assert [result.requires_grad for result in fast()] == [False, True]
+    plain = jitspec.jit(lambda: torch.full_like(weight, 2).exp(), warmup=0)
+    plain()
+    assert not entries(plain)[0].recorded.graph.tracked

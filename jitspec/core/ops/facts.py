@@ -87,6 +87,7 @@ class Op(NamedTuple):
     writes_statistics: bool = False  # it updates `running_mean` and `running_var`, which its schema omits
     overwrites: bool = False  # in place, it sets each element once, as a pointwise operator does
     in_place_is_view: bool = False  # `x.t_()` has the effect of `x = x.t()`
+    differentiable: bool = True  # False if it takes a tensor only for its shape, and gives no history
     uninitialised: bool = False  # its result holds whatever was in memory
     is_fill: bool = False  # its result is one repeated number, which is cheaper to make than to load
     filled_by: Operator | None = None  # it is `empty_like`, then this random operator

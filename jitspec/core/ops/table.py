@@ -40,6 +40,7 @@ family(r"as_strided_|view\.dtype", reads_strides=True)
 family(r"\blstm_cell\b|\bgru_cell\b|\brnn_tanh_cell\b|\brnn_relu_cell\b", derives="cell")
 family(r"\b_?upsample_", derives="upsample")
 family(r"^aten\.mul_\.Scalar$", native="pointwise.lower_mul_by_rounded")  # as `_foreach_mul_` calls it
+family(r"^aten\.\w+_like\.|^aten\.new_", differentiable=False)
 family("dropout", is_dropout=True)
 family("empty|resize", kernel_settings=(settings.DETERMINISTIC, settings.FILLS_EMPTY))
 family("sparse", decomposition_settings=settings.SPARSE_CHECKS)

@@ -199,7 +199,8 @@ class Operators(Interceptor):
             self._record_reshape(node, written)
         else:
             node.results = self.results(result, tensors)
-        if node.mode.grad and op is not aten.detach.default and any(t.requires_grad for t in tensors):
+        is_differentiable = op is not aten.detach.default and ops.of(op).differentiable
+        if node.mode.grad and is_differentiable and any(t.requires_grad for t in tensors):
             kinds = [value.spec.dtype for value in (*node.outputs, *node.writes) if value.spec]
             node.tracked = any(dtype.is_floating_point or dtype.is_complex for dtype in kinds)
         if node.tracked or written:

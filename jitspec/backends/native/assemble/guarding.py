@@ -19,6 +19,7 @@ from .assembler import Assembler
 
 _SIZED = (tuple, list, dict)  # these keep their length at the same offset
 _TENSOR_TESTS = (object_guards.TENSOR, object_guards.GENERAL_TENSOR)
+_NEVER_EMPTY = (torch_private.TensorBase, types.FunctionType)  # reading a field of these never raises
 _NOT_SEARCHED = (-1, 0)  # a lookup's cache before its first search: no dict has this version
 
 
@@ -52,7 +53,7 @@ def _fetch(code: Assembler, path: Path) -> int:
     if (offset := _field_offset(path)) is not None:
         absent = None if extra[0] is types.FunctionType else MISSING
         return code.produce("field", *parents, offset, code.address(absent))
-    if getter is paths.read_field and extra[0] is torch_private.TensorBase:  # these are never empty
+    if getter is paths.read_field and (extra[0] in _NEVER_EMPTY or extra == (type, "__name__")):
         return code.call(vars(extra[0])[extra[1]].__get__, parents, may_fail=True)
     return code.call(getter, parents + [code.address(item) for item in extra], may_fail=True)
 
