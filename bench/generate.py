@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import jitspec
+from bench import targets
 from bench.counters import only_hits_since
 from bench.report import print_records, progress
 from bench.timing import seconds_per_call
@@ -212,4 +213,8 @@ def main():
         progress(f"generate, {build.__name__}")
         records.append(measure(build, options))
     print_results(records)
+    targets.print_verdicts(
+        targets.Figure(targets.OF_BANDWIDTH, record["name"], record["of limit"], options.threads)
+        for record in records
+    )
     return all(record["same"] and record["hits"] for record in records)

@@ -12,9 +12,10 @@ from functools import partial
 import torch
 
 from bench.case import leaves, map_leaves
-from bench.workloads import HEAVY, LATENCY, VARIED, WORKLOADS
+from bench.openvino_process import OpenVINO
+from bench.workloads import TRAINING, WORKLOADS
 
-INFERENCE = (*LATENCY, *HEAVY, *VARIED)
+INFERENCE = tuple(name for name in WORKLOADS if name not in TRAINING)
 INDUCTOR = ("torch._inductor.compile_fx",)
 
 
@@ -66,20 +67,31 @@ def aot_inductor(case, folder, freezing=False):
     return torch._inductor.aoti_load_package(path, run_single_threaded=True), case.args
 
 
-def onnx_runtime(case, folder):
-    import onnxruntime
-
+def onnx_file(case, folder):
     def build(path):
         torch.onnx.export(case.module, case.args, path, external_data=False, verbose=False)
+
+    return built_once(folder / f"{case.name}-{case.dtype}.onnx", build)
+
+
+def onnx_runtime(case, folder):
+    import onnxruntime
 
     arrays = [arg.numpy() for arg in leaves(case.args)]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 3
-    path = built_once(folder / f"{case.name}-{case.dtype}.onnx", build)
+    path = onnx_file(case, folder)
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     feed = {node.name: array for node, array in zip(session.get_inputs(), arrays, strict=True)}
     return session.run, ([node.name for node in session.get_outputs()], feed)
+
+
+def openvino(case, folder):
+    if case.dtype != "float32":
+        raise NotImplementedError("it is set to compute in float32")
+    arrays = [arg.numpy() for arg in leaves(case.args)]
+    return OpenVINO(onnx_file(case, folder), arrays, torch.get_num_threads()), ()
 
 
 def jax_jit(case, folder):
@@ -122,10 +134,11 @@ CONTESTANTS = {
     "onnx": Contestant(
         "ONNX Runtime", onnx_runtime, ("onnxruntime", "onnxscript"), INFERENCE, writes_inputs=False
     ),
+    "openvino": Contestant("OpenVINO", openvino, ("onnxscript",), INFERENCE, writes_inputs=False),
     "jax": Contestant("JAX", jax_jit, ("jax",), ("hit", "lstm_step", "lstm_loop"), writes_inputs=False),
 }
 
-DEFAULT_PEERS = ("eager", "torchscript", "compile", "onnx")
+DEFAULT_PEERS = ("eager", "torchscript", "compile", "onnx", "openvino")
 # JAX runs a rewrite of the model, so it is shown but never counts as the best peer.
 RANKED_PEERS = (*DEFAULT_PEERS, "aoti")
 ALL_PEERS = (*RANKED_PEERS, "jax")

@@ -2,11 +2,12 @@
 
 import getpass
 import hashlib
-import importlib
+import importlib.util
 import itertools
 import json
 import logging
 import os
+import re
 import sys
 import tempfile
 import time
@@ -17,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from bench import answers, counters, race_tables, targets, workloads
+from bench import answers, counters, limits, race_tables, targets, workloads
 from bench.case import Case
 from bench.peers import CONTESTANTS
 from bench.report import progress
@@ -36,6 +37,8 @@ class Result:
     microseconds: dict = field(default_factory=dict)
     first_seconds: dict = field(default_factory=dict)
     failures: dict = field(default_factory=dict)
+    limit: float | None = None  # In µs.
+    limited_by: str | None = None
 
     def speedup(self, peers):
         """How many times faster jitspec is than the best of `peers`, or None without a time for both."""
@@ -74,7 +77,7 @@ class Entrant:
             with redirect_stdout(sys.stderr):
                 stage(*args)
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
+            first_line = re.sub(r"\x1b\[\d+m", "", str(error)).strip().partition("\n")[0]  # Without colours.
             self.failure = f"{type(error).__name__}: {first_line[:300]}"
             progress(f"  {self.contestant.title} failed: {self.failure}")
         return self.failure is None
@@ -102,6 +105,8 @@ def race(workload, threads, dtype, names, folder):
             result.microseconds[name] = min(times[entrant] for entrant in own)
             result.first_seconds[name] = own[0].first_seconds  # A later set-up finds the caches warm.
     result.failures = {e.name: e.failure for e in entrants if e.name not in result.microseconds}
+    if dtype == "float32":
+        result.limit, result.limited_by = limits.limit(workload, threads)
     return result
 
 
@@ -110,12 +115,21 @@ def installed(name):
     try:
         for module in contestant.imports:
             importlib.import_module(module)
+        if name == "openvino" and not importlib.util.find_spec(name):  # Only its own process imports it.
+            raise ModuleNotFoundError(name=name)
     except ModuleNotFoundError as error:
         if name == "jitspec":
             raise
         print(f"{contestant.title} is skipped: `{error.name}` is not installed.\n")
         return False
     return True
+
+
+def buildable(names):
+    if importlib.util.find_spec("transformers") or not workloads.VISION.keys() & names:
+        return names
+    print("The vision suite is skipped: `transformers` is not installed.\n")
+    return [name for name in names if name not in workloads.VISION]
 
 
 @contextmanager
@@ -143,16 +157,15 @@ def main(options):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
         wanted = {"jitspec", "eager", *options.peers}
         names = [name for name in CONTESTANTS if name in wanted and installed(name)]
-        heats = list(itertools.product(options.dtype, options.threads, options.workloads))
+        heats = list(itertools.product(options.dtype, options.threads, buildable(options.workloads)))
         for number, (dtype, threads, workload) in enumerate(heats, 1):
             progress(f"[{number}/{len(heats)}] {workload}, {dtype}, threads: {threads}")
             results.append(race(workload, threads, dtype, names, folder))
+            if options.reuse or threads != options.threads[0]:  # The peers' caches were warm.
+                results[-1].first_seconds.clear()
+            if options.json:  # After each workload, so that a run that is cut short keeps what it has.
+                options.json.write_text(json.dumps([asdict(result) for result in results], indent=2) + "\n")
 
-    for result in results:
-        if options.reuse or result.threads != options.threads[0]:  # The peers' caches were warm.
-            result.first_seconds.clear()
     race_tables.print_results(results)
     targets.print_verdicts(targets.race_figures(results))
-    if options.json:
-        options.json.write_text(json.dumps([asdict(result) for result in results], indent=2) + "\n")
     return not any("jitspec" in result.failures for result in results)

@@ -31,7 +31,10 @@ def row(result, figures, names):
 
 
 def print_steady_times(title, names, results):
-    rows = [[*row(r, r.microseconds, names), r.speedup(["eager"]), r.speedup(RANKED_PEERS)] for r in results]
+    rows = [
+        [*row(r, r.microseconds, names), r.speedup(["eager"]), r.speedup(RANKED_PEERS), r.limit, r.limited_by]
+        for r in results
+    ]
     if len(rows) > 1:
         _, *columns = zip(*rows, strict=True)
         means = [geometric_mean(c) if all(isinstance(x, float) for x in c) else None for c in columns]
@@ -43,15 +46,16 @@ def print_steady_times(title, names, results):
     ]
     if "jax" in names:
         notes.append("JAX runs a rewrite of the model, and does not count as the best peer.")
-    print_table(
-        f"µs per call: {title}", [*header(names), "eager / jitspec", "best peer / jitspec"], rows, notes
-    )
+    notes.append("The limit counts products and one pass over memory, at the rates measured in this run.")
+    summary = ["eager / jitspec", "best peer / jitspec", "Limit", "Set by"]
+    print_table(f"µs per call: {title}", [*header(names), *summary], rows, notes)
 
 
 def print_first_results(title, names, results):
     notes = [
         "jitspec's time covers three calls, by which it is native. Its disk cache is off.",
         "A peer with a tuned set-up is timed here in its default one.",
+        "OpenVINO's time includes starting its process, and not an export that ONNX Runtime has paid for.",
         "Imports are not counted. A contestant's other start-up costs fall on the run's first workload.",
     ]
     rows = [row(result, result.first_seconds, names) for result in results]

@@ -9,7 +9,7 @@ from bench.report import cell, print_table
 from bench.size_jobs import JOBS as SIZE_JOBS
 from bench.step_jobs import JOBS as STEP_JOBS
 from bench.step_jobs import WITH_JAX_TWIN
-from bench.workloads import HEAVY, LATENCY, SUITES, TRAINING
+from bench.workloads import HEAVY, LATENCY, LONG_TAIL, SUITES, TRAINING, VISION
 
 OVER_EAGER = "speed-up over eager"
 OVER_BEST = "speed-up over the best peer"
@@ -43,6 +43,7 @@ HITS = "share of hits, last quarter"
 OF_LIMIT = "share of the speed-up with repeating sizes"
 OVER_DYNAMIC_COMPILE = "speed-up over torch.compile(dynamic=True)"
 OVER_DYNAMIC_ONNX = "speed-up over ONNX Runtime with dynamic axes"
+OF_BANDWIDTH = "share of the memory bandwidth while decoding"
 OVER_COMPILE = "speed-up over torch.compile"
 OVER_FUSED = "speed-up over eager with fused=True"
 ABOVE_FUSED = "peak MB above eager's with fused=True"
@@ -90,11 +91,16 @@ TARGETS = [
     Target(OVER_DEFAULT, ["lstm_step"], at_least=2),
     Target(OVER_DEFAULT, ["policy"], at_least=1),
     Target(OVER_COMPILERS, ["hit"], at_least=2),
-    Target(OVER_BEST, LATENCY, at_least=3, mean=True),
-    Target(OVER_BEST, LATENCY, at_least=1.5),
+    Target(OVER_BEST, LATENCY, at_least=5, mean=True),
+    Target(OVER_BEST, LATENCY, at_least=2),
+    Target(OVER_BEST, LONG_TAIL, at_least=5, mean=True),
+    Target(OVER_BEST, LONG_TAIL, at_least=2.5),
+    Target(OVER_BEST, VISION, at_least=1.2, mean=True),
+    Target(OVER_BEST, VISION, at_least=1),
+    Target(READY, VISION, at_most=1),
     Target(THREAD_COST, LATENCY, at_most=1.1, threads=(2,)),
-    Target(OVER_BEST, HEAVY, at_least=1.1, mean=True, threads=(1, 2)),
-    Target(OVER_BEST, HEAVY, at_least=0.95, threads=(1, 2)),
+    Target(OVER_BEST, HEAVY, at_least=1.3, mean=True, threads=(1, 2)),
+    Target(OVER_BEST, HEAVY, at_least=1, threads=(1, 2)),
     Target(OVER_EAGER, HEAVY, at_least=1, threads=(1, 2)),
     Target(OVER_BEST, TRAINING, at_least=3, mean=True),
     Target(OVER_BEST, TRAINING, at_least=1.5),
@@ -129,6 +135,8 @@ TARGETS = [
     Target(OF_LIMIT, SIZE_JOBS, at_least=0.75),
     Target(OVER_DYNAMIC_COMPILE, SIZE_JOBS, at_least=1),
     Target(OVER_DYNAMIC_ONNX, SIZE_JOBS, at_least=0.8),
+    Target(OVER_DYNAMIC_ONNX, ["minilm_sentences"], at_least=1),
+    Target(OF_BANDWIDTH, ["distilgpt2"], at_least=0.8),
     Target(LATE, STEP_JOBS, at_least=15, mean=True),
     Target(LATE, STEP_JOBS, at_least=6),
     Target(WHOLE, STEP_JOBS, at_least=4, mean=True),

@@ -11,6 +11,8 @@ MIN_ROUND_SECONDS = 0.002
 
 
 def seconds_per_call(function, args=(), calls=1):
+    if hasattr(function, "own_seconds_per_call"):  # It runs in another process, and is timed there.
+        return function.own_seconds_per_call(calls)
     start = time.perf_counter()
     for _ in repeat(None, calls):
         function(*args)

@@ -1,7 +1,7 @@
 """The models that the speed targets are stated on, written the way users write them.
 
 Each entry builds `(module, args)`. LATENCY is bound by per-operator overhead in eager PyTorch,
-HEAVY by memory or arithmetic, and TRAINING is timed as forward plus backward.
+HEAVY and VISION by memory or arithmetic, and TRAINING is timed as forward plus backward.
 """
 
 # The models stay as users write them, and `zip(strict=True)` is not what most write.
@@ -121,6 +121,63 @@ class ElementwiseChain(nn.Module):
         return gate * torch.tanh(x) + (1 - gate) * F.relu(y - 0.5)
 
 
+class WaveChain(nn.Module):
+    """Bound by the arithmetic of transcendental functions, even when fused."""
+
+    def forward(self, x, y):
+        phase = torch.sin(3 * x) + torch.cos(y)
+        return torch.sin(phase) * torch.cos(x * y) + torch.cos(2 * phase) * torch.exp(-y * y)
+
+
+class Classifier(nn.Module):
+    """A full-size image model from `transformers`, with random weights."""
+
+    def __init__(self, kind, **sizes):
+        super().__init__()
+        import transformers
+
+        config = transformers.AutoConfig.for_model(kind, num_labels=1000, **sizes)
+        self.model = transformers.AutoModelForImageClassification.from_config(config)
+
+    def forward(self, image):
+        return self.model(image).logits
+
+
+class SpectralGate(nn.Module):
+    """One frame of a noise suppressor."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("window", torch.hann_window(512))
+        self.cell, self.gains = nn.GRUCell(257, 32), nn.Linear(32, 257)
+
+    def forward(self, frame, h):
+        spectrum = torch.fft.rfft(frame * self.window)
+        h = self.cell(spectrum.abs().log1p(), h)
+        return torch.fft.irfft(spectrum * self.gains(h).sigmoid()) * self.window, h
+
+
+class KalmanUpdate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.move, self.see = nn.Parameter(randn(6, 6) / 3), nn.Parameter(randn(3, 6))
+
+    def forward(self, mean, cov, z):
+        mean, cov = self.move @ mean, self.move @ cov @ self.move.T + 0.1 * torch.eye(6)
+        spread = self.see @ cov @ self.see.T + torch.eye(3)
+        gain = torch.linalg.solve(spread, self.see @ cov).T
+        evidence = torch.linalg.cholesky(spread).diagonal().log().sum()
+        return mean + gain @ (z - self.see @ mean), cov - gain @ spread @ gain.T, evidence
+
+
+class NucleusFilter(nn.Module):
+    def forward(self, logits):
+        best, ids = logits.topk(40)
+        probabilities = best.softmax(-1)
+        kept = probabilities * (probabilities.cumsum(-1) - probabilities < 0.9)
+        return torch.zeros_like(logits).scatter(-1, ids, kept / kept.sum(-1, keepdim=True))
+
+
 def policy():
     return nn.Sequential(nn.Linear(48, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 12))
 
@@ -177,6 +234,7 @@ HEAVY = {
     "lstm_batch": lambda: (LSTMCell(256), (randn(32, 256), pair(32, 256))),
     "encoder_large": lambda: (encoder(384, 12, 6), (randn(1, 128, 384),)),
     "elementwise_chain": lambda: (ElementwiseChain(), pair(2048, 2048)),
+    "wave_chain": lambda: (WaveChain(), pair(1024, 1024)),
     "conv_batch": lambda: (conv_pair(32, 64), (randn(16, 32, 28, 28),)),
 }
 
@@ -189,5 +247,27 @@ TRAINING = {
     "train_torch_gru": lambda: (nn.GRU(64, 64, 2), (randn(50, 8, 64), randn(2, 8, 64))),
 }
 
-SUITES = {"latency": LATENCY, "heavy": HEAVY, "training": TRAINING, "varied": VARIED}
-WORKLOADS = LATENCY | HEAVY | TRAINING | VARIED
+VISION = {
+    "resnet18": lambda: (
+        Classifier("resnet", layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]),
+        (randn(1, 3, 224, 224),),
+    ),
+    "mobilenet_v2": lambda: (Classifier("mobilenet_v2"), (randn(1, 3, 224, 224),)),
+}
+
+# Operators that are neither elementwise nor matrix products.
+LONG_TAIL = {
+    "spectral_gate": lambda: (SpectralGate(), (randn(1, 512), randn(1, 32))),
+    "kalman_update": lambda: (KalmanUpdate(), (randn(6), torch.eye(6), randn(3))),
+    "nucleus_filter": lambda: (NucleusFilter(), (randn(1, 1000),)),
+}
+
+SUITES = {
+    "latency": LATENCY,
+    "long_tail": LONG_TAIL,
+    "heavy": HEAVY,
+    "vision": VISION,
+    "training": TRAINING,
+    "varied": VARIED,
+}
+WORKLOADS = LATENCY | LONG_TAIL | HEAVY | VISION | TRAINING | VARIED

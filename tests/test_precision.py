@@ -66,10 +66,12 @@ class Positional(nn.Module):
 
 
 # The large models are built as the benchmarks build them, in sizes that keep the test quick.
-MODELS = workloads.WORKLOADS | {
+MODELS = workloads.LATENCY | workloads.HEAVY | workloads.TRAINING | workloads.VARIED
+MODELS |= {
     "lstm_loop": lambda: workloads.lstm_loop(3),
     "encoder_large": lambda: (workloads.encoder(48, 12, 1), (torch.randn(1, 8, 48),)),
     "elementwise_chain": lambda: (workloads.ElementwiseChain(), workloads.pair(8, 8)),
+    "wave_chain": lambda: (workloads.WaveChain(), workloads.pair(8, 8)),
     "conv_batch": lambda: (workloads.conv_pair(4, 8), (torch.randn(2, 4, 8, 8),)),
     "train_norm_lstm": lambda: (
         workloads.TimeLoop(workloads.LSTMCell(8, nn.LayerNorm)),
