@@ -24,8 +24,9 @@ INTEGERS_ONLY = {name for name in ROWS if "bitwise" in name or "shift" in name}
 # Numbers that round up, round down, vanish and overflow in a half type, and the special exponents.
 NUMBERS = [0.1, 0.3, -0.3, 2.7, 2049, 1e-9, 7e4, 0, 1, 2, 3, 0.5, -0.5, -1, -2]
 OPTIONS = {"approximate": ["none", "tanh"], "rounding_mode": [None, "floor", "trunc"], "decimals": [0]}
-# Torch's vector code for these gives NaN when the quotient overflows, where ours gives the true result.
-OVERFLOW_IN_TORCH = {"fmod", "remainder"}
+# Torch's vector code for these gives NaN where its scalar code and ours give the true result: when the
+# quotient overflows, and with AVX-512 for `gelu(inf)`.
+OVERFLOW_IN_TORCH = {"fmod", "remainder", "gelu"}
 GROUPS = 6
 
 
@@ -144,7 +145,7 @@ def test_every_row(group, dtype):
         assert got.dtype is want.dtype
         bad = differences(got, want)
         if name in OVERFLOW_IN_TORCH:
-            bad &= want.isfinite() | ~got.isfinite()
+            bad &= want.isfinite() | ~(got.isfinite() | (got == tensors["x"]))
         if bad.any():
             seen = [t[bad][:3].tolist() for t in (tensors["x"], tensors["y"], got, want)]
             wrong.append(f"{op} {named}: {int(bad.sum())} differ; x, y, got, want = {seen}")

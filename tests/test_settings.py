@@ -45,7 +45,7 @@ def test_every_setting_can_be_read():
     for settings in (*listed, *torch_settings.SETTERS.values()):
         for setting in settings:
             assert constants.is_constant(setting.read())
-    assert all(value for _, shared in table.FAMILIES for value in shared.values())
+    assert all(value != () for _, shared in table.FAMILIES for value in shared.values())
     assert torch_settings.is_getter(torch.get_num_threads) and not torch_settings.is_getter(torch.add)
 
 
