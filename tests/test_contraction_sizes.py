@@ -11,6 +11,7 @@ from programs import fenced, fenced_intermediates
 
 import jitspec
 from jitspec.backends.native.codegen import contract_kernel, library
+from jitspec.backends.native.codegen import target as targets
 from jitspec.backends.native.codegen.target import Target
 from jitspec.backends.native.ir.statements import Contract
 from jitspec.backends.native.ir.views import View
@@ -27,6 +28,15 @@ FLOATS = list(TOLERANCES)
 
 def random(shape, dtype, at_end):
     return fenced(math.prod(shape), dtype, at_end).copy_(torch.randn(math.prod(shape))).view(shape)
+
+
+@pytest.fixture
+def avx2(monkeypatch):
+    """Plans and code for AVX2, whose instructions every supported x86 processor has."""
+    host = targets.host()
+    if not host.triple.startswith("x86_64"):
+        pytest.skip("needs x86-64")
+    monkeypatch.setattr(targets, "host", lambda: Target.of(host.triple, "haswell", "+avx2,+fma,+f16c"))
 
 
 def check_sizes(function, shapes, calls, recorded=(10, 14), dtype=torch.float32, bounds=0):
@@ -73,7 +83,7 @@ def test_one_row_times_rows_of_any_length(dtype):
 @pytest.mark.parametrize("recorded", [(2, 3), (300, 301)])
 @pytest.mark.parametrize("shape", [(1536, 100), (400, 400)])
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_a_large_weight_is_not_copied(is_transposed, shape, recorded):
+def test_a_large_weight_is_not_copied(is_transposed, shape, recorded, avx2):
     weight = (
         random(shape[::-1], torch.float32, True).T if is_transposed else random(shape, torch.float32, True)
     )
@@ -104,7 +114,7 @@ def test_a_large_weight_is_streamed_for_fixed_rows(is_transposed, rows):
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_threads_share_the_panels_of_a_large_weight(is_transposed):
+def test_threads_share_the_panels_of_a_large_weight(is_transposed, avx2):
     weight = torch.randn(203, 1024).T if is_transposed else torch.randn(1024, 203)
     fast = jitspec.jit(lambda x: x @ weight, warmup=0, dynamic=True)
     fast(torch.randn(3, 1024))

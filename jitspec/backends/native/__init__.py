@@ -31,6 +31,7 @@ from .optimise.batching import batch_matmuls
 from .optimise.broadcasts import pack_broadcasts
 from .optimise.chunking import chunk_batches
 from .optimise.copy_elision import elide_copies, overwrite_temporaries
+from .optimise.epilogues import fuse_epilogues
 from .optimise.fusion import fuse
 from .optimise.merging import merge_updates
 from .optimise.packing import plan_contractions
@@ -51,6 +52,7 @@ PASSES: Sequence[Rewrite] = (
     protect_inputs,  # required: an abandoned hit must be undone
     merge_updates,  # after that, so that an update saves the old elements in the same pass
     chunk_batches,
+    fuse_epilogues,
     elide_copies,  # these two come last, because they make buffers overlap
     overwrite_temporaries,
 )

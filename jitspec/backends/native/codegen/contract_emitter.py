@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from ....core.sizes import is_symbolic, largest, same, smallest
 from ..ir.expressions import constant, fma, working
-from .contract_plan import ContractPlan, ContractSpec, count_parts, is_multiple
+from .contract_plan import Cell, ContractPlan, ContractSpec, count_parts, is_multiple
+from .contract_stores import Lanes, Stores
 from .target import L2, LINE, goes_back_and_forth, lanes_for
 from .text import Index, Typed
 from .vectors import TURN, Access, Kernel, Vector, stored_type
@@ -26,8 +27,6 @@ MAX_UNROLLED = 72
 
 _READ_INTO_L2 = ("i32", "0"), ("i32", "2"), ("i32", "1")  # for `llvm.prefetch`: a read, its locality, of data
 _FRACTION = 4  # bits of a `_Prefetch`'s numbers that are below one byte
-
-Cell = tuple[int, ...]  # one vector of sums, by its index in the tile
 
 
 class _Prefetch(NamedTuple):
@@ -41,7 +40,7 @@ class _Prefetch(NamedTuple):
 class ContractEmitter(ContractPlan):
     def __init__(self, kernel: ContractSpec, code: Kernel, is_narrow: bool = False) -> None:
         super().__init__(kernel)
-        self.code = code
+        self.code, self.stores = code, Stores(self, code)
         self.zero = code.widen(code.evaluate(constant(0, working(self.a.dtype))), self.lanes)
         self.cells = list(itertools.product(*map(range, self.counts)))
         self.backwards: str | None = None
@@ -51,7 +50,6 @@ class ContractEmitter(ContractPlan):
         self.filled = length if is_narrow else self.lanes  # the lanes in use, in the outer form
         if type(length) is int:
             self.filled = min(length, self.lanes)
-        self.places = [self._places(dim) for dim in range(len(self.shape))]
         self.offsets = {access: self._offsets(access) for access in (self.a, self.b)}
         # The steps of each summed dimension. What is left of the last one takes one more, with a mask.
         *outer, last = self.sums
@@ -59,16 +57,6 @@ class ContractEmitter(ContractPlan):
         whole = size // span if type(size) is int or is_multiple(size, span) else (size - 1) // span
         self.steps, self.tail = [*(self.shape[dim] for dim in outer), whole], size - whole * span
         self.chains = [self._chain(level) for level in range(len(self.sums))]
-
-    def _places(self, dim: int) -> list[int]:
-        """Where the cells lie in a tile, along one dimension. One that would stick out moves back."""
-        size, unit, count = self.shape[dim], self.units[dim], self.counts[dim]
-        if count == 1 or is_multiple(size, self.spans[dim]):
-            return [i * unit for i in range(count)]
-        return [0, *(smallest(i * unit, largest(size - unit, 0)) for i in range(1, count))]
-
-    def _position(self, cell: Cell) -> list[int]:
-        return [places[i] for places, i in zip(self.places, cell, strict=True)]
 
     def _offsets(self, access: Access) -> dict[Cell, int]:
         """How far into a tile each cell reads the operand."""
@@ -160,18 +148,18 @@ class ContractEmitter(ContractPlan):
         return corner
 
     def _starts(self, corner: list[Index]) -> dict[Access, str]:
-        accesses = self.out, self.a, self.b, self.init
-        return {access: self.code.address(access, corner) for access in accesses if access}
+        return {access: self.code.address(access, corner) for access in (self.a, self.b)}
 
     def _tile(self, indices: list[Index], turn: Index = 0, pace: Index = 0) -> None:
-        starts = self._starts(self._corner([self._turned(indices[0], self.tiles[0]), *indices[1:]]))
+        corner = self._corner([self._turned(indices[0], self.tiles[0]), *indices[1:]])
+        starts = self._starts(corner)
         self.ahead = self._ahead(starts[self.larger], turn, pace)
         sums = self._sum(starts, {}, [self.zero.name] * len(self.cells))
         totals = {cell: self.zero._replace(name=total) for cell, total in zip(self.cells, sums, strict=True)}
         if self.is_dot:
-            self._finish_dot(totals, starts)
+            self._finish_dot(totals, corner)
         else:
-            self._finish_outer(totals, starts)
+            self._finish_outer(totals, corner)
 
     # Prefetching. The turns of a block reuse one tile of a large operand, and only the first would wait for
     # memory. So they fetch the next tile meanwhile, at an even pace.
@@ -293,33 +281,20 @@ class ContractEmitter(ContractPlan):
 
     # Results
 
-    def _store(self, total: Vector, starts: dict[Access, str], cell: Cell, dim: int, count: int) -> None:
-        code, position = self.code, self._position(cell)
-        if init := self.init:
-            first = code.read(
-                code.address(init, position, starts[init]), init.dtype, init.strides[dim], count, total.lanes
-            )
-            total = code.evaluate(total.expr + first.expr)
-        code.write(
-            total,
-            code.address(self.out, position, starts[self.out]),
-            self.out.dtype,
-            self.out.strides[dim],
-            count,
-        )
-
     def _grouped(self, totals: dict[Cell, Vector], dim: int) -> dict[Cell, list[Vector]]:
         groups: dict[Cell, list[Vector]] = {}
         for cell, total in totals.items():
             groups.setdefault((*cell[:dim], 0, *cell[dim + 1 :]), []).append(total)
         return groups
 
-    def _finish_outer(self, totals: dict[Cell, Vector], starts: dict[Access, str]) -> None:
-        for cell, parts in self._grouped(totals, self.sums[-1]).items():
-            total = self.code.evaluate(sum((part.expr for part in parts[1:]), parts[0].expr))
-            self._store(total, starts, cell, self.vector, self.filled)
+    def _finish_outer(self, totals: dict[Cell, Vector], corner: list[Index]) -> None:
+        results = {
+            cell: self.code.evaluate(sum((part.expr for part in parts[1:]), parts[0].expr))
+            for cell, parts in self._grouped(totals, self.sums[-1]).items()
+        }
+        self.stores.tile(results, corner, Lanes(self.vector, self.filled))
 
-    def _finish_dot(self, totals: dict[Cell, Vector], starts: dict[Access, str]) -> None:
+    def _finish_dot(self, totals: dict[Cell, Vector], corner: list[Index]) -> None:
         """Fold each sum's lanes, and gather those along the output's last dimension into one vector."""
         dim = self.kept[-1]
         count = self.counts[dim]
@@ -327,6 +302,7 @@ class ContractEmitter(ContractPlan):
         stored = count if is_multiple(self.shape[dim], count) else smallest(count, self.shape[dim])
         # Shuffles are cheapest within 128 bits, so where rows vary, and tiles are many, those come first.
         group = min(self.lanes, 16 // self.zero.dtype.itemsize) if self.has_blocks else self.lanes
+        results = {}
         for cell, parts in self._grouped(totals, dim).items():
             parts += [self.zero] * (width - count)
             while len(parts) > 1:
@@ -337,7 +313,8 @@ class ContractEmitter(ContractPlan):
             total = parts[0]
             while total.lanes > width:
                 total = self._add_pairs([total], group if total.lanes > group else 1, total.lanes)
-            self._store(total, starts, cell, dim, stored)
+            results[cell] = total
+        self.stores.tile(results, corner, Lanes(dim, stored))
 
     def _add_pairs(self, vectors: Sequence[Vector], unit: int, within: int) -> Vector:
         """Add neighbouring runs of `unit` lanes, taking `within` lanes from each vector in turn."""

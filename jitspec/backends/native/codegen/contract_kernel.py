@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import math
 
-from ..ir.statements import Contract, Tiling
+from ..ir.expressions import Expr, in_order
+from ..ir.statements import Contract, Tiling, cost
 from ..ir.views import footprint
 from .contract_emitter import ContractEmitter
 from .contract_panels import FEWEST_ROWS_DOT, FEWEST_ROWS_OUTER, PanelEmitter, with_panels
-from .contract_plan import ContractPlan, ContractSpec, is_multiple
+from .contract_plan import ContractPlan, ContractSpec, Epilogue, is_multiple
+from .map_kernel import Numbering
 from .stand_ins import StandIns
 from .text import Code
 from .typical import typical
@@ -23,7 +25,8 @@ HANDOVER_CYCLES = 0.5  # for each byte of a result that the next kernel must fet
 
 class ContractKernel(ContractSpec):
     def emit(self) -> Code:
-        code = Kernel(len(self.accesses), sizes=self.sizes)
+        operands, parameters = (self.epilogue.operands, self.epilogue.parameters) if self.epilogue else (0, 0)
+        code = Kernel(len(self.accesses) + operands, parameters, self.sizes)
         if panels := with_panels(self):
             self._emit_by_rows(panels, code)
             return code.finish()
@@ -55,17 +58,32 @@ class ContractKernel(ContractSpec):
 
 
 def describe(statement: Contract) -> Launch:
-    table = StandIns(coarse=lambda _: 2)  # the plan goes by `typical`
-    shape = table.each(statement.out.shape)
-    accesses = tuple(Access(i, v.dtype, table.each(v.strides)) for i, v in enumerate(statement.views))
-    tiling, operands = statement.tiling, [view.start for view in statement.views]
+    numbering = Numbering()
+    table = numbering.stand_ins = StandIns(coarse=lambda _: 2)  # the plan goes by `typical`
+    shape, tiling = table.each(statement.out.shape), statement.tiling
     assert tiling is not None
+    accesses = tuple(Access(i, v.dtype, table.each(v.strides)) for i, v in enumerate(statement.operands))
+    epilogue = None if statement.epilogue is None else _numbered(statement.epilogue, numbering, len(accesses))
+    operands = [*(view.start for view in statement.operands), *numbering.operands]
+    parameters = list(numbering.parameters)
     if not table.sizes:
         is_large = tiling.cycles >= PARALLEL_CYCLES + HANDOVER_CYCLES * footprint(statement.out)
-        return Launch(ContractKernel(shape, accesses, tiling, is_large), operands, [])
-    kernel = ContractKernel(shape, accesses, tiling._replace(cycles=0), True, len(table.sizes))
+        return Launch(ContractKernel(shape, accesses, tiling, is_large, 0, epilogue), operands, parameters)
+    kernel = ContractKernel(shape, accesses, tiling._replace(cycles=0), True, len(table.sizes), epilogue)
     threads = Threads(table.actual(kernel.tasks()), _surplus(statement, tiling))
-    return Launch(kernel, operands, [], table.sizes, threads)
+    return Launch(kernel, operands, parameters, table.sizes, threads)
+
+
+def _numbered(epilogue: Expr, numbering: Numbering, first_operand: int) -> Epilogue:
+    order = in_order([epilogue])
+    strides = (e.view.strides for e in order if e.op == "load")
+    for expr in order:
+        numbering.add(expr, strides)
+    operations = tuple(
+        o._replace(operand=first_operand + o.operand) if o.op == "load" else o for o in numbering.operations
+    )
+    counts = len(numbering.operands), len(numbering.parameters)
+    return Epilogue(operations, numbering.numbers[epilogue], *counts, cost(order))
 
 
 def _surplus(statement: Contract, tiling: Tiling) -> int:

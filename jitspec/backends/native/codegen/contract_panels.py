@@ -73,9 +73,7 @@ class PanelEmitter(ContractEmitter):
         return begin, end
 
     def _starts(self, corner: list[Index]) -> dict[Access, str]:
-        starts = {access: self.code.address(access, corner) for access in (self.out, self.a, self.larger)}
-        if self.init:
-            starts[self.init] = self.code.address(self.init, corner)
+        starts = {access: self.code.address(access, corner) for access in (self.a, self.larger)}
         return starts | {self.b: self.panel}
 
     def _multiply(

@@ -5,14 +5,27 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ....core.sizes import same
+from ....core.sizes import largest, same, smallest
 from ..ir.statements import Tiling
 from ..ir.views import Buffer, View
+from .map_plan import Operation
 from .target import L2
 from .typical import typical, typical_bytes
 from .vectors import Access
 
 BLOCK_BYTES = L2 // 2  # of the operands that one block of tiles reads. The rest of L2 is for what passes by.
+
+Cell = tuple[int, ...]  # one vector of sums, by its index in the tile
+
+
+class Epilogue(NamedTuple):
+    """As in a `MapSpec`. Its operands follow the contraction's."""
+
+    operations: tuple[Operation, ...]
+    result: int
+    operands: int
+    parameters: int
+    cost: int
 
 
 class ContractSpec(NamedTuple):
@@ -21,6 +34,7 @@ class ContractSpec(NamedTuple):
     tiling: Tiling
     parallel: bool
     sizes: int = 0  # how many stand-ins the shape and the strides have
+    epilogue: Epilogue | None = None
 
 
 def is_multiple(size: int, factor: int) -> bool:
@@ -34,13 +48,14 @@ def count_parts(size: int, each: int) -> int:
 class ContractPlan:
     def __init__(self, kernel: ContractSpec) -> None:
         self.shape, (self.out, self.a, self.b, *init) = kernel.shape, kernel.accesses
-        self.init = init[0] if init else None
+        self.init, self.epilogue = init[0] if init else None, kernel.epilogue
         self.parallel, self.varies = kernel.parallel, kernel.sizes > 0
         self.has_blocks = self.varies or kernel.tiling.streams
         self.vector, self.lanes, self.counts = kernel.tiling.vector, kernel.tiling.lanes, kernel.tiling.counts
         dims = range(len(self.shape))
         self.units = [self.lanes if dim == self.vector else 1 for dim in dims]
         self.spans = [count * unit for count, unit in zip(self.counts, self.units, strict=True)]
+        self.places = [self._places(dim) for dim in dims]
         self.sums = [dim for dim in dims if not self.out.strides[dim]]
         self.kept = [dim for dim in dims if self.out.strides[dim]]
         self.is_dot = self.vector in self.sums
@@ -55,6 +70,16 @@ class ContractPlan:
         if self.has_blocks:
             self.block = self._block_tiles()
             self.task_sizes = [count_parts(self.tiles[-1], self.block), *self.tiles[:-1]]
+
+    def _places(self, dim: int) -> list[int]:
+        """Where the cells lie in a tile, along one dimension. One that would stick out moves back."""
+        size, unit, count = self.shape[dim], self.units[dim], self.counts[dim]
+        if count == 1 or is_multiple(size, self.spans[dim]):
+            return [i * unit for i in range(count)]
+        return [0, *(smallest(i * unit, largest(size - unit, 0)) for i in range(1, count))]
+
+    def position(self, cell: Cell) -> list[int]:
+        return [places[i] for places, i in zip(self.places, cell, strict=True)]
 
     def _bytes_of(self, access: Access) -> int:
         return typical_bytes(View(Buffer(access.dtype, 0), 0, self.shape, access.strides))

@@ -46,7 +46,7 @@ class MapKernel(MapSpec):
         return math.prod(plan.counts) * plan.chunks
 
 
-class _Numbering:
+class Numbering:
     """Gives each distinct operation, operand, parameter and size of a statement a number."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ def describe(statement: Map, target: Target) -> Launch:
     marks.append(tuple(int(dim == statement.along) for dim in range(out.rank)))
     rows = [*marks, *(view.strides for view in statement.views)]
     shape, (_, along, out_strides, *load_strides) = simplify(out.shape, rows)
-    numbering, remaining = _Numbering(), iter(load_strides)
+    numbering, remaining = Numbering(), iter(load_strides)
     for expr in statement.order:
         numbering.add(expr, remaining)
     # Threads pay from this many elements.

@@ -118,7 +118,7 @@ class _State:
             if isinstance(statement, Loop):
                 self._loop(statement)
             elif isinstance(statement, Contract):
-                self._contract(Contract.of(self._fixed(statement.views)))
+                self._contract(Contract.of(self._fixed(statement.operands)), statement.epilogue)
             else:
                 fixed = statement.copy()
                 fixed.change_views(self._fixed)
@@ -141,12 +141,16 @@ class _State:
                 flat, start = self._moving[window.buffer]
                 self._moving[window.buffer] = flat, start + self._fixed(window.step)
 
-    def _contract(self, statement: Contract) -> None:
+    def _contract(self, statement: Contract, epilogue: Expr | None) -> None:
         out, indices = statement.out, _all_indices(statement.out.shape)
         a, b = (self._load(load(view), indices) for view in (statement.a, statement.b))
         total, indices = _fold("sum", (a * b).expand(out.shape), out), _all_indices(out.own().shape)
         if statement.init:
             total = total + self._load(load(statement.init), indices)
+        if epilogue is not None:
+            last = Map(statement.out, epilogue)
+            last.change_views(self._fixed)
+            total = self._values(last, indices, total)[last.expr]
         self._store(out, indices, total)
 
     def _map(self, statement: Map) -> None:
@@ -171,11 +175,14 @@ class _State:
             values = self._values(statement, indices)
             self._store(statement.out, indices, values[statement.expr], values[at])
 
-    def _values(self, statement: Map, indices: Indices) -> dict[Expr, torch.Tensor]:
+    def _values(self, statement: Map, indices: Indices, total: Any = None) -> dict[Expr, torch.Tensor]:
         values: dict[Expr, torch.Tensor] = {}
         for expr in statement.order:
             args = [values[arg] for arg in expr.args]
-            values[expr] = self._load(expr, indices, *args) if expr.op == "load" else _compute(expr, args)
+            if expr.op == "load":
+                values[expr] = self._load(expr, indices, *args)
+            else:
+                values[expr] = total if expr.op == "total" else _compute(expr, args)
         return values
 
     def _load(self, expr: Expr, indices: Indices, further: torch.Tensor | int = 0) -> torch.Tensor:

@@ -155,6 +155,11 @@ def load(view: View, offset: Expr | None = None) -> Expr:
     return Expr("load", working(view.dtype), () if offset is None else (offset,), view)
 
 
+def total(dtype: torch.dtype) -> Expr:
+    """In a contraction's epilogue, the sum."""
+    return Expr("total", dtype)
+
+
 def index(shape: tuple[int, ...], dim: int) -> Expr:
     """Each element's position along one dimension."""
     dim %= len(shape)

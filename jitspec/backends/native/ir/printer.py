@@ -169,6 +169,8 @@ class Printer:
         if expr.op == "constant":
             is_single = expr.dtype is torch.float32
             return f"{expr.detail:.8g}" if is_single else str(expr.detail)
+        if expr.op == "total":
+            return "total"
         name = expr.op
         if isinstance(expr.detail, str):
             name = expr.detail
@@ -222,7 +224,11 @@ class Printer:
         value = f"sum over {_folded(out)} of {self.element(statement.a)} * {self.element(statement.b)}"
         if statement.init:
             value = f"{self.element(statement.init)} + {value}"
-        lines = [f"{self.element(out)} = {value}"]
+        lines = []
+        if statement.epilogue is not None:
+            named, (result,) = self.expressions([statement.epilogue])
+            lines, value = [f"total = {value}", *named], result
+        lines.append(f"{self.element(out)} = {value}")
         if tiling:
             vector = _index_names(out.shape)[tiling.vector]
             lines.append(f"in tiles of {list(tiling.counts)}, with {tiling.lanes} lanes along {vector}")

@@ -119,7 +119,11 @@ class Tiling(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Contract:
-    """`out = init + sum(a * b)`. All have one shape, and the sum runs where `out` has stride 0."""
+    """`out = init + sum(a * b)`. All have one shape, and the sum runs where `out` has stride 0.
+
+    With an `epilogue`, that value is its `total`, and `out` gets the epilogue's. Its loads have that shape
+    too. Only `epilogues` and the passes after it meet such a statement.
+    """
 
     out: View
     a: View
@@ -127,19 +131,26 @@ class Contract:
     init: View | None
     origin: tuple[Node, ...] = ()
     tiling: Tiling | None = None  # chosen by `packing.plan_contractions`
+    epilogue: Expr | None = None
 
     def __repr__(self) -> str:
         return printed(self)
 
     @staticmethod
     def of(views: list[View]) -> Contract:
-        """The inverse of `views`."""
+        """The inverse of `operands`."""
         out, a, b, *init = views
         return Contract(out, a, b, init[0] if init else None)
 
     @property
-    def views(self) -> list[View]:
+    def operands(self) -> list[View]:
         return [self.out, self.a, self.b] + ([self.init] if self.init else [])
+
+    @property
+    def views(self) -> list[View]:
+        if self.epilogue is None:
+            return self.operands
+        return self.operands + [e.view for e in in_order([self.epilogue]) if e.op == "load"]
 
     @property
     def reads(self) -> list[Buffer]:

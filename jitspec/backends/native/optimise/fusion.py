@@ -131,14 +131,20 @@ def _evaluations(view: View, each: int) -> int:
     return hint(rows if same(stride, 0) and fills_vector and is_slight else view.numel)
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """A view in the producer's indices: where it starts, and a (dimension, step) for each of its own."""
 
     start: list[int]
     moves: list[tuple[int, int]]
 
+    def view_of(self, operand: View, strides: tuple[int, ...], shape: tuple[int, ...]) -> View:
+        """What the producer touches there of an operand that has these strides in its indices."""
+        offset = operand.offset + sum(i * s for i, s in zip(self.start, strides, strict=True))
+        steps = tuple([0 if same(step, 0) else step * strides[dim] for dim, step in self.moves])
+        return View(operand.buffer, offset, shape, steps)
 
-class _Split(NamedTuple):
+
+class Split(NamedTuple):
     """One of a view's dimensions runs across several of the producer's, and must be split first."""
 
     dim: int
@@ -156,31 +162,26 @@ def _merged(producer: Map, user: Map) -> Map | None:
     if any(hint(stride) <= 0 for stride in out_strides):
         return None
 
-    def expression_at(view: View, place: _Place) -> Expr:
+    def expression_at(view: View, place: Place) -> Expr:
         def moved(e: Expr) -> Expr:
-            strides = strides_of[e.view]
-            offset = e.view.offset + sum(i * s for i, s in zip(place.start, strides, strict=True))
-            steps = tuple([0 if same(step, 0) else step * strides[dim] for dim, step in place.moves])
-            return Expr("load", e.dtype, e.args, View(e.view.buffer, offset, view.shape, steps))
+            return Expr("load", e.dtype, e.args, place.view_of(e.view, strides_of[e.view], view.shape))
 
         return rewrite_loads(producer.order, moved)[producer.expr].to(buffer.dtype)
 
     user, inlined = user.copy(), {}
     for view in dict.fromkeys(e.view for e in user.loads if e.view.buffer is buffer):
-        place = _locate(view, producer.out.offset, shape, out_strides)
-        if isinstance(place, _Split) and user.along is None:
+        place = locate(view, producer.out.offset, shape, out_strides)
+        if isinstance(place, Split) and user.along is None:
             user.change_views(place.apply)
             return _merged(producer, user)
-        if not isinstance(place, _Place):
+        if not isinstance(place, Place):
             return None
         inlined[view] = expression_at(view, place)
     user.change_loads(lambda e: inlined.get(e.view, e))
     return user
 
 
-def _locate(
-    view: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> _Place | _Split | None:
+def locate(view: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Place | Split | None:
     """Where `view` lies in the producer's output, which has this offset, shape and strides.
 
     Hints only guide the search. The place that it finds is right for all sizes.
@@ -199,7 +200,7 @@ def _locate(
         dim, step = move
         inner = exact_quotient(shape[dim], step) if hint(step) > 0 else None
         if inner is not None and hint(size) > hint(inner) > 1 and exact_quotient(size, inner) is not None:
-            return _Split(own, inner)
+            return Split(own, inner)
         if surely_at_most(0, step):
             high[dim] += step * (size - 1)
         elif surely_at_most(step, 0):
@@ -211,7 +212,7 @@ def _locate(
     is_inside = all(
         surely_at_most(0, first) and surely_at_most(last + 1, size) for first, last, size in bounds
     )
-    return _Place(start, moves) if is_inside and same(rest, 0) else None
+    return Place(start, moves) if is_inside and same(rest, 0) else None
 
 
 def _move(stride: int, strides: tuple[int, ...]) -> tuple[int, int] | None:

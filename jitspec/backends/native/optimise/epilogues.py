@@ -1,0 +1,111 @@
+"""Moves the elementwise statement that reads a contraction's result into that contraction, as its epilogue.
+
+A bias, an activation and a residual then take no pass over memory of their own. The tiling stays as it is.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+
+from ....core.sizes import hint, same, surely_equal
+from ..codegen.typical import typical_bytes
+from ..ir.expressions import COUNTING, Expr, rewrite_loads, total, working
+from ..ir.statements import Contract, Lowered, Map, Statement, blocks, flattened, holders_touched
+from ..ir.views import Buffer, View, simplify
+from .fusion import Place, Split, locate
+
+# A smaller result is still in L1 when it is read. A kernel of its own then costs next to nothing, and leaves
+# the contraction's code to be shared with others of its shape.
+MIN_BYTES = 16 << 10
+
+
+def fuse_epilogues(lowered: Lowered) -> None:
+    restores = [statement for backup in lowered.backups.values() for statement in backup.restore]
+    uses = collections.Counter(
+        buffer for s in flattened(lowered.statements + restores) for buffer in holders_touched(s)
+    )
+    for block in blocks(lowered.segments):
+        waiting: dict[Buffer, Contract] = {}  # by their results. Nothing since has changed their operands.
+        moved = set()
+        for position, statement in enumerate(block):
+            for buffer in dict.fromkeys(statement.reads):
+                contraction = waiting.pop(buffer, None)
+                if contraction is None or statement in lowered.backups or block[position] is not statement:
+                    continue
+                if fused := _fused(contraction, statement):
+                    block[position] = fused
+                    moved.add(contraction)
+            written = {buffer.holder for buffer in statement.writes}
+            waiting = {b: c for b, c in waiting.items() if written.isdisjoint(holders_touched(c))}
+            if isinstance(statement, Contract) and _is_candidate(statement, uses):
+                waiting[statement.out.buffer] = statement
+        block[:] = [statement for statement in block if statement not in moved]
+
+
+def _is_candidate(contraction: Contract, uses: collections.Counter[Buffer]) -> bool:
+    out = contraction.out
+    return out.buffer.is_scratch and uses[out.buffer] == 2 and typical_bytes(out) >= MIN_BYTES
+
+
+def _fused(contraction: Contract, reader: Statement) -> Contract | None:
+    if not isinstance(reader, Map) or not reader.is_pointwise or reader.indexes:
+        return None
+    if any(e.op == "libm" for e in reader.order) or any(e.view.buffer is COUNTING for e in reader.loads):
+        return None
+    # Tiles overlap and come in any order, so none may read what another has stored.
+    if reader.out.buffer.holder in {buffer.holder for buffer in (*reader.reads, *contraction.reads)}:
+        return None
+    result, *others = {e.view for e in reader.loads if e.view.buffer is contraction.out.buffer}
+    if others or not surely_equal(result.numel, contraction.out.own().numel):
+        return None
+    views = [result, *reader.views]
+    shape, rows = simplify(result.shape, [view.strides for view in views])
+    if any(hint(stride) <= 0 for stride in rows[0]):
+        return None
+    place = locate(contraction.out, result.offset, shape, rows[0])
+    if isinstance(place, Split):
+        split = _split(contraction, place)
+        return split and _fused(split, reader)
+    if not isinstance(place, Place):
+        return None
+    moved = {
+        view: place.view_of(view, strides, contraction.out.shape)
+        for view, strides in zip(views, rows, strict=True)
+    }
+    if not _suits_tiles(contraction, moved[reader.out], [moved[e.view] for e in reader.loads]):
+        return None
+    value = total(working(contraction.a.dtype))
+
+    def in_place_of(e: Expr) -> Expr:
+        return value.to(result.dtype) if e.view == result else Expr("load", e.dtype, (), moved[e.view])
+
+    return dataclasses.replace(
+        contraction,
+        out=moved[reader.out],
+        epilogue=rewrite_loads(reader.order, in_place_of)[reader.expr],
+        origin=tuple(dict.fromkeys(contraction.origin + reader.origin)),
+    )
+
+
+def _split(contraction: Contract, split: Split) -> Contract | None:
+    """With one dimension in two, unless a tile would lie across both."""
+    tiling, dim = contraction.tiling, split.dim
+    assert tiling is not None
+    if not same(split.inner % (tiling.counts[dim] * (tiling.lanes if dim == tiling.vector else 1)), 0):
+        return None
+    counts = *tiling.counts[:dim], 1, *tiling.counts[dim:]
+    return dataclasses.replace(
+        Contract.of([split.apply(view) for view in contraction.views]),
+        origin=contraction.origin,
+        tiling=tiling._replace(vector=tiling.vector + (tiling.vector >= dim), counts=counts),
+    )
+
+
+def _suits_tiles(contraction: Contract, out: View, loads: list[View]) -> bool:
+    """Whether each vector of sums is stored in one piece, and each load is one piece or one element."""
+    assert contraction.tiling is not None
+    kept = [dim for dim in range(out.rank) if contraction.out.moves(dim)]
+    dim = contraction.tiling.vector if contraction.tiling.vector in kept else kept[-1]
+    is_contiguous = all(same(view.strides[dim], 1) for view in (out, *loads) if view.moves(dim))
+    return is_contiguous and all(map(out.moves, kept))
