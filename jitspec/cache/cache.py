@@ -16,6 +16,8 @@ from ..core.guards import Place
 from ..core.ir import MISS, Diverged
 from ..host import signals, torch_private
 from ..host.lock import lock
+from ..runtime import deferred
+from ..runtime.deferred import waiting as deferred_calls
 from ..runtime.undo import draws
 from ..trace import NeedsParts, Recording, Refusal, detours, refusal_for
 from ..trace.invoke import inline
@@ -93,37 +95,42 @@ class Cache:
         traced = sum(entry.refusal is None for entry in list(self.entries))
         return Stats(counters.hits, counters.misses, counters.fallbacks, counters.evictions, traced)
 
+    @deferred.jitted_call
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], profiled: bool = False) -> Any:
         if is_dynamo_compiling():
             return self.target(*args, **kwargs)
-        if detours:  # some thread is recording, or has turned jitspec off
-            if trace.current() is not None:
-                return inline(self, args, kwargs)
-            if is_disabled():
-                return self.target(*args, **kwargs)
-        if _PROFILER[_PROFILING] and not profiled:
-            with torch.profiler.record_function(f"jitspec: {self.name}"):
-                return Cache.call(self, args, kwargs, profiled=True)
-        entry = self._successors.get(self._last)
-        abandoned = False
         try:
-            if entry is not None:
-                try:
-                    result = entry.run(args, kwargs)
-                    if result is not MISS:
-                        counters, self._last = self.counters, entry
-                        entry.last_used = counters.hits = counters.hits + 1
-                        return result
-                except Diverged:
-                    abandoned = bool(draws.waiting)
-            if abandoned or self._skips <= 0:
-                return self._look_up(args, kwargs, entry, abandoned)
-        except BaseException:  # an abandoned hit's RNG results must not reach a later call
-            draws.discard()
-            raise
-        self._skips -= 1
-        self.counters.fallbacks += 1
-        return self.target(*args, **kwargs)
+            if detours:  # some thread is recording, or has turned jitspec off
+                if trace.current() is not None:
+                    return inline(self, args, kwargs)
+                if is_disabled():
+                    return self.target(*args, **kwargs)
+            if _PROFILER[_PROFILING] and not profiled:
+                with torch.profiler.record_function(f"jitspec: {self.name}"):
+                    return Cache.call(self, args, kwargs, profiled=True)
+            entry = self._successors.get(self._last)
+            abandoned = False
+            try:
+                if entry is not None:
+                    try:
+                        result = entry.run(args, kwargs)
+                        if result is not MISS:
+                            counters, self._last = self.counters, entry
+                            entry.last_used = counters.hits = counters.hits + 1
+                            return result
+                    except Diverged:
+                        abandoned = bool(draws.waiting)
+                if abandoned or self._skips <= 0:
+                    return self._look_up(args, kwargs, entry, abandoned)
+            except BaseException:  # an abandoned hit's RNG results must not reach a later call
+                draws.discard()
+                raise
+            self._skips -= 1
+            self.counters.fallbacks += 1
+            return self.target(*args, **kwargs)
+        finally:
+            if deferred_calls:
+                deferred.finish()
 
     def call_or_record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`call` for a caller with a budget of its own: a miss is recorded whatever the earlier ones cost."""

@@ -9,7 +9,7 @@ from typing import Any
 from ...core.ir import Value
 from ..state import State
 from ..verdict import PLAIN, Verdict
-from . import size_arithmetic
+from . import nodes, size_arithmetic
 from .builtins_table import NEVER_FAIL, ROUNDING
 
 
@@ -28,20 +28,9 @@ def follow(state: State, function: Any, operands: tuple[Any, ...]) -> Verdict | 
         function = _power(state, *operands)
     if function is None:
         return None
-    values = [scalars.value(operand) for operand in operands]
-
-    def finish(result: Any) -> None:
-        if scalars.follows(result) and function is float:
-            return
-        scalars.pin(result)  # an operand that came back as it is cannot stand for two values
-        args = [value or operand for value, operand in zip(values, operands, strict=True)]
-        value = state.operators.emit(function, *args, result=Value(), may_fail=function not in NEVER_FAIL)
-        if function in ROUNDING:
-            scalars.follow_as_size(result, value, operands)
-        else:
-            scalars.follow(result, value, operands)
-
-    return Verdict(finish, makes_number=True)
+    return nodes.follow_call(
+        state, function, operands, function in ROUNDING, may_fail=function not in NEVER_FAIL
+    )
 
 
 def _extremum(state: State, function: Any, operands: tuple[Any, ...]) -> Verdict:

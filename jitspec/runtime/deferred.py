@@ -1,0 +1,59 @@
+"""The calls that `jitspec.defer` holds back until the outermost jitted call ends.
+
+Nothing is noted when a jitted call starts, so that those which defer nothing pay nothing. `enqueue` finds
+the outermost one on the stack.
+"""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+__unwatched__ = True  # a jitted call inside a recording asks whether it has deferred anything
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+waiting: dict[types.FrameType, list[Call]] = {}  # by the frame of the jitted call
+_jitted_calls: set[int] = set()  # ids of code objects
+
+
+def jitted_call(function: Function) -> Function:
+    """Mark the function that serves jitted calls. It has to end with `if waiting: finish()`."""
+    _jitted_calls.add(id(function.__code__))
+    return function
+
+
+def enqueue(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if (frame := _outermost_call()) is None:
+        function(*args, **kwargs)
+    else:
+        waiting.setdefault(frame, []).append((function, args, kwargs))
+
+
+def _outermost_call() -> types.FrameType | None:
+    frame: Any = sys._getframe()
+    outermost = None
+    while frame is not None and frame.f_code is not finish.__code__:  # beyond that, the call has ended
+        # `scan` keeps its steps in caches, but is no jitted call.
+        if id(frame.f_code) in _jitted_calls and frame.f_back.f_globals.get("__package__") != "jitspec.loops":
+            outermost = frame
+        frame = frame.f_back
+    return outermost
+
+
+def finish() -> None:
+    """Make the calls that wait for the caller's frame. If some raise, the rest still run."""
+    first_error = None
+    for function, args, kwargs in waiting.pop(sys._getframe(1), ()):
+        try:
+            function(*args, **kwargs)
+        except Exception as error:
+            first_error = first_error or error
+    if first_error is not None:
+        try:
+            raise first_error
+        finally:
+            first_error = None  # or its traceback would hold it through this frame
