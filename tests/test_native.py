@@ -423,3 +423,21 @@ def test_a_call_that_may_warn_stays_behind_an_earlier_check():
     finally:
         torch.set_warn_always(False)
     assert not caught
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, z: torch.add(z.data, x.data, alpha=0.25, out=z.data),
+        lambda x, y, z: torch.mul(x, y[0], out=z),
+        lambda x, y, z: torch.sub(x, z, out=z),
+        lambda x, y, z: torch.tanh(x, out=z.t()),
+        lambda x, y, z: torch.maximum(x, y, out=torch.empty(5, 5)) + z,
+    ],
+)
+def test_a_pointwise_operator_with_out_has_a_kernel(function):
+    check_native(function, *(torch.randn(5, 5) for _ in range(3)))
+    fast, targets = jitspec.jit(function, warmup=0), [torch.ones(5, 5) for _ in range(3)]
+    for call, z in zip((function, fast, fast), targets, strict=True):
+        call(torch.ones(5, 5), torch.ones(5, 5), z)
+    assert len({z._version for z in targets}) == 1

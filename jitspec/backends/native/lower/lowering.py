@@ -203,20 +203,20 @@ class Lowering:
         known = torch_private.signature(node.op)
         named = torch_private.bind(node.op, node.args, node.kwargs)
         builder.in_place = known.written == (0,) and known.name.endswith("_")
-        if _stores_to_first(node):
-            builder.in_place = True
-            del named["out"]
+        target = node.args[0] if builder.in_place else None
+        if _stores_to_out(node):
+            builder.in_place, target = True, named.pop("out")
         facts = ops.of(node.op)
         why = "it draws from torch's random generator" if node.draws else "it has no kernel"
         need(facts.native and (builder.in_place or node.outputs), why)
         operands = [ir.substitute(arg, self._operand) for arg in named.values()]
-        if builder.in_place:
-            target, out = node.args[0], operands[0]
+        if target is not None:
+            out = self.view(target)
             need(
                 all(s or n < 2 for n, s in zip(out.shape, out.strides, strict=True)),
                 "it writes to an expanded tensor",
             )
-            for other in _views_in(operands[1:]):
+            for other in _views_in(operands[1:] if target is node.args[0] else operands):
                 # Torch lets some overlaps pass, and its result then depends on the order of its loops.
                 is_same = (
                     facts.overwrites and sizes.same(other.shape, out.shape) and same_elements(other, out)
@@ -229,7 +229,7 @@ class Lowering:
         else:
             out = ir.substitute(node.results, lambda value: self.view(value, fresh))
         rule_for(facts)(builder, out, *operands)
-        if builder.in_place and target.versioned:
+        if target is not None and target.versioned:
             self.bumps[target.base] += 1
 
     def _lower_scalar(self, builder: Builder, node: Node) -> bool:
@@ -314,10 +314,13 @@ def allocation(value: Value, mode: ir.Mode) -> Node:
     return Node(torch_private.empty_strided, (spec.shape, spec.strides, spec.dtype), results=value, mode=mode)
 
 
-def _stores_to_first(node: Node) -> bool:
-    """Whether it is `torch.maximum(x, y, out=x)` or the like, which does what an in-place form would."""
+def _stores_to_out(node: Node) -> bool:
+    """Whether it is `torch.add(x, y, out=z)` or the like, and neither casts its result nor resizes `z`."""
     out = node.kwargs.get("out")
-    if type(out) is not Value or node.outputs or not node.args or node.args[0] is not out:
+    if type(out) is not Value or node.outputs or not node.args or type(node.args[0]) is not Value:
+        return False
+    first = node.args[0].spec
+    if first is None or not sizes.same(first.shape, out.tensor.shape):
         return False
     is_pointwise = "pointwise" in torch_private.signature(node.op).tags
     return is_pointwise and all(value.spec.dtype is out.tensor.dtype for value in node.inputs if value.spec)
