@@ -7,6 +7,7 @@ import types
 from typing import Any
 
 Keywords = tuple[str | None, ...]  # for each position, the keyword that may fill it
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def _code_of(target: Any) -> types.CodeType | None:
@@ -21,6 +22,14 @@ def positional_keywords(target: Any) -> Keywords:
     positional = code.co_varnames[: code.co_argcount]
     names = tuple(name if i >= code.co_posonlyargcount else None for i, name in enumerate(positional))
     return names[1:] if type(target) is types.MethodType else names
+
+
+def positional_names(function: Any) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # many builtins have no signature
+        return ()
+    return tuple(parameter.name for parameter in parameters if parameter.kind in _POSITIONAL)
 
 
 def keyword_order(target: Any) -> tuple[str, ...]:

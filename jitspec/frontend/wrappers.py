@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from ..cache import Cache, Options
-from .keywords import Keywords, keyword_order, positional_keywords, sort_keywords, take_positional
+from .keywords import (
+    Keywords,
+    keyword_order,
+    positional_keywords,
+    positional_names,
+    sort_keywords,
+    take_positional,
+)
 from .module_proxy import ModuleProxy, new_proxy, original, proxy_class
 from .precision import Precision, under_policy
+from .submodules import Submodules
 
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _INSPECTED = ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__self__")  # as torch.export does
 
 
@@ -42,7 +49,7 @@ def wrap(target: Any, settings: Settings) -> Any:
 
 def _new_cache(target: Any, settings: Settings) -> Cache:
     name = getattr(target, "__qualname__", type(target).__qualname__)
-    names = _positional_names(getattr(target, "forward", None) if isinstance(target, nn.Module) else target)
+    names = positional_names(getattr(target, "forward", None) if isinstance(target, nn.Module) else target)
     if settings.precision is not None:
         target = under_policy(target, settings.precision)
     return Cache(target, name, settings.options, names)
@@ -147,14 +154,6 @@ def _named_like(function: Any) -> Any:
     return found
 
 
-def _positional_names(function: Any) -> tuple[str, ...]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # many builtins have no signature
-        return ()
-    return tuple(parameter.name for parameter in parameters if parameter.kind in _POSITIONAL)
-
-
 # Modules
 
 
@@ -162,14 +161,19 @@ class JittedModule(ModuleProxy):
     """Mixed into a module's class. An instance has the original's `__dict__`, the same object."""
 
     __slots__ = ()
-    _jitspec_slots = ("_jitspec_cache", "_jitspec_forward", "_jitspec_settings")
+    _jitspec_slots = ("_jitspec_cache", "_jitspec_forward", "_jitspec_settings", "_jitspec_submodules")
     _jitspec_cache: Cache
     _jitspec_forward: JittedCallable
     _jitspec_settings: Settings
+    _jitspec_submodules: Submodules
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Keywords stay keywords, because hooks can tell them from positional arguments.
         return self._jitspec_cache.call(args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._jitspec_module, name)
+        return found if is_dynamo_compiling() else self._jitspec_submodules.stand_in(name, found)
 
     @property
     def forward(self) -> Any:
@@ -199,6 +203,7 @@ def _wrap_module(module: nn.Module, settings: Settings) -> Any:
         _jitspec_cache=_new_cache(module, settings),
         _jitspec_forward=JittedCallable(module.forward, settings),
         _jitspec_settings=settings,
+        _jitspec_submodules=Submodules(type(module).__qualname__, settings.options),
     )
 
 
@@ -219,11 +224,18 @@ def caches_of(target: Any) -> list[Cache]:
     return list(dict.fromkeys(caches))
 
 
+def forward_caches(module: JittedModule) -> list[Cache]:
+    """Most modules are used either through calls or through `forward`."""
+    return _used([module._jitspec_cache, module._jitspec_forward.jitspec_cache])
+
+
+def _used(caches: list[Cache]) -> list[Cache]:
+    return [cache for cache in caches if any(cache.stats())] or caches[:1]
+
+
 def _own_caches(target: Any) -> list[Cache]:
-    if isinstance(target, JittedModule):  # most are used either through calls or through `forward`
-        both = [target._jitspec_cache, target._jitspec_forward.jitspec_cache]
-        used = [cache for cache in both if any(cache.stats())]
-        return used or [target._jitspec_cache]
+    if isinstance(target, JittedModule):
+        return _used([*forward_caches(target), *target._jitspec_submodules.caches.values()])
     if isinstance(target, (types.MethodType, staticmethod, classmethod)):
         target = target.__func__
     cache = getattr(target, "jitspec_cache", None)

@@ -137,6 +137,18 @@ def only_tests_for_none(frame: types.FrameType) -> bool:
     return first.opname.startswith("POP_JUMP") and first.opname.endswith("_NONE")
 
 
+def loads_to_call(frame: types.FrameType, name: str) -> bool:
+    """Whether the running instruction loads the attribute `name` only to call it, as in `obj.name(x)`."""
+    code, offset = frame.f_code, frame.f_lasti
+    data = code.co_code
+    operation, number = dis.opname[data[offset]], data[offset + 1]
+    if operation == "LOAD_METHOD" or (operation == "LOAD_ATTR" and VERSION > (3, 11) and number & 1):
+        if dis.opname[data[offset - 2]] == "EXTENDED_ARG":
+            number |= data[offset - 1] << 8
+        return _argument(code, operation, number) == name
+    return False
+
+
 def does_nothing(code: types.CodeType) -> bool:
     """Whether it only returns a constant."""
     return all(instruction.opname in _IDLE for instruction in dis.get_instructions(code))

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..cache import Cache
 from ..frontend.keywords import keyword_order
-from ..frontend.wrappers import JittedModule, caches_of
+from ..frontend.wrappers import JittedModule, caches_of, forward_caches
 from .errors import require
 
 
@@ -23,7 +23,7 @@ class SaveTarget(NamedTuple):
     @staticmethod
     def of(target: Any) -> SaveTarget:
         if isinstance(target, JittedModule):
-            return SaveTarget(caches_of(target), (), *_signature(target.forward))
+            return SaveTarget(forward_caches(target), (), *_signature(target.forward))
         function = _jitted_forward(target) if isinstance(target, nn.Module) else target
         is_method = type(function) is types.MethodType and hasattr(function, "jitspec_cache")
         bound = (function.__self__,) if is_method else ()
