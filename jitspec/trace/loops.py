@@ -72,7 +72,7 @@ def _step_start(recording: Recording) -> StepStart:
     restore = draws.Checkpoint([torch.default_generator]).rewind
     state = recording.state
     return StepStart(
-        len(recording.operators.nodes), len(state.written), len(state.questions.told_apart), restore
+        len(recording.operators.nodes), state.write_count, len(state.questions.told_apart), restore
     )
 
 
@@ -142,10 +142,10 @@ def _obstacle(recording: Recording, start: StepStart) -> str | None:
     made = {value for node in nodes for value in node.outputs}
     if detaching.reaches_outside(recording.operators, nodes):
         return "detaches in place a tensor that it did not make"
-    if any(map(marks.is_mark, nodes)):
+    if any(map(marks.is_mark, nodes)) or recording.state.unless_backward:
         return "runs a backward pass, changes requires_grad or calls an autograd.Function"
     writes_outside = any(value.base not in made for node in nodes for value in node.writes)
-    if writes_outside or len(recording.state.written) > start.write_count:
+    if writes_outside or recording.state.write_count > start.write_count:
         return "changes state outside its carry"
     is_verbatim = recording.operators.verbatim or padding.makes_nested(nodes)
     # Sizes that vary make more nodes unsure. The step has then been traced by itself first, without any.

@@ -17,18 +17,21 @@ from .gradients import dropping, history
 from .graph import detaching, padding
 from .graph.operators import Operators
 from .python.stateful_builtins import StatefulBuiltins
-from .refusal import Refusal
+from .refusal import Refusal, refusal_for
 from .sizes import rewrite
-from .state import State, identities, races
+from .state import State, class_writes, identities, races
 from .tensors import ambient
 
 
 def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments: spec.ArgumentSpec) -> Trace:
     operators = state.operators
+    if state.unless_backward is not None:
+        raise refusal_for(state.unless_backward)
     if any(stateful.context_depth.values()):
         raise Refusal("it leaves a context variable changed", "Reset it before returning.")
     if stateful.waiting:
         raise Refusal("it leaves a generator waiting inside a try or with block", "Exhaust or close it.")
+    class_writes.check_restored(state)
     races.check_everything(state)
     for code in state.codes.values():
         state.scalars.pin_all(code.co_consts)

@@ -18,7 +18,7 @@ from .graph.operators import Operators
 from .invoke import invoke
 from .outcome import assumptions_of, build_trace
 from .python.calls import Calls
-from .refusal import Disturbance, Refusal, refusal_for
+from .refusal import Disturbance, NeedsParts, Refusal, refusal_for
 from .sizes.variation import Variation
 from .state import State
 from .tensors import ambient
@@ -230,6 +230,8 @@ class Recording:
         if current() is self and self._watcher.has_lost_hook() and not isinstance(self.refusal, Disturbance):
             self.refusal = Disturbance(_UNSEEN)  # the rules have missed events, so their reason means nothing
         self.refusal.place = self._watcher.place()
+        if self.state.unless_backward and not isinstance(self.refusal, (Disturbance, NeedsParts)):
+            self.refusal = self.state.unless_backward  # it came first
         # After a branch on a tensor's value, the guards alone do not lead here.
         self.refusal.passing |= any(node.op is ir.expect or node.unsure for node in self.operators.nodes)
         self._stop(keep_observers=True)

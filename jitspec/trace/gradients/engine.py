@@ -78,6 +78,8 @@ class EngineCall:
         allow_unreachable: Any,
         accumulate_grad: bool,
     ) -> None:
+        if state.unless_backward is not None:
+            raise NeedsParts(state.unless_backward.reason, state.unless_backward.advice)
         self.state, self.operators = state, state.operators
         state.use([keep_graph, create_graph, allow_unreachable])
         state.questions.reads_requires_grad = True

@@ -16,7 +16,7 @@ from ...core.constants import ATOMS, MISSING
 from ...host import cpython, torch_private
 from ..gradients import fields
 from ..refusal import Refusal
-from ..state import State, writes
+from ..state import State, class_writes, writes
 from . import containers
 
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
@@ -78,6 +78,7 @@ def read(state: State, obj: Any, name: str, raw: bool = False) -> None:
     if cls in ATOMS:
         state.scalars.pin(obj)
         return
+    state.own_writes_met += name in state.class_writes
     if (cls, name) in state.instance_attributes:
         return _read_from_instance(state, obj, name, state.instance_attributes[cls, name])
     if cls is super:
@@ -126,6 +127,7 @@ def _read_from_instance(state: State, obj: Any, name: str, is_in_class: bool) ->
 def read_through_super(state: State, start: type, obj: Any, name: str) -> None:
     cls = obj if isinstance(obj, type) and issubclass(obj, start) else type(obj)
     state.note_class(cls, name)
+    state.own_writes_met += name in state.class_writes
     owner, found = lookup(cls.__mro__[cls.__mro__.index(start) + 1 :], name)
     if type(found) in _FIELDS:
         _read_field(state, obj, owner, name)
@@ -185,9 +187,7 @@ def write(
             return fields.set_requires_grad(state, obj, item)
         raise Refusal(f"it sets the attribute {name} of a tensor")
     if issubclass(cls, type):
-        raise Refusal(
-            f"it sets the class attribute {obj.__qualname__}.{name}", "Keep that state on an instance."
-        )
+        return class_writes.note(state, obj, name, item)
     owner, found = lookup(cls.__mro__, name)
     if found is not MISSING and _is_data_descriptor(found) and type(found) not in _FIELDS:
         return _hold_class_attribute(state, owner, name, found)

@@ -74,7 +74,7 @@ BLIND = {
     *torch_settings.CONSTANT_FUNCTIONS,
 }
 # These only read ambient state, so their answers can be guarded.
-QUERIES = {threading.get_ident, sys.getrecursionlimit, abc.get_cache_token}
+QUERIES = {threading.get_ident, sys.getrecursionlimit, sys.exc_info, abc.get_cache_token}
 # These keep a varying float an input of the graph.
 NUMERIC = {*_from(math, "sqrt exp log log2 sin cos tanh isfinite isinf isnan"), abs, float, operator.neg}
 NUMERIC_OF_TWO = {math.pow, pow, min, max}

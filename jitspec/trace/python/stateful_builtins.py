@@ -6,6 +6,7 @@ import abc
 import collections
 import copy
 import operator
+import pickle
 import types
 import warnings
 import weakref
@@ -24,6 +25,9 @@ from ..tensors.custom import FunctionCall, OperatorCall
 from ..tensors.torch_calls import TorchCall, needs_gradient
 from ..transforms import calls as transformed
 from ..verdict import HIDDEN, PLAIN, Verdict
+
+_PICKLED_BY_VALUE = (type(None), bool, int, float)
+_MAX_PICKLED = 100  # strings and containers. The limit also ends a cycle.
 
 
 class IssuedWarning(NamedTuple):
@@ -125,6 +129,20 @@ class StatefulBuiltins:
         self.state.guard_answer(paths.error_filters)  # a warning that raises would cut the call short
         return Verdict(lambda _: self.warnings.append(warning), hides_frames=True)
 
+    def pickled(self, obj: Any, *options: Any, **named: Any) -> None:
+        """`pickle.dumps`, with which libraries make the key of a memo from keyword arguments."""
+        self.state.use([obj, options, named])
+        parts = [obj]  # those that pickle writes as a reference if they occur twice, which no guard tells
+        for part in parts:
+            is_plain = type(part) in (dict, list, tuple, str, bytes, *_PICKLED_BY_VALUE)
+            if not is_plain or len(parts) > _MAX_PICKLED:
+                raise Refusal("it calls pickle.dumps on more than a few numbers and strings")
+            items = [*part, *part.values()] if type(part) is dict else part
+            if type(part) in (dict, list, tuple):
+                parts += [item for item in items if type(item) not in _PICKLED_BY_VALUE]
+        if len(set(map(repr, parts))) < len(parts):
+            raise Refusal("it calls pickle.dumps on data with a repeated string or container")
+
     def change_filters(self) -> None:
         self.state.operators.changed_filters = True
 
@@ -196,6 +214,7 @@ RULES: dict[Any, Callable[..., Verdict | None]] = {
     operator.is_: StatefulBuiltins.identity,
     operator.is_not: StatefulBuiltins.identity,
     weakref.ref: StatefulBuiltins.weak_reference,
+    pickle.dumps: StatefulBuiltins.pickled,
     warnings.warn: StatefulBuiltins.warn,
     cpython.filters_mutated: StatefulBuiltins.change_filters,
     vars(abc)["_abc_instancecheck"]: StatefulBuiltins.abstract_check,

@@ -8,6 +8,7 @@ outside objects become guards, and writes are noted for the epilogue.
 | --- | --- |
 | `reads` | `State`: registers outside objects, and guards what is read from them |
 | `writes` | Notes what is written to them |
+| `class_writes` | The same for class attributes, which the call has to restore |
 | `tensor_keys` | The same for dicts whose keys are tensors |
 | `identities` | Guards which objects are the same, where the call could tell |
 | `races` | Notices that another thread changed what the call read |

@@ -51,7 +51,7 @@ class State:
         place: Callable[[], Place | None],
     ) -> None:
         self.operators = operators
-        self.frame = frame
+        self.frame, self.place = frame, place
         self.log = GuardLog(place)
         self.add, self.note_class = self.log.add, self.log.note_class
         self.sizes = SizeTable(operators, variation, place)
@@ -63,6 +63,7 @@ class State:
         # Outside objects
         self.known: dict[int, Outside] = {}  # by id
         self.written: dict[int, Outside] = {}
+        self.class_writes: dict[str, list[tuple[type, Any]]] = {}  # by name, each class and its old value
         self.sources: dict[Path, Value] = {}  # those that a hit fetches for the graph or the epilogue
         self.compared: set[type] = set()  # the types of those whose identity made a difference
         self.dropped_after: dict[Path, Node | None] = {}  # by old gradient that died, the node before that
@@ -76,6 +77,8 @@ class State:
         self.codes: dict[int, types.CodeType] = {}  # all that ran, by id
         self.made_functions: set[int] = set()  # ids of code objects
         self.lent: list[np.ndarray] = []  # local arrays whose memory a tensor has taken over
+        # Why a hit could not call one of its custom functions again. None has to if a backward pass follows.
+        self.unless_backward: Refusal | None = None
         self.step_nodes: list[Node] = []  # those that were cut out to become the steps of scans
 
         # For `torch.func`
@@ -95,6 +98,10 @@ class State:
 
     def guard(self, path: Path, test: guards.Test, expected: Any) -> None:
         self.add(Guard(path, test, expected))
+
+    @property
+    def write_count(self) -> int:
+        return len(self.written) + sum(map(len, self.class_writes.values()))
 
     # Registering
 

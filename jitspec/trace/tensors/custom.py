@@ -20,7 +20,7 @@ from ...host import bytecode, frames, torch_private
 from ...runtime import undo
 from ..graph.dispatch import tensors_in
 from ..invoke import invoke
-from ..refusal import Refusal
+from ..refusal import Refusal, refusal_for
 from ..state import State
 from .whole_calls import SEQUENCES, WholeCall
 
@@ -201,6 +201,14 @@ class OperatorCall(CustomCall):
 
 class FunctionCall(CustomCall):
     """`autograd.Function.apply`, which hands its arguments on as they are."""
+
+    def finish(self, result: Any) -> None:
+        try:
+            super().finish(result)
+        except Refusal as refusal:
+            if self.state.unless_backward is None:
+                self.state.unless_backward = postponed = refusal_for(refusal)
+                postponed.place = self.state.place()
 
     def _inspect_arguments(self) -> None:
         for obj in (*self.args, *self.kwargs.values()):
