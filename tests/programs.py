@@ -107,6 +107,7 @@ class Program:
             self.view,
             self.reduction,
             self.product,
+            self.attention,
             self.movement,
             self.window,
             *[self.write] * self.writes,
@@ -167,6 +168,20 @@ class Program:
             return f"F.linear({x}, {self.new_input([width, shape[-1]])}, {bias}) / {math.sqrt(shape[-1])}"
         other = self.new_input([*shape[:-2][-rng.randint(0, 1) :], shape[-1], width])
         return f"{x} @ {other} / {math.sqrt(shape[-1])}"
+
+    def attention(self, x, shape):
+        rng, (*_, heads, queries, size) = self.rng, [1, 1, 1, *shape]
+        q = f"{x}.reshape(-1, {heads}, {queries}, {size})"
+        batch, keys = math.prod(shape[:-3]), rng.choice(SIZES)
+        key_shape = [batch, rng.choice((1, heads)), keys, size]
+        k, v = (f"{self.new_input(key_shape)}.contiguous()" for _ in range(2))
+        kind = rng.choice(("plain", "causal", "added", "boolean"))
+        mask = "None"
+        if kind in ("added", "boolean"):
+            mask = self.new_input([rng.choice((1, n)) for n in (batch, heads, queries, keys)])
+            mask += ".detach()" if kind == "added" else " > -0.5"
+        options = f"is_causal={kind == 'causal'}, enable_gqa=True"
+        return f"F.scaled_dot_product_attention({q}.contiguous(), {k}, {v}, {mask}, {options})"
 
     def movement(self, x, shape):
         rng, dim = self.rng, self.rng.randrange(len(shape))

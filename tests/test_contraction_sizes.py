@@ -1,4 +1,4 @@
-"""Matmuls, convolutions and attention whose sizes come with each call."""
+"""Matmuls and convolutions whose sizes come with each call."""
 
 import itertools
 import math
@@ -16,7 +16,6 @@ from jitspec.backends.native.codegen.target import Target
 from jitspec.backends.native.ir.statements import Contract
 from jitspec.backends.native.ir.views import View
 from jitspec.backends.native.lower.builder import Builder
-from jitspec.backends.native.lower.rules import attention
 from jitspec.backends.native.optimise import packing
 from jitspec.core import sizes
 
@@ -39,7 +38,7 @@ def avx2(monkeypatch):
     monkeypatch.setattr(targets, "host", lambda: Target.of(host.triple, "haswell", "+avx2,+fma,+f16c"))
 
 
-def check_sizes(function, shapes, calls, recorded=(10, 14), dtype=torch.float32, bounds=0):
+def check_sizes(function, shapes, calls, recorded=(10, 14), dtype=torch.float32):
     """`shapes(*call)` gives the arguments' shapes. One native entry must serve all calls, within bounds."""
 
     def arguments(call, at_end=True):
@@ -51,7 +50,7 @@ def check_sizes(function, shapes, calls, recorded=(10, 14), dtype=torch.float32,
         for first in recorded:
             fast(*arguments([first + 9 * i for i in range(len(calls[0]))]))
     program = assert_native(fast)
-    assert len(program.conditions) == bounds  # attention has one on its scores, and one on a causal length
+    assert not program.conditions
     for number, call in enumerate(calls):
         args = arguments(call, at_end=number % 3 > 0)
         got, want = counted(fast, *args, expect="hit"), function(*(x.double() for x in args))
@@ -163,93 +162,6 @@ def test_threads_do_not_change_the_result():
     want = counted(fast, a, b, expect="hit")
     torch.set_num_threads(2)
     assert torch.equal(counted(fast, a, b, expect="hit"), want)
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(attention, "BLOCK_SCORES", 256)
-    monkeypatch.setattr(attention, "MIN_BLOCK", 4)
-
-
-@pytest.mark.parametrize("kind", ["causal", "mask for each query", "mask for all queries"])
-def test_attention_in_blocks_of_queries(kind, small_blocks):
-    def function(q, k, v, mask):
-        mask = {"mask for each query": mask, "mask for all queries": mask[:, :, :1]}.get(kind)
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=kind == "causal", enable_gqa=True)
-
-    def shapes(batch, queries, keys):
-        return [
-            (batch, 4, queries, 16),
-            (batch, 2, keys, 16),
-            (batch, 2, keys, 16),
-            (batch, 1, queries, keys),
-        ]
-
-    check_sizes(
-        function,
-        shapes,
-        list(zip(itertools.cycle([2, 3]), SIZES, SIZES[5:] + SIZES[:5])),
-        (2, 3),
-        bounds=1 + (kind == "causal"),
-    )
-
-
-def test_a_long_causal_sequence_is_replayed():
-    def function(x):
-        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
-
-    lengths = [attention.MAX_CAUSAL, attention.MAX_CAUSAL + 1]
-    check_sizes(function, lambda n: [(1, 1, n, 8)], lengths, bounds=2)
-
-
-@pytest.mark.parametrize("is_training", [False, True])
-def test_attention_with_too_many_scores_is_replayed(is_training, monkeypatch):
-    monkeypatch.setattr(attention, "MAX_HELD", 1000)
-
-    def function(x):
-        return F.scaled_dot_product_attention(x, x, x)
-
-    fast = jitspec.jit(function, warmup=0, dynamic=True)
-    for batch in (3, 5, 6, 2):  # each has 200 scores
-        x = torch.randn(batch, 2, 10, 8, requires_grad=is_training)
-        got = fast(x)
-        torch.testing.assert_close(got, function(x))
-        if is_training:
-            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, function(x))))
-            assert ("Jitspec" in got.grad_fn.name()) == (batch in (5, 2))
-    assert jitspec.stats(fast).hits == 3
-    assert len(assert_native(fast).conditions) == (not is_training)
-
-
-def test_attention_of_one_query_over_a_growing_cache():
-    def shapes(keys):
-        return [(1, 4, 1, 16), (1, 4, keys, 16), (1, 4, keys, 16)]
-
-    check_sizes(F.scaled_dot_product_attention, shapes, [*SIZES, 257, 700], bounds=1)
-
-
-def test_the_backward_pass_of_attention_in_blocks(small_blocks):
-    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-
-    def function(grad, q, k, v):
-        return torch.stack(backward(grad, q, k, v, *forward(q, k, v, 0.0, True), 0.0, True))
-
-    check_sizes(function, lambda n: [(1, 2, n, 8)] * 4, SIZES, bounds=2)
-
-
-def test_the_scores_of_a_long_sequence_are_not_held_at_once():
-    length, builder = sizes.Variable("n", 8), Builder()
-    q, log_total = (
-        View.new((1, 8, length.size, 64), torch.float32),
-        View.new((1, 8, length.size), torch.float32),
-    )
-    with sizes.Conditions() as conditions:
-        attention.lower_flash_attention(builder, (q, log_total), q, q, q, 0.0, False, None, None)
-    assert len(conditions.added) == 1
-    scores = next(s for s in builder.statements[-1].body if isinstance(s, Contract)).out.buffer
-    for n in (1 << 12, 1 << 15, 1 << 20):
-        assert sizes.evaluate(scores.size, {length: n}) <= 8 * n * min(n // 8, 2 * attention.MAX_BLOCK)
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,10 @@ from ....core.sizes import Size
 from ....host import torch_private
 from ....runtime import undo
 from ...replay import callable_for, check_layout
-from ..codegen import contract_kernel, library, map_kernel
+from ..codegen import attention_kernel, contract_kernel, library, map_kernel
 from ..codegen.target import Target
 from ..codegen.vectors import KernelSpec, Launch, Threads
-from ..ir.statements import Count, Loop, Lowered, Map, Statement, flattened
+from ..ir.statements import Attend, Contract, Count, Loop, Lowered, Map, Statement, flattened
 from ..ir.views import Buffer, InFloat, InSequence, InTensor, InWindow
 from . import recycling
 from .addresses import Addresses
@@ -65,10 +65,7 @@ class Schedule:
         statements += [statement for restore in self._restores.values() for statement in restore]
         self._sizing, self._checks = assembler.sizing, general.checks(self.graph)
         self.addresses = Addresses(assembler, lowered, statements, self._checks)
-        self.launches = {
-            s: map_kernel.describe(s, target) if isinstance(s, Map) else contract_kernel.describe(s)
-            for s in flattened(statements)
-        }
+        self.launches = {s: _describe(s, target) for s in flattened(statements)}
         self.libraries = library.load([launch.kernel for launch in self.launches.values()], target)
         self._aliases: dict[Value, list[Value]] = collections.defaultdict(list)  # by base
         results = [value for node in self.graph.nodes for value in node.outputs]
@@ -275,6 +272,14 @@ class Schedule:
         self._poller.repeat(loop, counter, body)
         if skip is not None:
             assembler.point_here(skip, "if_zero")
+
+
+def _describe(statement: Map | Contract | Attend, target: Target) -> Launch:
+    if isinstance(statement, Attend):
+        return attention_kernel.describe(statement, target)
+    if isinstance(statement, Contract):
+        return contract_kernel.describe(statement)
+    return map_kernel.describe(statement, target)
 
 
 def _tensor_of(buffer: Buffer) -> Value | None:

@@ -16,7 +16,7 @@ import torch
 from ....core import evaluator, general, sizes
 from ....core.ir import Diverged, Node, Value
 from .expressions import COUNTING, Expr, load
-from .statements import Contract, Count, Loop, Lowered, Map, Statement
+from .statements import Attend, Contract, Count, Loop, Lowered, Map, Statement
 from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, View
 
 Indices = Sequence[torch.Tensor]  # one for each dimension, of shapes that broadcast
@@ -117,6 +117,8 @@ class _State:
         for statement in statements:
             if isinstance(statement, Loop):
                 self._loop(statement)
+            elif isinstance(statement, Attend):
+                self._attend(statement)
             elif isinstance(statement, Contract):
                 self._contract(Contract.of(self._fixed(statement.operands)), statement.epilogue)
             else:
@@ -152,6 +154,17 @@ class _State:
             last.change_views(self._fixed)
             total = self._values(last, indices, total)[last.expr]
         self._store(out, indices, total)
+
+    def _attend(self, statement: Attend) -> None:
+        views = {name: self._fixed(view) for name, view in statement.reading.items()}
+        given = {name: self._load(load(view), _all_indices(view.shape)) for name, view in views.items()}
+        results = _attention(statement, views["q"].dtype, **given)
+        for name, view in statement.writing.items():
+            view, value = self._fixed(view), results[name]
+            if name in given:
+                view = view.own()
+                value = value.sum_to_size(view.shape) + self._load(load(view), _all_indices(view.shape))
+            self._store(view, _all_indices(view.shape), value)
 
     def _map(self, statement: Map) -> None:
         out, indices = statement.out, _all_indices(statement.out.shape)
@@ -210,6 +223,26 @@ def _compute(expr: Expr, args: list[torch.Tensor]) -> torch.Tensor:
         return args[0].to(expr.detail).to(expr.dtype)
     name = expr.detail if isinstance(expr.detail, str) else expr.op
     return (_OPERATIONS.get(name) or getattr(torch, name))(*args)
+
+
+def _attention(statement: Attend, dtype: torch.dtype, **given: torch.Tensor) -> dict[str, torch.Tensor]:
+    q, k, v, mask = given["q"], given["k"], given["v"], given.get("mask")
+    scale = q.shape[-1] ** -0.5 if statement.scale is None else statement.scale
+    scores = q @ k.mT * scale
+    if statement.is_causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    if mask is not None:
+        scores = scores.masked_fill(mask, -torch.inf) if mask.dtype is torch.bool else scores + mask
+    if "grad" in given:
+        weights, grad = (scores - given["log_total"]).exp(), given["grad"]
+        grad_scores = weights * (grad @ v.mT - given["inner"]) * scale
+        return {"grad_q": grad_scores @ k, "grad_k": grad_scores.mT @ q, "grad_v": weights.mT @ grad}
+    peak = scores.amax(-1, keepdim=True)
+    peak = peak.masked_fill(peak == -torch.inf, 0)
+    weights = (scores - peak).exp()
+    total = weights.sum(-1, keepdim=True)
+    total = total.masked_fill(total == 0, 1) if statement.is_safe else total
+    return {"out": weights.to(dtype).to(v.dtype) @ v / total, "peak": peak, "total": total}
 
 
 def _flat(tensor: torch.Tensor, size: int) -> torch.Tensor:

@@ -19,7 +19,7 @@ from ....core import ir
 from ....core.sizes import Operation, Size, Variable, same
 from ....core.tensor_spec import dtype_name
 from .expressions import COUNTING, Expr, in_order
-from .statements import Contract, Count, Loop, Lowered, Map, Segment, Statement
+from .statements import Attend, Contract, Count, Loop, Lowered, Map, Segment, Statement
 from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, InWindow, View
 
 MAX_INLINE = 60  # characters. A longer subexpression gets a line of its own.
@@ -195,6 +195,8 @@ class Printer:
     def statement(self, statement: Statement) -> list[str]:
         if isinstance(statement, Loop):
             head, body = self._loop(statement)
+        elif isinstance(statement, Attend):
+            head, body = self._attend(statement)
         else:
             head = self.ranges(statement.out.shape) or "once"
             lines = self._map(statement) if isinstance(statement, Map) else self._contract(statement)
@@ -233,6 +235,15 @@ class Printer:
             vector = _index_names(out.shape)[tiling.vector]
             lines.append(f"in tiles of {list(tiling.counts)}, with {tiling.lanes} lanes along {vector}")
         return lines
+
+    def _attend(self, statement: Attend) -> tuple[str, list[str]]:
+        head = "attend causally" if statement.is_causal else "attend"
+        head += "" if statement.scale is None else f" with scale {statement.scale:.8g}"
+        return head, [
+            f"  {verb} {name}: {self.element(view)} {self.ranges(view.shape)}".rstrip()
+            for verb, views in (("read", statement.reading), ("write", statement.writing))
+            for name, view in views.items()
+        ]
 
     def _loop(self, loop: Loop) -> tuple[str, list[str]]:
         if isinstance(loop.count, Count):

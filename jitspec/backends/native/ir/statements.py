@@ -15,6 +15,7 @@ from .expressions import COUNTING, Expr, in_order, rewrite_loads
 from .views import Buffer, View, printed
 
 TYPICAL_LENGTH = 256  # a guess at a scan's length, which only the call knows
+MAX_HEAD_SIZE = 256  # of an `Attend`, whose kernel keeps a block of queries on the stack
 
 
 class Map:
@@ -166,6 +167,51 @@ class Contract:
 
 
 @dataclasses.dataclass(eq=False)
+class Attend:
+    """`out = softmax(q @ k.T * scale + mask) @ v`, or its gradients, without memory for the scores.
+
+    Each view is a batch of matrices, and all have the same batch. Both passes read `q`, `k`, `v` and perhaps
+    `mask`, which hides scores where it is true if it is boolean. Each query's numbers make a column:
+
+    - The forward pass writes `out`, the `peak` that it subtracts from the scores, and the `total` that it
+      divides by. With `is_safe`, a query that sees no key gives zeros.
+    - The backward pass reads `grad`, `log_total = peak + log(total)` and `inner = sum(grad * out)`. It writes
+      `grad_q`, and adds to `grad_k` and `grad_v`, which are broadcast where heads share keys.
+    """
+
+    reading: dict[str, View]
+    writing: dict[str, View]
+    scale: float | None  # None means one over the root of the keys' size
+    is_causal: bool
+    is_safe: bool = True
+    origin: tuple[Node, ...] = ()
+
+    def __repr__(self) -> str:
+        return printed(self)
+
+    @property
+    def out(self) -> View:
+        return next(iter(self.writing.values()))
+
+    @property
+    def views(self) -> list[View]:
+        return list((self.writing | self.reading).values())
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [view.buffer for view in self.reading.values()]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in self.writing.values()]
+
+    @property
+    def work(self) -> int:
+        q, v = self.reading["q"], self.reading["v"]
+        return math.prod(q.shape[:-1]) * v.shape[-2] * (q.shape[-1] + v.shape[-1])
+
+
+@dataclasses.dataclass(eq=False)
 class Window:
     """A buffer that starts at `start` and moves `step` elements with each iteration of a loop."""
 
@@ -219,7 +265,7 @@ class Loop:
         return self.trips * sum(statement.work for statement in self.body)
 
 
-Statement = Map | Contract | Loop
+Statement = Map | Contract | Attend | Loop
 
 
 @dataclasses.dataclass(eq=False)
@@ -271,7 +317,7 @@ def blocks(segments: list[Segment]) -> list[list[Statement]]:
     return outer + [s.body for block in outer for s in block if isinstance(s, Loop)]
 
 
-def flattened(statements: list[Statement]) -> list[Map | Contract]:
+def flattened(statements: list[Statement]) -> list[Map | Contract | Attend]:
     return [inner for s in statements for inner in (flattened(s.body) if isinstance(s, Loop) else [s])]
 
 

@@ -32,7 +32,7 @@ def _may_exceed(size: int, limit: int) -> bool:
     return type(size) is Size or size > limit
 
 
-def _is_faster_in_torch(a: View, b: View, work: int) -> bool:
+def is_faster_in_torch(a: View, b: View, work: int) -> bool:
     if not a.dtype.is_floating_point:
         return _may_exceed(work, MAX_INTEGER_WORK)
     if a.dtype is not torch.bfloat16 or not target.host().multiplies_bfloat16:
@@ -143,7 +143,7 @@ class Builder:
         """`out = init + sum(a * b)`, over the dimensions where `out` has size one."""
         shape = broadcast(out.shape, a.shape, b.shape)
         need(0 not in shape, "it multiplies empty tensors")
-        need(not _is_faster_in_torch(a, b, math.prod(shape)), "torch has faster instructions for it")
+        need(not is_faster_in_torch(a, b, math.prod(shape)), "torch has faster instructions for it")
         if out.buffer in (a.buffer, b.buffer, init and init.buffer):
             result = self.temp(out.shape, out.dtype)
             self.contract(result, a, b, init)

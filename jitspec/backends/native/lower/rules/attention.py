@@ -1,35 +1,26 @@
-"""Attention and the fused transformer operators, as matmuls and softmax."""
+"""Attention and the fused transformer operators: as one `Attend`, or else as matmuls and a softmax."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from .....core.ir import need
-from .....core.sizes import hint, is_symbolic, largest, smallest
+from .....core.sizes import hint, is_symbolic
 from ...ir.expressions import INF, Expr, at_least, constant, index, load, where, working
 from ...ir.functions import exp, log, rsqrt
+from ...ir.statements import MAX_HEAD_SIZE, Attend
 from ...ir.views import View
-from ..builder import Builder
+from ..builder import Builder, is_faster_in_torch
 from .normalization import normalize, softmax_parts
 from .pointwise import gelu
 
-# Beyond this many scores, torch's kernel is the better choice: it works in blocks, and never holds them all.
-MAX_SCORES = 1 << 21
-# A block of queries has about `BLOCK_SCORES` scores, but at least `MIN_BLOCK` queries. Blocks overlap by
-# fewer queries than there are blocks, so beyond `FEW_BLOCKS` of them they grow, to about `MAX_BLOCK` queries.
-BLOCK_SCORES = MAX_SCORES
-MIN_BLOCK, MAX_BLOCK, FEW_BLOCKS = 128, 1024, 16
-# Torch's kernel skips the half of the scores that a causal mask hides, and was 1.8x as fast at 1000 queries.
-# That outweighs what the rest of a layer gains, once there are this many, and more than the layer is wide.
-MAX_CAUSAL = 768
-# A call is replayed if `MIN_BLOCK` queries have more scores. At 6 million, torch's kernel was twice as fast.
-MAX_HELD = 2 * MAX_SCORES
+# An `Attend` has its lanes along the queries. With fewer, matmuls are faster and the scores are few.
+MIN_QUERIES = 12
+MAX_SCORES = 1 << 22  # that are held for longer heads than an `Attend` takes. Torch's kernel holds none.
 _PADDING_MASK, _MASK_PER_HEAD = 1, 2  # values of torch's `mask_type`. With 0, all heads share one matrix.
 
 
@@ -39,113 +30,102 @@ class _Affine(NamedTuple):
 
 
 class _Softmax(NamedTuple):
-    weights: Expr
     total: Expr  # the log-sum-exp of the scores is `peak + log(total)`
     peak: Expr
 
 
-class _Block(NamedTuple):
-    """The queries that are being attended to."""
+class _Attention(NamedTuple):
+    """Batches of matrices. A boolean mask hides scores where it is true, and any other is added to them."""
 
-    rows: Callable[[View], View]  # takes their rows from a view with one for each query
-    position: Expr  # of each among all queries, as a column
+    q: View
+    k: View
+    v: View
+    mask: View | None
+    scale: float | None = None
+    is_causal: bool = False
+    is_safe: bool = True  # whether a query that sees no key gives zeros, and not NaN
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the scores."""
+        return *self.q.shape[:-1], self.k.shape[-2]
 
-def _need_few(scores: int) -> None:
-    need(hint(scores) <= MAX_SCORES, "its matrix of scores is large")
+    def takes_one_kernel(self) -> bool:
+        """Where sizes vary, the comparisons with the limits add conditions."""
+        q, k, queries = self.q, self.k, self.q.shape[-2]
+        if type(queries) is int and queries < MIN_QUERIES:
+            return False
+        sizes, scores = (q.shape[-1], self.v.shape[-1]), math.prod(self.shape)
+        if all(hint(size) <= MAX_HEAD_SIZE and size <= MAX_HEAD_SIZE for size in sizes):
+            need(not is_faster_in_torch(q, k, scores * q.shape[-1]), "torch has faster instructions for it")
+            return True
+        need(hint(scores) <= MAX_SCORES and scores <= MAX_SCORES, "it has long heads and many scores")
+        return False
 
+    def add_kernel(self, builder: Builder, reading: dict[str, View], writing: dict[str, View]) -> None:
+        def widened(view: View) -> View:
+            """The kernel broadcasts each element many times, and would convert a half each time."""
+            return view if view.dtype is working(view.dtype) else builder.compute(load(view))
 
-def _default_scale(head_size: int, dtype: torch.dtype) -> Expr | float:
-    if is_symbolic(head_size):
-        return rsqrt(constant(head_size, torch.float64)).to(working(dtype))
-    return 1 / math.sqrt(head_size)
+        def batched(views: dict[str, View]) -> dict[str, View]:
+            return {name: view.expand((*self.shape[:-2], *view.shape[-2:])) for name, view in views.items()}
 
-
-def _attend(
-    builder: Builder, out: View, q: View, k: View, v: View, adjust: Callable[[Expr], Expr], safe: bool
-) -> _Softmax:
-    """`out = softmax(adjust(q @ k.T)) @ v`."""
-    scores = builder.temp((*q.shape[:-1], k.shape[-2]), working(q.dtype))
-    builder.matmul(scores, q, k.transpose())
-    weights, total, peak = softmax_parts(builder, adjust(load(scores)), [-1], safe)
-    mixed, factor = builder.temp(out.shape, scores.dtype), builder.compute(1 / total)
-    rounded = weights if q.dtype == scores.dtype else builder.compute(load(weights), q.dtype)
-    builder.matmul(mixed, rounded, v)
-    builder.store(out, load(mixed) * load(factor))
-    return _Softmax(load(weights) * load(factor), total, peak)
-
-
-class _Flash:
-    """What the forward and backward passes of flash attention have in common.
-
-    If the number of queries varies, they are taken in blocks, so that memory is about linear in the length.
-    All blocks have one size, so each shares `overlap` queries with the one before.
-    """
-
-    def __init__(
-        self,
-        q: View,
-        k: View,
-        v: View,
-        dropout: float,
-        is_causal: bool,
-        mask: View | None,
-        scale: float | None,
-    ) -> None:
-        need(dropout == 0 and not q.is_empty and not k.is_empty, "it has dropout or is empty")
-        need(
-            q.shape[0] == k.shape[0] == v.shape[0] and k.shape[1] == v.shape[1],
-            "it broadcasts keys or values",
+        reading = {"q": self.q, "k": widened(self.k), "v": widened(self.v), **reading}
+        if self.mask:
+            reading["mask"] = self.mask.expand(self.shape)
+        builder.statements.append(
+            Attend(batched(reading), batched(writing), self.scale, self.is_causal, self.is_safe)
         )
-        self._key_heads, shape = k.shape[1], (*q.shape[:-1], k.shape[-2])
-        _need_few(math.prod(shape))
-        self._is_causal, self._mask = is_causal, mask and self.grouped(mask.expand(shape))
-        self.scale = _default_scale(q.shape[-1], q.dtype) if scale is None else scale
-        self._queries, self._keys = shape[-2:]
-        self.has_blocks = is_symbolic(self._queries)
-        if self.has_blocks and is_causal:
-            longest = max(MAX_CAUSAL, hint(q.shape[1] * q.shape[-1]))
-            # The second comparison adds a condition, so a longer sequence is replayed.
-            need(hint(self._queries) <= longest and self._queries <= longest, "it is causal and long")
-        if self.has_blocks:
-            most = smallest(self._queries // MIN_BLOCK, FEW_BLOCKS + self._queries // MAX_BLOCK)
-            self._count = largest(1, 1 + smallest(math.prod(shape) // BLOCK_SCORES, most))
-            self._step = largest(1, self._queries // self._count)
-            self._rows = largest(2, self._queries - (self._count - 1) * self._step)
-            self.overlap = self._rows - self._step
-        # Blocks of queries bound neither the batch nor the keys. If those vary, this adds a condition.
-        held = math.prod(shape[:-2]) * smallest(self._queries, MIN_BLOCK) * self._keys
-        need(held <= MAX_HELD, "its matrix of scores is large")
 
-    def grouped(self, view: View) -> View:
-        """Split the heads into groups that share a key head."""
-        return view.split(1, self._key_heads, view.shape[1] // self._key_heads)
+    @property
+    def factor(self) -> Expr | float:
+        size = self.q.shape[-1]
+        if self.scale is not None:
+            return self.scale
+        if is_symbolic(size):
+            return rsqrt(constant(size, torch.float64)).to(working(self.q.dtype))
+        return 1 / math.sqrt(size)
 
-    @contextlib.contextmanager
-    def blocks(self, builder: Builder) -> Iterator[_Block]:
-        """Statements added inside run for each block of queries."""
-        position = index((self._queries, 1), 0)
-        if not self.has_blocks:
-            yield _Block(lambda view: view, position)
-            return
-        positions = builder.compute(position)
-        with builder.loop(self._count) as current:
+    def scores(self, builder: Builder) -> Expr:
+        """Scaled and masked."""
+        products = builder.temp(self.shape, working(self.q.dtype))
+        builder.matmul(products, self.q, self.k.transpose())
+        scores = load(products) * self.factor
+        if self.is_causal:
+            scores = where(index(self.shape[-2:], 1) > index(self.shape[-2:], 0), -INF, scores)
+        if self.mask and self.mask.dtype is torch.bool:
+            return where(load(self.mask), -INF, scores)
+        return scores + load(self.mask) if self.mask else scores
 
-            def rows(view: View) -> View:
-                stride = view.strides[-2]
-                blocks = view.replace_dim(-2, [self._rows], [stride])
-                if not stride:
-                    return blocks
-                return current(blocks.unsqueeze(0).replace_dim(0, [self._count], [self._step * stride]))
+    def attend(self, builder: Builder, out: View) -> _Softmax:
+        if not self.takes_one_kernel():
+            return self.attend_in_steps(builder, out)[0]
+        total, peak = (builder.temp((*self.shape[:-1], 1), working(out.dtype)) for _ in range(2))
+        self.add_kernel(builder, {}, {"out": out, "peak": peak, "total": total})
+        return _Softmax(load(total), load(peak))
 
-            yield _Block(rows, load(rows(positions)))
+    def attend_in_steps(self, builder: Builder, out: View) -> tuple[_Softmax, Expr]:
+        """Also returns the weights."""
+        weights, total, peak = softmax_parts(builder, self.scores(builder), [-1], self.is_safe)
+        mixed, factor = builder.temp(out.shape, weights.dtype), builder.compute(1 / total)
+        rounded = weights if out.dtype == weights.dtype else builder.compute(load(weights), out.dtype)
+        builder.matmul(mixed, rounded, self.v)
+        builder.store(out, load(mixed) * load(factor))
+        return _Softmax(total, peak), load(weights) * load(factor)
 
-    def adjust(self, block: _Block, scores: Expr) -> Expr:
-        """Scale and mask the scores."""
-        scores *= self.scale
-        if self._is_causal:
-            scores = where(index((self._keys,), 0) > block.position, -INF, scores)
-        return scores + load(block.rows(self._mask)) if self._mask else scores
+
+def _flash(
+    q: View, k: View, v: View, dropout: float, is_causal: bool, mask: View | None, scale: float | None
+) -> _Attention:
+    need(dropout == 0 and not q.is_empty and not k.is_empty, "it has dropout or is empty")
+    need(q.shape[0] == k.shape[0] == v.shape[0] and k.shape[1] == v.shape[1], "it broadcasts keys or values")
+    mask = mask and _grouped(mask.expand((*q.shape[:-1], k.shape[-2])), k)
+    return _Attention(_grouped(q, k), _grouped(k, k), _grouped(v, k), mask, scale, is_causal)
+
+
+def _grouped(view: View, k: View) -> View:
+    """Split the heads into groups that share a key head."""
+    return view.split(1, k.shape[1], view.shape[1] // k.shape[1])
 
 
 def lower_flash_attention(
@@ -159,12 +139,10 @@ def lower_flash_attention(
     mask: View | None,
     scale: float | None,
 ) -> None:
-    flash = _Flash(q, k, v, dropout, is_causal, mask, scale)
-    result, log_total, q, k, v = map(flash.grouped, (*out, q, k, v))
-    with flash.blocks(builder) as block:
-        adjust = functools.partial(flash.adjust, block)
-        softmax = _attend(builder, block.rows(result), block.rows(q), k, v, adjust, safe=True)
-        builder.store(block.rows(log_total.unsqueeze(-1)), softmax.peak + log(softmax.total))
+    attention = _flash(q, k, v, dropout, is_causal, mask, scale)
+    result, log_total = (_grouped(view, k) for view in out)
+    softmax = attention.attend(builder, result)
+    builder.store(log_total.unsqueeze(-1), softmax.peak + log(softmax.total))
 
 
 def lower_flash_attention_backward(
@@ -181,41 +159,30 @@ def lower_flash_attention_backward(
     mask: View | None,
     scale: float | None,
 ) -> None:
+    attention, dtype = _flash(q, k, v, dropout, is_causal, mask, scale), working(q.dtype)
+    grad_q, grad_k, grad_v, grad, result, log_total = (
+        _grouped(view, k) for view in (*out, grad, result, log_total.unsqueeze(-1))
+    )
+    inner = builder.reduce("sum", load(grad) * load(result), [-1])
+    if attention.takes_one_kernel():
+        wide_k, wide_v = (g if g.dtype is dtype else builder.temp(g.shape, dtype) for g in (grad_k, grad_v))
+        sums = {"grad_k": wide_k, "grad_v": wide_v}
+        for total in sums.values():
+            builder.store(total, 0)
+        given = {"grad": grad, "log_total": log_total, "inner": inner}
+        attention.add_kernel(builder, given | sums, {"grad_q": grad_q} | sums)
+        if q.dtype is not dtype:
+            builder.store(grad_k, wide_k)
+            builder.store(grad_v, wide_v)
+        return
     need(q.shape[1] == k.shape[1], "its heads share keys")
-    flash = _Flash(q, k, v, dropout, is_causal, mask, scale)
-    grad, q, k, v, result, log_total = map(flash.grouped, (grad, q, k, v, result, log_total))
-    grad_q, grad_k, grad_v = map(flash.grouped, out)
-    dtype = working(q.dtype)
-    total_k, total_v = grad_k, grad_v
-    if flash.has_blocks:
-        total_k, total_v = builder.temp(k.shape, dtype), builder.temp(v.shape, dtype)
-        builder.store(total_k, 0)
-        builder.store(total_v, 0)
-
-    def sum_over_queries(total: View, weights: View, rows: View) -> None:
-        if not flash.has_blocks:
-            return builder.matmul(total, weights.transpose(), rows)
-        place = index((rows.shape[-2], 1), 0)
-        is_new = (place >= flash.overlap) | place.eq(block.position)  # the latter holds in the first block
-        builder.matmul(total, weights.transpose(), builder.compute(where(is_new, load(rows), 0)), total)
-
-    with flash.blocks(builder) as block:
-        grad, q, result, log_total, grad_q = map(
-            block.rows, (grad, q, result, log_total.unsqueeze(-1), grad_q)
-        )
-        shape = (*q.shape[:-1], k.shape[-2])
-        scores, grad_weights = builder.temp(shape, dtype), builder.temp(shape, dtype)
-        builder.matmul(scores, q, k.transpose())
-        builder.matmul(grad_weights, grad, v.transpose())
-        weights = builder.compute(exp(flash.adjust(block, load(scores)) - load(log_total)))
-        inner = builder.reduce("sum", load(grad) * load(result), [-1])
-        grad_scores = builder.compute(load(weights) * (load(grad_weights) - load(inner)) * flash.scale)
-        builder.matmul(grad_q, grad_scores, k)
-        sum_over_queries(total_k, grad_scores, q)
-        sum_over_queries(total_v, weights, grad)
-    if flash.has_blocks:
-        builder.store(grad_k, total_k)
-        builder.store(grad_v, total_v)
+    grad_weights = builder.temp(attention.shape, dtype)
+    builder.matmul(grad_weights, grad, attention.v.transpose())
+    weights = builder.compute(exp(attention.scores(builder) - load(log_total)))
+    grad_scores = builder.compute(load(weights) * (load(grad_weights) - load(inner)) * attention.factor)
+    builder.matmul(grad_q, grad_scores, attention.k)
+    builder.matmul(grad_k, grad_scores.transpose(), attention.q)
+    builder.matmul(grad_v, weights.transpose(), grad)
 
 
 def _multi_head(
@@ -228,10 +195,10 @@ def _multi_head(
     projection: _Affine,
     mask: View | None,
     mask_type: int | None,
-) -> tuple[View, Expr]:
-    """Returns the result and the attention weights. Like torch's kernel, it holds all scores at once."""
+    need_weights: bool = False,
+) -> tuple[View, Expr | None]:
+    """Returns the result, and the attention weights if they are needed."""
     batch, steps, size = q.shape
-    _need_few(batch * heads * steps * k.shape[1])
 
     def by_head(view: View) -> View:
         return view.split(2, heads, size // heads).transpose(1, 2)
@@ -243,15 +210,15 @@ def _multi_head(
     if mask:
         need(mask.rank == (4 if mask_type == _MASK_PER_HEAD else 2), "its mask has an unusual shape")
         mask = mask.unsqueeze(1, 2) if mask_type == _PADDING_MASK else mask
-
-    def adjust(scores: Expr) -> Expr:
-        scores *= _default_scale(size // heads, q.dtype)
-        return where(load(mask).ne(0), -INF, scores) if mask else scores
-
-    mixed = builder.temp((batch, steps, size), q.dtype)
+        mask = mask if mask.dtype is torch.bool else builder.compute(load(mask).ne(0))
+    mixed, weights = builder.temp((batch, steps, size), q.dtype), None
     q, k, v = map(by_head, projected)
-    softmax = _attend(builder, by_head(mixed), q, k, v, adjust, safe=False)
-    return builder.linear(mixed, projection.weight, projection.bias), softmax.weights
+    attention = _Attention(q, k, v, mask, is_safe=False)
+    if need_weights:
+        _, weights = attention.attend_in_steps(builder, by_head(mixed))
+    else:
+        attention.attend(builder, by_head(mixed))
+    return builder.linear(mixed, projection.weight, projection.bias), weights
 
 
 def lower_multi_head_attention(
@@ -273,11 +240,11 @@ def lower_multi_head_attention(
 ) -> None:
     out_result, out_weights = out
     qkv, projection = _Affine(qkv_weight, qkv_bias), _Affine(proj_weight, proj_bias)
-    result, weights = _multi_head(builder, q, k, v, heads, qkv, projection, mask, mask_type)
+    result, weights = _multi_head(builder, q, k, v, heads, qkv, projection, mask, mask_type, need_weights)
     builder.store(out_result, result)
-    if need_weights and average_weights:
+    if weights is not None and average_weights:
         builder.store(out_weights.unsqueeze(1), load(builder.reduce("sum", weights, [1])) / heads)
-    elif need_weights:
+    elif weights is not None:
         builder.store(out_weights, weights)
 
 
