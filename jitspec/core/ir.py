@@ -84,6 +84,7 @@ class Node:
     may_fail: bool = False  # can raise on other values with the same metadata
     unsure: bool = False  # the shapes of its results may depend on values
     tracked: bool = False  # autograd recorded it
+    in_order: bool = False  # it touches state that the graph does not show, so no work may move past it
 
     @property
     def name(self) -> str:
@@ -99,7 +100,7 @@ class Node:
 
     @property
     def has_effect(self) -> bool:
-        return bool(self.writes or self.draws or self.may_fail or self.unsure)
+        return bool(self.writes or self.draws or self.may_fail or self.unsure or self.in_order)
 
     def copy(self, new: dict[Value, Value]) -> Node:
         """The same node on other values. `new` maps its inputs, and gains its outputs."""

@@ -99,6 +99,8 @@ def merge_duplicates(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         outputs = node.outputs
+        if node.in_order:
+            first.clear()
         if not renamed.keys().isdisjoint(node.inputs):
             node = _with_renamed_inputs(node, renamed)
         made = [value.base for value in node.outputs]

@@ -147,6 +147,8 @@ def _obstacle(recording: Recording, start: StepStart) -> str | None:
     writes_outside = any(value.base not in made for node in nodes for value in node.writes)
     if writes_outside or recording.state.write_count > start.write_count:
         return "changes state outside its carry"
+    if ordered := next((node for node in nodes if node.in_order), None):
+        return f"calls {ordered.name}"
     is_verbatim = recording.operators.verbatim or padding.makes_nested(nodes)
     # Sizes that vary make more nodes unsure. The step has then been traced by itself first, without any.
     is_unsure = not recording.state.sizes.is_active and any(node.unsure for node in nodes)

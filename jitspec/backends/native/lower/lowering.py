@@ -279,6 +279,8 @@ class Lowering:
 
     def _must_wait(self, node: Node) -> bool:
         """Whether a call has to come after the statements of the last segment."""
+        if node.in_order:
+            return bool(self.segments[-1].statements)
         reads = [self.buffers.get(value.base) for value in node.inputs]
         writes = [self.buffers.get(value.base) for value in node.writes]
         if not (self.written.isdisjoint(reads) and self.read.isdisjoint(writes)):

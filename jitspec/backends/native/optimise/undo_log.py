@@ -73,7 +73,8 @@ def _postpone_writes(lowered: Lowered, inputs: set[Buffer]) -> None:
 def _is_brief(call: Node) -> bool:
     """Whether it is a random draw or Python's arithmetic. Those touch nothing but their operands."""
     is_draw = bool(call.draws) and torch_private.is_aten(call.op)
-    return is_draw or not any(value.spec for value in (*call.inputs, *call.outputs))
+    is_python = not any(value.spec for value in (*call.inputs, *call.outputs))
+    return is_draw or (is_python and not call.in_order)
 
 
 def _rewrites(statement: Statement, inputs: set[Buffer]) -> bool:
