@@ -1,8 +1,10 @@
 """Python that libraries wrap around their tensors: settings on classes, memo keys, closures in functions."""
 
 import contextlib
+import gc
 import pickle
 import sys
+import weakref
 
 import pytest
 import torch
@@ -159,3 +161,23 @@ def test_an_exit_stack_hits_and_sees_a_handled_exception():
         raise KeyError
     except KeyError:
         assert function(X)[1] is KeyError
+
+
+def test_a_registry_of_classes_is_guarded_by_the_one_that_is_looked_up(Scale):
+    registry = {Scale}
+    fast = jitspec.jit(lambda x: x + (Scale in registry), warmup=0)
+    fast(X)
+    registry.add(Apply)
+    assert_same(counted(fast, X, expect="hit"), X + 1)
+    registry.remove(Scale)
+    assert_same(counted(fast, X, expect="miss"), X)
+
+
+def test_a_class_that_was_looked_up_in_a_registry_can_die():
+    registry, classes = set(), [type("Temporary", (), {})]
+    fast = jitspec.jit(lambda x: x + (classes[0] in registry))
+    fast(X)
+    reference = weakref.ref(classes.pop())
+    gc.collect()
+    gc.collect()
+    assert reference() is None

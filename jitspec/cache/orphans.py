@@ -85,6 +85,8 @@ def _collectables(entry: Entry) -> Iterator[Any]:
     for guard in entry.assumptions.guards:
         if guard.test is guards.IS or guard.test is guards.TYPE:
             held.append(guard.expected)
+        if guard.path.getter is set.__contains__:
+            held += guard.path.extra  # a class that was looked up in a registry
         parent = guard.path.parent
         if guard.path.getter is paths.read_field and parent and parent.getter is paths.itself:
             (fixed_object,) = parent.extra
