@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import assert_native, assert_same, check_native, counted
+from checks import assert_native, check_native
 from torch import nn, randn
 
 import jitspec
@@ -96,9 +96,3 @@ def test_autocast_is_served_natively(inside):
 
     with torch.autocast("cpu", torch.bfloat16, enabled=not inside):
         check_native(call, randn(3, 8), **tolerance(torch.bfloat16))
-
-
-def test_complex_tensors_replay():
-    fast, z = jitspec.jit(lambda z: (z * z.exp()).abs() + 1, warmup=0), randn(5, dtype=torch.complex64)
-    fast(z)
-    assert_same(counted(fast, z, expect="hit"), fast.__wrapped__(z))

@@ -46,7 +46,7 @@ def ulps(got, exact):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", sorted(set(MAX_ULP) - {"pow"}))
+@pytest.mark.parametrize("name", sorted(set(MAX_ULP) - {"pow", "atan2"}))
 def test_error_bound_and_special_values(name, dtype):
     function = getattr(torch, name)
     fast = jitspec.jit(lambda x: function(x), warmup=0)
@@ -61,6 +61,18 @@ def test_error_bound_and_special_values(name, dtype):
     got, want = fast(x), function(x)
     torch.testing.assert_close(got, want, equal_nan=True, atol=torch.finfo(dtype).tiny, rtol=1e-6)
     assert torch.equal(got.signbit() & ~got.isnan(), want.signbit() & ~want.isnan())
+    assert_native(fast)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_atan2(dtype):
+    fast = jitspec.jit(lambda y, x: torch.atan2(y, x), warmup=0)
+    special = torch.tensor(SPECIAL * COUNT, dtype=dtype)[:COUNT]
+    pairs = [(samples(dtype, seed), samples(dtype, seed // 6 + 60)) for seed in range(36)]
+    for y, x in [*pairs, (special, special.repeat_interleave(len(SPECIAL))[:COUNT])]:
+        got, want = fast(y, x), torch.atan2(y.double(), x.double())
+        assert ulps(got, want) <= MAX_ULP["atan2"] + (dtype is torch.float64)
+        assert torch.equal(got.signbit() & ~got.isnan(), want.signbit() & ~want.isnan())
     assert_native(fast)
 
 

@@ -38,6 +38,7 @@ def test_each_alternative_of_a_family_matches_an_operator():
 
 def test_rows_and_rules_name_each_other():
     named = {row.native for row in table.ROWS.values() if isinstance(row.native, str)}
+    named |= {row.native_complex for row in table.ROWS.values() if row.native_complex}
     named |= {facts["native"] for _, facts in table.FAMILIES if "native" in facts}
     modules = inspect.getmembers(rules, inspect.ismodule)
     defined = {

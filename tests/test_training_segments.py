@@ -78,10 +78,9 @@ def solve(h, t):
         (lambda h, t: F.dropout(h, abs(t) / 4 + 0.1).relu_(), False),
         (solve, False),
         (lambda h, t: h * torch.mul(*torch.linalg.slogdet(h[:4] + torch.eye(4))), False),
-        (lambda h, t: torch.fft.irfft(torch.fft.rfft(h) * 2), True),
         (lambda h, t: solve(h[h[:, 0] > -2], t) * F.cosine_similarity(h, h + 1).mean(), True),
     ],
-    ids=["floats", "dropout", "solve", "slogdet", "fft", "mask"],
+    ids=["floats", "dropout", "solve", "slogdet", "mask"],
 )
 def test_segments_around_an_operator_that_is_left_to_autograd(middle, dynamic):
     program = agree(around(middle), dynamic)

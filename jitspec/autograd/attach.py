@@ -286,6 +286,8 @@ class _Epilogue:
             return
         history, spec = self.tape.histories.get(value), value.tensor
         if history and history.is_rebased:  # its gradient then goes straight to the base
+            is_alike = spec.dtype is base.tensor.dtype and spec.trait == base.tensor.trait
+            need(is_alike, "it returns a complex tensor's view after a write to that tensor")
             offset = (value.offset or 0) - (base.offset or 0)
             args = self.final(base), spec.shape, spec.strides, offset
             self._final[value] = self._emit(_strided_view, *args, spec=spec)

@@ -152,8 +152,9 @@ class GeneralRecorder(Recorder):
             value.spec = value.tensor._replace(shape=tuple(layout.shape), strides=tuple(layout.strides))
             if value.base is not value:
                 source = node.inputs[0]
-                offset = layout.shift + (0 if layout.from_storage else source.offset or 0)
+                start = value.in_own_elements(source.offset, source)
+                offset = layout.shift + (0 if layout.from_storage else start or 0)
                 is_placed = source.base is value.base and sizes.hint(offset) == sizes.hints(value.offset)
-                need(is_placed, f"no shape rule says where {node.name} looks")
+                need(is_placed and start is not None, f"no shape rule says where {node.name} looks")
                 value.offset = offset
         node.unsure = False

@@ -71,9 +71,9 @@ class Holders:
         }
         users: dict[Value, set[int]] = collections.defaultdict(set)
         for part, indices in enumerate(saved):
-            for base in (tape.saved[index].value.base for index in indices):
-                if base not in self._visible:
-                    users[base].add(part)
+            for value in (tape.saved[index].value for index in indices):
+                if value.base not in self._visible and not value.is_reinterpreted:
+                    users[value.base].add(part)
         packs: dict[Any, _Pack] = collections.defaultdict(lambda: _Pack(Value()))
         self._pack_of = {base: packs[base.tensor.dtype, frozenset(parts)] for base, parts in users.items()}
         for base, pack in self._pack_of.items():
@@ -115,7 +115,8 @@ class Holders:
     def _holder(self, saved: SavedTensor, part: Part) -> tuple[Keeping, int]:
         value, histories = saved.value, self.tape.histories
         offset, visible = value.offset or 0, self._visible.get(value.base, [])
-        if pack := self._pack_of.get(value.base):
+        need(not value.tensor.trait, "it saves a conjugate")
+        if not value.is_reinterpreted and (pack := self._pack_of.get(value.base)):
             return Keeping(pack.value, None), pack.offsets[value.base] + offset
         # A tensor whose history leads to this node would keep it alive in a cycle.
         if value in visible and histories[value].edge == saved.edge and saved.edge not in part.outputs:
@@ -123,7 +124,7 @@ class Holders:
         for other in visible:
             if histories[other].counter == saved.counter and _contains(other, value):
                 return Keeping(other, torch.Tensor.detach), offset - (other.offset or 0)
-        if value.base in self._inputs:
+        if value.base in self._inputs and not value.is_reinterpreted:
             need(_contains(value.base, value), "it saves memory outside an input")
             return Keeping(value.base, ir.data_of), offset
         if value not in self.outputs:
@@ -137,4 +138,5 @@ def _extent(value: Value) -> int:
 
 def _contains(outer: Value, inner: Value) -> bool:
     start, offset = outer.offset or 0, inner.offset or 0
-    return start <= offset and offset + _extent(inner) <= start + _extent(outer)
+    is_alike = outer.tensor.dtype is inner.tensor.dtype and not outer.tensor.trait
+    return is_alike and start <= offset and offset + _extent(inner) <= start + _extent(outer)

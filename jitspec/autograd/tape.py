@@ -189,6 +189,7 @@ def _check(graph: Graph) -> None:
     owners = [*graph.inputs, *(v for node in graph.nodes for v in node.outputs if v.base is v)]
     specs = [value.spec for value in owners if value.spec]
     need(all(spec.device.type == "cpu" for spec in specs), "it does not run on the CPU")
+    need(not any(spec.trait for spec in specs), "it takes a conjugate")
     need(
         sum(sizes.hint(spec.nbytes) for spec in specs) <= MAX_BYTES and len(graph.nodes) <= MAX_NODES,
         "it is large",

@@ -13,7 +13,7 @@ from ..host import torch_private
 from .constants import Marker, Permanent, constant_key, show
 from .guards import ClassGuard, Guard, Place
 from .paths import Path
-from .sizes import Condition
+from .sizes import Condition, exact_quotient
 from .spec import ArgumentSpec
 from .tensor_spec import TensorSpec, extent
 
@@ -23,7 +23,7 @@ MISS = Marker("MISS")  # returned by an entry whose guards failed
 class Value:
     """A tensor, or with no `spec` a Python object, that is known only when the entry runs.
 
-    A view names the tensor that owns its memory as `base`, and starts `offset` elements into it.
+    A view names the tensor that owns its memory as `base`, and starts `offset` of its own elements into it.
     The offset is None where it depends on data. A Python int that sizes refer to has that size as `integer`.
     """
 
@@ -53,7 +53,19 @@ class Value:
 
     def view_of(self, source: Value, shift: int | None) -> None:
         self._base, self.versioned = source.base, source.versioned
-        self.offset = None if shift is None or source.offset is None else source.offset + shift
+        start = self.in_own_elements(source.offset, source)
+        self.offset = None if shift is None or start is None else start + shift
+
+    def in_own_elements(self, offset: int | None, source: Value) -> int | None:
+        """An offset that counts elements of `source`. A complex element is two real ones."""
+        if offset is None or self.tensor.dtype.is_complex == source.tensor.dtype.is_complex:
+            return offset
+        return exact_quotient(offset, 2) if self.tensor.dtype.is_complex else 2 * offset
+
+    @property
+    def is_reinterpreted(self) -> bool:
+        """Whether it reads its base's memory as another dtype, or with a conjugate or negative bit."""
+        return self.tensor.dtype is not self.base.tensor.dtype or self.tensor.trait != self.base.tensor.trait
 
 
 class Mode(NamedTuple):
@@ -108,8 +120,9 @@ class Node:
             new[value] = value.blank_copy()
             if value.base is not value:
                 source = next(v for v in (*self.inputs, *self.outputs) if v.base is value.base)
-                is_known = value.offset is not None and source.offset is not None
-                new[value].view_of(new[source], value.offset - source.offset if is_known else None)  # type: ignore[operator]
+                start = value.in_own_elements(source.offset, source)
+                shift = None if value.offset is None or start is None else value.offset - start
+                new[value].view_of(new[source], shift)
                 new[value].versioned = value.versioned
         parts = self.args, self.kwargs, self.results, self.writes, self.draws
         args, kwargs, results, writes, draws = substitute(parts, new.__getitem__)

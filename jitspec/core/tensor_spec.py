@@ -33,6 +33,8 @@ def significant_strides(shape: Sequence[int], strides: Sequence[int]) -> list[in
     return [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
 
 
+LAZY_BITS = ("conj", "neg")  # the traits of strided views that torch applies only when it reads them
+
 # The dimensions from the innermost to the outermost, by rank.
 CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}
 

@@ -57,6 +57,7 @@ def _view_problem(view: Value, node: Node, graph: Graph) -> str | None:
     if view.offset is None or base in graph.inputs or graph.verbatim or 0 in sizes.hints(view.tensor.shape):
         return None
     size, room = (extent(*sizes.hints((value.tensor.shape, value.tensor.strides))) for value in (view, base))
+    room = room * base.tensor.dtype.itemsize // view.tensor.dtype.itemsize
     return (
         None if 0 <= sizes.hint(view.offset) <= room - size else "returns a view that lies outside its base"
     )

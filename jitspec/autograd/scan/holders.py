@@ -8,7 +8,7 @@ import torch
 
 from ...backends import Backend
 from ...core import general
-from ...core.ir import Scan
+from ...core.ir import Scan, need
 from ...host import torch_private
 from ..backward import BackwardGraph
 from ..builder import untracked
@@ -28,6 +28,7 @@ class LoopHolders:
     def __init__(self, scan: Scan, tape: Tape, recorded: BackwardGraph, backend: Backend) -> None:
         inputs, self._reverse = scan.body.inputs, scan.reverse
         saved = {index: tape.saved[index].value for index in recorded.saved}
+        need(not any(v.is_reinterpreted for v in saved.values()), "it saves a part of a complex tensor")
         bases = dict.fromkeys(value.base for value in saved.values())
         captured = [value for value in inputs[scan.first_captured :] if value in bases]
         self.bases = [base for base in bases if base not in captured] + captured

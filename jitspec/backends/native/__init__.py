@@ -35,6 +35,7 @@ from .optimise.epilogues import fuse_epilogues
 from .optimise.fusion import fuse
 from .optimise.merging import merge_updates
 from .optimise.packing import plan_contractions
+from .optimise.pairing import pair_parts
 from .optimise.undo_log import protect_inputs
 from .packed_key import key_packer
 
@@ -53,8 +54,9 @@ PASSES: Sequence[Rewrite] = (
     merge_updates,  # after that, so that an update saves the old elements in the same pass
     chunk_batches,
     fuse_epilogues,
-    elide_copies,  # these two come last, because they make buffers overlap
+    elide_copies,  # these two come late, because they make buffers overlap
     overwrite_temporaries,
+    pair_parts,
 )
 
 

@@ -108,6 +108,11 @@ class Op(NamedTuple):
 
     # The rule that lowers it to native code, or that rule's name in `backends/native/lower/rules`.
     native: str | Callable[..., None] | None = None
+    # The same for complex tensors. Or else the arguments in which it is linear, with real coefficients, so
+    # that `native` serves the real and the imaginary parts in turn.
+    native_complex: str | None = None
+    linear_in: tuple[int, ...] | None = None
+    stores_pairs: bool = False  # its kernel can interleave those parts at no extra cost
     # Torch's Python binding for an overload. It parses arguments in about half the time of `torch.ops`.
     bindings: Mapping[Operator, Callable[..., Any]] = {}
 

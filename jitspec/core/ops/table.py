@@ -28,6 +28,12 @@ def row(names: str, **facts: Any) -> None:
         ROWS[name] = entry
 
 
+def on_complex(names: str, **facts: Any) -> None:
+    """Add to these rows how they are lowered for complex tensors."""
+    for name in names.split():
+        ROWS[name] = ROWS.get(name, Op())._replace(**facts)
+
+
 def family(pattern: str, **facts: Any) -> None:
     """Facts about every operator whose full name, such as "aten.view.dtype", has a match for `pattern`."""
     FAMILIES.append((pattern, facts))
@@ -916,6 +922,32 @@ row(
     saved=True,
 )
 row("multi_margin_loss multilabel_margin_loss_forward", saved=True)
+
+# Complex numbers
+
+on_complex("empty empty_like empty_strided new_empty new_zeros zero zeros zeros_like", linear_in=())
+on_complex(
+    """cat clone cumsum diag_embed diagonal_backward flip gather index index_select lift_fresh_copy neg
+    reflection_pad1d reflection_pad2d repeat roll scalar_tensor select_backward slice_backward stack sum
+    _to_copy tril triu""",
+    linear_in=(0,),
+)
+on_complex("fill full full_like", linear_in=(1,))
+on_complex("copy", linear_in=(0, 1))
+on_complex("new_full", linear_in=(2,))
+on_complex("constant_pad_nd index_put _index_put_impl masked_fill", linear_in=(0, 2))
+on_complex("index_copy scatter_add", linear_in=(0, 3))
+on_complex("where", linear_in=(1, 2))
+on_complex("new_ones ones ones_like", native_complex="complexes.lower_ones")
+on_complex("bmm", native_complex="complexes.lower_mm")
+on_complex("baddbmm", native_complex="complexes.lower_addmm")
+on_complex("_conj_physical", native_complex="complexes.lower_conj_physical")
+for (
+    _name
+) in "abs add addmm angle complex div eq exp mean mm mul mv ne polar pow reciprocal rsub sgn sub".split():
+    on_complex(_name, native_complex=f"complexes.lower_{_name}")
+for _name in ("c2c", "c2r", "r2c"):
+    on_complex(f"_fft_{_name}", native_complex=f"fourier.lower_{_name}", stores_pairs=True)
 
 # Random numbers
 

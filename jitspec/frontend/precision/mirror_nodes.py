@@ -52,7 +52,7 @@ class _Twins:
         targets = [value for value in node.writes if self._is_cast(value)]
         if targets:
             self._follow_write(node, targets)
-        elif _is_torch_call(node) and any(self._is_cast(v) and v.offset is None for v in node.outputs):
+        elif _is_torch_call(node) and any(self._is_cast(v) and not _is_strided(v) for v in node.outputs):
             # A view at an index that a tensor holds. Its twin is taken now, as the index may change later.
             self._repeat(node)
 
@@ -101,7 +101,7 @@ class _Twins:
 
     def _twin(self, view: Value) -> Value:
         if view not in self._twins:
-            if view.offset is None:
+            if view.offset is None or view.is_reinterpreted:
                 raise _refusal("a view that jitspec cannot follow")
             shape, strides = view.tensor.shape, view.tensor.strides
             twin = self._twins[view] = Value(self._mirror.tensor._replace(shape=shape, strides=strides))
@@ -117,6 +117,11 @@ class _Twins:
         node.mode, node.place, node.tracked = followed.mode._replace(grad=False), followed.place, False
         self._nodes += [*self._setup, node]
         self._setup = []
+
+
+def _is_strided(view: Value) -> bool:
+    """Whether `as_strided` gives it, with the same arguments on each call."""
+    return view.offset is not None and not view.is_reinterpreted
 
 
 def _is_torch_call(node: Node) -> bool:

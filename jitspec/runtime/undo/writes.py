@@ -196,7 +196,7 @@ def saved_whole(graph: Graph) -> list[Value]:
 def _elements(value: Value) -> Any:
     """Equal for values that are known to cover the same elements."""
     spec = value.tensor
-    return value if value.offset is None else (value.base, value.offset, spec.shape, spec.strides)
+    return value if value.offset is None else (value.base, value.offset, spec.shape, spec.strides, spec.dtype)
 
 
 class Spy(torch_private.DispatchMode):

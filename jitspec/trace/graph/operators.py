@@ -12,7 +12,7 @@ import torch
 from ...core import constants, ir, ops
 from ...core.guards import Place
 from ...core.ir import Mode, Node, Value
-from ...core.tensor_spec import TensorSpec
+from ...core.tensor_spec import LAZY_BITS, TensorSpec
 from ...host import torch_func, torch_leaves, torch_private
 from ...runtime import undo
 from ...runtime.undo import draws
@@ -26,11 +26,12 @@ __unwatched__ = True  # the precision policy looks values up and adds nodes duri
 
 aten = torch.ops.aten
 MAX_NODES = 200_000  # bounds the time and memory that recording an unrolled loop can take
+_PARTS_AND_WHOLES = {torch.float32, torch.complex64}, {torch.float64, torch.complex128}
 
 
 def _risks(op: torch_private.Operator, specs: list[TensorSpec]) -> ops.risks.Risks:
     known = torch_private.signature(op)
-    if not known.is_aten or any(spec.trait for spec in specs):
+    if not known.is_aten or any(spec.trait not in ("", *LAZY_BITS) for spec in specs):
         return ops.risks.ALL
     return ops.of(op).risks(known, specs)
 
@@ -51,6 +52,13 @@ def _has_absolute_offset(op: torch_private.Operator, args: tuple[Any, ...], kwar
     return (
         op is aten.as_strided.default and torch_private.bind(op, args, kwargs)["storage_offset"] is not None
     )
+
+
+def _shift(view: torch.Tensor, source: torch.Tensor) -> int | None:
+    """How many of its elements a view starts after its source, if that is the same on every call."""
+    if view.dtype == source.dtype:
+        return int(view.storage_offset() - source.storage_offset())
+    return 0 if {view.dtype, source.dtype} in _PARTS_AND_WHOLES else None
 
 
 def out_of_place(op: torch_private.Operator) -> torch_private.Operator:
@@ -295,12 +303,12 @@ class Operators(Interceptor):
             raise Refusal(f"an operator returns a {spec.trait or spec.type.__name__} tensor")
         value = Value(spec._replace(requires_grad=False) if spec.requires_grad else spec)
         self.bind(result, value)
-        self.verbatim |= spec.trait not in ("", "nested")
         if spec.strides or not spec.trait:
             storage = torch_private.storage_id(result)
             for operand in operands:
                 if is_dense(operand) and torch_private.storage_id(operand) == storage:
-                    shift = result.storage_offset() - operand.storage_offset()
-                    value.view_of(self.value(operand), int(shift) if operand.dtype == result.dtype else None)
+                    value.view_of(self.value(operand), _shift(result, operand))
                     break
+        is_lazy_view = spec.trait in LAZY_BITS and value.base is not value and value.offset is not None
+        self.verbatim |= spec.trait not in ("", "nested") and not is_lazy_view
         return value

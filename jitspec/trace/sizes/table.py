@@ -13,7 +13,7 @@ from ...core.guards import Place
 from ...core.ir import Node, Value
 from ...core.paths import Path
 from ...core.sizes import Conditions, Variable
-from ...core.tensor_spec import TensorSpec
+from ...core.tensor_spec import LAZY_BITS, TensorSpec
 from ...host import torch_func, torch_private
 from ..graph.operators import Operators
 from .variation import Variation
@@ -166,7 +166,8 @@ class SizeTable:
                 self._leave_to_torch(node, ())
 
     def _apply_rule(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if not torch_private.is_aten(node.op) or any(v.tensor.trait for v in node.inputs if v.spec):
+        traits = {value.spec.trait for value in node.inputs if value.spec}
+        if not torch_private.is_aten(node.op) or not traits <= {"", *LAZY_BITS}:
             return False
         results, from_data = list(flat_results(node)), []
 
@@ -197,8 +198,9 @@ class SizeTable:
         if value.base is value or value.offset is None:
             return
         assert source is not None and source.offset is not None
-        offset = layout.shift + (0 if layout.from_storage else self.offsets.get(source, source.offset))
-        if sizes.hint(offset) != value.offset or source.base is not value.base:
+        start = value.in_own_elements(self.offsets.get(source, source.offset), source)
+        offset = layout.shift + (0 if layout.from_storage else start or 0)
+        if start is None or sizes.hint(offset) != value.offset or source.base is not value.base:
             self.pin_all()  # such as an empty view, which lies wherever torch likes
         elif sizes.is_symbolic(offset):
             self.offsets[value] = offset

@@ -6,6 +6,7 @@ from ....core import sizes
 from ....core.general import GraphChecks
 from ....core.ir import Value
 from ....core.sizes import Size
+from ....core.tensor_spec import extent
 from ..ir.statements import Lowered, Statement, Window
 from ..ir.views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor
 from ..machine import ONE, SCRATCH
@@ -82,8 +83,8 @@ class Addresses:
             self._bind_tensor(buffer, home.value, ONE, [])
         else:
             assert isinstance(home, InSequence)
-            rows = self.length(home.length)
-            self._bind_tensor(buffer, home.row, rows, [(slot_word(rows), self._sizing.word(buffer.size))])
+            rows, step = self.length(home.length), extent(home.row.tensor.shape, home.row.tensor.strides)
+            self._bind_tensor(buffer, home.row, rows, [(slot_word(rows), self._sizing.word(step))])
             if home.reverse:  # start at the last row
                 row_bytes = self._sizing.word(buffer.nbytes)
                 assembler.emit("add_product", slot, slot_word(slot), 1, row_bytes, slot_word(rows))
@@ -96,7 +97,7 @@ class Addresses:
         description = assembler.description(
             assembler.operand(value), spec, outer + assembler.dims(spec), exact=False
         )
-        words = rows, self._sizing.word(buffer.nbytes), buffer.dtype.itemsize, buffer in self._written
+        words = rows, self._sizing.word(buffer.nbytes), spec.dtype.itemsize, buffer in self._written
         assembler.emit("bind", self._slots[buffer], *words, *description)
 
     def _offset(self, slot: int, source: int, nbytes: int) -> None:

@@ -17,10 +17,10 @@ from ....core.sizes import Size
 from ....host import torch_private
 from ....runtime import undo
 from ...replay import callable_for, check_layout
-from ..codegen import attention_kernel, contract_kernel, library, map_kernel
+from ..codegen import attention_kernel, contract_kernel, fourier_kernel, library, map_kernel
 from ..codegen.target import Target
 from ..codegen.vectors import KernelSpec, Launch, Threads
-from ..ir.statements import Attend, Contract, Count, Loop, Lowered, Map, Statement, flattened
+from ..ir.statements import Attend, Contract, Count, Fourier, Launched, Loop, Lowered, Statement, flattened
 from ..ir.views import Buffer, InFloat, InSequence, InTensor, InWindow
 from . import recycling
 from .addresses import Addresses
@@ -274,9 +274,11 @@ class Schedule:
             assembler.point_here(skip, "if_zero")
 
 
-def _describe(statement: Map | Contract | Attend, target: Target) -> Launch:
+def _describe(statement: Launched, target: Target) -> Launch:
     if isinstance(statement, Attend):
         return attention_kernel.describe(statement, target)
+    if isinstance(statement, Fourier):
+        return fourier_kernel.describe(statement, target)
     if isinstance(statement, Contract):
         return contract_kernel.describe(statement)
     return map_kernel.describe(statement, target)

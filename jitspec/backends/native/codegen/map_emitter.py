@@ -212,6 +212,9 @@ class MapEmitter(MapPlan):
 
     def _element(self, indices: list[Index], count: Index, given: dict[int, Vector]) -> None:
         code, kernel, values = self.code, self.kernel, self._values(indices, count, given)
+        if kernel.interleaves and kernel.out is not None and same(self._stride(kernel.out), 2):
+            real, imag = (code.widen(values[n], self.lanes) for n in (kernel.result, kernel.others[0][1]))
+            return code.write_pairs(real, imag, self._address(kernel.out, indices), kernel.out.dtype, count)
         for access, number in kernel.others:
             self._write(access, values[number], indices, count)
         if kernel.out is not None:

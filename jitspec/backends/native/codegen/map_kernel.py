@@ -10,6 +10,7 @@ import torch
 
 from ....core.sizes import Size, is_symbolic, surely_equal
 from ....core.tensor_spec import contiguous_strides
+from ..ir.complex_numbers import Parts
 from ..ir.expressions import COUNTING, Expr
 from ..ir.statements import Map, cost
 from ..ir.views import Buffer, View, simplify
@@ -77,14 +78,14 @@ class Numbering:
         elif expr.op == "load":
             operand, stored, steps = self.access(expr.view, next(strides))
             operation = Operation("load", expr.dtype, args, operand=operand, strides=steps, stored=stored)
-        elif expr.op == "constant" and expr.is_float and (word := _as_word(expr)):
+        elif expr.op == "constant" and expr.is_float and (word := as_word(expr)):
             operation = Operation("parameter", expr.dtype, args, operand=self.parameter(word))
         else:
             operation = Operation(expr.op, expr.dtype, args, expr.detail)
         self.numbers[expr] = self.operations.setdefault(operation, len(self.operations))
 
 
-def _as_word(number: Expr) -> int:
+def as_word(number: Expr) -> int:
     """The bits of a float constant, as a word of the table."""
     bits = struct.pack("<d" if number.dtype is torch.float64 else "<f4x", number.detail)
     return int.from_bytes(bits, "little", signed=True)
@@ -123,6 +124,7 @@ def describe(statement: Map, target: Target) -> Launch:
         cost=cost(statement.order),
         parallel=(varies or out.numel >= least) and not scatters and not statement.required,
         target=target,
+        interleaves=len(written) == 2 and Parts(*written).is_interleaved,
     )
     if varies and kernel.reduce:
         plan = MapPlan(kernel)

@@ -71,6 +71,7 @@ class MapSpec(NamedTuple):
     cost: int
     parallel: bool
     target: Target
+    interleaves: bool = False  # it has one further output, whose elements each follow one of `out`
 
 
 def is_multiple(size: int, factor: int) -> bool:
@@ -188,7 +189,7 @@ class MapPlan:
                 each += gather
             else:
                 each += max(abs(hint(strides[dim])) - 1, 0) * SHUFFLE
-        if out_stride not in (0, 1):
+        if out_stride not in (0, 1) and not (kernel.interleaves and out_stride == 2):
             each += 2 * gather  # a scatter
         has_tail = type(kernel.shape[dim]) is Size and not is_multiple(kernel.shape[dim], lanes)
         vectors = total // size * (-(-size // lanes) + has_tail)

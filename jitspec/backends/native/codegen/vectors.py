@@ -442,6 +442,14 @@ class Kernel(Function):
         else:
             self.call("void", f"llvm.masked.store.{_suffix(scalar, lanes)}.p0", value, ("ptr", pointer), mask)
 
+    def write_pairs(
+        self, first: Vector, second: Vector, pointer: str, dtype: torch.dtype, count: Index
+    ) -> None:
+        """Store the first `count` lanes of two vectors in turn, as the parts of complex numbers."""
+        lanes = first.lanes
+        both = self.shuffle(first, second, [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)])
+        self.write(both, pointer, dtype, 1, self.linear([(count, 2)]))
+
 
 def identity(op: str, dtype: torch.dtype) -> float:
     """What a reduction starts from."""

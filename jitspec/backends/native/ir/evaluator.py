@@ -16,7 +16,7 @@ import torch
 from ....core import evaluator, general, sizes
 from ....core.ir import Diverged, Node, Value
 from .expressions import COUNTING, Expr, load
-from .statements import Attend, Contract, Count, Loop, Lowered, Map, Statement
+from .statements import Attend, Contract, Count, Fourier, Loop, Lowered, Map, Statement
 from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, View
 
 Indices = Sequence[torch.Tensor]  # one for each dimension, of shapes that broadcast
@@ -119,6 +119,8 @@ class _State:
                 self._loop(statement)
             elif isinstance(statement, Attend):
                 self._attend(statement)
+            elif isinstance(statement, Fourier):
+                self._fourier(statement)
             elif isinstance(statement, Contract):
                 self._contract(Contract.of(self._fixed(statement.operands)), statement.epilogue)
             else:
@@ -165,6 +167,20 @@ class _State:
                 view = view.own()
                 value = value.sum_to_size(view.shape) + self._load(load(view), _all_indices(view.shape))
             self._store(view, _all_indices(view.shape), value)
+
+    def _fourier(self, statement: Fourier) -> None:
+        result, source = self._fixed([list(statement.result), list(statement.source)])
+        z = torch.complex(*(self._load(load(view), _all_indices(view.shape)) for view in source))
+        if not statement.is_real:
+            z = torch.fft.ifft(z, norm="forward") if statement.inverse else torch.fft.fft(z)
+        elif statement.inverse:
+            z = torch.view_as_complex(torch.fft.irfft(z, norm="forward").unflatten(-1, (-1, 2)).contiguous())
+        else:
+            z = torch.fft.rfft(torch.view_as_real(z).flatten(-2))
+        if not z.isfinite().all():
+            raise Diverged
+        for view, part in zip(result, (z.real, z.imag), strict=True):
+            self._store(view, _all_indices(view.shape), part * statement.scale)
 
     def _map(self, statement: Map) -> None:
         out, indices = statement.out, _all_indices(statement.out.shape)
@@ -246,6 +262,8 @@ def _attention(statement: Attend, dtype: torch.dtype, **given: torch.Tensor) -> 
 
 
 def _flat(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.data.as_strided([size // 2], [1])).flatten()
     return tensor.data.as_strided([size], [1])
 
 

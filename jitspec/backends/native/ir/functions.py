@@ -24,6 +24,7 @@ MAX_ULP = {
     "sin": 2,
     "cos": 2,
     "pow": 2,
+    "atan2": 3,
 }
 _SATURATED = 40  # exp(-40) is less than half an ulp of 1, even in float64
 _IN_LIBM_FOR_DOUBLES = ("erf", "sin", "cos", "pow")
@@ -207,6 +208,19 @@ def _pow(x: Expr, y: Expr) -> Expr:
     return where((x < 0) & (x > -INF) & ~is_whole, math.nan, where(is_odd, size.apply("copysign", x), size))
 
 
+def _atan2(y: Expr, x: Expr) -> Expr:
+    is_steep = abs(y) > abs(x)
+    small, large = where(is_steep, abs(x), abs(y)), where(is_steep, abs(y), abs(x))
+    slope = where(small.eq(large), x.like(large.ne(0)), small / large)  # also of two zeros or infinities
+    # Past tan(pi / 8), measure from the diagonal, so that the series converges quickly.
+    is_far = slope > math.sqrt(2) - 1
+    t = where(is_far, (slope - 1) / (slope + 1), slope)
+    series = [(-1) ** k / (2 * k + 1) for k in range(1, 9 if x.dtype is torch.float32 else 20)]
+    angle = fma(t * t * t, _polynomial(t * t, series), t) + where(is_far, x.like(math.pi / 4), 0)
+    angle = where(is_steep, math.pi / 2 - angle, angle)
+    return where(x.like(1).apply("copysign", x) < 0, math.pi - angle, angle).apply("copysign", y)
+
+
 DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "expm1": _expm1,
@@ -218,4 +232,5 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "sin": _sine("sin", 0),
     "cos": _sine("cos", 1),
     "pow": _pow,
+    "atan2": _atan2,
 }

@@ -19,7 +19,7 @@ from ....core import ir
 from ....core.sizes import Operation, Size, Variable, same
 from ....core.tensor_spec import dtype_name
 from .expressions import COUNTING, Expr, in_order
-from .statements import Attend, Contract, Count, Loop, Lowered, Map, Segment, Statement
+from .statements import Attend, Contract, Count, Fourier, Loop, Lowered, Map, Segment, Statement
 from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, InWindow, View
 
 MAX_INLINE = 60  # characters. A longer subexpression gets a line of its own.
@@ -197,6 +197,8 @@ class Printer:
             head, body = self._loop(statement)
         elif isinstance(statement, Attend):
             head, body = self._attend(statement)
+        elif isinstance(statement, Fourier):
+            head, body = self.ranges(statement.out.shape), [f"  {self._fourier(statement)}"]
         else:
             head = self.ranges(statement.out.shape) or "once"
             lines = self._map(statement) if isinstance(statement, Map) else self._contract(statement)
@@ -244,6 +246,11 @@ class Printer:
             for verb, views in (("read", statement.reading), ("write", statement.writing))
             for name, view in views.items()
         ]
+
+    def _fourier(self, statement: Fourier) -> str:
+        result, source = (", ".join(map(self.element, z)) for z in (statement.result, statement.source))
+        name = "i" * statement.inverse + "r" * statement.is_real + "fft"
+        return f"{result} = {statement.scale:.8g} * {name}({source})"
 
     def _loop(self, loop: Loop) -> tuple[str, list[str]]:
         if isinstance(loop.count, Count):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ....core.ir import Graph, Node, Value
+from .complex_numbers import Parts
 from .expressions import COUNTING, Expr, in_order, rewrite_loads
 from .views import Buffer, View, printed
 
@@ -166,6 +167,61 @@ class Contract:
         return math.prod(self.out.shape)
 
 
+class FourierPlan(NamedTuple):
+    vector: int | None  # the dimension of the batch that lanes run along, or None for within one transform
+    rows: int  # in that case, of the matrix that its elements are read as
+    lanes: int
+
+
+@dataclasses.dataclass(eq=False)
+class Fourier:
+    """`result` is `scale` times the discrete Fourier transform of `source` along the last dimension.
+
+    If one is an element longer, it is the half spectrum of a real signal, and the other's parts are that
+    signal's even and odd samples. It abandons the hit unless `source` is finite, because which results are
+    infinite and which NaN depends on the algorithm.
+    """
+
+    result: Parts
+    source: Parts
+    twiddles: View
+    inverse: bool
+    scale: float
+    plan: FourierPlan
+    origin: tuple[Node, ...] = ()
+
+    def __repr__(self) -> str:
+        return printed(self)
+
+    @property
+    def out(self) -> View:
+        return self.result.real
+
+    @property
+    def length(self) -> int:
+        return min(self.result.shape[-1], self.source.shape[-1])
+
+    @property
+    def is_real(self) -> bool:
+        return self.result.shape[-1] != self.source.shape[-1]
+
+    @property
+    def views(self) -> list[View]:
+        return [*self.result, *self.source, self.twiddles]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [view.buffer for view in (*self.source, self.twiddles)]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in self.result]
+
+    @property
+    def work(self) -> int:
+        return self.out.numel * 6 * self.length.bit_length()
+
+
 @dataclasses.dataclass(eq=False)
 class Attend:
     """`out = softmax(q @ k.T * scale + mask) @ v`, or its gradients, without memory for the scores.
@@ -265,7 +321,8 @@ class Loop:
         return self.trips * sum(statement.work for statement in self.body)
 
 
-Statement = Map | Contract | Attend | Loop
+Launched = Map | Contract | Attend | Fourier  # each is one kernel
+Statement = Launched | Loop
 
 
 @dataclasses.dataclass(eq=False)
@@ -317,7 +374,7 @@ def blocks(segments: list[Segment]) -> list[list[Statement]]:
     return outer + [s.body for block in outer for s in block if isinstance(s, Loop)]
 
 
-def flattened(statements: list[Statement]) -> list[Map | Contract | Attend]:
+def flattened(statements: list[Statement]) -> list[Launched]:
     return [inner for s in statements for inner in (flattened(s.body) if isinstance(s, Loop) else [s])]
 
 
@@ -326,4 +383,5 @@ def holders_touched(statement: Statement) -> set[Buffer]:
 
 
 def can_fail(statement: Statement) -> bool:
-    return any(isinstance(inner, Map) and inner.required for inner in flattened([statement]))
+    inner = flattened([statement])
+    return any(s.required if isinstance(s, Map) else isinstance(s, Fourier) for s in inner)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ....core.sizes import hint, hints, surely_equal
 from .expressions import COUNTING, HALVES, Expr
-from .statements import Attend, Contract, Count, Loop, Lowered, Map, Statement
+from .statements import Attend, Contract, Count, Fourier, Launched, Loop, Lowered, Statement
 from .views import Buffer, InBuffer, InConstant, InSequence, InWindow, View
 
 _MIXES_DTYPES = ("load", "where", "libm_if")  # all other operations take arguments of one dtype
@@ -33,11 +33,14 @@ def _verify_block(statements: list[Statement], loop: Loop | None, written: set[B
             written.update(_locate(buffer, loop)[0] for buffer in statement.writes)
 
 
-def _shape_problem(statement: Map | Contract | Attend) -> str | None:
+def _shape_problem(statement: Launched) -> str | None:
     out = statement.out
     if isinstance(statement, Attend):
         is_alike = all(_has_shape(view, (*out.shape[:-2], *view.shape[-2:])) for view in statement.views)
         return None if is_alike else "has batches of different shapes"
+    if isinstance(statement, Fourier):
+        batches = [view.select(-1, 0) for view in (*statement.result, *statement.source)]
+        return None if all(_has_shape(view, out.shape[:-1]) for view in batches) else "has different batches"
     if any(not _has_shape(view, out.shape) for view in statement.views):
         return "has views of different shapes"
     if out.is_empty:
@@ -59,9 +62,7 @@ def _is_well_typed(expr: Expr) -> bool:
     return args_agree and expr.dtype not in HALVES
 
 
-def _memory_problem(
-    statement: Map | Contract | Attend, loop: Loop | None, written: set[Buffer]
-) -> str | None:
+def _memory_problem(statement: Launched, loop: Loop | None, written: set[Buffer]) -> str | None:
     if not all(_is_inside(view, loop) for view in statement.views if view.buffer is not COUNTING):
         return "has a view that lies outside its buffer"
     for buffer in statement.reads:

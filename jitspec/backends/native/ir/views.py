@@ -15,7 +15,7 @@ import torch
 
 from ....core.ir import Value
 from ....core.sizes import divide, exact_quotient, hint, same, surely_at_most, surely_equal
-from ....core.tensor_spec import contiguous_strides
+from ....core.tensor_spec import contiguous_strides, extent
 
 if TYPE_CHECKING:
     from .printer import Printable
@@ -260,6 +260,12 @@ class View(NamedTuple):
         return View(
             self.buffer, self.offset, tuple(shape), tuple([0 if same(n, 1) else next(strides) for n in shape])
         )
+
+
+def constant_view(tensor: torch.Tensor) -> View:
+    """A real tensor that the program owns."""
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    return View(Buffer(tensor.dtype, extent(shape, strides), InConstant(tensor)), 0, shape, strides)
 
 
 def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:

@@ -8,12 +8,12 @@ import torch
 
 from ....core.ir import Graph, Value, need
 from ....core.sizes import hint
-from ....core.tensor_spec import extent
 from ..ir.expressions import load
 from ..ir.statements import Contract, Count, Loop, Lowered, Segment, Statement, Window
 from ..ir.views import Buffer, InSequence, View
 from .builder import Builder
 from .lowering import Lowering, allocation
+from .storage import laid_out, new_buffer
 
 # Steps are unrolled in blocks, so that `batching` can merge their input matmuls. A larger block reuses
 # the weights more, and takes longer to compile.
@@ -39,8 +39,8 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
     ]
     stacks = [Value(value.tensor, f"stack{number}") for number, value in enumerate(body.outputs[carried:])]
     outer = Lowering(body)
-    fixed = {value: outer.view(value) for value in captured}
-    carry = [outer.view(value) for value in finals]
+    fixed = {value: _stored(outer, value) for value in captured}
+    carry = [_stored(outer, value) for value in finals]
     sequences = [_sequence(value, length, reverse) for value in (*rows, *stacks)]
 
     def loop(steps: int, count: Count) -> Loop:
@@ -48,9 +48,10 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
         for step in range(steps):
             here = [view._replace(offset=step * _step(view, reverse)) for view in sequences]
             inner = Lowering(body, {**dict(zip(starts + rows, state + here[:scanned], strict=True)), **fixed})
-            builder.statements += inner.kernels_only()
+            statements = inner.kernels_only()
+            results = [_stored(inner, value) for value in body.outputs]  # this may add statements
+            builder.statements += statements
             outer.uninitialised |= inner.uninitialised
-            results = [inner.view(value) for value in body.outputs]
             for row, result in zip(here[scanned:], results[carried:], strict=True):
                 builder.store(row, result)
             # Copies keep the carry's layout, and let it be permuted. Fusion removes those not needed.
@@ -63,7 +64,7 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
     single = loop(1, Count(length, 1, remainder=False))
     builder = Builder()
     for view, value in zip(carry, starts, strict=True):
-        builder.store(view, outer.view(value))
+        builder.store(view, _stored(outer, value))
     steps = _block_steps(single.body, {view.buffer for view in sequences[:scanned]})
     if steps > 1:
         builder.statements.append(loop(steps, Count(length, steps, remainder=False)))
@@ -85,8 +86,14 @@ def lower_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> Lowere
 def _sequence(value: Value, length: Value, reverse: bool) -> View:
     spec = value.tensor
     need(spec.device.type == "cpu" and 0 not in spec.shape, "it has an empty or remote sequence")
-    buffer = Buffer(spec.dtype, extent(spec.shape, spec.strides), InSequence(value, length, reverse))
-    return View(buffer, 0, spec.shape, spec.strides)
+    buffer = new_buffer(spec)
+    buffer.home = InSequence(value, length, reverse)
+    return laid_out(buffer, spec)
+
+
+def _stored(lowering: Lowering, value: Value) -> View:
+    is_complex = value.spec is not None and value.spec.dtype.is_complex and not value.spec.trait
+    return lowering.storage.stored(value) if is_complex else lowering.view(value)
 
 
 def _step(view: View, reverse: bool) -> int:

@@ -14,26 +14,26 @@ import torch
 
 from ....core import general, ir, ops, sizes
 from ....core.ir import Graph, Node, Unsupported, Value, need
-from ....core.tensor_spec import extent
 from ....host import torch_private
-from ..ir.expressions import DTYPES, load
+from ..ir.complex_numbers import Parts
+from ..ir.expressions import load
 from ..ir.statements import Lowered, Segment, Statement, can_fail, flattened
 from ..ir.views import (
     Buffer,
-    FloatBuffer,
     InBuffer,
-    InConstant,
     InFloat,
     InTensor,
     View,
+    constant_view,
     may_overlap,
     same_elements,
 )
 from . import masks
 from .builder import Builder
 from .random import open_draws
-from .rules import rule_for
+from .rules import complex_rule_for, rule_for
 from .scalars import Scalars
+from .storage import Storage, check_supported, laid_out, new_buffer, new_planes
 
 aten = torch.ops.aten
 
@@ -47,9 +47,11 @@ class Lowering:
 
     def __init__(self, graph: Graph, given: dict[Value, View] | None = None) -> None:
         need(not graph.verbatim, "the graph reshapes tensors in place, or has some that are not plain")
-        self.graph, self.given = graph, given or {}
+        self.graph = graph
         self.segments = [Segment()]
-        self.buffers = {value: view.buffer for value, view in self.given.items()}
+        self.storage = Storage(given or {}, lambda copies, base: self._add(copies, self.made_here[base]))
+        self.buffers, self.view = self.storage.buffers, self.storage.view
+        self.returned = {value.base for value in graph.outputs}
         self.makers: dict[Value, Node] = {}
         self.made_here: dict[Value, Node] = {}  # bases that kernels compute
         # By base, the values that need a tensor object.
@@ -96,7 +98,7 @@ class Lowering:
         visible = {value.base: value for value in graph.outputs if value.versioned}
         visible.update({value: value for value in graph.inputs})
         bumps = {visible[base]: count for base, count in self.bumps.items() if base in visible}
-        inputs = {v: self._buffer(v) for v in graph.inputs if v.spec and v.spec.device.type == "cpu"}
+        inputs = {v: self.storage.buffer(v) for v in graph.inputs if v.spec and v.spec.device.type == "cpu"}
         return Lowered(
             graph,
             self.segments,
@@ -117,6 +119,8 @@ class Lowering:
         is_plain = is_aten or node.op in (ir.data_of, torch_private.reinterpret)
         if (is_view and is_plain and not node.writes) or node.op is ir.integer:
             self.makers.update(dict.fromkeys(outputs, node))
+            if _pairs_up(node) and outputs[0].base not in self.made_here:
+                self._call(Node(_require_even_offset, (outputs[0].base,), mode=node.mode, may_fail=True))
             return
         if node.op is ir.constant:
             self.buffers[outputs[0]] = _constant(node.args[0])
@@ -136,26 +140,6 @@ class Lowering:
 
     # Kernels
 
-    def _buffer(self, owner: Value) -> Buffer:
-        if owner not in self.buffers:
-            spec = owner.tensor
-            self.buffers[owner] = Buffer(spec.dtype, extent(spec.shape, spec.strides), InTensor(owner))
-        return self.buffers[owner]
-
-    def view(self, value: Value, fresh: dict[Value, Buffer] | None = None) -> View:
-        if value.spec is None:
-            need(value.is_float, "it takes a Python value that varies")
-            return View(self.buffers.setdefault(value, FloatBuffer(InFloat(value))), 0, (), ())
-        spec, owner = value.spec, value if value.offset is None else value.base
-        need(spec.device.type == "cpu", f"it runs on {spec.device.type}")
-        need(spec.dtype in DTYPES, f"it uses {spec.dtype}")
-        offset = 0 if value.offset is None else value.offset
-        view = View(fresh[owner] if fresh else self._buffer(owner), offset, spec.shape, spec.strides)
-        if value is not owner and not view.is_empty:
-            low, high = view.span()
-            need(low >= 0 and high <= view.buffer.size, "it looks outside the tensor that it was given")
-        return view._replace(offset=view.offset + self.given[owner].offset) if owner in self.given else view
-
     def _operand(self, value: Value) -> View | int:
         return self.view(value) if value.integer is None else value.integer
 
@@ -163,12 +147,11 @@ class Lowering:
         builder = Builder(self.fitting)
         if self._lower_scalar(builder, node):
             return builder.statements
-        fresh = {
-            v: Buffer(v.spec.dtype, extent(v.spec.shape, v.spec.strides)) for v in node.outputs if v.spec
-        }
+        fresh = {value: new_buffer(value.spec) for value in node.outputs if value.spec}
+        planes: dict[Value, Parts] = {}  # these take the place of fresh buffers
         need(len(fresh) == len(node.outputs) and all(v.base is v for v in fresh), "it has no kernel")
         if node.op is ir.literal:
-            out = self.view(node.results, fresh)
+            out = self.storage.stored(node.results, fresh)
             builder.store(out, out._replace(buffer=_constant(node.args[0])))
         elif node.op is ir.pack:
             self._pack(builder, node, fresh[node.results])
@@ -177,26 +160,31 @@ class Lowering:
             node.op(builder, out, *ir.substitute(node.args, self.view))
         else:
             need(is_aten, "it has no kernel")
-            self._apply_rule(builder, node, fresh)
+            is_complex = any(map(_is_complex, (*node.inputs, *node.outputs)))
+            if is_complex:
+                planes = self._apply_complex_rule(builder, node, fresh)
+            else:
+                self._apply_rule(builder, node, fresh)
         self.made_here.update({value: self.made_here.get(value, node) for value in fresh})
-        self.buffers.update(fresh)
+        self.buffers.update({value: buffer for value, buffer in fresh.items() if value not in planes})
+        self.storage.planes.update(planes)
         self.fitting |= builder.fitting
         if not builder.statements:
-            self.uninitialised.update(fresh.values())
+            self.uninitialised.update(fresh.values(), (p.buffer for z in planes.values() for p in z))
         return builder.statements
 
     def _pack(self, builder: Builder, node: Node, whole: Buffer) -> None:
         """Have kernels write their results straight into the packed tensor. Anything else is copied there."""
-        visible = {value.base for value in self.graph.outputs}
         _, values, offsets = node.args
         # An earlier kernel may run before such a size is known, and so before the tensor can be allocated.
         is_late = any(variable.from_data for variable in sizes.variables_in(whole.size))
         for value, offset in zip(values, offsets, strict=True):
-            view = self.view(value)
-            if view.buffer.is_scratch and value not in visible and not is_late:
-                view.buffer.home = InBuffer(whole, offset)
+            view = self.storage.stored(value)
+            home = InBuffer(whole, 2 * offset if value.spec.dtype.is_complex else offset)
+            if view.buffer.is_scratch and value not in self.returned and not is_late:
+                view.buffer.home = home
             else:
-                part = Buffer(view.dtype, view.buffer.size, InBuffer(whole, offset))
+                part = Buffer(view.dtype, view.buffer.size, home)
                 builder.store(view._replace(buffer=part), view)
 
     def _apply_rule(self, builder: Builder, node: Node, fresh: dict[Value, Buffer]) -> None:
@@ -209,13 +197,12 @@ class Lowering:
         facts = ops.of(node.op)
         why = "it draws from torch's random generator" if node.draws else "it has no kernel"
         need(facts.native and (builder.in_place or node.outputs), why)
+        for value in node.writes:  # reading another operand could otherwise leave the target's planes behind
+            self.storage.interleave(value.base)
         operands = [ir.substitute(arg, self._operand) for arg in named.values()]
         if target is not None:
             out = self.view(target)
-            need(
-                all(s or n < 2 for n, s in zip(out.shape, out.strides, strict=True)),
-                "it writes to an expanded tensor",
-            )
+            _check_writable(out)
             for other in _views_in(operands[1:] if target is node.args[0] else operands):
                 # Torch lets some overlaps pass, and its result then depends on the order of its loops.
                 is_same = (
@@ -231,6 +218,50 @@ class Lowering:
         rule_for(facts)(builder, out, *operands)
         if target is not None and target.versioned:
             self.bumps[target.base] += 1
+
+    def _apply_complex_rule(
+        self, builder: Builder, node: Node, fresh: dict[Value, Buffer]
+    ) -> dict[Value, Parts]:
+        """Returns the planes that it has computed."""
+        known, facts, storage = torch_private.signature(node.op), ops.of(node.op), self.storage
+        builder.in_place = known.written == (0,) and known.name.endswith("_")
+        rule = complex_rule_for(facts)
+        need(builder.in_place or (len(node.outputs) == 1 and not known.written), "it has no kernel")
+        result = node.args[0] if builder.in_place else node.outputs[0]
+        check_supported(result.tensor)
+
+        def operand(value: Value) -> View | Parts | int:
+            return storage.resolved(builder, value) if value.integer is None else value.integer
+
+        named = torch_private.bind(node.op, node.args, node.kwargs)
+        operands, planes = [ir.substitute(arg, operand) for arg in named.values()], {}
+        if builder.in_place:
+            need(
+                result.tensor.dtype.is_complex and not result.tensor.trait,
+                "it writes through a real or lazy view",
+            )
+            aliases = [value for value in node.inputs[1:] if value.base is result.base]
+            need(
+                not aliases or (facts.overwrites and aliases == [result]),
+                "it reads memory that it also writes",
+            )
+            out = operands[0]
+            _check_writable(out.real)
+            if facts.overwrites and result.base in storage.planes and out.real.covers_buffer():
+                planes[result.base] = new_planes(result.base.tensor)  # so that each is written once
+                out = Parts(
+                    *(v._replace(buffer=p.buffer) for v, p in zip(out, planes[result.base], strict=True))
+                )
+        elif not result.tensor.dtype.is_complex:
+            out = self.view(result, fresh)
+        elif facts.stores_pairs and result in self.returned:
+            out = Parts.of_pairs(storage.stored(result, fresh))
+        else:
+            out = planes[result] = new_planes(result.tensor)
+        rule(builder, out, *operands)
+        if builder.in_place and result.versioned:
+            self.bumps[result.base] += 1
+        return planes
 
     def _lower_scalar(self, builder: Builder, node: Node) -> bool:
         """Lower a check, `.item()` or Python's arithmetic on its result. None needs a tensor object."""
@@ -263,7 +294,7 @@ class Lowering:
         if value.spec is not None:
             self.exposed[value.base].add(value)
             if value.base in self.made_here:
-                self.buffers[value.base].home = InTensor(value.base)
+                self.storage.buffer(value.base).home = InTensor(value.base)
         elif value in self.scalars.stored:  # a kernel fills in a float that has just been made
             self.buffers[value].home = InFloat(value)
             self.makers[value] = Node(operator.neg, (0.0,), results=value)
@@ -301,11 +332,12 @@ class Lowering:
         buffer, allocated = self.buffers[base], base
         mode = self.made_here[base].mode._replace(grad=self.graph.mode.grad)
         (only, *others) = values
-        if not others and only is not base and only.offset is not None:  # nobody else can see its base
+        is_placed = only.offset is not None and not only.tensor.trait
+        if not others and only is not base and is_placed:  # nobody else can see its base
             spec = only.tensor
-            if View(buffer, only.offset, spec.shape, spec.strides).covers_buffer():
+            if laid_out(buffer, spec, only.offset or 0).covers_buffer():
                 buffer.home, allocated = InTensor(only), only
-            else:
+            elif spec.dtype is base.tensor.dtype:
                 args = base, spec.shape, spec.strides, only.offset
                 self.makers[only] = Node(torch_private.reinterpret, args, results=only, mode=mode)
         self.makers[allocated] = allocation(allocated, mode)
@@ -328,10 +360,32 @@ def _stores_to_out(node: Node) -> bool:
     return is_pointwise and all(value.spec.dtype is out.tensor.dtype for value in node.inputs if value.spec)
 
 
+def _is_complex(value: Value) -> bool:
+    """Whether it is complex, or has the negative bit that the imaginary part of a conjugate has."""
+    return value.spec is not None and (value.spec.dtype.is_complex or value.spec.trait == "neg")
+
+
+def _pairs_up(view: Node) -> bool:
+    """Whether it takes a complex view of a real tensor."""
+    result = view.outputs[0]
+    return result.spec is not None and result.spec.dtype.is_complex and not view.args[0].spec.dtype.is_complex
+
+
+def _require_even_offset(tensor: torch.Tensor) -> None:
+    """`view_as_complex` raises for an odd storage offset, which no key holds."""
+    if tensor.storage_offset() % 2 and not tensor.is_complex():
+        raise ir.Diverged
+
+
+def _check_writable(out: View) -> None:
+    is_expanded = not all(s or n < 2 for n, s in zip(out.shape, out.strides, strict=True))
+    need(not is_expanded, "it writes to an expanded tensor")
+
+
 def _views_in(operands: list[Any]) -> list[View]:
     groups = [operand if type(operand) in (list, tuple) else [operand] for operand in operands]
     return [item for group in groups for item in group if type(item) is View]
 
 
 def _constant(tensor: torch.Tensor) -> Buffer:
-    return Buffer(tensor.dtype, extent(tensor.shape, tensor.stride()), InConstant(tensor))
+    return constant_view(torch.view_as_real(tensor) if tensor.is_complex() else tensor).buffer

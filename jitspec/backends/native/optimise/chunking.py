@@ -17,7 +17,7 @@ from ..codegen import target as targets
 from ..codegen.target import L2, Target
 from ..codegen.typical import TYPICAL_SIZE, typical
 from ..ir.expressions import COUNTING
-from ..ir.statements import Attend, Contract, Loop, Lowered, Map, Statement, Window, can_fail
+from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Window, can_fail
 from ..ir.views import Buffer, InWindow, View
 from .recipes import simplified
 from .tiling import best_tiling
@@ -30,7 +30,7 @@ MAX_SLOWDOWN = 1.05  # of a contraction that is cut up, by the estimate of `tili
 
 def _batch_dim(statement: Statement) -> int | None:
     """The output's outermost dimension, if the statement can be cut along it."""
-    if isinstance(statement, Loop | Attend) or hint(statement.out.numel) < 2:
+    if not isinstance(statement, Map | Contract) or hint(statement.out.numel) < 2:
         return None
     out = statement.out
     dim = max(range(out.rank), key=lambda d: 0 if same(out.shape[d], 1) else hint(out.strides[d]))
@@ -82,7 +82,7 @@ class _Chain:
     def add(self, statement: Statement) -> bool:
         """Whether the statement could join."""
         dim = _batch_dim(statement)
-        if dim is None or isinstance(statement, Loop | Attend):
+        if dim is None or not isinstance(statement, Map | Contract):
             return False
         pieces = common_divisor(self.pieces, statement.out.shape[dim])
         for buffer in {view.buffer for view in statement.views} & {*self.written, statement.out.buffer}:

@@ -1,0 +1,44 @@
+"""Merges the two statements that compute the parts of a complex result.
+
+They then share their loads and what they have in common, such as an exponential, and interleaved parts are
+stored as whole vectors.
+"""
+
+from __future__ import annotations
+
+from ....core.sizes import same
+from ..ir.complex_numbers import Parts
+from ..ir.statements import Lowered, Map, Statement, blocks
+
+
+def pair_parts(lowered: Lowered) -> None:
+    for block in blocks(lowered.segments):
+        paired: list[Statement] = []
+        for statement in block:
+            first = paired[-1] if paired else None
+            is_free = lowered.backups.keys().isdisjoint((first, statement))
+            if (
+                isinstance(first, Map)
+                and isinstance(statement, Map)
+                and is_free
+                and _are_parts(first, statement)
+            ):
+                paired[-1] = both = Map(first.out, first.expr, others=((statement.out, statement.expr),))
+                both.origin = tuple(dict.fromkeys(first.origin + statement.origin))
+            else:
+                paired.append(statement)
+        block[:] = paired
+
+
+def _are_parts(real: Map, imag: Map) -> bool:
+    if not (real.is_pointwise and imag.is_pointwise and real.origin and real.origin[-1:] == imag.origin[-1:]):
+        return False
+    node = real.origin[-1]
+    if not any(value.spec and value.spec.dtype.is_complex for value in (*node.outputs, *node.inputs)):
+        return False
+    first, second = real.out, imag.out
+    if not same((first.shape, first.strides), (second.shape, second.strides)):
+        return False
+    written = {first.buffer.holder, second.buffer.holder}
+    is_apart = len(written) == 2 or Parts(first, second).is_interleaved
+    return is_apart and written.isdisjoint(buffer.holder for buffer in real.reads + imag.reads)
