@@ -44,6 +44,7 @@ _BUILTIN_SELF = 24
 # Flags of a `PyMethodDef`, and of a type.
 _METH_NOARGS = 0x4
 _METH_FASTCALL = 0x80
+_MANAGED_DICT = 1 << 4
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 
@@ -66,6 +67,11 @@ def word_at(address: int) -> int:
 def symbol(name: str) -> int:
     """The address of a C API function."""
     return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
+def keep_for_ever(obj: object) -> None:
+    """Even while the interpreter shuts down."""
+    c_api("Py_IncRef", None, ctypes.py_object)(obj)
 
 
 def is_small_int(value: object) -> bool:
@@ -112,6 +118,13 @@ def c_base(cls: type) -> type:
 def class_version(cls: type) -> ctypes.c_uint32:
     """A live view of the tag that changes when `cls` or a base is edited. Zero means unknown."""
     return ctypes.c_uint32.from_address(id(cls) + TYPE_VERSION)
+
+
+def dict_offset(cls: type) -> int | None:
+    """Where an instance points to its `__dict__`, once that has been asked for."""
+    if cls.__flags__ & _MANAGED_DICT:
+        return -3 * WORD
+    return cls.__dictoffset__ if cls.__dictoffset__ > 0 else None
 
 
 def field_offset(cls: type, name: str) -> int | None:

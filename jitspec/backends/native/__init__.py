@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ...core import general, sizes
-from ...core.ir import MISS, Graph, Node, Scan, Trace, Unsupported
+from ...core.ir import MISS, Graph, Node, Scan, Trace, Unsupported, Value
 from ...core.paths import ARGS
 from ...host import building
 from .. import CompiledProgram, Listing, replay
@@ -75,7 +75,9 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
     fall_back = assembler.handler(functools.partial(_emit_replay, assembler, original))
     miss()
     sources = trace.sources | sized
-    guarding.check(assembler, trace.assumptions, sources.values())
+    targets = [node.args[0] for node in trace.epilogue if node.args and type(node.args[0]) is Value]
+    written = [sources[value] for value in targets if value in sources]
+    guarding.check(assembler, trace.assumptions, sources.values(), written)
     assembler.objects.update({value: guarding.fetch(assembler, path) for value, path in sources.items()})
     if sized:
         fall_back()  # replay can compute with ints of any size

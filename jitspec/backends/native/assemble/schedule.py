@@ -13,8 +13,9 @@ import torch
 
 from ....core import general, ir
 from ....core.ir import Node, Value
-from ....core.sizes import Size
-from ....host import torch_private
+from ....core.sizes import Size, is_symbolic
+from ....core.tensor_spec import TensorSpec, extent
+from ....host import torch_blanks, torch_layout, torch_private
 from ....runtime import undo
 from ...replay import callable_for, check_layout
 from ..codegen import attention_kernel, contract_kernel, fourier_kernel, library, map_kernel
@@ -31,6 +32,7 @@ from .unwinding import Unwinder
 # Tensors of this size are freed after their last use. Smaller ones wait for the end of the call, which saves
 # an instruction each and holds little memory. A size that varies may be large.
 DROP_BYTES = 1 << 14
+SMALL_BYTES = 1 << 15  # the machine allocates tensors up to this size. Filling a larger one takes far longer.
 
 CallOrRun = Node | list[Statement]
 
@@ -125,10 +127,26 @@ class Schedule:
     # Calls
 
     def _make(self, value: Value) -> None:
-        attempt = recycling.emit(self.assembler, self._spares[value]) if value in self._spares else None
-        self._call(self.lowered.makers[value])
+        maker, attempt = self.lowered.makers[value], None
+        if value in self._spares:
+            attempt = recycling.emit(self.assembler, self._spares[value])
+        elif maker.op is torch_private.empty_strided and not self._needs_switch(maker):
+            attempt = self._allocate_natively(value.tensor)
+        self._call(maker)
         if attempt is not None:
             self.assembler.point_here(attempt, "if_done")
+
+    def _allocate_natively(self, spec: TensorSpec) -> int | None:
+        """Try to fill the next register. Returns the position, whose `if_done` is left to fill in."""
+        functions, shape, strides = torch_blanks.functions(), tuple(spec.shape), tuple(spec.strides)
+        if functions is None or is_symbolic((shape, strides)) or len(shape) > torch_layout.INLINE_RANK:
+            return None
+        nbytes = extent(shape, strides) * spec.dtype.itemsize
+        if not 0 < nbytes <= SMALL_BYTES:
+            return None
+        blank = torch_blanks.blank(shape, strides, spec.dtype)
+        register = self.assembler.register_count
+        return self.assembler.emit("allocate", register, nbytes, *functions, LATER, blank)
 
     def _call(self, node: Node) -> None:
         assembler, function, call = self.assembler, callable_for(node), node

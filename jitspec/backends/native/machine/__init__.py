@@ -18,7 +18,7 @@ import llvmlite.binding as llvm
 from ....host import cpython, torch_layout
 from ..codegen import library, target
 from ..codegen.text import Code
-from . import gradients, integers, kernels, objects, signals
+from . import allocation, gradients, integers, kernels, objects, signals, snapshots
 from .core import ALIGNMENT, C_FUNCTIONS, ONE, SCRATCH, Emitter, Header
 from .fields import Instruction
 from .kernels import ANY
@@ -27,7 +27,7 @@ __all__ = ["ALIGNMENT", "ANY", "INSTRUCTIONS", "ONE", "OPCODES", "SCRATCH", "Hea
 
 INSTRUCTIONS = [
     item
-    for module in (kernels, objects, integers, gradients, signals)
+    for module in (kernels, objects, integers, gradients, allocation, snapshots, signals)
     for item in vars(module).values()
     if type(item) is Instruction
 ]
@@ -60,4 +60,5 @@ def entry_point() -> tuple[int, library.Library]:
             llvm.add_symbol(name, cpython.symbol(name))
     torch_layout.end_thread_pool_at_fork()
     found = library.load([machine], target.host())[machine]
+    cpython.keep_for_ever(found)  # tensors that it made call into it when they are freed
     return found.addresses[machine], found

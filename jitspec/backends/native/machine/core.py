@@ -55,6 +55,7 @@ C_FUNCTIONS = {
     "aligned_alloc": "ptr i64 i64",
     "clock_gettime": "i32 i32 ptr",
     "free": "void ptr",
+    "malloc": "ptr i64",
     "memset": "ptr ptr i32 i64",
     "qsort": "void ptr i64 i64 ptr",
     "jitspec_parallel_for": "i32 i64 i64 i64 ptr ptr",
@@ -76,6 +77,7 @@ class Emitter(Function):
         self.program = self.c("PyByteArray_AsString", self.load("ptr", "%owner", cpython.ITEMS))
         self.result, self.handler, self.thread = (self.stack("ptr") for _ in range(3))
         self.clean_up, self.deadline, self.work = (self.stack("i64") for _ in range(3))
+        self.in_guards = self.stack("i64")  # not zero among the guards of a `snapshot`
         # The bytes that the call has asked for, and a linked list of the further blocks that it needed.
         self._used, self._blocks, self._block_count = self.stack("i64"), self.stack("ptr"), self.stack("i64")
         self.context = self.stack("[4 x i64]")
@@ -176,7 +178,7 @@ class Emitter(Function):
         self.store("ptr", "null", self.thread)
         self.store("ptr", "null", self._blocks)
         self.store("i64", self.header("size"), self._used)
-        for variable in (self.clean_up, self.deadline, self.work, self._block_count):
+        for variable in (self.clean_up, self.deadline, self.work, self.in_guards, self._block_count):
             self.store("i64", 0, variable)
         self.store("ptr", self.slots, self.context, SLOTS)
         self.store("i64", 0, self.context, FAILED)

@@ -47,6 +47,8 @@ def _lookup(m: Emitter) -> str:
 
 def ask(m: Emitter, predicate: str, *obj: str) -> None:
     """Check what a Python function returns."""
+    in_guards = m.load("i64", m.in_guards)
+    m.store("i64", m.pure(f"or i64 {in_guards}, {m.linear([(in_guards, 2)])}"), m.in_guards)
     answer = m.returned(m.c("PyObject_CallOneArg" if obj else "PyObject_CallNoArgs", predicate, *obj))
     is_true = m.c("PyObject_IsTrue", answer)
     m.release(answer)
@@ -89,10 +91,11 @@ def key_is(m: Emitter) -> None:
     m.check(m.same(_lookup(m), m.pointer("expected")))
 
 
-@instruction(type=ADDRESS, **_LOOKUP)
+@instruction(into=REGISTER, type=ADDRESS, **_LOOKUP)
 def key_is_empty(m: Emitter) -> None:
-    """Checks that the lookup finds an empty builtin container of this type."""
+    """As `key`, and checks that it is an empty builtin container of this type."""
     found = _lookup(m)
+    m.put(m.keep(found))
     m.check(m.same(m.load("ptr", found, TYPE), m.pointer("type")))
     m.check(m.test("eq", m.load("i64", found, SIZE), 0))
 
@@ -175,6 +178,14 @@ def setting(m: Emitter) -> None:
     answer = m.returned(m.do(f"call ptr {m.pointer('function')}(ptr {m.pointer('module')}, ptr null)"))
     m.release(answer)
     m.check(m.same(answer, m.pointer("expected")))
+
+
+@instruction(function=ADDRESS, first=ADDRESS, second=NUMBER, third=NUMBER, mask=NUMBER, expected=NUMBER)
+def c_setting(m: Emitter) -> None:
+    """Calls a `torch_getters.Getter`, and checks what it returns."""
+    arguments = ", ".join(f"i64 {m.word(name)}" for name in ("first", "second", "third"))
+    answer = m.do(f"call i64 {m.pointer('function')}({arguments})")
+    m.check(m.test("eq", m.pure(f"and i64 {answer}, {m.word('mask')}"), m.word("expected")))
 
 
 @instruction(locate=ADDRESS, included=NUMBER, excluded=NUMBER)

@@ -1,0 +1,191 @@
+"""The short cuts of a native hit: snapshots of guards, C++ getters, and tensors made without torch."""
+
+import copy
+import gc
+import pickle
+import threading
+import weakref
+
+import pytest
+import torch
+from checks import assert_native, assert_same, counted
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import jitspec
+from jitspec.backends.native.machine.disassembler import decode
+from jitspec.host import cpython, torch_blanks, torch_getters, torch_settings
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+SHIFT = 1.5
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def instructions(fast, name):
+    words = memoryview(assert_native(fast).run.__self__.words).cast("q").tolist()
+    return [fields for _, instruction, fields in decode(words) if instruction.name == name]
+
+
+def warm(target, *args):
+    fast = jitspec.jit(target, warmup=0)
+    for _ in range(5):
+        fast(*args)
+    return fast
+
+
+class Slotted:
+    __slots__ = ("times",)
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+        self.scale, self.gains, self.mode, self.slotted = 0.5, [2.0, 3.0], "plain", Slotted()
+        self.slotted.times, self.pair = 1000, (torch.ones(4), torch.zeros(4))
+
+    def forward(self, x):
+        y = self.layers(x) * self.scale * self.gains[1] * self.slotted.times + self.pair[1] + SHIFT
+        return y if self.mode == "plain" else -y
+
+
+def replace_dict(model):
+    model.layers[0].__dict__ = vars(nn.Linear(4, 4)).copy()
+
+
+CHANGES = {
+    "a float": lambda m: setattr(m, "scale", 0.25),
+    "a string": lambda m: setattr(m, "mode", "negated"),
+    "a list's item": lambda m: m.gains.__setitem__(1, 7.0),
+    "a list's memory": lambda m: m.gains.__init__([5.0] * 100),
+    "a slot": lambda m: setattr(m.slotted, "times", 2000),
+    "a tuple": lambda m: setattr(m, "pair", (torch.ones(4), torch.ones(4))),
+    "a hook": lambda m: m.layers[1].register_forward_hook(lambda module, args, out: out + 1),
+    "a further layer": lambda m: m.layers.append(nn.ReLU()),
+    "a layer's class": lambda m: setattr(m.layers[0], "__class__", Doubled),
+    "a layer's dict": replace_dict,
+    "a layer's forward": lambda m: setattr(m.layers[1], "forward", torch.sin),
+    "a parameter": lambda m: setattr(m.layers[0], "bias", nn.Parameter(torch.ones(4))),
+    "a parameter's data": lambda m: setattr(m.layers[0].bias, "data", torch.ones(4)),
+    "a parameter's shape": lambda m: setattr(m.layers[0].bias, "data", torch.ones(1)),
+    "a parameter's strides": lambda m: m.layers[0].weight.t_(),
+    "a parameter's impl": lambda m: torch.utils.swap_tensors(m.pair[1], torch.ones(2, 3, 4)),
+    "a global": lambda m: globals().update(SHIFT=SHIFT + 1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_snapshot_notices(change):
+    model, x = Model(), torch.randn(3, 4)
+    fast = warm(model, x)
+    if cpython.DICT_VERSION is not None:
+        assert [fields["is_valid"] for fields in instructions(fast, "snapshot")] == [1]
+    CHANGES[change](model)
+    assert_same(fast(x), model(x))
+
+
+def test_instances_that_share_an_entry_each_use_their_own_weights():
+    models, x = [Model(), Model()], torch.randn(3, 4)
+    models[1].slotted = models[0].slotted
+    fast = warm(lambda model, x: model(x), models[0], x)
+    for which in [0, 1] * 20 + [1] * 70 + [0]:
+        assert_same(counted(fast, models[which], x, expect="hit"), models[which](x))
+
+
+@pytest.mark.skipif(cpython.DICT_VERSION is None, reason="dicts have no versions")
+def test_state_that_the_call_writes_is_left_out_of_the_snapshot():
+    class Carried(Model):
+        def forward(self, x):
+            self.h = self.layers(x + self.h)
+            return self.h
+
+    model, x = Carried(), torch.randn(3, 4)
+    model.h = torch.zeros(3, 4)
+    twin, fast = copy.deepcopy(model), warm(model, x)
+    assert_same(fast(x), [twin(x) for _ in range(6)][-1])
+    assert {(fields["is_valid"], fields["changes"]) for fields in instructions(fast, "snapshot")} == {(1, 0)}
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+def test_native_getters_follow_their_settings():
+    def changes(getter, context):
+        native = torch_getters.getter(torch_settings.Setting(getter))
+        before = native.read()
+        with context:
+            return native.read() != before
+
+    assert changes(torch.is_grad_enabled, torch.enable_grad())
+    assert changes(torch.is_inference_mode_enabled, torch.inference_mode())
+    assert changes(torch._C._len_torch_dispatch_stack, Passing())
+    assert changes(torch._C._is_torch_function_mode_enabled, torch.device("meta"))
+
+
+def test_the_native_getter_of_a_precision_follows_that_operator_alone():
+    matmul, conv = map(torch_getters.getter, (torch_settings.MATMUL_PRECISION, torch_settings.CONV_PRECISION))
+    if matmul is None:
+        pytest.skip("this C++ library has other strings")
+    before, flags = (matmul.read(), conv.read()), torch.backends.mkldnn.matmul
+    original, flags.fp32_precision = flags.fp32_precision, "bf16"
+    try:
+        assert matmul.read() != before[0] and conv.read() == before[1]
+    finally:
+        flags.fp32_precision = original
+
+
+def doubled(x):
+    return x * 2
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_a_small_result_is_an_ordinary_tensor(dtype, inference):
+    x = torch.arange(24).to(dtype).view(1, 2, 3, 4).to(memory_format=torch.channels_last)
+    with torch.inference_mode(inference), torch.no_grad():
+        fast, want = warm(doubled, x), doubled(x)
+        assert bool(instructions(fast, "allocate")) == bool(torch_blanks.functions())
+        got = fast(x)
+        assert_same(got, want)
+        assert got.data_ptr() % 64 == 0 and got.is_contiguous(memory_format=torch.channels_last)
+        assert torch._C._dispatch_keys(got) == torch._C._dispatch_keys(want)
+        assert got.is_inference() == inference and (inference or got._version == 0)
+        assert got.untyped_storage().nbytes() == want.untyped_storage().nbytes()
+        for use in (torch._lazy_clone, torch.Tensor.share_memory_, lambda t: pickle.loads(pickle.dumps(t))):
+            assert_same(use(fast(x)).add_(1), want + 1)
+        assert_same(fast(x).resize_(1000)[:24], want.resize_(1000)[:24])
+
+
+def test_a_small_result_goes_with_its_last_reference_on_any_thread():
+    x = torch.ones(3)
+    fast = warm(doubled, x)
+    results = [fast(x)]
+    tensor, storage = weakref.ref(results[0]), StorageWeakRef(results[0].untyped_storage())
+    del fast
+    gc.collect()
+    assert results[0].tolist() == [2, 2, 2]
+    thread = threading.Thread(target=results.clear)
+    thread.start()
+    thread.join()
+    assert tensor() is None and storage.expired()
+
+
+def test_the_profiler_sees_a_small_result_allocated():
+    x = torch.ones(25)
+    fast = warm(doubled, x)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        result = fast(x)
+    assert result.nbytes in [event.cpu_memory_usage for event in profile.events()]
