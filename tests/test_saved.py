@@ -10,7 +10,6 @@ import sys
 import types
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -423,7 +422,7 @@ def test_refusals_say_why(reload, tmp_path):
         "appends to log": recorded(lambda x: log.append(x + 1), [X]),
         r"box\.count is no longer": recorded(counts, [X]),
         "cannot be an argument": recorded(lambda f, x: f(x), [nn.Tanh(), X]),
-        "ran eagerly": jitspec.jit(lambda x: x + np.random.rand()),
+        "ran eagerly": jitspec.jit(lambda x: x + x.data_ptr()),
         "forward is not jitted": nn.Sequential(Decorated()),
     }
     refused["ran eagerly"](X)

@@ -88,6 +88,8 @@ class _Splitter:
             # The graph around the segments has to see such a write, in order to undo it.
             if not all(value.base in made for value in node.writes):
                 return position, "it writes to a tensor from before an operator that is left to autograd"
+            if node.op is ir.on_abandon:
+                return position, "it prepares to undo a write"
             made.update(node.outputs)
         return len(self._nodes), ""
 

@@ -333,6 +333,10 @@ def _frozen(value: Any) -> Any:
     return [_frozen(item) for item in value] if type(value) is list else constant_key(value)
 
 
+def on_abandon(function: Callable[..., object], *args: Any) -> None:
+    """If the hit is abandoned from here on, `function(*args)` is called in its turn among the restores."""
+
+
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether they lie in one storage, and neither ends before the other starts."""
     if torch_private.storage_id(first) != torch_private.storage_id(second):

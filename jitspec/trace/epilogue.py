@@ -17,6 +17,7 @@ from ..host import cpython, torch_leaves, torch_private
 from ..runtime import write_back
 from .refusal import Refusal
 from .state import Outside, State
+from .state.arrays import is_array
 
 _CONTAINERS = (tuple, list, dict, collections.OrderedDict, set)
 
@@ -54,6 +55,8 @@ class Epilogue:
             return self._tensor(obj)
         if (value := state.scalars.value(obj)) is not None:
             return value
+        if is_array(obj) and id(obj) not in state.known and state.arrays.are_followed:
+            return state.arrays.value(obj)
         if id(obj) in state.ints.copied_from:
             return state.source(state.ints.copied_from[id(obj)])
         if type(obj) is torch.Size and any(map(state.scalars.follows, obj)):

@@ -16,6 +16,7 @@ from .epilogue import Epilogue
 from .gradients import dropping, history
 from .graph import detaching, padding
 from .graph.operators import Operators
+from .python import random_rules
 from .python.stateful_builtins import StatefulBuiltins
 from .refusal import Refusal, refusal_for
 from .sizes import rewrite
@@ -41,6 +42,7 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
     _add_effects(epilogue, state, stateful)
     returned = epilogue.operand(result)
     stateful.settings.guard()
+    random_rules.add_drafts(state)
     _check_copied_lists(operators, epilogue)
     used = ir.values_in((returned, *(node.args for node in epilogue.nodes)))
     if operators.tangents is not None:
@@ -49,6 +51,7 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
     returned = history.settle(state, epilogue, returned)
     sources = {value: path for path, value in state.sources.items()}
     graph = _build_graph(operators, sources, used)
+    state.arrays.check_writes(graph)
     trace = Trace(assumptions_of(state, arguments), sources, graph, epilogue.nodes, returned)
     trace.dropped = dropping.dropped(state, graph)
     return rewrite.generalise(trace, state.sizes) if state.sizes.variables else trace

@@ -1,13 +1,14 @@
 """Takes back what a hit has done, when a check fails or an operator raises half way.
 
 `writes` saves the elements that a call to torch is about to change, and `draws` lets the next attempt
-have the same random numbers. Native kernels have their own log, in
-`backends/native/optimise/undo_log.py`.
+have the same random numbers. `drafts` does that for Python's and NumPy's. Native kernels have their own
+log, in `backends/native/optimise/undo_log.py`.
 """
 
 from __future__ import annotations
 
 import collections
+import functools
 import operator
 import types
 from typing import Any, NoReturn
@@ -37,8 +38,10 @@ class Log(list[writes.Restore]):
         self._checkpoint = draws.Checkpoint(generators) if generators else None
         self._versions: list[tuple[torch.Tensor, int, int]] = []
 
-    def before(self, write: writes.Write, target: torch.Tensor, *operands: Any) -> None:
+    def before(self, write: writes.Write, target: Any, *operands: Any) -> None:
         """Prepare to undo a write that comes next."""
+        if write.save is functools.partial:  # for `ir.on_abandon`, whose first operand is a function
+            return self.append(functools.partial(target, *operands))
         if write.save is not None:
             self.append(write.save(target.data, *operands))  # `.data` has a version counter of its own
         if (version := torch_private.version(target)) is not None:

@@ -165,6 +165,8 @@ class Planner:
         self._saved: set[Any] = set()  # the views that are saved whole
 
     def writes(self, node: Node) -> list[Write]:
+        if node.op is ir.on_abandon:
+            return [Write(functools.partial, node.args, 0)]
         targets = [value for value in _targets(node) if value.base in self._inputs] if node.writes else []
         if not targets:
             return []

@@ -147,10 +147,10 @@ class Operators(Interceptor):
         return value
 
     def emit(self, op: Any, *args: Any, result: Any = None, **facts: Any) -> Any:
-        self._append(Node(op, args, {}, result, Mode.current(), self._place(), **facts))
+        self.append(Node(op, args, {}, result, Mode.current(), self._place(), **facts))
         return result
 
-    def _append(self, node: Node) -> None:
+    def append(self, node: Node) -> None:
         if len(self.nodes) > MAX_NODES:
             raise Refusal(f"it runs more than {MAX_NODES:,} operators", "Write long loops with jitspec.scan.")
         self.nodes.append(node)
@@ -202,7 +202,7 @@ class Operators(Interceptor):
             node.draws = (torch_private.default_generator(next(tensors_in(result)).device),)
         written = _written_tensors(op, args, kwargs)
         node.writes = tuple(map(self.value, written))
-        self._append(node)
+        self.append(node)
         if "inplace_view" in known.tags or any(self.is_reshaped(t) for t in written):
             self._record_reshape(node, written)
         else:

@@ -36,6 +36,8 @@ from . import (
     callbacks,
     containers,
     memoized,
+    numpy_rules,
+    random_rules,
     size_arithmetic,
     stateful_builtins,
 )
@@ -58,6 +60,10 @@ class Calls:
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         state, cls = self.state, type(function)
+        if verdict := numpy_rules.call(state, function, args, kwargs) or random_rules.call(
+            state, function, args, kwargs
+        ):
+            return verdict
         if cls is types.FunctionType:
             return backward.judge(state, function, args, kwargs) if function in engine.RULES else PLAIN
         if cls is types.MethodType:
@@ -222,6 +228,10 @@ class Calls:
     def _method(self, owner: type, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         """The method `name` of the C type `owner`. The receiver is the first of `args`."""
         state, receiver = self.state, args[0]
+        if verdict := numpy_rules.method(state, owner, name, args, kwargs):
+            return verdict
+        if verdict := random_rules.call(state, vars(owner).get(name), args, kwargs):
+            return verdict
         has_pure_methods = owner is object or issubclass(owner, builtins_table.PURE_OWNERS)
         if name == "__getattribute__":
             return self.load_attribute(receiver, args[1], raw=True)
@@ -335,6 +345,8 @@ class Calls:
         state = self.state
         if name == "shape" and is_tensor(obj) and (verdict := size_queries.shape(state, obj)):
             return verdict
+        if verdict := numpy_rules.load_attribute(state, obj, name):
+            return verdict
         state.ints.start_load()
         attributes.read(state, obj, name, raw)
         verdict = state.ints.finish_load()
@@ -351,12 +363,16 @@ class Calls:
         return verdict
 
     def has_attribute(self, obj: Any, name: str) -> None:
+        if self.state.arrays.is_live(obj):  # its class has the answer
+            return
         if name != "shape" or not is_tensor(obj) or not size_queries.shape(self.state, obj):
             self.state.ints.unseen(lambda: attributes.read(self.state, obj, name))
 
     def load_item(self, obj: Any, key: Any) -> Verdict:
         if is_tensor(obj):
             return self.torch_call(operator.getitem, "__getitem__", (obj, key))
+        if verdict := numpy_rules.load_item(self.state, obj, key):
+            return verdict
         self.state.ints.start_load()
         containers.load_item(self.state, obj, key)
         return self.state.ints.finish_load()
@@ -374,6 +390,8 @@ class Calls:
 
     def length(self, obj: Any) -> Verdict:
         """`len(obj)` or its truth."""
+        if verdict := numpy_rules.length(self.state, obj):
+            return verdict
         containers.length(self.state, obj)
         return (is_tensor(obj) and size_queries.length(self.state, obj)) or CONSUMES
 

@@ -20,11 +20,13 @@ from ..refusal import Refusal
 from ..state import State, writes
 from ..state.c_types import looks_into_items
 from ..verdict import CONSUMES, PLAIN, Verdict
-from . import arithmetic, attributes, containers, size_arithmetic
+from . import arithmetic, attributes, containers, numpy_rules, random_rules, size_arithmetic
 from .builtins_table import IN_PLACE, OPERATORS
 from .calls import Calls
 
 _HAS_KWARGS = 1  # a flag of CALL_FUNCTION_EX
+_JUDGED_FUNCTIONS = numpy_rules.PYTHON_FUNCTIONS | random_rules.PYTHON_FUNCTIONS
+_ITERATING = (list, tuple, zip, enumerate, iter, map)
 _REFLECTED = {"-": "__rsub__", "/": "__rtruediv__", "**": "__rpow__"}
 
 
@@ -127,6 +129,8 @@ class Instructions:
         if is_tensor(obj):
             verdict = self.calls.torch_call(operator.setitem, "__setitem__", (obj, key, item))
             return verdict._replace(has_result=False)
+        if written := numpy_rules.store_item(self.state, obj, key, item):
+            return written
         containers.store_item(self.state, obj, key)
         if type(key) is slice:
             self.state.open(item)
@@ -140,6 +144,8 @@ class Instructions:
     def contains(self, _: Any, top: int) -> Verdict:
         container, item = self.slots[top - 1], self.slots[top - 2]
         if verdict := size_arithmetic.follow(self.state, operator.contains, (container, item)):
+            return verdict
+        if verdict := numpy_rules.call(self.state, operator.contains, (container, item), {}):
             return verdict
         self.state.ints.unseen(lambda: containers.contains(self.state, container, item))
         return CONSUMES
@@ -170,7 +176,10 @@ class Instructions:
             state.note_class(type(right))
             return None
         if (is_tensor(left) and _suits_tensor(right)) or (is_tensor(right) and _suits_tensor(left)):
+            operands = numpy_rules.with_python_floats(state, symbol, left, right)
             return self.calls.torch_call(function, function.__name__, operands)._replace(consumes=False)
+        if verdict := numpy_rules.call(state, function, operands, {}):
+            return verdict
         if verdict := arithmetic.follow(state, function, operands):
             return verdict
         if symbol in IN_PLACE and guards.container_base(left) not in (None, tuple):
@@ -187,7 +196,15 @@ class Instructions:
     def negate(self, _: Any, top: int) -> Verdict | None:
         if self.state.twins is not None and is_tensor(self.slots[top - 1]):  # the result needs a twin
             return self.calls.torch_call(operator.neg, "neg", (self.slots[top - 1],))
-        return arithmetic.follow(self.state, operator.neg, (self.slots[top - 1],)) or self.use(1, top)
+        return arithmetic.follow(self.state, operator.neg, (self.slots[top - 1],)) or self._unary(
+            operator.neg, top
+        )
+
+    def invert(self, _: Any, top: int) -> Verdict:
+        return self._unary(operator.invert, top)
+
+    def _unary(self, function: Any, top: int) -> Verdict:
+        return numpy_rules.call(self.state, function, (self.slots[top - 1],), {}) or self.use(1, top)
 
     def truth(self, _: Any, top: int) -> Verdict | None:
         obj = self.slots[top - 1]
@@ -196,6 +213,8 @@ class Instructions:
         if is_tensor(obj):
             return self.calls.truth(obj)
         if verdict := size_arithmetic.follow(self.state, bool, (obj,)):
+            return verdict
+        if verdict := numpy_rules.truth(self.state, obj):
             return verdict
         if type(obj).__module__ == "numpy":
             self.state.operators.array_branches += 1
@@ -211,6 +230,15 @@ class Instructions:
         return CONSUMES
 
     # Collections and control
+
+    def _show_items(self, index: int) -> None:
+        """C code is about to go through the object in this slot."""
+        if type(self.slots[index]) is np.ndarray:
+            self.slots.replace(index, numpy_rules.iterable(self.state, self.slots[index]))
+
+    def unpack(self, _: Any, top: int) -> None:
+        self._show_items(top - 1)
+        self.state.open(self.slots[top - 1])
 
     def iterate(self, _: Any, top: int) -> None:
         self.state.open(self.slots[top - 1])
@@ -243,16 +271,17 @@ class Instructions:
             for name in (*getattr(cls, "__match_args__", ())[:positional], *names):
                 attributes.read(self.state, subject, name)
 
-    def enter_context(self, _: Any, top: int) -> None:
+    def enter_context(self, _: Any, top: int) -> Verdict | None:
         manager = self.slots[top - 1]
         self.state.note_class(type(manager))
         if type(manager) is torch_private.without_subclass_hooks:
-            return
+            return None
         if type(manager) is torch.device and manager.type == "cpu":
-            return
+            return None
         for name in ("__enter__", "__exit__"):
             if type(getattr(type(manager), name, None)) is not types.FunctionType:
                 raise Refusal(f"it enters a {type(manager).__qualname__}, which is written in C")
+        return numpy_rules.error_state(self.state, manager)
 
     def call(self, shape: bytecode.CallShape, top: int) -> Verdict:
         keywords = shape.keywords
@@ -265,7 +294,12 @@ class Instructions:
         if function is NULL:
             function = self.slots[bottom + 1]
         if type(function) is types.FunctionType and function not in engine.RULES:
-            return PLAIN
+            if function not in _JUDGED_FUNCTIONS:
+                return PLAIN
+        elif any(function is builtin for builtin in _ITERATING):
+            first = top - shape.argument_count
+            for index in range(first, top - len(keywords) if function in (zip, map) else min(first + 1, top)):
+                self._show_items(index)
         _function, *args = [obj for obj in self.slots.below(top, top - bottom) if obj is not NULL]
         if function is operator.is_ or function is operator.is_not:
             self._restore_originals(top)

@@ -20,6 +20,7 @@ from ..gradients import marks
 from ..refusal import Refusal
 from ..sites import Site
 from ..state import State, identities
+from ..state.arrays import is_array
 from ..tensors.ambient import SettingsUse
 from ..tensors.custom import FunctionCall, OperatorCall
 from ..tensors.torch_calls import TorchCall, needs_gradient
@@ -88,7 +89,7 @@ class StatefulBuiltins:
         # A set or dict that asks for a hash shows no more than which objects are the same.
         if self.state.frame().f_code.co_name == "__hash__" or constants.is_singleton(obj):
             return
-        record = self.state.find(obj)
+        record = self.state.known.get(id(obj)) if is_array(obj) else self.state.find(obj)
         if self.state.frame().f_globals is vars(copy):  # nor does the memo of `deepcopy`
             if record is not None and type(obj) is not tuple:
                 self.state.compared.add(type(obj))

@@ -24,6 +24,7 @@ from ..refusal import Refusal, changed
 from ..sizes.table import SizeTable
 from ..sizes.variation import Variation
 from . import c_types, tensor_keys
+from .arrays import Arrays
 from .guard_log import GuardLog
 from .outside import Outside
 from .questions import Questions
@@ -57,6 +58,7 @@ class State:
         self.sizes = SizeTable(operators, variation, place)
         self.scalars = Scalars(self.sizes, self.log.pin)
         self.ints = VaryingInts(self.sizes, self.scalars)
+        self.arrays = Arrays(self)
         self.questions = Questions(frame, place)
         self.grad_on_entry = torch.is_grad_enabled()
 
@@ -79,6 +81,7 @@ class State:
         self.lent: list[np.ndarray] = []  # local arrays whose memory a tensor has taken over
         # Why a hit could not call one of its custom functions again. None has to if a backward pass follows.
         self.unless_backward: Refusal | None = None
+        self.draws: dict[Node, Outside] = {}  # those from `random` and NumPy, with their generators
         self.step_nodes: list[Node] = []  # those that were cut out to become the steps of scans
 
         # For `torch.func`
@@ -261,6 +264,8 @@ class State:
             path = paths.fixed(obj, f"{type(obj).__qualname__}.{obj._name_}")
             self._read_wrapped(self._register(obj, path))
             self.log.seen[path] = obj
+        elif self.arrays.is_adopted_view(obj):
+            raise Refusal("it uses a NumPy array in a way that the tracer does not follow")
         elif self.lent and self._is_lent(obj):
             raise Refusal("it goes on using an array that it has turned into a tensor", "Use torch.tensor.")
         return self.known.get(id(obj))
@@ -436,8 +441,8 @@ class State:
         base = self.base_of(type(record.obj))
         if base is np.ndarray:
             raise Refusal(
-                f"it reads the values of the NumPy array {record.path}",
-                "Convert the array with torch.from_numpy and compute with tensors.",
+                f"it uses the NumPy array {record.path} in a way that the tracer does not follow",
+                "Do that outside the jitted function, or with tensors.",
             )
         is_listed = base in c_types.TRANSPARENT or base in c_types.INERT
         if not (is_listed or record.base or tensor_spec.is_tensor(record.obj)):

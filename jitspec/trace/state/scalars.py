@@ -97,7 +97,9 @@ class Scalars:
 
     def follow(self, obj: Any, value: Value, operands: tuple[Any, ...] = ()) -> None:
         """Follow a result that was read from a tensor or computed from `operands`."""
-        if type(obj) not in (float, int, list, np.ndarray):  # a bool: one entry for each outcome
+        if type(obj) not in (float, int, list, np.ndarray) and not isinstance(
+            obj, np.number
+        ):  # a bool: one entry for each outcome
             self._operators.emit(ir.expect, value, obj, may_fail=True)
             return
         value.is_float = type(obj) is float
@@ -129,8 +131,8 @@ class Scalars:
             return
         if type(obj) is np.ndarray:
             raise Refusal(
-                "it computes with an array that came from Tensor.numpy()",
-                "Call .numpy() last, on a value that is only returned.",
+                "it uses a NumPy array in a way that the tracer does not follow",
+                "Do that outside the jitted function, or with tensors.",
             )
         self._constants.add(id(obj))
         if followed.roots is None:

@@ -24,6 +24,7 @@ from ..graph import detaching
 from ..graph.dispatch import tensors_in
 from ..refusal import Refusal
 from ..state import State
+from ..state.arrays import is_array
 from ..verdict import After, Verdict
 from . import composites, floats
 from .sized_calls import SizedCall
@@ -127,6 +128,8 @@ class TorchCall(SizedCall):
             self.operators.nodes[-1].kwargs = self.kwargs
             if call is Call.TO_ARRAY and self.operators.in_kernel:  # which runs again, so it may compute
                 return None
+            if is_array(result):
+                return self.state.arrays.follow_tensor(result, value, self._operand(self.args[0]))
             return self.state.scalars.follow(result, value)
         returned = list(tensors_in(result))
         if returned or call is Call.SET_ITEM:

@@ -33,6 +33,8 @@ class WholeCall:
         self.facts = ops.named(name)
         self.whole = False  # its arguments leave no other way to record it
         self.borrows = False  # its result may lie in the memory of an array from outside
+        self.reads_arrays = False  # or NumPy scalars, whose values vary
+        self._lenders: list[np.ndarray] = []  # those in whose memory its result may lie
         self.has_foreign_sequence = False  # one whose items come from Python code
         self.tensors: list[torch.Tensor] = []
         self.followed: list[Any] = []
@@ -67,13 +69,24 @@ class WholeCall:
             self.generators.append(obj)
         elif type(obj) is np.ndarray and self.facts.call in READS_DATA:
             self._inspect_array(obj)
+        elif state.arrays.is_live(obj) and state.arrays.are_followed and self._takes_live(obj):
+            self.whole = self.reads_arrays = True
         else:
             state.use(obj)
             self.has_foreign_sequence |= not constants.is_constant(obj) and _yields_in_python(type(obj))
 
+    def _takes_live(self, obj: Any) -> bool:
+        """Whether a NumPy value goes in as data or as an index. Elsewhere a scalar is pinned, like a size."""
+        is_indexing = self.facts.call in (Call.GET_ITEM, Call.SET_ITEM)
+        return is_indexing or self.facts.call in READS_DATA or isinstance(obj, np.floating)
+
     def _inspect_array(self, array: np.ndarray) -> None:
         shares = self.facts.call is not Call.COPIES_DATA
-        if self.state.find(array) is not None:
+        if self.state.arrays.is_live(array) and self.state.arrays.are_followed:
+            self.whole = self.reads_arrays = True
+            self.state.arrays.value(array)
+            self._lenders += [array] * shares
+        elif self.state.find(array) is not None:
             self.whole, self.borrows = True, shares
         elif shares and not self.operators.in_kernel:
             # The trace gets a copy, which is the same as long as nothing else touches the array.
@@ -109,11 +122,14 @@ class WholeCall:
             tracked=any(node.tracked for node in inner) or self._gives_history(result),
             may_fail=True,
             unsure=True,
+            in_order=self.reads_arrays,
         )
         node = operators.nodes[-1]
         node.kwargs = kwargs
         if self.sizes or self.state.sizes.is_active:
             self.state.sizes.derive_whole(node, has_sizes=bool(self.sizes))
+        for array in self._lenders:
+            self.state.arrays.lend(array, [value.base for value in ir.values_in(results) if value.spec])
         if self.borrows:
             operators.borrowed += [value.base for value in ir.values_in(results)]
         for value, actual in ir.pair_results(results, result):
@@ -169,6 +185,8 @@ class WholeCall:
             return self.operators.value(obj)
         if (value := self.state.scalars.value(obj)) is not None:
             return value
+        if self.state.arrays.is_adopted_view(obj):
+            return self.state.arrays.value(obj)
         parts = (obj.start, obj.stop, obj.step) if type(obj) is slice else obj
         if type(obj) in (slice, torch.Size):
             if constants.is_constant(obj) and not any(map(self.state.scalars.follows, parts)):

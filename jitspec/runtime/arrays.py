@@ -1,0 +1,63 @@
+"""What an entry calls in order to compute with NumPy."""
+
+from __future__ import annotations
+
+import contextvars
+import copy
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..core.ir import Diverged
+
+
+def ignored_errors() -> tuple[bool, ...]:
+    """For each kind of floating-point error, whether NumPy lets it pass in silence just now."""
+    modes = np.geterr()
+    return (
+        modes["divide"] == "ignore",
+        modes["over"] == "ignore",
+        modes["under"] == "ignore",
+        modes["invalid"] == "ignore",
+    )
+
+
+def strictly(function: Callable[..., Any], name: str, ignored: tuple[bool, ...]) -> Callable[..., Any]:
+    """`function`, but it raises where it would warn. That abandons the hit, and the eager call warns."""
+    context = contextvars.Context()  # NumPy keeps its error state in a context variable
+    divide, over, under, invalid = ("ignore" if is_ignored else "raise" for is_ignored in ignored)
+    context.run(np.seterr, divide=divide, over=over, under=under, invalid=invalid)  # type: ignore[arg-type]
+    fresh = context.copy  # only one thread at a time may enter a context
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fresh().run(function, *args, **kwargs)
+
+    call.__name__ = name
+    return call
+
+
+def expect_kind(result: Any, cls: type, dtype: np.dtype[Any], rank: int) -> None:
+    if type(result) is not cls or result.dtype != dtype or result.ndim != rank:  # type: ignore[attr-defined]
+        raise Diverged
+
+
+def expect_layout(array: np.ndarray, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+    if array.shape != shape or array.strides != strides:
+        raise Diverged
+
+
+def expect_sizes_from(array: np.ndarray, least: tuple[int, ...]) -> None:
+    if any(map(operator.lt, array.shape, least)):
+        raise Diverged
+
+
+def save_elements(array: np.ndarray, key: Any) -> Callable[[], object]:
+    """What puts `array[key]` back. The call may go on to change an index, so that is copied too."""
+    if not array.flags.writeable:
+        raise Diverged
+    return functools.partial(
+        operator.setitem, array, key if key is ... else copy.deepcopy(key), array[key].copy()
+    )

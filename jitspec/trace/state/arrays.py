@@ -1,0 +1,157 @@
+"""The NumPy arrays and scalars whose values may differ between calls, which are called *live*.
+
+An array from outside is live, and so is whatever a node returns. An array that the call computes from
+constants is a constant itself, until a node takes it or the call returns it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...core import constants
+from ...core.ir import Graph, Node, Value
+from ...runtime import arrays as runtime
+from ..refusal import Refusal
+
+if TYPE_CHECKING:
+    from .reads import State
+
+# Before version 2, a scalar's value could decide a result's dtype, and the error state was not in a context.
+IS_SUPPORTED = int(np.__version__.partition(".")[0]) >= 2
+
+
+def is_array(obj: Any) -> bool:
+    """Whether it is a plain array of numbers."""
+    return type(obj) is np.ndarray and obj.dtype.kind in "biufc"
+
+
+def is_scalar(obj: Any) -> bool:
+    return type(obj) in constants.ATOMS and isinstance(obj, np.generic) and obj.dtype.kind in "biufc"
+
+
+@dataclasses.dataclass(eq=False)
+class Memory:
+    """What an array shares with its views."""
+
+    is_outside: bool = False  # it existed before the call, so a write has to be undone
+    tensors: list[Value] = dataclasses.field(default_factory=list)  # those that lie in it
+
+    @property
+    def is_private(self) -> bool:
+        return not (self.is_outside or self.tensors)
+
+
+class Arrays:
+    def __init__(self, state: State) -> None:
+        self._state: State = weakref.proxy(state)  # a cycle would keep the caller's tensors alive
+        self._memories: dict[int, Memory] = {}  # by the id of a live array that the call made
+        self._unsure: set[int] = set()  # the ids of those whose shape may depend on data
+        self._adopted: set[int] = (
+            set()
+        )  # the ids of the constants that have become live, with all their views
+        self._is_error_state_guarded = False
+        self.shared_writes: dict[Node, Memory] = {}  # the nodes that write memory which a tensor may lie in
+
+    @property
+    def are_followed(self) -> bool:
+        """Not inside a custom function, which each hit runs again."""
+        return IS_SUPPORTED and not self._state.operators.custom_depth
+
+    def is_live(self, obj: Any) -> bool:
+        if type(obj) is not np.ndarray:
+            return self._state.scalars.follows(obj) and is_scalar(obj)
+        is_known = id(obj) in self._memories or id(obj) in self._state.known
+        return is_array(obj) and (is_known or self.is_adopted_view(obj))
+
+    def is_adopted_view(self, obj: Any) -> bool:
+        return type(obj) is np.ndarray and id(obj.base) in self._adopted
+
+    def is_unsure(self, array: Any) -> bool:
+        return id(array) in self._unsure
+
+    def memory(self, array: np.ndarray) -> Memory:
+        return self._memories.get(id(array)) or Memory(is_outside=True)
+
+    def value(self, array: np.ndarray) -> Value:
+        """What stands for any array in the graph. It is live from now on."""
+        state = self._state
+        if (record := state.known.get(id(array))) is not None:
+            return state.source(record.path)
+        return state.scalars.value(array) or self._adopt(array)
+
+    def _adopt(self, array: np.ndarray) -> Value:
+        """Have each hit start from a copy of a constant."""
+        state, owner = self._state, array.base
+        if not self.is_adopted_view(array):
+            state.find(array)  # which refuses one that a tensor has taken over
+        is_dense = owner is None or (type(owner) is np.ndarray and owner.base is None and owner.flags.forc)
+        if not (is_dense and array.flags.writeable):
+            raise Refusal("it uses a read-only or unusual view of an array that it made", "Copy that array.")
+        if owner is None:
+            value = state.operators.emit(np.ndarray.copy, array.copy("K"), "K", result=Value(), in_order=True)
+            self._adopted.add(id(array))
+            self.follow(array, value, Memory())
+        else:
+            offset = array.ctypes.data - owner.ctypes.data
+            layout = array.shape, array.dtype, self.value(owner), offset, array.strides
+            value = state.operators.emit(np.ndarray, *layout, result=Value())
+            self.follow(array, value, self.memory(owner))
+        return value
+
+    def follow(self, obj: Any, value: Value, memory: Memory, is_unsure: bool = False) -> None:
+        """Follow an array or a scalar. If it `is_unsure`, its type and rank are checked at once."""
+        if is_unsure:
+            kind = type(obj), obj.dtype, obj.ndim
+            self._state.operators.emit(runtime.expect_kind, value, *kind, may_fail=True)
+        self._state.scalars.follow(obj, value)
+        if type(obj) is np.ndarray:
+            self._memories[id(obj)] = memory
+            if is_unsure and obj.ndim:
+                self._unsure.add(id(obj))
+
+    def follow_tensor(self, array: np.ndarray, value: Value, tensor: Value) -> None:
+        """For `Tensor.numpy()`."""
+        operators = self._state.operators
+        is_outside = tensor.base in operators.inputs or tensor.base in operators.borrowed
+        lender = next((memory for memory in self._memories.values() if tensor.base in memory.tensors), None)
+        self.follow(array, value, lender or Memory(is_outside, [tensor.base]))
+        if self._state.sizes.is_general(tensor):
+            self._unsure.add(id(array))
+
+    def fix_layout(self, array: np.ndarray) -> None:
+        """The call is about to depend on the array's shape or strides."""
+        if id(array) in self._unsure:
+            self._unsure.remove(id(array))
+            layout = array.shape, array.strides
+            self._state.operators.emit(runtime.expect_layout, self.value(array), *layout, may_fail=True)
+
+    def lend(self, array: np.ndarray, tensors: list[Value]) -> None:
+        """These tensors may lie in the array's memory. Passes do not expect two tensors to share it."""
+        memory = self.memory(array)
+        if not memory.is_private:
+            self._state.operators.borrowed += [*memory.tensors, *tensors]
+        memory.tensors += tensors
+
+    def check_writes(self, graph: Graph) -> None:
+        """No pass knows of a write through an array, so none may run if a tensor's uses surround one."""
+        for write, memory in self.shared_writes.items():
+            shared = {
+                *memory.tensors,
+                *((*graph.inputs, *self._state.operators.borrowed) if memory.is_outside else ()),
+            }
+            uses = [
+                any(value.spec and value.base in shared for value in (*node.inputs, *node.outputs))
+                for node in graph.nodes
+            ]
+            position = graph.nodes.index(write)
+            graph.verbatim |= any(uses[:position]) and any(uses[position:])
+
+    def guard_error_state(self) -> None:
+        """Only once, as the call may go on to enter `np.errstate`."""
+        if not self._is_error_state_guarded:
+            self._is_error_state_guarded = True
+            self._state.guard_answer(runtime.ignored_errors)
