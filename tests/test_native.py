@@ -221,8 +221,8 @@ def test_undo_works_on_an_expanded_input():
 
 
 def test_operators_without_a_kernel_go_to_torch_in_the_same_entry():
-    program = check_native(lambda x: x.tanh().sort().values * 2, randn(4, 5), whole=False)
-    assert [node.name for node, _ in program.left_to_torch] == ["aten.sort.default"]
+    program = check_native(lambda x: x.tanh().cummax(1).values * 2, randn(4, 5), whole=False)
+    assert [node.name for node, _ in program.left_to_torch] == ["aten.cummax.default"]
     assert len(program.groups) == 2
 
 

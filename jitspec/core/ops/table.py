@@ -414,13 +414,25 @@ row("_unsafe_index_put", kernel_settings=settings.DETERMINISM, shape="indexing.i
 row("_unsafe_masked_index_put_accumulate", kernel_settings=settings.DETERMINISM)
 row("where", risks=risks.never, native="pointwise.lower_where", saved=True)
 row("bincount", shape="indexing.bincount", saved=True)
-row("bucketize", shape="indexing.bucketize", saved=True)
+row(
+    "bucketize",
+    risks=risks.fixed_shapes,
+    shape="indexing.bucketize",
+    native="sorting.lower_bucketize",
+    saved=True,
+)
 row("histc", shape="indexing.histc", saved=True)
 row("isin", shape="indexing.isin", saved=True)
 row("masked_select", shape="indexing.masked_select", saved=True)
 row("nonzero", shape="indexing.nonzero", saved=True)
 row("nonzero_static", shape="indexing.nonzero_static", saved=True)
-row("searchsorted", shape="indexing.searchsorted", saved=True)
+row(
+    "searchsorted",
+    risks=risks.fixed_shapes,
+    shape="indexing.searchsorted",
+    native="sorting.lower_searchsorted",
+    saved=True,
+)
 row("take", shape="indexing.take", saved=True)
 row("_unique _unique2", shape="indexing.unique", saved=True)
 row("unique_consecutive", shape="indexing.unique_consecutive", saved=True)
@@ -442,8 +454,8 @@ row("_is_all_true", risks=risks.never, shape="factories.scalar", native="reducti
 row("_is_any_true", risks=risks.never, shape="factories.scalar", native="reductions.lower_any", saved=True)
 row("linalg_vector_norm", shape="reductions.norm", native="reductions.lower_vector_norm", saved=True)
 row("_local_scalar_dense", risks=risks.never, shape="elementwise.no_tensor", saved=True)
-row("sort", risks=risks.never, shape="elementwise.like_twice", saved=True)
-row("topk", risks=risks.never, shape="reductions.topk", saved=True)
+row("sort", risks=risks.never, shape="elementwise.like_twice", native="sorting.lower_sort", saved=True)
+row("topk", risks=risks.never, shape="reductions.topk", native="sorting.lower_topk", saved=True)
 row("logsumexp", shape="reductions.reduce", native="reductions.lower_logsumexp", saved=True)
 row("max", shape="reductions.extremum", native="reductions.lower_max", saved=True)
 row("mean", shape="reductions.reduce", native="reductions.lower_mean", saved=True)
@@ -463,8 +475,9 @@ row("cummax cummin", shape="elementwise.like_twice", saved=True)
 row("dist", shape="reductions.dist", saved=True)
 row("kthvalue", shape="reductions.kthvalue", saved=True)
 row("logcumsumexp renorm", shape="elementwise.like", saved=True)
-row("median nanmedian", shape="reductions.extremum", saved=True)
-row("norm", shape="reductions.norm", saved=True)
+row("median", risks=risks.never, shape="reductions.extremum", native="sorting.lower_median", saved=True)
+row("nanmedian", shape="reductions.extremum", saved=True)
+row("norm", shape="reductions.norm", native="reductions.lower_norm", saved=True)
 row("trace", shape="factories.scalar", native="movement.lower_trace", saved=True)
 
 # Matmuls, linear algebra and FFTs
@@ -509,19 +522,47 @@ row("nanquantile", composite=Composite.QUANTILE, saved=True, saved_since=2)
 row("addbmm", shape="products.addbmm", saved=True)
 row("_addmm_activation", shape="products.addmm", saved=True)
 row("addr", shape="products.addr", saved=True)
-row("_cdist_forward _euclidean_dist", shape="products.distances", saved=True)
+row("_cdist_backward", shape="products.distances_backward", native="distances.lower_cdist_backward")
+row("_cdist_forward", shape="products.distances", native="distances.lower_cdist", saved=True)
+row("_euclidean_dist", shape="products.distances", native="distances.lower_euclidean", saved=True)
 row("_fft_c2c", shape="products.fft_c2c", saved=True)
 row("_conj_physical", shape="elementwise.like", saved=True)
 row("_fft_c2r", shape="products.fft_c2r", saved=True)
 row("_fft_r2c", shape="products.fft_r2c", saved=True)
 row("_int_mm", shape="products.mm", saved=True)
-row("linalg_solve_triangular", shape="products.solve_triangular", saved=True)
 row("_trilinear", shape="products.trilinear", saved=True)
+row("cholesky_inverse", shape="linalg.like_matrix", native="linalg.lower_cholesky_inverse", saved=True)
+row("cholesky_solve", shape="linalg.cholesky_solve", native="linalg.lower_cholesky_solve", saved=True)
+row("linalg_cholesky_ex", shape="linalg.with_info", native="linalg.lower_cholesky", saved=True)
+row("_linalg_det", shape="linalg.det", native="linalg.lower_det", saved=True)
+row("linalg_inv_ex", shape="linalg.with_info", native="linalg.lower_inv", saved=True)
+row("linalg_lu_factor_ex", shape="linalg.lu_factor", native="linalg.lower_lu_factor", saved=True)
 row(
-    """cholesky cholesky_inverse cholesky_solve corrcoef cov geqrf histogram _linalg_check_errors
-    linalg_cholesky_ex _linalg_det linalg_eig _linalg_eigh linalg_householder_product linalg_inv_ex
-    linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_pinv linalg_qr
-    _linalg_slogdet _linalg_solve_ex _linalg_svd lu_unpack ormqr _pdist_forward triangular_solve""",
+    "linalg_lu_solve",
+    risks=risks.fixed_shapes,
+    shape="linalg.lu_solve",
+    native="linalg.lower_lu_solve",
+    saved=True,
+)
+row("_linalg_slogdet", shape="linalg.slogdet", native="linalg.lower_slogdet", saved=True)
+row("_linalg_solve_ex", shape="linalg.solve", native="linalg.lower_solve", saved=True)
+row(
+    "linalg_solve_triangular",
+    shape="linalg.solve_triangular",
+    native="linalg.lower_solve_triangular",
+    saved=True,
+)
+row(
+    "lu_unpack",
+    risks=risks.fixed_shapes,
+    shape="linalg.lu_unpack",
+    native="linalg.lower_lu_unpack",
+    saved=True,
+)
+row("_linalg_check_errors", risks=risks.fixed_shapes, shape="elementwise.no_tensor", saved=True)
+row(
+    """cholesky corrcoef cov geqrf histogram linalg_eig _linalg_eigh linalg_householder_product linalg_lstsq
+    linalg_lu linalg_matrix_exp linalg_pinv linalg_qr _linalg_svd ormqr _pdist_forward triangular_solve""",
     saved=True,
 )
 

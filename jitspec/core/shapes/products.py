@@ -62,13 +62,6 @@ def trilinear(*args: Any) -> list[int]:
     return [shape.get(dim, 1) for dim in sorted(set(range(rank)) - {axis(dim, rank) for dim in summed})]
 
 
-def solve_triangular(
-    matrix: TensorSpec, right: TensorSpec, upper: bool, left: bool, *options: Any
-) -> list[int]:
-    require(matrix.shape[-2] == matrix.shape[-1] == right.shape[-2 if left else -1])
-    return [*broadcast_shapes(matrix.shape[:-2], right.shape[:-2]), *right.shape[-2:]]
-
-
 def cross(left: TensorSpec, right: TensorSpec, dim: int) -> list[int]:
     require(left.shape[dim] == 3 and right.shape[dim] == 3)
     return broadcast_shapes(left.shape, right.shape)
@@ -77,6 +70,15 @@ def cross(left: TensorSpec, right: TensorSpec, dim: int) -> list[int]:
 def distances(left: TensorSpec, right: TensorSpec, *options: Any) -> list[int]:
     require(left.shape[-1] == right.shape[-1])
     return [*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-2]]
+
+
+def distances_backward(
+    grad: TensorSpec, left: TensorSpec, right: TensorSpec, order: float, result: TensorSpec
+) -> list[int]:
+    shape = distances(left, right)
+    require_shape(grad, shape)
+    require_shape(result, shape)
+    return [*shape[:-1], left.shape[-1]]
 
 
 def fft_c2c(x: TensorSpec, dims: Sequence[int], *options: Any) -> list[int]:

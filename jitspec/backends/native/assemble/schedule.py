@@ -18,10 +18,21 @@ from ....core.tensor_spec import TensorSpec, extent
 from ....host import torch_blanks, torch_layout, torch_private
 from ....runtime import undo
 from ...replay import callable_for, check_layout
-from ..codegen import attention_kernel, contract_kernel, fourier_kernel, library, map_kernel
+from ..codegen import attention_kernel, contract_kernel, fourier_kernel, library, map_kernel, routines
 from ..codegen.target import Target
 from ..codegen.vectors import KernelSpec, Launch, Threads
-from ..ir.statements import Attend, Contract, Count, Fourier, Launched, Loop, Lowered, Statement, flattened
+from ..ir.statements import (
+    Attend,
+    Contract,
+    Count,
+    Fourier,
+    Launched,
+    Loop,
+    Lowered,
+    Routine,
+    Statement,
+    flattened,
+)
 from ..ir.views import Buffer, InFloat, InSequence, InTensor, InWindow
 from . import recycling
 from .addresses import Addresses
@@ -299,6 +310,8 @@ def _describe(statement: Launched, target: Target) -> Launch:
         return fourier_kernel.describe(statement, target)
     if isinstance(statement, Contract):
         return contract_kernel.describe(statement)
+    if isinstance(statement, Routine):
+        return routines.describe(statement, target)
     return map_kernel.describe(statement, target)
 
 

@@ -16,7 +16,7 @@ import torch
 from ....core import evaluator, general, sizes
 from ....core.ir import Diverged, Node, Value
 from .expressions import COUNTING, Expr, load
-from .statements import Attend, Contract, Count, Fourier, Loop, Lowered, Map, Statement
+from .statements import Attend, Contract, Count, Fourier, Loop, Lowered, Map, Routine, Statement
 from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, View
 
 Indices = Sequence[torch.Tensor]  # one for each dimension, of shapes that broadcast
@@ -121,6 +121,8 @@ class _State:
                 self._attend(statement)
             elif isinstance(statement, Fourier):
                 self._fourier(statement)
+            elif isinstance(statement, Routine):
+                self._routine(statement)
             elif isinstance(statement, Contract):
                 self._contract(Contract.of(self._fixed(statement.operands)), statement.epilogue)
             else:
@@ -181,6 +183,13 @@ class _State:
             raise Diverged
         for view, part in zip(result, (z.real, z.imag), strict=True):
             self._store(view, _all_indices(view.shape), part * statement.scale)
+
+    def _routine(self, statement: Routine) -> None:
+        outs, ins = self._fixed(statement.outs), self._fixed(statement.ins)
+        tensors = [self._load(load(view), _all_indices(view.shape)) for view in ins]
+        results = statement.algorithm.evaluate([out.shape for out in outs], *tensors)
+        for out, result in zip(outs, results, strict=True):
+            self._store(out, _all_indices(out.shape), result)
 
     def _map(self, statement: Map) -> None:
         out, indices = statement.out, _all_indices(statement.out.shape)

@@ -19,7 +19,7 @@ from ....core import ir
 from ....core.sizes import Operation, Size, Variable, same
 from ....core.tensor_spec import dtype_name
 from .expressions import COUNTING, Expr, in_order
-from .statements import Attend, Contract, Count, Fourier, Loop, Lowered, Map, Segment, Statement
+from .statements import Attend, Contract, Count, Fourier, Loop, Lowered, Map, Routine, Segment, Statement
 from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, InWindow, View
 
 MAX_INLINE = 60  # characters. A longer subexpression gets a line of its own.
@@ -199,6 +199,8 @@ class Printer:
             head, body = self._attend(statement)
         elif isinstance(statement, Fourier):
             head, body = self.ranges(statement.out.shape), [f"  {self._fourier(statement)}"]
+        elif isinstance(statement, Routine):
+            head, body = self.ranges(statement.batch) or "once", [self._routine(statement)]
         else:
             head = self.ranges(statement.out.shape) or "once"
             lines = self._map(statement) if isinstance(statement, Map) else self._contract(statement)
@@ -251,6 +253,16 @@ class Printer:
         result, source = (", ".join(map(self.element, z)) for z in (statement.result, statement.source))
         name = "i" * statement.inverse + "r" * statement.is_real + "fft"
         return f"{result} = {statement.scale:.8g} * {name}({source})"
+
+    def _routine(self, statement: Routine) -> str:
+        def item(view: View) -> str:
+            rank = statement.batch_rank
+            start = self.element(view._replace(shape=view.shape[:rank], strides=view.strides[:rank]))
+            shape, strides = (list(map(self._short, part[rank:])) for part in (view.shape, view.strides))
+            return f"{shape} by {strides} from {start}"
+
+        outs, ins = (", ".join(map(item, views)) for views in (statement.outs, statement.ins))
+        return f"  {outs} = {statement.algorithm} of {ins}"
 
     def _loop(self, loop: Loop) -> tuple[str, list[str]]:
         if isinstance(loop.count, Count):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ....core.ir import Graph, Node, Value
+from .algorithms import Algorithm
 from .complex_numbers import Parts
 from .expressions import COUNTING, Expr, in_order, rewrite_loads
 from .views import Buffer, View, printed
@@ -268,6 +269,43 @@ class Attend:
 
 
 @dataclasses.dataclass(eq=False)
+class Routine:
+    """`outs[i] = algorithm(ins[i])` for each item i of a batch, such as a matrix to factor or a row to sort.
+
+    The first `batch_rank` dimensions of every view are the batch. `outs` are new, and overlap nothing.
+    """
+
+    algorithm: Algorithm
+    batch_rank: int
+    outs: list[View]
+    ins: list[View]
+    origin: tuple[Node, ...] = ()
+
+    def __repr__(self) -> str:
+        return printed(self)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.outs[0].shape[: self.batch_rank]
+
+    @property
+    def views(self) -> list[View]:
+        return self.outs + self.ins
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [view.buffer for view in self.ins]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in self.outs]
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.batch) * self.algorithm.work(self.ins[0].shape[-1])
+
+
+@dataclasses.dataclass(eq=False)
 class Window:
     """A buffer that starts at `start` and moves `step` elements with each iteration of a loop."""
 
@@ -321,7 +359,7 @@ class Loop:
         return self.trips * sum(statement.work for statement in self.body)
 
 
-Launched = Map | Contract | Attend | Fourier  # each is one kernel
+Launched = Map | Contract | Attend | Fourier | Routine  # each is one kernel
 Statement = Launched | Loop
 
 
@@ -383,5 +421,8 @@ def holders_touched(statement: Statement) -> set[Buffer]:
 
 
 def can_fail(statement: Statement) -> bool:
-    inner = flattened([statement])
-    return any(s.required if isinstance(s, Map) else isinstance(s, Fourier) for s in inner)
+    if isinstance(statement, Loop):
+        return any(map(can_fail, statement.body))
+    if isinstance(statement, Routine):
+        return statement.algorithm.can_fail
+    return statement.required if isinstance(statement, Map) else isinstance(statement, Fourier)

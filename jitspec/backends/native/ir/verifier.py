@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ....core.sizes import hint, hints, surely_equal
 from .expressions import COUNTING, HALVES, Expr
-from .statements import Attend, Contract, Count, Fourier, Launched, Loop, Lowered, Statement
+from .statements import Attend, Contract, Count, Fourier, Launched, Loop, Lowered, Routine, Statement
 from .views import Buffer, InBuffer, InConstant, InSequence, InWindow, View
 
 _MIXES_DTYPES = ("load", "where", "libm_if")  # all other operations take arguments of one dtype
@@ -34,6 +34,8 @@ def _verify_block(statements: list[Statement], loop: Loop | None, written: set[B
 
 
 def _shape_problem(statement: Launched) -> str | None:
+    if isinstance(statement, Routine):
+        return _routine_problem(statement)
     out = statement.out
     if isinstance(statement, Attend):
         is_alike = all(_has_shape(view, (*out.shape[:-2], *view.shape[-2:])) for view in statement.views)
@@ -51,6 +53,14 @@ def _shape_problem(statement: Launched) -> str | None:
     if not all(map(_is_well_typed, statement.order)):
         return "has an operation on the wrong dtypes"
     return None
+
+
+def _routine_problem(statement: Routine) -> str | None:
+    if not all(all(map(surely_equal, view.shape, statement.batch)) for view in statement.views):
+        return "has views of different batches"
+    if any(view.is_empty or view.rank <= statement.batch_rank for view in statement.views):
+        return "has items without elements"
+    return "writes what it reads" if set(statement.writes) & set(statement.reads) else None
 
 
 def _has_shape(view: View, shape: tuple[int, ...]) -> bool:

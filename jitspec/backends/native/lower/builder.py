@@ -11,8 +11,9 @@ import torch
 from ....core.ir import need
 from ....core.sizes import Size, exact_quotient, hint, same
 from ..codegen import target
+from ..ir.algorithms import Algorithm
 from ..ir.expressions import COUNTING, INF, Expr, constant, in_order, load, rewrite_loads
-from ..ir.statements import Contract, Loop, Map, Statement, Window
+from ..ir.statements import Contract, Loop, Map, Routine, Statement, Window
 from ..ir.views import Buffer, InWindow, View, broadcast, may_overlap, same_elements
 
 # `rule(builder, out, *arguments)` lowers an operator. Tensors arrive as views, and every argument in the
@@ -161,6 +162,11 @@ class Builder:
         out = self.temp((*x.shape[:-1], weight.shape[0]), x.dtype)
         self.matmul(out, x, weight.transpose(), bias)
         return out
+
+    def run(self, algorithm: Algorithm, batch_rank: int, outs: list[View], ins: list[View]) -> None:
+        """Apply an algorithm to each item of a batch, which is the first dimensions of every view."""
+        need(not self.in_place, "it writes to a tensor that it was given")
+        self.statements.append(Routine(algorithm, batch_rank, outs, ins))
 
     @contextlib.contextmanager
     def loop(self, count: int) -> Iterator[Callable[[View], View]]:

@@ -268,6 +268,9 @@ class Lowering:
         if node.op is aten._assert_async.msg or node.op is aten._assert_async.default:
             builder.require(load(self.view(node.args[0])).to(torch.bool))
             return True
+        if node.op is aten._linalg_check_errors.default:
+            builder.require(load(self.view(node.args[0])).eq(0))
+            return True
         if node.op is aten._local_scalar_dense.default:
             base = node.args[0].base
             is_computed = base in self.made_here or self.buffers.get(base) in self.written

@@ -9,7 +9,7 @@ from ....core.ir import Node
 from ....core.sizes import same
 from ....host import torch_private
 from ..ir.expressions import Expr, in_order, load, rewrite_loads
-from ..ir.statements import Backup, Loop, Lowered, Map, Segment, Statement, can_fail, holders_touched
+from ..ir.statements import Backup, Loop, Lowered, Map, Routine, Segment, Statement, can_fail, holders_touched
 from ..ir.views import Buffer, FloatBuffer, View, same_elements
 from ..lower.builder import Builder
 
@@ -140,7 +140,7 @@ def _mask(statement: Map) -> Expr | None:
 def _backup(statement: Statement, inputs: set[Buffer], regions: set[View]) -> Backup:
     """`regions` are the views that have been saved whole, and so need not be again."""
     save, restore = Builder(), Builder()
-    if isinstance(statement, Loop):
+    if isinstance(statement, Loop | Routine):
         targets = [_whole(buffer) for buffer in dict.fromkeys(statement.writes) if buffer in inputs]
     elif isinstance(statement, Map) and statement.at is not None:
         out, targets = statement.out, []

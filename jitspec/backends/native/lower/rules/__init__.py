@@ -12,8 +12,10 @@ from . import (  # noqa: F401
     attention,
     complexes,
     convolution,
+    distances,
     fourier,
     indexing,
+    linalg,
     losses,
     movement,
     normalization,
@@ -21,6 +23,7 @@ from . import (  # noqa: F401
     products,
     recurrent,
     reductions,
+    sorting,
     windows,
 )
 

@@ -170,6 +170,10 @@ def lower_vector_norm(
         builder.reduce({INF: "max", -INF: "min"}.get(order, "sum"), x, axes, out)
 
 
+def lower_norm(builder: Builder, out: View, view: View, order: Any, *rest: Any) -> None:
+    lower_vector_norm(builder, out, view, 2 if order is None else order, _dims(rest), False, None)
+
+
 def lower_logsumexp(builder: Builder, out: View, view: View, dims: Any, keepdim: bool) -> None:
     x, axes = load(view).to(out.dtype), axes_of(view, dims)
     peak = load(builder.reduce("max", x, axes))

@@ -1,0 +1,210 @@
+"""Sorts and selects integer keys, each with its index.
+
+Torch's unstable `sort` and its `topk` call libstdc++, so that library decides the order of equal elements.
+This code moves elements to the same places as its `sort`, `nth_element` and `partial_sort` do.
+It is faster because it compares a vector of keys at a time, and does not branch on the outcome.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from ..target import Target
+from .procedure import Array, Integer, Procedure, Value, Variable
+
+LANES = 16  # on every processor. Each array has room for one more vector than it has elements.
+# The longest ranges that libstdc++ finishes by insertion sort, which is stable.
+_SORT_LEAF, _SELECT_LEAF = 16, 3
+_MAX_PENDING = 64  # ranges that wait to be sorted: one for each level of the depth limit
+
+
+class Item(NamedTuple):
+    key: Value
+    origin: Value  # its index in the input
+
+
+class Positions:
+    """A list that is filled a vector at a time."""
+
+    def __init__(self, code: Procedure, array: Array, target: Target) -> None:
+        self._code, self.array, self.count = code, array, code.variable(0)
+        self._can_compress = target.vector_bytes == 64 and "+avx512f" in target.features
+
+    def append(self, start: Integer, flags: Value) -> None:
+        """The positions from `start` on whose flags are set."""
+        code, bits = self._code, flags.bits()
+        if self._can_compress:
+            positions = code.positions(start, LANES)
+            arguments = [(value.type, value.name) for value in (positions, flags, positions)]
+            name = code.call(positions.type, f"llvm.experimental.vector.compress.v{LANES}i32", *arguments)
+            self.array.store(self.count, Value(code, name, torch.int32, LANES))
+            self.count.set(self.count + bits.intrinsic("ctpop"))
+            return
+        for lane in range(LANES):
+            self.array[self.count] = start + lane
+            self.count.set(self.count + ((bits >> lane) & 1))
+
+
+class Items:
+    """If `stable`, equal keys are ordered by their origins. `spare` has two arrays for positions."""
+
+    def __init__(
+        self, code: Procedure, keys: Array, origins: Array, spare: list[Array], stable: bool, target: Target
+    ) -> None:
+        self.code, self.keys, self.origins, self.spare = code, keys, origins, spare
+        self.stable, self.target = stable, target
+
+    def __getitem__(self, position: Integer) -> Item:
+        return Item(self.keys[position], self.origins[position])
+
+    def __setitem__(self, position: Integer, item: Item) -> None:
+        self.keys[position], self.origins[position] = item
+
+    def _vector(self, start: Integer) -> Item:
+        return Item(self.keys.load(start, LANES), self.origins.load(start, LANES))
+
+    def _swap(self, a: Integer, b: Integer) -> None:
+        self[a], self[b] = self[b], self[a]
+
+    def _precedes(self, a: Item, b: Item) -> Value:
+        return _precedes_stably(a, b) if self.stable else a.key < b.key
+
+    def _depth_limit(self, count: Integer) -> Integer:
+        """How many partitions may follow each other, before a heap takes over."""
+        if isinstance(count, int):
+            return 2 * (count.bit_length() - 1)
+        zeros = self.code.call("i64", "llvm.ctlz.i64", ("i64", count.name), ("i1", "false"))
+        return 2 * (63 - Value(self.code, zeros, torch.int64))
+
+    def sort(self, count: Integer) -> None:
+        """The first `count` items. Only their origins are sure to be in order afterwards."""
+        code = self.code
+        if isinstance(count, int) and count <= _SORT_LEAF:
+            return self._sort_leaf(0, count, with_keys=False)
+        # Ranges are taken from left to right, so each starts where the last one ended.
+        ends, depths = code.array(torch.int64, _MAX_PENDING), code.array(torch.int64, _MAX_PENDING)
+        ends[0], depths[0] = count, self._depth_limit(count)
+        pending, low = code.variable(1), code.variable(0)
+        with code.repeat_while(lambda: pending > 0):
+            pending.set(pending - 1)
+            high, depth = code.variable(ends[pending]), code.variable(depths[pending])
+            with code.repeat_while(lambda: (high - low > _SORT_LEAF) & (depth > 0)):
+                depth.set(depth - 1)
+                ends[pending], depths[pending] = high, depth
+                pending.set(pending + 1)
+                high.set(self._partition(low.now, high.now))
+            with code.only_if(high - low <= _SORT_LEAF):
+                self._sort_leaf(low.now, high - low, with_keys=False)
+            with code.only_if(high - low > _SORT_LEAF, rarely=True):
+                self.partial_sort(low.now, high - low, high.now)
+            low.set(high)
+
+    def select(self, position: Integer, count: Integer) -> None:
+        """Put at `position` the item that belongs there, and those that precede it before it."""
+        code = self.code
+        low, high, depth = code.variable(0), code.variable(count), code.variable(self._depth_limit(count))
+        with code.repeat_while(lambda: (high - low > _SELECT_LEAF) & (depth > 0)):
+            depth.set(depth - 1)
+            cut = self._partition(low.now, high.now)
+            low.set(code.where(cut <= position, cut, low))
+            high.set(code.where(cut <= position, high, cut))
+        with code.only_if(high - low <= _SELECT_LEAF):
+            self._sort_leaf(low.now, high - low, with_keys=True)
+        with code.only_if(high - low > _SELECT_LEAF, rarely=True):
+            self._heap_of_first(low.now, position + 1 - low, high.now)
+            self._swap(low, position)
+
+    def _partition(self, low: Value, high: Value) -> Value:
+        """Hoare's scheme around a median of three. Returns where the second part starts.
+
+        That scheme swaps the n-th item from the left that is not below the pivot with the n-th from the right
+        that is not above it, until the two cross. So both kinds can be listed first.
+        """
+        code = self.code
+        self._swap(low, self._median_of(low + 1, low + ((high - low) >> 1), high - 1))
+        pivot = self[low]
+        large, small = (Positions(code, array, self.target) for array in self.spare)
+        for start in code.range(low, high, LANES):
+            items, is_inside = self._vector(start), code.positions(start, LANES) < high.to(torch.int32)
+            large.append(start, ~self._precedes(items, pivot) & is_inside)
+            small.append(start, ~self._precedes(pivot, items) & is_inside)
+        # The pivot heads both lists. It stays where it is, and ends the search from the right.
+        large.array[large.count] = high
+        swaps, last_right = code.variable(0), code.variable(high.to(torch.int32))
+        left, right = code.variable(large.array[1]), code.variable(small.array[small.count - 1])
+        with code.repeat_while(lambda: left < right):
+            self._swap(left, right)
+            swaps.set(swaps + 1)
+            last_right.set(right)
+            left.set(large.array[swaps + 1])
+            right.set(small.array[small.count - 1 - swaps])
+        return left.intrinsic("smin", last_right).to(torch.int64)
+
+    def _median_of(self, a: Value, b: Value, c: Value) -> Value:
+        where = self.code.where
+        first, middle, last = self[a], self[b], self[c]
+        a_before_c, b_before_c = self._precedes(first, last), self._precedes(middle, last)
+        if_a_before_b = where(b_before_c, b, where(a_before_c, c, a))
+        return where(
+            self._precedes(first, middle), if_a_before_b, where(a_before_c, a, where(b_before_c, c, b))
+        )
+
+    def _sort_leaf(self, low: Integer, count: Integer, with_keys: bool) -> None:
+        """A stable sort of one vector at most: each item goes after as many as precede it."""
+        code, items = self.code, self._vector(low)
+        ranked = items if self.stable else Item(items.key, code.positions(0, LANES))
+        ranks = code.variable(code.value(0, torch.int32), LANES)
+        for i in code.range(0, count):
+            other = self[low + i] if self.stable else Item(self.keys[low + i], code.value(i).to(torch.int32))
+            count_if(ranks, _precedes_stably(other, ranked))
+        places, origins, keys = (code.array(v.dtype, LANES) for v in (ranks, items.origin, items.key))
+        for array, vector in ((places, ranks), (origins, items.origin), (keys, items.key)):
+            array.store(0, vector)
+        for i in code.range(0, count):
+            self.origins.after(low)[places[i]] = origins[i]
+            if with_keys:
+                self.keys.after(low)[places[i]] = keys[i]
+
+    # A heap has `count` items from `low` on, and the last in order at its root.
+
+    def partial_sort(self, low: Integer, count: Integer, high: Integer) -> None:
+        """Put the first `count` in order of the items from `low` to `high`. The others are lost."""
+        self._heap_of_first(low, count, high)
+        for done in self.code.range(1, count):
+            last = self[low + count - done]
+            self[low + count - done] = self[low]
+            self._sift(low, count - done, 0, last)
+
+    def _heap_of_first(self, low: Integer, count: Integer, high: Integer) -> None:
+        code, parents = self.code, count >> 1
+        for done in code.range(0, parents):
+            self._sift(low, count, parents - 1 - done, self[low + parents - 1 - done])
+        for start in code.range(low + count, high, LANES):
+            with code.only_if(self._precedes(self._vector(start), self[low]).any(), rarely=True):
+                for i in code.range(start, code.value(start + LANES).intrinsic("smin", high)):
+                    with code.only_if(self._precedes(self[i], self[low])):
+                        self._sift(low, count, 0, self[i])
+
+    def _sift(self, low: Integer, count: Integer, start: Integer, item: Item) -> None:
+        """Fill the hole at `start`: `item` sinks past each child that does not precede it."""
+        code = self.code
+        hole, is_sinking = code.variable(start), code.variable(code.value(True, torch.bool))
+        with code.repeat_while(lambda: is_sinking & (2 * hole + 1 < count)):
+            left = 2 * hole + 1
+            right = (left + 1).intrinsic("smin", count - 1)
+            child = code.where(self._precedes(self[low + right], self[low + left]), left, right)
+            risen = self[low + child]
+            is_sinking.set(~self._precedes(risen, item))
+            self[low + hole] = risen
+            hole.set(code.where(is_sinking, child, hole))
+        self[low + hole] = item
+
+
+def _precedes_stably(a: Item, b: Item) -> Value:
+    return (a.key < b.key) | (a.key.eq(b.key) & (a.origin < b.origin))
+
+
+def count_if(counts: Variable, flags: Value) -> None:
+    counts.set(counts.code.where(flags, counts + 1, counts))

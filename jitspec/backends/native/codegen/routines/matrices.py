@@ -1,0 +1,240 @@
+"""Factorisations of small matrices, and the solvers that use them.
+
+Each is written for one item. Its values have several lanes where it computes several items at once.
+Arithmetic is in float64, so a float32 result is as accurate as that type allows. Whether LAPACK finds a
+nearly singular matrix to be singular depends on its rounding, so such a matrix abandons the hit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ...ir.algorithms import LU, Cholesky, CholeskySolve, LUSolve, TriangularSolve
+from ..target import Target
+from .operands import Operand
+from .procedure import Array, Integer, Procedure, Value
+
+MAX_UNROLLED = 4  # rows of a matrix whose loops are written out
+WIDE = torch.float64
+
+
+class _Limits(NamedTuple):
+    noise: float  # what eager's rounding may do to a value, relative to the values that it came from
+    largest: float  # a magnitude beyond this, or below its reciprocal, may overflow in eager
+
+
+# For float64 the noise is far above the rounding error, since beyond it two algorithms' results differ.
+_LIMITS = {torch.float32: _Limits(2.0**-18, 2.0**100), torch.float64: _Limits(2.0**-30, 2.0**900)}
+_CHOLESKY_MARGIN = 8  # its estimate of the noise in a pivot is closer than LU's, so it needs less slack
+
+
+def _order(code: Procedure, matrix: Operand) -> int:
+    size = matrix.shape[0]
+    assert isinstance(size, int)
+    code.unrolls = size <= MAX_UNROLLED
+    return size
+
+
+def _minus_product(total: Value, a: Value, b: Value) -> Value:
+    return (-a).intrinsic("fmuladd", b, total)
+
+
+def _larger(a: Value, b: Value) -> Value:
+    return a.code.where(b > a, b, a)
+
+
+class _Columns:
+    """A square matrix on the stack, from whose columns multiples of `multipliers` are subtracted.
+
+    The columns of a single matrix are padded, so that this can go a vector at a time.
+    """
+
+    def __init__(self, code: Procedure, size: int, lanes: int, target: Target) -> None:
+        self._code, self._lanes = code, lanes
+        self._step = 1 if lanes > 1 or code.unrolls else target.vector_bytes // WIDE.itemsize
+        self._height = size + -size % self._step
+        self._elements = code.array(WIDE, self._height * (size + 1), lanes)
+        self.multipliers = self[size]
+        if self._step > 1:
+            for start in code.range(0, self._height * (size + 1), self._step):
+                self._elements.store(start, code.value(0, WIDE).spread(self._step))
+
+    def __getitem__(self, column: Integer) -> Array:
+        return self._elements.after(column * self._height)
+
+    def subtract(self, column: Integer, factor: Value, first: Integer) -> None:
+        """From the rows from `first` on, and perhaps a few before."""
+        elements, lanes = self[column], self._lanes * self._step
+        for row in self._code.range(first & -self._step, self._height, self._step):
+            old, multipliers = elements.load(row, lanes), self.multipliers.load(row, lanes)
+            elements.store(row, _minus_product(old, factor, multipliers))
+
+
+Swap = Callable[[Array], None]
+
+
+def _swap_rows(code: Procedure, row: Integer, other: Value, size: int, apply: Callable[[Swap], None]) -> None:
+    """Call `apply` with a function that swaps two elements of a column. `other` is from `row` to the last."""
+    if other.lanes == 1 and not code.unrolls:
+
+        def swap(column: Array) -> None:
+            column[row], column[other] = column[other], column[row]
+
+        return apply(swap)
+    for candidate in code.range(row + 1, size):  # each lane has a row of its own
+        is_chosen = other.eq(candidate)
+
+        def swap_chosen(column: Array, lower: Integer = candidate, is_chosen: Value = is_chosen) -> None:
+            a, b = column[row], column[lower]
+            column[row], column[lower] = code.where(is_chosen, b, a), code.where(is_chosen, a, b)
+
+        with code.only_if(code.unrolls or is_chosen.any()):
+            apply(swap_chosen)
+
+
+def lu(code: Procedure, how: LU, target: Target, factors: Operand, pivots: Operand, matrix: Operand) -> None:
+    """Gaussian elimination with partial pivoting. A NaN anywhere reaches a pivot."""
+    size, lanes, limits = _order(code, matrix), factors.lanes, _LIMITS[how.precision]
+    a, scales = _Columns(code, size, lanes, target), code.array(WIDE, size, lanes)
+    for j in code.range(0, size):
+        scale = code.variable(code.value(1 / limits.largest, WIDE), lanes)
+        for i in code.range(0, size):
+            a[j][i] = element = matrix[i, j].to(WIDE)
+            scale.set(_larger(scale, abs(element)))
+        scales[j] = scale
+
+    def in_each_column(swap: Swap) -> None:
+        for j in code.range(0, size):
+            swap(a[j])
+
+    is_safe = code.variable(code.value(True, torch.bool), lanes)
+    for k in code.range(0, size):
+        best, chosen = code.variable(abs(a[k][k])), code.variable(k, lanes)
+        second = code.variable(code.value(0, WIDE), lanes)
+        for i in code.range(k + 1, size):
+            magnitude = abs(a[k][i])
+            is_better = magnitude > best
+            second.set(_larger(second, code.where(is_better, best, magnitude)))
+            chosen.set(code.where(is_better, i, chosen))
+            best.set(_larger(best, magnitude))
+        if how.same_pivots:  # the first column has not been rounded
+            second.set(code.where(code.value(k).eq(0), 0, second))
+        margin = best - second if how.same_pivots else best
+        is_safe.set(is_safe & (margin > scales[k] * limits.noise) & (scales[k] < limits.largest))
+        pivots[k] = chosen + 1
+        _swap_rows(code, k, chosen.now, size, in_each_column)
+        inverse = 1 / a[k][k]
+        a.multipliers[k] = 0
+        for i in code.range(k + 1, size):
+            a[k][i] = a.multipliers[i] = a[k][i] * inverse
+        for j in code.range(k + 1, size):
+            a.subtract(j, a[j][k], k + 1)
+    code.fail_if(~is_safe)
+    for j in code.range(0, size):
+        for i in code.range(0, size):
+            factors[i, j] = a[j][i]
+
+
+def cholesky(code: Procedure, how: Cholesky, target: Target, lower: Operand, matrix: Operand) -> None:
+    """To tell how near to indefinite the matrix is, it also solves `lower @ y = ±sqrt(diagonal)`.
+
+    Each sign is the one that makes `y` grow, as in LINPACK's condition estimate. `y[k] ** 2` is then about
+    the factor by which pivot k magnifies rounding errors.
+    """
+    size, lanes, limits = _order(code, matrix), lower.lanes, _LIMITS[how.precision]
+    a = _Columns(code, size, lanes, target)
+    diagonal, sums = code.array(WIDE, size, lanes), code.array(WIDE, size, lanes)
+    for j in code.range(0, size):
+        for i in code.range(j, size):
+            a[j][i] = matrix[i, j]
+        diagonal[j], sums[j] = a[j][j], 0
+    is_safe = code.variable(code.value(True, torch.bool), lanes)
+    noise = limits.noise / _CHOLESKY_MARGIN if how.precision is torch.float32 else limits.noise
+    for k in code.range(0, size):
+        pivot = a[k][k]
+        root = pivot.intrinsic("sqrt")
+        inverse = 1 / root
+        y = (diagonal[k].intrinsic("sqrt").intrinsic("copysign", sums[k]) + sums[k]) * inverse
+        is_in_range = (pivot > 1 / limits.largest) & (diagonal[k] < limits.largest)
+        is_safe.set(is_safe & is_in_range & (y * y < 1 / noise))
+        lower[k, k] = root
+        for i in code.range(k + 1, size):
+            lower[i, k] = a.multipliers[i] = element = a[k][i] * inverse
+            lower[k, i] = 0
+            sums[i] = _minus_product(sums[i], element, y)
+        for j in code.range(k + 1, size):
+            a.subtract(j, a.multipliers[j], j)
+    code.fail_if(~is_safe)
+
+
+class _Solution:
+    """A vector on the stack. It starts as the right-hand side, and is solved for in place."""
+
+    def __init__(self, code: Procedure, out: Operand, b: Operand) -> None:
+        self._code, self._out, self.size = code, out, _order(code, b)
+        self.x = code.array(WIDE, self.size, out.lanes)
+        for i in code.range(0, self.size):
+            self.x[i] = b[i]
+
+    def substitute(self, matrix: Operand, upper: bool, unit_diagonal: bool = False) -> None:
+        code, x, last = self._code, self.x, self.size - 1
+        for step in code.range(0, self.size):
+            i = last - step if upper else step
+            rest = code.variable(x[i])
+            for earlier in code.range(0, step):
+                j = last - earlier if upper else earlier
+                rest.set(_minus_product(rest, matrix[i, j].to(WIDE), x[j]))
+            x[i] = rest if unit_diagonal else rest / matrix[i, i].to(WIDE)
+
+    def permute(self, pivots: Operand, backwards: bool) -> None:
+        code = self._code
+        for step in code.range(0, self.size):
+            row = self.size - 1 - step if backwards else step
+            other = pivots[row].to(torch.int64) - 1
+            is_valid = (other >= row) & (other < self.size)
+            code.fail_if(~is_valid)
+            _swap_rows(code, row, code.where(is_valid, other, row), self.size, lambda swap: swap(self.x))
+
+    def finish(self) -> None:
+        """Which elements are infinite and which NaN depends on the order of the operations."""
+        code, out = self._code, self._out
+        is_finite = code.variable(code.value(True, torch.bool), out.lanes)
+        for i in code.range(0, self.size):
+            out[i] = element = self.x[i]
+            is_finite.set(is_finite & (abs(element) <= torch.finfo(out.dtype).max))
+        code.fail_if(~is_finite)
+
+
+def triangular_solve(
+    code: Procedure, how: TriangularSolve, _: Target, out: Operand, lower: Operand, b: Operand
+) -> None:
+    solution = _Solution(code, out, b)
+    solution.substitute(lower, upper=False, unit_diagonal=how.unit_diagonal)
+    solution.finish()
+
+
+def cholesky_solve(
+    code: Procedure, how: CholeskySolve, _: Target, out: Operand, lower: Operand, b: Operand
+) -> None:
+    solution = _Solution(code, out, b)
+    solution.substitute(lower, upper=False)
+    solution.substitute(lower.transposed(), upper=True)
+    solution.finish()
+
+
+def lu_solve(
+    code: Procedure, how: LUSolve, _: Target, out: Operand, factors: Operand, pivots: Operand, b: Operand
+) -> None:
+    solution = _Solution(code, out, b)
+    if how.transposed:
+        solution.substitute(factors.transposed(), upper=False)
+        solution.substitute(factors.transposed(), upper=True, unit_diagonal=True)
+        solution.permute(pivots, backwards=True)
+    else:
+        solution.permute(pivots, backwards=False)
+        solution.substitute(factors, upper=False, unit_diagonal=True)
+        solution.substitute(factors, upper=True)
+    solution.finish()

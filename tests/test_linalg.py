@@ -1,0 +1,162 @@
+"""Small linear algebra and distances as native code."""
+
+import math
+
+import pytest
+import torch
+from checks import assert_native, assert_same, check_native, counted
+from torch import linalg
+
+import jitspec
+from jitspec.backends.native.codegen import target
+
+aten = torch.ops.aten
+
+
+def general(*shape, dtype=torch.float32):
+    """Well conditioned, and in need of pivoting."""
+    torch.manual_seed(0)
+    return linalg.qr(torch.randn(*shape, shape[-1], dtype=dtype)).Q.contiguous() * 1.1
+
+
+def definite(*shape, dtype=torch.float32):
+    a = general(*shape, dtype=dtype).tril()
+    return a @ a.mT + torch.eye(shape[-1])
+
+
+def everything(a, spd, b):
+    lower, (factors, pivots) = linalg.cholesky(spd), linalg.lu_factor(a)
+    return (
+        aten._linalg_solve_ex(a, b),
+        aten._linalg_det(a),
+        linalg.inv(a),
+        (lower, torch.cholesky_solve(b, lower), linalg.solve_triangular(lower, b, upper=False)),
+        (pivots, linalg.lu_solve(factors, pivots, b, adjoint=True)),
+    )
+
+
+@pytest.mark.parametrize("shape", [(3,), (19, 2), (3, 7), (2, 21)], ids=str)
+def test_factorisations_and_solvers(shape):
+    check_native(everything, general(*shape), definite(*shape), torch.randn(*shape, 5))
+
+
+def test_other_sides_layouts_and_broadcasts():
+    def function(a, spd, b):
+        upper = linalg.cholesky(spd.triu(), upper=True)
+        return (
+            linalg.solve(a, b, left=False),
+            linalg.solve(a, b[0, 0]),
+            aten._linalg_slogdet(a),
+            torch.lu_unpack(*linalg.lu_factor(a)),
+            torch.cholesky_inverse(upper, upper=True),
+            linalg.solve_triangular(spd, b, upper=True, left=False, unitriangular=True),
+        )
+
+    double = torch.float64
+    b = torch.randn(1, 2, 5, dtype=double)
+    check_native(function, general(3, 5, dtype=double).mT, definite(5, dtype=double), b)
+
+
+@pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 32), (32, 16)])
+def test_narrower_vectors(monkeypatch, vector_bytes, registers):
+    chosen = target.host()._replace(vector_bytes=vector_bytes, registers=registers)
+    monkeypatch.setattr(target, "host", lambda: chosen)
+    check_native(lambda a, spd: (linalg.inv(a), linalg.cholesky(spd)), general(5, 5), definite(9))
+
+
+def test_one_entry_serves_all_batches():
+    def function(a, b):
+        return linalg.solve(a, b), linalg.cholesky(a @ a.mT).logdet()
+
+    fast = jitspec.jit(function, warmup=0, strict=True)
+    for count in (4, 5, 6):
+        fast(general(count, 3), torch.randn(count, 3))
+    for count in (2, 8, 9, 100):
+        args = general(count, 3), torch.randn(count, 3)
+        assert_same(counted(fast, *args, expect="hit"), function(*args))
+    assert_native(fast)
+
+
+BAD = [
+    [[1, 2, 3], [2, 4, 6], [1, 0, 1]],
+    [[1, 2, 3], [4, 5, 6], [7, 8, 9]],
+    [[1, 0.1, 0], [0, 1, 1], [3, 0.3, 0]],
+    [[1, 0, 0], [0, -1, 0], [0, 0, 1]],
+    [[1, 1, 0], [1, 1, 0], [0, 0, 1]],
+    [[1, 0, math.nan], [0, 1, 0], [0, 0, 1]],
+    [[1, 0, 0], [0, 1, 0], [math.nan, 0, 1]],
+    [[1, 0, 0], [0, math.inf, 0], [0, 0, 1]],
+    [[0, 0, 0]] * 3,
+]
+
+
+@pytest.mark.parametrize(
+    "function", [linalg.inv, linalg.inv_ex, linalg.cholesky, linalg.cholesky_ex, linalg.slogdet]
+)
+def test_bad_matrices_behave_as_in_eager(function):
+    def outcome(call, a):
+        try:
+            return call(a)
+        except linalg.LinAlgError as error:
+            return [ord(letter) for letter in str(error)]
+
+    fast, batch = jitspec.jit(lambda a: function(a), warmup=0), definite(9, 3)
+    fast(batch)
+    for matrix in BAD:
+        a = batch.clone()
+        a[8] = torch.tensor(matrix)
+        assert_same(outcome(fast, a), outcome(function, a))
+        counted(fast, batch, expect="hit")
+
+
+def test_an_abandoned_solve_undoes_earlier_writes():
+    def step(state, a):
+        return linalg.inv_ex(a + state.add_(1)).info
+
+    fast, state = jitspec.jit(step, warmup=0), torch.zeros(2, 2)
+    for _ in range(3):
+        fast(state, torch.eye(2))
+    assert fast(state, torch.zeros(2, 2)) == 2
+    assert state.eq(4).all()
+
+
+def test_an_ill_conditioned_solve_is_as_accurate_as_eager():
+    positions = torch.arange(4.0)
+    hilbert, b = 1 / (positions + positions[:, None] + 1), torch.ones(4)
+    fast = jitspec.jit(lambda a, b: linalg.solve(a, b), warmup=0)
+    fast(hilbert, b)
+    assert_same(counted(fast, hilbert, b, expect="hit"), linalg.solve(hilbert.double(), b.double()).float())
+
+
+def test_large_matrices_are_left_to_torch():
+    program = check_native(lambda a: linalg.inv(a) + 1, general(100), whole=False)
+    assert [why for _, why in program.left_to_torch] == ["torch is as fast on matrices of this size"]
+
+
+def test_a_training_step_is_native():
+    def step(root, mean, x):
+        normal = torch.distributions.MultivariateNormal(mean, root @ root.mT)
+        loss = linalg.solve(root, mean).sum() + root.det() - normal.log_prob(x).topk(2).values.sum()
+        return torch.autograd.grad(loss + torch.cdist(x, root).sum(), (root, mean))
+
+    check_native(step, general(3).requires_grad_(), torch.randn(3, requires_grad=True), torch.randn(5, 3))
+
+
+@pytest.mark.parametrize("order", [1, 2, math.inf])
+def test_distances_and_their_gradients(order):
+    def function(x, y):
+        distances = torch.cdist(x, y, order)
+        return distances.detach(), torch.autograd.grad(distances.sum(), (x, y))
+
+    torch.manual_seed(0)
+    x, y = torch.randn(2, 5, 3), torch.randn(7, 3)
+    y[0] = x[0, 0]
+    check_native(function, x.requires_grad_(), y.requires_grad_())
+
+
+@pytest.mark.parametrize("coordinates", [3, 20])
+def test_distances_of_many_points(coordinates):
+    torch.manual_seed(0)
+    x, y = torch.randn(30, coordinates), torch.randn(40, coordinates)
+    x[1, 1] = math.nan
+    check_native(lambda x, y: (torch.cdist(x, y), torch.pairwise_distance(x, y[:30])), x, y)
