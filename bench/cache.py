@@ -1,8 +1,8 @@
 """What a hit, a miss and a fallback cost, as the arguments and the guarded state grow."""
 
+import os
 import random
 import statistics
-import time
 import warnings
 from itertools import cycle
 
@@ -70,11 +70,11 @@ SCENARIOS = {
 
 
 def untraceable(function):
-    def reads_the_clock(*args):
-        time.monotonic()
+    def asks_the_system(*args):
+        os.getppid()
         return function(*args)
 
-    return reads_the_clock
+    return asks_the_system
 
 
 def rotating(function, calls):

@@ -8,6 +8,7 @@ from .cache import FallbackError, Stats, disable
 from .core.spec import ArgumentSpec
 from .core.tensor_spec import TensorSpec
 from .frontend import pickles as _pickles  # noqa: F401  # so that pickles find their classes
+from .frontend.deferring import defer
 from .frontend.precision import Precision
 from .loops import scan
 
@@ -20,6 +21,7 @@ __all__ = [
     "Stats",
     "TensorSpec",
     "clear",
+    "defer",
     "disable",
     "explain",
     "jit",

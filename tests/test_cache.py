@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import random
-import time
 import types
 import warnings
 import weakref
@@ -28,8 +27,8 @@ def double(x):
     return x + x
 
 
-def reads_the_clock(x):
-    time.monotonic()
+def asks_the_system(x):
+    os.getppid()
     return x + x
 
 
@@ -164,8 +163,8 @@ def test_a_step_counter_stays_right_and_bounded():
 
 
 def test_a_function_that_always_falls_back_is_hardly_looked_up(lookups):
-    fast = jitspec.jit(reads_the_clock)
-    with pytest.warns(RuntimeWarning, match="runs eagerly because it calls time.monotonic") as caught:
+    fast = jitspec.jit(asks_the_system)
+    with pytest.warns(RuntimeWarning, match="runs eagerly because it calls posix.getppid") as caught:
         for _ in range(5000):
             fast(ones(2))
     assert len(caught) == 1 and len(lookups) < 300
@@ -181,7 +180,7 @@ def test_outcomes_of_a_value_are_bounded():
 
 @pytest.mark.parametrize("first", [1, -1])
 def test_an_untraceable_branch_does_not_hide_the_other(first):
-    fast = jitspec.jit(lambda x: double(x) if x.sum() > 0 else reads_the_clock(x))
+    fast = jitspec.jit(lambda x: double(x) if x.sum() > 0 else asks_the_system(x))
     for sign in [first] * 3 + [-1] * 3 + [1] * 20:
         fast(ones(2) * sign)
     counted(fast, ones(2), expect="hit")
@@ -204,7 +203,7 @@ def test_one_entry_serves_every_value_of_a_float(backend):
 
 
 def test_eager_calls_do_not_keep_a_float_from_varying():
-    fast = jitspec.jit(lambda x, t, log: reads_the_clock(x) if log else x * t)
+    fast = jitspec.jit(lambda x, t, log: asks_the_system(x) if log else x * t)
     for step in range(30):
         fast(ones(2), step / 7, step % 2 == 0)
     counted(fast, ones(2), 9.5, False, expect="hit")
@@ -229,9 +228,9 @@ def test_a_miss_gives_the_path_both_values_and_the_line():
 
 
 def test_strict_raises_where_a_call_would_run_eagerly():
-    fast = jitspec.jit(reads_the_clock, strict=True)
+    fast = jitspec.jit(asks_the_system, strict=True)
     for _ in range(200):
-        with pytest.raises(jitspec.FallbackError, match=r"test_cache\.py:\d+.*time\.monotonic"):
+        with pytest.raises(jitspec.FallbackError, match=r"test_cache\.py:\d+.*posix\.getppid"):
             fast(ones(2))
 
 
@@ -287,7 +286,7 @@ class Hooked(nn.Module):
 @pytest.mark.parametrize("calls", [1, 2, 5])
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize(
-    "body", [lambda m, x: m(x), lambda m, x: reads_the_clock(m(x))], ids=["hit", "eager"]
+    "body", [lambda m, x: m(x), lambda m, x: asks_the_system(m(x))], ids=["hit", "eager"]
 )
 def test_modules_and_tensors_are_released_without_the_collector(body, grad, calls):
     fast = jitspec.jit(body)

@@ -9,7 +9,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import types
 
 import pytest
@@ -204,7 +203,7 @@ def test_a_jitted_call_inside_a_trace_is_inlined():
 
 def test_a_jitted_part_hits_when_its_parent_falls_back():
     inner = jitspec.jit(cell)
-    outer = warmed(lambda x: (inner(x), time.monotonic()), ones(2))
+    outer = warmed(lambda x: (inner(x), os.getppid()), ones(2))
     hits = jitspec.stats(inner).hits
     counted(outer, ones(2), expect="fallback")
     assert jitspec.stats(inner).hits == hits + 1

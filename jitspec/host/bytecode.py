@@ -25,6 +25,11 @@ class CallShape(NamedTuple):
     keywords: tuple[str, ...] | None  # None if they lie on the stack
 
 
+class Formatting(NamedTuple):
+    convert: Any  # `str`, `repr`, `ascii` or None
+    has_spec: bool
+
+
 class _Raw(NamedTuple):
     name: str
     number: int  # its argument
@@ -42,7 +47,7 @@ _ACTIONS = {
         """NOP RESUME CACHE POP_TOP PUSH_NULL COPY SWAP PRECALL KW_NAMES LOAD_CONST RETURN_CONST
         LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST STORE_FAST DELETE_FAST
         STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST MAKE_CELL LOAD_CLOSURE COPY_FREE_VARS
-        SET_FUNCTION_ATTRIBUTE BUILD_TUPLE BUILD_LIST BUILD_STRING BUILD_CONST_KEY_MAP LIST_APPEND
+        SET_FUNCTION_ATTRIBUTE BUILD_TUPLE BUILD_LIST BUILD_CONST_KEY_MAP LIST_APPEND
         LIST_TO_TUPLE JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE
         POP_JUMP_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE
         POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE RETURN_VALUE RETURN_GENERATOR
@@ -91,12 +96,15 @@ _ACTIONS = {
     **_each("use", "UNARY_POSITIVE INTRINSIC_UNARY_POSITIVE SET_ADD SET_UPDATE", 1),
     **_each("use", "BUILD_SET"),
     **_each("build_slice", "BUILD_SLICE"),
-    **_each("format", "FORMAT_VALUE FORMAT_SIMPLE CONVERT_VALUE", 1),
-    **_each("format", "FORMAT_WITH_SPEC", 2),
+    **_each("format", "FORMAT_VALUE CONVERT_VALUE"),
+    **_each("format", "FORMAT_SIMPLE", Formatting(None, has_spec=False)),
+    **_each("format", "FORMAT_WITH_SPEC", Formatting(None, has_spec=True)),
+    **_each("build_string", "BUILD_STRING"),
 }
 _LAST = {"RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS"}
 _IDLE = {"RESUME", "NOP", "LOAD_CONST", "RETURN_VALUE", "RETURN_CONST"}
 _FORMAT_HAS_SPEC = 4  # a flag of FORMAT_VALUE
+_CONVERSIONS = (None, str, repr, ascii)  # by the bits below that flag, as in CONVERT_VALUE
 _GOTO = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _JUMPS = {dis.opname[number] for number in dis.hasjrel}
 _NAMED = {dis.opname[number] for number in dis.hasname}
@@ -148,6 +156,17 @@ def loads_to_call(frame: types.FrameType, name: str) -> bool:
     return False
 
 
+def discards_result(frame: types.FrameType) -> bool:
+    """Whether the running instruction is a statement of its own."""
+    code, position = frame.f_code.co_code, frame.f_lasti
+    while dis.opname[code[position]] == "EXTENDED_ARG":
+        position += 2
+    position += 2
+    while code[position] == _CACHE:
+        position += 2
+    return dis.opname[code[position]] == "POP_TOP"
+
+
 def does_nothing(code: types.CodeType) -> bool:
     """Whether it only returns a constant."""
     return all(instruction.opname in _IDLE for instruction in dis.get_instructions(code))
@@ -175,8 +194,8 @@ def _decode(code: types.CodeType) -> dict[int, Decoded]:
         elif action == "call":
             argument = CallShape(number, None if name == "CALL_KW" else keywords)
             keywords = ()
-        elif name == "FORMAT_VALUE":
-            argument = 2 if number & _FORMAT_HAS_SPEC else 1
+        elif name in ("FORMAT_VALUE", "CONVERT_VALUE"):
+            argument = Formatting(_CONVERSIONS[number % _FORMAT_HAS_SPEC], bool(number & _FORMAT_HAS_SPEC))
         elif action is not None and argument is None:
             argument = _argument(code, name, number)
         decoded[offset] = Decoded(action, argument, locals_count + depth)

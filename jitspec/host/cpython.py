@@ -9,6 +9,7 @@ import _signal
 import _thread
 import ctypes
 import functools
+import logging
 import sys
 import sysconfig
 import types
@@ -53,6 +54,8 @@ count_threads = _thread._count  # those that Python has started and that still r
 signal_handler = _signal.getsignal
 # What `warnings` calls after each change to its filters, so that a warning may be shown once more.
 filters_mutated = getattr(warnings, "_filters_mutated", None)
+# What each of a logger's methods calls for a message whose level is enabled.
+log_enabled_message = vars(logging.Logger)["_log"]
 
 
 def c_api(name: str, result: Any, *parameters: Any) -> Any:
@@ -91,6 +94,15 @@ def copy_of_int(value: int) -> int:
     fresh = c_api("_PyLong_New", ctypes.py_object, ctypes.c_ssize_t)(1)
     ctypes.memmove(id(fresh) + SIZE, id(value) + SIZE, WORD + 4)  # sign, size and one digit
     return fresh
+
+
+class _Text(str):
+    __slots__ = ()
+
+
+def copy_of_str(text: str) -> str:
+    """An equal string that is an object of its own, even if it has one character. It must not be empty."""
+    return str.__str__(_Text(text))
 
 
 def is_mutable_class(cls: type) -> bool:

@@ -78,6 +78,7 @@ FOREIGN_MODES: list[tuple[Callable[[], Any], Any, str]] = [
     (is_jit_tracing, False, "torch.jit.trace"),
 ]
 FORWARD_AD_LEVEL = _global("autograd.forward_ad", "_current_level", -1)
+PRINT_OPTIONS = _private("_tensor_str.PRINT_OPTS")
 PROFILER_FLAG = _global("autograd.profiler", "_is_profiler_enabled", False)
 
 

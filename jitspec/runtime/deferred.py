@@ -8,8 +8,13 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+
+import torch
+
+from ..core import trees
+from ..core.constants import ATOMS
 
 __unwatched__ = True  # a jitted call inside a recording asks whether it has deferred anything
 
@@ -57,3 +62,22 @@ def finish() -> None:
             raise first_error
         finally:
             first_error = None  # or its traceback would hold it through this frame
+
+
+def holds_tensor(obj: Any) -> bool:
+    """Whether it is a tensor, or a container with one at any depth."""
+    return any(isinstance(part, torch.Tensor) for part in parts_of(obj))
+
+
+def parts_of(obj: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    """An object and all that it contains. Containers may form cycles."""
+    pending, seen = [obj], {}
+    while pending:
+        part = pending.pop()
+        if type(part) in ATOMS or id(part) in seen:
+            continue
+        seen[id(part)] = part
+        yield part
+        if not (is_leaf and is_leaf(part)) and (kind := trees.kind_of(type(part))):
+            _keys, _context, children = kind.split(part)
+            pending += children

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import types
 import warnings
 from typing import Any
 
@@ -19,6 +21,18 @@ def new_object(cls: type, base: Any, items: tuple[Any, ...], attributes: tuple[A
     if attributes:
         instance_dict(obj).update(attributes)
     return obj
+
+
+def new_function(
+    code: types.CodeType, namespace: dict[str, Any], defaults: Any, keyword_defaults: Any, closure: Any
+) -> types.FunctionType:
+    function = types.FunctionType(code, namespace, None, defaults, closure)
+    function.__kwdefaults__ = keyword_defaults
+    return function
+
+
+def new_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> functools.partial[Any]:
+    return functools.partial(function, *args, **keywords)
 
 
 def set_attributes(obj: Any, attributes: tuple[Any, ...]) -> None:

@@ -10,18 +10,36 @@ from ..core import object_guards
 from ..core.ir import Node, Trace, Value
 from ..core.paths import Path
 from ..host import torch_private
-from ..runtime import write_back
+from ..runtime import deferred, output, write_back
 from .errors import ProgramError
 from .operands import Made, Record, base_of
 
 # Warnings point into the source, and a loaded program has no gradients to detach from.
 _LEFT_OUT = (write_back.warn, torch_private.TensorBase.detach_)
+_EFFECTS = {
+    output.write: "prints or writes to a file",
+    output.flush: "flushes a file",
+    output.log: "logs a message",
+    output.call_on: "updates a progress bar",
+    deferred.enqueue: "calls jitspec.defer",
+}
 
 
 class StateWrite(NamedTuple):
     action: str  # "set", "delete", "replace" or "extend"
     path: Path  # of the item that is set or deleted, or of the container
     value: Any
+
+
+def check_has_no_effects(trace: Trace) -> None:
+    """A saved program runs no Python but jitspec's own, and touches nothing but its state."""
+    advice = "which a saved program cannot do. Move that out of the function that you save"
+    for node in trace.epilogue:
+        if effect := _EFFECTS.get(node.op):
+            raise ProgramError(f"it {effect}, {advice}")
+    for node in trace.graph.nodes:
+        if node.in_order:
+            raise ProgramError(f"it calls {node.name} in Python ({node.place}), {advice}")
 
 
 def _write(node: Node, sources: dict[Value, Path]) -> StateWrite | None:

@@ -50,6 +50,7 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
     state = recording.state  # the recording empties it when it ends, so take the parts now
     written, known, sources, nodes = state.written, state.known, state.sources, state.operators.nodes
     snapshots = [(torch.default_generator, _snapshot(torch.default_generator))]
+    state.is_rehearsal = True
     state.on_first_use = lambda obj: snapshots.append((obj, _snapshot(obj)))
 
     def run() -> None:

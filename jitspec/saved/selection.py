@@ -14,7 +14,7 @@ from ..core.ir import Mode, Trace
 from ..core.paths import Path
 from ..host import signals, torch_settings
 from . import modes
-from .epilogue import writes_of
+from .epilogue import check_has_no_effects, writes_of
 from .errors import ProgramError, require
 from .rehearsal import rehearse
 from .slots import TargetState
@@ -32,6 +32,9 @@ def current_traces(target: SaveTarget, state: TargetState) -> tuple[list[Trace],
     """Those that were recorded, latest first, and those that had to be rehearsed."""
     recorded = _recorded(target)
     traces = list(recorded)
+    for trace in traces:  # before a rehearsal would repeat them
+        if _stale_state(trace, state, also_live=True) is None:
+            check_has_no_effects(trace)
     for trace, cache in recorded.items():
         if modes.settings_read(trace) and not trace.graph.autocast:
             fresh = [other for other in traces if _stale_state(other, state, also_live=True) is None]

@@ -165,7 +165,10 @@ class _MetaRunner:
         op = node.op
         if op is ir.literal or op is ir.constant:
             return _empty(TensorSpec.of(args[0]))
-        if (count := allowed.ARITY.get(op)) is not None:
+        if op is round and len(args) == 2 and not node.kwargs:
+            is_small = type(node.args[1]) is int and abs(node.args[1]) <= MAX_EXPONENT
+            require(is_small, f"it rounds to more than {MAX_EXPONENT} digits")
+        elif (count := allowed.ARITY.get(op)) is not None:
             require(len(args) == count and not node.kwargs, f"it takes {count} operands")
         if op is ir.data_of:
             return op(*args)

@@ -6,6 +6,7 @@
 | `watcher` | Follows the bytecode, and applies a rule before each instruction |
 | `outcome`, `epilogue` | Turn what was seen into a trace, once the call has returned |
 | `python/` | The rules: what each instruction and builtin reads and writes |
+| `output/` | The rules for text, `print`, `logging`, tqdm and `defer` |
 | `tensors/` | The rules for calls into torch |
 | `gradients/` | The rules for `.grad`, `requires_grad` and backward passes inside the call |
 | `transforms/` | The rules for `torch.func` inside the call |

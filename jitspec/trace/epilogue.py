@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import types
 import weakref
 from typing import Any
@@ -31,6 +32,7 @@ class Epilogue:
         self._built: dict[int, Value | None] = {}  # by id; None while it is being built
         self._alive: list[Any] = []  # so that those ids stay taken
         self._depth = 0
+        self._builds_functions = False
         self.new_tensors: list[torch.Tensor] = []  # those that the call made, and returns or stores
 
     def emit(self, function: Any, *args: Any) -> Value:
@@ -69,15 +71,25 @@ class Epilogue:
             return state.source(record.path)
         if type(obj) is tuple:
             return tuple(map(self.operand, obj))
+        return self._made(obj)
+
+    def _made(self, obj: Any) -> Any:
         if id(obj) not in self._built:
             self._alive.append(obj)
             self._built[id(obj)] = None
             self._built[id(obj)] = self._build(obj)
         elif self._built[id(obj)] is None:
-            if state.base_of(type(obj)) is not object:
+            if self.state.base_of(type(obj)) is not object:
                 raise Refusal(f"it returns or stores a {type(obj).__qualname__} that contains itself")
             self._built[id(obj)] = self.emit(object.__new__, type(obj))  # `_build` fills it in
         return self._built[id(obj)]
+
+    def with_functions(self, obj: Any) -> Any:
+        """`operand`, for what may hold a function that the call made, but never gets to the caller."""
+        self._builds_functions = True
+        operand = self.operand(obj)
+        self._builds_functions = False
+        return operand
 
     def builds(self, obj: Any) -> bool:
         """Whether an object that the call made is part of its result or of what it stores."""
@@ -107,6 +119,8 @@ class Epilogue:
         base = self.state.base_of(cls)
         if cls is types.MethodType:
             return self.emit(cls, self.operand(obj.__func__), self.operand(obj.__self__))
+        if self._builds_functions and (function := self._build_function(obj)) is not None:
+            return function
         if cls is weakref.ref and obj.__callback__ is None and obj() is not None:
             return self.emit(cls, self.operand(obj()))
         if cls is collections.deque:
@@ -131,6 +145,23 @@ class Epilogue:
             if (item := paths.read_field(obj, owner, name)) is not MISSING:
                 self.emit(write_back.write_field, built, owner, name, self.operand(item))
         return built
+
+    def _build_function(self, obj: Any) -> Value | None:
+        cls, state = type(obj), self.state
+        if cls is types.BuiltinFunctionType:
+            return self.emit(getattr, self.operand(obj.__self__), obj.__name__)
+        if cls is functools.partial:
+            return self.emit(write_back.new_partial, *map(self.operand, (obj.func, obj.args, obj.keywords)))
+        if cls is types.CellType:
+            content = paths.read_field(obj, cls, "cell_contents")
+            return self.emit(cls) if content is MISSING else self.emit(cls, self.operand(content))
+        if cls is not types.FunctionType or vars(obj):
+            return None
+        for cell in obj.__closure__ or ():
+            state.find_cell(cell)
+        namespace = state.source(state.hold_dict(obj.__globals__, "").path)
+        parts = map(self.operand, (obj.__defaults__, obj.__kwdefaults__, obj.__closure__))
+        return self.emit(write_back.new_function, obj.__code__, namespace, *parts)
 
     def _slots(self, cls: type) -> list[tuple[type, str]]:
         owners = [owner for owner in cls.__mro__ if self.state.base_of(owner) is not owner]
@@ -174,4 +205,7 @@ class Epilogue:
                         base.__setitem__, target, self._key(key), self.operand(dict.__getitem__(obj, key))
                     )
         elif record.before is not None:  # a list that was only appended to
-            self.emit(list.extend, target, tuple(map(self.operand, obj[len(record.before) :])))
+            self.extend(record, obj[len(record.before) :])
+
+    def extend(self, record: Outside, items: list[Any]) -> None:
+        self.emit(list.extend, self.state.source(record.path), tuple(map(self.operand, items)))

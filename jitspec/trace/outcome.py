@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,7 @@ from .epilogue import Epilogue
 from .gradients import dropping, history
 from .graph import detaching, padding
 from .graph.operators import Operators
+from .output import text
 from .python import random_rules
 from .python.stateful_builtins import StatefulBuiltins
 from .refusal import Refusal, refusal_for
@@ -41,6 +43,7 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
     epilogue = Epilogue(state)
     _add_effects(epilogue, state, stateful)
     returned = epilogue.operand(result)
+    text.move_out(state, epilogue.nodes, returned)
     stateful.settings.guard()
     random_rules.add_drafts(state)
     _check_copied_lists(operators, epilogue)
@@ -61,9 +64,12 @@ def _add_effects(epilogue: Epilogue, state: State, stateful: StatefulBuiltins) -
     """What a hit does to the world once its graph has run."""
     for value in detaching.settle(state.operators):
         epilogue.emit(torch_private.TensorBase.detach_, value)
-    for message, category, site in stateful.warnings:
-        namespace = state.source(state.hold_dict(site.namespace, "").path)
-        epilogue.emit(write_back.warn, message, category, site.file, site.line, namespace)
+    warned = 0
+    for count in itertools.chain(stateful.effects.repeat(epilogue), [len(stateful.warnings)]):
+        for message, category, site in stateful.warnings[warned:count]:
+            namespace = state.source(state.hold_dict(site.namespace, "").path)
+            epilogue.emit(write_back.warn, message, category, site.file, site.line, namespace)
+        warned = count
     if state.operators.changed_filters:
         epilogue.emit(cpython.filters_mutated)
     for record in list(state.written.values()):

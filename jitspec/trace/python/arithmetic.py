@@ -33,6 +33,27 @@ def follow(state: State, function: Any, operands: tuple[Any, ...]) -> Verdict | 
     )
 
 
+def rounding(state: State, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict | None:
+    """`round`, `int` and the like of a float."""
+    scalars, operands = state.scalars, (*args, *kwargs.values())
+    if not args or type(args[0]) is not float or not scalars.follows(args[0]) or kwargs.keys() - {"ndigits"}:
+        return None
+    if len(operands) == 1:
+        # An input may have few values, and kernels do more with a constant than with an int that varies.
+        return None if scalars.is_from_inputs(args[0]) else follow(state, function, args)
+    if function is not round or len(operands) != 2 or type(operands[1]) is not int:
+        return None
+    scalars.pin(operands[1])
+    verdict = nodes.follow_call(state, round, operands, may_fail=operands[1] < 0)
+
+    def finish(result: float) -> float:
+        assert verdict.after is not None
+        verdict.after(copied := result * 1.0)  # `round` may return its operand
+        return copied
+
+    return Verdict(finish, swaps=True)
+
+
 def _extremum(state: State, function: Any, operands: tuple[Any, ...]) -> Verdict:
     """`min` or `max` of two numbers, which returns one of them."""
     scalars, emit = state.scalars, state.operators.emit

@@ -75,6 +75,7 @@ def _hold_class_attribute(state: State, owner: type, name: str, found: Any) -> N
 def read(state: State, obj: Any, name: str, raw: bool = False) -> None:
     """`obj.name`. With `raw`, the call is already inside the class's own `__getattribute__`."""
     cls = type(obj)
+    state.scalars.pin(name)
     if cls in ATOMS:
         state.scalars.pin(obj)
         return
@@ -172,6 +173,7 @@ def write(
 ) -> None:
     """`obj.name = item` or `del obj.name`."""
     cls = type(obj)
+    state.scalars.pin(name)
     state.note_class(cls, name)
     _, hook = lookup(cls.__mro__, "__delattr__" if delete else "__setattr__")
     if not raw and type(hook) is types.FunctionType:

@@ -13,6 +13,7 @@ import operator
 import re
 import sys
 import threading
+import time
 import types
 import weakref
 from typing import Any
@@ -75,6 +76,11 @@ BLIND = {
 }
 # These only read ambient state, so their answers can be guarded.
 QUERIES = {threading.get_ident, sys.getrecursionlimit, sys.exc_info, abc.get_cache_token}
+CLOCKS = {
+    getattr(time, name + unit)
+    for name in ("time", "perf_counter", "monotonic", "process_time", "thread_time")
+    for unit in ("", "_ns")
+}
 # These keep a varying float an input of the graph.
 NUMERIC = {*_from(math, "sqrt exp log log2 sin cos tanh isfinite isinf isnan"), abs, float, operator.neg}
 NUMERIC_OF_TWO = {math.pow, pow, min, max}

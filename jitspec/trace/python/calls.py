@@ -22,6 +22,7 @@ from ...core.constants import MISSING
 from ...core.tensor_spec import is_tensor
 from ...host import bytecode, torch_private, torch_settings
 from ..gradients import engine
+from ..output import printing, rules, text
 from ..refusal import Refusal
 from ..state import State
 from ..tensors import list_calls, size_queries
@@ -36,12 +37,13 @@ from . import (
     callbacks,
     containers,
     memoized,
+    nodes,
     numpy_rules,
     random_rules,
     size_arithmetic,
     stateful_builtins,
 )
-from .builtins_table import BLIND, PURE, SHALLOW, VALUE_TYPES
+from .builtins_table import BLIND, CLOCKS, PURE, SHALLOW, VALUE_TYPES
 from .stateful_builtins import StatefulBuiltins
 
 _LRU_CACHE = type(functools.lru_cache(lambda: None))
@@ -65,6 +67,8 @@ class Calls:
         ):
             return verdict
         if cls is types.FunctionType:
+            if function.__name__ in rules.NAMES:
+                return rules.judge(self.stateful.effects, function, args, kwargs) or PLAIN
             return backward.judge(state, function, args, kwargs) if function in engine.RULES else PLAIN
         if cls is types.MethodType:
             return self.call(function.__func__, (function.__self__, *args), kwargs)
@@ -123,18 +127,29 @@ class Calls:
             return stateful_builtins.RULES[function](self.stateful, *args, **kwargs) or PLAIN
         if function in levels.RULES:
             return levels.RULES[function](state, *args, **kwargs) or PLAIN
+        if function is print:
+            return printing.stand_in(kwargs)
+        if function in CLOCKS and not args:
+            return nodes.read_clock(state, function)
+        if not kwargs and (verdict := text.builtin(state, function, args)):
+            return verdict
         if function in BLIND:
             return PLAIN
         if function in SHALLOW:
             if function is iter and len(args) == 2:
                 raise Refusal("it calls iter with a sentinel")
             for arg in args:
+                state.scalars.follow_items(arg)
                 state.open(arg)
             state.use(list(kwargs.values()))
             if function in (enumerate, collections.deque):
                 state.use(args[1:])  # the start, or the maximum length
             return PLAIN
         if state.sizes.is_active and not kwargs and (verdict := self._builtin_on_sizes(function, args)):
+            return verdict
+        if function in builtins_table.ROUNDING and (
+            verdict := arithmetic.rounding(state, function, args, kwargs)
+        ):
             return verdict
         if len(args) == 1 and not kwargs:
             if is_tensor(args[0]) and function in _CONVERSIONS:
@@ -233,6 +248,12 @@ class Calls:
         if verdict := random_rules.call(state, vars(owner).get(name), args, kwargs):
             return verdict
         has_pure_methods = owner is object or issubclass(owner, builtins_table.PURE_OWNERS)
+        if owner is str and (verdict := text.method(state, name, args, kwargs)):
+            return verdict
+        if name in printing.METHODS and (
+            verdict := printing.method(self.stateful.effects, name, args, kwargs)
+        ):
+            return verdict
         if name == "__getattribute__":
             return self.load_attribute(receiver, args[1], raw=True)
         if name in ("__setattr__", "__delattr__"):
@@ -373,6 +394,7 @@ class Calls:
             return self.torch_call(operator.getitem, "__getitem__", (obj, key))
         if verdict := numpy_rules.load_item(self.state, obj, key):
             return verdict
+        self.state.scalars.follow_items(obj)
         self.state.ints.start_load()
         containers.load_item(self.state, obj, key)
         return self.state.ints.finish_load()

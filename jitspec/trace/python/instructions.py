@@ -16,6 +16,7 @@ from ...core.tensor_spec import is_tensor
 from ...host import bytecode, torch_private
 from ...host.frames import NULL, FrameSlots
 from ..gradients import engine
+from ..output import rules, text
 from ..refusal import Refusal
 from ..state import State, writes
 from ..state.c_types import looks_into_items
@@ -172,6 +173,8 @@ class Instructions:
         operands = left, right = self.slots[top - 2], self.slots[top - 1]
         if type(left) in ATOMS and type(right) in ATOMS and not state.scalars:
             return None
+        if verdict := text.binary(state, symbol, left, right):
+            return verdict
         if type(left) in (float, int) and is_tensor(right) and _is_reflected_in_python(symbol, right):
             state.note_class(type(right))
             return None
@@ -191,7 +194,7 @@ class Instructions:
             return None
         is_formatting = symbol in ("%", "%=") and isinstance(left, (str, bytes))
         state.use(operands, by_address=is_formatting)
-        return None
+        return CONSUMES if is_formatting else None
 
     def negate(self, _: Any, top: int) -> Verdict | None:
         if self.state.twins is not None and is_tensor(self.slots[top - 1]):  # the result needs a twin
@@ -221,9 +224,16 @@ class Instructions:
             self.state.use(obj)
         return self.calls.length(obj)
 
-    def format(self, count: int, top: int) -> Verdict:
-        self.state.use(self.slots.below(top, count), by_address=True)
+    def format(self, how: bytecode.Formatting, top: int) -> Verdict:
+        obj, spec = self.slots.below(top, 2) if how.has_spec else (self.slots[top - 1], "")
+        if verdict := text.field(self.state, obj, how.convert, spec):
+            return verdict
+        self.state.use([obj, spec], by_address=True)
         return CONSUMES
+
+    def build_string(self, count: int, top: int) -> Verdict | None:
+        parts = self.slots.below(top, count)
+        return text.build_string(self.state, parts) or self.use(count, top)
 
     def use(self, count: int, top: int) -> Verdict:
         self.state.use(self.slots.below(top, count))
@@ -238,9 +248,10 @@ class Instructions:
 
     def unpack(self, _: Any, top: int) -> None:
         self._show_items(top - 1)
-        self.state.open(self.slots[top - 1])
+        self.iterate(None, top)
 
     def iterate(self, _: Any, top: int) -> None:
+        self.state.scalars.follow_items(self.slots[top - 1])
         self.state.open(self.slots[top - 1])
 
     def next_item(self, count: int, top: int) -> Verdict | None:
@@ -294,7 +305,7 @@ class Instructions:
         if function is NULL:
             function = self.slots[bottom + 1]
         if type(function) is types.FunctionType and function not in engine.RULES:
-            if function not in _JUDGED_FUNCTIONS:
+            if function not in _JUDGED_FUNCTIONS and function.__name__ not in rules.NAMES:
                 return PLAIN
         elif any(function is builtin for builtin in _ITERATING):
             first = top - shape.argument_count
@@ -304,7 +315,16 @@ class Instructions:
         if function is operator.is_ or function is operator.is_not:
             self._restore_originals(top)
         split = len(args) - len(keywords)
-        return self.calls.call(function, tuple(args[:split]), dict(zip(keywords, args[split:], strict=True)))
+        named = dict(zip(keywords, args[split:], strict=True))
+        return self._with_stand_in(self.calls.call(function, tuple(args[:split]), named), bottom)
+
+    def _with_stand_in(self, verdict: Verdict, bottom: int) -> Verdict:
+        """The callable lies at `bottom` or just above it."""
+        if verdict.instead is None:
+            return verdict
+        index = bottom + 1 if self.slots[bottom] is NULL else bottom
+        self.slots.replace(index, verdict.instead(self.slots[index]))
+        return PLAIN
 
     def call_unpacked(self, flags: int, top: int) -> Verdict:
         """`function(*args, **kwargs)`."""
@@ -317,7 +337,7 @@ class Instructions:
         self.state.open(args)
         self.state.open(kwargs)
         if isinstance(args, (tuple, list)):
-            return self.calls.call(function, tuple(args), dict(kwargs))
+            return self._with_stand_in(self.calls.call(function, tuple(args), dict(kwargs)), top - 3)
         return self.calls.call_lazily(function, args, dict(kwargs))
 
     def unknown(self, name: str, top: int) -> None:

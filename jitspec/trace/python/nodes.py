@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...core.ir import Value
+from ..refusal import Refusal
 from ..state import State
 from ..verdict import Verdict
 
@@ -27,3 +28,10 @@ def follow_call(
         (scalars.follow_as_size if as_size else scalars.follow)(result, value, operands)
 
     return Verdict(finish, makes_number=True)
+
+
+def read_clock(state: State, clock: Any) -> Verdict:
+    """A hit reads it between the same operators as the call did."""
+    if state.operators.custom_depth:
+        raise Refusal(f"a custom operator or an autograd.Function calls time.{clock.__name__}")
+    return follow_call(state, clock, (), in_order=True)

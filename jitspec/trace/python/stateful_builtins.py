@@ -17,6 +17,7 @@ from ...core import constants, guards, paths
 from ...core.tensor_spec import is_tensor
 from ...host import cpython, torch_private
 from ..gradients import marks
+from ..output.effects import Effects
 from ..refusal import Refusal
 from ..sites import Site
 from ..state import State, identities
@@ -47,6 +48,7 @@ class StatefulBuiltins:
         self.waiting: dict[int, int] = {}
         self.context_depth: collections.Counter[int] = collections.Counter()  # sets minus resets
         self.settings = SettingsUse(state)
+        self.effects = Effects(state, self.warnings)
 
     def check_class(self, obj: Any, classes: Any) -> Verdict:
         self.state.note_class(obj if isinstance(obj, type) else type(obj))
@@ -119,6 +121,7 @@ class StatefulBuiltins:
         category = category or UserWarning
         if type(message) is not str:
             raise Refusal("it issues a warning that is not text")
+        self.state.scalars.pin(message)
         if self.state.operators.changed_filters:  # they would be gone by the time that a hit warns
             if _is_ignored_everywhere(category):
                 return HIDDEN

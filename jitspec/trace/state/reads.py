@@ -84,6 +84,12 @@ class State:
         self.draws: dict[Node, Outside] = {}  # those from `random` and NumPy, with their generators
         self.step_nodes: list[Node] = []  # those that were cut out to become the steps of scans
 
+        # For `trace.output`
+        self.is_rehearsal = False  # all that the call does has to be taken back, so it may show nothing
+        self.effects: list[Any] = []  # what the call has shown or deferred
+        self.text_nodes: set[Node] = set()  # those that only make strings
+        self.shown_under: set[torch.dtype] = set()  # the default dtypes at the times when it showed a tensor
+
         # For `torch.func`
         self.uses_transforms = False
         self.twins: Any = None  # a `transforms.twins.Twins`, while the sizes under transforms are followed
@@ -104,7 +110,7 @@ class State:
 
     @property
     def write_count(self) -> int:
-        return len(self.written) + sum(map(len, self.class_writes.values()))
+        return len(self.written) + len(self.effects) + sum(map(len, self.class_writes.values()))
 
     # Registering
 
@@ -280,6 +286,7 @@ class State:
 
     def guard_answer(self, function: Callable[..., Any], *args: Any) -> None:
         """Guard the answer of a function that only reads ambient state."""
+        self.use(args)
         answer = function(*args)
         if not constants.is_constant((args, answer)):
             raise Refusal(f"it calls {function.__name__}, whose answer cannot be guarded")
@@ -332,6 +339,7 @@ class State:
 
     def read_key(self, record: Outside, key: Any) -> None:
         """One item of a dict. For a key that a path cannot hold, all of them."""
+        self.scalars.pin(key)
         if type(key) is not str:
             if tensor_keys.is_key(self, record, key):
                 return tensor_keys.read_key(self, record, key)
@@ -358,6 +366,7 @@ class State:
 
     def read_membership(self, record: Outside, item: Any) -> None:
         """Whether a set holds a constant."""
+        self.scalars.pin(item)
         path = record.path.then(set.__contains__, item, label=f"{{}}.__contains__({constants.show(item)})")
         self.reach(set.__contains__(record.obj, item), path)
 

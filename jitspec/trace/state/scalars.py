@@ -1,4 +1,4 @@
-"""Python values that may differ between calls: sizes, varying floats, and what `.item()` returns.
+"""Python values that may differ between calls: sizes, varying floats, what `.item()` returns, and their text.
 
 Each is followed by its identity. While it is only moved about, computed with or returned, the trace
 serves every value. Any other use *pins* it to the value that it has now.
@@ -22,6 +22,8 @@ from ..refusal import Refusal
 from ..sizes.table import SizeTable
 from ..sizes.variation import MAX_VARYING_INT
 
+MAX_ITEMS = 256  # of a list whose items are followed one by one, at a node each
+
 
 class Followed(NamedTuple):
     obj: Any  # held so that its id stays taken
@@ -38,6 +40,7 @@ class Scalars:
         self._inputs: dict[int, Path] = {}
         self._constants: set[int] = set()
         self._has_unshared_ints = False
+        self._made_of: dict[int, tuple[Any, ...]] = {}  # by the id of a string, if guards can pin all those
 
     def __bool__(self) -> bool:
         return bool(self._followed or self._sizes)
@@ -84,6 +87,10 @@ class Scalars:
         followed = self._followed.get(id(obj))
         return followed.value if followed else None
 
+    def is_from_inputs(self, obj: Any) -> bool:
+        """Whether it follows from input floats alone, so that a guard could pin it."""
+        return id(obj) in self._followed and self._followed[id(obj)].roots is not None
+
     def input_path(self, number: float) -> Path | None:
         """Where a followed float came from, if it is an input as it stands."""
         return self._inputs.get(id(number)) if id(number) in self._followed else None
@@ -111,6 +118,28 @@ class Scalars:
         )
         self._followed[id(obj)] = Followed(obj, value, roots)
 
+    def follow_text(self, text: str, value: Value, operands: tuple[Any, ...]) -> None:
+        """Follow a string. `operands` are the tensors and followed values that it shows."""
+        self._followed[id(text)] = Followed(text, value, None)
+        if all(id(x) in self._sizes or id(x) in self._made_of or self.is_from_inputs(x) for x in operands):
+            self._made_of[id(text)] = operands
+
+    def follow_items(self, obj: Any) -> None:
+        """Python is about to take items out of `obj`. If it came from `.tolist()`, follow those instead."""
+        if type(obj) is not list or (followed := self._followed.get(id(obj))) is None:
+            return
+        if self._operators.custom_depth or len(obj) > MAX_ITEMS or not set(map(type, obj)) <= {int, float, list}:
+            return
+        del self._followed[id(obj)]
+        if self._table.is_active:  # its length must not vary
+            self._table.catch_up()
+            makers = (node for node in reversed(self._operators.nodes) if followed.value in node.outputs)
+            self._table.pin(next(makers).inputs)
+        for index, item in enumerate(obj):
+            obj[index] = cpython.copy_of_int(item) if type(item) is int else item
+            value = self._operators.emit(operator.getitem, followed.value, index, result=Value())
+            self.follow(obj[index], value)
+
     def follow_as_size(self, obj: Any, value: Value, operands: tuple[Any, ...] = ()) -> None:
         """`follow`, for the result of the latest node. Where sizes vary, an int becomes a variable.
 
@@ -134,6 +163,10 @@ class Scalars:
                 "it uses a NumPy array in a way that the tracer does not follow",
                 "Do that outside the jitted function, or with tensors.",
             )
+        if id(obj) in self._made_of:  # as in `getattr(self, f"layer{index}")`, which may have many outcomes
+            for operand in self._made_of.pop(id(obj)):
+                self.pin(operand)
+            return
         self._constants.add(id(obj))
         if followed.roots is None:
             self._operators.emit(ir.expect, followed.value, copy.deepcopy(obj), may_fail=True)

@@ -1,0 +1,32 @@
+"""`jitspec.defer`. This code runs under the tracer, which so records the copies that it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..core import trees
+from ..runtime.deferred import enqueue, holds_tensor
+
+
+def defer(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    """Call `fn(*args, **kwargs)` when the outermost jitted call ends, or at once outside any.
+
+    `fn` is not traced, so it may do anything. It gets a detached copy of each tensor as it is now, and a
+    copy of each container that holds one. Any other argument is passed as it is.
+    """
+    if not callable(fn):
+        raise TypeError(f"defer takes a function and then its arguments, not a {type(fn).__name__}")
+    enqueue(fn, tuple([_copied(arg) for arg in args]), {name: _copied(arg) for name, arg in kwargs.items()})
+
+
+def _copied(obj: Any) -> Any:
+    if isinstance(obj, torch.Tensor):
+        return obj.detach().clone()
+    if not holds_tensor(obj):
+        return obj
+    kind = trees.container_kind(type(obj))
+    keys, context, children = kind.split(obj)
+    return kind.build(type(obj), keys, context, [_copied(child) for child in children])

@@ -1,0 +1,72 @@
+"""`print`, and the methods of files. This module is watched, for the sake of `_print`."""
+
+from __future__ import annotations
+
+import functools
+import io
+import sys
+from typing import Any
+
+from ...host import bytecode
+from ...runtime.output import flush as flush_file
+from ...runtime.output import write
+from ..refusal import Refusal
+from ..verdict import Verdict
+from .effects import Effects
+from .footprint import is_library
+
+METHODS = ("write", "flush")
+
+
+def _print(
+    *args: Any, sep: str | None = None, end: str | None = None, file: Any = None, flush: Any = False
+) -> None:
+    """The builtin's steps. The tracer calls this in its place, and so sees each object become text."""
+    if file is None and (file := sys.stdout) is None:
+        return
+    for position, arg in enumerate(args):
+        if position:
+            write(file, " " if sep is None else sep)
+        write(file, str(arg))
+    write(file, "\n" if end is None else end)
+    if flush:
+        flush_file(file)
+
+
+def stand_in(kwargs: dict[str, Any]) -> Verdict:
+    """The verdict on `print`. The builtin is left to raise its own errors."""
+    are_text = all(type(kwargs.get(name)) in (str, type(None)) for name in ("sep", "end"))
+    if not (are_text and kwargs.keys() <= {"sep", "end", "file", "flush"} and hasattr(sys, "stdout")):
+        raise Refusal("it calls print with unusual arguments")
+    return Verdict(instead=_with_own_print)
+
+
+def _with_own_print(function: Any) -> Any:
+    if type(function) is functools.partial:
+        return functools.partial(_with_own_print(function.func), *function.args, **function.keywords)
+    if function is not print:
+        raise Refusal(f"it calls print through a {type(function).__name__}")
+    return _print
+
+
+RULES: dict[Any, Any] = {
+    write: lambda effects, file, text: effects.output("print", write, file, text),
+    flush_file: lambda effects, file: effects.output("print", flush_file, file),
+}
+
+
+def method(effects: Effects, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict | None:
+    """`file.write(text)` or `file.flush()`. A method that the user wrote is watched like any other."""
+    state, (file, *rest) = effects.state, args
+    is_standard = file is sys.stdout or file is sys.stderr
+    is_file = is_standard or (isinstance(file, io.TextIOBase) and is_library(type(file).__module__))
+    if (
+        not is_file
+        or id(file) not in state.known
+        or kwargs
+        or list(map(type, rest)) != [str] * (name == "write")
+    ):
+        return None
+    if not bytecode.discards_result(state.frame()):
+        return None
+    return effects.output(name, write if name == "write" else flush_file, *args)

@@ -1,0 +1,69 @@
+"""Operands that yield an object as it is now, however the call goes on to change it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core import guards
+from ...core.ir import Value
+from ...host import torch_leaves
+from ...runtime import output
+from ..epilogue import Epilogue
+from ..refusal import Refusal
+from ..state import Outside, State
+
+
+class Snapshot(Epilogue):
+    """Its nodes build copies of containers and of the call's own objects. The graph copies each tensor.
+
+    Any other object is passed as it is. It and the classes of the copies are listed in `objects`.
+    """
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self.objects: list[Outside | type] = []
+
+    def _operand(self, obj: Any) -> Any:
+        state = self.state
+        if isinstance(obj, np.ndarray):
+            raise Refusal("it logs a NumPy array", "Log a tensor, or a list.")
+        record = state.known.get(id(obj))
+        if record is not None and type(obj) in guards.CONTAINERS and type(obj) is not tuple:
+            state.open(obj)
+            return self._made(obj)
+        operand = super()._operand(obj)
+        if record is not None and operand is state.sources.get(record.path):
+            self.objects.append(record)
+        return operand
+
+    def _build(self, obj: Any) -> Value:
+        self.objects.append(type(obj))
+        return super()._build(obj)
+
+    def _tensor(self, tensor: Any) -> Value:
+        state, operators = self.state, self.state.operators
+        if state.transform_starts or operators.tangents is not None or tensor.is_nested:
+            raise Refusal("it shows a nested tensor, or one under torch.func or forward-mode autograd")
+        state.note_class(type(tensor))
+        state.questions.note_requires_grad(operators.value(tensor))
+        state.shown_under.add(torch.get_default_dtype())
+        self._guard_history(tensor)
+        values = operators.value(tensor.detach().clone())  # the recorder sees these operators too
+        if type(tensor) is torch.Tensor and not tensor.requires_grad:
+            return values
+        looks = type(tensor), tensor.requires_grad, output.history_name(tensor)
+        return self.emit(output.look_alike, values, *looks)
+
+    def _guard_history(self, tensor: torch.Tensor) -> None:
+        """The `grad_fn` of a tensor that the call made follows from the graph, but not that of an input."""
+        state, history = self.state, torch_leaves.history_of(tensor)
+        record = state.find(tensor)
+        is_changed = history is not state.operators.came_with_history.get(state.operators.value(tensor))
+        if history is torch_leaves.VIEW or (record is not None and is_changed):
+            raise Refusal("it shows a tensor whose history it has changed in place", "Show tensor.detach().")
+        if record is not None and tensor.requires_grad:
+            path = record.path.then(output.history_name, label="{}.grad_fn")
+            state.reach(output.history_name(tensor), path)
