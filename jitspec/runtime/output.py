@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-__unwatched__ = True  # the tracer has rules for `write` and `flush`
+__unwatched__ = True  # the tracer has rules for the calls of these
 
 CallSite = tuple[str, int, str]  # a file, a line and the name of a function
 
@@ -32,6 +32,18 @@ def log(logger: logging.Logger, level: int, message: Any, args: Any, extra: Any,
 
 def call_on(obj: Any, method: Callable[..., Any], args: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
     return method(obj, *args, **dict(keywords))
+
+
+def start_steps(bar: Any) -> Any:
+    return iter(bar)
+
+
+def take_step(steps: Any) -> None:
+    next(steps, None)
+
+
+def close(obj: Any) -> None:
+    obj.close()
 
 
 def history_name(tensor: torch.Tensor) -> str | None:

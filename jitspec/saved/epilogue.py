@@ -20,7 +20,7 @@ _EFFECTS = {
     output.write: "prints or writes to a file",
     output.flush: "flushes a file",
     output.log: "logs a message",
-    output.call_on: "updates a progress bar",
+    output.call_on: "uses a progress bar",
     deferred.enqueue: "calls jitspec.defer",
 }
 

@@ -1,14 +1,22 @@
-"""tqdm's progress bars. Their methods go by the clock, so each hit calls them again."""
+"""tqdm's progress bars. They go by the clock, so each hit calls their methods again.
+
+This module is watched, for the sake of `_items`.
+"""
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ...core.ir import Value
 from ...host import bytecode
 from ...runtime import output
 from ..refusal import Refusal
+from ..state import State
 from ..verdict import Verdict
 from .effects import Effects
 
@@ -18,8 +26,9 @@ METHODS = frozenset(
 )
 
 
-def is_tqdm(function: types.FunctionType) -> bool:
-    return str(function.__module__).startswith("tqdm.") and "tqdm" in function.__qualname__
+def is_tqdm(obj: type | types.FunctionType) -> bool:
+    """Whether it is one of the package's classes of bars, or a method of one."""
+    return str(obj.__module__).startswith("tqdm.") and "tqdm" in obj.__qualname__
 
 
 def method(
@@ -31,7 +40,8 @@ def method(
         raise Refusal(f"it uses the result of {name}, which depends on the time")
     if function.__name__ == "write":
         _add_file(effects, name, rest[1] if rest[1:] else kwargs.get("file"), "stdout")
-    return effects.output(name, output.call_on, bar, function, tuple(rest), tuple(kwargs.items()))
+    target = state.opaque_value(bar) or bar
+    return effects.output(name, output.call_on, target, function, tuple(rest), tuple(kwargs.items()))
 
 
 def _add_file(effects: Effects, name: str, file: Any, default: str) -> None:
@@ -39,3 +49,66 @@ def _add_file(effects: Effects, name: str, file: Any, default: str) -> None:
         effects.state.read_key(effects.state.hold_dict(vars(sys), "sys"), default)
         file = getattr(sys, default)
     effects.sinks.add(file, name)
+
+
+# Bars that the call makes
+
+
+def create(effects: Effects, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
+    """A hit's bar gets as many items, but not the same: the graph has dealt with those."""
+    state, options = effects.state, dict(kwargs)
+    items = args[0] if args else options.pop("iterable", None)
+    if type(items) not in (range, list, tuple, type(None)) or len(args) > 3:
+        raise Refusal(
+            f"it makes a progress bar for a {type(items).__qualname__}", "Give it a range or a list."
+        )
+    state.open(items)
+    if type(items) is list:
+        effects.fixed_lengths.append((items, len(items)))
+    _add_file(effects, "tqdm", options.get("file"), "stderr")
+    operands = (None if items is None else range(len(items)), *args[1:])
+    return effects.output(
+        "tqdm", output.call_on, cls, type.__call__, operands, tuple(options.items()), then=_keep(state)
+    )
+
+
+def _keep(state: State) -> Any:
+    def keep(obj: Any, value: Value) -> None:
+        state.opaque[id(obj)] = weakref.ref(obj), value  # a bar closes when it is freed
+
+    return keep
+
+
+def iterable(state: State, obj: Any) -> Any:
+    """What to go through in the place of `obj`."""
+    if state.opaque_value(obj) is None or obj.iterable is None:
+        return obj
+    return _items(obj, obj.iterable)
+
+
+def _items(bar: Any, items: Sequence[Any]) -> Iterator[Any]:
+    """The bar's own iterator, unwatched, keeps step with one that is watched."""
+    steps = output.start_steps(bar)
+    try:
+        for item in items:
+            output.take_step(steps)
+            yield item
+        output.take_step(steps)
+    finally:
+        output.close(steps)
+
+
+def _start_steps(effects: Effects, bar: Any) -> Verdict:
+    state = effects.state
+    return effects.output("tqdm", output.start_steps, state.opaque_value(bar), then=_keep(state))
+
+
+def _step(function: Any, effects: Effects, steps: Any) -> Verdict:
+    return effects.output("tqdm", function, effects.state.opaque_value(steps))
+
+
+RULES: dict[Any, Any] = {
+    output.start_steps: _start_steps,
+    output.take_step: functools.partial(_step, output.take_step),
+    output.close: functools.partial(_step, output.close),
+}

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-
-import torch
 
 from ...core import guards
 from ...core.ir import Node, Value
 from ...host import torch_private
-from ...runtime import deferred
+from ...runtime import deferred, output
 from ..epilogue import Epilogue
 from ..refusal import Refusal
 from ..state import Outside, State
 from ..verdict import HIDDEN, Verdict
 from . import sinks
-from .snapshots import Snapshot
+from .snapshots import Snapshot, print_options
 
 
 @dataclasses.dataclass
@@ -36,7 +35,7 @@ class Effects:
     def __init__(self, state: State, warnings: Sequence[Any]) -> None:
         self.state, self._warnings = state, warnings
         self.sinks = sinks.Sinks(state)
-        self.bars: dict[int, Any] = {}  # for `bars`: those that the call made, and their iterators
+        self.fixed_lengths: list[tuple[list[Any], int]] = []  # the lists that progress bars go through
 
     def _add(self, name: str, repeat: Callable[[Epilogue], object]) -> Effect:
         operators = self.state.operators
@@ -60,12 +59,15 @@ class Effects:
         Its frames are not watched. `then` gets its result, and the value that stands for that.
         """
         state, snapshot = self.state, Snapshot(self.state)
+        if name == "tqdm" and any(len(items) != length for items, length in self.fixed_lengths):
+            raise Refusal("it changes the length of a list that it has given to a progress bar")
         operands = list(map(snapshot.operand, args))
         self.sinks.add_arguments(snapshot.objects, name)
         if type(target) is not Value:
             target = self.sinks.add(target, name)
         value = snapshot.emit(function, target, *operands)
-        effect = self._add(name, lambda epilogue: epilogue.nodes.extend(snapshot.nodes))
+        nodes = snapshot.nodes  # to hold the snapshot would tie the state into a cycle
+        effect = self._add(name, lambda epilogue: epilogue.nodes.extend(nodes))
         lists = {record: len(record.obj) for record in state.written.values() if type(record.obj) is list}
         state.operators.uninstall()
 
@@ -74,8 +76,16 @@ class Effects:
             effect.lengths = {record: (length, len(record.obj)) for record, length in lists.items()}
             if then is not None:
                 then(result, value)
+            self._close_freed()
 
         return Verdict(finish, hides_frames=True, has_result=then is not None)
+
+    def _close_freed(self) -> None:
+        """A progress bar closes when it is freed, which may have happened in a frame that was not watched."""
+        for key, (reference, value) in list(self.state.opaque.items()):
+            if reference() is None:
+                del self.state.opaque[key]
+                self._add("tqdm", operator.methodcaller("emit", output.close, value))
 
     def defer(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         """The function sees objects as the call leaves them, so they need no snapshot."""
@@ -131,7 +141,6 @@ class Effects:
 
 
 def _check_print_options(state: State) -> None:
-    if state.shown_under - {torch.get_default_dtype()} or (
-        state.shown_under and id(vars(torch_private.PRINT_OPTIONS)) in state.written
-    ):
-        raise Refusal("it shows a tensor, and changes torch's print options or its default dtype")
+    is_written = id(vars(torch_private.PRINT_OPTIONS)) in state.written
+    if state.shown_under and (is_written or any(then != print_options() for then in state.shown_under)):
+        raise Refusal("it shows a tensor or an array, and changes the print options or the default dtype")

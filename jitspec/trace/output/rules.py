@@ -13,6 +13,7 @@ from .effects import Effects
 
 # Each gets the `Effects`, and the function's own arguments.
 _RULES: dict[Any, Callable[..., Verdict | None]] = {
+    **bars.RULES,
     **logs.RULES,
     **printing.RULES,
     deferred.enqueue: Effects.defer,

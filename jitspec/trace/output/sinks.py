@@ -100,7 +100,7 @@ class Sinks:
         record = self._record(sink)
         if record is None:
             raise Refusal(f"it calls {name} on a {type(sink).__qualname__} that it made")
-        self._uses.setdefault(record, (name, True))
+        self._uses[record] = name, True
         return self.state.source(record.path)
 
     def add_arguments(self, objects: list[Outside | type], name: str) -> None:
@@ -192,6 +192,8 @@ class Sinks:
         namespaces = {id(record.namespace.obj) for record in state.known.values() if record.namespace}
         for record in list(state.known.values()):
             obj, fields = record.obj, {name for _owner, name in record.fields}
+            if record.path is paths.KWARGS or record.path.extra == (types.FunctionType, "__kwdefaults__"):
+                continue
             if is_tensor(obj):
                 is_at_stake = writes_tensors or bool(fields) or state.sources.get(record.path) in written
             elif type(obj) is dict and (id(obj) in namespaces or "__builtins__" in obj or obj is _BUILTINS):

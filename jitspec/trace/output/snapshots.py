@@ -14,6 +14,14 @@ from ...runtime import output
 from ..epilogue import Epilogue
 from ..refusal import Refusal
 from ..state import Outside, State
+from ..state.arrays import is_array
+
+aten = torch.ops.aten
+
+
+def print_options() -> Any:
+    """What the text of a tensor or an array depends on, besides torch's print options."""
+    return torch.get_default_dtype(), np.get_printoptions()
 
 
 class Snapshot(Epilogue):
@@ -29,7 +37,9 @@ class Snapshot(Epilogue):
     def _operand(self, obj: Any) -> Any:
         state = self.state
         if isinstance(obj, np.ndarray):
-            raise Refusal("it logs a NumPy array", "Log a tensor, or a list.")
+            return self._array(obj)
+        if isinstance(obj, np.generic):
+            state.shown_under.append(print_options())
         record = state.known.get(id(obj))
         if record is not None and type(obj) in guards.CONTAINERS and type(obj) is not tuple:
             state.open(obj)
@@ -38,6 +48,13 @@ class Snapshot(Epilogue):
         if record is not None and operand is state.sources.get(record.path):
             self.objects.append(record)
         return operand
+
+    def _array(self, array: np.ndarray) -> Value:
+        state = self.state
+        if not (is_array(array) and state.arrays.are_followed):
+            raise Refusal("it logs a NumPy array that is not a plain array of numbers")
+        state.shown_under.append(print_options())
+        return state.operators.emit(np.ndarray.copy, state.arrays.value(array), result=Value(), in_order=True)
 
     def _build(self, obj: Any) -> Value:
         self.objects.append(type(obj))
@@ -49,13 +66,22 @@ class Snapshot(Epilogue):
             raise Refusal("it shows a nested tensor, or one under torch.func or forward-mode autograd")
         state.note_class(type(tensor))
         state.questions.note_requires_grad(operators.value(tensor))
-        state.shown_under.add(torch.get_default_dtype())
+        state.shown_under.append(print_options())
         self._guard_history(tensor)
-        values = operators.value(tensor.detach().clone())  # the recorder sees these operators too
+        values = self._copy(tensor)
         if type(tensor) is torch.Tensor and not tensor.requires_grad:
             return values
         looks = type(tensor), tensor.requires_grad, output.history_name(tensor)
         return self.emit(output.look_alike, values, *looks)
+
+    def _copy(self, tensor: torch.Tensor) -> Value:
+        operators = self.state.operators
+        operators.uninstall()
+        for op in (aten.detach.default, aten.clone.default):
+            source, tensor = tensor, op(tensor)
+            operators.record_as_is(op, (source,), {}, tensor)
+        operators.install()
+        return operators.value(tensor)
 
     def _guard_history(self, tensor: torch.Tensor) -> None:
         """The `grad_fn` of a tensor that the call made follows from the graph, but not that of an input."""

@@ -14,6 +14,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...core import ir
@@ -132,7 +133,11 @@ def _varying(state: State, operands: tuple[Any, ...]) -> tuple[Any, ...]:
     while pending:
         obj = pending.pop()
         cls = type(obj)
-        if is_tensor(obj) or (cls in (*_WORST, list) and state.scalars.follows(obj)):
+        if (
+            is_tensor(obj)
+            or state.arrays.is_live(obj)
+            or (cls in (*_WORST, list) and state.scalars.follows(obj))
+        ):
             found.append(obj)
         elif cls in _CONTAINERS and (cls is tuple or id(obj) not in seen):
             seen.add(id(obj))
@@ -186,6 +191,8 @@ def _fails_for_some(state: State, function: Any, operands: tuple[Any, ...]) -> b
     def worst(obj: Any, depth: int) -> Any:
         if is_tensor(obj) and obj.numel() == 1:
             return _worst_tensor(obj)
+        if isinstance(obj, (np.inexact, np.ndarray)):
+            return obj * math.nan
         if type(obj) in _WORST and state.scalars.follows(obj):
             return _WORST[type(obj)]
         if type(obj) is dict and depth < MAX_DEPTH:

@@ -76,6 +76,8 @@ def read(state: State, obj: Any, name: str, raw: bool = False) -> None:
     """`obj.name`. With `raw`, the call is already inside the class's own `__getattribute__`."""
     cls = type(obj)
     state.scalars.pin(name)
+    if state.opaque and state.opaque_value(obj) and (name == "__dict__" or name in vars(obj)):
+        raise Refusal(f"it reads the attribute {name} of a progress bar")
     if cls in ATOMS:
         state.scalars.pin(obj)
         return
@@ -174,6 +176,8 @@ def write(
     """`obj.name = item` or `del obj.name`."""
     cls = type(obj)
     state.scalars.pin(name)
+    if state.opaque and state.opaque_value(obj):
+        raise Refusal(f"it sets the attribute {name} of a progress bar")
     state.note_class(cls, name)
     _, hook = lookup(cls.__mro__, "__delattr__" if delete else "__setattr__")
     if not raw and type(hook) is types.FunctionType:

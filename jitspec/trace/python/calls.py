@@ -22,7 +22,7 @@ from ...core.constants import MISSING
 from ...core.tensor_spec import is_tensor
 from ...host import bytecode, torch_private, torch_settings
 from ..gradients import engine
-from ..output import printing, rules, text
+from ..output import bars, printing, rules, text
 from ..refusal import Refusal
 from ..state import State
 from ..tensors import list_calls, size_queries
@@ -324,6 +324,8 @@ class Calls:
             raise Refusal(f"it creates a {cls.__qualname__}, which has a __del__ method", "Use a with block.")
 
     def _construct(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
+        if bars.is_tqdm(cls):
+            return bars.create(self.stateful.effects, cls, args, kwargs)
         self._check_finalizer(cls)
         base = self.state.base_of(cls)
         if base is cls and any(

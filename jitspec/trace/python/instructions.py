@@ -16,7 +16,7 @@ from ...core.tensor_spec import is_tensor
 from ...host import bytecode, torch_private
 from ...host.frames import NULL, FrameSlots
 from ..gradients import engine
-from ..output import rules, text
+from ..output import bars, rules, text
 from ..refusal import Refusal
 from ..state import State, writes
 from ..state.c_types import looks_into_items
@@ -245,6 +245,8 @@ class Instructions:
         """C code is about to go through the object in this slot."""
         if type(self.slots[index]) is np.ndarray:
             self.slots.replace(index, numpy_rules.iterable(self.state, self.slots[index]))
+        elif self.state.opaque:
+            self.slots.replace(index, bars.iterable(self.state, self.slots[index]))
 
     def unpack(self, _: Any, top: int) -> None:
         self._show_items(top - 1)

@@ -88,7 +88,9 @@ class State:
         self.is_rehearsal = False  # all that the call does has to be taken back, so it may show nothing
         self.effects: list[Any] = []  # what the call has shown or deferred
         self.text_nodes: set[Node] = set()  # those that only make strings
-        self.shown_under: set[torch.dtype] = set()  # the default dtypes at the times when it showed a tensor
+        self.shown_under: list[Any] = []  # the print options, each time that it showed a tensor or an array
+        # By id, the objects that only effects may use, such as a progress bar that the call made.
+        self.opaque: dict[int, tuple[weakref.ref[Any], Value]] = {}
 
         # For `torch.func`
         self.uses_transforms = False
@@ -275,6 +277,10 @@ class State:
         elif self.lent and self._is_lent(obj):
             raise Refusal("it goes on using an array that it has turned into a tensor", "Use torch.tensor.")
         return self.known.get(id(obj))
+
+    def opaque_value(self, obj: Any) -> Value | None:
+        reference, value = self.opaque.get(id(obj), (None, None))
+        return value if reference is not None and reference() is obj else None
 
     def _is_lent(self, obj: Any) -> bool:
         return issubclass(type(obj), np.ndarray) and any(np.may_share_memory(obj, a) for a in self.lent)

@@ -128,7 +128,11 @@ class Scalars:
         """Python is about to take items out of `obj`. If it came from `.tolist()`, follow those instead."""
         if type(obj) is not list or (followed := self._followed.get(id(obj))) is None:
             return
-        if self._operators.custom_depth or len(obj) > MAX_ITEMS or not set(map(type, obj)) <= {int, float, list}:
+        if (
+            self._operators.custom_depth
+            or len(obj) > MAX_ITEMS
+            or not set(map(type, obj)) <= {int, float, list}
+        ):
             return
         del self._followed[id(obj)]
         if self._table.is_active:  # its length must not vary
