@@ -20,7 +20,7 @@ class Branches(nn.Module):
 
     def forward(self, x, weight, uses_extra=True):
         h = self.body(x)
-        h = torch.linalg.solve(h.T @ h + torch.eye(4), h.T).T if self.solves else h
+        h = torch.linalg.lstsq(h.T @ h + torch.eye(4), h.T).solution.T if self.solves else h
         return self.head(self.extra(h) if uses_extra else h) * weight
 
 

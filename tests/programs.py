@@ -110,6 +110,8 @@ class Program:
             self.attention,
             self.movement,
             self.window,
+            self.ordering,
+            self.linear_algebra,
             *[self.write] * self.writes,
         ]
 
@@ -209,6 +211,39 @@ class Program:
         weight = self.new_input([groups * rng.choice((1, 2, 7)), channels // groups, *[size] * rank])
         geometry = f"{stride}, {padding}, {rng.randint(1, 2)}, {groups}"
         return f"F.conv{rank}d({x}, {weight}, None, {geometry}) / {channels}"
+
+    def ordering(self, x, shape):
+        """Indices are taken only of inputs, where no rounding can change them."""
+        rng, dim = self.rng, self.rng.randrange(len(shape))
+        k, flag = rng.randint(1, min(shape[dim], 9)), rng.random() < 0.5
+        if rng.random() < 0.5:
+            return x + rng.choice([f".sort({dim}, {flag}).values", f".topk({k}, {dim}, {flag}).values"])
+        forms = [
+            f".argsort(dim={dim}, descending={flag}, stable={rng.random() < 0.5})",
+            f".topk({k}, {dim}, {flag}, {rng.random() < 0.5}).indices",
+            f".median({dim}, True).indices",
+        ]
+        return (
+            f"{x}.gather({dim}, ({self.new_input(shape)} * {rng.choice((1, 16))}).round(){rng.choice(forms)})"
+        )
+
+    def linear_algebra(self, x, shape):
+        """Its matrices are well conditioned. Rolling their rows makes LU pivot."""
+        rng, rows = self.rng, shape[-2]
+        if rows > 33:
+            raise ValueError
+        noise = self.new_input([*shape[:-2][rng.randint(0, 1) :], rows, rows])
+        a, flag = f"({noise}.tanh() / {2 * rows} + torch.eye({rows}))", rng.random() < 0.5
+        return rng.choice(
+            [
+                f"torch.linalg.solve({a}.roll(1, -2), {x})",
+                f"torch.linalg.inv({a}.flip(-1)) @ {x}",
+                f"torch.linalg.solve_triangular({a}, {x}.mT, upper={flag}, left=False)",
+                f"torch.cholesky_solve({x}, torch.linalg.cholesky({a}, upper={flag}), {flag})",
+                f"{x} * {a}.flip(-2).det()[..., None, None]",
+                f"torch.cdist({x}, {self.new_input([rng.choice(SIZES), shape[-1]])}, 1) / {shape[-1]}",
+            ]
+        )
 
     def write(self, x, shape):
         if 0 in self.values[x].stride() or ".unfold" in "".join(

@@ -142,6 +142,20 @@ def test_a_training_step_is_native():
     check_native(step, general(3).requires_grad_(), torch.randn(3, requires_grad=True), torch.randn(5, 3))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_backward_pass_of_a_solve_is_native(dynamic):
+    def function(a, b):
+        return linalg.solve(a, b).sum((1, 2)) * a.det() + linalg.slogdet(a.mT).logabsdet
+
+    fast = jitspec.jit(function, warmup=0, dynamic=dynamic)
+    for _ in range(3):
+        args = general(5, 3).requires_grad_(), torch.randn(5, 3, 2, requires_grad=True)
+        assert_same(*(torch.autograd.grad(call(*args).sum(), args) for call in (fast, function)))
+    program = assert_native(fast)
+    assert not program.segments and not program.failures
+    assert program.backward and not any(part.left_to_torch for part in program.backward)
+
+
 @pytest.mark.parametrize("order", [1, 2, math.inf])
 def test_distances_and_their_gradients(order):
     def function(x, y):

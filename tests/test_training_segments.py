@@ -68,7 +68,7 @@ def test_other_passes_use_the_float_of_their_call(derivatives):
 
 
 def solve(h, t):
-    return torch.linalg.solve(h.T @ h + torch.eye(4), h.T).T
+    return torch.linalg.lstsq(h.T @ h + torch.eye(4), h.T).solution.T
 
 
 @pytest.mark.parametrize(
@@ -77,10 +77,10 @@ def solve(h, t):
         (lambda h, t: torch.lerp(h, (h + 2) ** t, t), False),
         (lambda h, t: F.dropout(h, abs(t) / 4 + 0.1).relu_(), False),
         (solve, False),
-        (lambda h, t: h * torch.mul(*torch.linalg.slogdet(h[:4] + torch.eye(4))), False),
+        (lambda h, t: h.masked_scatter(h > 0, h.sin()), False),
         (lambda h, t: solve(h[h[:, 0] > -2], t) * F.cosine_similarity(h, h + 1).mean(), True),
     ],
-    ids=["floats", "dropout", "solve", "slogdet", "mask"],
+    ids=["floats", "dropout", "solve", "masked_scatter", "mask"],
 )
 def test_segments_around_an_operator_that_is_left_to_autograd(middle, dynamic):
     program = agree(around(middle), dynamic)
@@ -93,14 +93,14 @@ def test_explain_names_the_operator_and_lists_the_segments():
     for _ in range(2):
         fast(x, 0.0, *weights())
     report = str(jitspec.explain(fast, code=True))
-    assert "Segment 2" in report and "the derivative of aten._linalg_solve_ex" in report
+    assert "Segment 2" in report and "aten.linalg_lstsq" in report
 
 
 def test_a_failure_after_a_segment_undoes_writes_and_draws():
     def function(x, w, matrix, count):
         count += 1
         h = F.dropout(((x @ w).tanh() + 1).sin(), 0.5)
-        return torch.linalg.solve(matrix, h.T)
+        return torch.linalg.solve(matrix, solve(h, 0).T)
 
     fast, x, w = jitspec.jit(function, warmup=0), torch.randn(6, 4).double(), weights()[0]
     for _ in range(2):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..core import sizes
+from ..core import ops, sizes
 from ..core.guards import Place
 from ..core.ir import Mode, Node, Value, need
 from ..core.tensor_spec import extent
@@ -103,4 +103,6 @@ class Recorder(Operators):
         if "nondeterministic_seeded" in known.tags:
             need("generator" in known.parameters, f"{op} has no way to take another generator")
             kwargs = {**kwargs, "generator": torch.Generator()}
+        if ops.of(op).takes_pivots:
+            args = (args[0], torch.ones_like(args[1]), *args[2:])
         return super()._run(op, args, kwargs)

@@ -91,6 +91,7 @@ class Op(NamedTuple):
     uninitialised: bool = False  # its result holds whatever was in memory
     is_fill: bool = False  # its result is one repeated number, which is cheaper to make than to load
     filled_by: Operator | None = None  # it is `empty_like`, then this random operator
+    takes_pivots: bool = False  # its second operand counts rows from 1, so zeros would make it raise
     gates: int = 0  # of each cell, if it is a whole recurrent layer
 
     # What it depends on besides its arguments' specs and values

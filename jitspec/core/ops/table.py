@@ -540,6 +540,7 @@ row("linalg_lu_factor_ex", shape="linalg.lu_factor", native="linalg.lower_lu_fac
 row(
     "linalg_lu_solve",
     risks=risks.fixed_shapes,
+    takes_pivots=True,
     shape="linalg.lu_solve",
     native="linalg.lower_lu_solve",
     saved=True,
@@ -555,6 +556,7 @@ row(
 row(
     "lu_unpack",
     risks=risks.fixed_shapes,
+    takes_pivots=True,
     shape="linalg.lu_unpack",
     native="linalg.lower_lu_unpack",
     saved=True,

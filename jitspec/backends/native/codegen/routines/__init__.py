@@ -33,7 +33,7 @@ _WRITERS: dict[type[algorithms.Algorithm], Callable[..., None]] = {
     algorithms.TopK: sorting.topk,
     algorithms.Median: sorting.median,
 }
-MAX_FACTORED_IN_LANES = 12  # rows. A larger matrix fills vectors with its own columns.
+MAX_ROWS_FOR_FEW_LANES = 12  # a larger matrix fills vectors with its own columns, unless there are many
 MIN_ROWS_FOR_TWO_VECTORS = 8  # the sums of a solver are then long enough for their latency to show
 
 
@@ -93,15 +93,15 @@ def _groups(batch: tuple[int, ...], lanes: int) -> list[int]:
     return [*batch[:-1], (batch[-1] + lanes - 1) // lanes]
 
 
-def _lanes(statement: Routine, size: int, target: Target) -> int:
+def _lanes(statement: Routine, size: int, shares_matrix: bool, target: Target) -> int:
     """How many items to compute at once, along a dimension of this size."""
     algorithm, rows = statement.algorithm, hint(statement.ins[0].shape[-1])
     most = target.vector_bytes // matrices.WIDE.itemsize
     if isinstance(algorithm, algorithms.Ordering):
         return 1
     if isinstance(algorithm, algorithms.Factorisation):
-        most = most if rows <= MAX_FACTORED_IN_LANES else 1
-    elif rows >= MIN_ROWS_FOR_TWO_VECTORS:
+        most = most if rows <= MAX_ROWS_FOR_FEW_LANES or hint(size) >= most else 1
+    elif rows >= MIN_ROWS_FOR_TWO_VECTORS and shares_matrix:
         most *= 2
     return most if type(size) is Size else lanes_for(size, most)
 
@@ -121,7 +121,8 @@ def describe(statement: Routine, target: Target) -> Launch:
     batch, rows = simplify(statement.batch, [view.strides[:rank] for view in views])
     if not batch:
         batch, rows = (1,), [(0,)] * len(views)
-    lanes = [_lanes(statement, size, target) for size in batch]
+    matrix_strides = rows[len(statement.outs)]
+    lanes = [_lanes(statement, n, same(s, 0), target) for n, s in zip(batch, matrix_strides, strict=True)]
     costs = [_cost(statement, batch[d], lanes[d], [row[d] for row in rows]) for d in range(len(batch))]
     inner = min(reversed(range(len(batch))), key=lambda dim: costs[dim] if lanes[dim] > 1 else math.inf)
     order = [*(dim for dim in range(len(batch)) if dim != inner), inner]

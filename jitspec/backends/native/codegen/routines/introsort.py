@@ -12,11 +12,13 @@ from typing import NamedTuple
 import torch
 
 from ..target import Target
+from . import counting
+from .counting import LANES, count_if
 from .procedure import Array, Integer, Procedure, Value, Variable
 
-LANES = 16  # on every processor. Each array has room for one more vector than it has elements.
 # The longest ranges that libstdc++ finishes by insertion sort, which is stable.
 _SORT_LEAF, _SELECT_LEAF = 16, 3
+_MAX_COUNTED = 4 * LANES  # the longest range that is sorted by counting
 _MAX_PENDING = 64  # ranges that wait to be sorted: one for each level of the depth limit
 
 
@@ -48,7 +50,10 @@ class Positions:
 
 
 class Items:
-    """If `stable`, equal keys are ordered by their origins. `spare` has two arrays for positions."""
+    """If `stable`, equal keys are ordered by their origins. `spare` has two arrays of int32.
+
+    Every array has `counting.SLACK`.
+    """
 
     def __init__(
         self, code: Procedure, keys: Array, origins: Array, spare: list[Array], stable: bool, target: Target
@@ -79,27 +84,89 @@ class Items:
         return 2 * (63 - Value(self.code, zeros, torch.int64))
 
     def sort(self, count: Integer) -> None:
-        """The first `count` items. Only their origins are sure to be in order afterwards."""
-        code = self.code
+        """The first `count` items, whose origins must ascend if `stable`. Only the origins end up in order."""
         if isinstance(count, int) and count <= _SORT_LEAF:
             return self._sort_leaf(0, count, with_keys=False)
-        # Ranges are taken from left to right, so each starts where the last one ended.
+        code, keys = self.code, self.keys
+        start, found = code.variable(0), code.variable(code.value(False, torch.bool))
+        with code.repeat_while(lambda: ~found & (start < count - 1)):
+            here, following = keys.load(start, LANES), keys.load(start + 1, LANES)
+            is_disorder = following < here if self.stable else following <= here
+            found.set((is_disorder & _is_before(start, count - 1)).any())
+            start.set(start + LANES)
+        with code.only_if(found):
+            self._quicksort(count)
+
+    def _quicksort(self, count: Integer) -> None:
+        """Ranges are taken from left to right, so each starts where the last one ended."""
+        code = self.code
         ends, depths = code.array(torch.int64, _MAX_PENDING), code.array(torch.int64, _MAX_PENDING)
         ends[0], depths[0] = count, self._depth_limit(count)
         pending, low = code.variable(1), code.variable(0)
+        credit = code.variable(1)  # counting is tried for as long as it mostly finds no ties
+        equal_end = code.variable(0)  # the keys from `low` up to here are known to be equal
         with code.repeat_while(lambda: pending > 0):
             pending.set(pending - 1)
             high, depth = code.variable(ends[pending]), code.variable(depths[pending])
-            with code.repeat_while(lambda: (high - low > _SORT_LEAF) & (depth > 0)):
-                depth.set(depth - 1)
-                ends[pending], depths[pending] = high, depth
-                pending.set(pending + 1)
-                high.set(self._partition(low.now, high.now))
-            with code.only_if(high - low <= _SORT_LEAF):
+            is_done = code.variable(code.value(False, torch.bool))
+            with code.repeat_while(lambda: ~is_done & (high - low > _SORT_LEAF) & (depth > 0)):
+                with code.only_if((high - low <= _MAX_COUNTED) & (credit > 0) & (high > equal_end)):
+                    is_done.set(self._sort_distinct(low.now, high - low))
+                    credit.set(code.where(is_done, credit + 2, credit - 1))
+                with code.only_if(~is_done):
+                    depth.set(depth - 1)
+                    ends[pending], depths[pending] = high, depth
+                    pending.set(pending + 1)
+                    high.set(self._partition_noting_ties(low.now, high.now, equal_end))
+            with code.only_if((high - low <= _SORT_LEAF) & (high > equal_end)):
                 self._sort_leaf(low.now, high - low, with_keys=False)
-            with code.only_if(high - low > _SORT_LEAF, rarely=True):
+            with code.only_if((high - low > _SORT_LEAF) & ~is_done, rarely=True):
                 self.partial_sort(low.now, high - low, high.now)
             low.set(high)
+
+    def _sort_distinct(self, low: Value, count: Value) -> Value:
+        """Whether the keys are distinct. If so any sort has the same result, and this has stored it."""
+        code, (ranks, origins) = self.code, self.spare
+        are_distinct = counting.rank(self.keys.after(low), count, count, _MAX_COUNTED, ranks)
+        with code.only_if(are_distinct):
+            for start in range(0, _MAX_COUNTED, LANES):
+                origins.store(start, self.origins.load(low + start, LANES))
+            for i in code.range(0, count):
+                self.origins.after(low)[ranks[i]] = origins[i]
+        return are_distinct
+
+    def _partition_noting_ties(self, low: Value, high: Value, equal_end: Variable) -> Value:
+        """Masked logits make long runs of equal keys, which take a shorter way."""
+        if self.stable:
+            return self._partition(low, high)
+        code, key, cut = self.code, self.keys[low], self.code.variable(0)
+        with code.only_if((high > equal_end) & key.eq(self.keys[high - 1])):
+            start = code.variable(low)
+            with code.repeat_while(
+                lambda: (
+                    (start < high) & ~(~self.keys.load(start, LANES).eq(key) & _is_before(start, high)).any()
+                )
+            ):
+                start.set(start + LANES)
+            equal_end.set(code.where(start < high, equal_end, high))
+        with code.only_if(high <= equal_end):
+            cut.set(self._partition_equal(low, high))
+        with code.only_if(high > equal_end):
+            cut.set(self._partition(low, high))
+        return cut.now
+
+    def _partition_equal(self, low: Value, high: Value) -> Value:
+        """What `_partition` comes to on equal keys: the middle item goes first, and the rest are reversed."""
+        code, origins, copy = self.code, self.origins, self.spare[0]
+        count, middle = high - low - 1, low + ((high - low) >> 1)
+        first, pivot, pivot_place = origins[low], origins[middle], high + low - middle
+        for start in code.range(0, count, LANES):
+            copy.store(start, origins.load(high - LANES - (count - LANES).intrinsic("smin", start), LANES))
+        for start in code.range(0, count, LANES):
+            place = low + 1 + (count - LANES).intrinsic("smin", start)
+            origins.store(place, copy.load(start, LANES).reversed())
+        origins[low], origins[pivot_place] = pivot, first
+        return low + 1 + (count >> 1)
 
     def select(self, position: Integer, count: Integer) -> None:
         """Put at `position` the item that belongs there, and those that precede it before it."""
@@ -127,7 +194,7 @@ class Items:
         pivot = self[low]
         large, small = (Positions(code, array, self.target) for array in self.spare)
         for start in code.range(low, high, LANES):
-            items, is_inside = self._vector(start), code.positions(start, LANES) < high.to(torch.int32)
+            items, is_inside = self._vector(start), _is_before(code.value(start), high)
             large.append(start, ~self._precedes(items, pivot) & is_inside)
             small.append(start, ~self._precedes(pivot, items) & is_inside)
         # The pivot heads both lists. It stays where it is, and ends the search from the right.
@@ -206,5 +273,6 @@ def _precedes_stably(a: Item, b: Item) -> Value:
     return (a.key < b.key) | (a.key.eq(b.key) & (a.origin < b.origin))
 
 
-def count_if(counts: Variable, flags: Value) -> None:
-    counts.set(counts.code.where(flags, counts + 1, counts))
+def _is_before(start: Value, end: Integer) -> Value:
+    """For the lanes of a vector that starts here."""
+    return start.code.positions(start, LANES) < start.code.value(end).to(torch.int32)

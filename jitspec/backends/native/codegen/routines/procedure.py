@@ -117,6 +117,10 @@ class Value:
     def lane(self, number: int) -> Value:
         return self if self.lanes == 1 else self.result(f"extractelement {self}, i32 {number}", lanes=1)
 
+    def reversed(self) -> Value:
+        picks = ", ".join(f"i32 {lane}" for lane in reversed(range(self.lanes)))
+        return self.result(f"shufflevector {self}, {self.type} poison, <{self.lanes} x i32> <{picks}>")
+
     def bits(self) -> Value:
         """Flags as an integer, with the first lane in the lowest bit."""
         packed = self.code.pure(f"bitcast {self} to i{self.lanes}")

@@ -5,13 +5,15 @@ from __future__ import annotations
 import torch
 
 from .....core.ir import need
-from .....core.sizes import Size, hint
+from .....core.sizes import Size, hints
 from ...ir.expressions import INF, Expr, at_least, constant, load, where
 from ...ir.views import View
 from ..builder import Builder
 from .reductions import store_kept
 
-MAX_DIRECT = 8  # coordinates. With more, a matmul is faster than to subtract them.
+MAX_DIRECT = 3  # coordinates. With more, a matmul is faster than to subtract them.
+# Kernels do a longer sum in float64, and then lose to torch once that fills vectors with the coordinates.
+MAX_SUMMED_ROWS, MIN_VECTORISED = 64, 16
 _ORDERS = (1, 2, INF)
 
 
@@ -38,7 +40,7 @@ def lower_euclidean(builder: Builder, out: View, left: View, right: View) -> Non
     a, b = (load(builder.reduce("sum", load(x) * load(x), [-1])) for x in (left, right))
     for squares in (a, b):
         builder.require(~(squares > torch.finfo(out.dtype).max / 4))
-    if type(left.shape[-1]) is not Size and hint(left.shape[-1]) <= MAX_DIRECT:
+    if type(left.shape[-1]) is not Size and left.shape[-1] <= MAX_DIRECT:
         return lower_cdist(builder, out, left, right, 2, None)
     products = builder.temp(out.shape, out.dtype)
     builder.matmul(products, left, right.transpose())
@@ -53,8 +55,10 @@ def lower_cdist_backward(
     difference = _differences(left, right)
     weight, distance = load(grad.unsqueeze(-1)), load(distances.unsqueeze(-1))
     if order == 2:
+        rows, coordinates = hints(right.shape[-2:])
+        need(rows <= MAX_SUMMED_ROWS or coordinates < MIN_VECTORISED, "torch is as fast on this many points")
         scale = load(builder.compute(where(distance.eq(0), 0, weight / distance)))
-        terms = where(distance.eq(0), 0, difference * scale)
+        terms = difference * scale
     else:
         builder.require(distance < INF)  # torch's sign of NaN differs between its scalar and vector loops
         sign = where(
