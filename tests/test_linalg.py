@@ -120,6 +120,30 @@ def test_an_abandoned_solve_undoes_earlier_writes():
     assert state.eq(4).all()
 
 
+def test_a_singular_matrix_is_a_hit_that_draws_and_writes_once():
+    def step(state, a):
+        noise = torch.randn(2)
+        return a.det() + noise + state.add_(noise), torch.rand(())
+
+    fast, sides = jitspec.jit(step, warmup=0, strict=True), []
+    for call in (fast, step):
+        torch.manual_seed(0)
+        state, matrices = torch.zeros(2), [torch.eye(2), torch.ones(2, 2)] * 3
+        sides.append(([call(state, a) for a in matrices], state, state._version, torch.rand(())))
+    assert_same(*sides)
+    assert jitspec.stats(fast)[:3] == (5, 1, 0)
+    assert_native(fast, whole=False)
+
+
+def test_one_entry_serves_matrices_of_all_sizes():
+    fast = jitspec.jit(everything, warmup=0, strict=True)
+    for size in (4, 5, 6, 2, 8, 17, 32, 33):
+        args = general(3, size), definite(3, size), torch.randn(3, size, 2)
+        assert_same(fast(*args), everything(*args))
+    assert jitspec.stats(fast).misses == 2
+    assert_native(fast)
+
+
 def test_an_ill_conditioned_solve_is_as_accurate_as_eager():
     positions = torch.arange(4.0)
     hilbert, b = 1 / (positions + positions[:, None] + 1), torch.ones(4)

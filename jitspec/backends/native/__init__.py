@@ -72,7 +72,8 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
     """A graph that kernels cannot serve is replayed, between native guards and a native epilogue."""
     assembler, graph, sized = Assembler(), trace.graph, trace.assumptions.sized
     miss = assembler.handler(lambda: assembler.emit("return", assembler.address(MISS)))
-    fall_back = assembler.handler(functools.partial(_emit_replay, assembler, original))
+    call_replay = _replay_caller(assembler, original)
+    fall_back = assembler.handler(lambda: assembler.emit("return", call_replay()))
     miss()
     sources = trace.sources | sized
     targets = [node.args[0] for node in trace.epilogue if node.args and type(node.args[0]) is Value]
@@ -105,10 +106,11 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
         return CompiledProgram(
             run, graph, left, listings=functools.partial(_code_listings, run, variables, [], [])
         )
-    return _assemble(assembler, lowered, extra, lower, fall_back, finish, trace)
+    return _assemble(assembler, lowered, extra, lower, fall_back, finish, trace, call_replay)
 
 
-def _emit_replay(assembler: Assembler, original: Trace) -> None:
+def _replay_caller(assembler: Assembler, original: Trace) -> Callable[[], int]:
+    """A function that assembles a call of the replay, and returns the word of its result."""
     build = functools.partial(replay.compile_trace, original)
     replayed = functools.cache(lambda: building.attempt("generating the replay", build))
 
@@ -116,7 +118,7 @@ def _emit_replay(assembler: Assembler, original: Trace) -> None:
         run = replayed()
         return diverge() if isinstance(run, building.Failure) else run(args, kwargs)
 
-    assembler.emit("return", assembler.call(run_replay, assembler.call_arguments))
+    return lambda: assembler.call(run_replay, assembler.call_arguments)
 
 
 def compile_graph(graph: Graph) -> CompiledProgram:
@@ -154,6 +156,7 @@ def _assemble(
     fall_back: Callable[[], None],
     finish: Callable[[], None],
     trace: Trace | None,
+    call_replay: Callable[[], int] | None = None,
 ) -> CompiledProgram:
     """`extra` has what lowering has assumed of sizes, and gains the rest.
 
@@ -166,7 +169,7 @@ def _assemble(
         schedule = Schedule(
             assembler, lowered, target.host(), recycling.spares(trace, lowered) if trace else {}
         )
-        schedule.emit(fall_back, is_guarded=trace is not None)
+        schedule.emit(fall_back, call_replay)
         finish()
         run = assembler.finish(schedule.addresses.fixed_bytes, itertools.chain(given, extra.added))
     groups = [statement.origin for statement in schedule.launches]

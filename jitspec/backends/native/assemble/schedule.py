@@ -89,14 +89,14 @@ class Schedule:
         assembler.kept += self.libraries.values()
         assembler.make, self._spares = self._make, spares
 
-    def emit(self, fall_back: Callable[[], None], is_guarded: bool) -> None:
+    def emit(self, fall_back: Callable[[], None], replay: Callable[[], int] | None) -> None:
         """`fall_back` selects the handler for inputs that kernels cannot take, before any effect.
 
-        If `is_guarded`, guards have checked the sizes of the inputs already.
+        A trace has a `replay` (see `Unwinder.begin`), and guards that have checked the sizes of its inputs.
         """
         assembler, segments = self.assembler, self.lowered.segments
         fall_back()
-        if not is_guarded:
+        if replay is None:
             homes = [buffer.home for buffer in self.lowered.buffers.values()]
             rows = {home.row for home in homes if isinstance(home, InSequence)}
             self._sizing.check(self._checks.inputs, stacked=rows)
@@ -105,7 +105,7 @@ class Schedule:
         if not segments[0].calls:
             self._allocate(segments[0].statements)
         self.addresses.check_inputs()
-        self._unwinder.begin()
+        self._unwinder.begin(replay)
         if self._unwinder.has_log:
             self.addresses.forget()
         steps: list[CallOrRun] = []
@@ -265,7 +265,8 @@ class Schedule:
             if isinstance(statement, Loop):
                 self._loop(statement)
             else:
-                self._kernel(self.launches[statement])
+                with self._unwinder.around(statement):
+                    self._kernel(self.launches[statement])
 
     def _kernel(self, launch: Launch) -> None:
         kernel, sizing = launch.kernel, self._sizing

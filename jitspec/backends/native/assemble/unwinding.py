@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from ....core import ir
 from ....core.ir import Node, Value
 from ....runtime import undo
-from ..ir.statements import Lowered, Statement
+from ..ir.statements import Lowered, Statement, can_decline, flattened
 from ..ir.views import InTensor
+from ..machine.fields import slot_word
 from ..optimise.undo_log import uncertain_steps
 from .assembler import LATER, Assembler
 
@@ -61,20 +63,49 @@ class Unwinder:
         self._unbumped = {v: count for v, count in lowered.bumps.items() if v in lowered.input_buffers}
         self.has_log = bool(self._generators) or any(self._writes.values())
         self._log = 0  # its object word
+        self._declined: int | None = None  # a slot, which is 1 while a kernel runs that can decline
 
-    def begin(self) -> None:
+    def begin(self, replay: Callable[[], int] | None) -> None:
+        """`replay` assembles a call that does the whole hit with torch, and returns its result's word."""
         assembler = self._assembler
+        if replay and any(map(can_decline, flattened(self._lowered.statements))):
+            self._declined = assembler.slot()
+            assembler.emit("set", self._declined, 0)
         if self.has_log:
             self._log = assembler.call(undo.Log, list(map(assembler.operand, self._generators)))
 
         def give_up() -> None:
             assembler.emit("on_error", 0)
+            if replay and self._declined is not None:
+                skip = assembler.emit("if_less", slot_word(self._declined), 1, LATER)
+                self._start_again(replay)
+                assembler.point_here(skip, "to")
             if self.has_log:
                 assembler.call(undo.Log.abandon, [self._log])
             else:
                 assembler.call(diverge, [])
 
         self.undo_with(give_up)
+
+    def _start_again(self, replay: Callable[[], int]) -> None:
+        """The trace still holds when a kernel declines, so a new recording would only repeat it."""
+        assembler = self._assembler
+        if self.has_log:
+            assembler.call(undo.Log.roll_back, [self._log])
+        result = replay()
+        if self.has_log:
+            assembler.call(undo.draws.discard, [])
+        assembler.emit("return", result)
+
+    @contextlib.contextmanager
+    def around(self, statement: Statement) -> Iterator[None]:
+        """Tell a kernel that declines from any other failure."""
+        slot = self._declined if can_decline(statement) else None
+        if slot is not None:
+            self._assembler.emit("set", slot, 1)
+        yield
+        if slot is not None:
+            self._assembler.emit("set", slot, 0)
 
     def undo_with(self, body: Callable[[], object]) -> None:
         """From here on, a failed check first runs what `body` assembles."""

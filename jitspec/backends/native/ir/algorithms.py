@@ -15,6 +15,8 @@ from torch import Tensor
 
 from ....core.ir import Diverged
 
+MAX_ORDER = 32  # rows of a matrix. Beyond this, LAPACK's blocked algorithms catch up.
+
 
 @dataclasses.dataclass(frozen=True)
 class Algorithm:

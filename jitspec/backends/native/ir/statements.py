@@ -423,6 +423,9 @@ def holders_touched(statement: Statement) -> set[Buffer]:
 def can_fail(statement: Statement) -> bool:
     if isinstance(statement, Loop):
         return any(map(can_fail, statement.body))
-    if isinstance(statement, Routine):
-        return statement.algorithm.can_fail
-    return statement.required if isinstance(statement, Map) else isinstance(statement, Fourier)
+    return statement.required if isinstance(statement, Map) else can_decline(statement)
+
+
+def can_decline(statement: Statement) -> bool:
+    """Whether it fails on some data for which torch may yet have a result, such as a singular matrix."""
+    return statement.algorithm.can_fail if isinstance(statement, Routine) else isinstance(statement, Fourier)

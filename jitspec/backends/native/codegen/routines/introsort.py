@@ -84,7 +84,7 @@ class Items:
         return 2 * (63 - Value(self.code, zeros, torch.int64))
 
     def sort(self, count: Integer) -> None:
-        """The first `count` items, whose origins must ascend if `stable`. Only the origins end up in order."""
+        """Put the origins of the first `count` items in order. If `stable`, they must start ascending."""
         if isinstance(count, int) and count <= _SORT_LEAF:
             return self._sort_leaf(0, count, with_keys=False)
         code, keys = self.code, self.keys

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...ir.algorithms import LU, Cholesky, CholeskySolve, LUSolve, TriangularSolve
+from ...ir.algorithms import LU, MAX_ORDER, Cholesky, CholeskySolve, LUSolve, TriangularSolve
 from ..target import Target
 from .operands import Operand
 from .procedure import Array, Integer, Procedure, Value
@@ -31,11 +31,14 @@ _LIMITS = {torch.float32: _Limits(2.0**-18, 2.0**100), torch.float64: _Limits(2.
 _CHOLESKY_MARGIN = 8  # its estimate of the noise in a pivot is closer than LU's, so it needs less slack
 
 
-def _order(code: Procedure, matrix: Operand) -> int:
+def _order(code: Procedure, matrix: Operand) -> Integer:
     size = matrix.shape[0]
-    assert isinstance(size, int)
-    code.unrolls = size <= MAX_UNROLLED
+    code.unrolls = isinstance(size, int) and size <= MAX_UNROLLED
     return size
+
+
+def _room(size: Integer) -> int:
+    return size if isinstance(size, int) else MAX_ORDER
 
 
 def _minus_product(total: Value, a: Value, b: Value) -> Value:
@@ -52,11 +55,11 @@ class _Columns:
     The columns of a single matrix are padded, so that this can go a vector at a time.
     """
 
-    def __init__(self, code: Procedure, size: int, lanes: int, target: Target) -> None:
+    def __init__(self, code: Procedure, size: Integer, lanes: int, target: Target) -> None:
         self._code, self._lanes = code, lanes
         self._step = 1 if lanes > 1 or code.unrolls else target.vector_bytes // WIDE.itemsize
-        self._height = size + -size % self._step
-        self._elements = code.array(WIDE, self._height * (size + 1), lanes)
+        self._height = (size + self._step - 1) & -self._step
+        self._elements = code.array(WIDE, _room(self._height) * (_room(size) + 1), lanes)
         self.multipliers = self[size]
         if self._step > 1:
             for start in code.range(0, self._height * (size + 1), self._step):
@@ -76,7 +79,9 @@ class _Columns:
 Swap = Callable[[Array], None]
 
 
-def _swap_rows(code: Procedure, row: Integer, other: Value, size: int, apply: Callable[[Swap], None]) -> None:
+def _swap_rows(
+    code: Procedure, row: Integer, other: Value, size: Integer, apply: Callable[[Swap], None]
+) -> None:
     """Call `apply` with a function that swaps two elements of a column. `other` is from `row` to the last."""
     if other.lanes == 1 and not code.unrolls:
 
@@ -98,7 +103,7 @@ def _swap_rows(code: Procedure, row: Integer, other: Value, size: int, apply: Ca
 def lu(code: Procedure, how: LU, target: Target, factors: Operand, pivots: Operand, matrix: Operand) -> None:
     """Gaussian elimination with partial pivoting. A NaN anywhere reaches a pivot."""
     size, lanes, limits = _order(code, matrix), factors.lanes, _LIMITS[how.precision]
-    a, scales = _Columns(code, size, lanes, target), code.array(WIDE, size, lanes)
+    a, scales = _Columns(code, size, lanes, target), code.array(WIDE, _room(size), lanes)
     for j in code.range(0, size):
         scale = code.variable(code.value(1 / limits.largest, WIDE), lanes)
         for i in code.range(0, size):
@@ -146,7 +151,7 @@ def cholesky(code: Procedure, how: Cholesky, target: Target, lower: Operand, mat
     """
     size, lanes, limits = _order(code, matrix), lower.lanes, _LIMITS[how.precision]
     a = _Columns(code, size, lanes, target)
-    diagonal, sums = code.array(WIDE, size, lanes), code.array(WIDE, size, lanes)
+    diagonal, sums = code.array(WIDE, _room(size), lanes), code.array(WIDE, _room(size), lanes)
     for j in code.range(0, size):
         for i in code.range(j, size):
             a[j][i] = matrix[i, j]
@@ -175,7 +180,7 @@ class _Solution:
 
     def __init__(self, code: Procedure, out: Operand, b: Operand) -> None:
         self._code, self._out, self.size = code, out, _order(code, b)
-        self.x = code.array(WIDE, self.size, out.lanes)
+        self.x = code.array(WIDE, _room(self.size), out.lanes)
         for i in code.range(0, self.size):
             self.x[i] = b[i]
 

@@ -10,30 +10,28 @@ from collections.abc import Sequence
 import torch
 
 from .....core.ir import need
-from .....core.sizes import is_symbolic, same
+from .....core.sizes import hint, same
 from .....core.tensor_spec import contiguous_strides
-from ...ir.algorithms import LU, Algorithm, Cholesky, CholeskySolve, LUSolve, TriangularSolve
+from ...ir.algorithms import LU, MAX_ORDER, Algorithm, Cholesky, CholeskySolve, LUSolve, TriangularSolve
 from ...ir.expressions import Expr, constant, index, load, where
 from ...ir.functions import log
 from ...ir.views import View
 from ..builder import Builder
 
-MAX_ORDER = 32  # beyond this many rows, LAPACK's blocked algorithms catch up
 MAX_INTERLEAVED = 8  # rows of matrices that are solved a vector of them at a time
 
 
 def _order(matrix: View) -> int:
     need(matrix.dtype in (torch.float32, torch.float64), f"it uses {matrix.dtype}")
-    need(not is_symbolic(matrix.shape[-2:]), "the size of its matrices varies")
     rows, columns = matrix.shape[-2:]
     need(rows == columns and not matrix.is_empty, "its matrices are empty or not square")
-    need(rows <= MAX_ORDER, "torch is as fast on matrices of this size")
+    need(hint(rows) <= MAX_ORDER and rows <= MAX_ORDER, "torch is as fast on matrices of this size")
     return rows
 
 
 def _temp(batch: Sequence[int], item: Sequence[int], dtype: torch.dtype) -> View:
     """Small items are interleaved, so that one load takes an element of several."""
-    if item[0] > MAX_INTERLEAVED:
+    if hint(item[0]) > MAX_INTERLEAVED:
         return View.new((*batch, *item), dtype)
     view = View.new((*item, *batch), dtype)
     return view.permute(*range(len(item), view.rank), *range(len(item)))
@@ -131,7 +129,7 @@ def lower_lu_unpack(
         builder.store(lower, where(row > column, load(factors), row.eq(column)))
         builder.store(upper, where(row > column, 0, load(factors)))
     if with_pivots:  # the inverse of a permutation is its transpose
-        need(same(pivots.shape, factors.shape[:-1]), "its pivots do not fit its matrices")
+        need(pivots.shape == factors.shape[:-1], "its pivots do not fit its matrices")
         identity = _identity(builder, factors)
         _solve(builder, LUSolve(transposed=True), permutation, identity, identity, pivots)
 
