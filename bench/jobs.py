@@ -15,7 +15,7 @@ from functools import partial
 from statistics import geometric_mean
 
 import jitspec
-from bench import job_peers, size_jobs, step_jobs, targets
+from bench import job_peers, size_jobs, step_jobs, targets, unsettled_jobs
 from bench.job_timing import Timing, build, limit, time_job
 from bench.process import in_new_process
 from bench.report import print_records, print_table, progress
@@ -59,6 +59,7 @@ STEP_PEERS = {
 FAMILIES = {
     "sizes": Family(size_jobs.JOBS, SIZE_PEERS, has_limit=True),
     "steps": Family(step_jobs.JOBS, STEP_PEERS, checked_steps=30),
+    "unsettled": Family(unsettled_jobs.JOBS, {}),
 }
 
 
@@ -187,7 +188,7 @@ def parse():
     if options.peers is None:
         options.peers = family.peers
     if not set(options.peers) <= set(family.peers):
-        parser.error(f"the peers of {options.family} are {' and '.join(family.peers)}")
+        parser.error(f"the peers of {options.family} are {' and '.join(family.peers) or 'none'}")
     options.jobs = [name for name in names if options.k in name]
     if not options.jobs:
         parser.error(f"-k matches none of {', '.join(names)}")

@@ -9,6 +9,7 @@ from bench.report import cell, print_table
 from bench.size_jobs import JOBS as SIZE_JOBS
 from bench.step_jobs import JOBS as STEP_JOBS
 from bench.step_jobs import WITH_JAX_TWIN
+from bench.unsettled_jobs import JOBS as UNSETTLED_JOBS
 from bench.workloads import HEAVY, LATENCY, LONG_TAIL, SUITES, TRAINING, VISION
 
 OVER_EAGER = "speed-up over eager"
@@ -144,6 +145,7 @@ TARGETS = [
     Target(OVER_JAX, WITH_JAX_TWIN, at_least=3, mean=True),
     Target(OVER_JAX, WITH_JAX_TWIN, at_least=1.5),
     Target(OVER_COMPILE, STEP_JOBS, at_least=1),
+    Target(WHOLE, UNSETTLED_JOBS, at_least=0.9),
     Target(OVER_FUSED, LARGE_STEPS, at_least=NO_SLOWER),
     Target(ABOVE_FUSED, LARGE_STEPS, at_most=MEMORY_NOISE_MB),
     Target(STEP_GROWTH, ["mlp_adamw"], at_most=MEMORY_NOISE_MB),
@@ -151,6 +153,7 @@ TARGETS = [
 GROUPS = SUITES | {
     "sizes": SIZE_JOBS,
     "steps": STEP_JOBS,
+    "unsettled": UNSETTLED_JOBS,
     "steps with a JAX twin": WITH_JAX_TWIN,
     "large step": LARGE_STEPS,
 }

@@ -11,7 +11,7 @@ import importlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from ..core.ir import Graph, Node, Scan, Trace
+from ..core.ir import MISS, Graph, Node, Scan, Trace
 from ..core.sizes import Condition
 from ..core.spec import ArgumentSpec
 
@@ -24,6 +24,23 @@ class Listing(NamedTuple):
 
     title: str
     text: str
+
+
+@dataclasses.dataclass
+class Tally:
+    """A count of calls. It is an object of its own so that their code need not refer to its owner."""
+
+    calls: int = 0
+
+    def counting(self, run: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """`run`, which from now on counts the calls that it serves."""
+
+        def counted(args: Any, kwargs: Any) -> Any:
+            result = run(args, kwargs)
+            self.calls += result is not MISS
+            return result
+
+        return counted
 
 
 @dataclasses.dataclass
@@ -44,6 +61,11 @@ class CompiledProgram:
     # If some operators are left to autograd, the forward programs of what lies between them.
     segments: list[CompiledProgram] = dataclasses.field(default_factory=list)
     failures: dict[str, None] = dataclasses.field(default_factory=dict)  # of its later variants
+    replayed: Tally = dataclasses.field(default_factory=Tally)  # the calls that it handed to replay
+
+    @property
+    def has_kernels(self) -> bool:
+        return bool(self.groups or self.loops or self.segments)
 
 
 class KeyPacker(Protocol):

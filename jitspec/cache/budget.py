@@ -1,90 +1,200 @@
-"""Decides when a miss is worth recording. It counts calls and work, never time, so every run decides alike.
+"""The rule that keeps a target from being slower than eager: it spends only what it has earned.
 
-A recording costs as much as hundreds of eager calls. That cost is booked as a debt, which later hits repay.
-While the debt is below one allowance, every miss is recorded. Above it, calls must differ from the cached
-entries in the same way several times before they are recorded: once more for each further allowance.
+Its account gains what hits save and a small share of the eager time. Recordings, compiles and lookups that
+lead nowhere are paid from it. All amounts are estimates in microseconds, from `costs.py`.
 
-The constants trade the time lost on calls that never repeat against the delay before those that do get hits.
-They were chosen, not fitted. `python -m bench cache` shows their effect.
+The constants were chosen, not fitted. `python -m bench jobs unsettled` shows their effect.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 
-ALLOWANCE = 60_000  # the debt that is free, in units of `Recording.work`: about 60 ms
-MIN_FREE_RECORDINGS = 3  # no recording is charged more than this share of the allowance
-HITS_TO_REPAY = 50  # this many hits cancel the debt of one recording
+from . import costs
+from .counters import Counters
+from .entry import Entry
+from .options import Options
 
-# A call may change what its own guards check, as a growing list or a pinned counter does. Such calls get
-# a smaller allowance, which covers one call that initialises the state and the one after. Then a value is
-# recorded only when two calls in a row have it, or when it has been seen CYCLES_TO_WAIT times.
-SELF_MADE_DEBT = 0.5
-CYCLES_TO_WAIT = 100
-# Up to this debt, a call is recorded at once if its entry is likely to serve many sizes.
-PROMISING_DEBT = 3
-MAX_SIGHTINGS = 4096  # bounds the memory for differences that have not been recorded
+SHARE = 0.01  # of the eager time, for each of three things: building entries, lookups, and diagnosing misses
+OPENING_BALANCE = 120_000
+# The allowance: the first few entries may cost more than the account holds, if they are likely to pay.
+FIRST_ENTRIES = 6
+MAX_ALLOWANCE = 2_000_000
+ALWAYS_RECORDED = 2  # a first call often sets something up, and only the second shows the rest
 
-# After PATIENCE eager calls in a row, some calls skip the lookup, which can cost more than a small call.
-PATIENCE = 64
-STREAK_PER_SKIP = 8  # so the wait for hits to resume is at most an eighth of the eager streak
-MAX_SKIPS = 64  # between two lookups, unless the lookup reads many objects
-SKIPS_PER_READ = 8
+LOOKUP_CREDIT = 2_000  # what lookups may lose before calls skip them, besides half a recording
+FREE_DIAGNOSES = 32  # after each recording
+CALLS_PER_SKIP = 8  # so a wait is at most an eighth of the time for which looking has been in vain
+MAX_REMEMBERED = 4096  # bounds the memory for differences and kernels
 
 
 class Budget:
-    def __init__(self) -> None:
-        self._debt = 0.0  # in allowances
-        self._last_cost = 0.0
-        self._repaid_hits = 0  # the cache's count of hits when the debt was last updated
+    def __init__(self, counters: Counters, options: Options) -> None:
+        self._counters, self._options = counters, options
+        self._balance: float = OPENING_BALANCE
+        self._given = 0.0  # under the allowance
+        self._recordings = self._compiles = 0
+        self.saving = 0.0  # of each hit since the last lookup
+        # What a call and a recording cost, and what a native hit would save, going by the recordings so far.
+        self._eager = self._price = self._prospect = 0.0
+        self._hits, self._fallbacks = counters.hits, counters.fallbacks  # those that the account includes
+        # Lookups have a tally of their own, or they would use up what is needed once the calls settle.
+        self._lost_on_lookups = 0.0
+        self._losing_since: int | None = None  # a count of calls
         self._sightings: dict[Hashable, int] = {}
-        self._latest_difference: Hashable = None
-        self._streak = 0  # eager calls in a row
-        self._hits_before_streak = 0
+        self._latest_sighting: tuple[Hashable, int] | None = None  # with the count of fallbacks
+        self._diagnoses = self._calls_at_recording = self._next_diagnosis = 0
+        self._kernels: set[Hashable] = set()
 
-    def charge(self, work: int) -> None:
-        self._last_cost = min(work / ALLOWANCE, 1 / MIN_FREE_RECORDINGS)
-        self._debt += self._last_cost
+    @property
+    def _is_overridden(self) -> bool:
+        """`warmup=` and `dynamic=True` ask for entries at once. That ends if they no longer fit the cache."""
+        options = self._options
+        is_asked = options.warmup is not None or options.dynamic is True
+        return options.strict or (is_asked and self._recordings < options.maxsize)
 
-    def forgive(self) -> None:
-        """Allow one more recording, because it is likely to serve many more calls than the earlier ones."""
-        self._debt = min(self._debt, 1 - 1 / MIN_FREE_RECORDINGS)
+    @property
+    def _calls(self) -> int:
+        return self._counters.hits + self._counters.fallbacks
+
+    def _settle(self) -> None:
+        counters = self._counters
+        hits, fallbacks = counters.hits - self._hits, counters.fallbacks - self._fallbacks
+        self._hits, self._fallbacks = counters.hits, counters.fallbacks
+        share, saved = SHARE * self._eager * (hits + fallbacks), self.saving * hits
+        lost = self._lost_on_lookups - share - saved
+        self._balance += share + min(max(-lost, 0), max(saved, 0))  # savings make up for lookups first
+        self._lost_on_lookups = max(lost, 0)
+
+    def _patience(self, price: float) -> float:
+        """How many calls must have wanted an entry. Each entry beyond the first few makes it one more."""
+        return min(self._recordings + 1 - FIRST_ENTRIES, self._break_even(price))
+
+    def _break_even(self, price: float) -> float:
+        return price / max(self._prospect, 1)
+
+    def _pay(self, price: float, number: int) -> None:
+        """For the entry of the recording with this number."""
+        if price > self._balance and (number <= FIRST_ENTRIES or self._is_overridden):
+            self._given += price - self._balance
+            self._balance = price
+        self._balance -= price
+
+    def _has_allowance(self, number: int, price: float) -> bool:
+        return number <= FIRST_ENTRIES and self._given + price <= MAX_ALLOWANCE
+
+    # Recording
+
+    def allows_recording(self, difference: Hashable, is_promising: bool) -> bool:
+        """`difference` is equal for the calls that the new entry would serve, or None if that is unknown.
+
+        It `is_promising` if a size or a number is about to become a variable.
+        """
+        self._settle()
+        number, price = self._recordings + 1, self._price
+        if self._is_overridden or number <= ALWAYS_RECORDED:
+            return True
+        seen = self._sight(difference)
+        has_paid = difference is not None and seen >= self._break_even(price)
+        is_allowed = (price <= self._balance and seen >= self._patience(price)) or (
+            self._has_allowance(number, price) and (is_promising or has_paid)
+        )
+        if is_allowed:
+            self._sightings.pop(difference, None)
+            self._latest_sighting = None
+        return is_allowed
+
+    def _sight(self, difference: Hashable) -> int:
+        """Counts a call with this difference, and returns how many came before it."""
+        seen, latest = self._sightings.get(difference, 0), self._latest_sighting
+        if latest is not None and latest[0] == difference:  # so those in between were most likely the same
+            seen += max(self._fallbacks - latest[1] - 1, 0)
+        if len(self._sightings) >= MAX_REMEMBERED:
+            self._sightings.clear()
+        self._sightings[difference], self._latest_sighting = seen + 1, (difference, self._fallbacks)
+        return seen
+
+    def can_afford_recording(self) -> bool:
+        self._settle()
+        return self._price <= self._balance or self._has_allowance(self._recordings + 1, self._price)
+
+    def pay_for_recording(self, price: float, eager: float, prospect: float) -> int:
+        """Returns the recording's number. `prospect` is what a native hit would save."""
+        self._settle()
+        self._recordings += 1
+        self._diagnoses, self._calls_at_recording, self._next_diagnosis = 0, self._calls, 0
+        weight = max(1 / self._recordings, 1 / FIRST_ENTRIES)  # a mean, mostly of the latest few
+        self._price += weight * (price - self._price)
+        self._eager += weight * (eager - self._eager)
+        self._prospect += weight * (prospect - self._prospect)
+        self._pay(price, self._recordings)
+        return self._recordings
 
     def forget_sightings(self) -> None:
-        self._sightings, self._latest_difference = {}, None
+        self._sightings, self._latest_sighting = {}, None
 
-    def allows(
-        self, difference: Hashable, hits: int, self_made: bool = False, promising: bool = False
-    ) -> bool:
-        """Whether to record a call. `difference` identifies how it differs from every entry.
+    # Compiling
 
-        That is `self_made` if the calls cause it themselves, and `promising` if one more entry is likely to
-        cover all such differences. `hits` is the cache's count so far.
-        """
-        repaid = (hits - self._repaid_hits) * self._last_cost / HITS_TO_REPAY
-        self._debt, self._repaid_hits = max(0.0, self._debt - repaid), hits
-        seen = self._sightings.pop(difference, 0)
-        needed = int(self._debt + 1e-9)  # three thirds must round to one
-        if self_made and self._debt > SELF_MADE_DEBT and difference != self._latest_difference:
-            needed += CYCLES_TO_WAIT
-        self._latest_difference = difference
-        if seen >= needed or (promising and self._debt < PROMISING_DEBT):
-            self._streak = 0
+    def allows_compiling(self, entry: Entry) -> bool:
+        if self._options.warmup is not None:
+            return entry.hits >= self._options.warmup
+        if entry.hits == 0 and not entry.is_costly_to_replay:
+            return False
+        if self._is_overridden or not self._compiles:
             return True
-        if len(self._sightings) >= MAX_SIGHTINGS:
-            self._sightings.clear()
-        self._sightings[difference] = seen + 1
-        return False
+        self._settle()
+        price = self._price_of_compiling(entry)
+        if price <= self._balance and entry.hits + 1 >= self._patience(price):
+            return True
+        is_likely_to_pay = entry.has_variables or entry.hits >= self._break_even(price)
+        return is_likely_to_pay and self._has_allowance(entry.number, price)
 
-    def lookups_to_skip(self, hits: int, reads: int) -> int:
-        """After an eager call: how many more to run eagerly without looking for an entry.
+    def pay_for_compiling(self, entry: Entry) -> None:
+        self._compiles += 1
+        if self._options.warmup is None:
+            self._pay(self._price_of_compiling(entry), entry.number)
+        if len(self._kernels) < MAX_REMEMBERED:
+            self._kernels |= entry.kernels
 
-        `reads` is how many guards or items of a key its lookup read. A costlier lookup is made less often.
-        """
-        if hits != self._hits_before_streak:
-            self._streak, self._hits_before_streak = 0, hits
-        skips = 0
-        if self._streak >= PATIENCE:
-            skips = min(self._streak // STREAK_PER_SKIP, max(MAX_SKIPS, SKIPS_PER_READ * reads))
-        self._streak += 1 + skips
-        return skips
+    def _price_of_compiling(self, entry: Entry) -> float:
+        assert entry.recorded is not None
+        return costs.compiling(entry.counts, entry.recorded.graph, len(entry.kernels - self._kernels))
+
+    # Lookups
+
+    def after_hit(self, wasted: float, saving: float) -> int:
+        """Returns how many calls are to skip the lookup. `wasted` went into entries that did not serve."""
+        self._settle()
+        self.saving = saving
+        return 0 if self._is_overridden else self._skips(wasted, wasted - saving)
+
+    def after_fallback(self, wasted: float) -> int:
+        """The same, for a call that runs eagerly."""
+        self._settle()
+        return self._skips(wasted, wasted)
+
+    def _skips(self, wasted: float, loss: float) -> int:
+        self._lost_on_lookups += wasted
+        credit = LOOKUP_CREDIT + self._price / 2
+        if self._lost_on_lookups <= credit / 2:
+            self._losing_since = None
+        if self._lost_on_lookups <= credit or loss <= 0:
+            return 0
+        if self._losing_since is None:
+            self._losing_since = self._calls
+        self._lost_on_lookups = min(self._lost_on_lookups, 2 * credit)  # so that hits soon end the skipping
+        return self._calls_to_earn(loss, self._losing_since)
+
+    def _calls_to_earn(self, cost: float, since: int) -> int:
+        return int(min(cost / (SHARE * max(self._eager, 1)), (self._calls - since) / CALLS_PER_SKIP))
+
+    # Working out how a miss differs from the entries costs far more than looking it up.
+
+    @property
+    def allows_diagnosis(self) -> bool:
+        return self._calls >= self._next_diagnosis
+
+    def pay_for_diagnosis(self, cost: float) -> None:
+        self._diagnoses += 1
+        if self._diagnoses > FREE_DIAGNOSES and not self._is_overridden:
+            self._next_diagnosis = self._calls + self._calls_to_earn(cost, self._calls_at_recording)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,13 +22,14 @@ from ..runtime.deferred import waiting as deferred_calls
 from ..runtime.undo import draws
 from ..trace import NeedsParts, Recording, Refusal, detours, refusal_for
 from ..trace.invoke import inline
-from . import orphans
+from . import costs, orphans
 from .budget import Budget
 from .counters import Counters, Stats, retired
 from .covering import covered_values
 from .entry import EAGER, Entry
 from .floats import VaryingFloats
-from .history import Event, EventHistory, caller, miss_event, unsettled
+from .history import Event, EventHistory, caller, miss_event, not_worth_finding, unsettled
+from .hot_sizes import HotSizes
 from .mismatch import HOT_SIZE, Mismatch, in_data
 from .options import Options
 from .sizes import VaryingSizes
@@ -36,10 +38,6 @@ from .table import EntryTable
 
 __unwatched__ = True  # a recorded call may call a jitted function, or ask for its stats
 
-# Compiling takes milliseconds and saves microseconds per hit. Most targets have a few entries, which should
-# be fast at once. A target with many has some that are hardly used.
-EARLY_ENTRIES = 8  # these are compiled on their third call
-LATE_WARMUP = 50  # the hits after which any later entry is compiled
 # Entries that differ only in the tensor values that they branch on. A call may have to try each in turn.
 MAX_OUTCOMES = 8
 _PROFILER, _PROFILING = torch_private.PROFILER_FLAG
@@ -71,22 +69,24 @@ class Cache:
 
     def _reset(self) -> None:
         self.entries: dict[Entry, None] = {}  # oldest first
-        self.history = EventHistory(self.name)
+        self.history = EventHistory(self.name, self.counters)
         self._table = EntryTable(self.options.backend)
-        self._budget, self._floats = Budget(), VaryingFloats()
+        self._budget, self._floats = Budget(self.counters, self.options), VaryingFloats()
         self._sizes = VaryingSizes(self.options.dynamic)
         self._last: Entry | None = None  # served the last hit
         self._successors: dict[Entry | None, Entry] = {}  # what is predicted after each entry
         self._in_run_from = 0  # a count of hits: see `_predict`
         self._skips = 0  # calls to run eagerly before the next lookup
-        self._compiled = 0
+        self._inlined = 0  # calls that were part of a recording, since its own last one began
+        self._wasted = 0.0  # microseconds that the current lookup has spent in vain
         self._needs_parts = False  # see `Variation.parts`
-        self._explained = self.counters.fallbacks  # the fallbacks that the history accounts for
+        self._is_next_promising = False  # the next recording will follow more than the last one did
         self._refused: set[tuple[str, Place | None]] = set()  # the reasons why recordings failed
 
     def clear(self) -> None:
         trace.interrupt("jitspec.clear")
         with lock:
+            self.counters.replays = self.replays
             self._reset()
 
     def stats(self) -> Stats:
@@ -95,6 +95,11 @@ class Cache:
         traced = sum(entry.refusal is None for entry in list(self.entries))
         return Stats(counters.hits, counters.misses, counters.fallbacks, counters.evictions, traced)
 
+    @property
+    def replays(self) -> int:
+        """How many hits ran no kernels."""
+        return self.counters.replays + sum(entry.replays for entry in list(self.entries))
+
     @deferred.jitted_call
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], profiled: bool = False) -> Any:
         if is_dynamo_compiling():
@@ -102,6 +107,7 @@ class Cache:
         try:
             if detours:  # some thread is recording, or has turned jitspec off
                 if trace.current() is not None:
+                    self._inlined += 1
                     return inline(self, args, kwargs)
                 if is_disabled():
                     return self.target(*args, **kwargs)
@@ -119,7 +125,7 @@ class Cache:
                             entry.last_used = counters.hits = counters.hits + 1
                             return result
                     except Diverged:
-                        abandoned = bool(draws.waiting)
+                        abandoned = True
                 if abandoned or self._skips <= 0:
                     return self._look_up(args, kwargs, entry, abandoned)
             except BaseException:  # an abandoned hit's RNG results must not reach a later call
@@ -148,6 +154,7 @@ class Cache:
 
         If that entry was `abandoned` half way, the attempts that follow reuse the random numbers it took.
         """
+        self._wasted = failed.cost_of_abandoning if failed and abandoned else 0
         try:
             candidates = self._table.find(args, kwargs)
             for entry in candidates:
@@ -159,25 +166,38 @@ class Cache:
                     result = (entry.run or entry.attempt)(args, kwargs)
                 except Diverged:
                     abandoned = True
+                    self._wasted += entry.cost_of_abandoning
                     continue
                 if result is MISS:
+                    self._wasted += entry.cost_of_guards
                     continue
                 entry.hits += 1
                 if result is not EAGER:
-                    counters = self.counters
-                    entry.last_used = counters.hits = counters.hits + 1
-                    if entry.hits == 1 and entry.is_general:
-                        self._supersede(entry)
-                    self._predict(entry, failed)
+                    self._note_hit(entry, failed)
                     return result
                 entry.last_used = self.counters.hits
+                self._wasted += entry.cost_of_guards
                 if entry.refusal is not None and not entry.is_due_another_try:
-                    return self._fall_back(args, kwargs, entry.refusal, len(entry.assumptions.guards))
+                    return self._fall_back(args, kwargs, entry.refusal)
                 return self._miss(args, kwargs, candidates, must_record, retrying=entry)
             return self._miss(args, kwargs, candidates, must_record)
         finally:
             if abandoned:
                 draws.discard()
+                if self._skips > 0:  # calls that skip the lookup must not abandon a prediction either
+                    self._successors = {}
+
+    def _note_hit(self, entry: Entry, failed: Entry | None) -> None:
+        """After a hit that took a lookup."""
+        counters, budget = self.counters, self._budget
+        if self._wasted or entry.saving < 0 or entry.saving != budget.saving:
+            self._skips = budget.after_hit(self._wasted, entry.saving)
+            if self._skips:
+                self.history.expect_skips(not_worth_finding(entry))
+        entry.last_used = counters.hits = counters.hits + 1
+        if entry.hits == 1 and entry.is_general:
+            self._supersede(entry)
+        self._predict(entry, failed)
 
     def _predict(self, entry: Entry, failed: Entry | None) -> None:
         """Learn from a hit that took a lookup."""
@@ -188,14 +208,13 @@ class Cache:
         self._last, self._in_run_from = entry, hits if entry is last else hits + 3
         if is_odd_one:
             return
-        if entry.final:
+        if entry.final and entry.saving >= 0:
             self._successors[last] = entry
-        else:  # only lookups count its hits, and those decide when it is compiled
+        else:  # only lookups count its hits, and what they lose
             self._successors.pop(last, None)
 
     def _supersede(self, general: Entry) -> None:
         """A general entry has proved useful. Drop those that it covers, unless they have too."""
-        self._sizes.note_first_hit()
         idle = [old for old in self.entries if old.native is None and (old.is_general or not old.hits)]
         if superseded := [old for old in idle if covered_values(general, old) is not None]:
             signals.without_losses(lambda: self._drop(superseded.__contains__))  # it runs finalizers
@@ -210,24 +229,20 @@ class Cache:
                 general.hot_sizes.adopt(values, specialised.native)
 
     def _compile_if_due(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        is_due = entry.hits >= max(self._warmup(entry), entry.backoff.until)
+        is_due = entry.hits >= entry.backoff.until and self._budget.allows_compiling(entry)
         if is_due and entry.checker.any_mismatch(args, kwargs) is None:
             self._compile(entry)
 
-    def _warmup(self, entry: Entry) -> int:
-        if self.options.warmup is not None:
-            return self.options.warmup
-        if self._compiled >= EARLY_ENTRIES:
-            return LATE_WARMUP
-        return 0 if entry.is_costly_to_replay else 1
-
     def _compile(self, entry: Entry) -> None:
         with lock:
-            if not entry.final:
-                entry.backoff.begin(entry.hits)
-                draws.without_tape(entry.compile)
-                self._compiled += 1
-                self._share_code(entry)
+            if entry.final:
+                return
+            entry.backoff.begin(entry.hits)
+            start = time.perf_counter()
+            draws.without_tape(entry.compile)
+            self.counters.compiling_seconds += time.perf_counter() - start
+            self._budget.pay_for_compiling(entry)
+            self._share_code(entry)
 
     # Calls that no entry serves
 
@@ -239,13 +254,16 @@ class Cache:
         must_record: bool,
         retrying: Entry | None = None,
     ) -> Any:
+        if not (must_record or retrying or self._budget.allows_diagnosis or _wanting_a_recording(candidates)):
+            self.counters.fallbacks += 1  # the history puts it down to the last reason
+            return self._run_eagerly(args, kwargs)
         try:
             plan = trace.why_not() or self._plan(args, kwargs, candidates, must_record, retrying)
         except Exception as error:
             signals.pass_on(error)
             plan = refusal_for(error)
         if isinstance(plan, Refusal):
-            return self._fall_back(args, kwargs, plan, self._table.longest_key)
+            return self._fall_back(args, kwargs, plan)
         parts, mismatch = plan
         return self._record(args, kwargs, parts, mismatch, retrying is not None)
 
@@ -258,19 +276,17 @@ class Cache:
         retrying: Entry | None,
     ) -> tuple[list[spec.ArgumentPart], Mismatch | None] | Refusal:
         """The call's arguments and why it is recorded, or else why it is not."""
-        for hot_sizes in [entry.hot_sizes for entry in candidates if entry.hot_sizes]:
-            if hot_sizes.wants_recording:
-                hot_sizes.wants_recording = False
-                return spec.flatten(args, kwargs, self._names), HOT_SIZE
+        if hot_sizes := _wanting_a_recording(candidates):
+            hot_sizes.wants_recording = False
+            return spec.flatten(args, kwargs, self._names), HOT_SIZE
         compared = self._compare(args, kwargs, candidates)
         nearest, mismatch = compared[0] if compared else (None, None)
         if self._floats.note(mismatch, self.entries):
             self._drop(self._floats.outdates)
-            self._budget.forgive()
+            self._is_next_promising = True
         if nearest and nearest.refusal and not (mismatch or candidates or nearest.refusal.passing):
             return nearest.refusal  # it was refused before the argument that differs was read
-        must_record |= self.options.strict
-        if not (must_record or self._is_worth_recording(compared, candidates)):
+        if not (must_record or self._is_worth_recording(compared, candidates, retrying)):
             return (
                 retrying.refusal
                 if retrying and retrying.refusal
@@ -292,24 +308,31 @@ class Cache:
         # General entries may have the same guards, so the table cannot tell which of them comes nearest.
         has_general = any(entry.is_general for entry in candidates)
         entries = candidates[:MAX_OUTCOMES] if has_general else self._table.nearest(args, kwargs)
+        checks_before = sum(entry.checker.checks_made for entry in entries)
         compared = [(entry, entry.checker.any_mismatch(args, kwargs)) for entry in entries]
+        checks = sum(entry.checker.checks_made for entry in entries) - checks_before
+        self._budget.pay_for_diagnosis(costs.DIAGNOSIS + costs.CHECK * checks)
         compared.sort(key=lambda pair: -pair[1].depth if pair[1] else -math.inf)
         if compared and compared[0][1] is None and (nearest := compared[0][0]).refusal is None:
             return [(nearest, in_data(nearest.trace.graph))]
         return compared
 
     def _is_worth_recording(
-        self, compared: list[tuple[Entry, Mismatch | None]], candidates: list[Entry]
+        self, compared: list[tuple[Entry, Mismatch | None]], candidates: list[Entry], retrying: Entry | None
     ) -> bool:
-        nearest, mismatch = compared[0] if compared else (None, None)
-        hits = self.counters.hits
-        differs_in_size = any(other and other.is_size and not entry.refusal for entry, other in compared)
-        promising = differs_in_size and self._sizes.are_promising()
-        if nearest is None or mismatch is None or mismatch.is_in_data:
-            return len(candidates) < MAX_OUTCOMES and self._budget.allows(
-                id(nearest), hits, promising=promising
-            )
-        return self._budget.allows(mismatch.difference, hits, nearest.changes(mismatch.guard), promising)
+        mismatch = compared[0][1] if compared else None
+        if self.options.strict:
+            return True
+        if len(candidates) >= MAX_OUTCOMES and (mismatch is None or mismatch.is_in_data):
+            return False
+        if retrying is not None:  # it has waited already
+            return self._budget.can_afford_recording()
+        if self._is_next_promising:
+            return self._budget.allows_recording("variables", is_promising=True)
+        for entry, other in compared:
+            if other and not entry.refusal and self._sizes.may_vary(other):
+                return self._budget.allows_recording(("variable", other.origin), is_promising=True)
+        return self._budget.allows_recording(mismatch.difference if mismatch else "", is_promising=False)
 
     def _variation(self, mismatch: Mismatch | None) -> trace.Variation:
         variation = self._sizes.variation(self._floats.varying, mismatch)
@@ -326,31 +349,43 @@ class Cache:
     ) -> Any:
         variation = self._variation(mismatch)
         variation.parts = self._needs_parts
-        recording = Recording(variation, self.options.backend)
+        self._inlined = 0
+        recording, start = Recording(variation, self.options.backend), time.perf_counter()
         try:
             result = recording.run(self.target, args, kwargs, parts)
         except BaseException as error:
             self.counters.fallbacks += 1
-            self._explain(_raised(error))
+            self.history.add_fallback(_raised(error))
             raise
         finally:
-            self._budget.charge(recording.work)
+            self.counters.recording_seconds += time.perf_counter() - start
+            number = self._pay_for(recording)
         refusal = recording.refusal
         if isinstance(refusal, NeedsParts):  # the first of two recordings, and so no fallback
-            self._needs_parts = True
+            self._needs_parts = self._is_next_promising = True
             self.counters.misses += 1
             self.history.add(miss_event(mismatch, None, self._sizes.pinned_at))
-            self._budget.forgive()
             return result
         try:
             if recording.assumptions is not None:  # evicting an entry runs finalizers
-                signals.without_losses(lambda: self._keep(Entry(recording), mismatch, is_retry))
+                signals.without_losses(lambda: self._keep(Entry(recording, number), mismatch, is_retry))
         except Exception as error:  # the call has run, so its result must get out
             signals.pass_on(error)
             refusal = refusal_for(error)
         if refusal is not None:
             self._count_fallback(refusal)
         return result
+
+    def _pay_for(self, recording: Recording) -> int:
+        """Returns its number."""
+        counts, trace = recording.counts, recording.trace
+        follows_sizes = recording.assumptions is not None and bool(recording.assumptions.sized)
+        self._is_next_promising, self._skips = False, 0
+        return self._budget.pay_for_recording(
+            costs.recording(counts, follows_sizes) + costs.INDEXING * len(self.entries),
+            costs.eager_call(counts, trace and trace.graph) / (1 + self._inlined),  # it may call itself
+            costs.saved_by_compiling(counts, self._table.longest_key),
+        )
 
     def _keep(self, entry: Entry, mismatch: Mismatch | None, is_retry: bool) -> None:
         self._sizes.note_recording(entry, mismatch)
@@ -388,13 +423,19 @@ class Cache:
 
     def _drop(self, is_unwanted: Callable[[Entry], bool]) -> None:
         with lock:
+            replays = self.replays
             self.entries = {entry: None for entry in self.entries if not is_unwanted(entry)}
+            self.counters.replays += replays - self.replays
             self._last, self._successors = None, {}
             self._table.rebuild(list(self.entries))
 
-    def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Refusal, reads: int) -> Any:
+    def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Refusal) -> Any:
         self._count_fallback(refusal)
-        self._skips = self._budget.lookups_to_skip(self.counters.hits, reads)
+        self._wasted += costs.REPORTING
+        return self._run_eagerly(args, kwargs)
+
+    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._skips = self._budget.after_fallback(self._wasted + costs.lookup(self._table.longest_key))
         if not draws.is_waiting():
             return self.target(*args, **kwargs)
         self._successors.pop(self._last, None)  # reusing random numbers is slow, so do not predict it again
@@ -407,13 +448,12 @@ class Cache:
             self.history.add(event)
             raise FallbackError(f"{self.name} {str(event).replace('ran', 'would run', 1)}")
         self.counters.fallbacks += 1
-        self._explain(event)
-        self.history.warn_if_stuck(event, self.counters)
+        self.history.add_fallback(event)
+        self.history.warn_if_stuck(event)
 
-    def _explain(self, event: Event) -> None:
-        """Add the latest fallback to the history, with those before it that skipped the lookup."""
-        self.history.add(event, max(1, self.counters.fallbacks - self._explained))
-        self._explained = self.counters.fallbacks
+
+def _wanting_a_recording(entries: list[Entry]) -> HotSizes | None:
+    return next((e.hot_sizes for e in entries if e.hot_sizes and e.hot_sizes.wants_recording), None)
 
 
 def _raised(error: BaseException) -> Event:

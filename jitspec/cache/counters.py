@@ -16,10 +16,20 @@ class Stats(NamedTuple):
 
 
 class Counters:
-    __slots__ = ("evictions", "fallbacks", "hits", "misses")
+    __slots__ = (
+        "compiling_seconds",
+        "evictions",
+        "fallbacks",
+        "hits",
+        "misses",
+        "recording_seconds",
+        "replays",
+    )
 
     def __init__(self) -> None:
         self.hits = self.misses = self.fallbacks = self.evictions = 0
+        self.replays = 0  # the hits that ran no kernels, of entries that are gone
+        self.recording_seconds = self.compiling_seconds = 0.0  # only for reports: no decision reads a clock
 
     def add(self, other: Counters) -> None:
         for name in self.__slots__:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Hashable
 from typing import Any
 
 from .. import backends, compiler
-from ..backends import replay
+from ..backends import Tally, replay
 from ..backends.replay import Run
 from ..core import general, object_guards, passes, sizes
 from ..core.constants import Marker
@@ -19,6 +21,7 @@ from ..host.building import Failure
 from ..host.lock import lock
 from ..runtime import undo
 from ..trace import Recording, Refusal
+from . import costs
 from .hot_sizes import HotSizes
 from .mismatch import Checker
 
@@ -61,9 +64,10 @@ class Entry:
     stays in the one below for good. A build that a signal interrupted is tried again.
     """
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, number: int) -> None:
         assert recording.assumptions is not None
-        self.assumptions, self.refusal, self.work = recording.assumptions, recording.refusal, recording.work
+        self.assumptions, self.refusal = recording.assumptions, recording.refusal
+        self.counts, self.number = recording.counts, number  # of its recording, among its target's
         self.recorded = self._trace = recording.trace
         self.is_general = recording.trace is not None and recording.trace.graph.is_general
         self.checker = Checker(self.assumptions)
@@ -86,6 +90,33 @@ class Entry:
         self.final = self.refusal is not None or backends.NAMES[self._backend_name] is None
         self.hits = 0  # counted only while it is found by lookup, which is enough to choose its tier
         self.last_used = 0  # the cache's count of hits at the time
+        self._replayed = Tally()
+        # In microseconds. A user who asks for replay gets it, whatever it costs.
+        self.eager_cost = costs.eager_call(self.counts, self.recorded and self.recorded.graph)
+        self.saving = 0.0 if self.final else costs.saved_by_replay(self.counts, len(self.key))
+        self.has_variables = self.is_general or bool(recording.variation.floats)
+
+    @functools.cached_property
+    def kernels(self) -> set[Hashable]:
+        return costs.kernels(self.recorded.graph) if self.recorded else set()
+
+    @property
+    def replays(self) -> int:
+        """How many of its hits ran no kernels."""
+        return self._replayed.calls + (self.native.replayed.calls if self.has_kernels else 0)
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.native is not None and self.native.has_kernels
+
+    @property
+    def cost_of_guards(self) -> float:
+        return costs.NATIVE_MISS if self.native else costs.replayed_guards(self.counts)
+
+    @property
+    def cost_of_abandoning(self) -> float:
+        """At worst, when its last check fails."""
+        return self.eager_cost - self.saving + costs.ABANDONING
 
     @property
     def trace(self) -> Trace:
@@ -115,7 +146,7 @@ class Entry:
             "building a replay", lambda: compiler.compile_replay(self.trace, self._backend_name)
         )
         if not isinstance(run, Failure):
-            return run
+            return self._replayed.counting(run)
         refusal = Refusal(f"building its replay failed with {run.reason}", "Please report this.")
         self.refusal, self.final = refusal, True
         return self._build_guards()
@@ -129,7 +160,7 @@ class Entry:
 
     @property
     def backend(self) -> str:
-        return "eager" if self.refusal else "native" if self.native else "replay"
+        return "eager" if self.refusal else "native" if self.has_kernels else "replay"
 
     @property
     def is_due_another_try(self) -> bool:
@@ -151,14 +182,16 @@ class Entry:
         if isinstance(native, Failure):
             self.not_native, self.final = native.reason, True
         else:
-            self.native, self.run, self.final = native, native.run, True
+            self.run = native.run if native.has_kernels else self._replayed.counting(native.run)
+            self.native, self.final = native, True
+            self.saving = costs.saved_by_compiling(self.counts, len(self.key), native)
         if self.checker.size_check.definitions:
             run = self.run if self.native else self.replay
             if self.refusal is None:
                 self.hot_sizes = HotSizes(run, self.native, trace, self.checker, self._backend_name)
                 self.run = self.hot_sizes.run
 
-    @property
+    @functools.cached_property
     def is_costly_to_replay(self) -> bool:
         """Whether a replay would copy a model for undo. Native code makes its checks first instead."""
         saved = undo.writes.saved_whole(self.recorded.graph) if self.recorded else []
@@ -178,7 +211,7 @@ class Entry:
         run = building.attempt(
             "building a replay", lambda: compiler.compile_replay(trace, self._backend_name)
         )
-        return None if isinstance(run, Failure) else run
+        return None if isinstance(run, Failure) else self._replayed.counting(run)
 
     def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`run`, for an entry that may not have it yet."""

@@ -16,7 +16,8 @@ from .mismatch import Mismatch
 
 MAX_EVENTS = 64  # bounds the memory, and the length of a report
 WARN_AFTER = 100  # eager calls in a row, which is more than a warm-up explains
-_RESUMES = "It is traced again once its calls repeat."
+_RESUMES = "It is traced again once its calls repeat often enough to pay for that."
+_COMPILES_LATER = "They are once they have been used often enough, or at once with warmup=0."
 _OTHERS_HIT = "so other values will be hits."
 _RARELY_MATTERS = "Nothing, unless that happens often."
 _logger = logging.getLogger("jitspec")
@@ -96,26 +97,57 @@ def unsettled(mismatch: Mismatch | None, nearest: Entry | None, pins: Pins) -> R
     return refusal
 
 
+def not_worth_finding(entry: Entry) -> Event:
+    """Why calls skip the lookup although it has just found this entry."""
+    if entry.saving < 0:
+        reason = "replaying its entries is slower than that, and they are not compiled"
+        return Event("fallback", reason, "" if entry.final else _COMPILES_LATER, None)
+    reason = "it takes so many ways that finding a call's entry costs more than the entry saves"
+    return Event("fallback", reason, "Jit the body of its loop, or the parts between its branches.", None)
+
+
 class EventHistory:
     """The most recent distinct events, each with its count."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.counts: dict[Event, int] = {}
+    def __init__(self, name: str, counters: Counters) -> None:
+        self.name, self._counters = name, counters
+        self._counts: dict[Event, int] = {}
+        self._explained = counters.fallbacks  # the fallbacks that the counts include
+        self._cause_of_skips: Event | None = None
         self._warned = False
         self._streak_start = -1, 0  # the hits and fallbacks at the first fallback since a hit
 
+    @property
+    def counts(self) -> dict[Event, int]:
+        self._add_skips(self._counters.fallbacks)
+        return self._counts
+
+    def add_fallback(self, event: Event) -> None:
+        """For the latest fallback, and for the calls that skip the lookup after it."""
+        self._add_skips(self._counters.fallbacks - 1)
+        self.add(event)
+        self._explained, self._cause_of_skips = self._counters.fallbacks, event
+
+    def expect_skips(self, cause: Event) -> None:
+        self._add_skips(self._counters.fallbacks)
+        self._cause_of_skips = cause
+
+    def _add_skips(self, fallbacks: int) -> None:
+        if self._cause_of_skips is not None and fallbacks > self._explained:
+            self.add(self._cause_of_skips, fallbacks - self._explained)
+            self._explained = fallbacks
+
     def add(self, event: Event, times: int = 1) -> None:
-        count = self.counts.pop(event, 0)
-        self.counts[event] = count + times
+        count = self._counts.pop(event, 0)
+        self._counts[event] = count + times
         if not count:
             _logger.info("%s %s", self.name, event)
-            for oldest in list(self.counts)[:-MAX_EVENTS]:
-                self.counts.pop(oldest, None)
+            for oldest in list(self._counts)[:-MAX_EVENTS]:
+                self._counts.pop(oldest, None)
 
-    def warn_if_stuck(self, event: Event, counters: Counters) -> None:
+    def warn_if_stuck(self, event: Event) -> None:
         """Say once that a target keeps running eagerly."""
-        hits, fallbacks = self._streak_start
+        counters, (hits, fallbacks) = self._counters, self._streak_start
         if hits != counters.hits:
             self._streak_start = counters.hits, counters.fallbacks
         elif counters.fallbacks - fallbacks >= WARN_AFTER and not self._warned:

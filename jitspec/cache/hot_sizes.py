@@ -1,25 +1,26 @@
 """Gives a general entry specialised code for the few sizes that make up most of its calls.
 
 It samples the calls, and compiles a size once the time that would have been saved equals what compiling
-takes. Both are estimates from the graph, never readings of a clock, so every run decides alike.
+takes. Both are estimates from the graph, never readings of a clock, so every run decides alike. By then
+its hits have saved far more than that, so the budget need not be asked.
 """
 
 from __future__ import annotations
 
 import collections
-import math
 import random
 from typing import Any
 
 from .. import compiler
 from ..backends import CompiledProgram
 from ..backends.replay import Run
-from ..core import general, sizes
-from ..core.ir import MISS, Diverged, Graph, Trace
+from ..core import general
+from ..core.ir import MISS, Diverged, Trace
 from ..core.sizes import Condition, Variable
 from ..host import building
 from ..host.lock import lock
 from ..runtime.undo import draws
+from . import costs
 from .mismatch import Checker
 
 Values = tuple[int, ...]  # one for each variable
@@ -149,24 +150,9 @@ class HotSizes:
         return (
             SAVED_PER_KERNEL * max(kernels, 1)
             + sum(SAVED_PER_AUTOGRAD_NODE if node.tracked else SAVED_PER_TORCH_CALL for node in left)
-            + SAVED_PER_ELEMENT * _elements(graph, values)
+            + SAVED_PER_ELEMENT * costs.elements(graph, values)
         )
 
 
 def _holds(condition: Condition, values: dict[Variable, int]) -> bool:
-    return condition._replace(size=_estimate(condition.size, values)).holds({})
-
-
-def _estimate(size: int, values: dict[Variable, int]) -> int:
-    """Sizes from data count as they were recorded."""
-    try:
-        return sizes.evaluate(size, {v: values.get(v, v.hint) for v in sizes.variables_in(size)})
-    except ZeroDivisionError:  # those need not go together with the other values
-        return sizes.hint(size)
-
-
-def _elements(graph: Graph, values: dict[Variable, int]) -> int:
-    """How many its operators read and write, leaving out views."""
-    nodes = [node for node in graph.nodes if node.writes or any(v.base is v for v in node.outputs)]
-    shapes = [value.spec.shape for node in nodes for value in (*node.inputs, *node.outputs) if value.spec]
-    return sum(abs(_estimate(math.prod(shape), values)) for shape in shapes)
+    return condition._replace(size=costs.estimate(condition.size, values)).holds({})

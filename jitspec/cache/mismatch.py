@@ -34,7 +34,12 @@ class Mismatch:
 
     @property
     def difference(self) -> Hashable:
-        """Equal for calls that differ in the same way, whichever entry they are compared with."""
+        """Equal for calls that differ in the same way, whichever entry they are compared with.
+
+        It is None if the way is not known: a hit stops at the first value that differs.
+        """
+        if self.is_in_data:
+            return None
         return (self.guard.path, self.found) if self.guard else self.text
 
 
@@ -53,6 +58,7 @@ class Checker:
             g.path: g for g in reversed(assumptions.guards if sized else ()) if g.path in sized
         }
         self._suspect: int | None = None  # the position of the check that failed last
+        self.checks_made = 0
 
     def any_mismatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mismatch | None:
         """An assumption that a call breaks. It is mostly the same one as last time, so start there."""
@@ -77,6 +83,7 @@ class Checker:
     def _check(self, position: int, found: Found) -> Mismatch | None:
         """The guard at a position, or the sizes, which come after the last."""
         guards = self._assumptions.guards
+        self.checks_made += 1
         is_guard = position < len(guards)
         mismatch = _check_guard(guards[position], found) if is_guard else self._check_sizes(found, {})
         if mismatch is not None:

@@ -51,13 +51,13 @@ class PassCounts:
 def with_switch(
     program: CompiledProgram, counts: PassCounts, compile_replay: Callable[[], CompiledProgram]
 ) -> CompiledProgram:
-    compiled, failures = program.run, program.failures
+    compiled, failures, replayed = program.run, program.failures, program.replayed
 
     @functools.cache
     def replay() -> Run:
         with lock:
             built = building.attempt("building a replay", compile_replay)
-        return compiled if isinstance(built, building.Failure) else built.run
+        return compiled if isinstance(built, building.Failure) else replayed.counting(built.run)
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if counts.calls_to_replay <= 0:

@@ -16,13 +16,14 @@
 | `verdict`, `sites`, `invoke`, `refusal` | Small things that the parts above share |
 """
 
-from .recording import Recording, current, detours, interrupt, why_not
+from .recording import Counts, Recording, current, detours, interrupt, why_not
 from .refusal import NeedsParts, Refusal, refusal_for
 from .sizes.variation import Earlier, Variation
 from .watcher import LIBRARIES
 
 __all__ = [
     "LIBRARIES",
+    "Counts",
     "Earlier",
     "NeedsParts",
     "Recording",

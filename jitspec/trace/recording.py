@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -32,11 +32,13 @@ _active: dict[int, Recording] = {}  # by thread
 detours: set[object] = set()
 _UNSEEN = "Python's trace hook did not see all of it"
 
-# Estimates of what recording takes, in microseconds. The cache's budget goes by these and not by a clock.
-_WORK_PER_CALL = 300
-_WORK_PER_INSTRUCTION = 4
-_WORK_PER_NODE = 40
-_WORK_PER_GUARD = 15
+
+class Counts(NamedTuple):
+    """How much a recording saw. The cache estimates times from these, and never from a clock."""
+
+    instructions: int = 0
+    operators: int = 0
+    guards: int = 0
 
 
 def current() -> Recording | None:
@@ -83,16 +85,17 @@ class Recording:
 
     def __init__(self, variation: Variation | None = None, backend_name: str = "auto") -> None:
         self.backend_name = backend_name  # which the scans in the call run on
+        self.variation = variation or Variation()
         self.trace: Trace | None = None
         self.refusal: Refusal | None = None
         self.assumptions: Assumptions | None = None
         self.written: frozenset[Path] = frozenset()  # the containers and objects that the call changed
-        self.work = 0  # roughly the microseconds that recording took, but the same on every run
+        self.counts = Counts()
         self._was_interrupted = False
         self._watcher = Watcher(self.refuse)
         self.operators = Operators(self._watcher.place, self.refuse)
         self.operators.will_compile = backend_name != "replay"
-        self.state = State(self.operators, variation or Variation(), self._watcher.frame, self._watcher.place)
+        self.state = State(self.operators, self.variation, self._watcher.frame, self._watcher.place)
         self._calls = Calls(self.state)
         self._watcher.report_to(self.state, self._calls)
 
@@ -175,12 +178,7 @@ class Recording:
         self._watcher.start()
 
     def _release(self) -> None:
-        self.work = (
-            _WORK_PER_CALL
-            + _WORK_PER_INSTRUCTION * self._watcher.step_count
-            + _WORK_PER_NODE * len(self.operators.nodes)
-            + _WORK_PER_GUARD * len(self.state.log.guards)
-        )
+        self.counts = Counts(self._watcher.step_count, len(self.operators.nodes), len(self.state.log.guards))
         # Its parts refer back to it. The cycles would keep the caller's tensors alive until a collection.
         self._watcher.close()
         self.operators.observers.clear()

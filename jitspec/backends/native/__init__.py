@@ -16,7 +16,7 @@ from ...core import general, sizes
 from ...core.ir import MISS, Graph, Node, Scan, Trace, Unsupported, Value
 from ...core.paths import ARGS
 from ...host import building
-from .. import CompiledProgram, Listing, replay
+from .. import CompiledProgram, Listing, Tally, replay
 from .assemble import guarding, recycling
 from .assemble.assembler import Assembler
 from .assemble.schedule import Schedule, reads_size
@@ -72,7 +72,8 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
     """A graph that kernels cannot serve is replayed, between native guards and a native epilogue."""
     assembler, graph, sized = Assembler(), trace.graph, trace.assumptions.sized
     miss = assembler.handler(lambda: assembler.emit("return", assembler.address(MISS)))
-    call_replay = _replay_caller(assembler, original)
+    replayed = Tally()
+    call_replay = _replay_caller(assembler, original, replayed)
     fall_back = assembler.handler(lambda: assembler.emit("return", call_replay()))
     miss()
     sources = trace.sources | sized
@@ -106,14 +107,16 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
         return CompiledProgram(
             run, graph, left, listings=functools.partial(_code_listings, run, variables, [], [])
         )
-    return _assemble(assembler, lowered, extra, lower, fall_back, finish, trace, call_replay)
+    program = _assemble(assembler, lowered, extra, lower, fall_back, finish, trace, call_replay)
+    return dataclasses.replace(program, replayed=replayed)
 
 
-def _replay_caller(assembler: Assembler, original: Trace) -> Callable[[], int]:
+def _replay_caller(assembler: Assembler, original: Trace, tally: Tally) -> Callable[[], int]:
     """A function that assembles a call of the replay, and returns the word of its result."""
     build = functools.partial(replay.compile_trace, original)
     replayed = functools.cache(lambda: building.attempt("generating the replay", build))
 
+    @tally.counting
     def run_replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = replayed()
         return diverge() if isinstance(run, building.Failure) else run(args, kwargs)
