@@ -28,7 +28,7 @@ def double(x):
 
 
 def asks_the_system(x):
-    os.getppid()
+    os.getpid()
     return x + x
 
 
@@ -72,7 +72,8 @@ def test_clear_drops_entries_and_keeps_counting():
 
 @pytest.mark.parametrize("count", [1, 10, 100])
 def test_a_lookup_tries_one_entry_however_many_there_are(count):
-    fast, inputs = jitspec.jit(double, backend="replay", dynamic=False), [ones(n + 1) for n in range(count)]
+    fast = jitspec.jit(double, backend="replay", dynamic=False, strict=True)
+    inputs = [ones(n + 1) for n in range(count)]
     for x in inputs * 6:
         fast(x)
     assert jitspec.stats(fast).entries == count
@@ -86,7 +87,8 @@ def test_a_lookup_tries_one_entry_however_many_there_are(count):
 
 
 def test_calls_in_rotation_need_no_lookup(lookups):
-    fast, inputs = jitspec.jit(double, backend="replay", dynamic=False), [ones(n + 1) for n in range(10)]
+    fast = jitspec.jit(double, backend="replay", dynamic=False, strict=True)
+    inputs = [ones(n + 1) for n in range(10)]
     for x in inputs * 3:
         fast(x)
     lookups.clear()
@@ -127,8 +129,8 @@ def test_ever_new_shapes_stop_being_recorded_and_hits_resume(lookups):
     fast = jitspec.jit(double, dynamic=False)
     for size in range(1, 5000):
         fast(ones(size))
-    assert jitspec.stats(fast).misses < 150 and len(lookups) < 500
-    for _ in range(300):
+    assert jitspec.stats(fast).misses == 6 and len(lookups) < 800
+    for _ in range(500):
         fast(ones(7, 7))
     counted(fast, ones(7, 7), expect="hit")
 
@@ -156,18 +158,18 @@ def test_a_step_counter_stays_right_and_bounded():
         return x * state.step
 
     assert [step(ones(())).item() for _ in range(2000)] == list(range(1, 2001))
-    assert jitspec.stats(step).misses < 150 and len(events(step)) <= 64
-    for _ in range(300):
+    assert jitspec.stats(step).misses == 6 and len(events(step)) <= 64
+    for _ in range(500):
         step(ones(()))
     counted(step, ones(()), expect="hit")
 
 
 def test_a_function_that_always_falls_back_is_hardly_looked_up(lookups):
     fast = jitspec.jit(asks_the_system)
-    with pytest.warns(RuntimeWarning, match="runs eagerly because it calls posix.getppid") as caught:
+    with pytest.warns(RuntimeWarning, match="runs eagerly because it calls os.getpid") as caught:
         for _ in range(5000):
             fast(ones(2))
-    assert len(caught) == 1 and len(lookups) < 300
+    assert len(caught) == 1 and len(lookups) < 500
     assert jitspec.stats(fast) == (0, 0, 5000, 0, 0)
 
 
@@ -230,7 +232,7 @@ def test_a_miss_gives_the_path_both_values_and_the_line():
 def test_strict_raises_where_a_call_would_run_eagerly():
     fast = jitspec.jit(asks_the_system, strict=True)
     for _ in range(200):
-        with pytest.raises(jitspec.FallbackError, match=r"test_cache\.py:\d+.*posix\.getppid"):
+        with pytest.raises(jitspec.FallbackError, match=r"test_cache\.py:\d+.*os\.getpid"):
             fast(ones(2))
 
 

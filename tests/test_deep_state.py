@@ -106,7 +106,7 @@ def test_long_linked_list_is_native():
             assert_same(counted(fast, x, chain(length), expect=expect), x + length)
     assert_native(fast)
     assert len(str(jitspec.explain(fast))) < 5000
-    assert len(entries(fast)[0].replay.source) < 1000 * 1500
+    assert len(entries(fast)[0].replay_source) < 1000 * 1500
 
 
 @pytest.mark.parametrize("depth", [100, 400, 3000])

@@ -133,7 +133,8 @@ def test_the_limit_on_instructions_ends_a_recording_in_the_middle_of_a_loop(monk
     monkeypatch.setattr(watcher, "MAX_STEPS", 1000)
     fast = jitspec.jit(function)
     fast(ones(2)), fast(ones(2))
-    assert "more than 1,000 Python instructions" in explained(fast) and entries(fast)[0].work < 10_000
+    assert "more than 1,000 Python instructions" in explained(fast)
+    assert entries(fast)[0].counts.instructions < 2000
 
 
 def test_a_call_close_to_the_recursion_limit():

@@ -200,7 +200,7 @@ def test_a_short_tensor_of_halves_is_updated_as_in_torch(dtype):
 
 
 def test_two_models_take_turns_in_one_step(monkeypatch):
-    monkeypatch.setattr(budget, "ALLOWANCE", 1)  # each recording costs as much as one of a large model
+    monkeypatch.setattr(budget, "OPENING_BALANCE", 0)  # as if each recording were that of a large model
 
     def step(param, optimizer):
         optimizer.zero_grad()

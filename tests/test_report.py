@@ -2,6 +2,8 @@
 
 import os
 import re
+import runpy
+import types
 import xml.etree.ElementTree as ET
 
 import pytest
@@ -34,7 +36,7 @@ def test_it_names_what_was_fused_and_what_was_left_to_torch():
     fast = jitspec.jit(mixed, warmup=0)
     fast(X, (X + 1, X + 2))
     line, report = mixed.__code__.co_firstlineno, text_of(fast)
-    assert "mixed: 0 hits, 1 miss, 0 fallbacks" in report
+    assert "0 hits, 1 miss, 0 fallbacks" in report
     assert "Entry 1: native x: f32[2,4], state[0]: f32[2,4], state[1]: f32[2,4]" in report
     assert re.search(rf"kernel add, sigmoid, mul \(\S*test_report.py:{line + 1}\)", report)
     assert re.search(rf"torch linalg_pinv \(\S*test_report.py:{line + 2}\): it has no kernel", report)
@@ -199,3 +201,71 @@ def test_stages_are_not_rebuilt_under_another_default_dtype():
         torch.set_default_dtype(torch.float32)
     assert "set the default dtype back to torch.float32" in report and "f64" not in report
     assert text_of(fast, code=True) == before
+
+
+def test_it_opens_with_a_verdict():
+    fast = jitspec.jit(mixed)
+    for _ in range(10):
+        fast(X, (X + 1, X + 2))
+    assert text_of(fast).startswith("mixed: 80% of calls ran as native code (8 of 10). Recording took")
+    assert re.search(r"took \d+\.\d\d s, and compiling \d+\.\d\d s", text_of(fast))
+    jitspec.clear(fast)
+    assert "(8 of 10)" in text_of(fast) and "(8 of 10)" in jitspec.explain(fast).html()
+
+
+@pytest.mark.parametrize("function", [lambda x: torch.linalg.pinv(x), lambda x: x[0]])
+def test_an_entry_without_kernels_is_not_called_native(function):
+    fast = jitspec.jit(function)
+    for _ in range(10):
+        fast(X)
+    assert "0% of calls ran as native code (0 of 10)" in text_of(fast)
+    assert "Entry 1: replay" in text_of(fast) and "It has no kernels" in text_of(fast)
+
+
+@pytest.fixture
+def tracker(tmp_path):
+    """A package as pip installs it."""
+    file = tmp_path / "site-packages" / "tracker.py"
+    file.parent.mkdir()
+    file.write_text("import os\ndef _send():\n    return os.getpid()\ndef log(values):\n    return _send()\n")
+    return types.SimpleNamespace(**runpy.run_path(str(file)))
+
+
+def test_a_reason_names_the_users_line_and_call_and_its_advice_works(tracker):
+    def step(x):
+        tracker.log({"größe": x.sum()})
+        return x * 2
+
+    fast = jitspec.jit(step)
+    fast(X)
+    line = step.__code__.co_firstlineno + 1
+    reason = "it calls tracker.log, and at tracker.py:3 its call of os.getpid cannot be traced."
+    assert f"test_report.py:{line} {reason}" in text_of(fast)
+    assert "write jitspec.defer(tracker.log, ...)" in text_of(fast)
+
+    fast = jitspec.jit(lambda x: (jitspec.defer(tracker.log, {"sum": x.sum()}), x * 2)[1])
+    for _ in range(3):
+        fast(X)
+    assert "Entry 1: native" in text_of(fast)
+
+
+def test_a_call_whose_result_is_used_is_not_to_be_deferred(tracker):
+    fast = jitspec.jit(lambda x: x * tracker.log({}))
+    fast(X)
+    assert "it calls tracker.log" in text_of(fast) and "defer" not in text_of(fast).partition("Next step")[2]
+
+
+def test_a_reason_leaves_out_torchs_internals():
+    fast = jitspec.jit(lambda x: x * torch.initial_seed() * 0 + torch.seed() * 0)
+    with torch.random.fork_rng():
+        fast(X)
+    assert re.search(r"it calls torch\.(initial_)?seed, which cannot be traced\.", text_of(fast))
+
+
+def test_an_entry_that_fails_to_compile_warns_once(monkeypatch):
+    monkeypatch.setattr(native, "PASSES", (lambda lowered: 1 / 0,))
+    fast = jitspec.jit(lambda x: x + 1)
+    with pytest.warns(RuntimeWarning, match="could not be compiled.*ZeroDivisionError") as caught:
+        for _ in range(10):
+            torch.testing.assert_close(fast(X), X + 1)
+    assert len(caught) == 1 and caught[0].filename == __file__

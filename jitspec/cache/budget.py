@@ -20,31 +20,38 @@ OPENING_BALANCE = 120_000
 # The allowance: the first few entries may cost more than the account holds, if they are likely to pay.
 FIRST_ENTRIES = 6
 MAX_ALLOWANCE = 2_000_000
-ALWAYS_RECORDED = 2  # a first call often sets something up, and only the second shows the rest
+FREE_ENTRIES = 2  # a first call often sets something up, and only the second shows the rest
 
 LOOKUP_CREDIT = 2_000  # what lookups may lose before calls skip them, besides half a recording
+MAX_SAVINGS_FOR_LOOKUPS = 0.75  # or entries that lose by replaying could never afford their compile
 FREE_DIAGNOSES = 32  # after each recording
-CALLS_PER_SKIP = 8  # so a wait is at most an eighth of the time for which looking has been in vain
+CALLS_PER_WAIT = 32  # so the wait for a diagnosis is short beside the time since the last recording
+SHORTEST_CALL = 5  # a share of less would not show beside the cost of the wrapper
 MAX_REMEMBERED = 4096  # bounds the memory for differences and kernels
 
 
 class Budget:
     def __init__(self, counters: Counters, options: Options) -> None:
         self._counters, self._options = counters, options
-        self._balance: float = OPENING_BALANCE
-        self._given = 0.0  # under the allowance
-        self._recordings = self._compiles = 0
+        self._balance = 0.0
+        self.repeats = 1  # the calls that one stands for, as a scan's first step does for the others
         self.saving = 0.0  # of each hit since the last lookup
         # What a call and a recording cost, and what a native hit would save, going by the recordings so far.
         self._eager = self._price = self._prospect = 0.0
         self._hits, self._fallbacks = counters.hits, counters.fallbacks  # those that the account includes
         # Lookups have a tally of their own, or they would use up what is needed once the calls settle.
         self._lost_on_lookups = 0.0
-        self._losing_since: int | None = None  # a count of calls
         self._sightings: dict[Hashable, int] = {}
         self._latest_sighting: tuple[Hashable, int] | None = None  # with the count of fallbacks
-        self._diagnoses = self._calls_at_recording = self._next_diagnosis = 0
         self._kernels: set[Hashable] = set()
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Grant the start-up allowance."""
+        self._balance = max(self._balance, OPENING_BALANCE)
+        self._given = 0.0  # beyond the balance
+        self._recordings = self._compiles = 0
+        self._diagnoses = self._calls_at_recording = self._next_diagnosis = 0
 
     @property
     def _is_overridden(self) -> bool:
@@ -57,21 +64,27 @@ class Budget:
     def _calls(self) -> int:
         return self._counters.hits + self._counters.fallbacks
 
+    @property
+    def _share_of_a_call(self) -> float:
+        return SHARE * max(self._eager * self.repeats, SHORTEST_CALL)
+
     def _settle(self) -> None:
         counters = self._counters
         hits, fallbacks = counters.hits - self._hits, counters.fallbacks - self._fallbacks
         self._hits, self._fallbacks = counters.hits, counters.fallbacks
-        share, saved = SHARE * self._eager * (hits + fallbacks), self.saving * hits
-        lost = self._lost_on_lookups - share - saved
-        self._balance += share + min(max(-lost, 0), max(saved, 0))  # savings make up for lookups first
-        self._lost_on_lookups = max(lost, 0)
+        share = self._share_of_a_call * (hits + fallbacks)
+        saved = (self.saving + (self.repeats - 1) * self._prospect) * hits
+        lost = max(self._lost_on_lookups - share - min(saved, 0), 0)
+        made_up = min(lost, MAX_SAVINGS_FOR_LOOKUPS * max(saved, 0))
+        self._lost_on_lookups = lost - made_up
+        self._balance += share + max(saved, 0) - made_up
 
     def _patience(self, price: float) -> float:
         """How many calls must have wanted an entry. Each entry beyond the first few makes it one more."""
         return min(self._recordings + 1 - FIRST_ENTRIES, self._break_even(price))
 
     def _break_even(self, price: float) -> float:
-        return price / max(self._prospect, 1)
+        return price / max(self._prospect * self.repeats, 1)
 
     def _pay(self, price: float, number: int) -> None:
         """For the entry of the recording with this number."""
@@ -92,7 +105,7 @@ class Budget:
         """
         self._settle()
         number, price = self._recordings + 1, self._price
-        if self._is_overridden or number <= ALWAYS_RECORDED:
+        if self._is_overridden or number <= FREE_ENTRIES:
             return True
         seen = self._sight(difference)
         has_paid = difference is not None and seen >= self._break_even(price)
@@ -140,7 +153,7 @@ class Budget:
             return entry.hits >= self._options.warmup
         if entry.hits == 0 and not entry.is_costly_to_replay:
             return False
-        if self._is_overridden or not self._compiles:
+        if self._is_overridden or self._compiles < FREE_ENTRIES:
             return True
         self._settle()
         price = self._price_of_compiling(entry)
@@ -174,19 +187,10 @@ class Budget:
         return self._skips(wasted, wasted)
 
     def _skips(self, wasted: float, loss: float) -> int:
-        self._lost_on_lookups += wasted
+        """Enough eager calls to earn what this lookup lost, once lookups have used up their credit."""
         credit = LOOKUP_CREDIT + self._price / 2
-        if self._lost_on_lookups <= credit / 2:
-            self._losing_since = None
-        if self._lost_on_lookups <= credit or loss <= 0:
-            return 0
-        if self._losing_since is None:
-            self._losing_since = self._calls
-        self._lost_on_lookups = min(self._lost_on_lookups, 2 * credit)  # so that hits soon end the skipping
-        return self._calls_to_earn(loss, self._losing_since)
-
-    def _calls_to_earn(self, cost: float, since: int) -> int:
-        return int(min(cost / (SHARE * max(self._eager, 1)), (self._calls - since) / CALLS_PER_SKIP))
+        self._lost_on_lookups = min(self._lost_on_lookups + wasted, 2 * credit)  # so hits soon end skipping
+        return int(max(loss, 0) / self._share_of_a_call) if self._lost_on_lookups > credit else 0
 
     # Working out how a miss differs from the entries costs far more than looking it up.
 
@@ -197,4 +201,5 @@ class Budget:
     def pay_for_diagnosis(self, cost: float) -> None:
         self._diagnoses += 1
         if self._diagnoses > FREE_DIAGNOSES and not self._is_overridden:
-            self._next_diagnosis = self._calls + self._calls_to_earn(cost, self._calls_at_recording)
+            longest = (self._calls - self._calls_at_recording) / CALLS_PER_WAIT
+            self._next_diagnosis = self._calls + int(min(cost / self._share_of_a_call, longest))

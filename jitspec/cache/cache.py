@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 import weakref
@@ -71,7 +72,7 @@ class Cache:
         self.entries: dict[Entry, None] = {}  # oldest first
         self.history = EventHistory(self.name, self.counters)
         self._table = EntryTable(self.options.backend)
-        self._budget, self._floats = Budget(self.counters, self.options), VaryingFloats()
+        self.budget, self._floats = Budget(self.counters, self.options), VaryingFloats()
         self._sizes = VaryingSizes(self.options.dynamic)
         self._last: Entry | None = None  # served the last hit
         self._successors: dict[Entry | None, Entry] = {}  # what is predicted after each entry
@@ -162,6 +163,8 @@ class Cache:
                     continue
                 if not entry.final:
                     self._compile_if_due(entry, args, kwargs)
+                if entry.not_native:
+                    self.history.warn_of_failure(entry.not_native)
                 try:
                     result = (entry.run or entry.attempt)(args, kwargs)
                 except Diverged:
@@ -189,7 +192,7 @@ class Cache:
 
     def _note_hit(self, entry: Entry, failed: Entry | None) -> None:
         """After a hit that took a lookup."""
-        counters, budget = self.counters, self._budget
+        counters, budget = self.counters, self.budget
         if self._wasted or entry.saving < 0 or entry.saving != budget.saving:
             self._skips = budget.after_hit(self._wasted, entry.saving)
             if self._skips:
@@ -229,7 +232,7 @@ class Cache:
                 general.hot_sizes.adopt(values, specialised.native)
 
     def _compile_if_due(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        is_due = entry.hits >= entry.backoff.until and self._budget.allows_compiling(entry)
+        is_due = entry.hits >= entry.backoff.until and self.budget.allows_compiling(entry)
         if is_due and entry.checker.any_mismatch(args, kwargs) is None:
             self._compile(entry)
 
@@ -238,10 +241,8 @@ class Cache:
             if entry.final:
                 return
             entry.backoff.begin(entry.hits)
-            start = time.perf_counter()
             draws.without_tape(entry.compile)
-            self.counters.compiling_seconds += time.perf_counter() - start
-            self._budget.pay_for_compiling(entry)
+            self.budget.pay_for_compiling(entry)
             self._share_code(entry)
 
     # Calls that no entry serves
@@ -254,7 +255,7 @@ class Cache:
         must_record: bool,
         retrying: Entry | None = None,
     ) -> Any:
-        if not (must_record or retrying or self._budget.allows_diagnosis or _wanting_a_recording(candidates)):
+        if not (must_record or retrying or self.budget.allows_diagnosis or _wanting_a_recording(candidates)):
             self.counters.fallbacks += 1  # the history puts it down to the last reason
             return self._run_eagerly(args, kwargs)
         try:
@@ -311,7 +312,7 @@ class Cache:
         checks_before = sum(entry.checker.checks_made for entry in entries)
         compared = [(entry, entry.checker.any_mismatch(args, kwargs)) for entry in entries]
         checks = sum(entry.checker.checks_made for entry in entries) - checks_before
-        self._budget.pay_for_diagnosis(costs.DIAGNOSIS + costs.CHECK * checks)
+        self.budget.pay_for_diagnosis(costs.DIAGNOSIS + costs.CHECK * checks)
         compared.sort(key=lambda pair: -pair[1].depth if pair[1] else -math.inf)
         if compared and compared[0][1] is None and (nearest := compared[0][0]).refusal is None:
             return [(nearest, in_data(nearest.trace.graph))]
@@ -326,13 +327,13 @@ class Cache:
         if len(candidates) >= MAX_OUTCOMES and (mismatch is None or mismatch.is_in_data):
             return False
         if retrying is not None:  # it has waited already
-            return self._budget.can_afford_recording()
+            return self.budget.can_afford_recording()
         if self._is_next_promising:
-            return self._budget.allows_recording("variables", is_promising=True)
+            return self.budget.allows_recording("variables", is_promising=True)
         for entry, other in compared:
             if other and not entry.refusal and self._sizes.may_vary(other):
-                return self._budget.allows_recording(("variable", other.origin), is_promising=True)
-        return self._budget.allows_recording(mismatch.difference if mismatch else "", is_promising=False)
+                return self.budget.allows_recording(("variable", other.origin), is_promising=True)
+        return self.budget.allows_recording(mismatch.difference if mismatch else "", is_promising=False)
 
     def _variation(self, mismatch: Mismatch | None) -> trace.Variation:
         variation = self._sizes.variation(self._floats.varying, mismatch)
@@ -368,7 +369,8 @@ class Cache:
             return result
         try:
             if recording.assumptions is not None:  # evicting an entry runs finalizers
-                signals.without_losses(lambda: self._keep(Entry(recording, number), mismatch, is_retry))
+                entry = functools.partial(Entry, recording, number, self.counters)
+                signals.without_losses(lambda: self._keep(entry(), mismatch, is_retry))
         except Exception as error:  # the call has run, so its result must get out
             signals.pass_on(error)
             refusal = refusal_for(error)
@@ -378,12 +380,12 @@ class Cache:
 
     def _pay_for(self, recording: Recording) -> int:
         """Returns its number."""
-        counts, trace = recording.counts, recording.trace
+        counts = recording.counts
         follows_sizes = recording.assumptions is not None and bool(recording.assumptions.sized)
         self._is_next_promising, self._skips = False, 0
-        return self._budget.pay_for_recording(
+        return self.budget.pay_for_recording(
             costs.recording(counts, follows_sizes) + costs.INDEXING * len(self.entries),
-            costs.eager_call(counts, trace and trace.graph) / (1 + self._inlined),  # it may call itself
+            costs.eager_call(counts, recording.trace) / (1 + self._inlined),  # it may call itself
             costs.saved_by_compiling(counts, self._table.longest_key),
         )
 
@@ -418,7 +420,7 @@ class Cache:
     def forget(self, is_orphan: Callable[[Entry], bool]) -> None:
         """Drop entries, and the remembered paths that could keep the same classes and functions alive."""
         self._drop(is_orphan)
-        self._budget.forget_sightings()
+        self.budget.forget_sightings()
         self._floats.keep_only(self.entries)
 
     def _drop(self, is_unwanted: Callable[[Entry], bool]) -> None:
@@ -435,7 +437,7 @@ class Cache:
         return self._run_eagerly(args, kwargs)
 
     def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._skips = self._budget.after_fallback(self._wasted + costs.lookup(self._table.longest_key))
+        self._skips = self.budget.after_fallback(self._wasted + costs.lookup(self._table.longest_key))
         if not draws.is_waiting():
             return self.target(*args, **kwargs)
         self._successors.pop(self._last, None)  # reusing random numbers is slow, so do not predict it again

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 
 from ..backends import CompiledProgram
 from ..core import sizes
-from ..core.ir import Graph, Node
+from ..core.ir import Graph, Node, Trace
 from ..core.sizes import Variable
 from ..trace import Counts
 
@@ -32,9 +32,9 @@ _NEW_KERNEL = 1500
 _GENERAL, _BACKWARD = 2, 6
 
 
-def eager_call(counts: Counts, graph: Graph | None) -> float:
+def eager_call(counts: Counts, trace: Trace | None) -> float:
     """Of a refused call, only the part before the refusal is known."""
-    return _overhead(counts) + (_ELEMENT * elements(graph, {}) if graph else 0)
+    return _overhead(counts) + (_ELEMENT * elements(trace.graph, {}) if trace else 0)
 
 
 def saved_by_replay(counts: Counts, key_length: int) -> float:

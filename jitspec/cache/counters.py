@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from ..host import building
+
+T = TypeVar("T")
 
 
 class Stats(NamedTuple):
@@ -30,6 +36,13 @@ class Counters:
         self.hits = self.misses = self.fallbacks = self.evictions = 0
         self.replays = 0  # the hits that ran no kernels, of entries that are gone
         self.recording_seconds = self.compiling_seconds = 0.0  # only for reports: no decision reads a clock
+
+    def build(self, what: str, work: Callable[[], T]) -> T | building.Failure:
+        """`building.attempt`, with its time counted as compiling."""
+        start = time.perf_counter()
+        result = building.attempt(what, work)
+        self.compiling_seconds += time.perf_counter() - start
+        return result
 
     def add(self, other: Counters) -> None:
         for name in self.__slots__:

@@ -13,7 +13,7 @@ from ..backends.replay import Run
 from ..core import general, object_guards, passes, sizes
 from ..core.constants import Marker
 from ..core.guards import Guard
-from ..core.ir import MISS, Assumptions, Trace
+from ..core.ir import MISS, Assumptions, Node, Scan, Trace
 from ..core.key import generalise
 from ..core.paths import ARGS, KWARGS
 from ..host import building, signals
@@ -22,6 +22,7 @@ from ..host.lock import lock
 from ..runtime import undo
 from ..trace import Recording, Refusal
 from . import costs
+from .counters import Counters
 from .hot_sizes import HotSizes
 from .mismatch import Checker
 
@@ -53,6 +54,22 @@ def _guard_hash(guard: Guard) -> int:
     return hash(guard)
 
 
+def _scans(trace: Trace) -> list[Scan]:
+    """Those that a trace runs or returns, and those inside them."""
+    pending: list[Any] = [trace.graph.nodes, trace.epilogue, trace.result]
+    found = []
+    while pending:
+        item = pending.pop()
+        if isinstance(item, (tuple, list)):
+            pending += item
+        elif isinstance(item, Node):
+            pending += [item.op, item.args]
+        elif isinstance(item, Scan):
+            found.append(item)
+            pending.append(item.body.nodes)
+    return found
+
+
 def _optimise(trace: Trace) -> Trace:
     return dataclasses.replace(trace, graph=passes.optimise(trace.graph))
 
@@ -64,7 +81,7 @@ class Entry:
     stays in the one below for good. A build that a signal interrupted is tried again.
     """
 
-    def __init__(self, recording: Recording, number: int) -> None:
+    def __init__(self, recording: Recording, number: int, counters: Counters) -> None:
         assert recording.assumptions is not None
         self.assumptions, self.refusal = recording.assumptions, recording.refusal
         self.counts, self.number = recording.counts, number  # of its recording, among its target's
@@ -76,11 +93,13 @@ class Entry:
         exact_key = self.assumptions.spec.key
         self.general_key = generalise(exact_key)
         self.key = self.general_key if self.has_general_key else exact_key
+        self._counters = counters
         self._written = recording.written
         self._backend_name = recording.backend_name
         self._is_optimised = self._is_compiling = self._was_tried = False
         self.backoff = building.Backoff()  # counts in hits
         self._replay: Run | None = None
+        self.replay_source = ""
         self.guard_hashes = [_guard_hash(guard) for guard in self.assumptions.guards]
         self.run: Any = None  # a `Run`. It is not typed as optional, so that a hit need not test for None.
         self.native: Any = None  # a `backends.CompiledProgram`
@@ -90,9 +109,9 @@ class Entry:
         self.final = self.refusal is not None or backends.NAMES[self._backend_name] is None
         self.hits = 0  # counted only while it is found by lookup, which is enough to choose its tier
         self.last_used = 0  # the cache's count of hits at the time
-        self._replayed = Tally()
+        self._replayed, self._without_kernels = Tally(), Tally()
         # In microseconds. A user who asks for replay gets it, whatever it costs.
-        self.eager_cost = costs.eager_call(self.counts, self.recorded and self.recorded.graph)
+        self.eager_cost = costs.eager_call(self.counts, self.recorded)
         self.saving = 0.0 if self.final else costs.saved_by_replay(self.counts, len(self.key))
         self.has_variables = self.is_general or bool(recording.variation.floats)
 
@@ -100,14 +119,25 @@ class Entry:
     def kernels(self) -> set[Hashable]:
         return costs.kernels(self.recorded.graph) if self.recorded else set()
 
+    @functools.cached_property
+    def scans(self) -> list[Scan]:
+        """Their loops are compiled apart from the entry."""
+        return _scans(self.recorded) if self.recorded else []
+
     @property
     def replays(self) -> int:
         """How many of its hits ran no kernels."""
-        return self._replayed.calls + (self.native.replayed.calls if self.has_kernels else 0)
+        if self.native is None:
+            return self._replayed.calls
+        without_kernels = 0 if self.has_kernels else self._without_kernels.calls
+        return self._replayed.calls + max(self.native.replayed.calls, without_kernels)
 
     @property
     def has_kernels(self) -> bool:
-        return self.native is not None and self.native.has_kernels
+        if self.native is None or self.native.has_kernels:
+            return self.native is not None
+        loops = [loop for scan in self.scans for loop in scan.loops.values()]
+        return bool(loops) and not any(loop.not_compiled for loop in loops)
 
     @property
     def cost_of_guards(self) -> float:
@@ -128,7 +158,7 @@ class Entry:
             return self._trace
 
     def _optimise(self, trace: Trace) -> None:
-        optimised = building.attempt("optimising", lambda: _optimise(trace))
+        optimised = self._counters.build("optimising", lambda: _optimise(trace))
         if isinstance(optimised, Failure):
             self.not_native, self.final, self._is_optimised = optimised.reason, True, True
         else:
@@ -142,17 +172,18 @@ class Entry:
             return self._replay
 
     def _build_replay(self) -> Run:
-        run = building.attempt(
+        run = self._counters.build(
             "building a replay", lambda: compiler.compile_replay(self.trace, self._backend_name)
         )
         if not isinstance(run, Failure):
+            self.replay_source = getattr(run, "source", "")
             return self._replayed.counting(run)
         refusal = Refusal(f"building its replay failed with {run.reason}", "Please report this.")
         self.refusal, self.final = refusal, True
         return self._build_guards()
 
     def _build_guards(self) -> Run:
-        run = building.attempt("building guards", lambda: replay.compile_guards(self.assumptions, EAGER))
+        run = self._counters.build("building guards", lambda: replay.compile_guards(self.assumptions, EAGER))
         if isinstance(run, Failure):
             checker = self.checker
             return lambda args, kwargs: MISS if checker.any_mismatch(args, kwargs) else EAGER
@@ -178,17 +209,19 @@ class Entry:
         trace = self.trace
         if self.not_native is not None:
             return
-        native = building.attempt("compiling", lambda: compiler.compile_trace(trace, self._backend_name))
+        native = self._counters.build("compiling", lambda: compiler.compile_trace(trace, self._backend_name))
         if isinstance(native, Failure):
             self.not_native, self.final = native.reason, True
         else:
-            self.run = native.run if native.has_kernels else self._replayed.counting(native.run)
+            self.run = native.run if native.has_kernels else self._without_kernels.counting(native.run)
             self.native, self.final = native, True
             self.saving = costs.saved_by_compiling(self.counts, len(self.key), native)
         if self.checker.size_check.definitions:
             run = self.run if self.native else self.replay
             if self.refusal is None:
-                self.hot_sizes = HotSizes(run, self.native, trace, self.checker, self._backend_name)
+                self.hot_sizes = HotSizes(
+                    run, self.native, trace, self.checker, self._backend_name, self._counters
+                )
                 self.run = self.hot_sizes.run
 
     @functools.cached_property
@@ -208,7 +241,7 @@ class Entry:
             return None
         checked = dataclasses.replace(self.assumptions, guards=[], classes=[], distinct=[])
         trace = dataclasses.replace(self.trace, assumptions=checked)
-        run = building.attempt(
+        run = self._counters.build(
             "building a replay", lambda: compiler.compile_replay(trace, self._backend_name)
         )
         return None if isinstance(run, Failure) else self._replayed.counting(run)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from ..core import guards, object_guards
 from ..core.guards import Place
-from ..trace import LIBRARIES, Refusal
+from ..trace import LIBRARIES, Refusal, is_users, short_place
 from .counters import Counters
 from .entry import Entry
 from .mismatch import Mismatch
@@ -51,7 +51,7 @@ def _advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
     if mismatch.is_in_data:
         if mismatch.is_size and any(variable.from_data for variable in entry.variables):
             return f"Nothing: sizes that come from data are now variables, {_OTHERS_HIT}"
-        return "Each outcome gets an entry; torch.where keeps a choice in one."
+        return "Each outcome gets an entry. If there are many, use torch.where or jit the parts between."
     if mismatch.is_size:
         return _size_advice(mismatch.origin, entry, pins)
     if guard is None or guard.test in (object_guards.TENSOR, object_guards.GENERAL_TENSOR):
@@ -73,11 +73,13 @@ def _size_advice(origin: str | None, entry: Entry, pins: Pins) -> str:
     if any(variable.origin == origin for variable in entry.variables):
         return f"Nothing: {origin} is now a variable, {_OTHERS_HIT}"
     if origin in pins:
-        where = f"The line {pins[origin]}" if pins[origin] else "The call"
-        return f"{where} needs {origin} as a constant. If it varies a lot, change that or pad to a few sizes."
+        place = pins[origin]
+        where = f"The line {short_place(place)}" if place else "The call"
+        fix = "jit a part that leaves that line out" if place and not is_users(place.file) else "change that"
+        return f"{where} needs {origin} as a constant. If it varies a lot, {fix} or pad to a few sizes."
     if entry.is_general:
         return _RARELY_MATTERS
-    return "Each value gets an entry, because of dynamic=False or because variables have not helped here."
+    return "Each value gets an entry, because of dynamic=False or because it cannot be a variable here."
 
 
 def miss_event(mismatch: Mismatch | None, entry: Entry | None, pins: Pins) -> Event:
@@ -114,7 +116,7 @@ class EventHistory:
         self._counts: dict[Event, int] = {}
         self._explained = counters.fallbacks  # the fallbacks that the counts include
         self._cause_of_skips: Event | None = None
-        self._warned = False
+        self._warned = self._warned_of_failure = False
         self._streak_start = -1, 0  # the hits and fallbacks at the first fallback since a hit
 
     @property
@@ -152,6 +154,15 @@ class EventHistory:
             self._streak_start = counters.hits, counters.fallbacks
         elif counters.fallbacks - fallbacks >= WARN_AFTER and not self._warned:
             self._warned = True
-            file, line = event.place or Place("jitspec", 0)
-            text = f"jitspec: {self.name} runs eagerly because {event.reason}. See jitspec.explain()."
-            warnings.warn_explicit(text, RuntimeWarning, file, line)
+            self._warn(f"runs eagerly because {event.reason}", event.place)
+
+    def warn_of_failure(self, reason: str) -> None:
+        """Say once that an entry is stuck on replay."""
+        if not self._warned_of_failure:
+            self._warned_of_failure = True
+            self._warn(f"could not be compiled, so torch runs its operators: {reason}", caller())
+
+    def _warn(self, what: str, place: Place | None) -> None:
+        file, line = place or Place("jitspec", 0)
+        text = f"jitspec: {self.name} {what}. See jitspec.explain()."
+        warnings.warn_explicit(text, RuntimeWarning, file, line)

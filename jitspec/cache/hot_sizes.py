@@ -21,6 +21,7 @@ from ..host import building
 from ..host.lock import lock
 from ..runtime.undo import draws
 from . import costs
+from .counters import Counters
 from .mismatch import Checker
 
 Values = tuple[int, ...]  # one for each variable
@@ -50,10 +51,16 @@ class HotSizes:
     """
 
     def __init__(
-        self, run: Run, program: CompiledProgram | None, trace: Trace, checker: Checker, backend_name: str
+        self,
+        run: Run,
+        program: CompiledProgram | None,
+        trace: Trace,
+        checker: Checker,
+        backend_name: str,
+        counters: Counters,
     ) -> None:
         self._general, self._program, self._trace, self._checker = run, program, trace, checker
-        self._backend_name = backend_name
+        self._backend_name, self._counters = backend_name, counters
         self.variables = [variable for variable, _ in checker.size_check.definitions]
         self.specialised: dict[Values, CompiledProgram | None] = {}  # None if that did not work out
         self.wants_recording = False
@@ -138,7 +145,7 @@ class HotSizes:
         def build() -> CompiledProgram:
             return compiler.compile_trace(general.specialise(self._trace, values), self._backend_name)
 
-        if not isinstance(program := building.attempt("specialising", build), building.Failure):
+        if not isinstance(program := self._counters.build("specialising", build), building.Failure):
             self.adopt(values, program)
 
     def _saved_per_call(self, values: dict[Variable, int]) -> float:

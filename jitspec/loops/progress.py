@@ -68,7 +68,9 @@ class _Progress:
         while self.remaining:
             structures = self.carry_structure, self.x_structure
             row = self._next_row(self.loop_xs)
-            outcome = observers.suspended(try_step, self.step, structures, self.loop_carry, row, self.reverse)
+            outcome = observers.suspended(
+                try_step, self.step, structures, self.loop_carry, row, self.reverse, self.remaining
+            )
             if isinstance(outcome, TracedStep):
                 return outcome
             self._advance(outcome.as_if_given(self.carry, self.loop_carry, outcome.may_settle))

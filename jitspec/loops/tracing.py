@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -89,12 +91,13 @@ def run_traceable_step(
 
 
 def try_step(
-    step: StepFunction, structures: Structures, carry: list[Any], row: list[Any], reverse: bool
+    step: StepFunction, structures: Structures, carry: list[Any], row: list[Any], reverse: bool, length: int
 ) -> TracedStep | StepResult:
     """Trace the step, or find it in the cache. If neither can be done, it runs."""
     arguments: tuple[Any, ...] = step, structures, len(carry), reverse, *carry, *row
     mark = recording.begin_step()
     if mark is None:
+        step_cache.budget.repeats = length
         return step_cache.call(arguments, {})
     # Inside a jitted call. A recording of its own shows whether the step has effects, even on objects
     # that the caller made. If it has none it can run again, for the caller to guard what it reads.
@@ -167,14 +170,33 @@ def _make_loop(body: Graph, carried: int, scanned: int, reverse: bool) -> tuple[
     return scan, Ending(body, carried)
 
 
+class _SharedCache(Cache):
+    """Its calls take a step first. Each step in the source is granted a start-up allowance of its own."""
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._steps: set[tuple[object, ...]] = set()
+
+    def _miss(self, args: tuple[Any, ...], *more: Any, **keywords: Any) -> Any:
+        step = args[0].func if type(args[0]) is functools.partial else args[0]
+        if type(step) in (types.FunctionType, types.MethodType) and hasattr(step, "__code__"):
+            source: tuple[object, ...] = step.__code__.co_filename, step.__code__.co_firstlineno
+        else:
+            source = type(step).__module__, type(step).__qualname__
+        if source not in self._steps and len(self._steps) < MAX_ENTRIES:
+            self._steps.add(source)
+            self.budget.start_afresh()
+        return super()._miss(args, *more, **keywords)
+
+
 # A step is often a new closure on each call, so it cannot own a cache, and all scans share these two. They
 # are keyed like any call: on the step's code, on what it reads, and on the specs of the carry and one row.
-step_cache = Cache(
+step_cache = _SharedCache(
     _trace_step,
     "scan",
     Options(maxsize=MAX_ENTRIES, dynamic=False),
     ("step", "structure", "carried", "reverse"),
 )
-_single_steps = Cache(
+_single_steps = _SharedCache(
     run_step, "scan", Options(maxsize=MAX_ENTRIES, dynamic=False), ("step", "structure", "carry", "x")
 )

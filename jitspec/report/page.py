@@ -36,7 +36,8 @@ def _tag(name: str, text: str, style: str = "") -> str:
 
 
 def _target(target: TargetSummary) -> Iterator[str]:
-    yield _tag("h3", target.name) + _tag("p", target.counters, "quiet") + _tag("p", target.note)
+    yield _tag("h3", target.name) + _tag("p", target.verdict)
+    yield _tag("p", target.counters, "quiet") + _tag("p", target.note)
     for entry in target.entries:
         yield "<details open>" if entry is target.entries[0] else "<details>"
         yield from _entry(entry)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-import os
 from collections.abc import Sequence
 
 from ..core.guards import Place
 from ..core.ir import Graph, Node, Value
 from ..host import torch_private
+from ..trace import short_place
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,12 +41,6 @@ class Step:
         lines = [place.line for place in places if place.file == places[0].file]
         first = short_place(Place(places[0].file, min(lines)))
         return first if min(lines) == max(lines) else f"{first}-{max(lines)}"
-
-
-def short_place(place: Place) -> str:
-    """Relative to the working folder if it is inside, so that terminals can still link to it."""
-    file = place.file.rpartition(f"site-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
-    return f"{file}:{place.line}"
 
 
 def _short_name(node: Node) -> str:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import textwrap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..backends import CompiledProgram, Listing
 from ..cache import Cache, Entry
 from ..cache.history import Event
-from ..core.ir import Node, Scan
+from ..trace import short_place
 from .listings import Detail, listings_of, programs_of
-from .steps import Step, short_place, steps_of
+from .steps import Step, steps_of
 from .variables import arguments_of, size_lines
 
 MAX_ENTRIES = 8  # shown unless detail is asked for
@@ -46,6 +46,7 @@ class EventSummary(NamedTuple):
 
 class TargetSummary(NamedTuple):
     name: str
+    verdict: str
     counters: str
     note: str
     entries: list[EntrySummary]
@@ -75,10 +76,24 @@ def summarise(cache: Cache, detail: Detail) -> TargetSummary:
         )
     return TargetSummary(
         cache.name,
+        _verdict(cache),
         ", ".join(counted(count, noun) for noun, count in counts.items()),
         note,
         [_entry(number, entry, cache, detail) for number, entry in enumerate(shown, 1)],
         [_event(event, count) for event, count in list(cache.history.counts.items())],
+    )
+
+
+def _verdict(cache: Cache) -> str:
+    counters = cache.counters
+    calls = counters.hits + counters.misses + counters.fallbacks
+    if not calls:
+        return "no calls so far."
+    native = max(counters.hits - cache.replays, 0)
+    return (
+        f"{100 * native // calls}% of calls ran as native code ({native:,} of {calls:,}). "
+        f"Recording took {counters.recording_seconds:.2f} s, "
+        f"and compiling {counters.compiling_seconds:.2f} s."
     )
 
 
@@ -93,12 +108,9 @@ def _entry(number: int, entry: Entry, cache: Cache, detail: Detail) -> EntrySumm
     arguments = textwrap.shorten(arguments_of(entry), MAX_ARGUMENTS, placeholder=" ...")
     listings = listings_of(entry, detail)  # first, because it may build the replay, and that may fail
     programs, loops = _programs(entry), _why_loops_replay(entry)
-    has_kernels = entry.native is not None and bool(
-        entry.native.groups or entry.native.loops or entry.native.segments
-    )
     return EntrySummary(
         f"Entry {number}",
-        "replay" if loops and not has_kernels else entry.backend,
+        entry.backend,
         arguments or "no arguments",
         size_lines(entry),
         " ".join([_why_not_native(entry, cache), *loops]).strip(),
@@ -108,27 +120,20 @@ def _entry(number: int, entry: Entry, cache: Cache, detail: Detail) -> EntrySumm
 
 
 def _why_loops_replay(entry: Entry) -> list[str]:
-    """A scan's loop is compiled apart from the entry that runs or returns it, and may hold further loops."""
-    if entry.refusal:
-        return []
-    pending: list[Any] = [entry.trace.graph.nodes, entry.trace.epilogue, entry.trace.result]
-    notes: dict[str, None] = {}
-    while pending:
-        item = pending.pop()
-        if isinstance(item, (tuple, list)):
-            pending += item
-        elif isinstance(item, Node):
-            pending += [item.op, item.args]
-        elif isinstance(item, Scan):
-            pending.append(item.body.nodes)
-            for what, reason in (pair for loop in item.loops.values() for pair in loop.not_compiled.items()):
-                notes[f"A scan's {what} could not be compiled, so torch runs its operators: {reason}"] = None
-    return list(notes)
+    loops = [loop for scan in entry.scans for loop in scan.loops.values()]
+    notes = [
+        f"A scan's {what} could not be compiled, so torch runs its operators: {reason}"
+        for loop in loops
+        for what, reason in loop.not_compiled.items()
+    ]
+    return list(dict.fromkeys(notes))
 
 
 def _why_not_native(entry: Entry, cache: Cache) -> str:
     if entry.refusal:
         return f"These calls run eagerly because {entry.refusal.reason}."
+    if entry.native and not (entry.native.has_kernels or entry.scans):
+        return "It has no kernels. Only its guards are compiled."
     if entry.native:
         programs = entry.native, *entry.native.backward
         reasons = "; ".join(reason for program in programs for reason in program.failures)
@@ -137,7 +142,7 @@ def _why_not_native(entry: Entry, cache: Cache) -> str:
         return f"It could not be compiled, so torch runs its operators: {entry.not_native}"
     if entry.final:
         return f"It is not compiled because of backend={cache.options.backend!r}."
-    return "It is not compiled yet. More calls will compile it, and warmup=0 does so on the first."
+    return "It is not compiled yet. That comes with enough calls, or on the first with warmup=0."
 
 
 def _programs(entry: Entry) -> list[ProgramSummary]:

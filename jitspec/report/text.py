@@ -30,7 +30,8 @@ def _wrapped(text: str, depth: int) -> list[str]:
 
 
 def _target(target: TargetSummary) -> Iterator[str]:
-    yield f"{target.name}: {target.counters}"
+    yield from _wrapped(f"{target.name}: {target.verdict}", 0)
+    yield f"  {target.counters}"
     yield from _wrapped(target.note, 1)
     for entry in target.entries:
         yield ""

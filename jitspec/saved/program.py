@@ -166,7 +166,8 @@ class _Dispatcher(Cache):
         self._recording = threading.local()
         names = [name or f"args[{i}]" for i, name in enumerate(contents.parameters)]
         maxsize = max(Options().maxsize, RECORDINGS_PER_ENTRY * len(self._runners))
-        super().__init__(self._run, contents.name, Options(maxsize=maxsize, dynamic=False), names)
+        options = Options(warmup=1, maxsize=maxsize, dynamic=False)  # each entry was saved to be used
+        super().__init__(self._run, contents.name, options, names)
 
     @property
     def target(self) -> Callable[..., Any]:

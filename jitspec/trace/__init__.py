@@ -13,13 +13,14 @@
 | `state/` | The objects that existed before the call: guards for reads, notes of writes |
 | `sizes/` | Works out how the graph depends on the sizes that vary |
 | `graph/` | Builds the graph from the operators that reach the dispatcher |
+| `blame` | Words a refusal by the user's own line and call |
 | `verdict`, `sites`, `invoke`, `refusal` | Small things that the parts above share |
 """
 
+from .blame import LIBRARIES, is_users, short_place
 from .recording import Counts, Recording, current, detours, interrupt, why_not
 from .refusal import NeedsParts, Refusal, refusal_for
 from .sizes.variation import Earlier, Variation
-from .watcher import LIBRARIES
 
 __all__ = [
     "LIBRARIES",
@@ -32,6 +33,8 @@ __all__ = [
     "current",
     "detours",
     "interrupt",
+    "is_users",
     "refusal_for",
+    "short_place",
     "why_not",
 ]

@@ -14,6 +14,7 @@ from ..core import constants, ir, spec
 from ..core.ir import Assumptions, Trace
 from ..core.paths import Path
 from ..host import collector, cpython, signals, torch_func, torch_private, trace_hooks
+from . import blame
 from .graph.operators import Operators
 from .invoke import invoke
 from .outcome import assumptions_of, build_trace
@@ -227,12 +228,13 @@ class Recording:
         self.refusal = refusal_for(error)
         if current() is self and self._watcher.has_lost_hook() and not isinstance(self.refusal, Disturbance):
             self.refusal = Disturbance(_UNSEEN)  # the rules have missed events, so their reason means nothing
-        self.refusal.place = self._watcher.place()
         if self.state.unless_backward and not isinstance(self.refusal, (Disturbance, NeedsParts)):
             self.refusal = self.state.unless_backward  # it came first
         # After a branch on a tensor's value, the guards alone do not lead here.
         self.refusal.passing |= any(node.op is ir.expect or node.unsure for node in self.operators.nodes)
+        frames = [watched.frame for watched in self._watcher.frames]
         self._stop(keep_observers=True)
+        blame.reword(self.refusal, frames)
 
     def _prepare(self, target: Any, parts: Sequence[spec.ArgumentPart]) -> None:
         state = self.state

@@ -10,6 +10,7 @@ from ..host import signals
 
 __unwatched__ = True  # a refusal is made before the watch ends
 
+MOVE_IT_OUT = "Move that part out of the jitted function."
 _logger = logging.getLogger("jitspec")
 
 
@@ -19,9 +20,7 @@ class Refusal(Exception):
     It is `passing` (transient) if a call that meets the same guards might still be traced another time.
     """
 
-    def __init__(
-        self, reason: str, advice: str = "Move that part out of the jitted function.", passing: bool = False
-    ) -> None:
+    def __init__(self, reason: str, advice: str = MOVE_IT_OUT, passing: bool = False) -> None:
         super().__init__(reason)
         self.reason, self.advice, self.passing = reason, advice, passing
         self.place: Place | None = None

@@ -13,18 +13,16 @@ The rules need no marker. They run inside the trace hook or under `call_untraced
 
 from __future__ import annotations
 
-import os
 import sys
 import traceback
 import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ..core.guards import Place
 from ..host import bytecode, cpython, signals, torch_private, trace_hooks
 from ..host.frames import FrameSlots, hides_from_dynamo, is_bookkeeping
+from .blame import LIBRARIES
 from .python import functions
 from .python.calls import Calls
 from .python.instructions import Instructions
@@ -38,8 +36,6 @@ __unwatched__ = True  # it is still watching when the recording comes to stop it
 MAX_FRAMES = 400
 MAX_STEPS = 5_000_000  # instructions that have a rule, at some microseconds each
 SPARE_CALLS = 50  # of Python's recursion limit, kept free for the tracer's own frames
-# The folders of torch and jitspec. Messages point to the nearest line outside them.
-LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 # Special methods whose result C code converts, so that it loses its identity.
 _CONVERTERS = frozenset(
     "__len__ __bool__ __index__ __int__ __float__ __hash__ __contains__ __array__".split()
