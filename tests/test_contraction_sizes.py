@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import assert_native, counted
+from checks import assert_native, check_native, counted
 from programs import fenced, fenced_intermediates
 
 import jitspec
@@ -36,6 +36,14 @@ def avx2(monkeypatch):
     if not host.triple.startswith("x86_64"):
         pytest.skip("needs x86-64")
     monkeypatch.setattr(targets, "host", lambda: Target.of(host.triple, "haswell", "+avx2,+fma,+f16c"))
+
+
+@pytest.fixture(params=["avx2", "avx512"])
+def x86(request):
+    if request.param == "avx2":
+        request.getfixturevalue("avx2")
+    elif targets.host().vector_bytes != 64:
+        pytest.skip("needs AVX-512")
 
 
 def check_sizes(function, shapes, calls, recorded=(10, 14), dtype=torch.float32):
@@ -82,7 +90,7 @@ def test_one_row_times_rows_of_any_length(dtype):
 @pytest.mark.parametrize("recorded", [(2, 3), (300, 301)])
 @pytest.mark.parametrize("shape", [(1536, 100), (400, 400)])
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_a_large_weight_is_not_copied(is_transposed, shape, recorded, avx2):
+def test_a_large_weight_is_not_copied(is_transposed, shape, recorded, x86):
     weight = (
         random(shape[::-1], torch.float32, True).T if is_transposed else random(shape, torch.float32, True)
     )
@@ -93,12 +101,15 @@ def test_a_large_weight_is_not_copied(is_transposed, shape, recorded, avx2):
 
     with torch.no_grad():
         program = check_sizes(
-            function, lambda n: [(n, shape[0])], [4, 5, 7, 23, 24, 55, 56, 127, 170, 701], recorded
+            function,
+            lambda n: [(n, shape[0])],
+            [4, 5, 7, 11, 12, 23, 24, 39, 40, 55, 56, 127, 170, 701],
+            recorded,
         )
     assert "llvm.prefetch" in "".join(program.code)
 
 
-@pytest.mark.parametrize("rows", [2, 7, 40, 90])
+@pytest.mark.parametrize("rows", [2, 7, 24, 40, 90])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_a_large_weight_is_streamed_for_fixed_rows(is_transposed, rows):
     shape = 1536, 102
@@ -112,8 +123,15 @@ def test_a_large_weight_is_streamed_for_fixed_rows(is_transposed, rows):
     assert "llvm.prefetch" in "".join(assert_native(fast).code)
 
 
+@pytest.mark.parametrize("rows", [16, 128])
+def test_a_large_weight_with_lanes_along_the_rows(rows):
+    x, weight = random((rows, 384), torch.float32, True), random((400, 384), torch.float32, True)
+    with fenced_intermediates():
+        check_native(lambda x, weight: F.gelu(F.linear(x, weight)), x, weight, rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_threads_share_the_panels_of_a_large_weight(is_transposed, avx2):
+def test_threads_share_the_panels_of_a_large_weight(is_transposed, x86):
     weight = torch.randn(203, 1024).T if is_transposed else torch.randn(1024, 203)
     fast = jitspec.jit(lambda x: x @ weight, warmup=0, dynamic=True)
     fast(torch.randn(3, 1024))

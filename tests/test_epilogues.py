@@ -37,6 +37,16 @@ def test_any_number_of_rows():
     assert len(program.groups) == 1
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_streamed_weight(is_transposed):
+    def function(x, weight, bias, residual):
+        return layer(x, weight.T if is_transposed else weight, bias, residual)
+
+    shape = (404, 384) if is_transposed else (384, 404)
+    program = check_sizes(function, lambda n: [(n, 384), shape, (404,), (n, 404)], [2, 5, 13, 41, 70])
+    assert len(program.groups) == 1
+
+
 def test_the_result_may_have_another_dtype():
     program = check_native(lambda x, w: F.linear(x, w) > 0, torch.randn(1, 32), torch.randn(20, 32))
     assert len(program.groups) == 1

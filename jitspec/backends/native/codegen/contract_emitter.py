@@ -26,6 +26,7 @@ MAX_CHAIN = 256  # additions in a row before a sum starts afresh, which keeps th
 MAX_UNROLLED = 72
 
 _READ_INTO_L2 = ("i32", "0"), ("i32", "2"), ("i32", "1")  # for `llvm.prefetch`: a read, its locality, of data
+_READ_INTO_L1 = ("i32", "0"), ("i32", "3"), ("i32", "1")  # was faster with bursts
 _FRACTION = 4  # bits of a `_Prefetch`'s numbers that are below one byte
 
 
@@ -172,11 +173,21 @@ class ContractEmitter(ContractPlan):
             return None
         return moving[-1] if any(same(strides[dim], 1) for dim in (moving[-1], self.sums[-1])) else None
 
+    @property
+    def _burst(self) -> int:
+        """Lines that a step fetches at once. If each vector fills a line, one would fall behind."""
+        is_wide = self.larger.strides[self.vector] and self.lanes * self.larger.dtype.itemsize >= LINE
+        return self.counts[self.streamed] if is_wide and self.streamed is not None else 1
+
+    def _is_one_run(self, dim: int) -> bool:
+        strides, last = self.larger.strides, self.sums[-1]
+        return same((strides[dim], strides[last]), (self.shape[last], 1))
+
     def _pace(self, turns: Index) -> Index:
         if self.streamed is None:
             return 0
         code, per_step = self.code, self.spans[self.streamed] * self.spans[self.sums[-1]]
-        total = max(LINE, per_step * self.larger.dtype.itemsize) << _FRACTION
+        total = max(LINE, per_step * self.larger.dtype.itemsize // self._burst) << _FRACTION
         return code.smaller(
             code.linear([(code.pure(f"udiv i64 {total - 1}, {turns}"), 1)], 1), LINE << _FRACTION
         )
@@ -185,26 +196,38 @@ class ContractEmitter(ContractPlan):
         code, dim = self.code, self.streamed
         if dim is None:
             return None
-        following = code.at(start, self.spans[dim] * self.larger.strides[dim], stored_type(self.larger.dtype))
+        # Memory takes longer to answer than bursts take to get through a small tile.
+        tiles = 2 if self._burst > 1 and self.is_dot and self._is_one_run(dim) else 1
+        following = code.at(
+            start, tiles * self.spans[dim] * self.larger.strides[dim], stored_type(self.larger.dtype)
+        )
         # A tile need not start at a line, and then the one before has fetched its first.
         return _Prefetch(code.at(following, LINE - 1), code.product([turn, pace, self.steps[-1]]), pace)
 
     def _prefetch(self, ahead: _Prefetch, here: list[Index], step: Index) -> None:
-        """Fetch one line: the next if the tile is one run of bytes, or else the next to be used."""
+        """Fetch a burst of lines: the next if the tile is one run of bytes, or else the next to be used."""
         code, large, last, dim = self.code, self.larger, self.sums[-1], self.streamed
         assert dim is not None
         position = code.linear([(code.product([step, ahead.pace]), 1)], ahead.done)
-        offset = code.pure(f"lshr i64 {position}, {_FRACTION}")
+        offset: Index = code.pure(f"lshr i64 {position}, {_FRACTION}")
         here = [0 if d == last else index for d, index in enumerate(here)]
-        per_line = LINE // large.dtype.itemsize
-        if not same((large.strides[dim], large.strides[last]), (self.shape[last], 1)):
-            across, along = (1, per_line) if same(large.strides[last], 1) else (per_line, 1)
-            lines, line = count_parts(self.spans[dim], across), code.pure(f"udiv i64 {offset}, {LINE}")
-            here[dim] = code.linear([(code.pure(f"urem i64 {line}, {lines}"), across)])
-            here[last] = code.linear([(code.pure(f"udiv i64 {line}, {lines}"), along)])
-            offset = "0"
-        pointer = code.at(code.address(large, here, ahead.start), offset)
-        code.call("void", "llvm.prefetch.p0", ("ptr", pointer), *_READ_INTO_L2)
+        size, burst = large.dtype.itemsize, self._burst
+        distances = [i * LINE for i in range(burst)]
+        if self._is_one_run(dim):
+            offset = code.product([offset, burst])
+        else:
+            across, along = (1, LINE // size) if same(large.strides[last], 1) else (LINE // size, 1)
+            lines = count_parts(self.spans[dim], across)
+            line = code.pure(f"udiv i64 {offset}, {LINE}")
+            bursts, deep = count_parts(lines, burst), count_parts(burst, lines)
+            here[dim] = code.linear([(code.pure(f"urem i64 {line}, {bursts}"), across * burst)])
+            here[last] = code.linear([(code.pure(f"udiv i64 {line}, {bursts}"), along * deep)])
+            across, along = across * large.strides[dim] * size, along * large.strides[last] * size
+            offset, distances = 0, [i % lines * across + i // lines * along for i in range(burst)]
+        first = code.at(code.address(large, here, ahead.start), offset)
+        for distance in distances:
+            hints = _READ_INTO_L1 if burst > 1 else _READ_INTO_L2
+            code.call("void", "llvm.prefetch.p0", ("ptr", code.at(first, distance)), *hints)
 
     # The loops over the sum. `totals` names a vector of sums for each cell of the tile.
 

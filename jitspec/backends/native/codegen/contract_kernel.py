@@ -9,7 +9,7 @@ from ..ir.expressions import Expr, in_order
 from ..ir.statements import Contract, Tiling, cost
 from ..ir.views import footprint
 from .contract_emitter import ContractEmitter
-from .contract_panels import FEWEST_ROWS_DOT, FEWEST_ROWS_OUTER, PanelEmitter, with_panels
+from .contract_panels import BY_LANES, PanelEmitter, with_panels
 from .contract_plan import ContractPlan, ContractSpec, Epilogue, is_multiple
 from .map_kernel import Numbering
 from .stand_ins import StandIns
@@ -45,7 +45,8 @@ class ContractKernel(ContractSpec):
 
     def _emit_by_rows(self, panels: ContractSpec, code: Kernel) -> None:
         rows, plan = self.shape[-3], ContractPlan(self)
-        fewest = FEWEST_ROWS_DOT if plan.is_dot else FEWEST_ROWS_OUTER
+        limits = BY_LANES[plan.lanes]
+        fewest = limits.fewest_rows_dot if plan.is_dot else limits.fewest_rows_outer
         if type(rows) is not int or rows < fewest:
             with code.when(code.test("slt", rows, fewest)):
                 ContractEmitter(self, code).run()

@@ -1,9 +1,11 @@
 """For many rows, a streamed weight is copied to the stack, a panel of columns at a time.
 
-The constants come from measurements with AVX2 and float32, so other code has no panels.
+The constants come from measurements with float32 on x86, so other code has no panels.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 
@@ -13,11 +15,19 @@ from .contract_plan import ContractPlan, ContractSpec
 from .text import Index
 from .vectors import Access, Kernel
 
-TILE, LANES = (6, 2), 8  # the tile has rows and vectors
-MAX_TERMS = 512  # of a sum, or of one part of it. The panel then takes 32 KiB.
+MAX_TERMS = 512  # of a sum, or of one part of it. The panel then takes 32 KiB with AVX2, and 64 with AVX-512.
 STEP = 4  # terms that share the instructions which count and prefetch
 BLOCK_GROWTH = 4  # Each block copies the weight again, and its rows are read slowly enough to come from L3.
-FEWEST_ROWS_DOT, FEWEST_ROWS_OUTER = 56, 24  # for which panels are faster than each form
+
+
+class Panels(NamedTuple):
+    tile: tuple[int, int]  # rows and vectors
+    burst: int  # lines that a step prefetches
+    fewest_rows_dot: int  # for which panels are faster than the dot form
+    fewest_rows_outer: int
+
+
+BY_LANES = {8: Panels((6, 2), 1, 56, 24), 16: Panels((8, 2), 4, 40, 12)}
 
 
 def with_panels(kernel: ContractSpec) -> ContractSpec | None:
@@ -29,12 +39,14 @@ def with_panels(kernel: ContractSpec) -> ContractSpec | None:
     if is_symbolic((kernel.shape[:-3], columns, terms, weight.strides, out.strides[-2:])):
         return None
     is_matmul = same((weight.strides[-3], rows.strides[-2], *out.strides[-2:]), (0, 0, 1, 0))
-    fits = columns >= TILE[1] * LANES and terms <= MAX_TERMS and terms % LANES == 0
-    is_measured = kernel.tiling.lanes == LANES and weight.dtype is torch.float32
-    if not (is_matmul and fits and is_measured):
+    lanes = kernel.tiling.lanes
+    if not is_matmul or lanes not in BY_LANES or weight.dtype is not torch.float32:
+        return None
+    tile = BY_LANES[lanes].tile
+    if columns < tile[1] * lanes or terms > MAX_TERMS or terms % lanes:
         return None
     rank = len(kernel.shape)
-    tiling = kernel.tiling._replace(vector=rank - 2, counts=(*[1] * (rank - 3), *TILE, 1))
+    tiling = kernel.tiling._replace(vector=rank - 2, counts=(*[1] * (rank - 3), *tile, 1))
     panels = kernel._replace(accesses=(out, rows, weight, *init), tiling=tiling)
     plan = ContractPlan(panels)
     return panels if plan.larger is weight and plan.loops[-1] == rank - 3 and len(plan.sums) == 1 else None
@@ -59,6 +71,10 @@ class PanelEmitter(ContractEmitter):
     def _places(self, dim: int) -> list[int]:
         """There are more rows and columns than one tile has, so no cell moves back."""
         return [i * self.units[dim] for i in range(self.counts[dim])]
+
+    @property
+    def _burst(self) -> int:
+        return BY_LANES[self.lanes].burst
 
     def _block_tiles(self) -> int:
         return BLOCK_GROWTH * super()._block_tiles()

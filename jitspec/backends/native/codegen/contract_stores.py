@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....core.sizes import largest
@@ -21,6 +23,11 @@ class Lanes(NamedTuple):
     filled: int
 
 
+class _Result(NamedTuple):
+    total: Vector
+    position: Sequence[Index]  # in the tile
+
+
 class Stores:
     def __init__(self, plan: ContractPlan, code: Kernel) -> None:
         self.plan, self.code, self.epilogue = plan, code, plan.epilogue
@@ -33,14 +40,23 @@ class Stores:
         accesses = [plan.out, *self.loads] + ([plan.init] if plan.init else [])
         starts = {access: code.address(access, corner) for access in accesses}
         dim = max(plan.kept, key=lambda d: len({cell[d] for cell in totals}))
-        has_rows = any(cell[dim] for cell in totals)
-        if has_rows and self.epilogue and self.epilogue.cost * len(totals) > MAX_UNROLLED:
-            return self._in_a_loop(totals, starts, lanes, dim)
-        for cell, total in totals.items():
-            self._store(total, starts, list(plan.position(cell)), lanes)
+        row = [cell for cell in totals if not cell[dim]]
+        height, together = len(totals) // len(row), self._together(next(iter(totals.values())))
+        rows = math.gcd(height, max(1, together // len(row)))  # for each turn of a loop
+        if rows < height and self.epilogue and self.epilogue.cost * len(totals) > MAX_UNROLLED:
+            return self._in_a_loop(totals, starts, lanes, dim, rows)
+        self._store_all(
+            [_Result(total, plan.position(cell)) for cell, total in totals.items()], starts, lanes
+        )
+
+    def _together(self, total: Vector) -> int:
+        """How many cells go through the epilogue as one vector. A function is a long chain, and two registers
+        at a time hide its latency. The dot form's cells would not even fill one."""
+        has_function = self.epilogue and any(o.op == "function" for o in self.epilogue.operations)
+        return 2 * self.plan.lanes // total.lanes if has_function else 1
 
     def _in_a_loop(
-        self, totals: dict[Cell, Vector], starts: dict[Access, str], lanes: Lanes, dim: int
+        self, totals: dict[Cell, Vector], starts: dict[Access, str], lanes: Lanes, dim: int, rows: int
     ) -> None:
         plan, code, model = self.plan, self.code, next(iter(totals.values()))
         row = [cell for cell in totals if not cell[dim]]
@@ -50,28 +66,39 @@ class Stores:
             return code.at(memory, code.linear([(index, len(row))], row.index(cell)), model.type)
 
         for cell, total in totals.items():
-            code.write(
-                total, slot(cell[dim], (*cell[:dim], 0, *cell[dim + 1 :])), total.dtype, 1, total.lanes
-            )
+            first = (*cell[:dim], 0, *cell[dim + 1 :])
+            code.write(total, slot(cell[dim], first), total.dtype, 1, total.lanes)
 
-        def store_row(index: Index, _: list[str]) -> None:
+        def result(index: Index, cell: Cell) -> _Result:
             place = code.linear([(index, plan.units[dim])])
             if not is_multiple(plan.shape[dim], plan.spans[dim]):
                 place = code.smaller(place, largest(plan.shape[dim] - plan.units[dim], 0))
-            for cell in row:
-                position: list[Index] = [place if d == dim else p for d, p in enumerate(plan.position(cell))]
-                total = code.read(slot(index, cell), model.dtype, 1, model.lanes, model.lanes)
-                self._store(total, starts, position, lanes)
+            position = [place if d == dim else p for d, p in enumerate(plan.position(cell))]
+            return _Result(code.read(slot(index, cell), model.dtype, 1, model.lanes, model.lanes), position)
 
-        code.loop(0, plan.counts[dim], store_row)
+        def turn(first: Index, _: list[str]) -> None:
+            results = [result(code.linear([(first, 1)], i), cell) for i in range(rows) for cell in row]
+            self._store_all(results, starts, lanes)
 
-    def _store(self, total: Vector, starts: dict[Access, str], position: list[Index], lanes: Lanes) -> None:
-        code, out, width = self.code, self.plan.out, total.lanes
+        code.loop(0, plan.counts[dim], turn, step=rows)
+
+    def _store_all(self, results: list[_Result], starts: dict[Access, str], lanes: Lanes) -> None:
+        while results:
+            count = min(self._together(results[0].total), 1 << (len(results).bit_length() - 1))
+            self._store(results[:count], starts, lanes)
+            results = results[count:]
+
+    def _store(self, results: list[_Result], starts: dict[Access, str], lanes: Lanes) -> None:
+        code, out, width = self.code, self.plan.out, results[0].total.lanes
 
         def read(access: Access) -> Vector:
-            pointer = code.address(access, position, starts[access])
-            return code.read(pointer, access.dtype, access.strides[lanes.dim], lanes.filled, width)
+            pointers = [code.address(access, position, starts[access]) for _, position in results]
+            stride = access.strides[lanes.dim]
+            return self._joined(
+                [code.read(p, access.dtype, stride, lanes.filled, width) for p in pointers], width
+            )
 
+        total = self._joined([result.total for result in results], width)
         if init := self.plan.init:
             total = code.evaluate(total.expr + read(init).expr)
         if self.epilogue:
@@ -85,7 +112,18 @@ class Stores:
                     values.append(read(o.access))
                 else:
                     values.append(code.operation(o.op, o.dtype, [values[arg] for arg in o.args], o.detail))
-            total = code.widen(values[self.epilogue.result], width)
-        code.write(
-            total, code.address(out, position, starts[out]), out.dtype, out.strides[lanes.dim], lanes.filled
-        )
+            total = code.widen(values[self.epilogue.result], total.lanes)
+        for i, (_, position) in enumerate(results):
+            part = (
+                total if len(results) == 1 else code.shuffle(total, None, range(i * width, (i + 1) * width))
+            )
+            pointer = code.address(out, position, starts[out])
+            code.write(part, pointer, out.dtype, out.strides[lanes.dim], lanes.filled)
+
+    def _joined(self, vectors: list[Vector], width: int) -> Vector:
+        """One after the other. Their number is a power of two."""
+        while len(vectors) > 1:
+            vectors, width = [self.code.widen(vector, width) for vector in vectors], 2 * width
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [self.code.shuffle(a, b, range(width)) for a, b in pairs]
+        return vectors[0]

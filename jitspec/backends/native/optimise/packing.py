@@ -17,13 +17,13 @@ import torch
 
 from ....core.sizes import hint, is_symbolic, same
 from ..codegen import target as targets
-from ..codegen.target import L1, L2, Target, lanes_for
+from ..codegen.target import L1, L2, LINE, Target, lanes_for
 from ..codegen.typical import SIZES_TO_SUIT, TYPICAL_SIZE, typical, typical_bytes
 from ..codegen.vectors import MAX_SHUFFLED_STRIDE
 from ..ir.expressions import load, working
 from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Tiling
 from ..ir.views import Buffer, View, footprint, simplify
-from .recipes import Recipe, apply, beats_streaming, candidates, simplified, streaming
+from .recipes import Recipe, apply, beats_streaming, candidates, has_lanes_along_rows, simplified, streaming
 from .tiling import best_tiling
 
 # Bytes that a copy may take beyond the largest operand. Packing overlapping windows, as of a convolution,
@@ -133,8 +133,10 @@ def _choose(
     if streamed is None:
         return _cheapest(candidates(contraction), contraction, uses, target)
     usual = None if is_symbolic(shape) else _cheapest(candidates(contraction), contraction, uses, target)
-    if usual and beats_streaming(usual.recipe, contraction):
-        return usual
+    if usual and beats_streaming(usual.recipe, contraction, target):
+        # Measured with AVX-512 alone. There the processor's own prefetching falls behind on short rows.
+        streams = target.vector_bytes >= LINE and has_lanes_along_rows(usual.recipe, contraction)
+        return usual._replace(tiling=usual.tiling._replace(streams=streams))
     return _cheapest([streamed], contraction, uses, target) or usual
 
 

@@ -9,7 +9,7 @@ import torch
 
 from ....core.sizes import hint, is_symbolic, same
 from ....core.tensor_spec import contiguous_strides
-from ..codegen.target import L1, L2, Target
+from ..codegen.target import L1, L2, LINE, Target
 from ..ir.expressions import load, working
 from ..ir.statements import Contract, Map
 from ..ir.views import Buffer, View, footprint, simplify
@@ -118,7 +118,14 @@ def _weight_and_rows(contraction: Contract) -> tuple[View, View]:
     return (b, a) if is_b else (a, b)
 
 
-def beats_streaming(recipe: Recipe, contraction: Contract) -> bool:
+def has_lanes_along_rows(recipe: Recipe, contraction: Contract) -> bool:
+    """Whether it is a matmul that broadcasts each element of its weight."""
+    weight, rows = _weight_and_rows(contraction)
+    is_matmul = contraction.out.rank == 3 and not weight.moves(0)
+    return is_matmul and bool(recipe.group) and recipe.operand == int(rows is contraction.b)
+
+
+def beats_streaming(recipe: Recipe, contraction: Contract, target: Target) -> bool:
     """For fixed shapes. The estimates of cycles cannot tell, since they know no memory beyond L2."""
     weight, rows = _weight_and_rows(contraction)
     count = rows.own().numel // rows.shape[-1]
@@ -128,8 +135,10 @@ def beats_streaming(recipe: Recipe, contraction: Contract) -> bool:
         return True
     if not recipe.group:
         return False
-    if recipe.operand == int(rows is contraction.b):
-        fills_tiles = count % PANEL_ROWS == 0 or PANEL_ROWS < count <= TILE_ROWS
+    if has_lanes_along_rows(recipe, contraction):
+        fills_tiles = count % PANEL_ROWS == 0 or (
+            PANEL_ROWS < count <= TILE_ROWS and target.vector_bytes < LINE
+        )
         return fills_tiles and (weight.strides[-1] == 1 or footprint(weight) <= MAX_STRIDED)
     return recipe.pack and count >= ROWS_FOR_PACKING
 

@@ -34,6 +34,7 @@ TILE_OVERHEAD = 12  # cycles to find a tile's addresses and to enter and leave i
 FINISH_OUTER, FINISH_DOT = 1, 1.75
 # Of two equal tiles, prefer the one with longer runs of memory. At most two cycles, so it only breaks ties.
 LONGER_RUN_BONUS = 1 / 8
+STREAMED_COLUMNS = 6  # of the dot form with AVX-512. That leaves 4 rows, so little is wasted on a last tile.
 MAX_ADDRESSES = 8  # rows of a tile, if each needs a register for its address because their distance varies
 
 
@@ -57,6 +58,8 @@ def best_tiling(
     if streams and is_outer and not varying:  # a step prefetches one line, so it should not read more
         choices[vector] = range(1, 1 + max(2, LINE // target.vector_bytes))
         choices |= {dim: [1] for dim in choices if dim != vector and b.moves(dim)}
+    if streams and not is_outer and lanes * b.dtype.itemsize >= LINE:
+        choices[kept[0]] = [min(STREAMED_COLUMNS, units[kept[0]])]
     is_thin = not any(a.moves(d) for d in kept)  # a vector times a matrix
     has_few_sums = is_thin or math.prod(units[d] for d in choices) < PER_CYCLE * LATENCY
     if is_outer and has_few_sums and not streams and sums[-1] not in varying:
