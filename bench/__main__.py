@@ -17,6 +17,7 @@ OWN_OPTIONS = {
     "scale": "time and memory of a large training step, and memory over 100,000 small ones (Linux)",
     "generate": "tokens per second of pretrained models, against eager and the limit from memory bandwidth",
     "sweep": "every interface against eager, on a model that nobody tuned for",
+    "operators": "single operators against torch's own kernels",
     "saved": "loaded programs against the modules that they were saved from",
     "recurrent": "scan and the recurrent layers",
     "chart": "draw the chart from the results of race",

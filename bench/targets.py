@@ -24,6 +24,7 @@ RIVALS = {
 }
 OVER_FLOAT32 = "speed-up over float32"
 OVER_TORCH = "speed-up over torch's layer"
+OVER_KERNEL = "speed-up over torch's kernel"
 OVER_JAX = "speed-up over JAX"
 THREAD_COST = "time over that of one thread"
 READY = "seconds to native code"
@@ -77,7 +78,10 @@ class Figure:
 
 @dataclass(frozen=True)
 class Target:
-    """A bound on a figure for each of the workloads, or with `mean` on their geometric mean."""
+    """A bound on a figure for each of the workloads, or with `mean` on their geometric mean.
+
+    With None for the workloads, it holds for all that have the figure.
+    """
 
     figure: str
     workloads: object
@@ -110,6 +114,7 @@ TARGETS = [
         for kind in ("GRU", "LSTM")
         for case, bound in LAYER_BOUNDS.items()
     ),
+    Target(OVER_KERNEL, None, at_least=NO_SLOWER, dtypes=("float32", "float64", "bfloat16", "int64")),
     Target(OVER_JAX, ["scan"], at_least=1.5),
     Target(OVER_EAGER, LATENCY, at_least=4, mean=True, dtypes=("float16", "bfloat16", "float64")),
     Target(OVER_FLOAT32, ["lstm_wide"], at_least=1.5, dtypes=("bfloat16",)),
@@ -183,7 +188,7 @@ def race_figures(results):
 
 def verdict(target, figures):
     """A row of the report, or None for a mean over workloads that did not all run."""
-    complete = len(figures) == len(target.workloads)
+    complete = target.workloads is None or len(figures) == len(target.workloads)
     if target.mean and not complete:
         return None
     is_floor = target.at_least is not None
@@ -212,7 +217,9 @@ def print_verdicts(figures):
     figures = list(figures)
     rows = []
     for target in TARGETS:
-        relevant = [f for f in figures if f.name == target.figure and f.workload in target.workloads]
+        relevant = [f for f in figures if f.name == target.figure]
+        if target.workloads is not None:
+            relevant = [f for f in relevant if f.workload in target.workloads]
         for setting in product(target.threads, target.dtypes):
             matching = [figure for figure in relevant if (figure.threads, figure.dtype) == setting]
             if matching and (row := verdict(target, matching)):
