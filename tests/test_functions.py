@@ -27,6 +27,7 @@ SPECIAL = [
     3e38,
     -3e38,
 ]
+BINARY = ("pow", "atan2", "hypot", "fmod")
 COUNT = 1000  # small enough for the functions that float64 leaves to libm
 
 
@@ -38,6 +39,11 @@ def samples(dtype, seed):
     return (draw * scales[seed % len(scales)]).to(dtype)
 
 
+def strided(x):
+    """As doubles that torch takes one by one. Its vector `fmod`, `sinh` and `cosh` overflow early."""
+    return x.double().repeat_interleave(2)[::2]
+
+
 def ulps(got, exact):
     limits = torch.finfo(got.dtype)
     unit = torch.exp2(exact.abs().clamp(min=limits.tiny).log2().floor()) * limits.eps
@@ -46,7 +52,7 @@ def ulps(got, exact):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", sorted(set(MAX_ULP) - {"pow", "atan2"}))
+@pytest.mark.parametrize("name", sorted(set(MAX_ULP) - set(BINARY)))
 def test_error_bound_and_special_values(name, dtype):
     function = getattr(torch, name)
     fast = jitspec.jit(lambda x: function(x), warmup=0)
@@ -56,7 +62,7 @@ def test_error_bound_and_special_values(name, dtype):
         if name == "sigmoid":  # subnormal results are flushed to zero, as torch's are
             x = x.clamp(min=math.log(torch.finfo(dtype).tiny) + 1)
         slack = dtype is torch.float64  # the reference has an error of its own then
-        assert ulps(fast(x), function(x.double())) <= MAX_ULP[name] + slack
+        assert ulps(fast(x), function(strided(x))) <= MAX_ULP[name] + slack
     x = torch.tensor(SPECIAL * COUNT, dtype=dtype)[:COUNT]
     got, want = fast(x), function(x)
     torch.testing.assert_close(got, want, equal_nan=True, atol=torch.finfo(dtype).tiny, rtol=1e-6)
@@ -65,13 +71,16 @@ def test_error_bound_and_special_values(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_atan2(dtype):
-    fast = jitspec.jit(lambda y, x: torch.atan2(y, x), warmup=0)
+@pytest.mark.parametrize("name", BINARY[1:])
+def test_functions_of_two_numbers(name, dtype):
+    function = getattr(torch, name)
+    fast = jitspec.jit(lambda y, x: function(y, x), warmup=0)
     special = torch.tensor(SPECIAL * COUNT, dtype=dtype)[:COUNT]
     pairs = [(samples(dtype, seed), samples(dtype, seed // 6 + 60)) for seed in range(36)]
+    fast(*pairs[0])
     for y, x in [*pairs, (special, special.repeat_interleave(len(SPECIAL))[:COUNT])]:
-        got, want = fast(y, x), torch.atan2(y.double(), x.double())
-        assert ulps(got, want) <= MAX_ULP["atan2"] + (dtype is torch.float64)
+        got, want = fast(y, x), function(strided(y), x.double())
+        assert ulps(got, want) <= MAX_ULP[name] + (dtype is torch.float64 and name != "fmod")
         assert torch.equal(got.signbit() & ~got.isnan(), want.signbit() & ~want.isnan())
     assert_native(fast)
 

@@ -17,6 +17,7 @@ from .text import Body, Code, Index
 from .vectors import FAILED, Access, Kernel, Vector, identity
 
 MAX_FLOAT_TERMS = 64  # a longer chain of float32 additions is done in float64, to bound its error
+MOST_TOTALS = 4  # vectors that one sum is spread over
 # These are estimates with no measurement on record, on the scale of `statements.cost`.
 MAX_TRANSPOSED_COST = 4  # of an expression that is written out for each row of a transposed tile
 MAX_UNROLLED_COST = 64  # of one iteration of a reduction that is unrolled
@@ -283,10 +284,12 @@ class MapEmitter(MapPlan):
 
     @property
     def _flushes(self) -> bool:
-        """Whether the sum is one loop of unknown length, which `_fold_loop` keeps accurate."""
-        return (
-            self._sums_float32 and len(self.folded) == 1 and type(self.kernel.shape[self.folded[0]]) is Size
-        )
+        """Whether the sum is one loop that may be long, which `_fold_loop` keeps accurate."""
+        if not self._sums_float32 or len(self.folded) != 1:
+            return False
+        length = self.kernel.shape[self.folded[0]]
+        per_step = MOST_TOTALS * self.lanes if self.vector in self.folded else 1
+        return type(length) is Size or length > MAX_FLOAT_TERMS * per_step
 
     def _fold_loop(self, stop: Index, step: int, body: Body, start: Vector, totals: list[str]) -> list[str]:
         """A loop that updates the totals. A long float32 sum flushes them into a float64 one now and then."""
@@ -349,7 +352,7 @@ class MapEmitter(MapPlan):
         dims = [dim for dim in self.folded if dim != self.vector]
         sizes, vectors = [kernel.shape[dim] for dim in dims], self.size // lanes
         # Several totals hide the latency of an addition. A size that varies gets wider vectors instead.
-        choices = [n for n in (4, 2) if type(vectors) is int and vectors and vectors % n == 0]
+        choices = [n for n in (MOST_TOTALS, 2) if type(vectors) is int and vectors and vectors % n == 0]
         unroll = max([n for n in choices if n * kernel.cost <= MAX_UNROLLED_COST], default=1)
         has_tail = not is_multiple(self.size, lanes)
         start = self._start(math.prod(sizes) * (vectors // unroll + has_tail))

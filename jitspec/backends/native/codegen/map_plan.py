@@ -21,6 +21,7 @@ MANY_ROWS = 16  # a shorter fixed loop is divided among threads only if there is
 # A cheap reduction down the columns of a tensor that outgrows L2 is bound by memory. It takes up to this
 # many vectors of each row at once, so that it uses whole cache lines.
 WIDE_VECTORS, WIDE_ELEMENTS, WIDE_COST = 8, 1 << 18, 8
+PAIRED_ELEMENTS = 1 << 13  # with fewer, pairs of vectors save too little to repay twice the code
 # Cycles for each vector, which choose the dimension that lanes run along.
 GATHER, GATHER_LANE = 2, 1.5  # a gather takes the first, and the second for each lane
 TRANSPOSE = 5
@@ -106,7 +107,7 @@ class MapPlan:
         sums_lanes = kernel.reduce == "sum" and self.vector in self.folded
         if sums_lanes and type(self.size) is Size and kernel.cost <= WIDE_COST:
             self.lanes *= 2  # two registers of totals hide the latency of an addition
-        if is_symbolic(shape) and self._pairs_vectors():
+        if (is_symbolic(shape) or math.prod(shape) >= PAIRED_ELEMENTS) and self._pairs_vectors():
             self.lanes *= 2  # gelu took 23 cycles for 8 elements instead of 30
         self.across = self._across(self.vector)
         # The last vector overlaps the one before, unless computing an element twice would change it.
@@ -117,11 +118,12 @@ class MapPlan:
         self.chunks = -(-self.steps // CHUNK) if kernel.parallel and not is_symbolic(shape) else 1
 
     def _pairs_vectors(self) -> bool:
-        """A function is a long chain, whose latency a second vector hides. It must add no code for a tail."""
+        """A function is a long chain, whose latency a second vector hides. A tail must cost little."""
         ops = {o.op for o in self.kernel.operations}
         if self.vector is None or self.kernel.reduce or "function" not in ops or "libm" in ops:
             return False
-        return is_multiple(self.size, 2 * self.lanes) and self.masks_well()
+        is_long = type(self.size) is int and self.size >= 32 * self.lanes
+        return (is_long or is_multiple(self.size, 2 * self.lanes)) and self.masks_well()
 
     def weights(self) -> list[int]:
         """How many parts each outer loop, and then the loop over vectors, could give to threads."""

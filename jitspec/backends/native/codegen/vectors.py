@@ -144,6 +144,7 @@ class Kernel(Function):
         super().__init__("void", "i64 %begin, i64 %end, ptr %context")
         self._slots, self._table = self.load("ptr", "%context", SLOTS), self.load("ptr", "%context", OPERANDS)
         self.pointers = []
+        self._unconverted: dict[tuple[str, torch.dtype], str] = {}  # the half floats that a vector came from
         for operand in range(operands):
             slot, offset = (self.load("i64", self._table, 16 * operand + 8 * part) for part in (0, 1))
             self.pointers.append(self.at(self.load("ptr", self.at(self._slots, slot, "ptr")), offset))
@@ -198,7 +199,11 @@ class Kernel(Function):
         )
 
     def widen(self, vector: Vector, lanes: int) -> Vector:
-        return vector if vector.lanes == lanes else self.shuffle(vector, None, [0] * lanes)
+        if vector.lanes == lanes:
+            return vector
+        if vector.dtype is torch.bool:  # LLVM spreads a flag with a branch, which it cannot hoist from a loop
+            return self.evaluate(self.widen(self.evaluate(vector.expr.to(torch.int32)), lanes).expr.ne(0))
+        return self.shuffle(vector, None, [0] * lanes)
 
     def scalar(self, vector: Vector, lane: int = 0) -> str:
         return self.pure(f"extractelement {vector}, i32 {lane}")
@@ -253,7 +258,8 @@ class Kernel(Function):
             literal = f"0x{struct.pack('>d', detail).hex()}" if dtype.is_floating_point else detail
             return Vector(_constants(_lane_type(dtype), [literal]), dtype, 1)
         if op == "function":
-            return self.evaluate(DEFINITIONS[str(detail)](*(arg.expr for arg in args)))
+            lanes = max(arg.lanes for arg in args)
+            return self.evaluate(DEFINITIONS[str(detail)](*(self.widen(arg, lanes).expr for arg in args)))
         if op == "round_to":
             assert isinstance(detail, torch.dtype)
             return self._from_stored(self._to_stored(args[0], detail), detail, args[0].lanes)
@@ -298,11 +304,22 @@ class Kernel(Function):
             result = self.pure(f"insertelement {x.type} {result}, {scalar} {value}, i32 {lane}")
         return result
 
-    def _libm_if(self, name: str, is_rare: Vector, usual: Vector, argument: Vector) -> str:
+    def _libm_if(self, name: str, is_rare: Vector, usual: Vector, *args: Vector) -> str:
         """`usual`, except in the rare lanes, which get the C library's result."""
 
-        def fix_up() -> str:
-            return self.do(f"select {is_rare}, {usual.type} {self._libm(name, [argument])}, {usual}")
+        def fix_up() -> str:  # in a loop, which takes less time to compile than a call for each lane
+            dtype, arrays = usual.dtype, [self.stack(arg.type) for arg in args]
+            for arg, array in zip(args, arrays, strict=True):
+                self.write(arg, array, dtype, 1, arg.lanes)
+
+            def call(lane: Index, _: list[str]) -> None:
+                places = [self.at(array, lane, stored_type(dtype)) for array in arrays]
+                result = self._libm(name, [self.read(place, dtype) for place in places])
+                self.write(Vector(result, dtype, 1), places[0], dtype)
+
+            self.loop(0, usual.lanes, call)
+            exact = self.read(arrays[0], dtype, 1, usual.lanes, usual.lanes)
+            return self.do(f"select {is_rare}, {exact}, {usual}")
 
         return self.either(usual.type, usual.name, self.any_lane(is_rare), fix_up)
 
@@ -333,12 +350,17 @@ class Kernel(Function):
             return self.evaluate(Vector(name, torch.uint8, lanes).expr.ne(0))
         if dtype is torch.bfloat16:
             wide = Vector(self.pure(f"zext <{lanes} x i16> {name} to <{lanes} x i32>"), torch.int32, lanes)
-            return self.evaluate((wide.expr << 16).bits_as(torch.float32))
-        if dtype is torch.float16:
-            name = self.pure(f"fpext <{lanes} x half> {name} to <{lanes} x float>")
-        return Vector(name, working(dtype), lanes)
+            converted = self.evaluate((wide.expr << 16).bits_as(torch.float32)).name
+        elif dtype is torch.float16:
+            converted = self.pure(f"fpext <{lanes} x half> {name} to <{lanes} x float>")
+        else:
+            return Vector(name, dtype, lanes)
+        self._unconverted[converted, dtype] = name
+        return Vector(converted, torch.float32, lanes)
 
     def _to_stored(self, vector: Vector, dtype: torch.dtype) -> str:
+        if (vector.name, dtype) in self._unconverted:
+            return self._unconverted[vector.name, dtype]
         x = vector.expr.to(working(dtype))
         if dtype is torch.bfloat16:  # round to nearest, ties to even
             bits = x.bits_as(torch.int32)

@@ -25,9 +25,23 @@ MAX_ULP = {
     "cos": 2,
     "pow": 2,
     "atan2": 3,
+    "exp2": 2,
+    "log2": 1,
+    "log10": 1,
+    "hypot": 1,
+    "fmod": 0,
+    "tan": 4,
+    "asin": 4,
+    "acos": 4,
+    "atan": 3,
+    "sinh": 4,
+    "cosh": 4,
+    "asinh": 4,
+    "acosh": 4,
+    "atanh": 4,
 }
 _SATURATED = 40  # exp(-40) is less than half an ulp of 1, even in float64
-_IN_LIBM_FOR_DOUBLES = ("erf", "sin", "cos", "pow")
+_IN_LIBM_FOR_DOUBLES = ("erf", "sin", "cos", "tan", "pow", "log2", "log10", "fmod", "hypot")
 
 
 def function(name: str, x: Expr, *others: object) -> Expr:
@@ -99,6 +113,11 @@ _ERF = [
     -3.8099976e-4,
     4.0707808e-5,
 ]
+# Minimax fits on [0, 0.83] of what sin(r) has beyond r, and cos(r) beyond 1 - r**2 / 2.
+_SINE = [-0.1666665, 0.008331838, -0.00019473334]
+_COSINE = [0.041666638, -0.0013886951, 2.4392226e-05]
+_QUARTER_TURN = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)  # pi / 2 as three float32s
+_MAX_ANGLE = 2.0**20  # beyond it, those are too few
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -108,13 +127,17 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
+def _small_expm1(r: Expr) -> Expr:
+    return fma(r * r, _polynomial(r, _FORMATS[r.dtype].series), r)
+
+
 def _reduce(x: Expr) -> tuple[Expr, Expr]:
     """`p` and the bits `n` for which exp(x) = (1 + p) * 2**n. Only the low bits of `n` count."""
     form = _FORMATS[x.dtype]
     shifted = fma(x, 1 / math.log(2), form.rounder)
     n = shifted - form.rounder
     r = fma(n, -form.ln2_low, fma(n, -form.ln2_high, x))
-    return fma(r * r, _polynomial(r, form.series), r), shifted.bits_as(form.integer)
+    return _small_expm1(r), shifted.bits_as(form.integer)
 
 
 def _two_to(n: Expr, dtype: torch.dtype) -> Expr:
@@ -122,14 +145,26 @@ def _two_to(n: Expr, dtype: torch.dtype) -> Expr:
     return ((n + form.bias) << form.fraction).bits_as(dtype)
 
 
+def _scaled(p: Expr, n: Expr) -> Expr:
+    """(1 + p) * 2**n, in two factors so that subnormal results and overflow come out right."""
+    first, second = _two_to(n >> 1, p.dtype), _two_to(n - (n >> 1), p.dtype)
+    return fma(p, first, first) * second
+
+
 def _exp(x: Expr) -> Expr:
     form = _FORMATS[x.dtype]
     vanishes = x < -(form.bias + form.fraction) * math.log(2)
     p, bits = _reduce(at_most(where(vanishes, 0, x), (form.bias + 2) * math.log(2)))
-    n = bits - x.like(form.rounder).bits_as(form.integer)
-    # Two factors, so that subnormal results and overflow come out right.
-    first, second = _two_to(n >> 1, x.dtype), _two_to(n - (n >> 1), x.dtype)
-    return where(vanishes, 0, fma(p, first, first) * second)
+    return where(vanishes, 0, _scaled(p, bits - x.like(form.rounder).bits_as(form.integer)))
+
+
+def _exp2(x: Expr) -> Expr:
+    form = _FORMATS[x.dtype]
+    vanishes = x < -(form.bias + form.fraction)
+    x = at_most(where(vanishes, 0, x), form.bias + 2)
+    shifted = x + form.rounder
+    n = shifted.bits_as(form.integer) - x.like(form.rounder).bits_as(form.integer)
+    return where(vanishes, 0, _scaled(_small_expm1((x - (shifted - form.rounder)) * math.log(2)), n))
 
 
 def _moderate_expm1(x: Expr) -> Expr:
@@ -163,18 +198,26 @@ def _erf(x: Expr) -> Expr:
     return _moderate_expm1(-size * _polynomial(size, _ERF)).apply("copysign", x)
 
 
-def _log(x: Expr) -> Expr:
+def _split(x: Expr) -> tuple[Expr, Expr]:
+    """`n` and `f` for which x = (1 + f) * 2**n, where 1 + f is within a factor of sqrt(2) of one."""
     form = _FORMATS[x.dtype]
     subnormal = x < 2.0 ** (1 - form.bias)
     bits = where(subnormal, x * 2.0**form.fraction, x).bits_as(form.integer)
     power = (bits - x.like(math.sqrt(0.5)).bits_as(form.integer)) >> form.fraction
-    f = (bits - (power << form.fraction)).bits_as(x.dtype) - 1  # within a factor of sqrt(2) of one, less one
-    n = power.to(torch.int32).to(x.dtype) - where(subnormal, x.like(form.fraction), 0)
+    f = (bits - (power << form.fraction)).bits_as(x.dtype) - 1
+    return power.to(torch.int32).to(x.dtype) - where(subnormal, x.like(form.fraction), 0), f
+
+
+def _with_limits_of_log(x: Expr, result: Expr) -> Expr:
+    return where((x > 0) & (x < INF), result, where(x.eq(0), -INF, where(x < 0, math.nan, x)))
+
+
+def _log(x: Expr) -> Expr:
+    form, (n, f) = _FORMATS[x.dtype], _split(x)
     # log(1 + f) = 2 atanh(s) = f - s * (f - the series' tail)
     s = f / (f + 2)
     tail = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
-    result = fma(n, form.ln2_high, fma(s, tail - f, n * form.ln2_low) + f)
-    return where((x > 0) & (x < INF), result, where(x.eq(0), -INF, where(x < 0, math.nan, x)))
+    return _with_limits_of_log(x, fma(n, form.ln2_high, fma(s, tail - f, n * form.ln2_low) + f))
 
 
 def _log1p(x: Expr) -> Expr:
@@ -182,30 +225,128 @@ def _log1p(x: Expr) -> Expr:
     return where(u.eq(1) | u.eq(INF), x, _log(u) * (x / (u - 1)))
 
 
-def _sine(name: str, quarter_turns: int) -> Callable[[Expr], Expr]:
-    def definition(x: Expr) -> Expr:
-        wide, rounder = x.to(torch.float64), _FORMATS[torch.float64].rounder
-        shifted = fma(wide, 2 / math.pi, rounder)
-        n, high = shifted - rounder, math.floor(math.pi * 2**31) / 2**32
-        low = (math.pi / 2 - high) + 6.123233995736766e-17  # what a double lacks of pi / 2
-        r = fma(n, -low, fma(n, -high, wide)).to(x.dtype)
-        quadrant = shifted.bits_as(torch.int64).to(torch.int32) + quarter_turns
-        odd = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 5)]
-        even = [(-1) ** k / math.factorial(2 * k) for k in range(6)]
-        sine = where(r.eq(0), x, fma(r * r * r, _polynomial(r * r, odd), r))
-        value = where((quadrant & 1).eq(0), sine, _polynomial(r * r, even))
-        value = where((quadrant & 2).eq(0), value, -value)
-        return Expr("libm_if", x.dtype, (abs(x) > 2.0**20, value, x), name)
+def _wide_log(x: Expr) -> Expr:
+    """The logarithm of a float32 as a float64, to 34 bits. It is right only for finite positive numbers."""
+    n, f = (part.to(torch.float64) for part in _split(x))
+    s = f / (f + 2)
+    return fma(s, _polynomial(s * s, [2 / (2 * k + 1) for k in range(6)]), n * math.log(2))
 
-    return definition
+
+def _log_to_base(base: int) -> Callable[[Expr], Expr]:
+    """It is rounded once, so that powers of the base give whole numbers."""
+    return lambda x: _with_limits_of_log(x, (_wide_log(x) * (1 / math.log(base))).to(x.dtype))
 
 
 def _pow(x: Expr, y: Expr) -> Expr:
-    wide = _exp(y.to(torch.float64) * _log(abs(x).to(torch.float64)))
-    size = where(y.eq(0) | abs(x).eq(1) & (x.eq(1) | ~y.is_nan()), 1, wide.to(x.dtype))
+    base, form = abs(x), _FORMATS[torch.float64]
+    exponent = y.to(torch.float64) * _wide_log(base)
+    n = fma(exponent, 1 / math.log(2), form.rounder) - form.rounder
+    r, n = fma(n, -math.log(2), exponent).to(x.dtype), n.to(x.dtype)
+    is_extreme = base.eq(0) | base.eq(INF) | ~(abs(n) < 200)
+    extreme = where((base > 1) ^ (y < 0), x.like(INF), 0)
+    size = where(is_extreme, extreme, _scaled(_small_expm1(r), n.to(torch.int32)))
+    size = where(base.is_nan() | y.is_nan(), math.nan, size)
+    size = where(y.eq(0) | base.eq(1) & (x.eq(1) | ~y.is_nan()), 1, size)
     is_whole = y.apply("floor").eq(y)
     is_odd = is_whole & (y * 0.5).apply("floor").ne(y * 0.5)
     return where((x < 0) & (x > -INF) & ~is_whole, math.nan, where(is_odd, size.apply("copysign", x), size))
+
+
+def _fmod(x: Expr, y: Expr) -> Expr:
+    """Exact in float64, while the quotient is small enough to be."""
+    wide, divisor = x.to(torch.float64), y.to(torch.float64)
+    quotient = (wide / divisor).apply("trunc")
+    rest = fma(-quotient, divisor, wide).to(x.dtype).apply("copysign", x)
+    return _libm_if("fmod", (abs(quotient) > 2.0**26) | abs(y).eq(INF), rest, x, y)
+
+
+def _hypot(x: Expr, y: Expr) -> Expr:
+    a, b = x.to(torch.float64), y.to(torch.float64)
+    return where(abs(x).eq(INF) | abs(y).eq(INF), INF, fma(a, a, b * b).apply("sqrt").to(x.dtype))
+
+
+# Hyperbolic functions
+
+
+def _half_exp(x: Expr) -> Expr:
+    """Half of exp(x), which is finite a little further."""
+    root = _exp(x * 0.5)
+    return root * 0.5 * root
+
+
+def _sinh(x: Expr) -> Expr:
+    e = _moderate_expm1(at_most(abs(x), _SATURATED))
+    return where(abs(x) > _SATURATED, _half_exp(abs(x)), 0.5 * (e + e / (e + 1))).apply("copysign", x)
+
+
+def _cosh(x: Expr) -> Expr:
+    half = _half_exp(abs(x))
+    return half + 0.25 / half
+
+
+def _log_of_twice_or(x: Expr, moderate: Expr) -> Expr:
+    """`log1p(moderate)`, or `log(2 * x)` where x is so large that the two agree."""
+    is_large = x > 2.0**30
+    return _log1p(where(is_large, x - 1, moderate)) + where(is_large, x.like(math.log(2)), 0)
+
+
+def _asinh(x: Expr) -> Expr:
+    size = abs(x)
+    moderate = size + size * size / (1 + fma(size, size, 1).apply("sqrt"))
+    return _log_of_twice_or(size, moderate).apply("copysign", x)
+
+
+def _acosh(x: Expr) -> Expr:
+    return where(x < 1, math.nan, _log_of_twice_or(x, x - 1 + ((x - 1) * (x + 1)).apply("sqrt")))
+
+
+def _atanh(x: Expr) -> Expr:
+    return (0.5 * _log1p(2 * abs(x) / (1 - abs(x)))).apply("copysign", x)
+
+
+# Trigonometric functions
+
+
+def _libm_if(name: str, is_rare: Expr, usual: Expr, *arguments: Expr) -> Expr:
+    return Expr("libm_if", usual.dtype, (is_rare, usual, *arguments), name)
+
+
+def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """The bits `n`, and the sine and cosine of `r`, for which abs(x) = r + n * pi / 2."""
+    rounder, r = _FORMATS[x.dtype].rounder, abs(x)
+    shifted = fma(r, 2 / math.pi, rounder)
+    for part in _QUARTER_TURN:
+        r = fma(shifted - rounder, -part, r)
+    sine = fma(r * r * r, _polynomial(r * r, _SINE), r)
+    return shifted.bits_as(torch.int32), sine, _polynomial(r * r, [1, -0.5, *_COSINE])
+
+
+def _negated_if(x: Expr, sign_bit: Expr) -> Expr:
+    return (x.bits_as(torch.int32) ^ (sign_bit & 1 << 31)).bits_as(x.dtype)
+
+
+def _sin(x: Expr) -> Expr:
+    n, sine, cosine = _quadrant(x)
+    value = _negated_if(where((n & 1).eq(0), sine, cosine), (n << 30) ^ x.bits_as(torch.int32))
+    return _libm_if("sin", abs(x) > _MAX_ANGLE, value, x)
+
+
+def _cos(x: Expr) -> Expr:
+    n, sine, cosine = _quadrant(x)
+    value = _negated_if(where((n & 1).eq(0), cosine, sine), (n + 1) << 30)
+    return _libm_if("cos", abs(x) > _MAX_ANGLE, value, x)
+
+
+def _tan(x: Expr) -> Expr:
+    n, sine, cosine = _quadrant(x)
+    is_even = (n & 1).eq(0)
+    ratio = where(is_even, sine, cosine) / where(is_even, cosine, sine)
+    return _libm_if("tan", abs(x) > _MAX_ANGLE, _negated_if(ratio, (n << 31) ^ x.bits_as(torch.int32)), x)
+
+
+def _other_side(x: Expr) -> Expr:
+    """Of a right triangle whose hypotenuse is 1."""
+    return ((1 - x) * (1 + x)).apply("sqrt")
 
 
 def _atan2(y: Expr, x: Expr) -> Expr:
@@ -229,8 +370,22 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "erf": _erf,
     "log": _log,
     "log1p": _log1p,
-    "sin": _sine("sin", 0),
-    "cos": _sine("cos", 1),
+    "exp2": _exp2,
+    "log2": _log_to_base(2),
+    "log10": _log_to_base(10),
     "pow": _pow,
+    "fmod": _fmod,
+    "hypot": _hypot,
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": _atanh,
+    "sin": _sin,
+    "cos": _cos,
+    "tan": _tan,
+    "asin": lambda x: _atan2(x, _other_side(x)),
+    "acos": lambda x: _atan2(_other_side(x), x),
+    "atan": lambda x: _atan2(x, x.like(1)),
     "atan2": _atan2,
 }

@@ -289,12 +289,8 @@ lower_atanh = _function("atanh")
 lower_erfc = _function("erfc")
 lower_hypot = _function("hypot")
 lower_exp2 = _function("exp2")
-lower_log2 = Elementwise(
-    lambda x: function("log2", x) if x.dtype is torch.float64 else log(x.to(torch.float64)) / math.log(2),
-)
-lower_log10 = Elementwise(
-    lambda x: function("log10", x) if x.dtype is torch.float64 else log(x.to(torch.float64)) / math.log(10),
-)
+lower_log2 = _function("log2")
+lower_log10 = _function("log10")
 
 
 def _xlogy(context: Context, x: Expr, y: Any) -> Expr:
