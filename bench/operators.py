@@ -87,12 +87,14 @@ ALONG["vector_norm"] = lambda x, dim: torch.linalg.vector_norm(x, dim=dim)
 
 def operators():
     """Each name with a function, whose parameters say which operands it takes."""
-    found = {name: (lambda f: lambda x: f(x))(f) for name, f in UNARY.items()}
-    found |= {name: (lambda f: lambda p: f(p))(f) for name, f in OF_POSITIVE.items()}
-    found |= {name: (lambda f: lambda p, q: f(p, q))(f) for name, f in BINARY.items()}
-    for dim, kind in enumerate(("columns", "rows")):
-        found |= {f"{name} of {kind}": (lambda f, d: lambda x: f(x, d))(f, dim) for name, f in ALONG.items()}
-    return found | OTHERS
+    kinds = [
+        (UNARY, "{}", lambda f: lambda x: f(x)),
+        (OF_POSITIVE, "{}", lambda f: lambda p: f(p)),
+        (BINARY, "{}", lambda f: lambda p, q: f(p, q)),
+        (ALONG, "{} of columns", lambda f: lambda x: f(x, 0)),
+        (ALONG, "{} of rows", lambda f: lambda x: f(x, 1)),
+    ]
+    return {title.format(name): wrap(f) for table, title, wrap in kinds for name, f in table.items()} | OTHERS
 
 
 def operands(shape, dtype):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from checks import assert_native
+from checks import assert_native, check_native
 
 import jitspec
 from jitspec.backends.native.ir.functions import MAX_ULP
@@ -96,3 +96,34 @@ def test_pow():
         assert ulps(got, want) <= MAX_ULP["pow"]
         assert torch.equal(got.signbit() & ~got.isnan(), want.signbit() & ~want.isnan())
     assert_native(fast)
+
+
+def test_powers_of_the_base_have_whole_logarithms():
+    def logarithms(twos, tens):
+        return twos.log2(), tens.log10(), twos.log2().exp2(), 10 ** tens.log10()
+
+    twos, tens = torch.arange(-149.0, 128).double().exp2().float(), torch.tensor([10.0**n for n in range(11)])
+    check_native(logarithms, twos, tens, rtol=0, atol=0)
+
+
+def test_sines_are_accurate_next_to_their_zeros():
+    x = (torch.arange(1, 1 << 20, 53).double() * math.pi / 2).float()  # on both sides of the largest angle
+    for function in (torch.sin, torch.cos):
+        fast = jitspec.jit(lambda x, function=function: function(x), warmup=0)
+        fast(x)
+        assert ulps(fast(x), function(x.double())) <= MAX_ULP[function.__name__]
+
+
+def test_a_long_chain_of_rarer_functions_is_one_kernel():
+    def chain(x):
+        return ((x.tan().atan().sinh().asinh() * 0.3).asin() + 3).acosh().hypot(x) % 10
+
+    assert len(check_native(chain, torch.linspace(-1, 1, 9001)).groups) == 1
+
+
+def test_an_operator_goes_to_torch_only_if_that_is_faster_and_nothing_fuses():
+    x, index = torch.randn(100, 100), torch.randint(100, (100, 100))
+    ((_, why),) = check_native(lambda x, index: x.gather(1, index), x, index, whole=False).left_to_torch
+    assert "nothing fuses" in why
+    check_native(lambda x, index: x.gather(1, index) + 1, x, index)
+    check_native(lambda x, index: x.gather(1, index), x, index[:10])

@@ -29,6 +29,7 @@ _INTRINSICS = {
     "fma": "fmuladd",
     **{n: n for n in "sqrt floor ceil trunc roundeven copysign".split()},
 }
+_ON_SIGN_BIT = {"neg": lambda bits: bits ^ 0x8000, "abs": lambda bits: bits & 0x7FFF}
 _FLOAT_OPS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
 _SIGNED_OPS = {
     "lt": "icmp slt",
@@ -264,6 +265,9 @@ class Kernel(Function):
             assert isinstance(detail, torch.dtype)
             return self._from_stored(self._to_stored(args[0], detail), detail, args[0].lanes)
         lanes = max(arg.lanes for arg in args)
+        if op in _ON_SIGN_BIT and (halves := self._unconverted.get((args[0].name, torch.bfloat16))):
+            bits = self.evaluate(_ON_SIGN_BIT[op](Vector(halves, torch.int16, lanes).expr))
+            return self._from_stored(bits.name, torch.bfloat16, lanes)  # and so it needs no rounding
         return Vector(
             self._instruction(op, dtype, [self.widen(arg, lanes) for arg in args], detail), dtype, lanes
         )

@@ -116,7 +116,8 @@ _ERF = [
 # Minimax fits on [0, 0.83] of what sin(r) has beyond r, and cos(r) beyond 1 - r**2 / 2.
 _SINE = [-0.1666665, 0.008331838, -0.00019473334]
 _COSINE = [0.041666638, -0.0013886951, 2.4392226e-05]
-_QUARTER_TURN = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)  # pi / 2 as three float32s
+# pi / 2 as the sum of three float32s
+_QUARTER_TURN = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
 _MAX_ANGLE = 2.0**20  # beyond it, those are too few
 
 

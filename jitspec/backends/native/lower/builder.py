@@ -22,6 +22,7 @@ Rule = Callable[..., None]
 # A reduction of at least `MIN_SPLIT` elements to fewer than `SPLITS` results is done in `SPLITS` parts, so
 # that threads can share it. A smaller one would not repay the second kernel.
 MIN_SPLIT, SPLITS = 1 << 18, 8
+MANY_ELEMENTS = 1 << 18  # about as many floats as outgrow L2
 MAX_SCALAR_LOOP = 1024  # beyond this many elements, torch's vector code beats calls into libm
 # Kernels multiply in float32 or float64. Torch has special instructions for integers and, on some processors,
 # for bfloat16. They repay the call to torch beyond this many multiplications, and with this much reuse.
@@ -54,6 +55,12 @@ class Builder:
         self.fitting: set[tuple[Buffer, torch.dtype]] = set()
         self.statements: list[Statement] = []
         self.in_place = False
+        self.is_alone = False  # no kernel computes the operator's operands or reads its results
+
+    def leave_if_alone(self, elements: int, least: int = MANY_ELEMENTS) -> None:
+        """For an operator whose kernel in torch is faster from `least` elements, unless ours can fuse."""
+        is_better_left = self.is_alone and hint(elements) >= least
+        need(not is_better_left, "torch's kernel is faster, and nothing fuses with it")
 
     def temp(self, shape: Sequence[int], dtype: torch.dtype) -> View:
         return View.new(shape, dtype)
@@ -100,16 +107,18 @@ class Builder:
         reduced = {axis % len(shape) for axis in axes} if shape else set()
         kept = [1 if dim in reduced else size for dim, size in enumerate(shape)]
         out = self.temp(kept, expr.dtype) if out is None else out.with_unit_dims(kept)
-        longest = max(reduced, key=lambda dim: hint(shape[dim]), default=0)
-        is_narrow = reduced and hint(math.prod(shape)) >= MIN_SPLIT and hint(out.numel) < SPLITS
-        if is_narrow and hint(shape[longest]) > SPLITS and exact_quotient(shape[longest], SPLITS) is not None:
+        is_narrow = hint(math.prod(shape)) >= MIN_SPLIT and hint(out.numel) < SPLITS
+        long = [dim for dim in reduced if is_narrow and hint(shape[dim]) > SPLITS]
+        if divisible := [dim for dim in long if exact_quotient(shape[dim], SPLITS) is not None]:
             # Too few results to share among threads, so reduce parts of the input first.
+            cut = min(divisible)  # the outermost, so that each part is most likely in one piece
+
             def parts(e: Expr) -> Expr:
-                return load(e.view.expand(shape).split(longest, SPLITS, shape[longest] // SPLITS), *e.args)
+                return load(e.view.expand(shape).split(cut, SPLITS, shape[cut] // SPLITS), *e.args)
 
             expr = rewrite_loads(in_order([expr]), parts)[expr]
-            partial = self.reduce(op, expr, [dim + 1 if dim >= longest else dim for dim in reduced])
-            self.reduce(op, load(partial), [longest], out)
+            partial = self.reduce(op, expr, [dim + 1 if dim >= cut else dim for dim in reduced])
+            self.reduce(op, load(partial), [cut], out)
         else:
             self._add(Map(out.expand(shape), expr, None if same(tuple(kept), shape) else op))
         return out

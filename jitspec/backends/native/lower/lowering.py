@@ -63,6 +63,7 @@ class Lowering:
         self.read: set[Buffer] = set()  # by the statements of the last segment
         self.written: set[Buffer] = set()
         self.has_check = False
+        self.may_call = True  # whether anything can be left to torch
         # Only a call can give a variable its value. Calls keep their order, and run before the statements of
         # their segment, so nothing that uses a variable gets ahead of the call that defines it.
         self.defining = general.checks(graph).nodes
@@ -73,6 +74,7 @@ class Lowering:
         self.scalars = Scalars(self.users, graph.outputs, self.view)
 
     def kernels_only(self) -> list[Statement]:
+        self.may_call = False
         self._all_nodes()
         need(not any(segment.calls for segment in self.segments), "some of it is left to torch")
         return self.segments[0].statements
@@ -215,9 +217,14 @@ class Lowering:
                 out = out._replace(buffer=fresh[target.base])
         else:
             out = ir.substitute(node.results, lambda value: self.view(value, fresh))
+        builder.is_alone = self.may_call and target is None and self._is_alone(node)
         rule_for(facts)(builder, out, *operands)
         if target is not None and target.versioned:
             self.bumps[target.base] += 1
+
+    def _is_alone(self, node: Node) -> bool:
+        is_fed = any(value.base in self.made_here for value in node.inputs)
+        return not is_fed and not any(self.users.get(value) for value in node.outputs)
 
     def _apply_complex_rule(
         self, builder: Builder, node: Node, fresh: dict[Value, Buffer]

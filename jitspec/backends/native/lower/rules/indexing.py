@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from .....core.ir import need
-from .....core.sizes import hint
+from .....core.sizes import hint, same
 from ...ir.expressions import HALVES, Expr, index, load, where
 from ...ir.views import Buffer, View, broadcast, same_elements
 from ..builder import Builder, Rule
+
+_MANY_INDICES = 1 << 13  # torch checks each as it uses it, where kernels take a pass of their own
 
 
 def _offset(builder: Builder, indices: View, x: View, dim: int, wraps: bool = False) -> Expr:
@@ -90,6 +92,8 @@ def lower_one_hot(builder: Builder, out: View, labels: View, classes: int) -> No
 
 def lower_index_select(builder: Builder, out: View, x: View, dim: int, indices: View) -> None:
     spread, source = _along(indices, x, dim)
+    if same(x.strides[dim], 1):
+        builder.leave_if_alone(out.numel)
     builder.store(out, load(source, _offset(builder, spread, x, dim)))
 
 
@@ -116,14 +120,16 @@ lower_index_copy = _index_write(accumulate=False)
 lower_index_add = _index_write(accumulate=True)
 
 
-def _gather_base(x: View, dim: int, indices: View) -> View:
+def _gather_base(builder: Builder, x: View, dim: int, indices: View) -> View:
     """For `gather` and `scatter`: `x` in the shape of `indices`, with a stride of 0 along `dim`."""
     need(x.rank and x.rank == indices.rank, "it indexes a scalar")
+    if same(x.strides[dim], 1):
+        builder.leave_if_alone(indices.numel, _MANY_INDICES)
     return x._replace(shape=indices.shape).replace_dim(dim, [indices.shape[dim]], [0])
 
 
 def lower_gather(builder: Builder, out: View, x: View, dim: int, indices: View, _: bool) -> None:
-    builder.store(out, load(_gather_base(x, dim, indices), _offset(builder, indices, x, dim)))
+    builder.store(out, load(_gather_base(builder, x, dim, indices), _offset(builder, indices, x, dim)))
 
 
 def _scatter(accumulate: bool) -> Rule:
@@ -132,7 +138,7 @@ def _scatter(accumulate: bool) -> Rule:
     ) -> None:
         need(reduce is None and type(source) is not complex, "it reduces")
         need(not (accumulate and x.dtype is torch.bool), "it adds booleans")
-        target, offset = _gather_base(out, dim, indices), _offset(builder, indices, out, dim)
+        target, offset = _gather_base(builder, out, dim, indices), _offset(builder, indices, out, dim)
         _start_as_copy(builder, out, x, indices, source)
         if type(source) is View:
             need(source.rank == indices.rank, "its source is a scalar")

@@ -13,7 +13,7 @@ from .....core.sizes import Size, exact_quotient, is_symbolic, largest, same
 from .....core.tensor_spec import TensorSpec
 from ...ir.expressions import constant, fma, index, load, where, working
 from ...ir.views import View
-from ..builder import Builder, Rule
+from ..builder import MANY_ELEMENTS, Builder, Rule
 
 _CPU = torch.device("cpu")
 
@@ -67,6 +67,8 @@ def lower_eye(builder: Builder, out: View, *_: Any) -> None:
 
 
 def lower_cat(builder: Builder, out: View, parts: list[View], dim: int) -> None:
+    if out.rank > 1 and dim % out.rank:  # torch fills the result in order, and kernels a part at a time
+        builder.leave_if_alone(out.numel, 4 * MANY_ELEMENTS)
     start = 0
     for part in parts:
         if part.numel:

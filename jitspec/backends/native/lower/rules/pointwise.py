@@ -303,6 +303,7 @@ lower_xlogy = Elementwise(_xlogy, takes_context=True)
 # Activations, and the operators that autograd uses for their gradients
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715  # of the tanh approximation
+_MANY_GELUS = 1 << 16  # these repay oneDNN's set-up
 
 
 def gelu(x: Expr, approximate: str = "none") -> Expr:
@@ -311,10 +312,18 @@ def gelu(x: Expr, approximate: str = "none") -> Expr:
     return x * 0.5 * (1 + function("erf", x * math.sqrt(0.5)))
 
 
-def _gelu_backward(grad: Expr, x: Expr, approximate: str = "none") -> Expr:
+def _lone_gelu(context: Context, x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "none" and x.dtype is torch.float32:  # torch has oneDNN's shorter formula
+        context.builder.leave_if_alone(math.prod(shape_of(x)), _MANY_GELUS)
+    return gelu(x, approximate)
+
+
+def _gelu_backward(context: Context, grad: Expr, x: Expr, approximate: str = "none") -> Expr:
     if approximate == "tanh":
         t = tanh(fma(x * x * x, _GELU_CUBIC, x) * _GELU_SCALE)
         return grad * 0.5 * (1 + t + x * (1 - t * t) * fma(x * x, 3 * _GELU_CUBIC, 1) * _GELU_SCALE)
+    if context.dtype is torch.bfloat16:
+        context.builder.leave_if_alone(math.prod(shape_of(x)))
     density = exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
     return grad * fma(x, density, 0.5 * (1 + function("erf", x * math.sqrt(0.5))))
 
@@ -379,7 +388,7 @@ def _leaky(x: Expr, slope: Any = 0.01) -> Expr:
 
 lower_relu = Elementwise(lambda x: at_least(x, 0))
 lower_leaky_relu = Elementwise(_leaky, numbers=Numbers.EXACT)
-lower_gelu = Elementwise(gelu)
+lower_gelu = Elementwise(_lone_gelu, takes_context=True)
 lower_silu = Elementwise(lambda x: x * sigmoid(x))
 lower_mish = Elementwise(lambda x: x * tanh(function("log1p", exp(x))))
 lower_softplus = Elementwise(_softplus, numbers=Numbers.EXACT)
@@ -402,7 +411,7 @@ lower_leaky_relu_backward = Elementwise(
 )
 lower_hardtanh_backward = Elementwise(_hardtanh_backward, numbers=Numbers.EXACT)
 lower_softplus_backward = Elementwise(_softplus_backward, numbers=Numbers.EXACT)
-lower_gelu_backward = Elementwise(_gelu_backward)
+lower_gelu_backward = Elementwise(_gelu_backward, takes_context=True)
 lower_elu_backward = Elementwise(_elu_backward, numbers=Numbers.EXACT)
 lower_silu_backward = Elementwise(_silu_backward)
 
