@@ -104,6 +104,9 @@ IDIOMS = {
     "loops": lambda a: net([x * y for x, y in zip(a, LOW, strict=True)]) + net([abs(x) for x in a]),
     "copies": lambda a: net(copy.deepcopy({"a": a * 2})["a"] + np.asarray(a).copy()),
     "items": lambda a: np.mean([net(a).sum().item(), net(a).max().item()]),
+    "builtins": lambda a: (net(a) * sum(a) / max(a), sum([a, a]), min([net(a)[0].item(), float(a[1])])),
+    "reflected": lambda a: a[0] * net(a) + np.float32(a[1]) * net(a) + (a[2] - net(a)) * a.argmax(),
+    "from a tensor": lambda a: np.asarray(net(a), np.float64) * 2,
     "constants": lambda a: (net(a), np.arange(3)[1:]),
     **{
         function.__name__: function
@@ -184,10 +187,63 @@ def test_an_array_sees_a_write_through_its_tensor():
     tensor = torch.from_numpy(array)
 
     def step(a):
-        tensor.copy_(net(a * 1))
+        tensor.copy_(net(a))
         return array * 2
 
     assert assert_native(compare(step), whole=False).groups
+
+
+def test_a_borrowed_array_may_turn_out_to_hold_a_tensor_that_is_written():
+    def step(state, array):
+        x = torch.from_numpy(array)
+        state.add_(1)
+        return x * 2
+
+    fast = jitspec.jit(step)
+    for _ in range(4):
+        fast(torch.zeros(4), np.zeros(4, np.float32))
+    assert assert_native(fast, whole=False).groups
+    for _ in range(4):
+        array = np.zeros(4, np.float32)
+        assert fast(torch.from_numpy(array), array).tolist() == [2] * 4
+
+
+def test_a_training_step_takes_arrays():
+    def make():
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1, momentum=0.9)
+
+        def step(data):
+            batch = data[np.random.randint(0, len(data), size=3)]
+            optimizer.zero_grad()
+            loss = layer(torch.from_numpy(batch) + torch.from_numpy(data[:3])).square().mean()
+            loss.backward()
+            optimizer.step()
+            return np.mean([loss.item(), 1.0])
+
+        return step
+
+    fast, losses = jitspec.jit(make()), []
+    for step in (fast, make()):
+        np.random.seed(0)
+        losses.append([step(np.random.rand(8, 4).astype(np.float32)) for _ in range(8)])
+    assert_alike(*losses)
+    assert jitspec.stats(fast).hits >= 5 and assert_native(fast, whole=False).groups
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64, np.int64])
+def test_a_scalar_that_keeps_changing_becomes_an_input(kind):
+    def step(state, reward):
+        state.mean = state.mean * 0.5 + reward
+        return WEIGHT * reward + state.mean
+
+    fast = jitspec.jit(step)
+    ours, theirs = (types.SimpleNamespace(mean=np.float64(0)) for _ in range(2))
+    for reward in np.arange(1, 21).astype(kind):
+        assert_alike((fast(ours, reward), ours.mean), (step(theirs, reward), theirs.mean))
+    assert jitspec.stats(fast).hits >= 15, str(jitspec.explain(fast))
+    assert_native(fast)
 
 
 def test_warnings_and_errors_are_eagers():
@@ -237,7 +293,7 @@ def test_gradients_are_compiled_behind_numpy():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda a: np.clip(a * 1, 0, 1, a), lambda a: (a * 2).flags.writeable, lambda a: np.nanmean(a), str],
+    [lambda a: np.clip(a * 1, 0, 1, a), lambda a: (a * 2).flags.writeable, lambda a: np.nanmean(a)],
 )
 def test_what_is_not_followed_runs_eagerly(function):
     fast = jitspec.jit(lambda a: function(a))

@@ -53,6 +53,7 @@ def shuffles(x):
 DRAWS = {
     "floats": lambda x: x * random.random() + random.uniform(-1, 1) * OWN.gauss(0, 2) - random.gauss(),
     "ints": lambda x: (x * 2, random.randint(0, 99), OWN.randrange(5), x[random.randrange(6)]),
+    "rounded": lambda x: x * int(random.random() * 100) + random.randint(1, 99) * x,
     "choices": lambda x: x[random.sample(range(6), 3)] * random.choice([0.5, 1.5, 2.5]),
     "weighted": lambda x: x + torch.tensor(random.choices([1, 2, 3], weights=[1, 1, 2], k=6)),
     "legacy": lambda x: x * np.random.rand() + torch.from_numpy(LEGACY.normal(size=6)) + np.random.normal(),

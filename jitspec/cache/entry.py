@@ -11,7 +11,7 @@ from .. import backends, compiler
 from ..backends import Tally, replay
 from ..backends.replay import Run
 from ..core import general, object_guards, passes, sizes
-from ..core.constants import Marker
+from ..core.constants import INPUT_NUMBERS, Marker
 from ..core.guards import Guard
 from ..core.ir import MISS, Assumptions, Node, Scan, Trace
 from ..core.key import generalise
@@ -34,7 +34,7 @@ MANY_SAVED, MUCH_SAVED = 16, 1 << 22
 
 def _has_varying_argument(assumptions: Assumptions) -> bool:
     """Whether the guards admit calls with other specs, since they leave a size or a number open."""
-    floats = {guard for guard in assumptions.spec.guards if type(guard.expected) is float}
+    floats = {guard for guard in assumptions.spec.guards if type(guard.expected) in INPUT_NUMBERS}
     if any(path.lineage()[0] in (ARGS, KWARGS) for path in assumptions.sized.values()):
         return True
     return bool(floats) and not floats.issubset(assumptions.guards)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable
 
-from ..core.constants import constant_key
+from ..core.constants import INPUT_NUMBERS, constant_key
 from ..core.guards import EQUALS, TYPE
 from ..core.paths import ARGS, KWARGS, Path
 from ..trace.sizes.variation import floats_in
@@ -40,7 +40,7 @@ class VaryingFloats:
                 for path, number in floats_in(other.path, other.expected):
                     values[path].add(constant_key(number))
         found = {path for path, seen in values.items() if len(seen) > 1}
-        if type(guard.expected) is float:
+        if type(guard.expected) in INPUT_NUMBERS:
             found.add(guard.path)
         is_news = not found <= self.varying
         self.varying |= found
@@ -51,7 +51,7 @@ class VaryingFloats:
         guards = entry.assumptions.guards
         if self.rewritten:
             self.varying |= {g.path for g in guards if g.test is TYPE and g.path in self.rewritten}
-        rewritten = [g for g in guards if type(g.expected) in (float, tuple) and entry.changes(g)]
+        rewritten = [g for g in guards if type(g.expected) in (*INPUT_NUMBERS, tuple) and entry.changes(g)]
         self.rewritten = self.rewritten | dict(
             pair for g in rewritten for pair in floats_in(g.path, g.expected)
         )

@@ -67,6 +67,8 @@ _SINGLETON_BASES = (
     *torch_private.OPERATOR_WRAPPERS,
 )
 _NUMPY_SCALARS = {t for t in np.sctypeDict.values() if issubclass(t, (np.number, np.bool_))}
+# A number of one of these types becomes an input if it keeps changing.
+INPUT_NUMBERS: frozenset[type] = frozenset(_NUMPY_SCALARS - {np.bool_, np.timedelta64} | {float})
 ATOMS: frozenset[type] = frozenset(_BY_VALUE | _BY_IDENTITY | _NUMPY_SCALARS | {float, complex, range})
 
 

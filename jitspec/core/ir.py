@@ -341,10 +341,10 @@ def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether they lie in one storage, and neither ends before the other starts."""
     if torch_private.storage_id(first) != torch_private.storage_id(second):
         return False
-    return first.data_ptr() < _end(second) and second.data_ptr() < _end(first)
+    return first.data_ptr() < end_of(second) and second.data_ptr() < end_of(first)
 
 
-def _end(tensor: torch.Tensor) -> int:
+def end_of(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() + extent(tensor.shape, tensor.stride()) * tensor.element_size()
 
 

@@ -127,4 +127,4 @@ def _general_item(item: tuple[Any, ...]) -> Any:
     if cls is Tensor:  # a parameter's sizes never vary, and no entry takes a subclass
         _, shape, _strides, dtype, device, requires_grad = item
         return cls, coarse_shape(shape), dtype, device, requires_grad
-    return cls if cls is float or cls is int or cls is Size else item
+    return cls if cls in constants.INPUT_NUMBERS or cls is int or cls is Size else item

@@ -10,8 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
-from ..core.ir import Diverged
+from ..core.ir import Diverged, end_of
+
+MAX_EXACT = 1 << 53  # a float holds each int up to this
 
 
 def ignored_errors() -> tuple[bool, ...]:
@@ -39,6 +42,12 @@ def strictly(function: Callable[..., Any], name: str, ignored: tuple[bool, ...])
     return call
 
 
+def exact_float(number: int) -> float:
+    if not -MAX_EXACT <= number <= MAX_EXACT:
+        raise Diverged
+    return float(number)
+
+
 def expect_kind(result: Any, cls: type, dtype: np.dtype[Any], rank: int) -> None:
     if type(result) is not cls or result.dtype != dtype or result.ndim != rank:  # type: ignore[attr-defined]
         raise Diverged
@@ -51,6 +60,18 @@ def expect_layout(array: np.ndarray, shape: tuple[int, ...], strides: tuple[int,
 
 def expect_sizes_from(array: np.ndarray, least: tuple[int, ...]) -> None:
     if any(map(operator.lt, array.shape, least)):
+        raise Diverged
+
+
+def meets(bounds: tuple[int, int], tensors: tuple[torch.Tensor, ...], lengths: tuple[int, ...]) -> bool:
+    """Whether one of the tensors, which span these numbers of bytes, reaches in between two addresses."""
+    low, high = bounds
+    starts = map(torch.Tensor.data_ptr, tensors)
+    return any([start < high and low < start + length for start, length in zip(starts, lengths, strict=True)])
+
+
+def expect_apart(borrowed: torch.Tensor, tensors: tuple[torch.Tensor, ...], lengths: tuple[int, ...]) -> None:
+    if meets((borrowed.data_ptr(), end_of(borrowed)), tensors, lengths):
         raise Diverged
 
 

@@ -123,6 +123,8 @@ class Epilogue:
             return function
         if cls is weakref.ref and obj.__callback__ is None and obj() is not None:
             return self.emit(cls, self.operand(obj()))
+        if cls is collections.defaultdict:
+            return self.emit(cls, self.operand(obj.default_factory), self._items(obj, cls))
         if cls is collections.deque:
             return self.emit(cls, self._items(obj, cls), obj.maxlen)
         if cls is base and base in _CONTAINERS and not (cls.__dictoffset__ and vars(obj)):

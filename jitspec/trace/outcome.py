@@ -13,6 +13,7 @@ from ..core.guards import IS
 from ..core.ir import Assumptions, Graph, Mode, Trace, Value
 from ..host import cpython, torch_private
 from ..runtime import write_back
+from . import shared_memory
 from .epilogue import Epilogue
 from .gradients import dropping, history
 from .graph import detaching, padding
@@ -45,7 +46,6 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
     returned = epilogue.operand(result)
     text.move_out(state, epilogue.nodes, returned)
     stateful.settings.guard()
-    random_rules.add_drafts(state)
     _check_copied_lists(operators, epilogue)
     used = ir.values_in((returned, *(node.args for node in epilogue.nodes)))
     if operators.tangents is not None:
@@ -53,8 +53,8 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
     _guard_tensors(state)
     returned = history.settle(state, epilogue, returned)
     sources = {value: path for path, value in state.sources.items()}
-    graph = _build_graph(operators, sources, used)
-    state.arrays.check_writes(graph)
+    shared_memory.settle(state)
+    graph = _build_graph(state, sources, used)
     trace = Trace(assumptions_of(state, arguments), sources, graph, epilogue.nodes, returned)
     trace.dropped = dropping.dropped(state, graph)
     return rewrite.generalise(trace, state.sizes) if state.sizes.variables else trace
@@ -76,8 +76,9 @@ def _add_effects(epilogue: Epilogue, state: State, stateful: StatefulBuiltins) -
         epilogue.write_back(record)
 
 
-def _build_graph(operators: Operators, sources: Iterable[Value], used: Iterable[Value]) -> Graph:
+def _build_graph(state: State, sources: Iterable[Value], used: Iterable[Value]) -> Graph:
     """`used` has the values that the epilogue and the result need."""
+    operators = state.operators
     made = {value for node in operators.nodes for value in node.outputs}
     outputs = [value for value in dict.fromkeys(used) if value in made]
     operators.nodes = operators.dense_twins.drop_unused(operators.nodes, outputs)
@@ -90,6 +91,7 @@ def _build_graph(operators: Operators, sources: Iterable[Value], used: Iterable[
     )
     ambient.apply_settings(graph)
     operators.note_overlaps(graph)
+    random_rules.add_drafts(state)
     operators.check_writes(graph)
     operators.check_run_once(graph)
     detaching.mark(operators, graph)

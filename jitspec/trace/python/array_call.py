@@ -121,6 +121,8 @@ class ArrayCall:
         node.in_order = node.may_fail = True
         if not memory.is_private:
             state.arrays.shared_writes[node] = memory
+        if memory.is_outside and state.is_rehearsal:
+            raise Refusal("it writes into a NumPy array")
         if memory.is_outside:
             part = operand(state, (self.target, self._key))
             restore = state.operators.emit(
@@ -143,6 +145,8 @@ class ArrayCall:
             self.node.may_fail = True
         else:
             self.node.results = self._new_value(result)
+            if self.node.results is None and self.name in numpy_table.VIEWS:
+                self.state.operators.nodes.remove(self.node)
         for value, item in ir.pair_results(self.node.results, result):
             self.state.arrays.follow(item, value, self._memory_of(item), self._is_unsure)
         return result

@@ -5,17 +5,21 @@ from __future__ import annotations
 import abc
 import bisect
 import builtins
+import cmath
 import collections
 import functools
 import itertools
 import math
 import operator
+import os
 import re
+import struct
 import sys
 import threading
 import time
 import types
 import weakref
+import zlib
 from typing import Any
 
 import numpy as np
@@ -27,6 +31,11 @@ from ...host import torch_private, torch_settings
 
 def _from(module: Any, names: str) -> list[Any]:
     return [getattr(module, name) for name in names.split()]
+
+
+def _builtins_of(module: Any, prefix: str = "") -> list[Any]:
+    functions = [obj for obj in vars(module).values() if type(obj) is types.BuiltinFunctionType]
+    return [function for function in functions if function.__name__.startswith(prefix)]
 
 
 _ARITHMETIC = {
@@ -49,9 +58,19 @@ PURE = {
     *BY_ADDRESS,
     *_from(builtins, "abs all any bin bool bytes chr complex divmod filter float frozenset"),
     *_from(builtins, "hex int map max min oct ord pow range round set slice sorted sum"),
-    *(function for function in vars(math).values() if type(function) is types.BuiltinFunctionType),
+    *_builtins_of(math),
+    *_builtins_of(cmath),
     *_OUT_OF_PLACE.values(),
     *_from(operator, "neg pos abs not_ truth index invert contains getitem itemgetter"),
+    *_from(operator, "attrgetter methodcaller concat countOf indexOf"),
+    *_from(itertools, "combinations_with_replacement tee"),
+    *_from(itertools, "batched" if sys.version_info >= (3, 12) else ""),
+    *_from(struct, "calcsize pack unpack"),
+    *_from(zlib, "adler32 crc32"),
+    *_builtins_of(os.path, "_path_normpath"),
+    *_builtins_of(os.path, "_path_splitroot"),
+    os.fspath,
+    str.maketrans,
     *_from(itertools, "accumulate chain combinations count cycle groupby islice pairwise permutations"),
     *_from(itertools, "compress dropwhile filterfalse product repeat starmap takewhile zip_longest"),
     *_from(torch, "Size device finfo iinfo"),

@@ -22,7 +22,7 @@ def check(state: State, function: Any) -> None:
     """Refuse a callback unless its frame will be watched, or it needs no rule."""
     while type(function) is types.MethodType:
         function = function.__func__
-    if not _is_safe(state, function):
+    if not is_safe(state, function):
         raise Refusal(f"it hands {constants.show(function)} to a builtin, which calls it unseen")
     if type(function) is types.BuiltinFunctionType and ops.named(function.__name__).call is ops.Call.METADATA:
         state.sizes.is_read_unseen = True  # as by `map(torch.numel, tensors)`
@@ -34,7 +34,7 @@ def read_partial(state: State, partial: functools.partial[Any]) -> None:
     state.open(partial.keywords)
 
 
-def _is_safe(state: State, function: Any) -> bool:
+def is_safe(state: State, function: Any) -> bool:
     cls = type(function)
     if cls is types.FunctionType or attributes.is_in_python(cls, "__call__"):
         return True

@@ -36,6 +36,7 @@ from . import (
     builtins_table,
     callbacks,
     containers,
+    library_rules,
     memoized,
     nodes,
     numpy_rules,
@@ -62,10 +63,9 @@ class Calls:
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         state, cls = self.state, type(function)
-        if verdict := numpy_rules.call(state, function, args, kwargs) or random_rules.call(
-            state, function, args, kwargs
-        ):
-            return verdict
+        for library in (numpy_rules, random_rules, library_rules):
+            if verdict := library.call(state, function, args, kwargs):
+                return verdict
         if cls is types.FunctionType:
             if function.__name__ in rules.NAMES:
                 return rules.judge(self.stateful.effects, function, args, kwargs) or PLAIN
@@ -155,6 +155,13 @@ class Calls:
             if is_tensor(args[0]) and function in _CONVERSIONS:
                 return self.torch_call(function, _CONVERSIONS[function], args)
             if function in builtins_table.NUMERIC and (verdict := arithmetic.follow(state, function, args)):
+                return verdict
+            is_rounding = function in builtins_table.ROUNDING and state.scalars.is_from_data(args[0])
+            if (
+                is_rounding
+                and type(args[0]) is float
+                and (verdict := arithmetic.follow(state, function, args))
+            ):
                 return verdict
             if function is np.asarray and type(args[0]) is np.ndarray:
                 return PLAIN

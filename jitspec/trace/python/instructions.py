@@ -16,24 +16,38 @@ from ...core.tensor_spec import is_tensor
 from ...host import bytecode, torch_private
 from ...host.frames import NULL, FrameSlots
 from ..gradients import engine
-from ..output import bars, rules, text
+from ..output import rules, text
 from ..refusal import Refusal
 from ..state import State, writes
 from ..state.c_types import looks_into_items
 from ..verdict import CONSUMES, PLAIN, Verdict
-from . import arithmetic, attributes, containers, numpy_rules, random_rules, size_arithmetic
+from . import (
+    arithmetic,
+    attributes,
+    containers,
+    library_rules,
+    numpy_rules,
+    random_rules,
+    size_arithmetic,
+    substitutes,
+)
 from .builtins_table import IN_PLACE, OPERATORS
 from .calls import Calls
 
 _HAS_KWARGS = 1  # a flag of CALL_FUNCTION_EX
-_JUDGED_FUNCTIONS = numpy_rules.PYTHON_FUNCTIONS | random_rules.PYTHON_FUNCTIONS
-_ITERATING = (list, tuple, zip, enumerate, iter, map)
+_JUDGED_FUNCTIONS = (
+    numpy_rules.PYTHON_FUNCTIONS | random_rules.PYTHON_FUNCTIONS | library_rules.PYTHON_FUNCTIONS
+)
 _REFLECTED = {"-": "__rsub__", "/": "__rtruediv__", "**": "__rpow__"}
 
 
 def _is_reflected_in_python(symbol: str, tensor: torch.Tensor) -> bool:
     """Whether `number - tensor` or the like runs a Python method, whose own calls will be watched."""
     return type(getattr(type(tensor), _REFLECTED.get(symbol, ""), None)) is types.FunctionType
+
+
+def _has_rule(function: types.FunctionType) -> bool:
+    return function in engine.RULES or function in _JUDGED_FUNCTIONS or function.__name__ in rules.NAMES
 
 
 def _suits_tensor(operand: Any) -> bool:
@@ -56,6 +70,11 @@ class Instructions:
         waiting = calls.stateful.waiting
         if waiting and frame.f_lasti >= waiting.get(id(frame), sys.maxsize):  # a new frame starts earlier
             del waiting[id(frame)]
+
+    def _replace(self, indices: list[int], operands: tuple[Any, ...]) -> None:
+        for index, obj in zip(indices, operands, strict=True):
+            if obj is not self.slots[index]:
+                self.slots.replace(index, obj)
 
     # Names
 
@@ -180,6 +199,7 @@ class Instructions:
             return None
         if (is_tensor(left) and _suits_tensor(right)) or (is_tensor(right) and _suits_tensor(left)):
             operands = numpy_rules.with_python_floats(state, symbol, left, right)
+            self._replace([top - 2, top - 1], operands)
             return self.calls.torch_call(function, function.__name__, operands)._replace(consumes=False)
         if verdict := numpy_rules.call(state, function, operands, {}):
             return verdict
@@ -241,15 +261,8 @@ class Instructions:
 
     # Collections and control
 
-    def _show_items(self, index: int) -> None:
-        """C code is about to go through the object in this slot."""
-        if type(self.slots[index]) is np.ndarray:
-            self.slots.replace(index, numpy_rules.iterable(self.state, self.slots[index]))
-        elif self.state.opaque:
-            self.slots.replace(index, bars.iterable(self.state, self.slots[index]))
-
     def unpack(self, _: Any, top: int) -> None:
-        self._show_items(top - 1)
+        self._replace([top - 1], (substitutes.iterable(self.state, self.slots[top - 1]),))
         self.iterate(None, top)
 
     def iterate(self, _: Any, top: int) -> None:
@@ -306,14 +319,13 @@ class Instructions:
         function = self.slots[bottom]
         if function is NULL:
             function = self.slots[bottom + 1]
-        if type(function) is types.FunctionType and function not in engine.RULES:
-            if function not in _JUDGED_FUNCTIONS and function.__name__ not in rules.NAMES:
-                return PLAIN
-        elif any(function is builtin for builtin in _ITERATING):
-            first = top - shape.argument_count
-            for index in range(first, top - len(keywords) if function in (zip, map) else min(first + 1, top)):
-                self._show_items(index)
-        _function, *args = [obj for obj in self.slots.below(top, top - bottom) if obj is not NULL]
+        if type(function) is types.FunctionType and not _has_rule(function):
+            return PLAIN
+        used = [index for index in range(bottom, top) if self.slots[index] is not NULL]
+        _function, *args = (self.slots[index] for index in used)
+        args = substitutes.arguments(self.state, function, args, keywords)
+        function = substitutes.callee(self.state, function, args)
+        self._replace(used, (function, *args))
         if function is operator.is_ or function is operator.is_not:
             self._restore_originals(top)
         split = len(args) - len(keywords)
@@ -334,8 +346,9 @@ class Instructions:
         if flags & _HAS_KWARGS:
             top -= 1
             kwargs = self.slots[top]
-        (function,) = (obj for obj in self.slots.below(top - 1, 2) if obj is not NULL)
-        args = self.slots[top - 1]
+        (index,) = (index for index in (top - 3, top - 2) if self.slots[index] is not NULL)
+        function, args = substitutes.callee(self.state, self.slots[index], ()), self.slots[top - 1]
+        self.slots.replace(index, function)
         self.state.open(args)
         self.state.open(kwargs)
         if isinstance(args, (tuple, list)):

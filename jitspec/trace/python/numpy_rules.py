@@ -12,9 +12,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...core import constants, ir
 from ...core.ir import Value
+from ...core.tensor_spec import is_tensor
+from ...runtime import arrays as runtime
 from .. import sites
 from ..state import State
 from ..state.arrays import is_array, is_scalar
@@ -32,6 +35,9 @@ _TO_NUMBER = {bool, float, int, round, operator.index, operator.contains} | {
     for name in """acos asin atan atan2 ceil copysign cos degrees exp fabs floor fmod hypot isfinite isinf
     isnan log log10 log1p log2 pow radians sin sqrt tan tanh""".split()
 }
+_FLOAT_ARITHMETIC = set("+ - * / += -= *= /=".split())
+_FLOATS = (torch.float32, torch.float64)
+_REDUCTIONS = {sum, min, max, any, all}
 _SCALAR_TYPES = {cls for cls in constants.ATOMS if issubclass(cls, np.generic)}
 _ERROR_STATE = {np.errstate.__enter__, np.errstate.__exit__}
 _BY_IDENTITY = (type, types.FunctionType, types.BuiltinFunctionType, type(np.clip))
@@ -60,6 +66,8 @@ def call(state: State, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         return error_state(state, args[0])
     if function is np.copyto and len(args) == 2:
         return _follow(state, function, "copyto", args, kwargs, target=args[0])
+    if function in _REDUCTIONS and len(args) == 1 and not kwargs:
+        return _reduction(state, function, args[0])
     if kwargs or not any(map(arrays.is_live, args)):
         return _with_constant_array(state, function, args) if function in _OPERATORS else None
     if function in _OPERATORS:
@@ -143,6 +151,22 @@ def _is_unsure(name: str, operands: Operands, options: Operands, count: int) -> 
     return name not in table.SHAPED_BY_FIRST or bool(options.live)
 
 
+def _reduction(state: State, function: Any, items: Any) -> Verdict | None:
+    """Python's own `sum` and the like, where the type of the result cannot depend on values."""
+    if type(items) in (list, tuple) and not state.scalars.follows(items):
+        kinds = (float, np.ndarray) if function is sum else (float,)
+        is_live = any(state.scalars.is_from_data(item) or state.arrays.is_live(item) for item in items)
+        if not is_live or not all(
+            type(item) in kinds or (function is sum and is_scalar(item)) for item in items
+        ):
+            return None
+    elif _is_live(state, items) and items.ndim == 1:
+        state.arrays.fix_layout(items)
+    else:
+        return None
+    return _follow(state, function, function.__name__, (items,), {})
+
+
 def _extremum(state: State, function: Any, args: tuple[Any, ...]) -> Verdict | None:
     """`min` or `max` of two numbers returns one of them, with its type. Each outcome gets an entry."""
     if len(args) != 2 or not all(is_scalar(arg) or type(arg) in (int, float) for arg in args):
@@ -154,16 +178,33 @@ def _extremum(state: State, function: Any, args: tuple[Any, ...]) -> Verdict | N
 
 
 def with_python_floats(state: State, symbol: str, left: Any, right: Any) -> tuple[Any, Any]:
-    """The operands of a tensor's operator. Torch takes a NumPy float as a Python one, as kernels then can."""
+    """The operands of a tensor's operator, with a float for each number that varies and that acts like one.
 
-    def converted(obj: Any) -> Any:
-        if not (isinstance(obj, np.floating) and _is_live(state, obj)):
+    Kernels take Python's floats, so the operator can then be native.
+    """
+
+    def converted(obj: Any, other: Any) -> Any:
+        if not state.scalars.follows(obj) or state.operators.custom_depth or not is_tensor(other):
+            return obj
+        is_int = isinstance(obj, np.integer) or (type(obj) is int and state.scalars.is_from_data(obj))
+        if (
+            is_int
+            and symbol in _FLOAT_ARITHMETIC
+            and other.dtype in _FLOATS
+            and abs(int(obj)) <= runtime.MAX_EXACT
+        ):
+            value = state.operators.emit(
+                runtime.exact_float, operand(state, obj), result=Value(), may_fail=True
+            )
+        elif isinstance(obj, np.floating):
+            value = state.operators.emit(float, operand(state, obj), result=Value())
+        else:
             return obj
         number = float(obj)
-        state.scalars.follow(number, state.operators.emit(float, operand(state, obj), result=Value()))
+        state.scalars.follow(number, value)
         return number
 
-    return converted(left) if symbol in ("+", "*") else left, converted(right)
+    return converted(left, right) if symbol in ("+", "*") else left, converted(right, left)
 
 
 def error_state(state: State, manager: Any) -> Verdict | None:

@@ -27,7 +27,7 @@ _NUMBERS = set(
 )
 # These are nodes where they choose among numbers. Among other objects they are watched, down to their index.
 _CHOICES = {"choice", "choices", "sample", "shuffle"}
-_MAX_ITEMS = 4096  # of a list, since each is a value of its own
+_MAX_ITEMS = 4096  # of a list, since each needs a guard or a value of its own
 _NOT_DRAWS = {"bytes", "get_state", "seed", "set_state", "spawn"}
 PYTHON_FUNCTIONS = {
     method
@@ -57,6 +57,8 @@ def call(state: State, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     record = state.find(args[0])
     if record is None:
         return None
+    if state.is_rehearsal:
+        raise Refusal(f"it draws random numbers with {cls.__name__}.{name}")
     if is_python:
         _guard_methods(state, record)
     if name == "shuffle" and not args[1:]:
@@ -70,11 +72,11 @@ def _is_python_draw(state: State, function: Any, args: tuple[Any, ...]) -> bool:
         return False
     if function.__name__ not in _CHOICES:
         return function.__name__ in _NUMBERS
-    population = args[1] if args[1:] else None
+    population: Any = args[1] if args[1:] else None
     if function.__name__ == "shuffle":
         return _is_local_list_of_numbers(state, population)
     if type(population) in (list, tuple):
-        return _are_numbers(population)
+        return len(population) <= _MAX_ITEMS and _are_numbers(population)
     return type(population) is range or (is_array(population) and function.__name__ == "choice")
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
 
 import torch
 
 from ...core import object_guards, paths, sizes
+from ...core.constants import INPUT_NUMBERS
 from ...core.guards import EQUALS
 from ...core.ir import Assumptions
 from ...core.paths import Path
@@ -38,13 +40,13 @@ def ints_in(path: Path, constant: object) -> Iterator[tuple[Path, int]]:
             yield from ints_in(object_guards.item_path(path, tuple, index), item)
 
 
-def floats_in(path: Path, constant: object) -> Iterator[tuple[Path, float]]:
+def floats_in(path: Path, constant: Any) -> Iterator[tuple[Path, float]]:
     """The floats that can become inputs: the constant itself, or those in a tuple such as Adam's betas."""
-    if type(constant) is float:
+    if type(constant) in INPUT_NUMBERS:
         yield path, constant
     elif type(constant) is tuple and len(constant) <= MAX_ITEMS:
         for index, item in enumerate(constant):
-            if type(item) is float:
+            if type(item) in INPUT_NUMBERS:
                 yield object_guards.item_path(path, tuple, index), item
 
 

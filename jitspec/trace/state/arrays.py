@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ...core import constants
-from ...core.ir import Graph, Node, Value
+from ...core.ir import Node, Value
 from ...runtime import arrays as runtime
 from ..refusal import Refusal
 
@@ -45,6 +45,14 @@ class Memory:
         return not (self.is_outside or self.tensors)
 
 
+class Loan(NamedTuple):
+    """A tensor that a node has made in memory from outside the call."""
+
+    node: Node
+    tensor: Value
+    bounds: tuple[int, int]  # the addresses of that memory during the recording
+
+
 class Arrays:
     def __init__(self, state: State) -> None:
         self._state: State = weakref.proxy(state)  # a cycle would keep the caller's tensors alive
@@ -54,6 +62,8 @@ class Arrays:
             set()
         )  # the ids of the constants that have become live, with all their views
         self._is_error_state_guarded = False
+        self.sharing: set[Value] = set()  # the tensors that may lie in the memory of another
+        self.loans: list[Loan] = []
         self.shared_writes: dict[Node, Memory] = {}  # the nodes that write memory which a tensor may lie in
 
     @property
@@ -129,26 +139,16 @@ class Arrays:
             layout = array.shape, array.strides
             self._state.operators.emit(runtime.expect_layout, self.value(array), *layout, may_fail=True)
 
-    def lend(self, array: np.ndarray, tensors: list[Value]) -> None:
-        """These tensors may lie in the array's memory. Passes do not expect two tensors to share it."""
-        memory = self.memory(array)
+    def lend(self, array: np.ndarray, node: Node) -> None:
+        """The node's results may lie in the array's memory. No pass expects two tensors to share that."""
+        memory, tensors = self.memory(array), [value.base for value in node.outputs if value.spec]
         if not memory.is_private:
             self._state.operators.borrowed += [*memory.tensors, *tensors]
+            self.sharing.update(memory.tensors, tensors)
+        if memory.is_outside:
+            bounds = np.lib.array_utils.byte_bounds(array)
+            self.loans += [Loan(node, tensor, bounds) for tensor in tensors]
         memory.tensors += tensors
-
-    def check_writes(self, graph: Graph) -> None:
-        """No pass knows of a write through an array, so none may run if a tensor's uses surround one."""
-        for write, memory in self.shared_writes.items():
-            shared = {
-                *memory.tensors,
-                *((*graph.inputs, *self._state.operators.borrowed) if memory.is_outside else ()),
-            }
-            uses = [
-                any(value.spec and value.base in shared for value in (*node.inputs, *node.outputs))
-                for node in graph.nodes
-            ]
-            position = graph.nodes.index(write)
-            graph.verbatim |= any(uses[:position]) and any(uses[position:])
 
     def guard_error_state(self) -> None:
         """Only once, as the call may go on to enter `np.errstate`."""

@@ -11,6 +11,7 @@ import weakref
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...core import guards, tensor_spec
 from ...core.constants import ATOMS
@@ -27,6 +28,8 @@ TRANSPARENT = {
     types.CellType,
     types.ModuleType,
     functools.partial,
+    torch.finfo,
+    torch.iinfo,
     threading.local,
     property,
     staticmethod,
@@ -36,7 +39,7 @@ TRANSPARENT = {
 # C types that refer to no state of their own, or whose every use is looked at separately.
 INERT = {contextvars.ContextVar, weakref.ref, types.BuiltinFunctionType, types.MethodWrapperType}
 # C types that hold a value, which an instance of a subclass keeps where no attribute shows it.
-VALUES = (str, bytes, int, float, complex, np.generic)
+VALUES = (str, bytes, int, float, complex, np.generic, torch.finfo, torch.iinfo)
 # Special methods through which C code reaches an object's state.
 _ACCESS_HOOKS = frozenset(
     """__getattr__ __getattribute__ __setattr__ __delattr__ __getitem__ __setitem__ __delitem__ __iter__

@@ -163,7 +163,8 @@ class State:
             return self.scalars.pin_all(obj)
         self.log.seen[path] = obj
         cls = type(obj)
-        if cls is float and self._variation.is_varying_float(path, obj) and self._follow_float(obj, path):
+        varies = cls in constants.INPUT_NUMBERS and self._variation.is_varying_float(path, obj)
+        if varies and self._follow_float(obj, path):
             return
         is_fixed = path.getter is paths.itself  # the entry holds the object, so it cannot be another
         if constants.is_constant(obj) and (is_fixed or not self._holds_varying(obj, path)):
@@ -201,9 +202,9 @@ class State:
 
     def _follow_float(self, number: float, path: Path) -> bool:
         """Make a varying float an input. That fails if the same object is already used as a constant."""
-        self.guard(path, TYPE, float)
+        self.guard(path, TYPE, type(number))
         if self.scalars.is_new(number):
-            self.scalars.follow_input(number, self.source(path, is_float=True), path)
+            self.scalars.follow_input(number, self.source(path, is_float=type(number) is float), path)
         elif (first := self.scalars.input_path(number)) is not None:
             self.guard(path, SAME, first)
         else:
@@ -367,6 +368,8 @@ class State:
         if is_function and dict.__contains__(record.obj, key) and (function := self.find(key)):
             self.guard(function.path, IS, key)  # the dict keeps it alive anyway
             return True
+        if type(key) is weakref.ref and isinstance(key(), type) and self.find(key) is None:
+            return True  # as in the cache of a `singledispatch` function
         self.use(key)
         return constants.is_constant(key) and not c_types.holds_nan(key)
 

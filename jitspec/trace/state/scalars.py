@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...core import ir, sizes
+from ...core import constants, ir, sizes
 from ...core.ir import Value
 from ...core.paths import Path
 from ...host import cpython
@@ -51,6 +51,10 @@ class Scalars:
 
     def follows(self, obj: Any) -> bool:
         return id(obj) in self._followed or id(obj) in self._sizes
+
+    def is_from_data(self, obj: Any) -> bool:
+        """Whether it is followed, and came from a tensor, an array or a draw. No guard can pin it."""
+        return id(obj) in self._followed and self._followed[id(obj)].roots is None
 
     def size(self, obj: Any) -> int | None:
         """The size that an int stands for."""
@@ -104,9 +108,7 @@ class Scalars:
 
     def follow(self, obj: Any, value: Value, operands: tuple[Any, ...] = ()) -> None:
         """Follow a result that was read from a tensor or computed from `operands`."""
-        if type(obj) not in (float, int, list, np.ndarray) and not isinstance(
-            obj, np.number
-        ):  # a bool: one entry for each outcome
+        if type(obj) not in (int, list, np.ndarray, *constants.INPUT_NUMBERS):  # a bool: an entry for each
             self._operators.emit(ir.expect, value, obj, may_fail=True)
             return
         value.is_float = type(obj) is float
@@ -179,7 +181,7 @@ class Scalars:
 
     def pin_all(self, constant: Any) -> None:
         """A followed float that is also part of a constant, as one file's literals are, is ambiguous."""
-        if type(constant) is float:
+        if type(constant) in constants.INPUT_NUMBERS:
             self.pin(constant)
             self._constants.add(id(constant))
         elif type(constant) in (tuple, frozenset):

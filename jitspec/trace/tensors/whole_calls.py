@@ -129,7 +129,7 @@ class WholeCall:
         if self.sizes or self.state.sizes.is_active:
             self.state.sizes.derive_whole(node, has_sizes=bool(self.sizes))
         for array in self._lenders:
-            self.state.arrays.lend(array, [value.base for value in ir.values_in(results) if value.spec])
+            self.state.arrays.lend(array, node)
         if self.borrows:
             operators.borrowed += [value.base for value in ir.values_in(results)]
         for value, actual in ir.pair_results(results, result):
