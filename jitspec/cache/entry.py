@@ -99,7 +99,7 @@ class Entry:
         self._is_optimised = self._is_compiling = self._was_tried = False
         self.backoff = building.Backoff()  # counts in hits
         self._replay: Run | None = None
-        self.replay_source = ""
+        self._replay_source = ""
         self.guard_hashes = [_guard_hash(guard) for guard in self.assumptions.guards]
         self.run: Any = None  # a `Run`. It is not typed as optional, so that a hit need not test for None.
         self.native: Any = None  # a `backends.CompiledProgram`
@@ -171,12 +171,17 @@ class Entry:
                 self._replay = self._build_guards() if self.refusal else self._build_replay()
             return self._replay
 
+    @property
+    def replay_source(self) -> str:
+        _ = self.replay  # builds it
+        return self._replay_source
+
     def _build_replay(self) -> Run:
         run = self._counters.build(
             "building a replay", lambda: compiler.compile_replay(self.trace, self._backend_name)
         )
         if not isinstance(run, Failure):
-            self.replay_source = getattr(run, "source", "")
+            self._replay_source = getattr(run, "source", "")
             return self._replayed.counting(run)
         refusal = Refusal(f"building its replay failed with {run.reason}", "Please report this.")
         self.refusal, self.final = refusal, True

@@ -62,6 +62,8 @@ def _advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
         return "If it keeps growing, keep it in one tensor, or let it grow outside the jitted function."
     if guard.path.parent is None:
         return "Nothing: each setting gets an entry of its own."
+    if guard.expected is None or type(guard.expected) is bool:  # as with a gradient, or a flag for set-up
+        return _RARELY_MATTERS
     if type(guard.expected) is float:
         return "A float that keeps changing becomes an input, if it only feeds tensor arithmetic."
     return "If that changes often, keep it in a tensor or move it out of the jitted function."

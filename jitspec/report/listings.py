@@ -77,7 +77,7 @@ def _stages(entry: Entry) -> Iterator[Listing]:
         for title, text in _rebuilt(iter(program.listings())):
             if text != graphs[-1].text:
                 yield Listing(f"{name}: {title}" if name else title[0].upper() + title[1:], text)
-    yield Listing("Replay code", entry.replay_source if entry.replay else "")
+    yield Listing("Replay code", entry.replay_source)
 
 
 def _graph_stages(graph: Graph) -> Iterator[Listing]:

@@ -16,7 +16,7 @@ from .variables import arguments_of, size_lines
 MAX_ENTRIES = 8  # shown unless detail is asked for
 MAX_ARGUMENTS = 300  # characters
 NEVER_CALLED = (
-    "It was never called through jitspec. Call what jitspec.jit returned, since the original stays eager."
+    "Call what jitspec.jit returned, since the original stays eager."
     " Calls do not count under jitspec.disable() or JITSPEC_DISABLE, or inside another jitted call."
 )
 
@@ -88,7 +88,7 @@ def _verdict(cache: Cache) -> str:
     counters = cache.counters
     calls = counters.hits + counters.misses + counters.fallbacks
     if not calls:
-        return "no calls so far."
+        return "never called."
     native = max(counters.hits - cache.replays, 0)
     return (
         f"{100 * native // calls}% of calls ran as native code ({native:,} of {calls:,}). "

@@ -41,7 +41,8 @@ def reword(refusal: Refusal, frames: Sequence[types.FrameType]) -> None:
     users = [frame for frame in outside if is_users(frame.f_code.co_filename)] or outside[-1:]
     own, innermost = users[-1], outside[-1]
     refusal.place = _place(own)
-    if refusal.advice != MOVE_IT_OUT:  # one with advice of its own was written with the user in mind
+    has_advice = refusal.advice != MOVE_IT_OUT  # then it was written for a user who can change that line
+    if refusal.advice.startswith("Nothing") or (has_advice and own is innermost):
         return
     name = _callee(own, frames)
     is_about_a_call = refusal.reason.startswith("it calls ")
@@ -58,7 +59,7 @@ def reword(refusal: Refusal, frames: Sequence[types.FrameType]) -> None:
         refusal.reason += f", inside {outer} at {short_place(_place(entrance))}"
     if name is not None and is_users(own.f_code.co_filename) and _is_result_dropped(own):
         refusal.advice = f"If it only consumes values, write jitspec.defer({name}, ...). Else move it out."
-    elif not is_users(own.f_code.co_filename):
+    elif not (has_advice or is_users(own.f_code.co_filename)):
         refusal.advice = "Jit a smaller part, such as a submodule, that does not reach this line."
 
 
