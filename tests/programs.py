@@ -19,6 +19,7 @@ import torch.nn.functional as F
 import jitspec
 from jitspec.backends.native.assemble import scratch
 from jitspec.backends.native.assemble.sizing import Sizing
+from jitspec.backends.native.codegen.convolution import plan as convolution_plan
 from jitspec.backends.native.ir import views
 from jitspec.backends.native.machine.fields import register_of
 from jitspec.backends.native.optimise import chunking, epilogues
@@ -66,7 +67,7 @@ class Program:
     def __init__(self, seed, dtype=torch.float32, writes=True):
         self.rng, self.dtype, self.writes = random.Random(seed), dtype, writes
         self.layouts, self.lines, self.values = [], [], {}
-        self.new_input([self.rng.choice(SIZES) for _ in range(self.rng.randint(1, 3))])
+        self.new_input(self.first_shape())
         for _ in range(self.rng.randint(2, 12)):
             self.grow()
         results = [name for name in self.values if name[0] == "v"]
@@ -79,6 +80,9 @@ class Program:
         scope = {"torch": torch, "F": F}
         exec(self.source, scope)
         self.function = scope["program"]
+
+    def first_shape(self):
+        return [self.rng.choice(SIZES) for _ in range(self.rng.randint(1, 3))]
 
     def inputs(self, seed):
         return [make_input(layout, self.dtype, seed + i) for i, layout in enumerate(self.layouts)]
@@ -256,6 +260,56 @@ class Program:
         )
 
 
+class Network(Program):
+    """Layers of images, with the counts of channels and the windows that select each convolution kernel."""
+
+    def first_shape(self):
+        rng = self.rng
+        sides = [rng.choice(SIZES[2:13]) for _ in range(2)] if rng.random() < 0.8 else [rng.randint(9, 700)]
+        return [rng.choice((1, 1, 2, 3)), rng.choice((3, 8, 32, 32, 48)), *sides]
+
+    def kinds(self):
+        return [self.layer, self.layer, self.layer, self.batch_norm, self.pointwise, self.padded_pool]
+
+    def new_input(self, shape):
+        name = super().new_input(shape)
+        if len(shape) > 2 and self.rng.random() < 0.8:  # one of the two layouts that torch gives to weights
+            layout = torch.channels_last if len(shape) == 4 and self.rng.random() < 0.3 else None
+            self.layouts[-1] = tuple(shape), torch.empty(shape, memory_format=layout).stride()
+            self.values[name] = make_input(self.layouts[-1], self.dtype, 0)
+        return name
+
+    def layer(self, x, shape):
+        rng, rank, channels = self.rng, len(shape) - 2, shape[1]
+
+        def each_dim(*choices):
+            return [rng.choice(choices) for _ in range(rank)]
+
+        size, stride, dilation = each_dim(1, 2, 3, 5), each_dim(1, 1, 2, 3, 5), each_dim(1, 1, 2, 4)
+        if rng.random() < 0.6:
+            size, stride, dilation = [rng.choice((1, 3, 3))] * rank, [rng.choice((1, 1, 1, 2))] * rank, 1
+        groups = rng.choice((1, 1, 1, channels, math.gcd(channels, 4)))
+        filters = groups * rng.choice((1, 1, 2, 9) if groups > 1 else (5, 16, 32, 48, 64))
+        weight = self.new_input([filters, channels // groups, *size])
+        bias = self.new_input([filters]) if rng.random() < 0.5 else None
+        if rng.random() < 0.3:
+            x = f"F.pad({x}, {each_dim(0, 1, 2) + each_dim(0, 1)}, value={rng.choice((0, 0, 0, 1))})"
+        geometry = f"{stride}, {each_dim(0, 1, 1, 2)}, {dilation}, {groups}"
+        terms = channels // groups * math.prod(size)
+        return f"F.conv{rank}d({x}, {weight}, {bias}, {geometry}) / {terms**0.5:.1f}"
+
+    def batch_norm(self, x, shape):
+        # Torch's own backward pass misreads these if they are strided.
+        mean, variance, weight, bias = (f"{self.new_input(shape[1:2])}.contiguous()" for _ in range(4))
+        return f"F.batch_norm({x}, {mean}.detach(), {variance}.detach().exp(), {weight}, {bias}).relu()"
+
+    def padded_pool(self, x, shape):
+        rng = self.rng
+        return (
+            f"F.max_pool2d({x}, {rng.randint(2, 3)}, {rng.randint(1, 3)}, 1, ceil_mode={rng.random() < 0.5})"
+        )
+
+
 def _facts(results, inputs):
     def storage(tensor):
         return tensor.untyped_storage().data_ptr()
@@ -290,9 +344,9 @@ def compare(got, want, label):
         raise AssertionError(f"{label}\n{error}") from None
 
 
-def check(seed, backend="native", dtype=torch.float32, grad=False):
+def check(seed, backend="native", dtype=torch.float32, grad=False, kind=Program):
     """Compare one program with eager. Returns its jitted function."""
-    program = Program(seed, dtype, writes=not grad)
+    program = kind(seed, dtype, writes=not grad)
     fast = jitspec.jit(program.function, backend=backend, warmup=0, strict=True)
     for values in (1, 2):
         got, want = (outcome(function, program.inputs(values), grad) for function in (fast, program.function))
@@ -353,6 +407,11 @@ def small_caches():
         yield
 
 
+def small_convolutions():
+    """Give small convolutions the kernels of large ones."""
+    return mock.patch.object(convolution_plan, "MIN_WORK", 0)
+
+
 if __name__ == "__main__":
     from checks import entries
 
@@ -361,11 +420,11 @@ if __name__ == "__main__":
     while time.monotonic() < end:
         print(seed, end="\r", file=sys.stderr)
         torch.set_num_threads(1 + (seed % 7 == 0))
-        with [fenced_intermediates, small_caches, contextlib.nullcontext][seed // 2 % 3]():
+        kind, dtype = Network if seed % 11 < 2 else Program, torch.float64 if seed % 5 == 0 else torch.float32
+        surroundings = [fenced_intermediates, small_caches, contextlib.nullcontext][seed // 2 % 3]
+        with surroundings(), small_convolutions() if seed % 4 else contextlib.nullcontext():
             try:
-                (entry,) = entries(
-                    check(seed, dtype=torch.float64 if seed % 5 == 0 else torch.float32, grad=seed % 3 == 0)
-                )
+                (entry,) = entries(check(seed, dtype=dtype, grad=seed % 3 == 0, kind=kind))
                 assert entry.native, f"seed {seed}: {entry.not_native}"
             except AssertionError as error:
                 print(error)

@@ -30,6 +30,7 @@ from .machine.disassembler import disassemble
 from .optimise.batching import batch_matmuls
 from .optimise.broadcasts import pack_broadcasts
 from .optimise.chunking import chunk_batches
+from .optimise.convolutions import plan_convolutions
 from .optimise.copy_elision import elide_copies, overwrite_temporaries
 from .optimise.epilogues import fuse_epilogues
 from .optimise.fusion import fuse
@@ -47,6 +48,7 @@ Rewrite = Callable[[Lowered], None]  # a pass, which changes the statements in p
 PASSES: Sequence[Rewrite] = (
     fuse,  # drops what is dead and sees through copies, for the passes that follow
     batch_matmuls,
+    plan_convolutions,  # required: a convolution's kernel needs a workspace
     plan_contractions,  # required: a contraction's kernel needs a tiling
     fuse,  # merges the copies that planning added
     pack_broadcasts,  # after fusion, which would see through its copies

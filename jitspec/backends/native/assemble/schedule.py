@@ -19,8 +19,10 @@ from ....host import torch_blanks, torch_layout, torch_private
 from ....runtime import undo
 from ...replay import callable_for, check_layout
 from ..codegen import attention_kernel, contract_kernel, fourier_kernel, library, map_kernel, routines
+from ..codegen.convolution import kernel as convolution_kernel
 from ..codegen.target import Target
 from ..codegen.vectors import KernelSpec, Launch, Threads
+from ..ir.convolve import Convolve
 from ..ir.statements import (
     Attend,
     Contract,
@@ -311,6 +313,8 @@ def _describe(statement: Launched, target: Target) -> Launch:
         return fourier_kernel.describe(statement, target)
     if isinstance(statement, Contract):
         return contract_kernel.describe(statement)
+    if isinstance(statement, Convolve):
+        return convolution_kernel.describe(statement, target)
     if isinstance(statement, Routine):
         return routines.describe(statement, target)
     return map_kernel.describe(statement, target)

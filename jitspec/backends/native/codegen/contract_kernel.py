@@ -64,7 +64,11 @@ def describe(statement: Contract) -> Launch:
     shape, tiling = table.each(statement.out.shape), statement.tiling
     assert tiling is not None
     accesses = tuple(Access(i, v.dtype, table.each(v.strides)) for i, v in enumerate(statement.operands))
-    epilogue = None if statement.epilogue is None else _numbered(statement.epilogue, numbering, len(accesses))
+    epilogue = (
+        None
+        if statement.epilogue is None
+        else numbered_epilogue(statement.epilogue, numbering, len(accesses))
+    )
     operands = [*(view.start for view in statement.operands), *numbering.operands]
     parameters = list(numbering.parameters)
     if not table.sizes:
@@ -75,7 +79,7 @@ def describe(statement: Contract) -> Launch:
     return Launch(kernel, operands, parameters, table.sizes, threads)
 
 
-def _numbered(epilogue: Expr, numbering: Numbering, first_operand: int) -> Epilogue:
+def numbered_epilogue(epilogue: Expr, numbering: Numbering, first_operand: int) -> Epilogue:
     order = in_order([epilogue])
     strides = (e.view.strides for e in order if e.op == "load")
     for expr in order:

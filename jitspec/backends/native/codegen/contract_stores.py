@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ....core.sizes import largest
-from .contract_plan import Cell, ContractPlan, is_multiple
+from .contract_plan import Cell, ContractPlan, Epilogue, is_multiple
+from .map_plan import Operation
 from .text import Index
 from .vectors import Access, Kernel, Vector
 
@@ -28,12 +29,36 @@ class _Result(NamedTuple):
     position: Sequence[Index]  # in the tile
 
 
+def epilogue_parameters(code: Kernel, epilogue: Epilogue) -> dict[Operation, Vector]:
+    return {o: code.parameter(o.operand, o.dtype) for o in epilogue.operations if o.op == "parameter"}
+
+
+def apply_epilogue(
+    code: Kernel,
+    epilogue: Epilogue,
+    parameters: dict[Operation, Vector],
+    total: Vector,
+    read: Callable[[Access], Vector],
+) -> Vector:
+    values: list[Vector] = []
+    for o in epilogue.operations:
+        if o.op == "total":
+            values.append(total)
+        elif o.op == "parameter":
+            values.append(parameters[o])
+        elif o.op == "load":
+            values.append(read(o.access))
+        else:
+            values.append(code.operation(o.op, o.dtype, [values[arg] for arg in o.args], o.detail))
+    return code.widen(values[epilogue.result], total.lanes)
+
+
 class Stores:
     def __init__(self, plan: ContractPlan, code: Kernel) -> None:
         self.plan, self.code, self.epilogue = plan, code, plan.epilogue
         operations = self.epilogue.operations if self.epilogue else ()
         self.loads = [o.access for o in operations if o.op == "load"]
-        self.parameters = {o: code.parameter(o.operand, o.dtype) for o in operations if o.op == "parameter"}
+        self.parameters = epilogue_parameters(code, self.epilogue) if self.epilogue else {}
 
     def tile(self, totals: dict[Cell, Vector], corner: list[Index], lanes: Lanes) -> None:
         plan, code = self.plan, self.code
@@ -102,17 +127,7 @@ class Stores:
         if init := self.plan.init:
             total = code.evaluate(total.expr + read(init).expr)
         if self.epilogue:
-            values: list[Vector] = []
-            for o in self.epilogue.operations:
-                if o.op == "total":
-                    values.append(total)
-                elif o.op == "parameter":
-                    values.append(self.parameters[o])
-                elif o.op == "load":
-                    values.append(read(o.access))
-                else:
-                    values.append(code.operation(o.op, o.dtype, [values[arg] for arg in o.args], o.detail))
-            total = code.widen(values[self.epilogue.result], total.lanes)
+            total = apply_epilogue(code, self.epilogue, self.parameters, total, read)
         for i, (_, position) in enumerate(results):
             part = (
                 total if len(results) == 1 else code.shuffle(total, None, range(i * width, (i + 1) * width))

@@ -15,6 +15,7 @@ import torch
 
 from ....core import evaluator, general, sizes
 from ....core.ir import Diverged, Node, Value
+from .convolve import Convolve
 from .expressions import COUNTING, Expr, load
 from .statements import Attend, Contract, Count, Fourier, Loop, Lowered, Map, Routine, Statement
 from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, View
@@ -125,6 +126,8 @@ class _State:
                 self._routine(statement)
             elif isinstance(statement, Contract):
                 self._contract(Contract.of(self._fixed(statement.operands)), statement.epilogue)
+            elif isinstance(statement, Convolve):
+                self._convolve(statement)
             else:
                 fixed = statement.copy()
                 fixed.change_views(self._fixed)
@@ -153,8 +156,29 @@ class _State:
         total, indices = _fold("sum", (a * b).expand(out.shape), out), _all_indices(out.own().shape)
         if statement.init:
             total = total + self._load(load(statement.init), indices)
+        self._finish(out, indices, total, epilogue)
+
+    def _convolve(self, statement: Convolve) -> None:
+        out, source, filters = self._fixed([statement.out, statement.x, statement.filters])
+        x, (sizes_, strides, _, dilations) = self._whole(source), zip(*statement.axes, strict=True)
+        amounts = []
+        for dim, axis in reversed(list(enumerate(statement.axes, 2))):
+            seen = (out.shape[dim] - 1) * axis.stride + axis.reach
+            amounts += [axis.padding, seen - axis.padding - x.shape[dim]]
+        x = torch.nn.functional.pad(x, amounts, value=statement.fill)
+        if filters:
+            groups = x.shape[1] // filters.shape[1]
+            total = torch.conv2d(x, self._whole(filters), None, strides, 0, dilations, groups)
+        else:
+            total = torch.max_pool2d(x, sizes_, strides, 0, dilations)
+        self._finish(out, _all_indices(out.shape), total, statement.epilogue)
+
+    def _whole(self, view: View) -> torch.Tensor:
+        return self._load(load(view), _all_indices(view.shape))
+
+    def _finish(self, out: View, indices: Indices, total: torch.Tensor, epilogue: Expr | None) -> None:
         if epilogue is not None:
-            last = Map(statement.out, epilogue)
+            last = Map(out, epilogue)
             last.change_views(self._fixed)
             total = self._values(last, indices, total)[last.expr]
         self._store(out, indices, total)

@@ -18,6 +18,7 @@ import torch
 from ....core import ir
 from ....core.sizes import Operation, Size, Variable, same
 from ....core.tensor_spec import dtype_name
+from .convolve import Axis, Convolve
 from .expressions import COUNTING, Expr, in_order
 from .statements import Attend, Contract, Count, Fourier, Loop, Lowered, Map, Routine, Segment, Statement
 from .views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor, InWindow, View
@@ -203,7 +204,10 @@ class Printer:
             head, body = self.ranges(statement.batch) or "once", [self._routine(statement)]
         else:
             head = self.ranges(statement.out.shape) or "once"
-            lines = self._map(statement) if isinstance(statement, Map) else self._contract(statement)
+            if isinstance(statement, Convolve):
+                lines = self._convolve(statement)
+            else:
+                lines = self._map(statement) if isinstance(statement, Map) else self._contract(statement)
             body = [f"  {line}" for line in lines]
         return [_commented(f"{head}:", origins(statement.origin)), *body]
 
@@ -230,11 +234,7 @@ class Printer:
         value = f"sum over {_folded(out)} of {self.element(statement.a)} * {self.element(statement.b)}"
         if statement.init:
             value = f"{self.element(statement.init)} + {value}"
-        lines = []
-        if statement.epilogue is not None:
-            named, (result,) = self.expressions([statement.epilogue])
-            lines, value = [f"total = {value}", *named], result
-        lines.append(f"{self.element(out)} = {value}")
+        lines = self._with_epilogue(out, value, statement.epilogue)
         if tiling:
             vector = _index_names(out.shape)[tiling.vector]
             lines.append(f"in tiles of {list(tiling.counts)}, with {tiling.lanes} lanes along {vector}")
@@ -263,6 +263,22 @@ class Printer:
 
         outs, ins = (", ".join(map(item, views)) for views in (statement.outs, statement.ins))
         return f"  {outs} = {statement.algorithm} of {ins}"
+
+    def _convolve(self, statement: Convolve) -> list[str]:
+        x, filters = (
+            view and f"({self.element(view)} {self.ranges(view.shape)})"
+            for view in (statement.x, statement.filters)
+        )
+        parts = zip(Axis._fields, zip(*statement.axes, strict=True), strict=True)
+        value = f"convolution of {x} with {filters}" if filters else f"maximum over windows of {x}"
+        lines = self._with_epilogue(statement.out, value, statement.epilogue)
+        return [*lines, f"with {', '.join(f'{name} {pair}' for name, pair in parts)}"]
+
+    def _with_epilogue(self, out: View, value: str, epilogue: Expr | None) -> list[str]:
+        if epilogue is None:
+            return [f"{self.element(out)} = {value}"]
+        named, (result,) = self.expressions([epilogue])
+        return [f"total = {value}", *named, f"{self.element(out)} = {result}"]
 
     def _loop(self, loop: Loop) -> tuple[str, list[str]]:
         if isinstance(loop.count, Count):

@@ -13,6 +13,7 @@ import torch
 from ....core.ir import Graph, Node, Value
 from .algorithms import Algorithm
 from .complex_numbers import Parts
+from .convolve import Convolve
 from .expressions import COUNTING, Expr, in_order, rewrite_loads
 from .views import Buffer, View, printed
 
@@ -359,7 +360,7 @@ class Loop:
         return self.trips * sum(statement.work for statement in self.body)
 
 
-Launched = Map | Contract | Attend | Fourier | Routine  # each is one kernel
+Launched = Map | Contract | Convolve | Attend | Fourier | Routine  # each is one kernel
 Statement = Launched | Loop
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ....core.sizes import hint, hints, surely_equal
+from .convolve import Convolve
 from .expressions import COUNTING, HALVES, Expr
 from .statements import Attend, Contract, Count, Fourier, Launched, Loop, Lowered, Routine, Statement
 from .views import Buffer, InBuffer, InConstant, InSequence, InWindow, View
@@ -37,6 +38,9 @@ def _shape_problem(statement: Launched) -> str | None:
     if isinstance(statement, Routine):
         return _routine_problem(statement)
     out = statement.out
+    if isinstance(statement, Convolve):
+        is_alike = all(_has_shape(view, out.shape) for view in statement.loads)
+        return None if is_alike and out.rank == statement.x.rank == 4 else "has views of the wrong shapes"
     if isinstance(statement, Attend):
         is_alike = all(_has_shape(view, (*out.shape[:-2], *view.shape[-2:])) for view in statement.views)
         return None if is_alike else "has batches of different shapes"

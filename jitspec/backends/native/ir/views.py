@@ -188,6 +188,9 @@ class View(NamedTuple):
             step *= size
         return True
 
+    def is_contiguous(self) -> bool:
+        return same_elements(self, self._replace(strides=contiguous_strides(self.shape)))
+
     def covers_buffer(self) -> bool:
         return same(self.offset, 0) and surely_equal(self.numel, self.buffer.size) and self.is_dense()
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 import collections
 import dataclasses
 
-from ....core.sizes import hint, same, surely_equal
+from ....core.sizes import hint, is_symbolic, same, surely_equal
 from ..codegen.typical import typical_bytes
+from ..ir.convolve import Convolve
 from ..ir.expressions import COUNTING, Expr, rewrite_loads, total, working
-from ..ir.statements import Contract, Lowered, Map, Statement, blocks, flattened, holders_touched
+from ..ir.statements import Contract, Loop, Lowered, Map, Statement, blocks, flattened, holders_touched
 from ..ir.views import Buffer, View, simplify
 from .fusion import Place, Split, locate
 
@@ -19,14 +20,17 @@ from .fusion import Place, Split, locate
 # the contraction's code to be shared with others of its shape.
 MIN_BYTES = 16 << 10
 
+Producer = Contract | Convolve
+
 
 def fuse_epilogues(lowered: Lowered) -> None:
     restores = [statement for backup in lowered.backups.values() for statement in backup.restore]
-    uses = collections.Counter(
-        buffer for s in flattened(lowered.statements + restores) for buffer in holders_touched(s)
-    )
+    # A loop counts as well, since only it shows which buffers its windows move through.
+    statements = lowered.statements + restores
+    uses = collections.Counter(b for s in flattened(statements) for b in holders_touched(s))
+    uses.update(w.start.buffer.holder for s in statements if isinstance(s, Loop) for w in s.windows)
     for block in blocks(lowered.segments):
-        waiting: dict[Buffer, Contract] = {}  # by their results. Nothing since has changed their operands.
+        waiting: dict[Buffer, Producer] = {}  # by their results. Nothing since has changed their operands.
         moved = set()
         for position, statement in enumerate(block):
             for buffer in dict.fromkeys(statement.reads):
@@ -38,17 +42,18 @@ def fuse_epilogues(lowered: Lowered) -> None:
                     moved.add(contraction)
             written = {buffer.holder for buffer in statement.writes}
             waiting = {b: c for b, c in waiting.items() if written.isdisjoint(holders_touched(c))}
-            if isinstance(statement, Contract) and _is_candidate(statement, uses):
+            if isinstance(statement, Producer) and _is_candidate(statement, uses):
                 waiting[statement.out.buffer] = statement
         block[:] = [statement for statement in block if statement not in moved]
 
 
-def _is_candidate(contraction: Contract, uses: collections.Counter[Buffer]) -> bool:
+def _is_candidate(contraction: Producer, uses: collections.Counter[Buffer]) -> bool:
     out = contraction.out
-    return out.buffer.is_scratch and uses[out.buffer] == 2 and typical_bytes(out) >= MIN_BYTES
+    pays = isinstance(contraction, Convolve) or typical_bytes(out) >= MIN_BYTES
+    return out.buffer.is_scratch and uses[out.buffer] == 2 and pays
 
 
-def _fused(contraction: Contract, reader: Statement) -> Contract | None:
+def _fused(contraction: Producer, reader: Statement) -> Producer | None:
     if not isinstance(reader, Map) or not reader.is_pointwise or reader.indexes:
         return None
     if any(e.op == "libm" for e in reader.order) or any(e.view.buffer is COUNTING for e in reader.loads):
@@ -64,7 +69,7 @@ def _fused(contraction: Contract, reader: Statement) -> Contract | None:
     if any(hint(stride) <= 0 for stride in rows[0]):
         return None
     place = locate(contraction.out, result.offset, shape, rows[0])
-    if isinstance(place, Split):
+    if isinstance(place, Split) and isinstance(contraction, Contract):
         split = _split(contraction, place)
         return split and _fused(split, reader)
     if not isinstance(place, Place):
@@ -75,7 +80,7 @@ def _fused(contraction: Contract, reader: Statement) -> Contract | None:
     }
     if not _suits_tiles(contraction, moved[reader.out], [moved[e.view] for e in reader.loads]):
         return None
-    value = total(working(contraction.a.dtype))
+    value = total(working(contraction.views[1].dtype))
 
     def in_place_of(e: Expr) -> Expr:
         return value.to(result.dtype) if e.view == result else Expr("load", e.dtype, (), moved[e.view])
@@ -102,10 +107,23 @@ def _split(contraction: Contract, split: Split) -> Contract | None:
     )
 
 
-def _suits_tiles(contraction: Contract, out: View, loads: list[View]) -> bool:
+def _suits_tiles(contraction: Producer, out: View, loads: list[View]) -> bool:
     """Whether each vector of sums is stored in one piece, and each load is one piece or one element."""
+    if isinstance(contraction, Convolve):
+        return _suits_planes(out, loads, crosses_rows=not contraction.is_depthwise)
     assert contraction.tiling is not None
     kept = [dim for dim in range(out.rank) if contraction.out.moves(dim)]
     dim = contraction.tiling.vector if contraction.tiling.vector in kept else kept[-1]
     is_contiguous = all(same(view.strides[dim], 1) for view in (out, *loads) if view.moves(dim))
     return is_contiguous and all(map(out.moves, kept))
+
+
+def _suits_planes(out: View, loads: list[View], crosses_rows: bool) -> bool:
+    *_, rows, columns = out.shape
+    for view in (out, *loads):
+        *_, row_step, step = view.strides
+        if is_symbolic(view.strides[1:]) or step not in (0, 1):
+            return False
+        if crosses_rows and rows > 1 and row_step != step * columns:
+            return False
+    return out.moves(3)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .....core.ir import need
-from .....core.sizes import hint
+from .....core.sizes import hint, same
 from ...ir.expressions import load
 from ...ir.views import View
 from ..builder import Builder
@@ -30,6 +30,15 @@ class WindowOptions(NamedTuple):
 
 def _grouped(view: View, dim: int, groups: int) -> View:
     return view.split(dim, groups, view.shape[dim] // groups)
+
+
+def _ungrouped(filters: View) -> View | None:
+    """None if the groups are not evenly spaced filters, as in a transposed convolution."""
+    (groups, each), (group_step, step) = filters.shape[:2], filters.strides[:2]
+    if same(each, 1):
+        return filters.select(1, 0)
+    is_even = same(groups, 1) or same(group_step, each * step)
+    return filters.select(0, 0).replace_dim(0, [groups * each], [step]) if is_even else None
 
 
 def _work(y: View, filters: View) -> int:
@@ -60,6 +69,11 @@ def _convolve(
     builder: Builder, out: View, x: View, filters: View, bias: View | None, geometry: WindowOptions
 ) -> None:
     windows, groups = Windows(out.shape[2:], filters.shape[3:], *geometry), filters.shape[0]
+    weight = _ungrouped(filters)
+    if weight and (statement := windows.as_statement(out, x, weight)):
+        builder.statements.append(statement)
+        total = load(statement.out.with_unit_dims(out.shape))
+        return builder.store(out, total + load(bias.unsqueeze(1, windows.rank)) if bias else total)
     init = bias and _grouped(bias, 0, groups).unsqueeze(2, 1 + 2 * windows.rank)
     result = out
     wastes_lanes = hint(out.shape[-1]) < NARROW or hint(windows.stride[-1] * x.strides[-1]) > 1

@@ -11,8 +11,11 @@ from typing import Any
 import torch
 
 from .....core.ir import need
-from .....core.sizes import Size, exact_quotient, is_symbolic, same, surely_at_most
+from .....core.sizes import Size, exact_quotient, hint, is_symbolic, same, surely_at_most
 from .....core.tensor_spec import contiguous_strides
+from ...codegen import target
+from ...codegen.convolution.plan import is_worth_a_kernel
+from ...ir.convolve import Axis, Convolve
 from ...ir.expressions import COUNTING, INF, Expr, at_least, at_most, index, load, maximum, where, working
 from ...ir.views import View
 from ..builder import Builder
@@ -67,6 +70,27 @@ class Windows:
         out = builder.temp(shape, x.dtype)
         pad(builder, out, x, [0] * (x.rank - self.rank) + self.padding, value)
         return out
+
+    def as_statement(self, out: View, x: View, filters: View | None) -> Convolve | None:
+        """The statement that pads by masks and reads weights where they lie, if its kernels can serve.
+
+        Its result is a new temporary, with the shape of `out` in two dimensions.
+        """
+        views = [view.unsqueeze(2, 2 - self.rank) for view in (out, x, filters) if view]
+        parts = self.size, self.stride, self.padding, self.dilation
+        if (
+            self.rank > 2
+            or x.rank != self.rank + 2
+            or is_symbolic(parts)
+            or (filters and is_symbolic(filters.shape))
+        ):
+            return None
+        if any(v.dtype is not torch.float32 or is_symbolic((v.shape[1:], v.strides[1:])) for v in views):
+            return None
+        *_, down, across = Axis(1, 1, 0, 1), *map(Axis, *parts)
+        result, x = View.new(views[0].shape, out.dtype), views[1]
+        statement = Convolve(result, x, views[2] if filters else None, (down, across))
+        return statement if is_worth_a_kernel(statement, target.host()) else None
 
     def over(self, padded: View) -> View:
         """A view of shape (..., *counts, *size)."""
@@ -136,7 +160,14 @@ def lower_max_pool(
     need(x.dtype.is_floating_point, "it pools integers")
     windows = Windows(out[0].shape[-2:], size, stride, padding, dilation, ceil_mode)
     seen = windows.over(windows.padded(builder, x, -INF))
-    peak = builder.compute(windows.fold(builder, "max", seen), x.dtype)
+    # Without padding, the windows are better fused with what computes `x`.
+    if any(hint(amount) for amount in windows.padding) and (
+        statement := windows.as_statement(out[0], x, None)
+    ):
+        builder.statements.append(statement)
+        peak = statement.out
+    else:
+        peak = builder.compute(windows.fold(builder, "max", seen), x.dtype)
     builder.store(out[0], peak)
     real = builder.temp(x.shape[-2:], torch.bool)  # padding is never the maximum, even beside -inf
     builder.store(real, True)

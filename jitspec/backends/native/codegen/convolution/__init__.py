@@ -1,0 +1,1 @@
+"""The kernels for a `Convolve`: direct, by Winograd's algorithm, and depthwise."""

@@ -1,0 +1,201 @@
+"""What the emitters of convolutions share: padded loads, sums in registers, and the epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ...ir.expressions import Expr, constant, fma
+from ..contract_emitter import MAX_CHAIN, READ_INTO_L2
+from ..contract_plan import Epilogue, count_parts
+from ..contract_stores import apply_epilogue, epilogue_parameters
+from ..target import LINE
+from ..text import Index
+from ..vectors import Access, Kernel, Vector
+from .plan import ITEM, Geometry, Method
+
+FLOAT = torch.float32
+Position = tuple[int, int, int, int]  # image, channel, row and column
+
+
+class ConvolutionSpec(NamedTuple):
+    method: Method
+    images: int
+    out: Access
+    x: Access
+    filters: Access | None
+    workspace: int | None  # its number as an operand
+    epilogue: Epilogue
+    operands: int
+    sizes: int
+    workers: int  # 0 if one thread runs it
+
+
+def pitch(workspace: int) -> int:
+    """From one worker's workspace to the next."""
+    return count_parts(workspace * ITEM, LINE) * LINE // ITEM
+
+
+class Emitter:
+    def __init__(self, kernel: ConvolutionSpec, code: Kernel, geometry: Geometry, lanes: int) -> None:
+        self.kernel, self.code, self.geometry, self.lanes = kernel, code, geometry, lanes
+        self.zero = self.filled(0, lanes)
+        self.parameters = epilogue_parameters(code, kernel.epilogue)
+
+    # Work
+
+    def own_workspace(self) -> str:
+        """A thread's tasks are a range, so no other thread has the same first task."""
+        if self.kernel.workspace is None:
+            return "null"
+        start = self.code.pointers[self.kernel.workspace]
+        return (
+            self.at(start, ("%begin", pitch(self.kernel.method.workspace))) if self.kernel.workers else start
+        )
+
+    def share(self, items: Index) -> tuple[Index, Index]:
+        code, workers = self.code, self.kernel.workers
+        if not workers:
+            return 0, code.integer(items)
+        first, end = (self.divide(code.product([items, task]), workers) for task in ("%begin", "%end"))
+        return first, end
+
+    def each_band(self, bands: Index, parts: int, body: Callable[[Index, Index, Index], None]) -> None:
+        """Call `body(band, first, end)` with this thread's range of each band's parts."""
+        code = self.code
+        first, end = self.share(code.product([bands, parts]))
+
+        def band(number: Index, _: list[str]) -> None:
+            low, high = (code.linear([(number, -parts)], item) for item in (first, end))
+            body(
+                number,
+                *((code.larger(low, 0), code.smaller(high, parts)) if self.kernel.workers else (0, parts)),
+            )
+
+        with code.when(code.test("slt", first, end)):
+            code.loop(self.divide(first, parts), self.divide(code.linear([(end, 1)], parts - 1), parts), band)
+
+    def divide(self, number: Index, by: int) -> Index:
+        return number // by if isinstance(number, int) else self.code.pure(f"udiv i64 {number}, {by}")
+
+    def repeat(self, count: Index, body: Callable[[Index], None]) -> None:
+        self.code.loop(0, count, lambda index, _: body(index))
+
+    def moved_back(self, number: Index, size: int, length: int) -> Index:
+        """Where a piece starts. A last one that would stick out moves back."""
+        start = self.code.linear([(number, size)])
+        return self.code.smaller(start, max(length - size, 0)) if length % size else start
+
+    # Memory
+
+    def at(self, pointer: str, *terms: tuple[Index, int]) -> str:
+        return self.code.address(
+            Access(0, FLOAT, tuple(step for _, step in terms)), [i for i, _ in terms], pointer
+        )
+
+    def filled(self, value: float, lanes: int) -> Vector:
+        return self.code.widen(self.code.evaluate(constant(value, FLOAT)), lanes)
+
+    def load(self, pointer: str, *terms: tuple[Index, int]) -> Vector:
+        return self.code.read(self.at(pointer, *terms), FLOAT, 1, self.lanes, self.lanes)
+
+    def save(self, vector: Vector, pointer: str, *terms: tuple[Index, int]) -> None:
+        self.code.write(vector, self.at(pointer, *terms), FLOAT, 1, vector.lanes)
+
+    def prefetch(self, pointer: str) -> None:
+        self.code.call("void", "llvm.prefetch.p0", ("ptr", pointer), *READ_INTO_L2)
+
+    def row_width(self, row: Index) -> Index:
+        """How many elements a row of the input has: none, if it is padding."""
+        height, width = self.geometry.source
+        if isinstance(row, int):
+            return width if 0 <= row < height else 0
+        return self.code.select(self.code.test("ult", row, height), width, 0)
+
+    def padded(self, row: str, width: Index, first: Index, fill: Vector, step: int = 1) -> Vector:
+        """Elements of a row from column `first`, with `fill` outside it. It touches nothing outside."""
+        code, lanes = self.code, fill.lanes
+        start, limit = (code.from_index(index).expr.to(torch.int32) for index in (first, width))
+        offsets = Vector(f"<{', '.join(f'i32 {lane * step}' for lane in range(lanes))}>", torch.int32, lanes)
+        columns, end = code.evaluate(start + offsets.expr), code.widen(code.evaluate(limit), lanes)
+        inside = f"<{lanes} x i1>", code.pure(f"icmp ult {columns}, {end.name}")
+        if step == 1:
+            name, source = f"llvm.masked.load.v{lanes}f32.p0", ("ptr", self.at(row, (first, 1)))
+        else:
+            name = f"llvm.masked.gather.v{lanes}f32.v{lanes}p0"
+            source = f"<{lanes} x ptr>", code.pure(f"getelementptr float, ptr {row}, {columns}")
+        return fill._replace(name=code.call(fill.type, name, source, inside, fill.typed))
+
+    def pick(self, wide: Vector, step: int, phase: int = 0) -> Vector:
+        return wide if step == 1 else self.code.shuffle(wide, None, range(phase, wide.lanes, step))
+
+    # Sums
+
+    def loop(
+        self,
+        first: Index,
+        end: Index,
+        step: Callable[[Index, list[Vector]], list[Vector]],
+        sums: list[Vector],
+    ) -> list[Vector]:
+        def body(index: Index, names: list[str]) -> list[str]:
+            return [total.name for total in step(index, [sums[0]._replace(name=name) for name in names])]
+
+        names = self.code.loop(first, end, body, [total.typed for total in sums])
+        return [sums[0]._replace(name=name) for name in names]
+
+    def accumulate(
+        self, steps: int, terms: int, step: Callable[[Index, list[Vector]], list[Vector]], count: int
+    ) -> list[Vector]:
+        """`count` sums, to which each step adds `terms` terms. A long one starts afresh now and then."""
+        code, zeros = self.code, [self.zero] * count
+        chains = count_parts(steps, max(1, MAX_CHAIN // terms))
+        if chains == 1:
+            return self.loop(0, steps, step, zeros)
+        length = count_parts(steps, chains)
+
+        def chain(number: Index, sums: list[Vector]) -> list[Vector]:
+            first = code.linear([(number, length)])
+            parts = self.loop(first, code.smaller(code.linear([(first, 1)], length), steps), step, zeros)
+            return [code.evaluate(total.expr + part.expr) for total, part in zip(sums, parts, strict=True)]
+
+        return self.loop(0, count_parts(steps, length), chain, zeros)
+
+    def outer_product(
+        self, numbers: Sequence[str], vectors: Sequence[Vector], sums: list[Vector]
+    ) -> list[Vector]:
+        """Add each of the numbers at these addresses times each vector. `sums` has a row for each number."""
+        code = self.code
+        results: list[Vector] = []
+        for pointer in numbers:
+            number = code.read(pointer, FLOAT).expr
+            for vector in vectors:
+                results.append(code.evaluate(fma(number, vector.expr, sums[len(results)].expr)))
+        return results
+
+    def evaluate(self, exprs: Sequence[Expr]) -> list[Vector]:
+        return [self.code.evaluate(expr) for expr in exprs]
+
+    # Results
+
+    def finish(
+        self, totals: dict[Position, Vector], corner: Sequence[Index], count: Index, dim: int = 3
+    ) -> None:
+        """Store vectors that lie along `dim`, through the epilogue. The keys are positions from `corner`."""
+        code, out, uniform = self.code, self.kernel.out, {}
+
+        def address(access: Access, position: Position) -> str:
+            return code.address(access, position, code.address(access, corner))
+
+        for position, total in totals.items():
+
+            def read(access: Access, position: Position = position, lanes: int = total.lanes) -> Vector:
+                pointer = address(access, position)
+                if pointer not in uniform:
+                    uniform[pointer] = code.read(pointer, access.dtype, access.strides[dim], count, lanes)
+                return uniform[pointer]
+
+            result = apply_epilogue(code, self.kernel.epilogue, self.parameters, total, read)
+            code.write(result, address(out, position), out.dtype, out.strides[dim], count)

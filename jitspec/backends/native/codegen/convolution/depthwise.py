@@ -1,0 +1,92 @@
+"""Depthwise convolution and max pooling. A tile is one vector wide and several rows high.
+
+Each vector of input is loaded once for all the rows of the tile that read it, and masks do the padding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...ir.expressions import INF, fma, maximum
+from ..contract_plan import count_parts
+from ..target import lanes_for
+from ..text import Index
+from ..vectors import Kernel, Vector
+from .base import FLOAT, ConvolutionSpec, Emitter
+from .plan import MAX_UNROLLED_TAPS, Depthwise
+
+MAX_ROWS = 8  # of a tile. That many sums hide the latency of a multiply-add.
+
+
+class DepthwiseEmitter(Emitter):
+    def __init__(self, kernel: ConvolutionSpec, code: Kernel, plan: Depthwise) -> None:
+        g = plan.geometry
+        super().__init__(kernel, code, g, lanes_for(g.columns, plan.lanes))
+        self.height = count_parts(g.rows, count_parts(g.rows, MAX_ROWS))
+        self.fill = 0 if kernel.filters else -INF
+
+    def run(self) -> None:
+        code, g = self.code, self.geometry
+        tiles = [count_parts(g.rows, self.height), count_parts(g.columns, self.lanes)]
+
+        def channels(image: Index, first: Index, end: Index) -> None:
+            code.nest([end, *tiles], lambda indices, _: self._tile(image, *indices), starts=[first, 0, 0])
+
+        self.each_band(self.kernel.images, g.groups, channels)
+
+    def _tile(self, image: Index, channel: Index, down: Index, across: Index) -> None:
+        g = self.geometry
+        top, left = self.moved_back(down, self.height, g.rows), self.moved_back(across, self.lanes, g.columns)
+        corner = [image, channel, top, left]
+        sums = [self.filled(self.fill, self.lanes)] * self.height
+        if g.taps <= MAX_UNROLLED_TAPS:
+            sums = self._add(corner, range(g.across.size), sums)
+        else:
+            sums = self.loop(0, g.across.size, lambda column, sums: self._add(corner, [column], sums), sums)
+        totals = {(0, 0, row, 0): total for row, total in enumerate(sums)}
+        self.finish(totals, corner, min(g.columns, self.lanes))
+
+    def _add(self, corner: list[Index], columns: Sequence[Index], sums: list[Vector]) -> list[Vector]:
+        """Add these columns of taps."""
+        code, down, filters, sums = self.code, self.geometry.down, self.kernel.filters, list(sums)
+        weights = {
+            (tap, column): code.read(code.address(filters, [corner[1], 0, tap, column]), FLOAT).expr
+            for tap in range(down.size)
+            for column in columns
+            if filters
+        }
+        readers: dict[int, list[tuple[int, int]]] = {}  # by the input's row: the tile's row, and the tap
+        for row in range(self.height):
+            for tap in range(down.size):
+                readers.setdefault(row * down.stride + tap * down.dilation, []).append((row, tap))
+        for distance in sorted(readers):
+            for column, vector in zip(columns, self._read(corner, distance, columns), strict=True):
+                for row, tap in readers[distance]:
+                    total = sums[row].expr
+                    total = (
+                        fma(weights[tap, column], vector.expr, total)
+                        if filters
+                        else maximum(total, vector.expr)
+                    )
+                    sums[row] = code.evaluate(total)
+        return sums
+
+    def _read(self, corner: list[Index], distance: int, columns: Sequence[Index]) -> list[Vector]:
+        """What these columns of taps see, this many rows below the first that the tile reads."""
+        code, g, (image, channel, top, left) = self.code, self.geometry, corner
+        down, across, (height, width) = g.down, g.across, g.source
+        offset = distance - down.padding
+        is_inside = offset >= 0 and (g.rows - self.height) * down.stride + offset < height
+        limit = width if is_inside else self.row_width(code.linear([(top, down.stride)], offset))
+        first_row = code.address(self.kernel.x, [image, channel, code.product([top, down.stride]), 0])
+        row, loaded, vectors = self.at(first_row, (offset, self.kernel.x.strides[2])), {}, []
+        for column in columns:
+            shift = code.product([column, across.dilation])
+            phase = shift % across.stride if isinstance(shift, int) else 0  # neighbours share a wide load
+            first = code.linear([(left, across.stride), (shift, 1)], -phase - across.padding)
+            if first not in loaded:
+                loaded[first] = self.padded(
+                    row, limit, first, self.filled(self.fill, self.lanes * across.stride)
+                )
+            vectors.append(self.pick(loaded[first], across.stride, phase))
+        return vectors

@@ -1,0 +1,156 @@
+"""The kernels of `Convolve`: which one runs, what is fused into it, and where Winograd has to give way."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import assert_native, check_native, counted, entries
+from programs import Network, check, fenced_intermediates, small_convolutions
+from torch import nn
+
+import jitspec
+from jitspec.backends import native
+from jitspec.backends.native.codegen import target
+from jitspec.backends.native.codegen.convolution.plan import Depthwise, Direct, Winograd, plan
+from jitspec.backends.native.ir.convolve import Convolve
+from jitspec.backends.native.ir.evaluator import evaluate
+from jitspec.backends.native.ir.statements import flattened
+from jitspec.backends.native.ir.verifier import verify
+from jitspec.backends.native.lower.lowering import lower
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+@pytest.fixture(autouse=True, params=[(64, 32)], ids=str)
+def width(request, monkeypatch):
+    """LLVM splits vectors that are too wide for the host, so these kernels run anywhere."""
+    vector_bytes, registers = request.param
+    chosen = target.host()._replace(vector_bytes=vector_bytes, registers=registers)
+    monkeypatch.setattr(target, "host", lambda: chosen)
+    torch.manual_seed(0)
+
+
+def statements_of(fast):
+    lowered = lower(assert_native(fast).graph)
+    for _ in native.stages(lowered, native.PASSES):
+        verify(lowered)
+    return flattened(lowered.statements)
+
+
+def methods(fast):
+    return [plan(s, target.host()) for s in statements_of(fast) if isinstance(s, Convolve)]
+
+
+def compiled(function, *args, **options):
+    fast = jitspec.jit(function, warmup=0, strict=True, **options)
+    fast(*args)
+    return fast
+
+
+def padded_by_one(x, w):
+    return F.conv2d(x, w, padding=1)
+
+
+def block(x, expand, depthwise, project, full):
+    y = F.conv2d(x, expand).clamp(0, 6)
+    y = F.conv2d(F.pad(y, (0, 2, 1, 1)), depthwise, groups=48).relu()
+    y = F.conv2d(y, project) + x
+    return F.max_pool2d(padded_by_one(y, full).relu() + y, 3, 2, 1)
+
+
+def block_arguments(images=1):
+    shapes = (48, 32, 1, 1), (48, 1, 3, 3), (32, 48, 1, 1), (32, 32, 3, 3)
+    return [torch.randn(images, 32, 21, 19), *(torch.randn(shape) / 8 for shape in shapes)]
+
+
+@pytest.mark.parametrize("width", [(32, 16), (64, 32)], indirect=True, ids=str)
+def test_random_networks_stay_inside_their_buffers():
+    with fenced_intermediates(), small_convolutions():
+        for seed in range(8):
+            assert_native(check(seed, grad=seed == 7, kind=Network), whole=False)
+
+
+def test_a_block_is_one_kernel_for_each_layer_and_every_stage_means_the_same():
+    args = block_arguments()
+    fast = compiled(block, *args)
+    torch.testing.assert_close(counted(fast, *args, expect="hit"), block(*args), **CLOSE)
+    assert [type(method) for method in methods(fast)] == [Direct, Depthwise, Direct, Winograd, Depthwise]
+    assert len(statements_of(fast)) == 5
+    lowered = lower(entries(fast)[-1].native.graph)
+    for stage in native.stages(lowered, native.PASSES):
+        torch.testing.assert_close(evaluate(lowered, args), [block(*args)], **CLOSE, msg=stage)
+
+
+def test_channels_last_is_converted_only_on_the_way_in_and_out():
+    args = [arg.contiguous(memory_format=torch.channels_last) for arg in block_arguments()]
+    assert len(check_native(block, *args, **CLOSE).groups) <= 5 + 3
+
+
+def test_the_batch_may_vary():
+    fast = compiled(block, *block_arguments(2), dynamic=True)
+    for images in (3, 5):
+        x, *weights = block_arguments(images)
+        torch.testing.assert_close(counted(fast, x, *weights, expect="hit"), block(x, *weights), **CLOSE)
+
+
+@pytest.mark.parametrize("side", [7, 14])
+def test_pixels_beyond_the_last_vector_are_dot_products(side):
+    layer, x = (
+        nn.Sequential(nn.Conv2d(256, 44, 1), nn.GELU()).requires_grad_(False),
+        torch.randn(1, 256, side, side),
+    )
+    fast = compiled(layer, x)
+    torch.testing.assert_close(counted(fast, x, expect="hit"), layer(x))
+    assert methods(fast)[0].leftover == side * side % 16
+
+
+def winograd_case():
+    x, w = torch.randn(2, 64, 23, 21), torch.randn(64, 64, 3, 3) / 24
+    fast = compiled(padded_by_one, x, w)
+    assert [type(method) for method in methods(fast)] == [Winograd]
+    return fast, x, w
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, w: x.mul_(100),
+        lambda x, w: x.add_(1000),
+        lambda x, w: (x.add_(1000), w.sub_(w.mean((2, 3), keepdim=True))),
+        lambda x, w: x[0, 3, 5, 6].fill_(1e7),
+        lambda x, w: x.mul_(torch.randn_like(x).mul(3).exp()),
+        lambda x, w: (x.mul_(1000), nn.init.dirac_(w)),
+        lambda x, w: (x[:, :, -1].fill_(1e7), w[:, :, 2].zero_()),
+    ],
+    ids=["large", "offset", "edges", "outlier", "heavy tails", "identity", "masked"],
+)
+def test_winograd_is_as_accurate_as_eager(change):
+    fast, x, w = winograd_case()
+    change(x, w)
+    exact = padded_by_one(x.double(), w.double())
+    ours, eager = (
+        (result - exact).abs() for result in (counted(fast, x, w, expect="hit"), padded_by_one(x, w))
+    )
+    for rows in (slice(None), slice(-2, -1)):
+        assert ours[:, :, rows].max() <= 2 * eager[:, :, rows].max()
+
+
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 3e38])
+def test_winograd_keeps_infinities_and_nans(value):
+    fast, x, w = winograd_case()
+    x[0, 1, 4, 4] = x[0, 1, 4, 5] = x[1, 9, 22, 20] = value
+    got, want = counted(fast, x, w, expect="hit"), padded_by_one(x, w)
+    torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-3, atol=1e-4)
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    args, threads = block_arguments(3), torch.get_num_threads()
+    fast, results = compiled(block, *args), []
+    try:
+        for count in (1, 2, 3):
+            torch.set_num_threads(count)
+            results.append(fast(*args))
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(result, results[0]) for result in results)
