@@ -1,20 +1,22 @@
-"""The short cuts of a native hit: snapshots of guards, C++ getters, and tensors made without torch."""
+"""The short cuts of a native hit: snapshots, C++ getters, tensors made without torch, direct calls."""
 
 import copy
 import gc
 import pickle
+import sys
 import threading
 import weakref
 
 import pytest
 import torch
-from checks import assert_native, assert_same, counted
+from checks import assert_native, assert_same, counted, entries
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import jitspec
 from jitspec.backends.native.machine.disassembler import decode
+from jitspec.core.ir import MISS
 from jitspec.host import cpython, torch_blanks, torch_getters, torch_settings
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -189,3 +191,82 @@ def test_the_profiler_sees_a_small_result_allocated():
     with torch.profiler.profile(profile_memory=True) as profile:
         result = fast(x)
     assert result.nbytes in [event.cpu_memory_usage for event in profile.events()]
+
+
+# Calls without a Python frame
+
+
+def python_frames(call):
+    names = []
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return names[1:]
+
+
+@pytest.mark.parametrize("kind", ["module", "function", "method"])
+def test_a_predicted_hit_runs_no_python_and_is_counted(kind):
+    x = torch.ones(3, 4)
+    fast = warm({"module": Model(), "function": doubled, "method": Model().forward}[kind], x)
+    assert cpython.first_slot_offset(type(fast)) == cpython.slot_offset(type(fast), "_jitspec_cache")
+    assert python_frames(lambda: fast(x)) == []
+    references = [sys.getrefcount(obj) for obj in (x, MISS, *entries(fast))]
+    for _ in range(300):
+        fast(x)
+    assert jitspec.stats(fast).hits == entries(fast)[0].last_used == 305
+    assert [sys.getrefcount(obj) for obj in (x, MISS, *entries(fast))] == references
+
+
+def test_other_calls_of_a_direct_wrapper_go_through_the_cache():
+    model, x = Model(), torch.ones(3, 4)
+    fast = warm(model, x)
+    assert_same(counted(fast, x=x, expect="miss"), model(x))
+    assert_same(counted(fast, x[0], expect="miss"), model(x[0]))
+    for _ in range(5):
+        fast(x)
+    before = jitspec.stats(fast)
+    with jitspec.disable():
+        assert "forward" in python_frames(lambda: fast(x))
+    outer = warm(lambda x: fast(x) + 1, x)
+    assert_native(outer)
+    assert jitspec.stats(fast) == before
+    with torch.profiler.profile() as profile:
+        fast(x)
+    assert "jitspec: Model" in [event.name for event in profile.events()]
+    jitspec.clear(fast)
+    counted(fast, x, expect="miss")
+
+
+def test_a_direct_call_raises_as_eager_does():
+    fast = warm(nn.Embedding(3, 2), torch.tensor([1]))
+    assert python_frames(lambda: fast(torch.tensor([2]))) == []
+    with pytest.raises(IndexError):
+        fast(torch.tensor([3]))
+
+
+@pytest.mark.parametrize("calls_before", [0, 5])
+def test_a_patched_call_method_is_obeyed(calls_before):
+    class Own(Model):
+        pass
+
+    fast, x, seen = jitspec.jit(Own(), warmup=0), torch.ones(3, 4), []
+    for _ in range(calls_before):
+        fast(x)
+    usual = type(fast).__call__
+    type(fast).__call__ = lambda self, x: seen.append(usual(self, x))
+    for _ in range(5):
+        fast(x)
+    assert len(seen) == 5
+
+
+def test_a_hit_that_defers_keeps_its_frame():
+    class Deferring(nn.Module):
+        def forward(self, x):
+            jitspec.defer(seen.append, "deferred")
+            return x + 1
+
+    seen = []
+    fast = warm(Deferring(), torch.ones(1))
+    assert "call" in python_frames(lambda: fast(torch.ones(1))) and seen == ["deferred"] * 6

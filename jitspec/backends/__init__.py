@@ -79,6 +79,23 @@ class KeyPacker(Protocol):
         """Whether every call that packs to the same bytes as one with this spec has this spec."""
 
 
+class Prediction(NamedTuple):
+    """What native code needs to serve a predicted hit as `Cache.call` does. An int is a slot's offset."""
+
+    detours: set[object]  # it may do so only while this is empty,
+    profiler: dict[str, Any]  # and the flag in this namespace is False
+    profiler_flag: str
+    last: int  # of a cache
+    successors: int
+    counters: int
+    hits: int  # of its counters
+    direct_run: int  # of an entry
+    last_used: int
+    no_keywords: dict[str, Any]
+    miss: object
+    diverged: type
+
+
 class Backend(Protocol):
     """A module with these functions. A program that stops half way undoes its effects.
 
@@ -99,6 +116,9 @@ class Backend(Protocol):
 
     def key_packer(self) -> KeyPacker:
         """The cache asks for this once a target has several entries."""
+
+    def call_directly(self, cls: type, prediction: Prediction) -> None:
+        """May make calls of a wrapper class skip Python when they hit. Its first slot holds the cache."""
 
 
 def choose(name: str) -> Backend | None:

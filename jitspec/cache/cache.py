@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .. import trace
+from .. import backends, trace
 from ..core import object_guards, spec
 from ..core.guards import Place
 from ..core.ir import MISS, Diverged
-from ..host import signals, torch_private
+from ..host import building, cpython, signals, torch_private
 from ..host.lock import lock
 from ..runtime import deferred
 from ..runtime.deferred import waiting as deferred_calls
@@ -27,6 +27,7 @@ from . import costs, orphans
 from .budget import Budget
 from .counters import Counters, Stats, retired
 from .covering import covered_values
+from .direct import Wrapper
 from .entry import EAGER, Entry
 from .floats import VaryingFloats
 from .history import Event, EventHistory, caller, miss_event, not_worth_finding, unsettled
@@ -55,8 +56,10 @@ class Cache:
     """Tries the predicted entry, then those under the call's `ArgumentSpec`, then records or runs eagerly.
 
     It predicts the entry that followed the last one the last time, so that calls which repeat or go
-    round in a cycle need no lookup.
+    round in a cycle need no lookup. Native code does the same for a `wrapper`, before it calls `call`.
     """
+
+    __slots__ = ("__dict__", "__weakref__", "_last", "_successors", "counters")  # see `_prediction`
 
     def __init__(
         self, target: Callable[..., Any], name: str, options: Options, names: Sequence[str] = ()
@@ -64,6 +67,7 @@ class Cache:
         self.target, self.name, self.options = target, name, options
         self._names = names  # of the positional parameters
         self.counters = Counters()
+        self.wrapper: Wrapper | None = None
         self._reset()
         weakref.finalize(self, retired.add, self.counters)
         all_caches[id(self)] = self
@@ -244,6 +248,10 @@ class Cache:
             draws.without_tape(entry.compile)
             self.budget.pay_for_compiling(entry)
             self._share_code(entry)
+            if entry.direct_run and self.wrapper and self.wrapper.is_unpatched:
+                cls, backend = self.wrapper.cls, backends.choose(self.options.backend)
+                assert backend is not None
+                building.attempt("linking the wrapper", lambda: backend.call_directly(cls, _prediction()))
 
     # Calls that no entry serves
 
@@ -456,6 +464,25 @@ class Cache:
 
 def _wanting_a_recording(entries: list[Entry]) -> HotSizes | None:
     return next((e.hot_sizes for e in entries if e.hot_sizes and e.hot_sizes.wants_recording), None)
+
+
+@functools.cache
+def _prediction() -> backends.Prediction:
+    slot = cpython.slot_offset
+    return backends.Prediction(
+        detours=detours,
+        profiler=_PROFILER,
+        profiler_flag=_PROFILING,
+        last=slot(Cache, "_last"),
+        successors=slot(Cache, "_successors"),
+        counters=slot(Cache, "counters"),
+        hits=slot(Counters, "hits"),
+        direct_run=slot(Entry, "direct_run"),
+        last_used=slot(Entry, "last_used"),
+        no_keywords={},
+        miss=MISS,
+        diverged=Diverged,
+    )
 
 
 def _raised(error: BaseException) -> Event:

@@ -21,7 +21,7 @@ from ..host.building import Failure
 from ..host.lock import lock
 from ..runtime import undo
 from ..trace import Recording, Refusal
-from . import costs
+from . import costs, direct
 from .counters import Counters
 from .hot_sizes import HotSizes
 from .mismatch import Checker
@@ -81,6 +81,8 @@ class Entry:
     stays in the one below for good. A build that a signal interrupted is tried again.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "direct_run", "last_used")  # native code knows where these lie
+
     def __init__(self, recording: Recording, number: int, counters: Counters) -> None:
         assert recording.assumptions is not None
         self.assumptions, self.refusal = recording.assumptions, recording.refusal
@@ -102,6 +104,7 @@ class Entry:
         self._replay_source = ""
         self.guard_hashes = [_guard_hash(guard) for guard in self.assumptions.guards]
         self.run: Any = None  # a `Run`. It is not typed as optional, so that a hit need not test for None.
+        self.direct_run: Run | None = None  # `run`, if it may be called without `Cache.call`
         self.native: Any = None  # a `backends.CompiledProgram`
         self.hot_sizes: HotSizes | None = None
         self.not_native: str | None = None  # why there is none
@@ -228,6 +231,8 @@ class Entry:
                     run, self.native, trace, self.checker, self._backend_name, self._counters
                 )
                 self.run = self.hot_sizes.run
+        if self.native and self.run is self.native.run and direct.may_skip_the_cache(trace):
+            self.direct_run = self.run
 
     @functools.cached_property
     def is_costly_to_replay(self) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ..cache import Cache, Options
+from ..cache import Cache, Options, Wrapper
 from .keywords import (
     Keywords,
     keyword_order,
@@ -80,15 +80,16 @@ class JittedCallable:
     Unlike a wrapper function, it is copied and pickled together with its target.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_keyword_order", "_keywords", "_settings", "jitspec_cache")
+    __slots__ = ("__dict__", "__weakref__", "_jitspec_cache", "_keyword_order", "_keywords", "_settings")
     __wrapped__: Any
+    _jitspec_cache: Cache
     _keyword_order: tuple[str, ...]
     _keywords: Keywords
     _settings: Settings
-    jitspec_cache: Cache
 
     def __init__(self, target: Callable[..., Any], settings: Settings) -> None:
-        object.__setattr__(self, "jitspec_cache", _new_cache(target, settings))
+        object.__setattr__(self, "_jitspec_cache", _new_cache(target, settings))
+        self._jitspec_cache.wrapper = Wrapper(JittedCallable, JittedCallable.__call__)
         object.__setattr__(self, "_keywords", positional_keywords(target))
         object.__setattr__(self, "_keyword_order", keyword_order(target))
         object.__setattr__(self, "_settings", settings)
@@ -100,7 +101,11 @@ class JittedCallable:
             args = take_positional(self._keywords, args, kwargs)
             if len(kwargs) > 1:
                 sort_keywords(self._keyword_order, kwargs)
-        return self.jitspec_cache.call(args, kwargs)
+        return self._jitspec_cache.call(args, kwargs)
+
+    @property
+    def jitspec_cache(self) -> Cache:
+        return self._jitspec_cache
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         binds = instance is not None and type(self.__wrapped__) is types.FunctionType
@@ -196,11 +201,13 @@ class JittedModule(ModuleProxy):
 
 
 def _wrap_module(module: nn.Module, settings: Settings) -> Any:
+    cls, cache = proxy_class(JittedModule, type(module)), _new_cache(module, settings)
+    cache.wrapper = Wrapper(cls, JittedModule.__call__)
     return new_proxy(
-        proxy_class(JittedModule, type(module)),
+        cls,
         module,
         __dict__=vars(module),
-        _jitspec_cache=_new_cache(module, settings),
+        _jitspec_cache=cache,
         _jitspec_forward=JittedCallable(module.forward, settings),
         _jitspec_settings=settings,
         _jitspec_submodules=Submodules(type(module).__qualname__, settings.options),

@@ -32,13 +32,16 @@ IMMORTALS = VERSION >= (3, 12)  # whether some objects have no reference count
 TYPE = 8
 SIZE = 16  # items of a tuple, list or dict
 ITEMS = 24  # a tuple's items, or the pointer to a list's
+SET_SIZE = 24
 FLOAT_VALUE = 16
+TYPE_MEMBERS = 240  # where a class points to a `PyMemberDef` for each of its own slots, sorted by name
+MEMBER_OFFSET = 16  # in that
 TYPE_VERSION = 384
 # 3.13 writes an attribute without renewing the version of the instance's dict.
 DICT_VERSION = 24 if VERSION < (3, 13) else None
 _TYPE_DEALLOC = 48
+_TYPE_CALL = 128
 _DESCRIPTOR_MEMBER = 40  # where a slot's descriptor points to its `PyMemberDef`
-_MEMBER_OFFSET = 16
 _BUILTIN_DEFINITION = 16  # where a builtin points to its `PyMethodDef`
 _BUILTIN_SELF = 24
 
@@ -114,6 +117,28 @@ def _plain_deallocator() -> int:
     return word_at(id(type("Plain", (), {})) + _TYPE_DEALLOC)
 
 
+@functools.cache
+def usual_call_slot() -> int:
+    """The C function that looks up `__call__` and calls it."""
+    return word_at(id(type("Callable", (), {"__call__": lambda self: None})) + _TYPE_CALL)
+
+
+def set_call_slot(cls: type, address: int) -> None:
+    """Subclasses do not inherit it, and setting `__call__` on the class or a base puts the usual one back."""
+    slot = ctypes.c_int64.from_address(id(cls) + _TYPE_CALL)
+    if slot.value == usual_call_slot():
+        slot.value = address
+
+
+def slot_offset(cls: type, name: str) -> int:
+    return word_at(word_at(id(vars(cls)[name]) + _DESCRIPTOR_MEMBER) + MEMBER_OFFSET)
+
+
+def first_slot_offset(cls: type) -> int:
+    """For a class that has slots of its own."""
+    return word_at(word_at(id(cls) + TYPE_MEMBERS) + MEMBER_OFFSET)
+
+
 def is_python_class(cls: type) -> bool:
     """Whether a `class` statement made it, so that it adds no state hidden in C."""
     if not is_mutable_class(cls) or word_at(id(cls) + _TYPE_DEALLOC) != _plain_deallocator():
@@ -141,8 +166,8 @@ def dict_offset(cls: type) -> int | None:
 
 def field_offset(cls: type, name: str) -> int | None:
     """Where an instance with slots, a function, a method or a cell keeps the object behind an attribute."""
-    if is_python_class(cls) and type(slot := vars(cls).get(name)) is types.MemberDescriptorType:
-        return word_at(word_at(id(slot) + _DESCRIPTOR_MEMBER) + _MEMBER_OFFSET)
+    if is_python_class(cls) and type(vars(cls).get(name)) is types.MemberDescriptorType:
+        return slot_offset(cls, name)
     return _FIELDS.get((cls, name))
 
 

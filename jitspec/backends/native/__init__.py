@@ -26,6 +26,7 @@ from .codegen.library import Library
 from .ir.printer import Printer, origins
 from .ir.statements import Lowered
 from .lower import looping, lowering
+from .machine import call_directly
 from .machine.disassembler import disassemble
 from .optimise.batching import batch_matmuls
 from .optimise.broadcasts import pack_broadcasts
@@ -40,7 +41,15 @@ from .optimise.pairing import pair_parts
 from .optimise.undo_log import protect_inputs
 from .packed_key import key_packer
 
-__all__ = ["PASSES", "compile_graph", "compile_loop", "compile_trace", "key_packer", "stages"]
+__all__ = [
+    "PASSES",
+    "call_directly",
+    "compile_graph",
+    "compile_loop",
+    "compile_trace",
+    "key_packer",
+    "stages",
+]
 
 Rewrite = Callable[[Lowered], None]  # a pass, which changes the statements in place
 

@@ -10,16 +10,19 @@ Each instruction declares its fields where it is defined, in the terms of `field
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
 from ....host import cpython, torch_layout
+from ... import Prediction
 from ..codegen import library, target
 from ..codegen.text import Code
-from . import allocation, gradients, integers, kernels, objects, signals, snapshots
-from .core import ALIGNMENT, C_FUNCTIONS, ONE, SCRATCH, Emitter, Header
+from . import allocation, direct_calls, gradients, integers, kernels, objects, signals, snapshots
+from .c_api import C_FUNCTIONS
+from .core import ALIGNMENT, ONE, SCRATCH, Emitter, Header
 from .fields import Instruction
 from .kernels import ANY
 
@@ -55,10 +58,16 @@ def entry_point() -> tuple[int, library.Library]:
     machine = Machine(torch_layout.layout())
     llvm.add_symbol("jitspec_requires_grad", machine.layout.requires_grad)
     llvm.add_symbol("jitspec_parallel_for", machine.layout.parallel_for)
+    llvm.add_symbol("jitspec_known", ctypes.addressof(direct_calls.known))
     for name in C_FUNCTIONS:
         if name.startswith(("Py", "_Py")):
             llvm.add_symbol(name, cpython.symbol(name))
     torch_layout.end_thread_pool_at_fork()
-    found = library.load([machine], target.host())[machine]
+    found = library.load([machine, direct_calls.DirectCall()], target.host())[machine]
     cpython.keep_for_ever(found)  # tensors that it made call into it when they are freed
     return found.addresses[machine], found
+
+
+def call_directly(cls: type, prediction: Prediction) -> None:
+    _, found = entry_point()
+    direct_calls.install(cls, prediction, found.addresses[direct_calls.DirectCall()])

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ....host import cpython, torch_layout
-from ..codegen.text import UNLIKELY, Code, Function, Index
+from ..codegen.text import Code, Index
 from ..codegen.vectors import FAILED, SLOTS, TURN
+from .c_api import ObjectCode
 from .fields import Instruction
 
 
@@ -28,42 +29,8 @@ SCRATCH, ONE = 0, 1  # the slots that hold the address of the scratch memory, an
 MAX_SPARE = 64 << 20
 ALIGNMENT = 64  # of scratch memory: a cache line, and the widest vector
 
-# The result's type, then the parameters'.
-C_FUNCTIONS = {
-    "PyByteArray_AsString": "ptr ptr",
-    "PyDict_GetItem": "ptr ptr ptr",
-    "PyDict_Next": "i32 ptr ptr ptr ptr",
-    "PyErr_CheckSignals": "i32",
-    "PyErr_Fetch": "void ptr ptr ptr",
-    "PyErr_NoMemory": "ptr",
-    "PyErr_NormalizeException": "void ptr ptr ptr",
-    "PyErr_Restore": "void ptr ptr ptr",
-    "PyEval_RestoreThread": "void ptr",
-    "PyEval_SaveThread": "ptr",
-    "PyLong_AsLongLongAndOverflow": "i64 ptr ptr",
-    "PyLong_FromLongLong": "ptr i64",
-    "PyObject_CallNoArgs": "ptr ptr",
-    "PyObject_CallOneArg": "ptr ptr ptr",
-    "PyObject_GenericGetDict": "ptr ptr ptr",
-    "PyObject_IsTrue": "i32 ptr",
-    "PyObject_RichCompareBool": "i32 ptr ptr i32",
-    "PyObject_Vectorcall": "ptr ptr ptr i64 ptr",
-    "PyThread_get_thread_ident": "i64",
-    "PyTuple_New": "ptr i64",
-    "PyType_IsSubtype": "i32 ptr ptr",
-    "_Py_Dealloc": "void ptr",
-    "aligned_alloc": "ptr i64 i64",
-    "clock_gettime": "i32 i32 ptr",
-    "free": "void ptr",
-    "malloc": "ptr i64",
-    "memset": "ptr ptr i32 i64",
-    "qsort": "void ptr i64 i64 ptr",
-    "jitspec_parallel_for": "i32 i64 i64 i64 ptr ptr",
-    "jitspec_requires_grad": "i8 ptr",
-}
 
-
-class Emitter(Function):
+class Emitter(ObjectCode):
     """Writes the machine as one LLVM function. An instruction's `emit` gets it as `m`."""
 
     _instruction: Instruction  # the one being written
@@ -227,10 +194,6 @@ class Emitter(Function):
 
     # Control
 
-    def c(self, name: str, *args: Index) -> str:
-        result, *parameters = C_FUNCTIONS[name].split()
-        return self.call(result, name, *zip(parameters, map(str, args), strict=True))
-
     def each(self, count: Index, body: Callable[[Index], None], start: Index = 0) -> None:
         """A loop that may be empty."""
         with self.when(self.test("slt", start, count)):
@@ -252,19 +215,6 @@ class Emitter(Function):
         """Go to the position in `field` if the condition holds, or else carry on."""
         target = self.at(self.program, self.word(field), "i64")
         self._jump(self.select(condition, target, self._next_instruction(), "ptr"))
-
-    def check(self, condition: str, otherwise: str = "failed") -> None:
-        passed = self.label()
-        self.add(
-            f"br i1 {self.pure(f'xor i1 {condition}, true')}, label %{otherwise}, label %{passed}{UNLIKELY}"
-        )
-        self.start(passed)
-
-    def same(self, a: str, b: str) -> str:
-        return self.test("eq", a, b, "ptr")
-
-    def is_set(self, pointer: str) -> str:
-        return self.test("ne", pointer, "null", "ptr")
 
     # The fields of the current instruction. A field of an array takes the `index` of the record.
 
@@ -321,27 +271,7 @@ class Emitter(Function):
         """Hand a reference to the register that the field `into` names."""
         self.store("ptr", obj, self.register(self.word("into")))
 
-    # References and exceptions
-
-    def _count_reference(self, obj: str, change: Index) -> str:
-        count = self.load("i64", obj)
-        if cpython.IMMORTALS:
-            change = self.select(
-                self.test("slt", self.pure(f"trunc i64 {count} to i32"), 0, "i32"), 0, change
-            )
-        count = self.pure(f"add i64 {count}, {change}")
-        self.store("i64", count, obj)
-        return count
-
-    def keep(self, obj: str) -> str:
-        self._count_reference(obj, 1)
-        return obj
-
-    def release(self, obj: str) -> None:
-        with self.when(self.is_set(obj)):
-            is_last = self.test("eq", self._count_reference(obj, -1), 0)
-            with self.when(is_last, rarely=True):
-                self.c("_Py_Dealloc", obj)
+    # Exceptions
 
     def returned(self, obj: str, may_fail: str = "true") -> str:
         """After a call into Python. With `may_fail`, an exception of the call's own is a failed check."""
