@@ -163,13 +163,19 @@ def test_an_exit_stack_hits_and_sees_a_handled_exception():
         assert function(X)[1] is KeyError
 
 
-def test_a_registry_of_classes_is_guarded_by_the_one_that_is_looked_up(Scale):
-    registry = {Scale}
-    fast = jitspec.jit(lambda x: x + (Scale in registry), warmup=0)
+def test_a_registry_of_classes_is_guarded_by_the_one_that_is_looked_up():
+    class Meta(type):
+        pass
+
+    class Output(metaclass=Meta):
+        pass
+
+    registry = {Output}
+    fast = jitspec.jit(lambda x: x + (Output in registry), warmup=0)
     fast(X)
     registry.add(Apply)
     assert_same(counted(fast, X, expect="hit"), X + 1)
-    registry.remove(Scale)
+    registry.remove(Output)
     assert_same(counted(fast, X, expect="miss"), X)
 
 
@@ -181,3 +187,13 @@ def test_a_class_that_was_looked_up_in_a_registry_can_die():
     gc.collect()
     gc.collect()
     assert reference() is None
+
+
+def test_map_hands_arrays_and_varying_floats_to_a_python_function():
+    def convert(item):
+        return torch.tensor(item)
+
+    fast = jitspec.jit(lambda array, x: tuple(map(convert, (array * 2, x.sum().item()))), strict=True)
+    for step in range(4):
+        got = counted(fast, (X + step).numpy(), X + step, expect="hit" if step else "miss")
+        assert_same(got, ((X + step) * 2, (X + step).sum()))

@@ -28,6 +28,11 @@ def check(state: State, function: Any) -> None:
         state.sizes.is_read_unseen = True  # as by `map(torch.numel, tensors)`
 
 
+def is_watched(function: Any) -> bool:
+    """Whether it is a function or a method that is written in Python."""
+    return type(function.__func__ if type(function) is types.MethodType else function) is types.FunctionType
+
+
 def read_partial(state: State, partial: functools.partial[Any]) -> None:
     for name in ("func", "args", "keywords"):
         attributes.read(state, partial, name)

@@ -135,6 +135,8 @@ class Calls:
             return verdict
         if function in BLIND:
             return PLAIN
+        if function is map and args and callbacks.is_watched(args[0]):  # only that frame looks at the items
+            function, args = zip, args[1:]
         if function in SHALLOW:
             if function is iter and len(args) == 2:
                 raise Refusal("it calls iter with a sentinel")

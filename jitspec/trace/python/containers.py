@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import collections
 import math
 import types
@@ -63,9 +62,13 @@ def _add_default(state: State, record: Outside, key: Any) -> None:
     writes.set_key(state, record, key)
 
 
-def _is_name(item: Any) -> bool:
+def _is_name(state: State, item: Any) -> bool:
     """A string or a class, as registries hold. Others may be added to one without causing a miss."""
-    return type(item) in (str, type, abc.ABCMeta)
+    cls: Any = type(item)
+    if not issubclass(cls, type):
+        return cls is str
+    state.note_class(cls)
+    return cls.__hash__ is object.__hash__ and cls.__eq__ is object.__eq__
 
 
 def contains(state: State, obj: Any, item: Any) -> None:
@@ -75,7 +78,7 @@ def contains(state: State, obj: Any, item: Any) -> None:
     if isinstance(obj, dict):
         if not _lacks_varying_int(state, obj, item):
             _look_up(state, state.find(obj), item)
-    elif type(obj) is set and _is_name(item) and (record := state.find(obj)) and record.before is None:
+    elif type(obj) is set and _is_name(state, item) and (record := state.find(obj)) and record.before is None:
         state.read_membership(record, item)
     elif type(obj) is frozenset and (record := state.find(obj)) and all(map(_is_equal_only_to_itself, obj)):
         state.guard(record.path, guards.IS, obj)
