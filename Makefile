@@ -17,7 +17,7 @@ lint: .venv/dev-installed
 	$(BIN)/mypy jitspec
 	$(BIN)/lint-imports
 
-bench: $(if $(filter generate jobs libraries vision --all-peers,$(ARGS)),.venv/libraries-installed)
+bench: $(if $(filter generate jobs learn libraries vision --all-peers,$(ARGS)),.venv/libraries-installed)
 bench: $(if $(filter steps recurrent --all-peers,$(ARGS)),.venv/jax-installed)
 bench: .venv/bench-installed .venv/openvino-installed
 	$(BIN)/python -m bench $(ARGS)

@@ -55,6 +55,7 @@ STEP_GROWTH = "MB gained over 100,000 steps"
 MEMORY_NOISE_MB = 1
 ROTATION_NOISE = 1.25
 NO_SLOWER = 0.97
+LEARNING_TIMESTEPS = 20_000  # of stable-baselines3's PPO and SAC
 LARGE_STEPS = ("jitspec", "jitspec, fused=True")
 LAYER_BOUNDS = {
     "small, inference": 3,
@@ -153,6 +154,8 @@ TARGETS = [
     Target(WHOLE, UNSETTLED_JOBS, at_least=0.9),
     Target(OVER_FUSED, LARGE_STEPS, at_least=NO_SLOWER),
     Target(ABOVE_FUSED, LARGE_STEPS, at_most=MEMORY_NOISE_MB),
+    Target(WHOLE, ["PPO"], at_least=3),
+    Target(WHOLE, ["SAC"], at_least=2),
     Target(STEP_GROWTH, ["mlp_adamw"], at_most=MEMORY_NOISE_MB),
 ]
 GROUPS = SUITES | {

@@ -1,5 +1,6 @@
 """The samples, links and examples that users start from all work."""
 
+import importlib.util
 import json
 import re
 import runpy
@@ -14,7 +15,11 @@ from bench import chart, sweep
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
-SHORT_RUNS = {"physics_informed.py": ["--goal", "0.1"], "ppo_cartpole.py": ["--goal", "25"]}
+SHORT_RUNS = {
+    "physics_informed.py": ["--goal", "0.1"],
+    "ppo_cartpole.py": ["--goal", "25"],
+    "stable_baselines.py": ["--timesteps", "128", "--rollout", "128"],
+}
 
 
 def samples(page):
@@ -28,9 +33,17 @@ def samples(page):
     return "\n".join(lines)
 
 
+def skip_without_imports(script):
+    for name in re.findall(r"^(?:from|import) (\w+)", script, re.MULTILINE):
+        if name not in {example.stem for example in EXAMPLES} and not importlib.util.find_spec(name):
+            pytest.skip(f"{name} is not installed")
+
+
+# The recipes need models to stand in for the hub's, so they run in `test_recipes.py`.
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if p.name != "recipes.md"], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):
+    skip_without_imports(samples(page))
     monkeypatch.chdir(tmp_path)
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(samples(page), encoding="utf-8")
@@ -58,9 +71,9 @@ def test_the_architecture_page_lists_the_package_in_the_order_of_its_imports():
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 def test_examples_run_from_the_cache(example, capsys, monkeypatch):
+    skip_without_imports(example.read_text(encoding="utf-8"))
     misses = "[12]"
     if example.name == "generate.py":
-        pytest.importorskip("transformers")
         misses = "[23]"  # the first prompt, any prompt, and any later token
     monkeypatch.setattr("sys.argv", [str(example), *SHORT_RUNS.get(example.name, [])])
     monkeypatch.syspath_prepend(example.parent)
