@@ -65,6 +65,9 @@ TEXTS = {
     ),
     "one character": lambda x: str(x.long()[0].item() % 10) + "7" + str(x.long()[1].item() % 10),
     "containers": lambda x: str({"a": [x, (x[0].item(), None)], "b": x.shape}),
+    "map": lambda x: " ".join(map(str, x.tolist())) + " ".join(map("{:.1f}".format, x.tolist())),
+    "methods": lambda x: f"{x[0].item():e}".upper().rjust(20, "."),
+    "dataclass": lambda x: repr(Score(x[0].item())),
     "NumPy": lambda x: f"{x.numpy()} {x.numpy().max():.1f} {x.numpy()[0]!r}",
     "own __str__": lambda x: f"{Score(x[0].item())} {Score(x[1].item())!s}",
 }
@@ -175,6 +178,15 @@ def test_what_is_printed_is_the_value_at_the_print():
     check_text(function)
 
 
+def test_the_tensors_in_an_argument_are_printed_as_they_were():
+    def function(state):
+        print(state)
+        state[0].add_(1)
+        state[1].append(2)
+
+    check_text(function, lambda i: ((*quarters(i), [1]),))
+
+
 def test_a_tensor_shows_its_history():
     weight = nn.Parameter(torch.ones(3))
 
@@ -241,6 +253,7 @@ def test_a_logged_training_step_is_one_run_of_kernels_and_saves_no_parameter(log
         log.info("before %.3f", loss.item())
         optimizer.step()
         log.info(f"{loss.item():.3f}")
+        log.debug("%.2f", round((x > 0).sum().item() / len(x), 2))
         return loss.item()
 
     losses = [step(torch.randn(2, 4)) for _ in range(6)]
@@ -309,11 +322,13 @@ def test_levels_and_handlers_may_change_between_calls(log):
     log.setLevel(logging.DEBUG)
     counted(fast, torch.tensor(4), expect="miss")
     log.addHandler(logging.StreamHandler(other := io.StringIO()))
-    counted(fast, torch.tensor(5), expect="hit")
+    counted(fast, torch.tensor(5), expect="miss")
+    log.handlers[-1] = logging.StreamHandler(third := io.StringIO())
+    counted(fast, torch.tensor(7), expect="hit")
     logging.disable(logging.DEBUG)
     counted(fast, torch.tensor(6), expect="hit")
     logging.disable(logging.NOTSET)
-    assert log.lines() == ["4", "5"] and other.getvalue() == "5\n"
+    assert log.lines() == ["4", "5", "7"] and (other.getvalue(), third.getvalue()) == ("5\n", "7\n")
 
 
 def test_a_handler_and_the_call_append_to_one_list_in_turn(log):
@@ -453,6 +468,7 @@ def test_a_progress_bar_is_updated_once_per_call(capsys):
 
         @jit
         def function(x):
+            assert bar
             bar.set_description(f"at {x[0].item():.1f}")
             bar.set_postfix(loss=x[1].item(), rest=x)
             bar.update(x.long()[2].item() % 3)
@@ -497,6 +513,27 @@ def test_a_call_that_reads_its_progress_bar_runs_eagerly():
 
     assert [function() for _ in range(5)] == [1, 2, 3, 4, 5]
     runs_eagerly(function, "uses the attributes of that tqdm")
+
+
+def test_print_hits_in_a_jupyter_kernel(tmp_path):
+    pytest.importorskip("ipykernel")
+    kernel = pytest.importorskip("jupyter_client").KernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
+    define = "import sys, torch, jitspec\nf = jitspec.jit(lambda x: [print(x, flush=True), say(x)])"
+    say = "def say(x): sys.stdout.write(f'{x.item()};')"
+    calls = "for i in range(2): f(torch.tensor(i))"
+    kernel.start_kernel()
+    client, shown = kernel.client(), []
+    try:
+        client.start_channels()
+        client.wait_for_ready(120)
+        for cell in (define, say, calls, calls, "print(jitspec.stats(f).hits)"):
+            client.execute_interactive(
+                cell, timeout=120, output_hook=lambda m: shown.append(m["content"].get("text", ""))
+            )
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel(now=True)
+    assert "".join(shown) == "tensor(0)\n0;tensor(1)\n1;" * 2 + "3\n"
 
 
 @pytest.mark.parametrize(

@@ -43,9 +43,11 @@ def _outermost_call() -> types.FrameType | None:
     outermost = None
     while frame is not None and frame.f_code is not finish.__code__:  # beyond that, the call has ended
         # `scan` keeps its steps in caches, but is no jitted call.
-        if id(frame.f_code) in _jitted_calls and frame.f_back.f_globals.get("__package__") != "jitspec.loops":
+        caller = frame.f_back
+        is_scan = caller is not None and caller.f_globals.get("__package__") == "jitspec.loops"
+        if id(frame.f_code) in _jitted_calls and not is_scan:
             outermost = frame
-        frame = frame.f_back
+        frame = caller
     return outermost
 
 

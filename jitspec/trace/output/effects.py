@@ -120,6 +120,9 @@ class Effects:
         )  # for each list that a sink shares, the items accounted for
         for effect in state.effects:
             yield effect.warnings
+            for record, (before, after) in effect.lengths.items():
+                if before != after and record not in done:
+                    raise Refusal(f"{effect.name} changes {record.path}, as the call does")
             for record in [record for record in done if record in effect.lengths]:
                 start, (before, after) = max(done[record], len(record.before)), effect.lengths[record]
                 if not start <= before <= after:

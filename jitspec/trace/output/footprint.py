@@ -6,6 +6,7 @@ its objects, and follows each attribute and global whose name occurs anywhere in
 
 from __future__ import annotations
 
+import argparse
 import dis
 import functools
 import logging
@@ -20,12 +21,13 @@ import torch
 from ...core import guards, paths
 from ...core.constants import ATOMS
 
-# Their code touches only the objects that it is given. Torch reads the whole of a module or an optimizer.
+# Their code touches only the objects that it is given.
 _LIBRARIES = frozenset(
     {*sys.stdlib_module_names, *"torch numpy tqdm ipykernel IPython _pytest jitspec".split()}
 )
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _ANY_NAME = frozenset({"getattr", "vars", "__dict__", "globals", "attrgetter", "asdict"})
+_READ_WHOLE = (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace, argparse.Namespace)
 _LEAVES = (logging.LogRecord, logging.Logger, torch.Tensor)
 _MAX_OBJECTS = 10_000  # beyond these, the items of further containers are left out
 CELL = "cell_contents"  # the name under which a variable of a closure is read and written
@@ -35,6 +37,7 @@ class Code(NamedTuple):
     names: frozenset[str]  # of attributes and globals, and any string that could be one
     stored: frozenset[str]
     raises: bool
+    stores_items: bool  # as `x[0] = 1` and `x += 1` may
 
 
 def is_library(module: object) -> bool:
@@ -44,7 +47,7 @@ def is_library(module: object) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _read_code(code: types.CodeType) -> Code:
     names = {*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
-    stored, raises = set(names if {"setattr", "__setattr__"} & names else ()), False
+    stored, raises, stores_items = set(names if {"setattr", "__setattr__"} & names else ()), False, False
     for instruction in dis.get_instructions(code):
         name = instruction.opname
         if name in ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL"):
@@ -52,9 +55,12 @@ def _read_code(code: types.CodeType) -> Code:
         elif name == "STORE_DEREF" and instruction.argval in code.co_freevars:
             stored.add(CELL)
         raises |= name == "RAISE_VARARGS" and instruction.arg != 0
+        stores_items |= name in ("STORE_SUBSCR", "STORE_SLICE")
+        stores_items |= name == "BINARY_OP" and instruction.argrepr.endswith("=")
     for inner in (_read_code(constant) for constant in code.co_consts if type(constant) is types.CodeType):
         names, stored, raises = names | inner.names, stored | inner.stored, raises or inner.raises
-    return Code(frozenset(names), frozenset(stored), raises)
+        stores_items |= inner.stores_items
+    return Code(frozenset(names), frozenset(stored), raises, stores_items)
 
 
 class Footprint:
@@ -66,7 +72,7 @@ class Footprint:
     def __init__(self, sinks: Iterable[Any], arguments: Iterable[Any], deep: bool) -> None:
         self.names: set[str] = {CELL}
         self.stored: set[str] = set()
-        self.raises = False
+        self.raises = self.stores_items = False
         self._deep, sinks = deep, list(sinks)
         self._sink_classes = set(map(type, sinks))
         starts, count = [*sinks, *arguments], 0
@@ -75,6 +81,10 @@ class Footprint:
             self.objects: dict[int, Any] = {}
             self.namespaces: dict[int, bool] = {}  # by id, whether all names count in it
             self._search(list(starts))
+
+    @property
+    def _takes_any_name(self) -> bool:
+        return not _ANY_NAME.isdisjoint(self.names)
 
     def _search(self, pending: list[Any]) -> None:
         while pending:
@@ -102,7 +112,7 @@ class Footprint:
         if issubclass(cls, _LEAVES) and cls not in self._sink_classes:
             return []
         if cls is types.ModuleType:
-            return [] if is_library(obj.__name__) else self._named(vars(obj))
+            return [] if is_library(obj.__name__) else self._named(vars(obj), self._takes_any_name)
         return [cls, *self._items(obj), *self._attributes(obj)]
 
     def _parts_of_function(self, function: types.FunctionType) -> list[Any]:
@@ -113,6 +123,7 @@ class Footprint:
         self.names |= code.names
         self.stored |= code.stored
         self.raises |= code.raises
+        self.stores_items |= code.stores_items
         parts += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         is_open = "globals" in code.names
         self.namespaces[id(function.__globals__)] = is_open or self.namespaces.get(
@@ -121,7 +132,7 @@ class Footprint:
         return parts + [function.__globals__.get(name) for name in code.names]
 
     def _parts_of_class(self, cls: type) -> list[Any]:
-        takes_all = cls in self._sink_classes or not _ANY_NAME.isdisjoint(self.names)
+        takes_all = cls in self._sink_classes or self._takes_any_name
         return [
             part
             for base in cls.__mro__
@@ -147,12 +158,13 @@ class Footprint:
             if type(vars(base)[name]) is types.MemberDescriptorType
         ]
         if issubclass(cls, threading.local):
-            return slots + self._named(paths.thread_dict(obj))
+            return slots + self._named(paths.thread_dict(obj), self._takes_any_name)
         if not cls.__dictoffset__:
             return slots
-        is_whole = issubclass(cls, (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace))
+        takes_any = self._takes_any_name and not is_library(cls.__module__)
+        is_whole = takes_any or issubclass(cls, _READ_WHOLE)
         return slots + self._named(paths.instance_dict(obj), is_whole)
 
-    def _named(self, namespace: dict[str, Any], is_whole: bool = False) -> list[Any]:
-        is_whole = self.namespaces[id(namespace)] = is_whole or not _ANY_NAME.isdisjoint(self.names)
+    def _named(self, namespace: dict[str, Any], is_whole: bool) -> list[Any]:
+        self.namespaces[id(namespace)] = is_whole
         return [part for name, part in list(namespace.items()) if is_whole or name in self.names]

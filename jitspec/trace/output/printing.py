@@ -55,6 +55,18 @@ RULES: dict[Any, Any] = {
 }
 
 
+def function(effects: Effects, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict | None:
+    """A Python function that is named like one of `METHODS`. IPython puts one on the standard streams."""
+    name = called.__name__
+    if args and getattr(type(args[0]), name, None) is called:
+        return method(effects, name, args, kwargs)
+    for file in (sys.stdout, sys.stderr):
+        record = effects.state.known.get(id(file))
+        if record and record.namespace and record.namespace.items_read.get(name) is called:
+            return method(effects, name, (file, *args), kwargs)
+    return None
+
+
 def method(effects: Effects, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict | None:
     """`file.write(text)` or `file.flush()`. A method that the user wrote is watched like any other."""
     state, (file, *rest) = effects.state, args

@@ -32,6 +32,4 @@ def judge(
         return _RULES[function](effects, *args, **kwargs)
     if name in bars.METHODS and args and bars.is_tqdm(function):
         return bars.method(effects, function, args, kwargs)
-    if name in printing.METHODS and args and getattr(type(args[0]), name, None) is function:
-        return printing.method(effects, name, args, kwargs)
-    return None
+    return printing.function(effects, function, args, kwargs) if name in printing.METHODS else None

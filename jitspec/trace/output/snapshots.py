@@ -13,7 +13,7 @@ from ...host import torch_leaves
 from ...runtime import output
 from ..epilogue import Epilogue
 from ..refusal import Refusal
-from ..state import Outside, State
+from ..state import State
 from ..state.arrays import is_array
 
 aten = torch.ops.aten
@@ -30,9 +30,10 @@ class Snapshot(Epilogue):
     Any other object is passed as it is. It and the classes of the copies are listed in `objects`.
     """
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, values_only: bool = False) -> None:
         super().__init__(state)
-        self.objects: list[Outside | type] = []
+        self._values_only = values_only  # nothing will ask a tensor for more
+        self.objects: list[Any] = []
 
     def _operand(self, obj: Any) -> Any:
         state = self.state
@@ -40,13 +41,15 @@ class Snapshot(Epilogue):
             return self._array(obj)
         if isinstance(obj, np.generic):
             state.shown_under.append(print_options())
+        if type(obj) is tuple:
+            return tuple(map(self.operand, obj))
         record = state.known.get(id(obj))
-        if record is not None and type(obj) in guards.CONTAINERS and type(obj) is not tuple:
+        if record is not None and type(obj) in guards.CONTAINERS:
             state.open(obj)
             return self._made(obj)
         operand = super()._operand(obj)
         if record is not None and operand is state.sources.get(record.path):
-            self.objects.append(record)
+            self.objects.append(obj)
         return operand
 
     def _array(self, array: np.ndarray) -> Value:
@@ -65,6 +68,8 @@ class Snapshot(Epilogue):
         if state.transform_starts or operators.tangents is not None or tensor.is_nested:
             raise Refusal("it shows a nested tensor, or one under torch.func or forward-mode autograd")
         state.note_class(type(tensor))
+        if self._values_only:
+            return self._copy(tensor)
         state.questions.note_requires_grad(operators.value(tensor))
         state.shown_under.append(print_options())
         self._guard_history(tensor)

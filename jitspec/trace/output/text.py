@@ -11,7 +11,7 @@ import math
 import operator
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ from ..verdict import PLAIN, Verdict
 from .snapshots import Snapshot
 
 CONVERSIONS = (str, repr, ascii)
+# Methods of a followed string that give another.
+LAYOUT_METHODS = frozenset("ljust rjust center zfill strip lstrip rstrip lower upper replace".split())
 # C code prints the items of these, and runs no other code.
 _CONTAINERS = (tuple, list, dict, collections.OrderedDict, collections.deque, torch.Size)
 _LOOKS_INTO_FIELD = re.compile(r"\{[^{}:!]*[.\[]")  # as "{0.shape}" and "{0[1]}" do
@@ -98,11 +100,24 @@ def method(state: State, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
     if name == "format" and type(receiver) is str and not _LOOKS_INTO_FIELD.search(receiver):
         state.scalars.pin(receiver)
         return _follow(state, interpolate, (receiver, tuple(rest), kwargs), can_fail=True)
+    if name in LAYOUT_METHODS and type(receiver) is str and not kwargs and not _varying(state, tuple(rest)):
+        return _follow(state, getattr(str, name), args)
     if name != "join" or len(rest) != 1:
         return None
     if type(rest[0]) is types.GeneratorType and state.find(rest[0]) is None:
         return _join_generator(state, receiver, rest[0].gi_code)
     return _follow(state, str.join, args) if type(rest[0]) in (tuple, list) else None
+
+
+def is_mapped(function: Any) -> bool:
+    """Whether `map(function, items)` only turns each item into text."""
+    is_format = type(function) is types.BuiltinFunctionType and function.__name__ == "format"
+    return (is_format and type(function.__self__) is str) or any(function is each for each in CONVERSIONS)
+
+
+def map_for_join(function: Callable[[Any], str], items: Iterable[Any]) -> Iterator[str]:
+    """The tracer calls this in the place of `map`, whose calls it could not see."""
+    return (function(item) for item in items)
 
 
 def _join_generator(state: State, separator: str, code: types.CodeType) -> Verdict | None:
@@ -141,6 +156,7 @@ def _varying(state: State, operands: tuple[Any, ...]) -> tuple[Any, ...]:
             found.append(obj)
         elif cls in _CONTAINERS and (cls is tuple or id(obj) not in seen):
             seen.add(id(obj))
+            state.open(obj)
             pending += [*obj, *obj.values()] if issubclass(cls, dict) else obj
         elif state.scalars.follows(obj) or not (cls in ATOMS or any(obj is each for each in CONVERSIONS)):
             return ()
@@ -158,7 +174,9 @@ def _record(
     state: State, function: Any, operands: tuple[Any, ...], can_fail: bool = False
 ) -> Callable[[str], str]:
     """Record a call that is about to run. Returns what has to get its result, and gives the one to use."""
-    operators, scalars, snapshot = state.operators, state.scalars, Snapshot(state)
+    operators, scalars = state.operators, state.scalars
+    is_number = function is format and type(operands[0]) is torch.Tensor and not operands[0].dim()
+    snapshot = Snapshot(state, values_only=is_number)
     args = list(map(snapshot.operand, operands))
     varying = _varying(state, operands)
     if state.sizes.is_active:

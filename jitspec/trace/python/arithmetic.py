@@ -28,9 +28,9 @@ def follow(state: State, function: Any, operands: tuple[Any, ...]) -> Verdict | 
         function = _power(state, *operands)
     if function is None:
         return None
-    return nodes.follow_call(
-        state, function, operands, function in ROUNDING, may_fail=function not in NEVER_FAIL
-    )
+    is_division = function in (operator.truediv, operator.itruediv)
+    is_safe = function in NEVER_FAIL or (is_division and not scalars.follows(operands[1]))  # or it raises now
+    return nodes.follow_call(state, function, operands, function in ROUNDING, may_fail=not is_safe)
 
 
 def rounding(state: State, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict | None:

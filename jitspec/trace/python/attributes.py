@@ -15,6 +15,7 @@ from ...core import guards, paths, tensor_spec
 from ...core.constants import ATOMS, MISSING
 from ...host import cpython, torch_private
 from ..gradients import fields
+from ..output.text import LAYOUT_METHODS
 from ..refusal import Refusal
 from ..state import State, class_writes, writes
 from . import containers
@@ -79,7 +80,8 @@ def read(state: State, obj: Any, name: str, raw: bool = False) -> None:
     if state.opaque and state.opaque_value(obj) and (name == "__dict__" or name in vars(obj)):
         raise Refusal(f"it reads the attribute {name} of a progress bar")
     if cls in ATOMS:
-        state.scalars.pin(obj)
+        if cls is not str or name not in LAYOUT_METHODS:  # the call of those decides
+            state.scalars.pin(obj)
         return
     state.own_writes_met += name in state.class_writes
     if (cls, name) in state.instance_attributes:

@@ -328,6 +328,9 @@ class Instructions:
         self._replace(used, (function, *args))
         if function is operator.is_ or function is operator.is_not:
             self._restore_originals(top)
+        is_joined = function is map and bottom >= 2 and self.slots[bottom - 2] is str.join
+        if is_joined and len(args) == 2 and not keywords and text.is_mapped(args[0]):
+            return self._with_stand_in(Verdict(instead=lambda _: text.map_for_join), bottom)
         split = len(args) - len(keywords)
         named = dict(zip(keywords, args[split:], strict=True))
         return self._with_stand_in(self.calls.call(function, tuple(args[:split]), named), bottom)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import collections
-import copy
 import operator
 import pickle
 import types
@@ -30,6 +29,9 @@ from ..verdict import HIDDEN, PLAIN, Verdict
 
 _PICKLED_BY_VALUE = (type(None), bool, int, float)
 _MAX_PICKLED = 100  # strings and containers. The limit also ends a cycle.
+
+# Their ids only tell them which objects they have met: in `deepcopy`, and in a `repr` that may recurse.
+_MEMOS = ("copy", "dataclasses", "reprlib")
 
 
 class IssuedWarning(NamedTuple):
@@ -92,7 +94,7 @@ class StatefulBuiltins:
         if self.state.frame().f_code.co_name == "__hash__" or constants.is_singleton(obj):
             return
         record = self.state.known.get(id(obj)) if is_array(obj) else self.state.find(obj)
-        if self.state.frame().f_globals is vars(copy):  # nor does the memo of `deepcopy`
+        if self.state.frame().f_globals.get("__name__") in _MEMOS:
             if record is not None and type(obj) is not tuple:
                 self.state.compared.add(type(obj))
         elif record is None:

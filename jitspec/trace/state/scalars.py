@@ -123,7 +123,9 @@ class Scalars:
     def follow_text(self, text: str, value: Value, operands: tuple[Any, ...]) -> None:
         """Follow a string. `operands` are the tensors and followed values that it shows."""
         self._followed[id(text)] = Followed(text, value, None)
-        if all(id(x) in self._sizes or id(x) in self._made_of or self.is_from_inputs(x) for x in operands):
+        if operands and all(
+            id(x) in self._sizes or id(x) in self._made_of or self.is_from_inputs(x) for x in operands
+        ):
             self._made_of[id(text)] = operands
 
     def follow_items(self, obj: Any) -> None:
