@@ -89,5 +89,5 @@ def test_a_scan_reads_the_clock_at_each_step():
 def test_save_refuses_a_clock(tmp_path):
     fast = jitspec.jit(lambda x: x * time.time())
     fast(torch.ones(1))
-    with pytest.raises(jitspec.ProgramError, match="calls time in Python"):
+    with pytest.raises(jitspec.ProgramError, match=r"uses a clock.* at .*test_clocks"):
         jitspec.save(fast, tmp_path / "program")

@@ -6,6 +6,8 @@ import dataclasses
 import functools
 import io
 import logging
+import os
+import random
 import sys
 import types
 import warnings
@@ -164,6 +166,22 @@ def test_a_closed_file_raises_before_later_writes():
     with pytest.raises(ValueError, match="closed"):
         fast(x, file)
     assert x == 4 and jitspec.stats(fast).hits == 3
+
+
+def test_a_call_that_catches_a_broken_pipe_does_so():
+    def function(file):
+        try:
+            print("a", file=file, flush=True)
+        except BrokenPipeError:
+            return False
+        return True
+
+    fast, (reader, writer) = jitspec.jit(function), os.pipe()
+    with contextlib.suppress(BrokenPipeError), open(writer, "w") as file:
+        results = [fast(file) for _ in range(4)]
+        os.close(reader)
+        results.append(fast(file))
+    assert results == [True] * 4 + [False]
 
 
 def test_what_is_printed_is_the_value_at_the_print():
@@ -541,6 +559,8 @@ def test_print_hits_in_a_jupyter_kernel(tmp_path):
     [
         (lambda: print(end=""), "prints"),
         (lambda: logging.getLogger("test_output").info(""), "logs a message"),
+        (lambda: str(torch.rand(1)), "formats values"),
+        (lambda: random.random() > 2, "random"),
         (lambda: jitspec.defer(int), "calls jitspec.defer"),
     ],
 )

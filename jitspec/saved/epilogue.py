@@ -11,6 +11,7 @@ from ..core.ir import Node, Trace, Value
 from ..core.paths import Path
 from ..host import torch_private
 from ..runtime import deferred, output, write_back
+from ..trace.output import text
 from .errors import ProgramError
 from .operands import Made, Record, base_of
 
@@ -37,9 +38,11 @@ def check_has_no_effects(trace: Trace) -> None:
     for node in trace.epilogue:
         if effect := _EFFECTS.get(node.op):
             raise ProgramError(f"it {effect}, {advice}")
-    for node in trace.graph.nodes:
-        if node.in_order:
-            raise ProgramError(f"it calls {node.name} in Python ({node.place}), {advice}")
+    if any(node.op in text.FUNCTIONS for node in (*trace.graph.nodes, *trace.epilogue)):
+        raise ProgramError(f"it formats values that vary, {advice}")
+    if ordered := [node for node in trace.graph.nodes if node.in_order]:
+        where = next((f" at {node.place}" for node in ordered if node.place), "")
+        raise ProgramError(f"it uses a clock, NumPy or Python's random numbers{where}, {advice}")
 
 
 def _write(node: Node, sources: dict[Value, Path]) -> StateWrite | None:

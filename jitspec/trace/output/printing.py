@@ -7,15 +7,20 @@ import io
 import sys
 from typing import Any
 
-from ...host import bytecode
+from ...host import bytecode, frames
 from ...runtime.output import flush as flush_file
 from ...runtime.output import write
+from ..invoke import invoke
 from ..refusal import Refusal
 from ..verdict import Verdict
 from .effects import Effects
 from .footprint import is_library
 
 METHODS = ("write", "flush")
+_FILE_ERRORS = frozenset(
+    """BaseException Exception OSError IOError ConnectionError BrokenPipeError UnicodeError
+    UnicodeEncodeError""".split()
+)
 
 
 def _print(
@@ -49,10 +54,26 @@ def _with_own_print(function: Any) -> Any:
     return _print
 
 
-RULES: dict[Any, Any] = {
-    write: lambda effects, file, text: effects.output("print", write, file, text),
-    flush_file: lambda effects, file: effects.output("print", flush_file, file),
-}
+def _output(name: str, function: Any, effects: Effects, file: Any, *args: Any) -> Verdict:
+    if type(file) is not io.StringIO and _catches_errors(effects.state.frame()):
+        raise Refusal(
+            f"it calls {name} where it would catch an error of the file", "Do that outside the try block."
+        )
+    return effects.output(name, function, file, *args)
+
+
+def _catches_errors(frame: Any) -> bool:
+    """Whether the call may be ready for a write to fail. A hit would make the write too late for that."""
+    while frame.f_code is not invoke.__code__:
+        is_users = frames.package_of(frame) not in ("torch", "jitspec")
+        names_error = is_users and not _FILE_ERRORS.isdisjoint(frame.f_code.co_names)
+        if names_error and bytecode.has_handler(frame.f_code, frame.f_lasti):
+            return True
+        frame = frame.f_back
+    return False
+
+
+RULES: dict[Any, Any] = {step: functools.partial(_output, "print", step) for step in (write, flush_file)}
 
 
 def function(effects: Effects, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict | None:
@@ -81,4 +102,4 @@ def method(effects: Effects, name: str, args: tuple[Any, ...], kwargs: dict[str,
         return None
     if not bytecode.discards_result(state.frame()):
         return None
-    return effects.output(name, write if name == "write" else flush_file, *args)
+    return _output(name, write if name == "write" else flush_file, effects, *args)

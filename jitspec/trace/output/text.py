@@ -49,6 +49,9 @@ def interpolate(template: str, args: tuple[Any, ...], keywords: dict[str, Any]) 
     return template.format(*args, **keywords)
 
 
+FUNCTIONS = (format, converted, concatenate, interpolate, str.join)  # `save` names these
+
+
 def field(state: State, obj: Any, convert: Any, spec: Any) -> Verdict | None:
     """One field of an f-string, or a call of `format`, `str`, `repr` or `ascii`."""
     if type(spec) is not str:
