@@ -135,12 +135,18 @@ def test_options_of_print_and_methods_of_files(capsys):
         warn(x[0].item(), end="!")
         sys.stdout.write(f"{x[1].item()};")
         sys.stdout.flush()
-        print()
+        print(*x[:0].tolist())
 
     for i in range(5):
         function(torch.tensor([i, 2 * i]))
         assert capsys.readouterr() == (f"{i}-{2 * i}-z\n{2 * i};\n", f"{i}!")
     assert jitspec.stats(function).hits == 4
+
+
+def test_print_raises_its_own_errors():
+    for options in ({"sep": 1}, {"colour": "red"}):
+        with pytest.raises(TypeError, match=r"sep must be|keyword argument"):
+            jitspec.jit(print)("a", **options)
 
 
 def test_each_call_prints_to_the_stdout_of_its_time():

@@ -40,9 +40,14 @@ def check_has_no_effects(trace: Trace) -> None:
             raise ProgramError(f"it {effect}, {advice}")
     if any(node.op in text.FUNCTIONS for node in (*trace.graph.nodes, *trace.epilogue)):
         raise ProgramError(f"it formats values that vary, {advice}")
-    if ordered := [node for node in trace.graph.nodes if node.in_order]:
+    # A torch function that reads an array keeps its place too, and can be saved.
+    if ordered := [node for node in trace.graph.nodes if node.in_order and not _gives_tensor(node)]:
         where = next((f" at {node.place}" for node in ordered if node.place), "")
         raise ProgramError(f"it uses a clock, NumPy or Python's random numbers{where}, {advice}")
+
+
+def _gives_tensor(node: Node) -> bool:
+    return any(value.spec for value in (*node.outputs, *node.writes))
 
 
 def _write(node: Node, sources: dict[Value, Path]) -> StateWrite | None:

@@ -17,7 +17,6 @@ class Verdict(NamedTuple):
     consumes: bool = False  # C code looks into what the Python code beneath it returns
     takes: Callable[[Any, Any], bool] | None = None  # gets each such frame and result, and may account for it
     shows: Callable[[Any], bool] | None = None  # picks the frames that `hides_frames` does not apply to
-    instead: Callable[[Any], Any] | None = None  # gets the callable, and gives one to call in its place
 
     def hides(self, frame: Any) -> bool:
         return self.hides_frames and not (self.shows is not None and self.shows(frame))

@@ -1,4 +1,4 @@
-"""`print`, and the methods of files. This module is watched, for the sake of `_print`."""
+"""`print`, and the methods of files. This module is watched, for the sake of `spelled_out`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import sys
 from typing import Any
 
 from ...host import bytecode, frames
-from ...runtime.output import flush as flush_file
-from ...runtime.output import write
+from ...runtime.output import flush, write
 from ..invoke import invoke
 from ..refusal import Refusal
 from ..verdict import Verdict
@@ -17,41 +16,29 @@ from .effects import Effects
 from .footprint import is_library
 
 METHODS = ("write", "flush")
+_OPTIONS = ("sep", "end", "file", "flush")
+_builtin_print = getattr(print, "__call__")  # noqa: B009 (the tracer does not swap this one)
+_TEXT = (str, type(None))
 _FILE_ERRORS = frozenset(
     """BaseException Exception OSError IOError ConnectionError BrokenPipeError UnicodeError
     UnicodeEncodeError""".split()
 )
 
 
-def _print(
-    *args: Any, sep: str | None = None, end: str | None = None, file: Any = None, flush: Any = False
-) -> None:
-    """The builtin's steps. The tracer calls this in its place, and so sees each object become text."""
+def spelled_out(*args: Any, **options: Any) -> None:
+    """`print`, step by step. The tracer calls this in its place, and so sees each object become text."""
+    sep, end, file = options.get("sep"), options.get("end"), options.get("file")
+    is_usual = type(sep) in _TEXT and type(end) in _TEXT and all([name in _OPTIONS for name in options])
+    if not (is_usual and hasattr(sys, "stdout")):
+        return _builtin_print(*args, **options)  # which raises its own errors
     if file is None and (file := sys.stdout) is None:
-        return
+        return None
     for position, arg in enumerate(args):
         if position:
             write(file, " " if sep is None else sep)
         write(file, str(arg))
     write(file, "\n" if end is None else end)
-    if flush:
-        flush_file(file)
-
-
-def stand_in(kwargs: dict[str, Any]) -> Verdict:
-    """The verdict on `print`. The builtin is left to raise its own errors."""
-    are_text = all(type(kwargs.get(name)) in (str, type(None)) for name in ("sep", "end"))
-    if not (are_text and kwargs.keys() <= {"sep", "end", "file", "flush"} and hasattr(sys, "stdout")):
-        raise Refusal("it calls print with unusual arguments")
-    return Verdict(instead=_with_own_print)
-
-
-def _with_own_print(function: Any) -> Any:
-    if type(function) is functools.partial:
-        return functools.partial(_with_own_print(function.func), *function.args, **function.keywords)
-    if function is not print:
-        raise Refusal(f"it calls print through a {type(function).__name__}")
-    return _print
+    return flush(file) if options.get("flush") else None
 
 
 def _output(name: str, function: Any, effects: Effects, file: Any, *args: Any) -> Verdict:
@@ -73,7 +60,7 @@ def _catches_errors(frame: Any) -> bool:
     return False
 
 
-RULES: dict[Any, Any] = {step: functools.partial(_output, "print", step) for step in (write, flush_file)}
+RULES: dict[Any, Any] = {step: functools.partial(_output, "print", step) for step in (write, flush)}
 
 
 def function(effects: Effects, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict | None:
@@ -102,4 +89,4 @@ def method(effects: Effects, name: str, args: tuple[Any, ...], kwargs: dict[str,
         return None
     if not bytecode.discards_result(state.frame()):
         return None
-    return _output(name, write if name == "write" else flush_file, effects, *args)
+    return _output(name, write if name == "write" else flush, effects, *args)

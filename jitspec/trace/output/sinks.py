@@ -28,7 +28,10 @@ from ..state import Outside, State
 from .footprint import CELL, Footprint, is_library
 
 # Python's own files, and the fields that decide whether a write raises.
-_DECIDE_ERRORS = {io.TextIOWrapper: ("closed", "encoding"), io.StringIO: ("closed",)}
+_DECIDE_ERRORS: dict[type, tuple[str, ...]] = {
+    io.TextIOWrapper: ("closed", "encoding"),
+    io.StringIO: ("closed",),
+}
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 # The attributes by which a sink hands output on, and the methods that tools replace on an instance.
 _LOGGER_LINKS = ("parent", "handlers", "filters")

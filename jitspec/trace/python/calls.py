@@ -127,8 +127,6 @@ class Calls:
             return stateful_builtins.RULES[function](self.stateful, *args, **kwargs) or PLAIN
         if function in levels.RULES:
             return levels.RULES[function](state, *args, **kwargs) or PLAIN
-        if function is print:
-            return printing.stand_in(kwargs)
         if function in CLOCKS and not args:
             return nodes.read_clock(state, function)
         if not kwargs and (verdict := text.builtin(state, function, args)):

@@ -323,25 +323,16 @@ class Instructions:
             return PLAIN
         used = [index for index in range(bottom, top) if self.slots[index] is not NULL]
         _function, *args = (self.slots[index] for index in used)
+        is_joined = function is map and bottom >= 2 and self.slots[bottom - 2] is str.join
+        if is_joined and len(args) == 2 and not keywords and text.is_mapped(args[0]):
+            function = text.map_for_join
         args = substitutes.arguments(self.state, function, args, keywords)
         function = substitutes.callee(self.state, function, args)
         self._replace(used, (function, *args))
         if function is operator.is_ or function is operator.is_not:
             self._restore_originals(top)
-        is_joined = function is map and bottom >= 2 and self.slots[bottom - 2] is str.join
-        if is_joined and len(args) == 2 and not keywords and text.is_mapped(args[0]):
-            return self._with_stand_in(Verdict(instead=lambda _: text.map_for_join), bottom)
         split = len(args) - len(keywords)
-        named = dict(zip(keywords, args[split:], strict=True))
-        return self._with_stand_in(self.calls.call(function, tuple(args[:split]), named), bottom)
-
-    def _with_stand_in(self, verdict: Verdict, bottom: int) -> Verdict:
-        """The callable lies at `bottom` or just above it."""
-        if verdict.instead is None:
-            return verdict
-        index = bottom + 1 if self.slots[bottom] is NULL else bottom
-        self.slots.replace(index, verdict.instead(self.slots[index]))
-        return PLAIN
+        return self.calls.call(function, tuple(args[:split]), dict(zip(keywords, args[split:], strict=True)))
 
     def call_unpacked(self, flags: int, top: int) -> Verdict:
         """`function(*args, **kwargs)`."""
@@ -352,10 +343,11 @@ class Instructions:
         (index,) = (index for index in (top - 3, top - 2) if self.slots[index] is not NULL)
         function, args = substitutes.callee(self.state, self.slots[index], ()), self.slots[top - 1]
         self.slots.replace(index, function)
+        self.state.scalars.follow_items(args)
         self.state.open(args)
         self.state.open(kwargs)
         if isinstance(args, (tuple, list)):
-            return self._with_stand_in(self.calls.call(function, tuple(args), dict(kwargs)), top - 3)
+            return self.calls.call(function, tuple(args), dict(kwargs))
         return self.calls.call_lazily(function, args, dict(kwargs))
 
     def unknown(self, name: str, top: int) -> None:

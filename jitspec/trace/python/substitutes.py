@@ -13,7 +13,7 @@ import torch
 
 from ...core import constants, guards, paths
 from ...core.tensor_spec import is_tensor
-from ..output import bars
+from ..output import bars, printing
 from ..refusal import Refusal
 from ..state import State
 from . import callbacks, numpy_rules, spelled_out
@@ -40,6 +40,11 @@ def callee(state: State, function: Any, args: Any) -> Any:
     cls = type(function)
     if cls in _GETTERS:
         return _getter(state, function)
+    if function is print:
+        return printing.spelled_out
+    if cls is functools.partial and function.func is print:
+        callbacks.read_partial(state, function)
+        return functools.partial(printing.spelled_out, *function.args, **function.keywords)
     if cls is not types.BuiltinFunctionType:
         return function
     if function is np.asarray and args and is_tensor(args[0]) and state.arrays.are_followed:
