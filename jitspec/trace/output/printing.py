@@ -17,7 +17,7 @@ from .footprint import is_library
 
 METHODS = ("write", "flush")
 _OPTIONS = ("sep", "end", "file", "flush")
-_builtin_print = getattr(print, "__call__")  # noqa: B009 (the tracer does not swap this one)
+_builtin_print: Any = type(print).__call__.__get__(print)  # the tracer does not swap this one
 _TEXT = (str, type(None))
 _FILE_ERRORS = frozenset(
     """BaseException Exception OSError IOError ConnectionError BrokenPipeError UnicodeError
