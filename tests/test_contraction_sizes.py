@@ -123,6 +123,26 @@ def test_a_large_weight_is_streamed_for_fixed_rows(is_transposed, rows):
     assert "llvm.prefetch" in "".join(assert_native(fast).code)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+@pytest.mark.parametrize("shape", [(128, 4201), (2048, 259)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_one_row_times_a_large_weight(is_transposed, shape, dtype):
+    def function(x, weight, bias):
+        return torch.addmm(bias, x, weight).relu()
+
+    weight = random(shape[::-1], dtype, True).T if is_transposed else random(shape, dtype, True)
+    args = random((1, shape[0]), dtype, True) / 32, weight, random(shape[1:], dtype, True)
+    fast, tolerance = jitspec.jit(function, warmup=0, strict=True), TOLERANCES[dtype]
+    with fenced_intermediates():
+        fast(*args)
+    got = counted(fast, *args, expect="hit")
+    want = function(*(x.double() for x in args))
+    torch.testing.assert_close(got.double(), want, rtol=tolerance, atol=tolerance)
+    torch.set_num_threads(3)
+    assert torch.equal(counted(fast, *args, expect="hit"), got)
+    assert "llvm.prefetch" in "".join(assert_native(fast).code)
+
+
 @pytest.mark.parametrize("rows", [16, 128])
 def test_a_large_weight_with_lanes_along_the_rows(rows):
     x, weight = random((rows, 384), torch.float32, True), random((400, 384), torch.float32, True)

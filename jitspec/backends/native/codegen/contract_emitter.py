@@ -26,7 +26,7 @@ MAX_CHAIN = 256  # additions in a row before a sum starts afresh, which keeps th
 MAX_UNROLLED = 72
 
 READ_INTO_L2 = ("i32", "0"), ("i32", "2"), ("i32", "1")  # for `llvm.prefetch`: a read, its locality, of data
-_READ_INTO_L1 = ("i32", "0"), ("i32", "3"), ("i32", "1")  # was faster with bursts
+READ_INTO_L1 = ("i32", "0"), ("i32", "3"), ("i32", "1")  # was faster with bursts
 _FRACTION = 4  # bits of a `_Prefetch`'s numbers that are below one byte
 
 
@@ -226,7 +226,7 @@ class ContractEmitter(ContractPlan):
             offset, distances = 0, [i % lines * across + i // lines * along for i in range(burst)]
         first = code.at(code.address(large, here, ahead.start), offset)
         for distance in distances:
-            hints = _READ_INTO_L1 if burst > 1 else READ_INTO_L2
+            hints = READ_INTO_L1 if burst > 1 else READ_INTO_L2
             code.call("void", "llvm.prefetch.p0", ("ptr", code.at(first, distance)), *hints)
 
     # The loops over the sum. `totals` names a vector of sums for each cell of the tile.

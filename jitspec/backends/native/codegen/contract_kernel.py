@@ -9,6 +9,7 @@ from ..ir.expressions import Expr, in_order
 from ..ir.statements import Contract, Tiling, cost
 from ..ir.views import footprint
 from .contract_emitter import ContractEmitter
+from .contract_matvec import as_matvec
 from .contract_panels import BY_LANES, PanelEmitter, with_panels
 from .contract_plan import ContractPlan, ContractSpec, Epilogue, is_multiple
 from .map_kernel import Numbering
@@ -25,8 +26,7 @@ HANDOVER_CYCLES = 0.5  # for each byte of a result that the next kernel must fet
 
 class ContractKernel(ContractSpec):
     def emit(self) -> Code:
-        operands, parameters = (self.epilogue.operands, self.epilogue.parameters) if self.epilogue else (0, 0)
-        code = Kernel(len(self.accesses) + operands, parameters, self.sizes)
+        code = Kernel(*self.arguments)
         if panels := with_panels(self):
             self._emit_by_rows(panels, code)
             return code.finish()
@@ -73,7 +73,8 @@ def describe(statement: Contract) -> Launch:
     parameters = list(numbering.parameters)
     if not table.sizes:
         is_large = tiling.cycles >= PARALLEL_CYCLES + HANDOVER_CYCLES * footprint(statement.out)
-        return Launch(ContractKernel(shape, accesses, tiling, is_large, 0, epilogue), operands, parameters)
+        kernel = ContractKernel(shape, accesses, tiling, is_large, 0, epilogue)
+        return Launch(as_matvec(kernel) or kernel, operands, parameters)
     kernel = ContractKernel(shape, accesses, tiling._replace(cycles=0), True, len(table.sizes), epilogue)
     threads = Threads(table.actual(kernel.tasks()), _surplus(statement, tiling))
     return Launch(kernel, operands, parameters, table.sizes, threads)

@@ -36,6 +36,12 @@ class ContractSpec(NamedTuple):
     sizes: int = 0  # how many stand-ins the shape and the strides have
     epilogue: Epilogue | None = None
 
+    @property
+    def arguments(self) -> tuple[int, int, int]:
+        """How many operands, parameters and sizes its launch has."""
+        operands, parameters = (self.epilogue.operands, self.epilogue.parameters) if self.epilogue else (0, 0)
+        return len(self.accesses) + operands, parameters, self.sizes
+
 
 def is_multiple(size: int, factor: int) -> bool:
     return same(size % factor, 0)
