@@ -41,7 +41,7 @@ TYPE_VERSION = 384
 DICT_VERSION = 24 if VERSION < (3, 13) else None
 _TYPE_DEALLOC = 48
 _TYPE_CALL = 128
-_DESCRIPTOR_MEMBER = 40  # where a slot's descriptor points to its `PyMemberDef`
+_DESCRIPTOR_MEMBER = 40  # where a descriptor points to its `PyMemberDef` or `PyGetSetDef`
 _BUILTIN_DEFINITION = 16  # where a builtin points to its `PyMethodDef`
 _BUILTIN_SELF = 24
 
@@ -201,6 +201,19 @@ def builtin(address: int, owner: object) -> Callable[..., Any]:
     """Wrap machine code with the `METH_FASTCALL` signature; it receives `owner` as `self`."""
     new = c_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     return new(ctypes.addressof(_method_def(address)), owner, None)
+
+
+class Accessors(ctypes.Structure):
+    """A `PyGetSetDef`. The functions take the object, any new value, and then the closure."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("name", "get", "set", "doc", "closure"))
+
+
+def accessors(descriptor: Any) -> Accessors | None:
+    """The C functions behind an attribute. Unlike the descriptor, they do not check the object's class."""
+    if type(descriptor) is not types.GetSetDescriptorType:
+        return None
+    return Accessors.from_address(word_at(id(descriptor) + _DESCRIPTOR_MEMBER))
 
 
 def c_entry(function: Any) -> tuple[int, int] | None:

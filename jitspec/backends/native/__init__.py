@@ -98,7 +98,7 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
 
     def finish() -> None:
         for node in trace.epilogue:
-            assembler.node(node)
+            assembler.write(node)
         assembler.emit("return", assembler.operand(trace.result))
 
     lower = functools.partial(lowering.lower, graph)

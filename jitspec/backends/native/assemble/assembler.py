@@ -12,13 +12,14 @@ from ....core import ir, paths, sizes, tensor_spec
 from ....core.ir import Node, Value
 from ....core.sizes import Condition, Size
 from ....host import cpython, torch_layout, torch_private
-from ....runtime import undo
+from ....runtime import undo, write_back
 from ...replay import callable_for
 from ..machine import ALIGNMENT, ANY, INSTRUCTIONS, ONE, OPCODES, Header, Table, entry_point
 from ..machine.fields import object_word, register_of
 from .sizing import Sizing
 
 LATER = 0  # stands for a position until `point_here` fills it in
+_GRADIENT = cpython.accessors(vars(torch_private.TensorBase).get("grad"))
 
 
 class Assembler:
@@ -157,6 +158,15 @@ class Assembler:
             self.objects[node.results] = result
         else:
             self._unpack(node.results, result)
+
+    def write(self, node: Node) -> None:
+        """A node of the epilogue. The most common ones skip the wrappers around their C functions."""
+        if node.op is dict.__setitem__:
+            self.emit("c_set", cpython.symbol("PyDict_SetItem"), *map(self.operand, node.args))
+        elif node.op is write_back.set_gradient and _GRADIENT and not _GRADIENT.closure:
+            self.emit("c_set", _GRADIENT.set, *map(self.operand, node.args), 0)
+        else:
+            self.node(node)
 
     def _unpack(self, results: Any, word: int) -> None:
         if ir.values_in(results):

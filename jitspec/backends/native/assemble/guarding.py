@@ -55,7 +55,10 @@ def _fetch(code: Assembler, path: Path) -> int:
         absent = None if extra[0] is types.FunctionType else MISSING
         return code.produce("field", *parents, offset, code.address(absent))
     if getter is paths.read_field and (extra[0] in _NEVER_EMPTY or extra == (type, "__name__")):
-        return code.call(vars(extra[0])[extra[1]].__get__, parents, may_fail=True)
+        descriptor = vars(extra[0])[extra[1]]
+        if accessors := cpython.accessors(descriptor):  # a guard has checked the class
+            return code.produce("c_get", accessors.get, *parents, accessors.closure)
+        return code.call(descriptor.__get__, parents, may_fail=True)
     return code.call(getter, parents + [code.address(item) for item in extra], may_fail=True)
 
 

@@ -255,6 +255,20 @@ def call(m: Emitter) -> None:
     m.put(m.returned(result, m.flag("may_fail")))
 
 
+@instruction(into=REGISTER, getter=ADDRESS, owner=OBJECT, closure=NUMBER)
+def c_get(m: Emitter) -> None:
+    """Calls the C function that gets an attribute."""
+    arguments = f"ptr {m.obj('owner')}, ptr {m.pointer('closure')}"
+    m.put(m.returned(m.do(f"call ptr {m.pointer('getter')}({arguments})")))
+
+
+@instruction(setter=ADDRESS, owner=OBJECT, second=OBJECT, third=OBJECT)
+def c_set(m: Emitter) -> None:
+    """Calls a C function that sets an attribute or an item, and returns 0 unless it raises."""
+    arguments = ", ".join(f"ptr {m.obj(name)}" for name in ("owner", "second", "third"))
+    m.check(m.test("eq", m.do(f"call i32 {m.pointer('setter')}({arguments})"), 0, "i32"), "leave")
+
+
 @instruction(into=REGISTER, items=Array(item=OBJECT))
 def pack(m: Emitter) -> None:
     """Makes a tuple."""
