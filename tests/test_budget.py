@@ -127,3 +127,13 @@ def test_every_run_decides_alike():
         return jitspec.stats(fast), [entry.backend for entry in entries(fast)]
 
     assert paths() == paths()
+
+
+def test_general_entries_that_hit_use_up_no_allowance(monkeypatch):
+    monkeypatch.setattr(budget, "OPENING_BALANCE", 0)
+    fast = jitspec.jit(lambda xs: [x + x for x in xs], backend="replay")
+    lengths = [2] * 8
+    fast([ones(length) for length in lengths])
+    for position in range(8):
+        for lengths[position], expect in ((3 + position, "miss"), (20 + position, "hit")):
+            counted(fast, [ones(length) for length in lengths], expect=expect)

@@ -20,6 +20,7 @@ OPENING_BALANCE = 120_000
 # The allowance: the first few entries may cost more than the account holds, if they are likely to pay.
 FIRST_ENTRIES = 6
 MAX_ALLOWANCE = 2_000_000
+MAX_REFUNDS = 4  # a model with a cache, a batch and two lengths needs that many more
 FREE_ENTRIES = 2  # a first call often sets something up, and only the second shows the rest
 
 LOOKUP_CREDIT = 2_000  # what lookups may lose before calls skip them, besides half a recording
@@ -50,7 +51,7 @@ class Budget:
         """Grant the start-up allowance."""
         self._balance = max(self._balance, OPENING_BALANCE)
         self._given = 0.0  # beyond the balance
-        self._recordings = self._compiles = 0
+        self._recordings = self._compiles = self._refunds = 0
         self._diagnoses = self._calls_at_recording = self._next_diagnosis = 0
 
     @property
@@ -88,13 +89,19 @@ class Budget:
 
     def _pay(self, price: float, number: int) -> None:
         """For the entry of the recording with this number."""
-        if price > self._balance and (number <= FIRST_ENTRIES or self._is_overridden):
+        if price > self._balance and (number <= FIRST_ENTRIES + self._refunds or self._is_overridden):
             self._given += price - self._balance
             self._balance = price
         self._balance -= price
 
     def _has_allowance(self, number: int, price: float) -> bool:
-        return number <= FIRST_ENTRIES and self._given + price <= MAX_ALLOWANCE
+        return number <= FIRST_ENTRIES + self._refunds and self._given + price <= MAX_ALLOWANCE
+
+    def refund(self, entry: Entry) -> None:
+        """A general entry has had its first hit. It will serve many calls, so it uses up no allowance."""
+        if self._refunds < MAX_REFUNDS:
+            self._refunds += 1
+            self._given = max(self._given - self._price - self._price_of_compiling(entry), 0)
 
     # Recording
 

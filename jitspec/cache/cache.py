@@ -203,6 +203,7 @@ class Cache:
                 self.history.expect_skips(not_worth_finding(entry))
         entry.last_used = counters.hits = counters.hits + 1
         if entry.hits == 1 and entry.is_general:
+            budget.refund(entry)
             self._supersede(entry)
         self._predict(entry, failed)
 
