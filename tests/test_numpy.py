@@ -107,6 +107,7 @@ IDIOMS = {
     "builtins": lambda a: (net(a) * sum(a) / max(a), sum([a, a]), min([net(a)[0].item(), float(a[1])])),
     "reflected": lambda a: a[0] * net(a) + np.float32(a[1]) * net(a) + (a[2] - net(a)) * a.argmax(),
     "from a tensor": lambda a: np.asarray(net(a), np.float64) * 2,
+    "lists": lambda a: torch.tensor(a.tolist()) * a.tolist()[1],
     "constants": lambda a: (net(a), np.arange(3)[1:]),
     **{
         function.__name__: function
@@ -136,6 +137,17 @@ def test_a_branch_on_an_array_is_a_check():
 def test_a_shape_that_depends_on_values_is_checked_where_it_is_read():
     compare(lambda a: len(a[:2][a[:2] > 0]), calls=30, entries_needed=3, backend="replay")
     compare(lambda a: a[:2][a[:2] > 0].squeeze().ndim, calls=30, entries_needed=3, backend="replay")
+
+
+def test_one_entry_serves_tensors_of_any_size():
+    def function(x):
+        return np.clip((x * 2).numpy(), 0, 1).mean(1)
+
+    fast = jitspec.jit(function, dynamic=True)
+    for rows in range(5, 10):
+        x = torch.randn(rows, 3)
+        assert_alike(fast(x), function(x))
+    assert jitspec.stats(fast).misses == 1 and assert_native(fast, whole=False).groups
 
 
 def test_results_alias_what_they_do_in_eager():
@@ -291,9 +303,21 @@ def test_gradients_are_compiled_behind_numpy():
     assert entries(fast)[-1].native.backward
 
 
+def reads_unseen(a):
+    buffer = np.zeros(4)
+    items = reversed(buffer)
+    buffer[:] = a
+    return list(items)
+
+
 @pytest.mark.parametrize(
     "function",
-    [lambda a: np.clip(a * 1, 0, 1, a), lambda a: (a * 2).flags.writeable, lambda a: np.nanmean(a)],
+    [
+        lambda a: np.clip(a * 1, 0, 1, a),
+        lambda a: (a * 2).flags.writeable,
+        lambda a: np.nanmean(a),
+        reads_unseen,
+    ],
 )
 def test_what_is_not_followed_runs_eagerly(function):
     fast = jitspec.jit(lambda a: function(a))

@@ -100,6 +100,14 @@ def test_a_commit_is_taken_back(backend):
     check(step, calls=30, misses=2, backend=backend)
 
 
+def test_a_random_crop_gets_one_entry_for_all_offsets():
+    def crop(x):
+        start = random.randint(0, 40)
+        return torch.arange(50.0)[start : start + 6] * x, np.arange(50)[start : start + 2]
+
+    check(crop, calls=20, misses=4)
+
+
 def test_a_replaced_method_is_noticed(monkeypatch):
     generator = random.Random(0)
     fast = jitspec.jit(lambda x: x * generator.uniform(0, 2))

@@ -325,7 +325,7 @@ def need(condition: object, reason: str) -> None:
 
 def expect(actual: Any, expected: Any) -> None:
     """A value that Python code looked at: the rest of the graph is right only for `expected`."""
-    if _frozen(actual) != _frozen(expected):
+    if actual is not expected and _frozen(actual) != _frozen(expected):
         raise Diverged
 
 

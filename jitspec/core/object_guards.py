@@ -22,8 +22,14 @@ class SpecError(ValueError):
     """The arguments are cyclic, too deep or too many to serve as a key."""
 
 
+# Reading `dtype.str` builds it anew, which takes longer than the rest of the guard.
+_DTYPE_NAMES = {dtype: dtype.str for dtype in map(np.dtype, "?bBhHiIlLefdFD")}
+
+
 def _array_key(array: Any) -> Any:
-    return (array.dtype.str, array.shape, array.strides) if type(array) is np.ndarray else None
+    if type(array) is not np.ndarray:
+        return None
+    return _DTYPE_NAMES.get(array.dtype) or array.dtype.str, array.shape, array.strides
 
 
 def _show_array(key: tuple[str, tuple[int, ...], tuple[int, ...]]) -> str:

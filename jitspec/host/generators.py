@@ -28,32 +28,35 @@ Snapshot = tuple[bytes, Any]
 class PythonState:
     """The state of a `random.Random`."""
 
-    __slots__ = ("_generator", "_words")
+    __slots__ = ("_words", "generator")
 
     def __init__(self, generator: Any) -> None:
-        self._generator, self._words = generator, _Twister.from_address(id(generator) + _HEADER)
+        self.generator, self._words = generator, _Twister.from_address(id(generator) + _HEADER)
+
+    def is_of(self, generator: Any) -> bool:
+        return generator is self.generator
 
     def read(self) -> Snapshot:
-        return self._words.raw, self._generator.gauss_next
+        return self._words.raw, self.generator.gauss_next
 
     def write(self, new: Snapshot) -> None:
-        self._words.raw, self._generator.gauss_next = new
+        self._words.raw, self.generator.gauss_next = new
 
     def replace(self, old: Snapshot, new: Snapshot) -> bool:
         """Write only if the state is still `old`. No thread can cut in, as it has no call or loop."""
-        if (self._words.raw, self._generator.gauss_next) != old:
+        if (self._words.raw, self.generator.gauss_next) != old:
             return False
-        self._words.raw, self._generator.gauss_next = new
+        self._words.raw, self.generator.gauss_next = new
         return True
 
 
 class NumpyState:
     """The state of a `Generator` or a `RandomState`. NumPy samples without the GIL, but under a lock."""
 
-    __slots__ = ("_bits", "_generator", "_spare", "_words")
+    __slots__ = ("_bits", "_spare", "_words", "generator")
 
     def __init__(self, generator: Any) -> None:
-        self._generator = generator
+        self.generator = generator
         bits = self._bits = bit_generator(generator)
         address = bits.ctypes.state_address
         self._words: Any
@@ -65,6 +68,9 @@ class NumpyState:
         self._words = _Twister.from_address(address)
         if type(generator) is np.random.RandomState:
             self._spare = _SpareGaussian.from_address(id(generator) + _spare_gaussian_offset())
+
+    def is_of(self, generator: Any) -> bool:
+        return generator is self.generator and bit_generator(generator) is self._bits
 
     def read(self) -> Snapshot:
         with self._bits.lock:
@@ -81,6 +87,9 @@ class NumpyState:
             return True
 
 
+State = PythonState | NumpyState
+
+
 def bit_generator(generator: Any) -> Any:
     """None for a `random.Random`."""
     if type(generator) is random.Random:
@@ -88,7 +97,7 @@ def bit_generator(generator: Any) -> Any:
     return generator._bit_generator if type(generator) is np.random.RandomState else generator.bit_generator
 
 
-def state_of(generator: Any) -> PythonState | NumpyState:
+def state_of(generator: Any) -> State:
     """Only for a generator that `is_known`."""
     return PythonState(generator) if type(generator) is random.Random else NumpyState(generator)
 

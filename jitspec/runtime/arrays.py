@@ -15,30 +15,40 @@ import torch
 from ..core.ir import Diverged, end_of
 
 MAX_EXACT = 1 << 53  # a float holds each int up to this
+_ERRORS = ("divide", "over", "under", "invalid")
 
 
-def ignored_errors() -> tuple[bool, ...]:
-    """For each kind of floating-point error, whether NumPy lets it pass in silence just now."""
-    modes = np.geterr()
-    return (
-        modes["divide"] == "ignore",
-        modes["over"] == "ignore",
-        modes["under"] == "ignore",
-        modes["invalid"] == "ignore",
-    )
+def _error_state() -> contextvars.ContextVar[Any]:
+    """The variable in which NumPy 2 keeps an object for its error state, which it replaces on each change."""
+    context = contextvars.Context()
+    context.run(lambda: np.seterr(**np.geterr()))
+    return next(iter(context), contextvars.ContextVar("unused"))
 
 
-def strictly(function: Callable[..., Any], name: str, ignored: tuple[bool, ...]) -> Callable[..., Any]:
+_ERROR_STATE = _error_state()
+_latest: list[tuple[Any, str]] = [(object(), "")]  # an error state, and the answer for it
+
+
+def ignored_errors() -> str:
+    """The floating-point errors that NumPy lets pass in silence just now. Each hit asks, so it is cached."""
+    error_state, names = _latest[0]
+    if _ERROR_STATE.get(None) is not error_state:
+        names = " ".join(name for name, mode in np.geterr().items() if mode == "ignore")
+        _latest[0] = _ERROR_STATE.get(None), names
+    return names
+
+
+def strictly(function: Callable[..., Any], name: str, ignored: str) -> Callable[..., Any]:
     """`function`, but it raises where it would warn. That abandons the hit, and the eager call warns."""
-    context = contextvars.Context()  # NumPy keeps its error state in a context variable
-    divide, over, under, invalid = ("ignore" if is_ignored else "raise" for is_ignored in ignored)
-    context.run(np.seterr, divide=divide, over=over, under=under, invalid=invalid)  # type: ignore[arg-type]
+    context = contextvars.Context()
+    modes: Any = {error: "ignore" if error in ignored.split() else "raise" for error in _ERRORS}
+    context.run(np.seterr, **modes)
     fresh = context.copy  # only one thread at a time may enter a context
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return fresh().run(function, *args, **kwargs)
 
-    call.__name__ = name
+    call.__name__ = call.__qualname__ = name
     return call
 
 

@@ -24,15 +24,14 @@ def is_contended(generator: Any) -> bool:
 
 
 class Draft:
-    """`copy` stands for `generator`, which has been through these states."""
+    """`copy` stands for a generator, whose state is `before` until the commit and then `after`."""
 
-    __slots__ = ("after", "before", "copy", "copy_state", "key", "state")
+    __slots__ = ("after", "before", "copy", "copy_state", "state")
 
     def __init__(self, generator: Any, copies: Copies) -> None:
-        if type(generators.bit_generator(generator)) is not copies.bits_class:
-            raise Diverged
-        self.key, self.state = id(generator), generators.state_of(generator)
-        self.copy, self.copy_state = copies.generator, copies.state
+        self.state, self.copy, self.copy_state = copies.latest
+        if not self.state.is_of(generator):
+            self.state = copies.switch_to(generator)
         self.before = self.state.read()
         self.after: generators.Snapshot | None = None
         self.copy_state.write(self.before)
@@ -43,8 +42,8 @@ class Draft:
             self._note_conflict()
             raise Diverged
         self.after = after
-        if self.key in _credit:
-            _credit[self.key] += 1
+        if _credit and (key := id(self.state.generator)) in _credit:
+            _credit[key] += 1
 
     def take_back(self) -> None:
         """Undo the commit, unless another thread has drawn since."""
@@ -52,14 +51,22 @@ class Draft:
             self._note_conflict()
 
     def _note_conflict(self) -> None:
-        most = _FREE_CONFLICTS * _COMMITS_PER_CONFLICT
-        _credit[self.key] = min(_credit.get(self.key, most), most) - _COMMITS_PER_CONFLICT
+        key, most = id(self.state.generator), _FREE_CONFLICTS * _COMMITS_PER_CONFLICT
+        _credit[key] = min(_credit.get(key, most), most) - _COMMITS_PER_CONFLICT
 
 
 class Copies(threading.local):
     """A spare generator for each thread, as making one is slow."""
 
     def __init__(self, cls: type, bits_class: type) -> None:
-        self.bits_class = bits_class
-        self.generator = generators.new_generator(cls, bits_class)
-        self.state = generators.state_of(self.generator)
+        self._bits_class = bits_class
+        copy = generators.new_generator(cls, bits_class)
+        copy_state = generators.state_of(copy)
+        self.latest = copy_state, copy, copy_state  # the first is the state that was drafted last
+
+    def switch_to(self, generator: Any) -> generators.State:
+        if type(generators.bit_generator(generator)) is not self._bits_class:
+            raise Diverged
+        state = generators.state_of(generator)
+        self.latest = state, *self.latest[1:]
+        return state

@@ -147,8 +147,12 @@ class Operators(Interceptor):
         return value
 
     def emit(self, op: Any, *args: Any, result: Any = None, **facts: Any) -> Any:
-        self.append(Node(op, args, {}, result, Mode.current(), self._place(), **facts))
+        self.append(self.new_node(op, *args, result=result, **facts))
         return result
+
+    def new_node(self, op: Any, *args: Any, result: Any = None, **facts: Any) -> Node:
+        """One for the running instruction, which is not in the graph yet."""
+        return Node(op, args, {}, result, Mode.current(), self._place(), **facts)
 
     def append(self, node: Node) -> None:
         if len(self.nodes) > MAX_NODES:

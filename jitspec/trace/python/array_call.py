@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core import constants, ir
+from ...core import constants, ir, sizes
 from ...core.ir import Node, Value
 from ...host import cpython
 from ...runtime import arrays as runtime
@@ -19,6 +19,7 @@ from ..state.arrays import Memory, is_array, is_scalar
 from ..verdict import Verdict
 from . import numpy_table
 
+_SHORT_LIST = 64  # up to this length, the items of `tolist()` are followed one by one
 _SEQUENCES = (tuple, list, torch.Size, collections.deque)
 
 
@@ -29,7 +30,7 @@ class Operands:
         self._state = state
         self.arrays: list[np.ndarray] = []
         self.live: list[Any] = []  # arrays, numbers and lists
-        self.sizes: list[int] = []
+        self.sizes: list[int] = []  # those that a guard can pin
         self.are_plain = True
         self._inspect(tuple(arguments), constants.MAX_DEPTH)
 
@@ -42,7 +43,9 @@ class Operands:
         elif type(obj) is str:
             state.scalars.pin(obj)
         elif state.scalars.follows(obj):
-            (self.live if state.scalars.size(obj) is None else self.sizes).append(obj)
+            size = state.scalars.size(obj)
+            is_live = size is None or any(variable.from_data for variable in sizes.variables_in(size))
+            (self.live if is_live else self.sizes).append(obj)
         elif type(obj) is slice:
             self._inspect((obj.start, obj.stop, obj.step), levels)
         elif type(obj) in _SEQUENCES and levels:
@@ -95,7 +98,9 @@ class ArrayCall:
         """`is_unsure`: the layout of its result may depend on values."""
         state, arrays = self.state, self.state.arrays
         self._is_unsure = is_unsure or any(map(arrays.is_unsure, self.operands.arrays))
-        node = Node(self.function, operand(state, self.args))
+        node = Node(
+            self.function, operand(state, self.args), mode=Mode.current(), place=state.operators.place()
+        )
         node.kwargs = {name: operand(state, arg) for name, arg in self.kwargs.items()}
         node.may_fail = may_fail or self._is_unsure
         node.in_order = not all(arrays.memory(array).is_private for array in self.operands.arrays)
@@ -136,6 +141,8 @@ class ArrayCall:
         self.state.operators.append(self.node)
         if result is None or result is self.target:
             return result
+        if self.name == "tolist" and self._is_short_row(self.args[0]):
+            return self.follow_items(result)
         if type(result) in (int, float, bool) or self.name == "tolist":
             self.node.results, result = Value(), self._own_copy(result)
             self.state.scalars.follow_as_size(result, self.node.results)
@@ -150,6 +157,18 @@ class ArrayCall:
         for value, item in ir.pair_results(self.node.results, result):
             self.state.arrays.follow(item, value, self._memory_of(item), self._is_unsure)
         return result
+
+    def _is_short_row(self, array: Any) -> bool:
+        is_row = array.ndim == 1 and array.dtype.kind in "if" and array.dtype.itemsize <= 8
+        return is_row and array.size <= _SHORT_LIST and not self._is_unsure
+
+    def follow_items(self, numbers: list[Any]) -> list[Any]:
+        """The list stays an ordinary one, and the node gives each of its numbers."""
+        numbers[:] = map(self._own_copy, numbers)
+        self.node.results = tuple(Value() for _ in numbers)
+        for number, value in zip(numbers, self.node.results, strict=True):
+            self.state.scalars.follow(number, value)
+        return numbers
 
     def _own_copy(self, number: Any) -> Any:
         """A number is followed by its identity, so the call gets a copy that nothing else has."""

@@ -28,6 +28,7 @@ from .builtins_table import IN_PLACE, OPERATORS
 
 _FIXED_ATTRIBUTES = {"dtype", "itemsize", "ndim"}
 _LAYOUT_ATTRIBUTES = {"nbytes", "shape", "size", "strides"}
+_WINDOWS = {"ctypes", "data", "flat"}  # objects through which C code reads the array later
 _VIEW_ATTRIBUTES = {"T", "mT", "real", "imag"}
 _OPERATORS = {*OPERATORS.values(), operator.neg, operator.pos, operator.invert, abs}
 _TO_NUMBER = {bool, float, int, round, operator.index, operator.contains} | {
@@ -130,7 +131,9 @@ def _follow(
     if not node.operands.are_plain:
         return None
     if not node.operands.live:
-        state.use((args, tuple(kwargs.values())))
+        state.use(node.operands.sizes)
+        for array in node.operands.arrays:
+            state.find(array)  # which refuses one that a tensor has taken over
         probe = sites.WarningProbe(sites.Site.of(state.frame()))
         return Verdict(lambda _: check_silence(probe, node.name), hides_frames=True, has_result=False)
     options = Operands(state, (*args[1:], *kwargs.values()))
@@ -221,6 +224,8 @@ def _is_live(state: State, obj: Any) -> bool:
 
 def load_attribute(state: State, obj: Any, name: str) -> Verdict | None:
     if not _is_live(state, obj):
+        if name in _WINDOWS:
+            state.arrays.note_unseen_reader(obj)
         return None
     if name in _VIEW_ATTRIBUTES:
         return _follow(state, getattr, "getattr", (obj, name), {})

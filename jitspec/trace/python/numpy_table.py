@@ -25,13 +25,13 @@ SHAPED_BY_FIRST = VIEWS | set(
     """all amax amin angle any argmax argmin argpartition argsort around average column_stack concatenate copy
     __copy__ count_nonzero cumprod cumsum diff dstack flatten hstack max mean median min nan_to_num norm
     ones_like pad partition prod ptp repeat roll round sort stack std sum tile trace tril triu var vstack
-    zeros_like fft ifft irfft rfft fftshift det inv""".split()
+    tolist zeros_like fft ifft irfft rfft fftshift det inv""".split()
 )
 # It may depend on values.
 UNSURE = set(
     """allclose append arange argwhere array_equal bincount choose compress delete digitize einsum empty
     empty_like eye flatnonzero full full_like identity insert interp isin item linspace meshgrid nonzero ones
-    ravel_multi_index searchsorted select solve take take_along_axis tensordot tolist unique unravel_index
+    ravel_multi_index searchsorted select solve take take_along_axis tensordot unique unravel_index
     where zeros hanning hamming""".split()
 )
 # They warn, and not through the error state, if there are too few elements.

@@ -132,10 +132,7 @@ class _Draw(ArrayCall):
         super().finish(None)
         if len(numbers) > _MAX_ITEMS:
             raise Refusal(f"it draws a list of more than {_MAX_ITEMS:,} numbers", "Use np.random.")
-        numbers[:] = map(self._own_copy, numbers)
-        self.node.results = tuple(Value() for _ in numbers)
-        for number, value in zip(numbers, self.node.results, strict=True):
-            self.state.scalars.follow(number, value)
+        self.follow_items(numbers)
         return result
 
 

@@ -148,7 +148,9 @@ class SizeTable:
         if node.op is ir.integer:
             return
         with self.conditions:
-            if ops.of(node.op).reads_strides and (node.writes or shapes.rule_for(node.op) is None):
+            # An array keeps its tensor's strides, and a call that reads them is checked there.
+            reads_strides = ops.of(node.op).reads_strides and node.op is not torch_private.TensorBase.numpy
+            if reads_strides and (node.writes or shapes.rule_for(node.op) is None):
                 self.pin_all()
             elif node.op in _ALIASES:
                 source = self.spec(node.args[0])

@@ -61,6 +61,7 @@ class Arrays:
         self._adopted: set[int] = (
             set()
         )  # the ids of the constants that have become live, with all their views
+        self._read_unseen: dict[int, np.ndarray] = {}  # constants that an iterator or the like may still read
         self._is_error_state_guarded = False
         self.sharing: set[Value] = set()  # the tensors that may lie in the memory of another
         self.loans: list[Loan] = []
@@ -93,11 +94,20 @@ class Arrays:
             return state.source(record.path)
         return state.scalars.value(array) or self._adopt(array)
 
+    def note_unseen_reader(self, obj: Any) -> None:
+        if type(obj) is np.ndarray:
+            owner = obj if obj.base is None else obj.base
+            self._read_unseen[id(owner)] = owner
+
     def _adopt(self, array: np.ndarray) -> Value:
         """Have each hit start from a copy of a constant."""
         state, owner = self._state, array.base
         if not self.is_adopted_view(array):
             state.find(array)  # which refuses one that a tensor has taken over
+        if id(array) in self._read_unseen:
+            raise Refusal(
+                "it makes an array, hands it to a builtin and goes on computing with it", "Copy it."
+            )
         is_dense = owner is None or (type(owner) is np.ndarray and owner.base is None and owner.flags.forc)
         if not (is_dense and array.flags.writeable):
             raise Refusal("it uses a read-only or unusual view of an array that it made", "Copy that array.")

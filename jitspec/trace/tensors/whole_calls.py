@@ -33,7 +33,6 @@ class WholeCall:
         self.facts = ops.named(name)
         self.whole = False  # its arguments leave no other way to record it
         self.borrows = False  # its result may lie in the memory of an array from outside
-        self.reads_arrays = False  # or NumPy scalars, whose values vary
         self._lenders: list[np.ndarray] = []  # those in whose memory its result may lie
         self.has_foreign_sequence = False  # one whose items come from Python code
         self.tensors: list[torch.Tensor] = []
@@ -70,7 +69,7 @@ class WholeCall:
         elif type(obj) is np.ndarray and self.facts.call in READS_DATA:
             self._inspect_array(obj)
         elif state.arrays.is_live(obj) and state.arrays.are_followed and self._takes_live(obj):
-            self.whole = self.reads_arrays = True
+            self.whole = True
         else:
             state.use(obj)
             self.has_foreign_sequence |= not constants.is_constant(obj) and _yields_in_python(type(obj))
@@ -83,7 +82,7 @@ class WholeCall:
     def _inspect_array(self, array: np.ndarray) -> None:
         shares = self.facts.call is not Call.COPIES_DATA
         if self.state.arrays.is_live(array) and self.state.arrays.are_followed:
-            self.whole = self.reads_arrays = True
+            self.whole = True
             self.state.arrays.value(array)
             self._lenders += [array] * shares
         elif self.state.find(array) is not None:
@@ -122,7 +121,6 @@ class WholeCall:
             tracked=any(node.tracked for node in inner) or self._gives_history(result),
             may_fail=True,
             unsure=True,
-            in_order=self.reads_arrays,
         )
         node = operators.nodes[-1]
         node.kwargs = kwargs
