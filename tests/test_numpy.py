@@ -328,7 +328,7 @@ def test_what_is_not_followed_runs_eagerly(function):
 def test_save_refuses_it(tmp_path):
     fast = jitspec.jit(lambda x: (x * 2).numpy().reshape(-1))
     fast(torch.ones(3))
-    with pytest.raises(jitspec.ProgramError, match="reshape"):
+    with pytest.raises(jitspec.ProgramError, match="NumPy"):
         jitspec.save(fast, tmp_path / "program")
 
 

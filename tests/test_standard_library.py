@@ -81,6 +81,7 @@ NUMBERS = [
     lambda w: json.loads(json.dumps(w.table, sort_keys=True))["a"],
     lambda w: ord(os.path.basename(pathlib.PurePath("/") / w.names[0])),
     lambda w: struct.pack("i", w.edges[0])[0] + sum(itertools.tee(w.edges)[1]),
+    lambda w: sum(filter(lambda edge: edge < 6, w.edges[:2])) + next(map(lambda name: len(name), w.names)),
     lambda w: scale_of(w.edges),
     lambda w: w.limits.eps * 1000,
     pops_the_least,
@@ -117,6 +118,15 @@ def test_a_bucket_of_a_tensors_value_needs_no_entry_of_its_own():
     fast = jitspec.jit(lambda x: x * bisect.bisect([0.5, 2.5, 4.5], x.max().item()))
     for scale in range(6):
         assert_same(fast(X * scale), X * scale * ((scale + 1) // 2))
+    assert jitspec.stats(fast).misses == 1
+
+
+def test_a_filter_pins_no_size():
+    fast = jitspec.jit(
+        lambda x: x.expand(*next(filter(lambda shape: shape is not None, [None, x.shape]))) * 2, dynamic=True
+    )
+    for size in range(3, 8):
+        assert_same(fast(torch.ones(size)), torch.ones(size) * 2)
     assert jitspec.stats(fast).misses == 1
 
 

@@ -8,6 +8,7 @@ import warnings
 from typing import Literal, NamedTuple
 
 from ..core import guards, object_guards
+from ..core.constants import INPUT_NUMBERS
 from ..core.guards import Place
 from ..trace import LIBRARIES, Refusal, is_users, short_place
 from .counters import Counters
@@ -64,7 +65,7 @@ def _advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
         return "Nothing: each setting gets an entry of its own."
     if guard.expected is None or type(guard.expected) is bool:  # as with a gradient, or a flag for set-up
         return _RARELY_MATTERS
-    if type(guard.expected) is float:
+    if type(guard.expected) in INPUT_NUMBERS:
         return "A float that keeps changing becomes an input, if it only feeds tensor arithmetic."
     return "If that changes often, keep it in a tensor or move it out of the jitted function."
 

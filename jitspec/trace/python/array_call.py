@@ -78,7 +78,7 @@ def operand(state: State, obj: Any) -> Any:
 class ArrayCall:
     """One call, from just before it runs to `finish`. It writes the part `key` of `target`, if it has one."""
 
-    library = "numpy"
+    is_numpys = True  # and so depends on NumPy's error state
 
     def __init__(
         self,
@@ -98,15 +98,13 @@ class ArrayCall:
         """`is_unsure`: the layout of its result may depend on values."""
         state, arrays = self.state, self.state.arrays
         self._is_unsure = is_unsure or any(map(arrays.is_unsure, self.operands.arrays))
-        node = Node(
-            self.function, operand(state, self.args), mode=Mode.current(), place=state.operators.place()
-        )
+        node = state.operators.new_node(self.function, *operand(state, self.args))
         node.kwargs = {name: operand(state, arg) for name, arg in self.kwargs.items()}
         node.may_fail = may_fail or self._is_unsure
         node.in_order = not all(arrays.memory(array).is_private for array in self.operands.arrays)
-        if node.may_fail:
+        if node.may_fail and self.is_numpys:
             arrays.guard_error_state()
-            node.op = runtime.strictly(self.function, f"{self.library}.{self.name}", runtime.ignored_errors())
+            node.op = runtime.strictly(self.function, f"numpy.{self.name}", runtime.ignored_errors())
         if self.name in numpy_table.AVERAGES:
             self._expect_enough_elements()
         if self.target is not None:

@@ -40,6 +40,15 @@ def _search(state: State, function: Any, args: tuple[Any, ...], kwargs: Any) -> 
     return nodes.follow_call(state, function, (tuple(edges), number), as_size=True)
 
 
+def _with_callback(state: State, function: Any, args: tuple[Any, ...], kwargs: Any) -> Verdict | None:
+    """`filter` and `map` only hand their items on, to a function that is watched."""
+    if kwargs or not args or type(args[0]) is not types.FunctionType:
+        return None
+    for items in args[1:]:
+        state.open(items)
+    return CONSUMES
+
+
 def _json(state: State, function: Any, args: tuple[Any, ...], kwargs: Any) -> Verdict | None:
     """With nothing but plain data, no hook of the user's can run."""
     if not _is_plain_data((args, tuple(kwargs.values())), constants.MAX_DEPTH, set()):
@@ -65,13 +74,14 @@ _HEAP_FUNCTIONS = [
 RULES: dict[Any, Callable[..., Verdict | None]] = {
     **dict.fromkeys((*_HEAP_FUNCTIONS, bisect.insort_left, bisect.insort_right), _change_list),
     **dict.fromkeys((bisect.bisect_left, bisect.bisect_right), _search),
+    **dict.fromkeys((filter, map), _with_callback),
     **dict.fromkeys((json.dumps, json.loads), _json),
 }
 PYTHON_FUNCTIONS = {function for function in RULES if type(function) is types.FunctionType}
 
 
 def call(state: State, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict | None:
-    is_plain = type(function) is types.FunctionType or (
+    is_plain = type(function) in (types.FunctionType, type) or (
         type(function) is types.BuiltinFunctionType and constants.is_singleton(function)
     )
     return RULES[function](state, function, args, kwargs) if is_plain and function in RULES else None

@@ -109,7 +109,6 @@ def _shuffled(generator: Any, items: tuple[Any, ...]) -> list[Any]:
 class _Draw(ArrayCall):
     """A list that it returns or shuffles stays an ordinary list, of numbers that are followed."""
 
-    library = "random"
     _shuffles: list[Any] | None = None
 
     def judge(self, generator: Outside) -> Verdict | None:
@@ -119,6 +118,7 @@ class _Draw(ArrayCall):
             self._shuffles, self.target = self.target, None
         if not operands.are_plain or not (self.target is None or is_array(self.target)):
             return None
+        self.is_numpys = type(generator.obj) is not random.Random
         varying = [*operands.live, *operands.sizes]
         verdict = self.verdict(any(type(obj) is not float for obj in varying), may_fail=bool(varying))
         self.node.args, self.node.in_order = (state.source(generator.path), *self.node.args), True
