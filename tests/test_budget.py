@@ -135,5 +135,6 @@ def test_general_entries_that_hit_use_up_no_allowance(monkeypatch):
     lengths = [2] * 8
     fast([ones(length) for length in lengths])
     for position in range(8):
-        for lengths[position], expect in ((3 + position, "miss"), (20 + position, "hit")):
-            counted(fast, [ones(length) for length in lengths], expect=expect)
+        for length, expect in ((3 + position, "miss"), (20 + position, "hit")):
+            lengths[position] = length
+            counted(fast, list(map(ones, lengths)), expect=expect)
