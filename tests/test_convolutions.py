@@ -154,3 +154,16 @@ def test_results_do_not_depend_on_the_number_of_threads():
     finally:
         torch.set_num_threads(threads)
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_global_pooling_of_channels_last_has_kernels():
+    x = torch.randn(2, 8, 5, 6).contiguous(memory_format=torch.channels_last)
+    check_native(
+        lambda x: (F.adaptive_avg_pool2d(x.relu(), 1), F.adaptive_avg_pool2d(x, 1).flatten(1) * 2), x
+    )
+
+
+@pytest.mark.parametrize("pool", [F.avg_pool2d, F.max_pool2d])
+def test_a_window_far_larger_than_the_input_is_not_padded_out(pool):
+    program = check_native(lambda x: pool(x, (1280, 900), ceil_mode=True), torch.randn(1, 16, 7, 5))
+    assert program.scratch_bytes < 4096

@@ -54,6 +54,15 @@ def _has_absolute_offset(op: torch_private.Operator, args: tuple[Any, ...], kwar
     )
 
 
+def _only_sets_format(node: Node) -> bool:
+    """Whether it changes only strides that address nothing, as pooling does to keep channels last."""
+    if node.op is not aten.as_strided_.default or len(node.args) > 3 or node.kwargs:
+        return False
+    old, new = node.writes[0].tensor, node.results.tensor
+    strides = zip(old.shape, old.strides, new.strides, strict=False)
+    return old.shape == new.shape and all(size == 1 or a == b for size, a, b in strides)
+
+
 def _shift(view: torch.Tensor, source: torch.Tensor) -> int | None:
     """How many of its elements a view starts after its source, if that is the same on every call."""
     if view.dtype == source.dtype:
@@ -284,7 +293,7 @@ class Operators(Interceptor):
             new.view_of(old, 0)
             self.bind(tensor, new)
         node.results = fresh[0] if len(fresh) == 1 else tuple(fresh)
-        if ops.of(node.op).in_place_is_view:
+        if ops.of(node.op).in_place_is_view or _only_sets_format(node):
             node.op = out_of_place(node.op)
             node.writes, node.may_fail = (), False
         else:

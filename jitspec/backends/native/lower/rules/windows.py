@@ -50,6 +50,18 @@ class Windows:
         )
         self.axes = range(-self.rank, 0)
 
+    def trimmed(self, shape: Sequence[int]) -> Windows:
+        """Without the taps that lie beyond the input for every window. `ceil_mode` allows any number."""
+        need(math.prod(shape), "it is empty")
+        sizes = []
+        for n, k, before, gap in zip(
+            shape[-self.rank :], self.size, self.padding, self.dilation, strict=True
+        ):
+            most = (n + before - 1) // gap + 1
+            # A size that varies gets a condition only where the saving is large.
+            sizes.append(most if 2 * hint(most) < hint(k) and most < k else k)
+        return Windows(self.counts, sizes, self.stride, self.padding, self.dilation, self.ceil_mode)
+
     def padded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         parts = zip(
             shape[-self.rank :], self.padding, self.counts, self.stride, self.size, self.dilation, strict=True
@@ -158,7 +170,7 @@ def lower_max_pool(
     ceil_mode: bool,
 ) -> None:
     need(x.dtype.is_floating_point, "it pools integers")
-    windows = Windows(out[0].shape[-2:], size, stride, padding, dilation, ceil_mode)
+    windows = Windows(out[0].shape[-2:], size, stride, padding, dilation, ceil_mode).trimmed(x.shape)
     seen = windows.over(windows.padded(builder, x, -INF))
     # Without padding, the windows are better fused with what computes `x`.
     if any(hint(amount) for amount in windows.padding) and (
@@ -226,7 +238,8 @@ def lower_avg_pool(
 ) -> None:
     need(x.dtype.is_floating_point, "it pools integers")
     windows = Windows(out.shape[-2:], size, stride, padding, ceil_mode=ceil_mode)
-    total = windows.fold(builder, "sum", windows.over(windows.padded(builder, x, 0)))
+    inside = windows.trimmed(x.shape)
+    total = inside.fold(builder, "sum", inside.over(inside.padded(builder, x, 0)))
     builder.store(out, total / (divisor or windows.divisor(x.shape, include_padding)))
 
 
