@@ -335,13 +335,39 @@ def outcome(function, inputs, grad):
     return results, inputs, grads, _facts(results, inputs)
 
 
-def compare(got, want, label):
+def compare(got, want, label, in_float64=None):
+    """`in_float64` gives eager's outcome on the same inputs in that type."""
     try:
         assert got[3] == want[3], (got[3], want[3])
-        torch.testing.assert_close(got[:2], want[:2], rtol=2e-4, atol=2e-4, equal_nan=True)
-        torch.testing.assert_close(got[2], want[2], rtol=2e-3, atol=2e-3, equal_nan=True)
+        for part, tolerance in enumerate((2e-4, 2e-4, 2e-3)):
+            try:
+                torch.testing.assert_close(
+                    got[part], want[part], rtol=tolerance, atol=tolerance, equal_nan=True
+                )
+            except AssertionError:
+                if in_float64 is None or not _is_as_accurate(
+                    got[part], want[part], in_float64()[part], tolerance
+                ):
+                    raise
     except AssertionError as error:
         raise AssertionError(f"{label}\n{error}") from None
+
+
+def _is_as_accurate(got, want, exact, tolerance):
+    """Beyond the tolerance, the contract allows twice eager's distance from float64."""
+    for ours, eagers, truth in zip(got, want, exact, strict=True):
+        if ours is None and eagers is None:
+            continue
+        if ours is None or eagers is None or (ours.shape, ours.dtype) != (eagers.shape, eagers.dtype):
+            return False
+        is_close = torch.allclose(ours, eagers, tolerance, tolerance, equal_nan=True)
+        if not (is_close or (ours - truth).abs().max() <= 2 * (eagers - truth).abs().max()):
+            return False
+    return True
+
+
+def outcome_in_float64(function, inputs, grad):
+    return outcome(function, [x.double() if x.is_floating_point() else x for x in inputs], grad)
 
 
 def check(seed, backend="native", dtype=torch.float32, grad=False, kind=Program):

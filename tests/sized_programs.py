@@ -5,6 +5,7 @@
 
 import collections
 import contextlib
+import functools
 import random
 import sys
 import time
@@ -12,7 +13,16 @@ import time
 import torch
 import torch.nn.functional as F
 from checks import entries
-from programs import Program, compare, fenced_intermediates, make_input, outcome, random_layout, small_caches
+from programs import (
+    Program,
+    compare,
+    fenced_intermediates,
+    make_input,
+    outcome,
+    outcome_in_float64,
+    random_layout,
+    small_caches,
+)
 
 import jitspec
 
@@ -149,7 +159,8 @@ def check(seed, backend="native", dtype=torch.float32, grad=False, dynamic=None)
         if isinstance(got, type) or isinstance(want, type):
             assert got is want, f"{label}\n{got} where eager gives {want}"
         else:
-            compare(got, want, label)
+            exact = functools.partial(outcome_in_float64, program.function, program.inputs(call), grad)
+            compare(got, want, label, exact)
     return fast
 
 
