@@ -109,6 +109,14 @@ def test_bad_matrices_behave_as_in_eager(function):
         counted(fast, batch, expect="hit")
 
 
+def test_rounding_decides_as_in_eager_whether_a_matrix_of_low_rank_is_definite():
+    fast = jitspec.jit(lambda a: linalg.cholesky_ex(a).info, warmup=0)
+    torch.manual_seed(0)
+    for root in torch.randn(2000, 30, 29):
+        a = root @ root.T
+        assert fast(a) == linalg.cholesky_ex(a).info
+
+
 def test_an_abandoned_solve_undoes_earlier_writes():
     def step(state, a):
         return linalg.inv_ex(a + state.add_(1)).info
@@ -188,13 +196,22 @@ def test_distances_and_their_gradients(order):
 
     torch.manual_seed(0)
     x, y = torch.randn(2, 5, 3), torch.randn(7, 3)
-    y[0] = x[0, 0]
+    y[0], x[1, 1, 0], x[1, 2, 1] = x[0, 0], math.nan, math.inf
     check_native(function, x.requires_grad_(), y.requires_grad_())
+
+
+def test_equal_points_are_at_distance_zero():
+    fast, x = jitspec.jit(lambda x: torch.cdist(x, x), warmup=0), torch.randn(40, 30) + 5
+    fast(x)
+    assert_same(counted(fast, x, expect="hit"), (x - x[:, None]).norm(dim=-1))
+    assert not fast(x).diagonal().any()
 
 
 @pytest.mark.parametrize("coordinates", [3, 20])
 def test_distances_of_many_points(coordinates):
     torch.manual_seed(0)
     x, y = torch.randn(30, coordinates), torch.randn(40, coordinates)
-    x[1, 1] = math.nan
-    check_native(lambda x, y: (torch.cdist(x, y), torch.pairwise_distance(x, y[:30])), x, y)
+    x[1, 1], x[2, 1] = math.nan, math.inf
+    check_native(
+        lambda x, y: (torch.cdist(x, y), torch.pairwise_distance(x, y[:30])), x, y, atol=1e-4, rtol=0
+    )

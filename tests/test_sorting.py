@@ -64,7 +64,7 @@ def test_zeros_keep_their_signs():
 
 
 def test_median():
-    check_exact(lambda x: (*x.median(1), x[:3].median()), rows(90))
+    check_exact(lambda x: (*x.median(1), x[:3].median(), *x[:, :9].median(1, keepdim=True)), rows(90))
 
 
 @pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 32), (32, 16)])

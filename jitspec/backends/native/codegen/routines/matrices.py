@@ -28,7 +28,6 @@ class _Limits(NamedTuple):
 
 # For float64 the noise is far above the rounding error, since beyond it two algorithms' results differ.
 _LIMITS = {torch.float32: _Limits(2.0**-18, 2.0**100), torch.float64: _Limits(2.0**-30, 2.0**900)}
-_CHOLESKY_MARGIN = 8  # its estimate of the noise in a pivot is closer than LU's, so it needs less slack
 
 
 def _order(code: Procedure, matrix: Operand) -> Integer:
@@ -144,35 +143,52 @@ def lu(code: Procedure, how: LU, target: Target, factors: Operand, pivots: Opera
 
 
 def cholesky(code: Procedure, how: Cholesky, target: Target, lower: Operand, matrix: Operand) -> None:
-    """To tell how near to indefinite the matrix is, it also solves `lower @ y = ±sqrt(diagonal)`.
-
-    Each sign is the one that makes `y` grow, as in LINPACK's condition estimate. `y[k] ** 2` is then about
-    the factor by which pivot k magnifies rounding errors.
-    """
     size, lanes, limits = _order(code, matrix), lower.lanes, _LIMITS[how.precision]
-    a = _Columns(code, size, lanes, target)
-    diagonal, sums = code.array(WIDE, _room(size), lanes), code.array(WIDE, _room(size), lanes)
+    a, scales = _Columns(code, size, lanes, target), code.array(WIDE, _room(size), lanes)
     for j in code.range(0, size):
         for i in code.range(j, size):
             a[j][i] = matrix[i, j]
-        diagonal[j], sums[j] = a[j][j], 0
+        scales[j] = a[j][j].intrinsic("sqrt")
     is_safe = code.variable(code.value(True, torch.bool), lanes)
-    noise = limits.noise / _CHOLESKY_MARGIN if how.precision is torch.float32 else limits.noise
     for k in code.range(0, size):
         pivot = a[k][k]
-        root = pivot.intrinsic("sqrt")
-        inverse = 1 / root
-        y = (diagonal[k].intrinsic("sqrt").intrinsic("copysign", sums[k]) + sums[k]) * inverse
-        is_in_range = (pivot > 1 / limits.largest) & (diagonal[k] < limits.largest)
-        is_safe.set(is_safe & is_in_range & (y * y < 1 / noise))
-        lower[k, k] = root
+        is_safe.set(is_safe & (pivot > 1 / limits.largest) & (pivot < limits.largest))
+        lower[k, k] = root = pivot.intrinsic("sqrt")
+        a[k][k] = inverse = 1 / root
         for i in code.range(k + 1, size):
-            lower[i, k] = a.multipliers[i] = element = a[k][i] * inverse
+            lower[i, k] = a[k][i] = a.multipliers[i] = a[k][i] * inverse
             lower[k, i] = 0
-            sums[i] = _minus_product(sums[i], element, y)
         for j in code.range(k + 1, size):
             a.subtract(j, a.multipliers[j], j)
-    code.fail_if(~is_safe)
+    code.fail_if(~(is_safe & _eigenvalues_exceed(code, a, scales, size, limits.noise)))
+
+
+def _eigenvalues_exceed(
+    code: Procedure, lower: _Columns, scales: Array, size: Integer, least: float
+) -> Value:
+    """Whether those of the matrix do, once `scales` has made its diagonal 1. Small pivots alone do not tell.
+
+    This is LINPACK's estimate: solve `L y = ±scales` with the signs that make `y` grow, and then `L^T z = y`.
+    `lower` has the reciprocals of L's diagonal.
+    """
+    x = code.array(WIDE, _room(size), scales.lanes)
+    y_norm, z_norm = (code.variable(code.value(0, WIDE), scales.lanes) for _ in range(2))
+    for i in code.range(0, size):
+        rest = code.variable(code.value(0, WIDE), scales.lanes)
+        for j in code.range(0, i):
+            rest.set(_minus_product(rest, lower[j][i], x[j]))
+        x[i] = y = (rest + scales[i].intrinsic("copysign", rest)) * lower[i][i]
+        y_norm.set(y_norm + y * y)
+    for step in code.range(0, size):
+        i = size - 1 - step
+        rest = code.variable(x[i])
+        for earlier in code.range(0, step):
+            j = size - 1 - earlier
+            rest.set(_minus_product(rest, lower[i][j], x[j]))
+        x[i] = z = rest * lower[i][i]
+        scaled = z * scales[i]
+        z_norm.set(z_norm + scaled * scaled)
+    return z_norm * least < y_norm
 
 
 class _Solution:

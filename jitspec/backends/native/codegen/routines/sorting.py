@@ -180,6 +180,9 @@ def median(
                 earlier = first_nans.intrinsic("smin", code.positions(start, LANES))
                 first_nans.set(code.where(is_nan, earlier, first_nans))
         first_nan, middle = first_nans.reduce("smin"), (length - 1) >> 1
-        items.select(middle, length)
+        if isinstance(length, int) and length <= LANES:
+            items.sort(length)
+        else:
+            items.select(middle, length)
         items.origins[0] = code.where(first_nan < end, first_nan, items.origins[middle])
         _store_results(items.origins, values, indices, row)

@@ -5,21 +5,25 @@ from __future__ import annotations
 import torch
 
 from .....core.ir import need
-from .....core.sizes import Size, hints
-from ...ir.expressions import INF, Expr, at_least, constant, load, where
+from .....core.sizes import hints
+from ...ir.expressions import INF, Expr, load, where
 from ...ir.views import View
 from ..builder import Builder
 from .reductions import store_kept
 
-MAX_DIRECT = 3  # coordinates. With more, a matmul is faster than to subtract them.
+FLOAT64_NOISE = 2.0**-42  # relative: above the rounding of a long sum, and far below what float32 resolves
 # Kernels do a longer sum in float64, and then lose to torch once that fills vectors with the coordinates.
 MAX_SUMMED_ROWS, MIN_VECTORISED = 64, 16
 _ORDERS = (1, 2, INF)
 
 
+def _check_dtypes(left: View, right: View) -> None:
+    need(left.dtype is right.dtype and left.dtype in (torch.float32, torch.float64), f"it uses {left.dtype}")
+
+
 def _differences(left: View, right: View) -> Expr:
     """In the shape [..., rows of left, rows of right, coordinates]."""
-    need(left.dtype is right.dtype and left.dtype in (torch.float32, torch.float64), "of its dtypes")
+    _check_dtypes(left, right)
     return load(left.unsqueeze(-2)) - load(right.unsqueeze(-3))
 
 
@@ -35,17 +39,17 @@ def lower_cdist(builder: Builder, out: View, left: View, right: View, order: flo
 
 
 def lower_euclidean(builder: Builder, out: View, left: View, right: View) -> None:
-    """Torch computes `|a|² + |b|² - 2 a·b`, which is NaN where a term overflows. Eager gets those calls."""
-    _differences(left, right)
-    a, b = (load(builder.reduce("sum", load(x) * load(x), [-1])) for x in (left, right))
-    for squares in (a, b):
-        builder.require(~(squares > torch.finfo(out.dtype).max / 4))
-    if type(left.shape[-1]) is not Size and left.shape[-1] <= MAX_DIRECT:
-        return lower_cdist(builder, out, left, right, 2, None)
-    products = builder.temp(out.shape, out.dtype)
+    """`|a|² + |b|² - 2 a·b`, as in torch. It cancels for points that are close, so it is done in float64."""
+    _check_dtypes(left, right)
+    left, right = (builder.compute(load(x).to(torch.float64)) for x in (left, right))
+    a, b = (builder.reduce("sum", load(x) * load(x), [-1]) for x in (left, right))
+    products = builder.temp(out.shape, torch.float64)
     builder.matmul(products, left, right.transpose())
-    total = load(products) * -2 + a + load(b.view.transpose())
-    builder.store(out, at_least(total, 0).apply("sqrt"))
+    squares = load(a) + load(b.transpose())
+    total = load(products) * -2 + squares
+    # The backward pass divides by each distance but zero, so equal points must not be left with noise.
+    noise = squares * FLOAT64_NOISE if out.dtype is torch.float32 else 0
+    builder.store(out, where(total < noise, 0, total).to(out.dtype).apply("sqrt"))
 
 
 def lower_cdist_backward(
@@ -60,11 +64,12 @@ def lower_cdist_backward(
         scale = load(builder.compute(where(distance.eq(0), 0, weight / distance)))
         terms = difference * scale
     else:
-        builder.require(distance < INF)  # torch's sign of NaN differs between its scalar and vector loops
-        sign = where(
-            difference > 0, constant(1, out.dtype), where(difference < 0, constant(-1, out.dtype), 0)
-        )
-        terms = weight * sign
+        terms = weight * _unless_nan(difference, difference.like(difference > 0) - (difference < 0))
         if order == INF:
-            terms = terms * abs(difference).eq(distance)
+            gap = abs(difference) - distance
+            terms = terms * _unless_nan(gap, gap.eq(0))
     builder.reduce("sum", terms, [-2], out)
+
+
+def _unless_nan(x: Expr, value: Expr) -> Expr:
+    return where(x.is_nan(), x, value)
