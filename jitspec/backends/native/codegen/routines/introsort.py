@@ -7,11 +7,12 @@ It is faster because it compares a vector of keys at a time, and does not branch
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import torch
 
-from ..target import Target
+from ..target import lanes_for
 from . import counting
 from .counting import LANES, count_if
 from .procedure import Array, Integer, Procedure, Value, Variable
@@ -27,26 +28,30 @@ class Item(NamedTuple):
     origin: Value  # its index in the input
 
 
+@functools.cache
+def _set_bits_table() -> str:
+    """For each byte, eight bytes that start with the places of its set bits."""
+    rows = [[bit for bit in range(8) if byte >> bit & 1] for byte in range(256)]
+    words = [sum(place << 8 * number for number, place in enumerate(row)) for row in rows]
+    return f"@set_bits = internal constant [256 x i64] [{', '.join(f'i64 {word}' for word in words)}]"
+
+
 class Positions:
     """A list that is filled a vector at a time."""
 
-    def __init__(self, code: Procedure, array: Array, target: Target) -> None:
+    def __init__(self, code: Procedure, array: Array) -> None:
         self._code, self.array, self.count = code, array, code.variable(0)
-        self._can_compress = target.vector_bytes == 64 and "+avx512f" in target.features
+        code.declare(_set_bits_table())
 
     def append(self, start: Integer, flags: Value) -> None:
         """The positions from `start` on whose flags are set."""
-        code, bits = self._code, flags.bits()
-        if self._can_compress:
-            positions = code.positions(start, LANES)
-            arguments = [(value.type, value.name) for value in (positions, flags, positions)]
-            name = code.call(positions.type, f"llvm.experimental.vector.compress.v{LANES}i32", *arguments)
-            self.array.store(self.count, Value(code, name, torch.int32, LANES))
-            self.count.set(self.count + bits.intrinsic("ctpop"))
-            return
-        for lane in range(LANES):
-            self.array[self.count] = start + lane
-            self.count.set(self.count + ((bits >> lane) & 1))
+        code, table = self._code, Array(self._code, "@set_bits", torch.int8, lanes=8)
+        for first in range(0, LANES, 8):
+            byte = (flags.bits() >> first) & 0xFF
+            self.array.store(
+                self.count, table[byte].to(torch.int32) + code.value(start + first).to(torch.int32)
+            )
+            self.count.set(self.count + byte.intrinsic("ctpop"))
 
 
 class Items:
@@ -56,10 +61,10 @@ class Items:
     """
 
     def __init__(
-        self, code: Procedure, keys: Array, origins: Array, spare: list[Array], stable: bool, target: Target
+        self, code: Procedure, keys: Array, origins: Array, spare: list[Array], stable: bool
     ) -> None:
         self.code, self.keys, self.origins, self.spare = code, keys, origins, spare
-        self.stable, self.target = stable, target
+        self.stable = stable
 
     def __getitem__(self, position: Integer) -> Item:
         return Item(self.keys[position], self.origins[position])
@@ -67,8 +72,8 @@ class Items:
     def __setitem__(self, position: Integer, item: Item) -> None:
         self.keys[position], self.origins[position] = item
 
-    def _vector(self, start: Integer) -> Item:
-        return Item(self.keys.load(start, LANES), self.origins.load(start, LANES))
+    def _vector(self, start: Integer, lanes: int = LANES) -> Item:
+        return Item(self.keys.load(start, lanes), self.origins.load(start, lanes))
 
     def _swap(self, a: Integer, b: Integer) -> None:
         self[a], self[b] = self[b], self[a]
@@ -86,7 +91,7 @@ class Items:
     def sort(self, count: Integer) -> None:
         """Put the origins of the first `count` items in order. If `stable`, they must start ascending."""
         if isinstance(count, int) and count <= _SORT_LEAF:
-            return self._sort_leaf(0, count, with_keys=False)
+            return self._sort_leaf(0, count, count, with_keys=False)
         code, keys = self.code, self.keys
         start, found = code.variable(0), code.variable(code.value(False, torch.bool))
         with code.repeat_while(lambda: ~found & (start < count - 1)):
@@ -119,7 +124,7 @@ class Items:
                     pending.set(pending + 1)
                     high.set(self._partition_noting_ties(low.now, high.now, equal_end))
             with code.only_if((high - low <= _SORT_LEAF) & (high > equal_end)):
-                self._sort_leaf(low.now, high - low, with_keys=False)
+                self._sort_leaf(low.now, high - low, _SORT_LEAF, with_keys=False)
             with code.only_if((high - low > _SORT_LEAF) & ~is_done, rarely=True):
                 self.partial_sort(low.now, high - low, high.now)
             low.set(high)
@@ -178,7 +183,7 @@ class Items:
             low.set(code.where(cut <= position, cut, low))
             high.set(code.where(cut <= position, high, cut))
         with code.only_if(high - low <= _SELECT_LEAF):
-            self._sort_leaf(low.now, high - low, with_keys=True)
+            self._sort_leaf(low.now, high - low, _SELECT_LEAF, with_keys=True)
         with code.only_if(high - low > _SELECT_LEAF, rarely=True):
             self._heap_of_first(low.now, position + 1 - low, high.now)
             self._swap(low, position)
@@ -192,7 +197,7 @@ class Items:
         code = self.code
         self._swap(low, self._median_of(low + 1, low + ((high - low) >> 1), high - 1))
         pivot = self[low]
-        large, small = (Positions(code, array, self.target) for array in self.spare)
+        large, small = (Positions(code, array) for array in self.spare)
         for start in code.range(low, high, LANES):
             items, is_inside = self._vector(start), _is_before(code.value(start), high)
             large.append(start, ~self._precedes(items, pivot) & is_inside)
@@ -218,15 +223,16 @@ class Items:
             self._precedes(first, middle), if_a_before_b, where(a_before_c, a, where(b_before_c, c, b))
         )
 
-    def _sort_leaf(self, low: Integer, count: Integer, with_keys: bool) -> None:
-        """A stable sort of one vector at most: each item goes after as many as precede it."""
-        code, items = self.code, self._vector(low)
-        ranked = items if self.stable else Item(items.key, code.positions(0, LANES))
-        ranks = code.variable(code.value(0, torch.int32), LANES)
+    def _sort_leaf(self, low: Integer, count: Integer, most: int, with_keys: bool) -> None:
+        """A stable sort of up to `most` items: each item goes after as many as precede it."""
+        code, lanes = self.code, lanes_for(max(most, 4), LANES)
+        items = self._vector(low, lanes)
+        ranked = items if self.stable else Item(items.key, code.positions(0, lanes))
+        ranks = code.variable(code.value(0, torch.int32), lanes)
         for i in code.range(0, count):
             other = self[low + i] if self.stable else Item(self.keys[low + i], code.value(i).to(torch.int32))
             count_if(ranks, _precedes_stably(other, ranked))
-        places, origins, keys = (code.array(v.dtype, LANES) for v in (ranks, items.origin, items.key))
+        places, origins, keys = (code.array(v.dtype, lanes) for v in (ranks, items.origin, items.key))
         for array, vector in ((places, ranks), (origins, items.origin), (keys, items.key)):
             array.store(0, vector)
         for i in code.range(0, count):

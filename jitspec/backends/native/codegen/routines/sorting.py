@@ -58,7 +58,7 @@ def _arrays(code: Procedure, dtypes: list[torch.dtype], count: Integer) -> Itera
 
 
 @contextlib.contextmanager
-def _items(code: Procedure, how: Ordering, target: Target, row: Operand, stable: bool) -> Iterator[Items]:
+def _items(code: Procedure, how: Ordering, row: Operand, stable: bool) -> Iterator[Items]:
     """The keys of the row, followed by a vector of the greatest key. The origins are not set."""
     (length,), (stride,), dtype = row.shape, row.strides, _key_dtype(row.dtype)
     room = (length + LANES + SLACK) & -LANES
@@ -78,7 +78,7 @@ def _items(code: Procedure, how: Ordering, target: Target, row: Operand, stable:
             is_inside = code.positions(start, LANES) < code.value(length).to(torch.int32)
             keys.store(start, code.where(is_inside, keys_at(start, length - whole), last))
         keys.store((length + LANES - 1) & -LANES, last)
-        yield Items(code, keys, origins, spare, stable, target)
+        yield Items(code, keys, origins, spare, stable)
 
 
 def _index(number: Integer) -> int | str:
@@ -123,7 +123,7 @@ def _try_counting(items: Items, length: Integer, wanted: Integer) -> Value | boo
     threshold = code.variable(code.value(torch.iinfo(keys.dtype).max, keys.dtype))
     with code.only_if(length > vectors * LANES):
         threshold.set(counting.threshold(keys, length, wanted, vectors))
-    candidates = Positions(code, items.spare[0], items.target)
+    candidates = Positions(code, items.spare[0])
     are_sparse = isinstance(length, int) and length > 8 * LANES * wanted
     for start in code.range(0, length, LANES):
         is_candidate = keys.load(start, LANES) <= threshold
@@ -140,17 +140,17 @@ def _try_counting(items: Items, length: Integer, wanted: Integer) -> Value | boo
     return is_done.now
 
 
-def sort(code: Procedure, how: Sort, target: Target, values: Operand, indices: Operand, row: Operand) -> None:
+def sort(code: Procedure, how: Sort, _: Target, values: Operand, indices: Operand, row: Operand) -> None:
     (length,) = row.shape
-    with _items(code, how, target, row, how.stable) as items:
+    with _items(code, how, row, how.stable) as items:
         _number(items, length)
         items.sort(length)
         _store_results(items.origins, values, indices, row)
 
 
-def topk(code: Procedure, how: TopK, target: Target, values: Operand, indices: Operand, row: Operand) -> None:
+def topk(code: Procedure, how: TopK, _: Target, values: Operand, indices: Operand, row: Operand) -> None:
     (length,), (wanted,) = row.shape, values.shape
-    with _items(code, how, target, row, stable=False) as items:
+    with _items(code, how, row, stable=False) as items:
         uses_heap = wanted * HEAP_RATIO <= length
         is_sorted = how.is_sorted or uses_heap is True
         with code.only_if(~code.value(is_sorted and _try_counting(items, length, wanted), torch.bool)):
@@ -166,11 +166,9 @@ def topk(code: Procedure, how: TopK, target: Target, values: Operand, indices: O
         _store_results(items.origins, values, indices, row)
 
 
-def median(
-    code: Procedure, how: Median, target: Target, values: Operand, indices: Operand, row: Operand
-) -> None:
+def median(code: Procedure, how: Median, _: Target, values: Operand, indices: Operand, row: Operand) -> None:
     (length,) = row.shape
-    with _items(code, how, target, row, stable=True) as items:
+    with _items(code, how, row, stable=True) as items:
         _number(items, length)
         end = code.value(length).to(torch.int32)
         first_nans = code.variable(end, LANES)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import torch
 
 from .....core.ir import need
-from .....core.sizes import hints
+from .....core.sizes import hint, hints
 from ...ir.expressions import INF, Expr, load, where
 from ...ir.views import View
 from ..builder import Builder
 from .reductions import store_kept
 
+MAX_WIDENED, MAX_WIDENED_WORK = 64, 1 << 18  # coordinates, or else products, for which float64 still wins
 FLOAT64_NOISE = 2.0**-42  # relative: above the rounding of a long sum, and far below what float32 resolves
 # Kernels do a longer sum in float64, and then lose to torch once that fills vectors with the coordinates.
 MAX_SUMMED_ROWS, MIN_VECTORISED = 64, 16
@@ -41,6 +42,12 @@ def lower_cdist(builder: Builder, out: View, left: View, right: View, order: flo
 def lower_euclidean(builder: Builder, out: View, left: View, right: View) -> None:
     """`|a|² + |b|² - 2 a·b`, as in torch. It cancels for points that are close, so it is done in float64."""
     _check_dtypes(left, right)
+    coordinates = hint(left.shape[-1])
+    is_small = coordinates <= MAX_WIDENED or coordinates * hint(out.numel) <= MAX_WIDENED_WORK
+    need(
+        is_small or out.dtype is torch.float64,
+        "torch's matmul in float32 is as fast on this many coordinates",
+    )
     left, right = (builder.compute(load(x).to(torch.float64)) for x in (left, right))
     a, b = (builder.reduce("sum", load(x) * load(x), [-1]) for x in (left, right))
     products = builder.temp(out.shape, torch.float64)
