@@ -4,11 +4,16 @@ import math
 
 import pytest
 import torch
-from checks import assert_native, assert_same, check_native, counted
+from checks import assert_native, assert_same, check_native, counted, entries
 from torch import linalg
+from torch.utils._pytree import tree_leaves
 
 import jitspec
+from jitspec.backends import native
 from jitspec.backends.native.codegen import target
+from jitspec.backends.native.ir.evaluator import evaluate
+from jitspec.backends.native.ir.verifier import verify
+from jitspec.backends.native.lower.lowering import lower
 
 aten = torch.ops.aten
 
@@ -25,12 +30,12 @@ def definite(*shape, dtype=torch.float32):
 
 
 def everything(a, spd, b):
-    lower, (factors, pivots) = linalg.cholesky(spd), linalg.lu_factor(a)
+    root, (factors, pivots) = linalg.cholesky(spd), linalg.lu_factor(a)
     return (
         aten._linalg_solve_ex(a, b),
         aten._linalg_det(a),
         linalg.inv(a),
-        (lower, torch.cholesky_solve(b, lower), linalg.solve_triangular(lower, b, upper=False)),
+        (root, torch.cholesky_solve(b, root), linalg.solve_triangular(root, b, upper=False)),
         (pivots, linalg.lu_solve(factors, pivots, b, adjoint=True)),
     )
 
@@ -38,6 +43,22 @@ def everything(a, spd, b):
 @pytest.mark.parametrize("shape", [(3,), (19, 2), (3, 7), (2, 21)], ids=str)
 def test_factorisations_and_solvers(shape):
     check_native(everything, general(*shape), definite(*shape), torch.randn(*shape, 5))
+
+
+def test_routines_print_verify_and_evaluate():
+    def function(a, spd, b):
+        return *tree_leaves(everything(a, spd, b)), *b.topk(2), *b.sort(1), *b.median(0)
+
+    fast, args = jitspec.jit(function), (general(2, 3), definite(2, 3), torch.randn(2, 3, 4))
+    expected = list(fast(*args))
+    trace = entries(fast)[0].recorded
+    by_name = dict(zip(("a", "spd", "b"), args, strict=True))
+    lowered = lower(trace.graph)
+    for stage in native.stages(lowered, native.PASSES):
+        verify(lowered)
+        results = evaluate(lowered, [by_name[value.name] for value in trace.graph.inputs])
+        torch.testing.assert_close(results, expected, msg=stage)
+    assert "= Cholesky(precision=torch.float32) of [3, 3] by [3, 1] from spd[9*i]" in str(lowered)
 
 
 def test_other_sides_layouts_and_broadcasts():
