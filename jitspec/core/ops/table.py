@@ -305,7 +305,7 @@ row(
 row("select_backward", shape="movement.select_backward", native="movement.lower_select_backward")
 row("slice_backward", shape="movement.slice_backward", native="movement.lower_slice_backward")
 row("diagonal_backward", shape="movement.diagonal_backward", native="movement.lower_diagonal_backward")
-row("unfold_backward", shape="movement.unfold_backward")
+row("unfold_backward", shape="movement.unfold_backward", native="movement.lower_unfold_backward")
 row(
     "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward",
     shape="movement.pad_backward",
@@ -313,6 +313,7 @@ row(
 row(
     "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward",
     shape="movement.reflection_pad_backward",
+    native="movement.lower_reflection_pad_backward",
 )
 row(
     "stack",
@@ -737,7 +738,7 @@ row("trunc", native="pointwise.lower_trunc")
 row("xlogy", native="pointwise.lower_xlogy")
 row("glu_backward", shape="elementwise.glu_backward")
 row("hardshrink_backward", shape="elementwise.broadcast")
-row("log_sigmoid_backward", shape="elementwise.like_all")
+row("log_sigmoid_backward", shape="elementwise.like_all", native="pointwise.lower_log_sigmoid_backward")
 row("hardswish_backward mish_backward softshrink_backward", shape="elementwise.broadcast")
 row("complex __ilshift__ __irshift__ polar", shape="elementwise.broadcast", saved=True)
 row("_masked_softmax", shape="layers.masked_softmax", saved=True)
@@ -899,18 +900,29 @@ row(
     saved=True,
 )
 row(
-    "upsample_nearest1d upsample_nearest2d",
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d",
     shape="windows.resample",
-    native="movement.lower_upsample",
+    native="resizing.lower_nearest",
     saved=True,
 )
 row(
-    """upsample_nearest1d_backward upsample_nearest2d_backward upsample_linear1d_backward
-    upsample_bilinear2d_backward upsample_bicubic2d_backward""",
-    shape="windows.upsample_backward",
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
+    shape="windows.resample",
+    native="resizing.lower_linear",
+    saved=True,
 )
 row(
-    """upsample_nearest3d_backward upsample_trilinear3d_backward _upsample_nearest_exact1d_backward
+    "upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward",
+    shape="windows.upsample_backward",
+    native="resizing.lower_nearest_backward",
+)
+row(
+    "upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward",
+    shape="windows.upsample_backward",
+    native="resizing.lower_linear_backward",
+)
+row(
+    """upsample_bicubic2d_backward _upsample_nearest_exact1d_backward
     _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward""",
     shape="windows.upsample_backward",
 )
@@ -919,9 +931,8 @@ row(
 )
 row("_weight_norm_interface_backward", shape="layers.weight_norm_backward")
 row(
-    """_adaptive_avg_pool3d upsample_bicubic2d _upsample_bicubic2d_aa upsample_bilinear2d
-    _upsample_bilinear2d_aa upsample_linear1d upsample_nearest3d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_trilinear3d""",
+    """_adaptive_avg_pool3d upsample_bicubic2d _upsample_bicubic2d_aa _upsample_bilinear2d_aa
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d""",
     shape="windows.resample",
     saved=True,
 )
@@ -939,16 +950,14 @@ row("huber_loss", shape="losses.distance", native="losses.lower_huber_loss", sav
 row("huber_loss_backward", shape="losses.distance_backward", native="losses.lower_huber_loss_backward")
 row("mse_loss", shape="losses.distance", native="losses.lower_mse_loss", saved=True)
 row("mse_loss_backward", shape="losses.distance_backward", native="losses.lower_mse_loss_backward")
-row("nll_loss2d_backward", risks=risks.fixed_shapes, shape="losses.nll_backward")
-row("nll_loss2d_forward", risks=risks.fixed_shapes, shape="losses.nll", saved=True)
 row(
-    "nll_loss_backward",
+    "nll_loss_backward nll_loss2d_backward",
     risks=risks.fixed_shapes,
     shape="losses.nll_backward",
     native="losses.lower_nll_loss_backward",
 )
 row(
-    "nll_loss_forward",
+    "nll_loss_forward nll_loss2d_forward",
     risks=risks.fixed_shapes,
     shape="losses.nll",
     native="losses.lower_nll_loss",
@@ -958,13 +967,38 @@ row("smooth_l1_loss", shape="losses.distance", native="losses.lower_smooth_l1_lo
 row(
     "smooth_l1_loss_backward", shape="losses.distance_backward", native="losses.lower_smooth_l1_loss_backward"
 )
-row("binary_cross_entropy_backward", shape="losses.binary_backward")
+row("binary_cross_entropy", shape="losses.binary", native="losses.lower_binary_cross_entropy", saved=True)
 row(
-    "binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss",
+    "binary_cross_entropy_backward",
+    shape="losses.binary_backward",
+    native="losses.lower_binary_cross_entropy_backward",
+)
+row(
+    "binary_cross_entropy_with_logits",
     shape="losses.binary",
+    native="losses.lower_binary_cross_entropy_with_logits",
     saved=True,
 )
-row("multi_margin_loss multilabel_margin_loss_forward", saved=True)
+row("soft_margin_loss", shape="losses.binary", native="losses.lower_soft_margin_loss", saved=True)
+row(
+    "soft_margin_loss_backward",
+    shape="losses.binary_backward",
+    native="losses.lower_soft_margin_loss_backward",
+)
+row(
+    "multi_margin_loss",
+    risks=risks.fixed_shapes,
+    shape="losses.multi_margin",
+    native="losses.lower_multi_margin_loss",
+    saved=True,
+)
+row(
+    "multi_margin_loss_backward",
+    risks=risks.fixed_shapes,
+    shape="losses.multi_margin_backward",
+    native="losses.lower_multi_margin_loss_backward",
+)
+row("multilabel_margin_loss_forward", saved=True)
 
 # Complex numbers
 

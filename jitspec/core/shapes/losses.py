@@ -46,3 +46,14 @@ def nll_backward(grad: TensorSpec, x: TensorSpec, *rest: Any) -> list[int]:
     loss, _ = nll(x, *rest[:-1])
     require(grad.shape == tuple(loss) or (not loss and grad.shape == (1,)))
     return list(x.shape)
+
+
+def multi_margin(x: TensorSpec, target: TensorSpec, *options: Any) -> list[int]:
+    *_, weight, reduction = options
+    require(len(x.shape) == 2)
+    return nll(x, target, weight, reduction, ignored=-1)[0]
+
+
+def multi_margin_backward(grad: TensorSpec, x: TensorSpec, *rest: Any) -> list[int]:
+    require_shape(grad, multi_margin(x, *rest))
+    return list(x.shape)

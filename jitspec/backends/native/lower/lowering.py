@@ -278,6 +278,8 @@ class Lowering:
         if node.op is aten._linalg_check_errors.default:
             builder.require(load(self.view(node.args[0])).eq(0))
             return True
+        if node.op is aten.equal.default:
+            return self.scalars.compare(builder, node)
         if node.op is aten._local_scalar_dense.default:
             base = node.args[0].base
             is_computed = base in self.made_here or self.buffers.get(base) in self.written

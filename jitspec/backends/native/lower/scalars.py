@@ -17,6 +17,7 @@ import torch
 
 from ....core import ir
 from ....core.ir import Node, Value
+from ....core.sizes import same
 from ..ir.expressions import INF, Expr, constant, in_order, load, where
 from ..ir.views import FloatBuffer, View
 from .builder import Builder
@@ -99,6 +100,17 @@ class Scalars:
             self._store(builder, value, element)
         else:
             self._formulas[value] = load(builder.compute(element))
+        return True
+
+    def compare(self, builder: Builder, node: Node) -> bool:
+        """Lower `torch.equal` if its answer is only tested, as `istft` tests its window."""
+        if not self._is_only_tested(node.results):
+            return False
+        a, b = map(self._view, node.args)
+        if a.dtype is not b.dtype or not same(a.shape, b.shape) or a.is_empty:
+            return False
+        is_equal = builder.reduce("min", load(a).eq(load(b)), range(a.rank))
+        self._formulas[node.results] = load(is_equal.with_unit_dims([]))
         return True
 
     def lower(self, builder: Builder, node: Node) -> bool:

@@ -23,6 +23,7 @@ from . import (  # noqa: F401
     products,
     recurrent,
     reductions,
+    resizing,
     sorting,
     windows,
 )

@@ -9,9 +9,9 @@ import torch
 
 from .....core.ir import need
 from .....core.shapes.views import diagonal, slice_range
-from .....core.sizes import Size, exact_quotient, is_symbolic, largest, same
+from .....core.sizes import Size, is_symbolic, largest, same
 from .....core.tensor_spec import TensorSpec
-from ...ir.expressions import constant, fma, index, load, where, working
+from ...ir.expressions import HALVES, constant, fma, index, load, where, working
 from ...ir.views import View
 from ..builder import MANY_ELEMENTS, Builder, Rule
 
@@ -131,6 +131,41 @@ lower_reflection_pad = _edge_pad(reflects=True)
 lower_replication_pad = _edge_pad(reflects=False)
 
 
+def lower_reflection_pad_backward(
+    builder: Builder, out: View, grad: View, _: View, amounts: list[int]
+) -> None:
+    need(not is_symbolic(amounts), "its amounts vary")
+    need(min(amounts) >= 0, "it crops")
+    need(grad.dtype not in HALVES, "torch rounds each of its sums")
+    for back, (left, right) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
+        dim, size = out.rank - back, out.shape[-back]
+        is_last = back == len(amounts) // 2
+        narrower = out if is_last else builder.temp((*grad.shape[:dim], *out.shape[dim:]), out.dtype)
+        builder.store(narrower, grad.narrow(dim, left, size))
+        for start, margin in (
+            (1, grad.narrow(dim, 0, left)),
+            (size - 1 - right, grad.narrow(dim, left + size, right)),
+        ):
+            edge = narrower.narrow(dim, start, margin.shape[dim])
+            builder.store(edge, load(edge) + load(margin.flip(dim)))
+        grad = narrower
+
+
+def lower_unfold_backward(
+    builder: Builder, out: View, grad: View, _: list[int], dim: int, size: int, step: int
+) -> None:
+    """Adds up windows that overlap, as `istft` does."""
+    need(out.rank and not grad.is_empty, "it has no dimensions or no elements")
+    need(grad.dtype in (torch.float32, torch.float64), "torch rounds each of its sums")
+    dim %= out.rank
+    builder.store(out, 0)
+    # A scatter takes the windows in turn. Each lies right after its number, so that lanes run along it.
+    grad = grad.permute(*range(dim + 1), out.rank, *range(dim + 1, out.rank))
+    windows = out.replace_dim(dim, [grad.shape[dim], size], [0, out.strides[dim]])
+    start = index(grad.shape, dim) * (step * out.strides[dim])
+    builder.store(windows, load(windows, start) + load(grad), at=start)
+
+
 def lower_flip(builder: Builder, out: View, x: View, dims: list[int]) -> None:
     for dim in dims if x.rank else ():
         x = x.flip(dim)
@@ -152,7 +187,7 @@ def lower_roll(builder: Builder, out: View, x: View, shifts: list[int], dims: li
     builder.store(out.narrow(dim, 0, shift), x.narrow(dim, size - shift, shift))
 
 
-def _tile(builder: Builder, out: View, x: View, inner: bool) -> None:
+def tile(builder: Builder, out: View, x: View, inner: bool) -> None:
     """Repeat `x` to the shape of `out`: each element in turn if `inner`, or else the whole."""
     x = x.unsqueeze(0, out.rank - x.rank)
     for dim in reversed(range(out.rank)) if out.numel else ():
@@ -165,15 +200,7 @@ def _tile(builder: Builder, out: View, x: View, inner: bool) -> None:
 
 
 def lower_repeat(builder: Builder, out: View, x: View, _: list[int]) -> None:
-    _tile(builder, out, x, inner=False)
-
-
-def lower_upsample(builder: Builder, out: View, x: View, _: list[int], *scales: float | None) -> None:
-    factors = [exact_quotient(new, old) for new, old in zip(out.shape[2:], x.shape[2:], strict=True)]
-    need(not is_symbolic(factors), "its factor varies")
-    is_exact = all(f in (1, 2, 4, 8) and s in (None, f) for f, s in zip(factors, scales, strict=True))
-    need(is_exact, "its factor is not a small power of two")
-    _tile(builder, out, x, inner=True)
+    tile(builder, out, x, inner=False)
 
 
 def _triangle(is_upper: bool) -> Rule:

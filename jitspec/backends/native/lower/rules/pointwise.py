@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .....core.ir import need
-from .....core.sizes import Size, surely_at_most
+from .....core.sizes import Size, same, surely_at_most
 from ...ir.expressions import (
     COUNTING,
     HALVES,
@@ -447,6 +447,12 @@ def lower_rrelu_backward(
 def lower_glu(builder: Builder, out: View, x: View, dim: int) -> None:
     value, gate = x.chunks(2, dim)
     builder.store(out, load(value) * sigmoid(load(gate)))
+
+
+def lower_log_sigmoid_backward(builder: Builder, out: View, grad: View, x: View, decay: View) -> None:
+    need(same(decay.shape, x.shape), "it has no buffer from the forward pass")
+    slope = load(decay) / (1 + load(decay))
+    builder.store(out, where(load(x) < 0, 1 - slope, slope) * load(grad))
 
 
 def lower_log_sigmoid(builder: Builder, out: tuple[View, View], view: View) -> None:
