@@ -76,6 +76,7 @@ class Op(NamedTuple):
     converts_to: type | None = None  # what `Call.TO_NUMBER` applies to `item()`
     composite: Composite | None = None
     derives: str | None = None  # in `trace/sizes/composites.py`: how its C++ uses sizes, if it cannot say
+    only_checks: bool = False  # its C++ reads tensor values only to decide whether to raise
     added_term: AddedTerm | None = None
     is_dropout: bool = False  # at a rate of 0, or outside training, it returns its argument
     floats: FloatOperand | None = None  # if set, a float that varies between calls can be its operand

@@ -530,6 +530,8 @@ row("_fft_c2c", shape="products.fft_c2c", saved=True)
 row("_conj_physical", shape="elementwise.like", saved=True)
 row("_fft_c2r", shape="products.fft_c2r", saved=True)
 row("_fft_r2c", shape="products.fft_r2c", saved=True)
+row("istft", derives="istft", only_checks=True)
+row("stft", derives="stft")
 row("_int_mm", shape="products.mm", saved=True)
 row("_trilinear", shape="products.trilinear", saved=True)
 row("cholesky_inverse", shape="linalg.like_matrix", native="linalg.lower_cholesky_inverse", saved=True)
@@ -1002,7 +1004,9 @@ row("multilabel_margin_loss_forward", saved=True)
 
 # Complex numbers
 
-on_complex("empty empty_like empty_strided new_empty new_zeros zero zeros zeros_like", linear_in=())
+on_complex(
+    "empty empty_like empty_strided new_empty new_empty_strided new_zeros zero zeros zeros_like", linear_in=()
+)
 on_complex(
     """cat clone cumsum diag_embed diagonal_backward flip gather index index_select lift_fresh_copy neg
     reflection_pad1d reflection_pad2d repeat roll scalar_tensor select_backward slice_backward stack sum

@@ -204,6 +204,10 @@ class Operators(Interceptor):
             if self.lookup(result) is None:
                 self.emit(ir.literal, result.clone(), result=self.results(result, []))
             return
+        if op is aten._conj.default and type(args[0]) is complex:  # the tensor that wraps it is hidden
+            number = result.conj()
+            self.emit(ir.literal, number.clone(), result=self.results(number, []))
+            args = (number,)
         if op is aten.detach_.default:  # it gets here only where autograd is off, and then does nothing
             return
         known = torch_private.signature(op)
@@ -316,7 +320,7 @@ class Operators(Interceptor):
             raise Refusal(f"an operator returns a {spec.trait or spec.type.__name__} tensor")
         value = Value(spec._replace(requires_grad=False) if spec.requires_grad else spec)
         self.bind(result, value)
-        if spec.strides or not spec.trait:
+        if spec.strides or spec.trait in ("", *LAZY_BITS):
             storage = torch_private.storage_id(result)
             for operand in operands:
                 if is_dense(operand) and torch_private.storage_id(operand) == storage:

@@ -162,7 +162,10 @@ class Lockstep(torch_private.DispatchMode):
         if op is aten.lift_fresh.default and node.op is ir.literal:
             self._table.cover([node])
             return self._shadow(node.results)
-        if op is not node.op or kwargs.keys() != node.kwargs.keys() or ops.of(op).reads_strides:
+        reads_strides = (
+            ops.of(op).reads_strides and op is not aten.view_as_complex.default
+        )  # which has a rule
+        if op is not node.op or kwargs.keys() != node.kwargs.keys() or reads_strides:
             raise Differs(op, node.op)
         if op is aten.select.int and self._indices:
             args = *args[:2], self._indices.popleft()

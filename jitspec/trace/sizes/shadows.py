@@ -16,7 +16,7 @@ import torch
 from ...core import ir, sizes
 from ...core.ir import Value
 from ...core.shapes.results import larger, smaller
-from ...core.tensor_spec import CHANNELS_LAST, TensorSpec, is_channels_last
+from ...core.tensor_spec import CHANNELS_LAST, LAZY_BITS, TensorSpec, is_channels_last
 from ...host import torch_private
 
 _LARGEST_INT = 2**63 - 1  # indexing compares each size with it, since it is the end of `x[a:]`
@@ -272,7 +272,7 @@ class Shadow(torch.Tensor):
     @staticmethod
     def of(spec: TensorSpec, requires_grad: bool = False, offset: int = 0) -> Shadow:
         shape, strides = ([symbolic(size) for size in part] for part in (spec.shape, spec.strides))
-        return torch_private.make_wrapper(
+        shadow = torch_private.make_wrapper(
             Shadow,
             shape,
             strides,
@@ -281,6 +281,9 @@ class Shadow(torch.Tensor):
             device=spec.device,
             requires_grad=requires_grad,
         )
+        if spec.trait in LAZY_BITS:  # torch then resolves the bit with the same copies
+            (torch_private.set_conj_bit if spec.trait == "conj" else torch_private.set_neg_bit)(shadow, True)
+        return shadow
 
 
 def plain_shadow(spec: TensorSpec, offset: int) -> torch.Tensor:

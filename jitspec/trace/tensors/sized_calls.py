@@ -62,9 +62,9 @@ class SizedCall(WholeCall):
             is_data = not others and all(number is not option for option in self.kwargs.values())
             return is_data and composites.literal(table, self.state.scalars.size(number), nodes)
         main = [node for node in nodes if node.op is not aten.detach.default]
-        if self.facts.derives and not (self.kwargs or self.followed):
+        if self.facts.derives and not self.followed and (args := self._by_position()):
             derive = getattr(composites, self.facts.derives)
-            if derive(table, self._general_operand(list(self.args)), main):
+            if derive(table, self._general_operand(args), main):
                 table.cover(nodes)
                 return True
         if not self.sizes and main and self._is_direct(main[0]) and all(n.op is ir.expect for n in main[1:]):
@@ -75,6 +75,15 @@ class SizedCall(WholeCall):
         is_indexing = self.facts.call in (Call.GET_ITEM, Call.SET_ITEM)
         call = Rerun(self.function, self.args, self.kwargs, self.state.scalars.size, is_indexing)
         return call.derive(table, nodes, result)
+
+    def _by_position(self) -> list[Any]:
+        """Its arguments in the order of its operator's schema, or none if that order is not known."""
+        if not self.kwargs:
+            return list(self.args)
+        packet = getattr(aten, self.name, None)
+        if packet is None or packet.overloads() != ["default"] or not self.args:
+            return []
+        return list(torch_private.bind(packet.default, tuple(self.args), self.kwargs).values())
 
     def _is_direct(self, node: Node) -> bool:
         """Whether the call handed its arguments straight to this operator."""

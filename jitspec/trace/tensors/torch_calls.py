@@ -178,7 +178,8 @@ class TorchCall(SizedCall):
         needs_whole = self._needs_whole(nodes, returned)
         if self.in_parts and not needs_whole:
             return self._keep_parts(nodes, result)
-        varies = any(node.op is ir.expect for node in nodes)  # C++ took a number from a tensor
+        # Whether C++ took a number from a tensor.
+        varies = any(node.op is ir.expect for node in nodes) and not self.facts.only_checks
         if self._has_sizes(nodes) and not (needs_whole or varies or self._derive(nodes, result)):
             needs_whole = self._can_be_whole(nodes, returned)
             if not needs_whole:

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ....core.sizes import same
 from ..ir.complex_numbers import Complex
 from ..ir.expressions import INF, Expr, in_order
 from . import butterflies
@@ -20,10 +21,14 @@ from .vectors import FAILED, Kernel, Vector, stored_type
 
 Reader = Callable[[Index], Complex]
 Writer = Callable[[Index, Complex], None]
+TileCopy = Callable[[list[str], list[str]], None]  # takes where its rows start, and its columns
 
 
 class _Array(NamedTuple):
-    """Complex numbers in memory. Positions are `step` elements apart, and lanes `lane_step`."""
+    """Complex numbers in memory. Positions are `step` elements apart, and lanes `lane_step`.
+
+    Lanes that are two apart are read with both parts at once, if those are interleaved.
+    """
 
     real: str
     imag: str
@@ -53,6 +58,10 @@ class FourierEmitter:
         if vector is not None:
             indices[vector], count = self._block(indices[vector], kernel.batch[vector])
         source, result = (self._operand(signal, indices) for signal in (kernel.source, kernel.result))
+        if kernel.source.is_transposed:
+            source = self._transposed_in(source, kernel.length + (kernel.is_real and kernel.inverse), count)
+        length = kernel.length + (kernel.is_real and not kernel.inverse)
+        target, result = result, self._staging(result, length) if kernel.result.is_transposed else result
         scale = code.parameter(0, self.dtype).expr if kernel.is_scaled else None
         spectrum = (
             self._stack(self.length + 1, 1 if vector is None else self.lanes) if kernel.is_real else None
@@ -65,6 +74,8 @@ class FourierEmitter:
         else:
             self._transform(source, spectrum, count, None)
             self._untangle(spectrum, result, count, scale)
+        if kernel.result.is_transposed:
+            self._transpose_out(target, result, length, count)
         total = self._read(result, 0, count)
         is_finite = (abs(total.real) < INF) & (abs(total.imag) < INF)
         with code.when(code.any_lane(self._emit(~is_finite)), rarely=True):
@@ -86,9 +97,9 @@ class FourierEmitter:
     def _operand(self, signal: Signal, indices: list[Index]) -> _Array:
         real, imag = (self.code.address(access, [*indices, 0]) for access in (signal.real, signal.imag))
         strides, vector = signal.real.strides, self.kernel.plan.vector
-        lane_step = strides[-1 if vector is None else vector]
-        is_paired = signal.is_interleaved and type(lane_step) is int and lane_step == 2
-        return _Array(real, imag, strides[-1], lane_step, is_paired)
+        return _Array(
+            real, imag, strides[-1], strides[-1 if vector is None else vector], signal.is_interleaved
+        )
 
     def _stack(self, positions: int, step: int) -> _Array:
         size = self._padded(positions * step)
@@ -110,7 +121,7 @@ class FourierEmitter:
 
     def _read(self, array: _Array, position: Index, count: Index) -> Complex:
         code, (real, imag, _, lane_step, is_interleaved) = self.code, self._moved(array, position)
-        if is_interleaved:
+        if is_interleaved and same(lane_step, 2):
             both = code.read(real, self.dtype, 1, code.linear([(count, 2)]), 2 * self.lanes)
             parts = [code.shuffle(both, None, range(part, 2 * self.lanes, 2)) for part in (0, 1)]
         else:
@@ -120,7 +131,7 @@ class FourierEmitter:
     def _write(self, array: _Array, position: Index, z: Complex, count: Index) -> None:
         code, array = self.code, self._moved(array, position)
         real, imag = (code.widen(self._emit(part), self.lanes) for part in (z.real, z.imag))
-        if array.is_interleaved:
+        if array.is_interleaved and same(array.lane_step, 2):
             code.write_pairs(real, imag, array.real, self.dtype, count)
         else:
             code.write(real, array.real, self.dtype, array.lane_step, count)
@@ -138,6 +149,54 @@ class FourierEmitter:
 
     def _each_block(self, size: int, body: Callable[[Index, Index], None]) -> None:
         self.code.loop(0, -(-size // self.lanes), lambda number, _: body(*self._block(number, size)))
+
+    # Short rows, which lanes take one each. They are transposed on their way to the stack and back.
+
+    def _staging(self, rows: _Array, length: int) -> _Array:
+        if not rows.is_interleaved:
+            return self._stack(length, self.lanes)
+        start = self._stack(length, self.lanes).real
+        return _Array(start, self._at(start, self.lanes), 2 * self.lanes)
+
+    def _each_tile(self, rows: _Array, staged: _Array, length: int, count: Index, copy: TileCopy) -> None:
+        """Lanes beyond the count get the last row."""
+        code, last = self.code, self.code.linear([(count, 1)], -1)
+        offsets = [code.linear([(code.smaller(lane, last), rows.lane_step)]) for lane in range(self.lanes)]
+
+        def tile(row: str, stack: str, start: Index, width: Index) -> None:
+            corner, first = self._at(row, start), self._at(stack, code.linear([(start, self.lanes)]))
+            columns = [self._at(first, column * self.lanes) for column in range(int(width))]
+            copy([self._at(corner, offset) for offset in offsets], columns)
+
+        parts = [(rows.real, staged.real), (rows.imag, staged.imag)]
+        for row, stack in parts[:1] if rows.is_interleaved else parts:
+            self._each_block(length * (1 + rows.is_interleaved), functools.partial(tile, row, stack))
+
+    def _transposed_in(self, rows: _Array, length: int, count: Index) -> _Array:
+        code, lanes, staged = self.code, self.lanes, self._staging(rows, length)
+
+        def copy(starts: list[str], columns: list[str]) -> None:
+            vectors = code.transpose(
+                [code.read(start, self.dtype, 1, len(columns), lanes) for start in starts]
+            )
+            for vector, column in zip(vectors, columns, strict=False):
+                code.write(vector, column, self.dtype, 1, lanes)
+
+        self._each_tile(rows, staged, length, count, copy)
+        return staged
+
+    def _transpose_out(self, rows: _Array, staged: _Array, length: int, count: Index) -> None:
+        code, lanes = self.code, self.lanes
+
+        def copy(starts: list[str], columns: list[str]) -> None:
+            vectors = [code.read(column, self.dtype, 1, count, lanes) for column in columns]
+            vectors = code.transpose(vectors + vectors[:1] * (lanes - len(vectors)))
+            stores = list(zip(vectors, starts, strict=True))
+            # Backwards where lanes may share the last row, so that its own lane is stored last.
+            for vector, start in stores[:count] if isinstance(count, int) else stores[::-1]:
+                code.write(vector, start, self.dtype, 1, len(columns))
+
+        self._each_tile(rows, staged, length, count, copy)
 
     # Complex transforms
 

@@ -29,7 +29,8 @@ def describe(statement: Fourier, target: Target) -> Launch:
 
     def signal(parts: Parts, first: int) -> Signal:
         real, imag = (Access(i, view.dtype, table.each(view.strides)) for i, view in enumerate(parts, first))
-        return Signal(real, imag, parts.is_interleaved)
+        is_transposed = statement.plan.vector is not None and parts.is_contiguous(-1)
+        return Signal(real, imag, parts.is_interleaved, is_transposed)
 
     batch = table.each(statement.out.shape[:-1])
     source, result = signal(statement.source, 0), signal(statement.result, 2)

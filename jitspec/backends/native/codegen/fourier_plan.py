@@ -26,6 +26,7 @@ class Signal(NamedTuple):
     real: Access
     imag: Access
     is_interleaved: bool
+    is_transposed: bool  # lanes run along the batch, but it is contiguous along the transform
 
 
 class FourierSpec(NamedTuple):

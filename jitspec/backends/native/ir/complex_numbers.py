@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ....core.sizes import surely_equal
+from ....core.sizes import same, surely_equal
 from .expressions import INF, Expr, fma, load, where
 from .functions import exp, function
 from .views import View
@@ -40,6 +40,9 @@ class Parts(NamedTuple):
     def is_interleaved(self) -> bool:
         real, imag = self
         return real._replace(offset=imag.offset) == imag and surely_equal(real.offset + 1, imag.offset)
+
+    def is_contiguous(self, dim: int) -> bool:
+        return same(self.real.strides[dim], 2 if self.is_interleaved else 1)
 
     def map(self, change: Callable[[View], View]) -> Parts:
         return Parts(change(self.real), change(self.imag))

@@ -194,6 +194,16 @@ class View(NamedTuple):
     def covers_buffer(self) -> bool:
         return same(self.offset, 0) and surely_equal(self.numel, self.buffer.size) and self.is_dense()
 
+    def memory_order(self) -> list[int]:
+        """Its dimensions, from the outermost to the innermost."""
+        return sorted(range(self.rank), key=lambda dim: -hint(self.strides[dim]))
+
+    def dense_like(self, order: Sequence[int] | None = None) -> View:
+        """A temporary of the same shape, whose dimensions lie in this order or else in the same one."""
+        order = order or self.memory_order()
+        dense = View.new([self.shape[dim] for dim in order], self.dtype)
+        return dense.permute(*map(order.index, range(self.rank)))
+
     def expand(self, shape: Sequence[int]) -> View:
         if type(shape) is tuple and same(self.shape, shape):
             return self

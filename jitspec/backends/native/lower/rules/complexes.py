@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,16 +9,19 @@ from typing import Any
 import torch
 
 from .....core.ir import need
-from .....core.sizes import Size, hint
+from .....core.sizes import hint
 from ...ir.complex_numbers import Complex, Parts, polar
 from ...ir.expressions import Expr, constant, load, where
+from ...ir.statements import Map
 from ...ir.views import View
 from ..builder import Builder, Rule
 from . import reductions
 
-# A complex matmul is four real ones, and copies that part its operands. Beyond this many complex
-# multiplications, those no longer beat torch's call to BLAS.
-MAX_MATMUL_WORK = 1 << 21
+# Taking the parts of a tensor apart is a pass over memory that torch does not make. With more elements than
+# this it has to fuse with the operator, or else torch is faster.
+MAX_PARTED = 1 << 11
+# A matmul repays that pass if it uses each element this often. A transposed operand has to be gathered.
+MIN_REUSE, MIN_TRANSPOSED_REUSE = 8, 64
 
 
 def _part(builder: Builder, operand: Any, is_imaginary: bool) -> Any:
@@ -30,6 +32,12 @@ def _part(builder: Builder, operand: Any, is_imaginary: bool) -> Any:
     if is_imaginary and type(operand) is View:
         return builder.compute(constant(0, operand.dtype), operand.dtype).expand(operand.shape)
     return 0 if is_imaginary else operand
+
+
+def _is_dear_to_part(operand: Any) -> bool:
+    if type(operand) in (list, tuple):
+        return any(map(_is_dear_to_part, operand))
+    return type(operand) is Parts and operand.is_interleaved and hint(operand.real.numel) > MAX_PARTED
 
 
 def by_parts(rule: Rule, linear_in: tuple[int, ...]) -> Rule:
@@ -47,7 +55,12 @@ def by_parts(rule: Rule, linear_in: tuple[int, ...]) -> Rule:
                 else arg
                 for position, arg in enumerate(args)
             ]
+            start = len(builder.statements)
             rule(builder, part, *operands)
+            stores = [s for s in builder.statements[start:] if s.writes]
+            fuses = len(stores) <= 1 and all(isinstance(s, Map) and s.is_pointwise for s in stores)
+            is_dear = any(_is_dear_to_part(args[position]) for position in linear_in)
+            need(fuses or builder.in_place or not is_dear, "torch is faster on a large complex tensor")
 
     return lower
 
@@ -163,8 +176,12 @@ def lower_mean(builder: Builder, out: Parts, z: Parts, *rest: Any) -> None:
 
 
 def _matmul(builder: Builder, out: Parts, a: Parts, b: Parts, init: Parts | None) -> None:
-    work = math.prod(out.shape) * a.shape[-1]
-    need(type(work) is Size or work <= MAX_MATMUL_WORK, "torch is faster at complex matmuls of this size")
+    for matrices, reuse in ((a, out.shape[-1]), (b, out.shape[-2])):
+        matrix = matrices.map(lambda view: view._replace(shape=view.shape[-2:], strides=view.strides[-2:]))
+        least = MIN_REUSE if matrix.is_contiguous(-1) else MIN_TRANSPOSED_REUSE
+        need(
+            hint(reuse) >= least or not _is_dear_to_part(matrix), "torch reads a large complex matrix faster"
+        )
     if hint(a.real.numel) <= hint(b.real.numel):
         negated = builder.compute(-load(a.imag)), b.imag
     else:

@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
-import torch
-
 from .....core.ir import need
 from .....core.sizes import hint, is_symbolic, same
 from ...codegen import butterflies, fourier_plan, target
@@ -21,7 +19,10 @@ from ..builder import Builder
 # A kernel keeps a few copies of what it transforms on its stack. These are the bytes of one copy: of a row,
 # and of as many transforms as a vector has lanes.
 MAX_ROW_BYTES, MAX_COLUMN_BYTES = 64 << 10, 32 << 10
-SHORT_ROW = 64  # a shorter row fills few lanes, so it pays to transpose a batch of them
+# Rows up to the first length fill few lanes, so even a few of them are transposed, to take a lane each. Up to
+# the second that pays if they fill the lanes, and past it only if a row does not split into whole vectors.
+SHORT_ROW, MEDIUM_ROW = 24, 128
+SHORT_ODD_ROW = 64
 FEW = 4  # so many transforms are worth a vector
 
 Tensor = TypeVar("Tensor", View, Parts)
@@ -43,20 +44,10 @@ def _samples(x: View) -> Parts:
     return Parts.of_pairs(x.split(-1, x.shape[-1] // 2, 2))
 
 
-def _is_contiguous(x: Parts, dim: int) -> bool:
-    return same(x.real.strides[dim], 1) or (x.is_interleaved and same(x.real.strides[dim], 2))
-
-
 def _copy(builder: Builder, out: Parts, x: Parts) -> Parts:
     for part, source in zip(out, x, strict=True):
         builder.store(part, source)
     return out
-
-
-def _new(shape: Sequence[int], dtype: torch.dtype, innermost: int) -> Parts:
-    sizes = list(shape)
-    sizes[innermost], sizes[-1] = sizes[-1], sizes[innermost]
-    return _last(Parts.new(tuple(sizes), dtype), innermost)
 
 
 def _plan(x: Parts, length: int) -> FourierPlan:
@@ -70,12 +61,14 @@ def _plan(x: Parts, length: int) -> FourierPlan:
     dims = [dim for dim, size in enumerate(batch) if typical(size) >= FEW]
     if not dims or 2 * length * host.vector_bytes > MAX_COLUMN_BYTES:
         return row
-    contiguous = [dim for dim in dims if _is_contiguous(x, dim)]
-    if not contiguous and length >= SHORT_ROW:
-        return row
+    contiguous = [dim for dim in dims if x.is_contiguous(dim)]
     vector = max(contiguous or dims, key=lambda dim: typical(batch[dim]))
-    lanes = target.lanes_for(typical(batch[vector]), host.vector_bytes // dtype.itemsize)
-    return FourierPlan(vector, 1, lanes)
+    count, most = typical(batch[vector]), host.vector_bytes // dtype.itemsize
+    fills_lanes = count >= most and -count % most <= count / 2
+    is_whole = row.rows % most == 0 and length // row.rows % most == 0
+    if contiguous or length <= SHORT_ROW or (fills_lanes and (length <= MEDIUM_ROW or not is_whole)):
+        return FourierPlan(vector, 1, target.lanes_for(count, most))
+    return row
 
 
 def _merge_batch(*operands: Parts) -> list[Parts]:
@@ -94,13 +87,18 @@ def _transform(builder: Builder, out: Tensor, x: View | Parts, inverse: bool, sc
     length, dtype = min(result.shape[-1], source.shape[-1]), source.real.dtype
     plan = _plan(source, length)
     along = -1 if plan.vector is None else plan.vector
-    if not _is_contiguous(source, along):
-        source = _copy(builder, _new(source.shape, dtype, along), source)
-    direct = result if _is_contiguous(result, along) else _new(result.shape, dtype, along)
+    direct = result if _suits(result, along) else _like(result, along)
+    if not _suits(source, along):
+        source = _copy(builder, _like(source, along), source)
     twiddles = constant_view(fourier_plan.twiddles(length, plan.rows, inverse, dtype))
     builder.statements.append(Fourier(direct, source, twiddles, inverse, scale, plan))
     if direct is not result:
         _copy(builder, result, direct)
+
+
+def _suits(x: Parts, along: int) -> bool:
+    """Whether a kernel whose lanes run along this dimension moves whole vectors of `x`."""
+    return x.is_contiguous(along) or x.is_contiguous(-1)
 
 
 def _complex_along(
@@ -113,11 +111,11 @@ def _complex_along(
     _transform(builder, _last(out, last), _last(x, last), inverse, scale)
 
 
-def _like(x: Parts) -> Parts:
-    """A temporary whose dimensions lie in the same order."""
-    order = sorted(range(x.real.rank), key=lambda dim: -hint(x.real.strides[dim]))
-    dense = Parts.new(tuple(x.shape[dim] for dim in order), x.real.dtype)
-    return dense.map(lambda view: view.permute(*map(order.index, range(view.rank))))
+def _like(x: Parts, innermost: int | None = None) -> Parts:
+    order = x.real.memory_order()
+    if innermost is not None:
+        order.sort(key=lambda dim: dim == innermost % len(order))
+    return x.map(lambda view: view.dense_like(order))
 
 
 def _mirror(builder: Builder, full: Parts, half: Parts) -> None:
@@ -130,9 +128,16 @@ def _mirror(builder: Builder, full: Parts, half: Parts) -> None:
     builder.store(full.imag.narrow(-1, kept, rest), -load(imag))
 
 
+def _check_odd(x: View) -> None:
+    """A real signal of odd length is transformed as a complex one, which takes copies on both sides."""
+    fits_cache = hint(x.numel) * x.dtype.itemsize <= 2 * target.L2
+    need(fits_cache or x.shape[-1] > SHORT_ODD_ROW, "torch is faster on so many short rows of odd length")
+
+
 def _half_spectrum(builder: Builder, out: Parts, x: View, scale: float) -> None:
     if x.shape[-1] % 2 == 0:
         return _transform(builder, out, x, False, scale)
+    _check_odd(x)
     signal, spectrum = Parts.new(x.shape, x.dtype), Parts.new(x.shape, x.dtype)
     builder.store(signal.real, x)
     builder.store(signal.imag, 0)
@@ -143,6 +148,7 @@ def _half_spectrum(builder: Builder, out: Parts, x: View, scale: float) -> None:
 def _real_signal(builder: Builder, out: View, x: Parts, scale: float) -> None:
     if out.shape[-1] % 2 == 0:
         return _transform(builder, out, x, True, scale)
+    _check_odd(out)
     spectrum, signal = Parts.new(out.shape, out.dtype), Parts.new(out.shape, out.dtype)
     _mirror(builder, spectrum, x)
     builder.store(spectrum.imag.select(-1, 0), 0)

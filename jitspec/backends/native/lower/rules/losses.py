@@ -198,5 +198,7 @@ def lower_nll_loss_backward(
     target, grad = target.unsqueeze(1), grad.with_unit_dims([]) if reduction else grad.unsqueeze(1)
     label, factor = _labels_and_weights(builder, x, target, weight, ignored)
     share = load(grad) / load(total) if reduction == _MEAN else load(grad)
-    is_chosen = index(x.shape, 1).eq(label) & load(target).to(torch.int64).ne(ignored)
-    builder.store(out, where(is_chosen, -share * factor, 0))
+    chosen, slope = where(load(target).to(torch.int64).eq(ignored), -1, label), -share * factor
+    if x.rank > 2:  # they change within a row, and would otherwise be computed for each class
+        chosen, slope = load(builder.compute(chosen)), load(builder.compute(slope))
+    builder.store(out, where(index(x.shape, 1).eq(chosen), slope, 0))

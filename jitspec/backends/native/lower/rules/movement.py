@@ -15,6 +15,7 @@ from ...ir.expressions import HALVES, constant, fma, index, load, where, working
 from ...ir.views import View
 from ..builder import MANY_ELEMENTS, Builder, Rule
 
+_SHORT_WINDOW = 8  # lanes run across shorter windows, not along them
 _CPU = torch.device("cpu")
 
 
@@ -159,6 +160,11 @@ def lower_unfold_backward(
     need(grad.dtype in (torch.float32, torch.float64), "torch rounds each of its sums")
     dim %= out.rank
     builder.store(out, 0)
+    if type(size) is int and size < _SHORT_WINDOW:
+        for place in range(size):
+            sums = out.narrow(dim, place, grad.shape[dim], step)
+            builder.store(sums, load(sums) + load(grad.select(-1, place)))
+        return
     # A scatter takes the windows in turn. Each lies right after its number, so that lanes run along it.
     grad = grad.permute(*range(dim + 1), out.rank, *range(dim + 1, out.rank))
     windows = out.replace_dim(dim, [grad.shape[dim], size], [0, out.strides[dim]])

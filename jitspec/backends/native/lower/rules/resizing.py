@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 from .....core.ir import need
-from .....core.sizes import exact_quotient, hint
+from .....core.sizes import exact_quotient, hint, same
 from ...ir.expressions import Expr, at_least, at_most, constant, fma, index, load
 from ...ir.views import View
 from ..builder import Builder
 from . import movement
+
+FEW_CHANNELS = 4  # fewer are not worth a vector
 
 
 class _Tap(NamedTuple):
@@ -81,15 +83,9 @@ def _weighted(value: Expr, tap: _Tap) -> Expr:
     return value if tap.weight is None else value * tap.weight
 
 
-def _memory_order(view: View) -> list[int]:
-    return sorted(range(view.rank), key=lambda dim: -hint(view.strides[dim]))
-
-
-def _resized(builder: Builder, x: View, dim: int, size: int) -> View:
-    """A temporary with another size along `dim`, whose dimensions lie in the same order."""
-    order = _memory_order(x)
-    dense = builder.temp([size if d == dim else x.shape[d] for d in order], x.dtype)
-    return dense.permute(*map(order.index, range(x.rank)))
+def _resized(x: View, dim: int, size: int) -> View:
+    """A temporary with another size along `dim`."""
+    return x.narrow(dim, 0, size).dense_like()
 
 
 def _steps(out: View, x: View) -> list[int]:
@@ -101,15 +97,27 @@ def _steps(out: View, x: View) -> list[int]:
 
 def _resize(builder: Builder, out: View, x: View, taps: Taps) -> None:
     need(not x.is_empty, "it is empty")
+    # With channels last no dimension takes gathers, so one pass serves them all.
     dims = _steps(out, x)
-    for dim in dims:
-        old, new = x.shape[dim], out.shape[dim]
-        result = out if dim == dims[-1] else _resized(builder, x, dim, new)
-        source = x.replace_dim(dim, [new], [0])
-        tables = _tabulated(builder, taps(dim - 2, old, new), x, dim, new)
-        terms = [_weighted(load(source, tap.position), tap) for tap in tables]
-        builder.store(result, functools.reduce(operator.add, terms))
-        x = result
+    passes = [dims] if same(x.strides[1], 1) and hint(x.shape[1]) >= FEW_CHANNELS else [[dim] for dim in dims]
+    for together in passes:
+        source, tables = x, []
+        for dim in together:
+            old, new = x.shape[dim], out.shape[dim]
+            tables.append(_tabulated(builder, taps(dim - 2, old, new), x, dim, new))
+            source = source.replace_dim(dim, [new], [0])
+        x = out if together is passes[-1] else _resized(x, together[0], out.shape[together[0]])
+        builder.store(x, _blend(source, tables, None))
+
+
+def _blend(source: View, tables: list[list[_Tap]], offset: Expr | None) -> Expr:
+    if not tables:
+        return load(source, offset)
+    terms = [
+        _weighted(_blend(source, tables[1:], tap.position if offset is None else offset + tap.position), tap)
+        for tap in tables[0]
+    ]
+    return functools.reduce(operator.add, terms)
 
 
 def _resize_backward(builder: Builder, out: View, grad: View, taps: Taps) -> None:
@@ -117,9 +125,9 @@ def _resize_backward(builder: Builder, out: View, grad: View, taps: Taps) -> Non
     dims = _steps(out, grad)
     for dim in dims:
         old, new = out.shape[dim], grad.shape[dim]
-        result = out if dim == dims[-1] else _resized(builder, grad, dim, old)
+        result = out if dim == dims[-1] else _resized(grad, dim, old)
         builder.store(result, 0)
-        order = _memory_order(result)  # a scatter runs in the order of its indices
+        order = result.memory_order()  # a scatter runs in the order of its indices
         target, terms = result.permute(*order), load(grad.permute(*order))
         along = order.index(dim)
         tables = _tabulated(builder, taps(dim - 2, old, new), target, along, new)
@@ -154,7 +162,7 @@ def lower_nearest_backward(builder: Builder, out: View, grad: View, *args: Any) 
         return _resize_backward(builder, out, grad, _nearest(grad.dtype, scales))
     for dim, factor in enumerate(factors, 2):
         terms = [load(grad.narrow(dim, start, out.shape[dim], factor)) for start in range(factor)]
-        grad = out if dim == out.rank - 1 else _resized(builder, grad, dim, out.shape[dim])
+        grad = out if dim == out.rank - 1 else _resized(grad, dim, out.shape[dim])
         builder.store(grad, functools.reduce(operator.add, terms))
 
 
