@@ -114,6 +114,7 @@ class Program:
             self.attention,
             self.movement,
             self.window,
+            self.spectral,
             self.ordering,
             self.linear_algebra,
             *[self.write] * self.writes,
@@ -246,6 +247,26 @@ class Program:
                 f"torch.cholesky_solve({x}, torch.linalg.cholesky({a}, upper={flag}), {flag})",
                 f"{x} * {a}.flip(-2).det()[..., None, None]",
                 f"torch.cdist({x}, {self.new_input([rng.choice(SIZES), shape[-1]])}, 1) / {shape[-1]}",
+            ]
+        )
+
+    def spectral(self, x, shape):
+        rng, dim = self.rng, self.rng.randrange(len(shape))
+        spectrum = f"torch.fft.rfft({x}, dim={dim}, norm='ortho')"
+        z = f"torch.complex({x}, {x}.flip({dim}))"
+        size = [rng.choice(SIZES) for _ in shape[2:]]
+        modes = ["nearest", ["linear", "bilinear"][len(shape) > 3]]
+        return rng.choice(
+            [
+                f"torch.view_as_real({spectrum})",
+                f"({spectrum} + 9).abs()",
+                f"torch.fft.irfft({spectrum} * (0.5 + 1j), {shape[dim]}, dim={dim}, norm='ortho')",
+                f"torch.fft.ifftn({z}, norm='ortho').imag",
+                f"torch.fft.irfft2({z}, norm='ortho')",
+                f"({z} * {self.partner(shape)} / ({z}.conj() + 9)).real",
+                f"torch.view_as_real(torch.cat([{z}, torch.polar({x}, {x})], {dim}).sum({dim}))",
+                f"F.interpolate({x}, {size}, mode={rng.choice(modes)!r})",
+                f"F.binary_cross_entropy_with_logits({x}, {x}.flip({dim}).sigmoid(), reduction='none')",
             ]
         )
 

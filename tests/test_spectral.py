@@ -155,6 +155,7 @@ def test_any_dimensions():
         return fft.fft2(x, norm="ortho"), fft.hfft(z, dim=1), fft.irfft2(z, dim=(2, 0)), fft.ihfft(x, dim=0)
 
     check_native(function, real(3, 12, 10), cplx(5, 6, 9))
+    check_native(lambda x: fft.rfft(x, dim=0), real(1024, 5))
 
 
 @pytest.mark.parametrize("shape", [(1, 400), (19, 30)])

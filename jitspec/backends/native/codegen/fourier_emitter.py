@@ -15,6 +15,7 @@ from ....core.sizes import same
 from ..ir.complex_numbers import Complex
 from ..ir.expressions import INF, Expr, in_order
 from . import butterflies
+from .contract_emitter import READ_INTO_L2
 from .fourier_plan import GRID, ROOTS, UNTANGLE, FourierSpec, Signal
 from .text import Code, Index
 from .vectors import FAILED, Kernel, Vector, stored_type
@@ -166,6 +167,10 @@ class FourierEmitter:
         def tile(row: str, stack: str, start: Index, width: Index) -> None:
             corner, first = self._at(row, start), self._at(stack, code.linear([(start, self.lanes)]))
             columns = [self._at(first, column * self.lanes) for column in range(int(width))]
+            # Tiles run down the rows, which the processor's own prefetcher cannot follow.
+            following = self._at(corner, code.linear([(self.lanes, rows.lane_step)]))
+            for offset in offsets:
+                code.call("void", "llvm.prefetch.p0", ("ptr", self._at(following, offset)), *READ_INTO_L2)
             copy([self._at(corner, offset) for offset in offsets], columns)
 
         parts = [(rows.real, staged.real), (rows.imag, staged.imag)]

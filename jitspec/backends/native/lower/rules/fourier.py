@@ -24,6 +24,7 @@ MAX_ROW_BYTES, MAX_COLUMN_BYTES = 64 << 10, 32 << 10
 SHORT_ROW, MEDIUM_ROW = 24, 128
 SHORT_ODD_ROW = 64
 FEW = 4  # so many transforms are worth a vector
+_SHORT_ROWS = "torch is faster on so many short rows"
 
 Tensor = TypeVar("Tensor", View, Parts)
 
@@ -50,6 +51,10 @@ def _copy(builder: Builder, out: Parts, x: Parts) -> Parts:
     return out
 
 
+def _fits_cache(x: View) -> bool:
+    return hint(x.numel) * x.dtype.itemsize <= 2 * target.L2
+
+
 def _plan(x: Parts, length: int) -> FourierPlan:
     dtype, batch, host = x.real.dtype, x.shape[:-1], target.host()
     need(
@@ -66,6 +71,7 @@ def _plan(x: Parts, length: int) -> FourierPlan:
     count, most = typical(batch[vector]), host.vector_bytes // dtype.itemsize
     fills_lanes = count >= most and -count % most <= count / 2
     is_whole = row.rows % most == 0 and length // row.rows % most == 0
+    need(contiguous or length > SHORT_ROW or _fits_cache(x.real), _SHORT_ROWS)
     if contiguous or length <= SHORT_ROW or (fills_lanes and (length <= MEDIUM_ROW or not is_whole)):
         return FourierPlan(vector, 1, target.lanes_for(count, most))
     return row
@@ -114,7 +120,7 @@ def _complex_along(
 def _like(x: Parts, innermost: int | None = None) -> Parts:
     order = x.real.memory_order()
     if innermost is not None:
-        order.sort(key=lambda dim: dim == innermost % len(order))
+        order.sort(key=lambda dim: dim == innermost % x.real.rank)
     return x.map(lambda view: view.dense_like(order))
 
 
@@ -130,8 +136,7 @@ def _mirror(builder: Builder, full: Parts, half: Parts) -> None:
 
 def _check_odd(x: View) -> None:
     """A real signal of odd length is transformed as a complex one, which takes copies on both sides."""
-    fits_cache = hint(x.numel) * x.dtype.itemsize <= 2 * target.L2
-    need(fits_cache or x.shape[-1] > SHORT_ODD_ROW, "torch is faster on so many short rows of odd length")
+    need(x.shape[-1] > SHORT_ODD_ROW or _fits_cache(x), _SHORT_ROWS)
 
 
 def _half_spectrum(builder: Builder, out: Parts, x: View, scale: float) -> None:
