@@ -1,5 +1,6 @@
 """Python that libraries wrap around their tensors: settings on classes, memo keys, closures in functions."""
 
+import abc
 import contextlib
 import gc
 import pickle
@@ -197,3 +198,16 @@ def test_map_hands_arrays_and_varying_floats_to_a_python_function():
     for step in range(4):
         got = counted(fast, (X + step).numpy(), X + step, expect="hit" if step else "miss")
         assert_same(got, ((X + step) * 2, (X + step).sum()))
+
+
+@pytest.mark.parametrize("check", [isinstance, lambda obj, cls: issubclass(type(obj), cls)])
+def test_registering_with_an_abstract_class_is_a_miss_only_if_the_answer_changes(Scale, check):
+    Kind, Other = (abc.ABCMeta(name, (), {}) for name in ("Kind", "Other"))
+    fast, scale = jitspec.jit(lambda x, obj: x + check(obj, Kind), warmup=0), Scale(1)
+    fast(X, scale)
+    Other.register(Scale)
+    assert_same(counted(fast, X, scale, expect="hit"), X)
+    Kind.register(Other)
+    assert_same(counted(fast, X, scale, expect="miss"), X + 1)
+    Other.register(Apply)
+    assert_same(counted(fast, X, scale, expect="hit"), X + 1)

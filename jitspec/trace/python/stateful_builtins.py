@@ -64,8 +64,18 @@ class StatefulBuiltins:
             for part in classes:
                 self._note_unions(part)
 
-    def abstract_check(self, cls: type, obj: Any) -> Verdict:
-        self.state.guard_answer(abc.get_cache_token)  # changes with every `register`
+    def abstract_instance(self, cls: type, obj: Any) -> Verdict:
+        # A proxy claims a second class, and the check asks about both.
+        is_proxy = any("__class__" in vars(base) for base in type(obj).__mro__[:-1])
+        return self.abstract_subclass(cls, None if is_proxy else type(obj))
+
+    def abstract_subclass(self, cls: Any, subclass: Any) -> Verdict:
+        """Any import may `register` with some abstract class, so guard this answer alone where possible."""
+        is_plain = issubclass(type(subclass), type) and type(subclass).__hash__ is object.__hash__
+        if not is_plain or type(cls) is not abc.ABCMeta:
+            self.state.guard_answer(abc.get_cache_token)  # changes with every `register`
+        elif not issubclass(subclass, cls):  # a yes is cached for good
+            self.state.guard_answer(issubclass, subclass, cls)
         return HIDDEN
 
     def identity(self, left: Any, right: Any) -> None:
@@ -223,8 +233,8 @@ RULES: dict[Any, Callable[..., Verdict | None]] = {
     pickle.dumps: StatefulBuiltins.pickled,
     warnings.warn: StatefulBuiltins.warn,
     cpython.filters_mutated: StatefulBuiltins.change_filters,
-    vars(abc)["_abc_instancecheck"]: StatefulBuiltins.abstract_check,
-    vars(abc)["_abc_subclasscheck"]: StatefulBuiltins.abstract_check,
+    vars(abc)["_abc_instancecheck"]: StatefulBuiltins.abstract_instance,
+    vars(abc)["_abc_subclasscheck"]: StatefulBuiltins.abstract_subclass,
     torch_private.dispatch_depth: StatefulBuiltins.dispatch_depth,
     torch_private.push_function_mode: StatefulBuiltins.move_function_mode,
     torch_private.pop_function_mode: StatefulBuiltins.move_function_mode,
