@@ -136,6 +136,9 @@ def test_a_branch_on_an_array_is_a_check():
 
 def test_a_shape_that_depends_on_values_is_checked_where_it_is_read():
     compare(lambda a: len(a[:2][a[:2] > 0]), calls=30, entries_needed=3, backend="replay")
+    compare(
+        lambda a: [x * 2 for x in a[:2][a[:2] > 0].tolist()], calls=30, entries_needed=3, backend="replay"
+    )
     compare(lambda a: a[:2][a[:2] > 0].squeeze().ndim, calls=30, entries_needed=3, backend="replay")
 
 
@@ -255,6 +258,29 @@ def test_a_scalar_that_keeps_changing_becomes_an_input(kind):
     for reward in np.arange(1, 21).astype(kind):
         assert_alike((fast(ours, reward), ours.mean), (step(theirs, reward), theirs.mean))
     assert jitspec.stats(fast).hits >= 15, str(jitspec.explain(fast))
+    assert_native(fast)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+def test_a_learning_rate_from_numpy_goes_to_the_kernels(kind):
+    def train(jit):
+        weight = WEIGHT.clone().requires_grad_()
+        optimizer = kind([weight], lr=0.1)
+
+        @jit
+        def step():
+            optimizer.zero_grad()
+            weight.sin().sum().backward()
+            optimizer.step()
+
+        for count in range(12):
+            optimizer.param_groups[0]["lr"] = 0.1 * np.cos(count / 10)
+            step()
+        return weight.detach(), step
+
+    (got, fast), (want, _) = train(jitspec.jit), train(lambda step: step)
+    assert_alike(got, want)
+    assert jitspec.stats(fast).hits >= 6, str(jitspec.explain(fast))
     assert_native(fast)
 
 

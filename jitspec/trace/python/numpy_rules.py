@@ -110,6 +110,8 @@ def method(state: State, owner: type, name: str, args: tuple[Any, ...], kwargs: 
         return _follow(state, getattr(receiver, name), name, args[1:], kwargs)
     if not (is_array(receiver) or is_scalar(receiver)):
         return None
+    if name == "tolist":  # the call may go through the list, and nothing checks its length there
+        state.arrays.fix_layout(receiver)
     if name == "__deepcopy__":  # numbers need no memo
         name, args = "__copy__", args[:1]
     if name in table.WRITING_METHODS and is_array(receiver):
@@ -181,33 +183,31 @@ def _extremum(state: State, function: Any, args: tuple[Any, ...]) -> Verdict | N
 
 
 def with_python_floats(state: State, symbol: str, left: Any, right: Any) -> tuple[Any, Any]:
-    """The operands of a tensor's operator, with a float for each number that varies and that acts like one.
-
-    Kernels take Python's floats, so the operator can then be native.
-    """
+    """The operands of a tensor's operator, with a float for each varying number that acts like one."""
 
     def converted(obj: Any, other: Any) -> Any:
-        if not state.scalars.follows(obj) or state.operators.custom_depth or not is_tensor(other):
+        if not is_tensor(other) or not state.scalars.follows(obj) or state.operators.custom_depth:
             return obj
         is_int = isinstance(obj, np.integer) or (type(obj) is int and state.scalars.is_from_data(obj))
-        if (
-            is_int
-            and symbol in _FLOAT_ARITHMETIC
-            and other.dtype in _FLOATS
-            and abs(int(obj)) <= runtime.MAX_EXACT
-        ):
-            value = state.operators.emit(
-                runtime.exact_float, operand(state, obj), result=Value(), may_fail=True
-            )
-        elif isinstance(obj, np.floating):
-            value = state.operators.emit(float, operand(state, obj), result=Value())
-        else:
-            return obj
-        number = float(obj)
-        state.scalars.follow(number, value)
-        return number
+        acts_like_float = is_int and symbol in _FLOAT_ARITHMETIC and other.dtype in _FLOATS
+        if acts_like_float and abs(int(obj)) <= runtime.MAX_EXACT:
+            return _follow_as_float(state, obj, runtime.exact_float)
+        return as_python_float(state, obj)
 
     return converted(left, right) if symbol in ("+", "*") else left, converted(right, left)
+
+
+def as_python_float(state: State, obj: Any) -> Any:
+    """Torch takes a NumPy float as it does a Python one, which kernels can take too."""
+    is_float = _is_live(state, obj) and isinstance(obj, np.floating)
+    return _follow_as_float(state, obj, float) if is_float else obj
+
+
+def _follow_as_float(state: State, obj: Any, convert: Any) -> float:
+    number, operators = float(obj), state.operators
+    value = operators.emit(convert, operand(state, obj), result=Value(), may_fail=convert is not float)
+    state.scalars.follow(number, value, (obj,))
+    return number
 
 
 def error_state(state: State, manager: Any) -> Verdict | None:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core import constants, guards, paths
+from ...core import constants, guards, ops, paths
 from ...core.tensor_spec import is_tensor
+from ...host import torch_private
 from ..output import bars, printing
 from ..refusal import Refusal
 from ..state import State
@@ -74,6 +75,8 @@ def _getter(state: State, getter: Any) -> Any:
 
 def arguments(state: State, function: Any, args: list[Any], keywords: tuple[str, ...]) -> list[Any]:
     """What to pass in the place of `args`, the last of which have the `keywords`."""
+    if any(issubclass(type(arg), np.floating) for arg in args) and _takes_floats(function):
+        return [numpy_rules.as_python_float(state, arg) for arg in args]
     if type(function) is types.BuiltinFunctionType and type(function.__self__) is list:
         function = getattr(list, function.__name__)
     elif type(function) not in (type, types.MethodDescriptorType) and not _is_builtin(function):
@@ -92,6 +95,15 @@ def arguments(state: State, function: Any, args: list[Any], keywords: tuple[str,
 def iterable(state: State, obj: Any) -> Any:
     """What C code is to go through in the place of `obj`."""
     return numpy_rules.iterable(state, bars.iterable(state, obj) if state.opaque else obj)
+
+
+def _takes_floats(function: Any) -> bool:
+    """Whether it is one of torch's functions that has kernels for floats that vary."""
+    if type(function) is types.MethodDescriptorType:
+        is_torchs = function.__objclass__ is torch_private.TensorBase
+    else:
+        is_torchs = _is_builtin(function) and torch_private.is_operator_binding(function)
+    return is_torchs and ops.named(function.__name__.removeprefix("_foreach_")).floats is not None
 
 
 def _is_builtin(function: Any) -> bool:
