@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import assert_native, check_native, counted, entries
+from checks import assert_native, assert_same, check_native, counted, entries
 from programs import Network, check, fenced_intermediates, small_convolutions
 from torch import nn
 
@@ -167,3 +167,21 @@ def test_global_pooling_of_channels_last_has_kernels():
 def test_a_window_far_larger_than_the_input_is_not_padded_out(pool):
     program = check_native(lambda x: pool(x, (1280, 900), ceil_mode=True), torch.randn(1, 16, 7, 5))
     assert program.scratch_bytes < 4096
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_past_of_a_streaming_convolution_is_a_part_of_its_window(mode):
+    def step(x, past, w):
+        window = torch.cat([past, x], -1)
+        past = window[..., -2:]
+        return F.conv1d(window, w), past, past, (x * 2).unsqueeze(0).transpose(2, 3)[:, :, 1::3]
+
+    args = torch.randn(1, 8, 16), torch.randn(1, 8, 2), torch.randn(8, 8, 3)
+    with mode():
+        fast = compiled(step, *args)
+        got, want = counted(fast, *args, expect="hit"), step(*args)
+    assert_same(got, want)
+    assert got[1] is got[2]
+    for ours, eager in zip(got, want, strict=True):
+        facts = [(t.storage_offset(), t.numel(), t.is_contiguous(), t.is_inference()) for t in (ours, eager)]
+        assert facts[0] == facts[1]

@@ -24,6 +24,8 @@ DELETER, CONTEXT = 24, 32  # in the `StorageImpl`: the function that frees the d
 _COUNTS, _PYTHON_OBJECT = 1, 6  # words of the `TensorImpl`
 _ONE_OWNER = 1 | 1 << 32  # `kUniqueRef` in `intrusive_ptr.h`
 
+Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
+
 
 class Functions(NamedTuple):
     wrap: int  # THPVariable_Wrap(TensorBase&&)
@@ -77,3 +79,15 @@ def blank(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) 
     impl[_COUNTS], impl[_PYTHON_OBJECT] = _ONE_OWNER, 0
     storage, counter = impl[at.storage // WORD], impl[at.version // WORD]
     return *impl, *_words(storage, STORAGE_WORDS), *_words(counter, COUNTER_WORDS)
+
+
+def changes(whole: Layout, part: Layout, offset: int, dtype: torch.dtype) -> list[tuple[int, int]]:
+    """What turns a new tensor into a part of itself: byte offsets into its `TensorImpl`, and their words.
+
+    Both ranks must be at most `INLINE_RANK`.
+    """
+    at, tensor = torch_layout.layout(), _new(*whole, dtype)
+    with torch_private.outside_transforms():
+        view = torch_private.reinterpret(tensor, *part, offset)
+    own = WORD * _COUNTS, WORD * _PYTHON_OBJECT, at.storage, at.version, at.keys
+    return [(WORD * i, word) for i, word in enumerate(_words(view._cdata, IMPL_WORDS)) if WORD * i not in own]

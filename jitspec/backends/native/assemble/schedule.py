@@ -87,6 +87,7 @@ class Schedule:
         for value in dict.fromkeys([*results, *lowered.makers]):
             self._aliases[value.base].append(value)
         self._view_makers = {node for value, node in lowered.makers.items() if value.base is not value}
+        self._nodes = set(self.graph.nodes)
         self._unwinder, self._poller = Unwinder(assembler, lowered), Poller(assembler)
         assembler.kept += self.libraries.values()
         assembler.make, self._spares = self._make, spares
@@ -132,6 +133,7 @@ class Schedule:
                 self._run(step)
             self._drop([base for base in self._bases(step) if last_use.get(base) is step])
         for value in self.graph.outputs:
+            self._narrow_in_place(value)
             assembler.operand(value)
         for value in self._spares:
             assembler.emit("clear_version", assembler.operand(value))
@@ -160,6 +162,24 @@ class Schedule:
         blank = torch_blanks.blank(shape, strides, spec.dtype)
         register = self.assembler.register_count
         return self.assembler.emit("allocate", register, nbytes, *functions, LATER, blank)
+
+    def _narrow_in_place(self, result: Value) -> None:
+        """A result that is all that anybody sees of a new tensor takes over its object."""
+        maker, base, objects = self.lowered.makers.get(result), result.base, self.assembler.objects
+        if maker is None or maker.op is not torch_private.reinterpret or maker in self._nodes:
+            return
+        if result in objects or base in self._spares or self._restores or not torch_blanks.functions():
+            return
+        whole, part = ((tuple(v.tensor.shape), tuple(v.tensor.strides)) for v in (base, result))
+        if (
+            is_symbolic((whole, part, result.offset))
+            or max(len(whole[0]), len(part[0])) > torch_layout.INLINE_RANK
+        ):
+            return
+        assert result.offset is not None
+        changes = torch_blanks.changes(whole, part, result.offset, base.tensor.dtype)
+        self.assembler.emit("narrow", self.assembler.operand(base), changes)
+        objects[result] = objects.pop(base)
 
     def _call(self, node: Node) -> None:
         assembler, function, call = self.assembler, callable_for(node), node

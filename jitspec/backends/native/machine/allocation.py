@@ -1,11 +1,11 @@
-"""The instruction that makes a small tensor without torch, from what `host/torch_blanks.py` found."""
+"""The instructions that make a small tensor without torch, from what `host/torch_blanks.py` found."""
 
 from __future__ import annotations
 
 from ....host import cpython, torch_blanks
 from ....host.torch_blanks import COUNTER_WORDS, IMPL_WORDS, STORAGE_WORDS
 from .core import ALIGNMENT, Emitter
-from .fields import ADDRESS, CACHE, NUMBER, POSITION, REGISTER, Array, instruction
+from .fields import ADDRESS, BITS, CACHE, NUMBER, OBJECT, POSITION, REGISTER, Array, instruction
 
 # The word before the data has the address that `malloc` gave. Any thread may call this, without the GIL.
 _FREE_DATA = """define internal void @free_data(ptr %data) nounwind {
@@ -74,3 +74,10 @@ def _attach_data(m: Emitter, storage: str, block: str) -> None:
     m.store("ptr", m.load("ptr", "@address.free_data"), storage, torch_blanks.DELETER)
     for offset in (m.layout.data, torch_blanks.CONTEXT):
         m.store("ptr", data, storage, offset)
+
+
+@instruction(tensor=OBJECT, changes=Array(byte_offset=NUMBER, word=BITS))
+def narrow(m: Emitter) -> None:
+    """Gives a new tensor, which nobody else has seen, the shape, strides and offset of a part of it."""
+    impl = m.load("ptr", m.obj("tensor"), m.layout.impl)
+    m.each(m.length("changes"), lambda i: m.store("i64", m.word("word", i), impl, m.word("byte_offset", i)))
