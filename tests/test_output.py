@@ -1,10 +1,12 @@
 """`print`, `logging` and tqdm give the same text on a hit, once and in order."""
 
+import collections
 import contextlib
 import contextvars
 import dataclasses
 import functools
 import io
+import json
 import logging
 import os
 import random
@@ -18,6 +20,9 @@ from checks import assert_native, counted, entries
 from torch import nn
 
 import jitspec
+from jitspec.backends import native
+from jitspec.backends.native.lower.lowering import lower
+from jitspec.core import sizes
 
 CALLS = 8
 
@@ -54,6 +59,7 @@ class Score:
         return f"<{self.value:.2f}>"
 
 
+Pair = collections.namedtuple("Pair", "first second")
 TEXTS = {
     "f-string": lambda x: f"{x[0].item():8.3f}|{x[1].item()!r:>9}|{x.long()[2].item():03d}|{x[0].item()=}",
     "tensors": lambda x: f"{x} {x.sum():.1f} {x[0]} {x!r} {x.long()!s}",
@@ -70,6 +76,8 @@ TEXTS = {
     "map": lambda x: " ".join(map(str, x.tolist())) + " ".join(map("{:.1f}".format, x.tolist())),
     "methods": lambda x: f"{x[0].item():e}".upper().rjust(20, "."),
     "dataclass": lambda x: repr(Score(x[0].item())),
+    "json": lambda x: json.dumps({"a": x[0].item(), "b": x.tolist()}, indent=1),
+    "named tuple": lambda x: str(Pair(x, x[0].item())),
     "NumPy": lambda x: f"{x.numpy()} {x.numpy().max():.1f} {x.numpy()[0]!r}",
     "own __str__": lambda x: f"{Score(x[0].item())} {Score(x[1].item())!s}",
 }
@@ -286,6 +294,23 @@ def test_a_logged_training_step_is_one_run_of_kernels_and_saves_no_parameter(log
     assert not entries(step)[-1].trace.graph.uncertain_part()
 
 
+def test_a_count_that_is_printed_after_the_update_saves_no_parameter_where_sizes_vary(capsys):
+    weight = torch.zeros(64)
+
+    @jitspec.jit(dynamic=True)
+    def step(x):
+        weight.add_(x.sum())
+        print(f"{(x > 0).sum().item() / len(x):.0%}")
+
+    for size in range(2, 7):
+        step(torch.arange(float(size)))
+    assert capsys.readouterr().out.split() == ["50%", "67%", "75%", "80%", "83%"] and weight[0] == 35
+    graph = entries(step)[-1].trace.graph
+    with sizes.Conditions(graph.conditions):
+        list(native.stages(lowered := lower(graph), native.PASSES))
+    assert jitspec.stats(step).hits == 4 and not lowered.backups
+
+
 # logging
 
 
@@ -449,6 +474,26 @@ def test_an_entry_is_not_shared_with_an_object_that_a_filter_reads(log):
     for state in [first] * 4 + [second]:
         function(state)
     assert seen == [0, 0, 0, 0, 1] and jitspec.stats(function).hits == 3
+
+
+def test_a_handlers_callback_may_be_replaced_by_one_that_reads_the_calls_state(log):
+    state, seen = types.SimpleNamespace(phase=0), []
+
+    class Hook(logging.Handler):
+        def emit(self, record):
+            self.callback()
+
+    @jitspec.jit
+    def function():
+        state.phase = 1
+        log.info("")
+        state.phase = 0
+
+    log.addHandler(hook := Hook())
+    for callback in [lambda: None] * 4 + [lambda: seen.append(state.phase)]:
+        hook.callback = callback
+        function()
+    assert seen == [1] and jitspec.stats(function).hits == 3
 
 
 def test_a_lazy_argument_that_the_call_changes_shows_its_value_at_the_time(log):

@@ -76,6 +76,11 @@ def _is_users(obj: Any) -> bool:
     return type(obj) in _FUNCTIONS or not is_library((obj if isinstance(obj, type) else type(obj)).__module__)
 
 
+def _may_bring_code(obj: Any) -> bool:
+    """Whether it is a callback or an object of the user's, or could make way for one."""
+    return obj is None or callable(obj) or _is_users(obj)
+
+
 def _footprint(obj: Any, is_sink: bool, deep: bool) -> Footprint:
     return Footprint(filter(_is_users, _chain(obj)), (), deep) if is_sink else Footprint((), [obj], deep)
 
@@ -132,11 +137,12 @@ class Sinks:
             has_code = not is_sink or any(map(_is_users, _chain(record.obj)))
             if id(vars(sys)) in self.state.written and (has_code or type(record.obj) not in _DECIDE_ERRORS):
                 raise Refusal(f"it replaces sys.stdout or sys.stderr, and calls {name}")
+            footprint = _footprint(record.obj, is_sink, deep=True)
             if is_sink:
                 self._check_attributes(record, name)
-                self._guard_chain(record.obj, record.path, {})
+            self._guard_chain(record.obj, record.path, footprint.names, {})
             if has_code:
-                shared |= dict.fromkeys(self._check_code(record, name, is_sink))
+                shared |= dict.fromkeys(self._check_code(record, name, is_sink, footprint))
         return list(shared)
 
     # Library code
@@ -162,8 +168,8 @@ class Sinks:
             )
             state.guard(factory, guards.IS, logging.getLogRecordFactory())
 
-    def _guard_chain(self, obj: Any, path: Path, seen: dict[int, Path]) -> None:
-        """Guard the classes and functions that the output goes through."""
+    def _guard_chain(self, obj: Any, path: Path, names: set[str], seen: dict[int, Path]) -> None:
+        """Guard the classes and functions that the output goes through. The user's code has these `names`."""
         guard, cls = self.state.guard, type(obj)
         if obj is None or obj is MISSING or isinstance(obj, type):
             return guard(path, guards.IS, obj)
@@ -175,21 +181,24 @@ class Sinks:
         if cls is types.FunctionType:
             guard(path.field(cls, "__code__"), guards.IS, obj.__code__)
         elif cls is types.MethodType:
-            self._guard_chain(obj.__func__, path.field(cls, "__func__"), seen)
+            self._guard_chain(obj.__func__, path.field(cls, "__func__"), names, seen)
         elif cls is list:
             guard(path.then(len, label="the length of {}"), guards.EQUALS, len(obj))
             for index, item in enumerate(obj):
-                self._guard_chain(item, object_guards.item_path(path, list, index), seen)
+                self._guard_chain(item, object_guards.item_path(path, list, index), names, seen)
         elif (attributes := _attributes(obj)) is not None:
-            for name in _link_names(obj):
+            used = sorted(names.intersection(attributes)) if _is_users(obj) else []
+            for name in (*_link_names(obj), *(name for name in used if _may_bring_code(attributes[name]))):
                 link = object_guards.item_path(path.then(paths.instance_dict), dict, name)
-                self._guard_chain(attributes.get(name, MISSING), link, seen)
+                self._guard_chain(attributes.get(name, MISSING), link, names, seen)
         return None
 
     # The user's code
 
-    def _check_code(self, record: Outside, name: str, is_sink: bool) -> Iterator[Outside]:
-        state, footprint = self.state, _footprint(record.obj, is_sink, deep=True)
+    def _check_code(
+        self, record: Outside, name: str, is_sink: bool, footprint: Footprint
+    ) -> Iterator[Outside]:
+        state = self.state
         behind = f"{name} runs a handler, a file or a __str__ that"
         if footprint.raises and is_sink:
             raise Refusal(f"{behind} may raise half way through the call", _ADVICE)

@@ -7,6 +7,7 @@ graph, and `move_out` takes those that only the epilogue needs out of it, so the
 from __future__ import annotations
 
 import collections
+import json
 import math
 import operator
 import re
@@ -49,7 +50,11 @@ def interpolate(template: str, args: tuple[Any, ...], keywords: dict[str, Any]) 
     return template.format(*args, **keywords)
 
 
-FUNCTIONS = (format, converted, concatenate, interpolate, str.join)  # `save` names these
+def as_json(obj: Any, options: dict[str, Any]) -> str:
+    return json.dumps(obj, **options)
+
+
+FUNCTIONS = (as_json, format, converted, concatenate, interpolate, str.join)  # `save` names these
 
 
 def field(state: State, obj: Any, convert: Any, spec: Any) -> Verdict | None:
@@ -82,6 +87,13 @@ def builtin(state: State, function: Any, args: tuple[Any, ...]) -> Verdict | Non
     return None
 
 
+def json_dumps(state: State, args: tuple[Any, ...], options: dict[str, Any]) -> Verdict | None:
+    if len(args) != 1 or not options.get("allow_nan", True):
+        return None
+    state.use(options)
+    return _follow(state, as_json, (args[0], options))
+
+
 def build_string(state: State, parts: list[Any]) -> Verdict | None:
     return _follow(state, concatenate, tuple(parts))
 
@@ -93,6 +105,9 @@ def binary(state: State, symbol: str, left: Any, right: Any) -> Verdict | None:
         return _follow(state, concatenate, (left, right))
     if symbol in ("%", "%="):
         state.scalars.pin(left)
+        if isinstance(right, tuple):  # also a named one, as in its `repr`
+            state.open(right)
+            right = tuple(tuple.__iter__(right))
         return _follow(state, operator.mod, (left, right), can_fail=True)
     return None
 

@@ -6,6 +6,7 @@ import math
 import operator
 from typing import Any
 
+from ...core import sizes
 from ...core.ir import Value
 from ..state import State
 from ..verdict import PLAIN, Verdict
@@ -29,8 +30,16 @@ def follow(state: State, function: Any, operands: tuple[Any, ...]) -> Verdict | 
     if function is None:
         return None
     is_division = function in (operator.truediv, operator.itruediv)
-    is_safe = function in NEVER_FAIL or (is_division and not scalars.follows(operands[1]))  # or it raises now
+    is_safe = function in NEVER_FAIL or (is_division and _is_never_zero(state, operands[1]))
     return nodes.follow_call(state, function, operands, function in ROUNDING, may_fail=not is_safe)
+
+
+def _is_never_zero(state: State, divisor: float) -> bool:
+    """If it is zero now, the call raises."""
+    if (size := state.scalars.size(divisor)) is not None and divisor > 0:
+        with state.sizes.conditions:
+            return sizes.surely_at_most(1, size)
+    return not state.scalars.follows(divisor)
 
 
 def rounding(state: State, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict | None:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core import constants, guards
+from ..output import text
 from ..state import State, writes
 from ..verdict import CONSUMES, HIDDEN, Verdict
 from . import callbacks, nodes
@@ -51,6 +52,8 @@ def _with_callback(state: State, function: Any, args: tuple[Any, ...], kwargs: A
 
 def _json(state: State, function: Any, args: tuple[Any, ...], kwargs: Any) -> Verdict | None:
     """With nothing but plain data, no hook of the user's can run."""
+    if function is json.dumps and (verdict := text.json_dumps(state, args, kwargs)):
+        return verdict
     if not _is_plain_data((args, tuple(kwargs.values())), constants.MAX_DEPTH, set()):
         return None
     state.use((args, tuple(kwargs.values())))

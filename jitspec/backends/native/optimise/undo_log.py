@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Set
 
+import torch
+
 from ....core.ir import Node
 from ....core.sizes import same
 from ....host import torch_private
@@ -71,10 +73,11 @@ def _postpone_writes(lowered: Lowered, inputs: set[Buffer]) -> None:
 
 
 def _is_brief(call: Node) -> bool:
-    """Whether it is a random draw or Python's arithmetic. Those touch nothing but their operands."""
+    """Whether it is a random draw, `.item()` or Python's arithmetic. Those touch only their operands."""
     is_draw = bool(call.draws) and torch_private.is_aten(call.op)
     is_python = not any(value.spec for value in (*call.inputs, *call.outputs))
-    return is_draw or (is_python and not call.in_order)
+    is_item = call.op is torch.ops.aten._local_scalar_dense.default
+    return is_draw or is_item or (is_python and not call.in_order)
 
 
 def _rewrites(statement: Statement, inputs: set[Buffer]) -> bool:
