@@ -156,13 +156,6 @@ class Calls:
                 return self.torch_call(function, _CONVERSIONS[function], args)
             if function in builtins_table.NUMERIC and (verdict := arithmetic.follow(state, function, args)):
                 return verdict
-            is_rounding = function in builtins_table.ROUNDING and state.scalars.is_from_data(args[0])
-            if (
-                is_rounding
-                and type(args[0]) is float
-                and (verdict := arithmetic.follow(state, function, args))
-            ):
-                return verdict
             if function is np.asarray and type(args[0]) is np.ndarray:
                 return PLAIN
         is_numeric = len(args) == 2 and not kwargs and function in builtins_table.NUMERIC_OF_TWO
