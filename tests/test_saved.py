@@ -10,6 +10,7 @@ import sys
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -270,6 +271,13 @@ def test_floats_that_varied_stay_inputs(reload):
 
     loaded = reload(recorded(function, *([X, i / 7] for i in range(1, 7))))
     follow(loaded, function, [[X, i / 13] for i in range(1, 10)])
+
+
+def test_numpy_scalars_that_did_not_vary_are_checked(reload):
+    calls = [[X, np.int64(i)] for i in range(6)]
+    loaded = reload(recorded(lambda x, count: x * len(range(count)), *calls, *calls))
+    for x, count in calls * 3:
+        assert_same(loaded(x, count), x * int(count))
 
 
 def test_floats_that_did_not_vary_are_checked(reload):

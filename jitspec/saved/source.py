@@ -15,7 +15,7 @@ import torch
 
 from ..backends.replay.source import Source, last_uses
 from ..core import general, guards, ir, ops, sizes
-from ..core.constants import MISSING
+from ..core.constants import INPUT_NUMBERS, MISSING
 from ..core.guards import Guard
 from ..core.ir import Node, Scan, Value
 from ..core.paths import Path
@@ -192,10 +192,11 @@ class _Writer(Source):
             container, key = self._container_and_key(path)
             return self.add(f"{key} in {container}")
         variable = self.path(path)
-        if type(guard.expected) is float or (
+        if type(guard.expected) in INPUT_NUMBERS or (
             self.is_general and isinstance(guard.expected, int | tuple) and guard.test is checks.VALUE
         ):
-            self.add(f"repr({variable})")  # which specialises on its value, even if the number varies
+            # C code looks into it, which specialises on its value even if the number varies.
+            self.add(f"[{variable}].count(None)")
         elif guard.test is guards.KEYS and path in self._holders:
             self.add(f"len({variable})")  # going through it would specialise on its ints. Each key is read.
         elif guard.test in _READS:
