@@ -77,6 +77,7 @@ class Op(NamedTuple):
     composite: Composite | None = None
     derives: str | None = None  # in `trace/sizes/composites.py`: how its C++ uses sizes, if it cannot say
     only_checks: bool = False  # its C++ reads tensor values only to decide whether to raise
+    writes_without_grad: bool = False  # it has no autograd node of its own, but writes under `no_grad`
     added_term: AddedTerm | None = None
     is_dropout: bool = False  # at a rate of 0, or outside training, it returns its argument
     floats: FloatOperand | None = None  # if set, a float that varies between calls can be its operand

@@ -947,6 +947,7 @@ row("affine_grid_generator layer_norm", saved=True)
 
 # Losses
 
+row("cosine_similarity", writes_without_grad=True)
 row("ctc_loss", call=Call.READS_TENSORS, saved=True)
 row("huber_loss", shape="losses.distance", native="losses.lower_huber_loss", saved=True)
 row("huber_loss_backward", shape="losses.distance_backward", native="losses.lower_huber_loss_backward")

@@ -258,7 +258,7 @@ class TorchCall(SizedCall):
         made = {value for node in nodes for value in node.outputs if value.base is value}
         if not any(tensor.requires_grad and self.operators.lookup(tensor) in made for tensor in returned):
             return False
-        if self.in_parts:  # a write under `no_grad`, as in `cosine_similarity`, hides no node of autograd's
+        if self.in_parts or self.facts.writes_without_grad:  # such a write hides no node of autograd's
             nodes = [node for node in nodes if node.outputs or node.mode.grad]
         return not any(node.tracked for node in nodes) or not all(node.mode.grad for node in nodes)
 
