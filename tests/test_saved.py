@@ -143,6 +143,7 @@ FUNCTIONS = {
     "dicts": (lambda d: {"sum": d["a"] + d[1][0], (1, 2): [d["a"]]}, {"a": X, 1: [X + 1]}),
     "argument writes": (write_into, {"k": X + 1, "seen": []}, X),
     "complex": (lambda x: torch.fft.irfft(torch.fft.rfft(x).conj() * 2j), X),
+    "istft": (lambda x: torch.istft(x[:3] * 1j, 4, 2, window=torch.ones(4)), X),
     "array": (lambda a: torch.from_numpy(a) * 2, X.numpy()),
     "nested scan": (nested_scan, X[0].clone(), torch.stack([X, X + 1])),
 }

@@ -53,6 +53,7 @@ def fourier_layer(x, weights):
 
 def margins(x, labels):
     signs = x.detach().flip(0).sign()
+    x = x * F.cosine_similarity(x, x + 1)[:, None]
     hinges = F.multi_margin_loss(x, labels, p=2, weight=WEIGHTS, reduction="none")
     return hinges + F.soft_margin_loss(x, signs) + F.multilabel_soft_margin_loss(x, signs.relu())
 
@@ -185,7 +186,7 @@ def test_a_transform_of_what_is_not_finite_is_torchs(odd):
     fast(x, count)
     counted(fast, x, count, expect="hit")
     x[17, 5] = odd
-    assert_same(fast(x, count), function(x, torch.zeros(3)))
+    assert_same(counted(fast, x, count, expect="hit"), function(x, torch.zeros(3)))
     assert count.tolist() == [3, 3, 3]
 
 
@@ -200,6 +201,11 @@ def test_special_values(dtype):
     z = torch.view_as_complex(torch.tensor(list(itertools.product(parts, parts)), dtype=dtype))
     pairs = z.repeat_interleave(len(z)), z.repeat(len(z))
     check_native(function, *pairs, whole=dtype is torch.float32, rtol=1e-5, atol=limits.tiny)
+
+
+def test_the_sign_of_a_zero_decides_the_angle():
+    z = torch.complex(real(32), torch.zeros(32, dtype=torch.float64))
+    check_native(lambda z: [w.angle() for w in (-z, -z[:1], z.conj() - z * 2, z * -1)], z)
 
 
 def test_writes_through_parts_and_lazy_results():

@@ -78,7 +78,7 @@ def solve(h, t):
         (lambda h, t: F.dropout(h, abs(t) / 4 + 0.1).relu_(), False),
         (solve, False),
         (lambda h, t: h.masked_scatter(h > 0, h.sin()), False),
-        (lambda h, t: solve(h[h[:, 0] > -2], t) * F.cosine_similarity(h, h + 1).mean(), True),
+        (lambda h, t: solve(h[h[:, 0] > -2], t) * h.cumprod(0).mean(), True),
     ],
     ids=["floats", "dropout", "solve", "masked_scatter", "mask"],
 )

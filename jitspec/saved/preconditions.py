@@ -42,6 +42,13 @@ def check_convolution(name: str, named: Named, node: Node) -> None:
     require(bias is None or bias.shape == (channels,), f"bias does not have {channels} elements")
 
 
+def check_overlap_add(name: str, named: Named, node: Node) -> None:
+    shape, dim, size, step = list(named["input_sizes"]), named["dim"], named["size"], named["step"]
+    require(0 <= dim < len(shape) and step > 0 and 0 < size <= shape[dim], "its windows do not fit")
+    shape[dim] = (shape[dim] - size) // step + 1
+    require(named["grad_in"].shape == (*shape, size), "it has other windows than its result")
+
+
 def check_batch_norm(name: str, named: Named, node: Node) -> None:
     channels = named["input"].shape[1]
     for key in ("weight", "bias", "running_mean", "running_var"):

@@ -305,7 +305,14 @@ row(
 row("select_backward", shape="movement.select_backward", native="movement.lower_select_backward")
 row("slice_backward", shape="movement.slice_backward", native="movement.lower_slice_backward")
 row("diagonal_backward", shape="movement.diagonal_backward", native="movement.lower_diagonal_backward")
-row("unfold_backward", shape="movement.unfold_backward", native="movement.lower_unfold_backward")
+row(
+    "unfold_backward",
+    shape="movement.unfold_backward",
+    native="movement.lower_unfold_backward",
+    saved=True,
+    saved_since=2,
+    load_check="check_overlap_add",
+)
 row(
     "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward",
     shape="movement.pad_backward",
@@ -1009,7 +1016,7 @@ on_complex(
     "empty empty_like empty_strided new_empty new_empty_strided new_zeros zero zeros zeros_like", linear_in=()
 )
 on_complex(
-    """cat clone cumsum diag_embed diagonal_backward flip gather index index_select lift_fresh_copy neg
+    """cat clone cumsum diag_embed diagonal_backward flip gather index index_select lift_fresh_copy
     reflection_pad1d reflection_pad2d repeat roll scalar_tensor select_backward slice_backward stack sum
     _to_copy tril triu""",
     linear_in=(0,),
@@ -1026,7 +1033,7 @@ on_complex("baddbmm", native_complex="complexes.lower_addmm")
 on_complex("_conj_physical", native_complex="complexes.lower_conj_physical")
 for (
     _name
-) in "abs add addmm angle complex div eq exp mean mm mul mv ne polar pow reciprocal rsub sgn sub".split():
+) in "abs add addmm angle complex div eq exp mean mm mul mv ne neg polar pow reciprocal rsub sgn sub".split():
     on_complex(_name, native_complex=f"complexes.lower_{_name}")
 for _name in ("c2c", "c2r", "r2c"):
     on_complex(f"_fft_{_name}", native_complex=f"fourier.lower_{_name}", stores_pairs=True)

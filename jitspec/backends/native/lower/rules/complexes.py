@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +11,12 @@ import torch
 
 from .....core.ir import need
 from .....core.sizes import hint
+from ...codegen import target
 from ...ir.complex_numbers import Complex, Parts, polar
 from ...ir.expressions import Expr, constant, load, where
 from ...ir.statements import Map
 from ...ir.views import View
-from ..builder import Builder, Rule
+from ..builder import Builder, Rule, shape_of
 from . import reductions
 
 # Taking the parts of a tensor apart is a pass over memory that torch does not make. With more elements than
@@ -22,6 +24,7 @@ from . import reductions
 MAX_PARTED = 1 << 11
 # A matmul repays that pass if it uses each element this often. A transposed operand has to be gathered.
 MIN_REUSE, MIN_TRANSPOSED_REUSE = 8, 64
+FEWEST_VECTORISED = 16  # elements. Torch takes two vectors at a time.
 
 
 def _part(builder: Builder, operand: Any, is_imaginary: bool) -> Any:
@@ -98,18 +101,20 @@ def _elementwise(formula: Callable[..., Expr | Complex]) -> Rule:
     return lower
 
 
-def _sum(formula: Callable[[Complex, Complex, Complex], Complex]) -> Rule:
+def _sum(formula: Callable[[Complex, Complex, Complex], Complex], subtracts: bool = False) -> Rule:
     """Torch multiplies by `alpha` even if it is 1, which turns the other part of an infinity into NaN."""
 
     def lower(builder: Builder, out: Parts, a: Any, b: Any, alpha: Any = 1) -> None:
         need(type(alpha) is not View, "its factor varies")
-        _elementwise(formula)(builder, out, a, b, alpha)
+        _elementwise(formula)(builder, out, a, b, -alpha if subtracts else alpha)
 
     return lower
 
 
 def _negative(z: Complex) -> Complex:
-    return z.map(operator.neg)
+    """Torch's vector loop for x86 subtracts from zero. The sign of a zero part decides `angle`."""
+    is_vectorised = hint(math.prod(shape_of(z.real))) >= FEWEST_VECTORISED and target.host().vector_bytes > 16
+    return z.map(lambda part: 0 - part if is_vectorised else -part)
 
 
 def _sign(z: Complex) -> Complex:
@@ -118,8 +123,9 @@ def _sign(z: Complex) -> Complex:
 
 
 lower_add = _sum(lambda a, b, alpha: a + alpha * b)
-lower_sub = _sum(lambda a, b, alpha: a + _negative(alpha) * b)
-lower_rsub = _sum(lambda a, b, alpha: b + _negative(alpha) * a)
+lower_sub = _sum(lambda a, b, alpha: a + alpha * b, subtracts=True)
+lower_rsub = _sum(lambda a, b, alpha: b + alpha * a, subtracts=True)
+lower_neg = _elementwise(_negative)
 lower_mul = _elementwise(operator.mul)
 lower_div = _elementwise(operator.truediv)
 lower_reciprocal = _elementwise(lambda z: _as_complex(1, z.real.dtype) / z)
