@@ -196,3 +196,14 @@ def test_pieces_of_a_large_batch_share_their_kernels_and_little_scratch_memory()
     assert program.distinct_kernels < len(program.groups)
     for rows in (2, 127, 128, 255, 256, 257, 1025, 5000):
         check_hit(fast, function, torch.randn(rows, 8))
+
+
+def test_a_batch_in_pieces_shares_a_buffer_whose_size_is_written_in_two_ways():
+    def function(x, weight, other):
+        return torch.nn.functional.conv1d(x, weight, None, 2, 0, 2, 16) / 16 + other
+
+    fast, weight = jitspec.jit(function, warmup=0, dynamic=True), torch.randn(32, 1, 1)
+    with small_caches():
+        for rows, expect in ((130, "miss"), (130, "hit"), (9, "hit")):
+            args = torch.randn(rows, 16, 5), weight, torch.randn(32, 1)
+            torch.testing.assert_close(counted(fast, *args, expect=expect), function(*args))

@@ -22,7 +22,7 @@ MASK = torch.zeros(2000, 1, dtype=torch.bool).index_fill(0, ROWS, True)
 
 
 def jit(function, backend):
-    return jitspec.jit(function, backend="replay") if backend == "replay" else jitspec.jit(function, warmup=0)
+    return jitspec.jit(function, backend=backend, warmup=0)
 
 
 @torch.library.custom_op("test_undo::index_add_", mutates_args=["row"])

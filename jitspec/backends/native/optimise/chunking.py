@@ -122,14 +122,15 @@ class _Chain:
     def _loop(self, cut: _Cut, local: set[Buffer], target: Target) -> Loop | None:
         """None if a contraction would be slower in such pieces."""
         loop = Loop(cut.trips, [], [])
-        # What stands for a buffer in the loop, by the buffer and the elements from one piece to the next.
+        # All views of a local buffer move by one piece, though their sizes may say so in different terms.
+        shrunk = {buffer: Buffer(buffer.dtype, buffer.size // self.pieces * cut.length) for buffer in local}
+        # The window on any other buffer, by the buffer and the elements from one piece to the next.
         buffers: dict[tuple[Buffer, int], Buffer] = {}
-        for buffer in local:
-            elements = buffer.size // self.pieces * cut.length
-            buffers[buffer, elements] = Buffer(buffer.dtype, elements)
 
         def piece(view: View, dim: int) -> View:
             rows = view.shape[dim] // self.pieces
+            if view.buffer in shrunk:
+                return view.narrow(dim, 0, rows * cut.length)._replace(buffer=shrunk[view.buffer])
             unit = rows * view.strides[dim]
             key = view.buffer, unit * cut.length
             if not same(unit, 0) and key not in buffers:
