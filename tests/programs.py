@@ -22,7 +22,7 @@ from jitspec.backends.native.assemble.sizing import Sizing
 from jitspec.backends.native.codegen.convolution import plan as convolution_plan
 from jitspec.backends.native.ir import views
 from jitspec.backends.native.machine.fields import register_of
-from jitspec.backends.native.optimise import chunking, epilogues
+from jitspec.backends.native.optimise import chunking, epilogues, transposes
 from jitspec.core import sizes
 
 SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 65)
@@ -450,7 +450,11 @@ def fenced_intermediates():
 @contextlib.contextmanager
 def small_caches():
     """Make every program with a batch large enough to be cut into pieces, and to have epilogues."""
-    with mock.patch.multiple(chunking, MIN_BYTES=1, L2=64), mock.patch.object(epilogues, "MIN_BYTES", 0):
+    with (
+        mock.patch.multiple(chunking, MIN_BYTES=1, L2=64),
+        mock.patch.object(epilogues, "MIN_BYTES", 0),
+        mock.patch.object(transposes, "ROW_MULTIPLE", 1),
+    ):
         yield
 
 

@@ -11,6 +11,7 @@ from test_contraction_sizes import SIZES, avx2, check_sizes, random  # noqa: F40
 
 import jitspec
 from jitspec.backends.native.codegen import attention_kernel, library
+from jitspec.backends.native.codegen import target as targets
 from jitspec.backends.native.codegen.target import Target
 from jitspec.backends.native.ir import evaluator
 from jitspec.backends.native.ir.statements import Attend
@@ -18,6 +19,7 @@ from jitspec.backends.native.ir.views import View
 from jitspec.backends.native.lower.builder import Builder
 from jitspec.backends.native.lower.lowering import lower
 from jitspec.backends.native.lower.rules import attention
+from jitspec.backends.native.optimise import transposes
 
 forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -115,6 +117,19 @@ def test_the_encoder_layer_with_masks(name, shape):
     with torch.no_grad():
         x, mask = torch.randn(2, 20, 16), torch.rand(shape) > 0.7
         check_native(lambda x, mask: layer(x, **{name: mask}), x, mask, atol=1e-5, rtol=1e-4)
+
+
+def test_layers_pass_their_activations_on_by_columns(monkeypatch):
+    layers = [
+        torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True, norm_first=True) for _ in range(2)
+    ]
+    model, x = torch.nn.Sequential(*layers).eval(), torch.randn(1, 16, 64)
+    with torch.no_grad(), fenced_intermediates():
+        by_columns = check_native(lambda x: model(x), x, atol=1e-5, rtol=1e-4)
+        monkeypatch.setattr(transposes, "MAX_ROWS", 0)
+        by_rows = check_native(lambda x: model(x), x, atol=1e-5, rtol=1e-4)
+    if targets.host().vector_bytes == 64:  # other processors have other plans
+        assert len(by_columns.groups) < len(by_rows.groups)
 
 
 def test_threads_do_not_change_the_result():

@@ -127,3 +127,16 @@ def test_an_operator_goes_to_torch_only_if_that_is_faster_and_nothing_fuses():
     assert "nothing fuses" in why
     check_native(lambda x, index: x.gather(1, index) + 1, x, index)
     check_native(lambda x, index: x.gather(1, index), x, index[:10])
+
+
+def test_the_normal_distribution_in_gelu():
+    x = torch.cat([torch.linspace(-7, 7, 60_000), torch.logspace(-30, 38, 99), -torch.logspace(-30, 38, 99)])
+    fast = jitspec.jit(lambda x: torch.nn.functional.gelu(x), warmup=0)
+    fast(x)
+    got = fast(x)
+    assert_native(fast)
+    assert (
+        got / x.double() - torch.special.ndtr(x.double())
+    ).abs().max() < 1.8e-7  # with the product's rounding
+    assert not got[x < -6].any() and torch.equal(got[x > 6], x[x > 6])
+    check_native(lambda x: torch.nn.functional.gelu(x[::2]), torch.tensor(SPECIAL).repeat_interleave(2))

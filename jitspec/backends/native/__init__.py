@@ -38,6 +38,7 @@ from .optimise.fusion import fuse
 from .optimise.merging import merge_updates
 from .optimise.packing import plan_contractions
 from .optimise.pairing import pair_parts
+from .optimise.transposes import remove_transposes
 from .optimise.undo_log import protect_inputs
 from .packed_key import key_packer
 
@@ -60,6 +61,7 @@ PASSES: Sequence[Rewrite] = (
     plan_convolutions,  # required: a convolution's kernel needs a workspace
     plan_contractions,  # required: a contraction's kernel needs a tiling
     fuse,  # merges the copies that planning added
+    remove_transposes,
     pack_broadcasts,  # after fusion, which would see through its copies
     protect_inputs,  # required: an abandoned hit must be undone
     merge_updates,  # after that, so that an update saves the old elements in the same pass

@@ -10,7 +10,7 @@ import math
 
 from ....core.sizes import same
 from ..ir.expressions import INF, Expr, fma, where
-from ..ir.functions import exp
+from ..ir.functions import exp, softmax_weight
 from ..ir.statements import Attend
 from ..ir.views import simplify
 from .attention_blocks import KEY_BLOCK, AttentionSpec, Blocks, Matrix, Range
@@ -116,13 +116,13 @@ class _Forward(Blocks):
         shift = code.evaluate(_finite(peak)).expr
 
         def weigh(key: Index, sums: list[str]) -> list[str]:
-            weight = code.evaluate(exp(self.row(scores, key).expr - shift)).expr
+            weight = code.evaluate(softmax_weight(self.row(scores, key).expr - shift)).expr
             self.set_row(scores, key, weight.to(self.accesses["q"].dtype))  # torch rounds it to a half type
             return [code.evaluate(self.vectors(sums)[0] + weight).name]
 
         (added,) = self.vectors(code.loop(0, keys.length, weigh, [self.zero.typed]))
         is_only_block = type(self.spec.keys) is int and self.spec.keys <= KEY_BLOCK
-        decay = self.zero.expr if is_only_block else code.evaluate(exp(old_peak - shift)).expr
+        decay = self.zero.expr if is_only_block else code.evaluate(softmax_weight(old_peak - shift)).expr
         values = self.matrix("v", keys.first).transposed()
         self.add_product(mixed, self.spec.value_size, decay, values, scores, keys.length)
         return [code.evaluate(value).name for value in (peak, fma(total, decay, added))]

@@ -37,6 +37,7 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "shl": torch.bitwise_left_shift,
     "shr": torch.bitwise_right_shift,
     "fma": lambda a, b, c: a * b + c,
+    "ndtr": torch.special.ndtr,
     "roundeven": torch.round,
 }
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}

@@ -113,6 +113,18 @@ _ERF = [
     -3.8099976e-4,
     4.0707808e-5,
 ]
+# Minimax fits of log2(ndtr(-x)) on [0, 6], for the absolute error of ndtr, and of 2**x on [-0.5, 0.5].
+_NORMAL_TAIL = [
+    -1,
+    -1.1511117,
+    -0.45913626,
+    -0.052752937,
+    7.4775481e-3,
+    -4.7946651e-4,
+    -3.6183747e-5,
+    6.4673257e-6,
+]
+_EXP2 = [1, 0.69314698, 0.24022242, 0.055507338, 0.0096715167, 0.0013264739]
 # Minimax fits on [0, 0.83] of what sin(r) has beyond r, and cos(r) beyond 1 - r**2 / 2.
 _SINE = [-0.1666665, 0.008331838, -0.00019473334]
 _COSINE = [0.041666638, -0.0013886951, 2.4392226e-05]
@@ -197,6 +209,34 @@ def _tanh(x: Expr) -> Expr:
 def _erf(x: Expr) -> Expr:
     size = at_most(abs(x), 4)
     return _moderate_expm1(-size * _polynomial(size, _ERF)).apply("copysign", x)
+
+
+def normal_cdf(x: Expr) -> Expr:
+    """In float32 its error is bounded as that of `(1 + erf) / 2` is: absolutely, here by 1.2e-7."""
+    if x.dtype is torch.float32:
+        return x.apply("function", detail="ndtr")
+    return 0.5 * (1 + function("erf", x * math.sqrt(0.5)))
+
+
+def _rough_exp2(x: Expr) -> tuple[Expr, Expr]:
+    """Two factors of 2**x, for a float32 from -127, which gives zero, to 127."""
+    form = _FORMATS[x.dtype]
+    shifted = x + form.rounder
+    return _polynomial(x - (shifted - form.rounder), _EXP2), _two_to(shifted.bits_as(form.integer), x.dtype)
+
+
+def _ndtr(x: Expr) -> Expr:
+    """It takes half the time of `erf`, which has to be accurate near zero too."""
+    fraction, scale = _rough_exp2(_polynomial(at_most(abs(x), 6), _NORMAL_TAIL))
+    return fma(-fraction, scale, 0.5).apply("copysign", x) + 0.5
+
+
+def softmax_weight(x: Expr) -> Expr:
+    """exp(x) for x <= 0, in half the time. In float32 its error is absolute, so small against exp(0)."""
+    if x.dtype is not torch.float32:
+        return exp(x)
+    fraction, scale = _rough_exp2(at_least(x * (1 / math.log(2)), -_FORMATS[x.dtype].bias))
+    return fraction * scale
 
 
 def _split(x: Expr) -> tuple[Expr, Expr]:
@@ -369,6 +409,7 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "sigmoid": _sigmoid,
     "tanh": _tanh,
     "erf": _erf,
+    "ndtr": _ndtr,
     "log": _log,
     "log1p": _log1p,
     "exp2": _exp2,

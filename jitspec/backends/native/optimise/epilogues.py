@@ -16,9 +16,9 @@ from ..ir.statements import Contract, Loop, Lowered, Map, Statement, blocks, fla
 from ..ir.views import Buffer, View, simplify
 from .fusion import Place, Split, locate
 
-# A smaller result is still in L1 when it is read. A kernel of its own then costs next to nothing, and leaves
-# the contraction's code to be shared with others of its shape.
-MIN_BYTES = 16 << 10
+# For a smaller result, a kernel of its own costs next to nothing, and leaves the contraction's
+# code to be shared with others of its shape.
+MIN_BYTES = 4 << 10
 
 Producer = Contract | Convolve
 

@@ -23,6 +23,8 @@ SLIGHT_COST = 16  # covers a square root and a division, but not an exponential
 # A value that is the same along a row is computed once for the row, in scalar code. That pays if the row
 # fills a vector, and for a value of more than slight cost only if it is much longer.
 SHORT_ROW, LONG_ROW = 8, 256
+# Rows that fill whole vectors may get the lanes later, and the value would be computed for every element.
+MANY_ROWS, ROOT_COST = 16, 10
 
 
 def fuse(lowered: Lowered) -> None:
@@ -126,6 +128,8 @@ def _evaluations(view: View, each: int) -> int:
     """
     *outer, (length, stride) = view.wide_dims() or [(1, 1)]
     rows = math.prod(size for size, _ in outer)
+    if each >= ROOT_COST and type(rows) is int and rows % MANY_ROWS == 0:
+        return hint(view.numel)
     is_slight = each <= SLIGHT_COST or surely_at_most(rows, 2) or hint(length) >= LONG_ROW
     fills_vector = type(length) is Size or length >= SHORT_ROW
     return hint(rows if same(stride, 0) and fills_vector and is_slight else view.numel)

@@ -27,7 +27,7 @@ from ...ir.expressions import (
     minimum,
     where,
 )
-from ...ir.functions import exp, function, log, rsqrt, sigmoid, tanh
+from ...ir.functions import exp, function, log, normal_cdf, rsqrt, sigmoid, tanh
 from ...ir.views import View
 from ..builder import Builder, Rule, shape_of
 from .elementwise import Context, Dtype, Elementwise, Formula, Numbers
@@ -309,7 +309,7 @@ _MANY_GELUS = 1 << 16  # these repay oneDNN's set-up
 def gelu(x: Expr, approximate: str = "none") -> Expr:
     if approximate == "tanh":
         return x * 0.5 * (1 + tanh(fma(x * x * x, _GELU_CUBIC, x) * _GELU_SCALE))
-    return x * 0.5 * (1 + function("erf", x * math.sqrt(0.5)))
+    return x * normal_cdf(x)
 
 
 def _lone_gelu(context: Context, x: Expr, approximate: str = "none") -> Expr:
@@ -325,7 +325,7 @@ def _gelu_backward(context: Context, grad: Expr, x: Expr, approximate: str = "no
     if context.dtype is torch.bfloat16:
         context.builder.leave_if_alone(math.prod(shape_of(x)))
     density = exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-    return grad * fma(x, density, 0.5 * (1 + function("erf", x * math.sqrt(0.5))))
+    return grad * fma(x, density, normal_cdf(x))
 
 
 def _softplus(x: Expr, beta: float = 1, threshold: float = 20) -> Expr:
