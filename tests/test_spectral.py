@@ -203,6 +203,11 @@ def test_special_values(dtype):
     check_native(function, *pairs, whole=dtype is torch.float32, rtol=1e-5, atol=limits.tiny)
 
 
+def test_a_batch_of_tiny_matrices_rounds_as_in_eager():
+    a, b = (randn(10, *shape, dtype=torch.complex64) * 100 for shape in ((5, 6), (6, 4)))
+    check_native(lambda a, b: torch.bmm(a, b), a, b)
+
+
 def test_the_sign_of_a_zero_decides_the_angle():
     z = torch.complex(real(32), torch.zeros(32, dtype=torch.float64))
     check_native(lambda z: [w.angle() for w in (-z, -z[:1], z.conj() - z * 2, z * -1)], z)

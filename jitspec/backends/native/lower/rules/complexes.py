@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .....core.ir import need
-from .....core.sizes import hint
+from .....core.sizes import hint, is_symbolic
 from ...codegen import target
 from ...ir.complex_numbers import Complex, Parts, polar
 from ...ir.expressions import Expr, constant, load, where
@@ -24,6 +24,8 @@ from . import reductions
 MAX_PARTED = 1 << 11
 # A matmul repays that pass if it uses each element this often. A transposed operand has to be gathered.
 MIN_REUSE, MIN_TRANSPOSED_REUSE = 8, 64
+TINY_BMM = 400  # multiplications for each matrix, below which torch does not call BLAS
+MAX_UNROLLED = 16  # terms
 FEWEST_VECTORISED = 16  # elements. Torch takes two vectors at a time.
 
 
@@ -181,7 +183,27 @@ def lower_mean(builder: Builder, out: Parts, z: Parts, *rest: Any) -> None:
     lower_div(builder, out, total, reductions.count_of(z.real, reductions.axes_of(z.real, dims)))
 
 
+def _term_by_term(builder: Builder, out: Parts, a: Parts, b: Parts, init: Parts | None) -> None:
+    """As torch's own loop for tiny matrices, which adds whole complex products in order."""
+    columns, rows = (
+        zip(*(view.chunks(a.shape[-1], dim) for view in z), strict=True) for z, dim in ((a, -1), (b, -2))
+    )
+    first, *others = (
+        Parts(*column).load() * Parts(*row).load() for column, row in zip(columns, rows, strict=True)
+    )
+    total = sum(others, first)
+    _store(builder, out, total if init is None else init.load() + total)
+
+
 def _matmul(builder: Builder, out: Parts, a: Parts, b: Parts, init: Parts | None) -> None:
+    sizes = *out.shape[1:], a.shape[-1]
+    if (
+        len(sizes) == 3
+        and not is_symbolic(sizes)
+        and math.prod(sizes) < TINY_BMM
+        and sizes[2] <= MAX_UNROLLED
+    ):
+        return _term_by_term(builder, out, a, b, init)
     for matrices, reuse in ((a, out.shape[-1]), (b, out.shape[-2])):
         matrix = matrices.map(lambda view: view._replace(shape=view.shape[-2:], strides=view.strides[-2:]))
         least = MIN_REUSE if matrix.is_contiguous(-1) else MIN_TRANSPOSED_REUSE
