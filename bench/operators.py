@@ -3,6 +3,7 @@
 import argparse
 import operator
 import sys
+import time
 from statistics import geometric_mean
 
 import torch
@@ -11,7 +12,6 @@ import torch.nn.functional as F
 import jitspec
 from bench import counters, targets
 from bench.report import print_table, progress
-from bench.timing import seconds_per_call
 
 SHAPES = {"medium": (60, 250), "large": (1000, 1024)}
 DTYPES = ("float32", "float64", "bfloat16", "int64")
@@ -107,6 +107,15 @@ def operands(shape, dtype):
     return {"x": x, "y": y, "p": p, "q": q, "mask": x > y, "index": index, "row": y[0], "picks": picks}
 
 
+def seconds_per_call(function, args, calls=1):
+    """One thread's own time leaves out other processes, which calls of some milliseconds cannot escape."""
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
+    start = clock()
+    for _ in range(calls):
+        function(*args)
+    return (clock() - start) / calls
+
+
 def measure(function, given):
     """Torch's best time and jitspec's, in µs, or None if torch does not take this dtype."""
     code = function.__code__
@@ -141,7 +150,7 @@ def main():
         for name, function in chosen.items():
             if all(times := [measure(function, given) for given in inputs]):
                 ratios = [operator.truediv(*pair) for pair in times]
-                rows.append([name, *(time for pair in times for time in pair), *ratios])
+                rows.append([name, *(taken for pair in times for taken in pair), *ratios])
                 figures.append(targets.Figure(targets.OVER_KERNEL, name, min(ratios), options.threads, dtype))
         print_results(dtype, rows)
     targets.print_verdicts(figures)

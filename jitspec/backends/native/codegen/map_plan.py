@@ -21,6 +21,7 @@ MANY_ROWS = 16  # a shorter fixed loop is divided among threads only if there is
 # A cheap reduction down the columns of a tensor that outgrows L2 is bound by memory. It takes up to this
 # many vectors of each row at once, so that it uses whole cache lines.
 WIDE_VECTORS, WIDE_ELEMENTS, WIDE_COST = 8, 1 << 18, 8
+LONG_ROW = 128  # two of the widest vectors of bytes
 PAIRED_ELEMENTS = 1 << 13  # with fewer, pairs of vectors save too little to repay twice the code
 # Cycles for each vector, which choose the dimension that lanes run along.
 GATHER, GATHER_LANE = 2, 1.5  # a gather takes the first, and the second for each lane
@@ -94,6 +95,8 @@ class MapPlan:
         sizes = [o.stored.itemsize for o in self.loads if o.dtype.is_floating_point]
         sizes += [access.dtype.itemsize for access, _ in kernel.others]
         self.most_lanes = kernel.target.vector_bytes // max(4, *sizes, out.dtype.itemsize if out else 0)
+        if out and self._fills_or_copies_long_rows():  # nothing is widened to float32
+            self.most_lanes = kernel.target.vector_bytes // out.dtype.itemsize
         self.vector: int | None = min([*reversed(dims), None], key=self._cycles)
         self.size = 1 if self.vector is None else shape[self.vector]
         self.lanes = lanes_for(hint(self.size), self.most_lanes)
@@ -116,6 +119,16 @@ class MapPlan:
         self.counts = [self._vectors_in(shape[d]) if d == self.across else shape[d] for d in self.outer]
         self.steps = 1 if self.vector in self.folded else self._vectors_in(self.size)
         self.chunks = -(-self.steps // CHUNK) if kernel.parallel and not is_symbolic(shape) else 1
+
+    def _fills_or_copies_long_rows(self) -> bool:
+        kernel, out, only = self.kernel, self.kernel.out, self.kernel.operations[0]
+        if out is None or kernel.reduce or kernel.in_place or len(kernel.operations) > 1 or kernel.others:
+            return False
+        if not kernel.shape or is_symbolic((kernel.shape, out.strides, only.strides)):
+            return False
+        is_copy = only.op == "load" and only.stored is out.dtype and only.strides[-1] == 1
+        is_long = kernel.shape[-1] >= LONG_ROW and out.strides[-1] == 1
+        return is_long and (is_copy or only.op in ("constant", "parameter"))
 
     def _pairs_vectors(self) -> bool:
         """A function is a long chain, whose latency a second vector hides. A tail must cost little."""

@@ -85,6 +85,7 @@ def lower_embedding_backward(
 
 def lower_one_hot(builder: Builder, out: View, labels: View, classes: int) -> None:
     need(classes > 0, "its number of classes depends on values")
+    builder.leave_if_alone(out.numel)
     label = load(labels.unsqueeze(-1))
     builder.require((label >= 0) & (label < classes))
     builder.store(out, label.eq(index(out.shape, -1)))
@@ -138,6 +139,7 @@ def _scatter(accumulate: bool) -> Rule:
     ) -> None:
         need(reduce is None and type(source) is not complex, "it reduces")
         need(not (accumulate and x.dtype is torch.bool), "it adds booleans")
+        builder.leave_if_alone(indices.numel)
         target, offset = _gather_base(builder, out, dim, indices), _offset(builder, indices, out, dim)
         _start_as_copy(builder, out, x, indices, source)
         if type(source) is View:

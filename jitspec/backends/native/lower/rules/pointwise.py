@@ -289,8 +289,18 @@ lower_atanh = _function("atanh")
 lower_erfc = _function("erfc")
 lower_hypot = _function("hypot")
 lower_exp2 = _function("exp2")
-lower_log2 = _function("log2")
-lower_log10 = _function("log10")
+
+
+def _log_to_base(base: int) -> Elementwise:
+    def formula(context: Context, x: Expr) -> Expr:
+        is_half = context.dtype in HALVES  # rounding then hides the error of the shorter way
+        return log(x) * (1 / math.log(base)) if is_half else function(f"log{base}", x)
+
+    return Elementwise(formula, takes_context=True)
+
+
+lower_log2 = _log_to_base(2)
+lower_log10 = _log_to_base(10)
 
 
 def _xlogy(context: Context, x: Expr, y: Any) -> Expr:
