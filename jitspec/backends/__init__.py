@@ -6,6 +6,7 @@ moves on to.
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import importlib
 from collections.abc import Callable, Iterable
@@ -62,6 +63,7 @@ class CompiledProgram:
     segments: list[CompiledProgram] = dataclasses.field(default_factory=list)
     failures: dict[str, None] = dataclasses.field(default_factory=dict)  # of its later variants
     replayed: Tally = dataclasses.field(default_factory=Tally)  # the calls that it handed to replay
+    completed: ctypes.c_int64 = dataclasses.field(default_factory=ctypes.c_int64)  # the others that it served
 
     @property
     def has_kernels(self) -> bool:

@@ -112,7 +112,7 @@ class Entry:
         self.final = self.refusal is not None or backends.NAMES[self._backend_name] is None
         self.hits = 0  # counted only while it is found by lookup, which is enough to choose its tier
         self.last_used = 0  # the cache's count of hits at the time
-        self._replayed, self._without_kernels = Tally(), Tally()
+        self._replayed = Tally()
         # In microseconds. A user who asks for replay gets it, whatever it costs.
         self.eager_cost = costs.eager_call(self.counts, self.recorded)
         self.saving = 0.0 if self.final else costs.saved_by_replay(self.counts, len(self.key))
@@ -132,8 +132,8 @@ class Entry:
         """How many of its hits ran no kernels."""
         if self.native is None:
             return self._replayed.calls
-        without_kernels = 0 if self.has_kernels else self._without_kernels.calls
-        return self._replayed.calls + max(self.native.replayed.calls, without_kernels)
+        without_kernels = 0 if self.has_kernels else self.native.completed.value
+        return self._replayed.calls + self.native.replayed.calls + without_kernels
 
     @property
     def has_kernels(self) -> bool:
@@ -221,8 +221,7 @@ class Entry:
         if isinstance(native, Failure):
             self.not_native, self.final = native.reason, True
         else:
-            self.run = native.run if native.has_kernels else self._without_kernels.counting(native.run)
-            self.native, self.final = native, True
+            self.native, self.run, self.final = native, native.run, True
             self.saving = costs.saved_by_compiling(self.counts, len(self.key), native)
         if self.checker.size_check.definitions:
             run = self.run if self.native else self.replay

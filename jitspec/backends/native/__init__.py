@@ -6,6 +6,7 @@ a kernel (`codegen`), and the entry a table of instructions (`assemble`) for the
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
 import itertools
@@ -85,7 +86,8 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
     """A graph that kernels cannot serve is replayed, between native guards and a native epilogue."""
     assembler, graph, sized = Assembler(), trace.graph, trace.assumptions.sized
     miss = assembler.handler(lambda: assembler.emit("return", assembler.address(MISS)))
-    replayed = Tally()
+    replayed, completed = Tally(), ctypes.c_int64()
+    assembler.kept.append(completed)
     call_replay = _replay_caller(assembler, original, replayed)
     fall_back = assembler.handler(lambda: assembler.emit("return", call_replay()))
     miss()
@@ -101,6 +103,7 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
     def finish() -> None:
         for node in trace.epilogue:
             assembler.write(node)
+        assembler.emit("tally", ctypes.addressof(completed))
         assembler.emit("return", assembler.operand(trace.result))
 
     lower = functools.partial(lowering.lower, graph)
@@ -117,11 +120,10 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
         finish()
         run = assembler.finish(scratch_bytes=0)
         left, variables = [(node, str(reason)) for node in graph.nodes], assembler.sizing.variables
-        return CompiledProgram(
-            run, graph, left, listings=functools.partial(_code_listings, run, variables, [], [])
-        )
+        listings = functools.partial(_code_listings, run, variables, [], [])
+        return CompiledProgram(run, graph, left, listings=listings, replayed=replayed, completed=completed)
     program = _assemble(assembler, lowered, extra, lower, fall_back, finish, trace, call_replay)
-    return dataclasses.replace(program, replayed=replayed)
+    return dataclasses.replace(program, replayed=replayed, completed=completed)
 
 
 def _replay_caller(assembler: Assembler, original: Trace, tally: Tally) -> Callable[[], int]:

@@ -29,7 +29,11 @@ _INTRINSICS = {
     "fma": "fmuladd",
     **{n: n for n in "sqrt floor ceil trunc roundeven copysign".split()},
 }
-_ON_SIGN_BIT = {"neg": lambda bits: bits ^ 0x8000, "abs": lambda bits: bits & 0x7FFF}
+_ON_SIGN_BIT: dict[str, Callable[..., Expr]] = {
+    "neg": lambda x: x ^ 0x8000,
+    "abs": lambda x: x & 0x7FFF,
+    "copysign": lambda x, sign: x & 0x7FFF | sign & 0x8000,
+}
 _FLOAT_OPS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
 _SIGNED_OPS = {
     "lt": "icmp slt",
@@ -265,8 +269,9 @@ class Kernel(Function):
             assert isinstance(detail, torch.dtype)
             return self._from_stored(self._to_stored(args[0], detail), detail, args[0].lanes)
         lanes = max(arg.lanes for arg in args)
-        if op in _ON_SIGN_BIT and (halves := self._unconverted.get((args[0].name, torch.bfloat16))):
-            bits = self.evaluate(_ON_SIGN_BIT[op](Vector(halves, torch.int16, lanes).expr))
+        if op in _ON_SIGN_BIT and all((arg.name, torch.bfloat16) in self._unconverted for arg in args):
+            halves = [Vector(self._unconverted[a.name, torch.bfloat16], torch.int16, a.lanes) for a in args]
+            bits = self.evaluate(_ON_SIGN_BIT[op](*(half.expr for half in halves)))
             return self._from_stored(bits.name, torch.bfloat16, lanes)  # and so it needs no rounding
         return Vector(
             self._instruction(op, dtype, [self.widen(arg, lanes) for arg in args], detail), dtype, lanes

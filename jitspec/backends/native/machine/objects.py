@@ -292,6 +292,11 @@ def on_failure(m: Emitter) -> None:
     m.store("ptr", m.at(m.program, m.word("to"), "i64"), m.handler)
 
 
+@instruction(counter=ADDRESS)
+def tally(m: Emitter) -> None:
+    m.store("i64", m.linear([(m.load("i64", m.pointer("counter")), 1)], 1), m.pointer("counter"))
+
+
 @instruction(result=OBJECT)
 def return_(m: Emitter) -> None:
     m.store("ptr", m.keep(m.obj("result")), m.result)
