@@ -355,7 +355,13 @@ row(
     native="indexing.lower_embedding_backward",
 )
 row("embedding_renorm", writes_only=Region.ROWS, shape="elementwise.like", saved=True)
-row("gather", shape="indexing.gather", native="indexing.lower_gather", saved=True)
+row(
+    "gather",
+    shape="indexing.gather",
+    native="indexing.lower_gather",
+    bindings={aten.gather.default: torch.gather},
+    saved=True,
+)
 row("index", risks=risks.index, shape="indexing.index", native="indexing.lower_index", saved=True)
 row(
     "index_add",
@@ -408,6 +414,7 @@ row(
     writes_only=Region.GATHERED,
     shape="indexing.scatter",
     native="indexing.lower_scatter",
+    bindings={aten.scatter.src: torch.scatter},
     saved=True,
 )
 row(
@@ -415,6 +422,7 @@ row(
     writes_only=Region.GATHERED,
     shape="indexing.scatter",
     native="indexing.lower_scatter_add",
+    bindings={aten.scatter_add.default: torch.scatter_add},
     saved=True,
 )
 row("scatter_reduce", writes_only=Region.GATHERED, shape="indexing.scatter", saved=True)
