@@ -143,6 +143,15 @@ def test_one_row_times_a_large_weight(is_transposed, shape, dtype):
     assert "llvm.prefetch" in "".join(assert_native(fast).code)
 
 
+@pytest.mark.parametrize("rows, terms, columns", [(67, 64, 16), (40, 1002, 13)])
+def test_tiles_that_are_one_vector_wide(rows, terms, columns):
+    x, weight = random((rows, terms), torch.float32, True), random((terms, columns), torch.float32, True)
+    with fenced_intermediates():
+        program = check_native(torch.addmm, torch.randn(columns), x, weight, rtol=1e-4, atol=1e-3)
+    if targets.host().vector_bytes == 64:
+        assert "bitcast <8 x double>" in "".join(program.code)
+
+
 @pytest.mark.parametrize("rows", [16, 128])
 def test_a_large_weight_with_lanes_along_the_rows(rows):
     x, weight = random((rows, 384), torch.float32, True), random((400, 384), torch.float32, True)

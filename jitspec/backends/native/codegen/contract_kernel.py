@@ -10,6 +10,7 @@ from ..ir.statements import Contract, Tiling, cost
 from ..ir.views import footprint
 from .contract_emitter import ContractEmitter
 from .contract_matvec import as_matvec
+from .contract_pairs import PairEmitter, in_pairs
 from .contract_panels import BY_LANES, PanelEmitter, with_panels
 from .contract_plan import ContractPlan, ContractSpec, Epilogue, is_multiple
 from .map_kernel import Numbering
@@ -58,6 +59,13 @@ class ContractKernel(ContractSpec):
         return _count_tasks(self) if self.parallel else 0
 
 
+class PairKernel(ContractKernel):
+    def emit(self) -> Code:
+        code = Kernel(*self.arguments)
+        PairEmitter(self, code).run()
+        return code.finish()
+
+
 def describe(statement: Contract) -> Launch:
     numbering = Numbering()
     table = numbering.stand_ins = StandIns(coarse=lambda _: 2)  # the plan goes by `typical`
@@ -74,6 +82,8 @@ def describe(statement: Contract) -> Launch:
     if not table.sizes:
         is_large = tiling.cycles >= PARALLEL_CYCLES + HANDOVER_CYCLES * footprint(statement.out)
         kernel = ContractKernel(shape, accesses, tiling, is_large, 0, epilogue)
+        if paired := in_pairs(kernel):
+            kernel = PairKernel(*paired)
         return Launch(as_matvec(kernel) or kernel, operands, parameters)
     kernel = ContractKernel(shape, accesses, tiling._replace(cycles=0), True, len(table.sizes), epilogue)
     threads = Threads(table.actual(kernel.tasks()), _surplus(statement, tiling))
