@@ -22,7 +22,6 @@ C_FUNCTIONS = {
     "PyLong_AsLongLong": "i64 ptr",
     "PyLong_AsLongLongAndOverflow": "i64 ptr ptr",
     "PyLong_FromLongLong": "ptr i64",
-    "PyObject_CallNoArgs": "ptr ptr",
     "PyObject_CallOneArg": "ptr ptr ptr",
     "PyObject_GenericGetDict": "ptr ptr ptr",
     "PyObject_IsTrue": "i32 ptr",

@@ -45,6 +45,7 @@ class Emitter(ObjectCode):
         self.result, self.handler, self.thread = (self.stack("ptr") for _ in range(3))
         self.clean_up, self.deadline, self.work = (self.stack("i64") for _ in range(3))
         self.in_guards = self.stack("i64")  # not zero among the guards of a `snapshot`
+        self._question = self.stack("[3 x ptr]")  # see `ask`
         # The bytes that the call has asked for, and a linked list of the further blocks that it needed.
         self._used, self._blocks, self._block_count = self.stack("i64"), self.stack("ptr"), self.stack("i64")
         self.context = self.stack("[4 x i64]")
@@ -67,7 +68,8 @@ class Emitter(ObjectCode):
                 instruction.emit(self)
                 if self.block != self._ended:
                     self._jump(self._next_instruction())
-        for label, emit_block in (("raised", self._raised), ("failed", self._failed), ("leave", self._leave)):
+        shared = {"ask": self._ask, "raised": self._raised, "failed": self._failed, "leave": self._leave}
+        for label, emit_block in shared.items():
             self.start(label)
             with self.scope():
                 emit_block()
@@ -150,6 +152,24 @@ class Emitter(ObjectCode):
         self.store("ptr", self.slots, self.context, SLOTS)
         self.store("i64", 0, self.context, FAILED)
         self.store("i64", 0, self.context, TURN)
+
+    def ask(self, predicate: str, obj: str = "null") -> None:
+        """End the instruction with a check of what a Python function returns. All share the code for that."""
+        for index, part in enumerate((predicate, obj, self._next_instruction())):
+            self.store("ptr", part, self._question, 8 * index)
+        self.add("br label %ask")
+        self.start(self.label())  # never reached
+
+    def _ask(self) -> None:
+        in_guards = self.load("i64", self.in_guards)
+        self.store("i64", self.pure(f"or i64 {in_guards}, {self.linear([(in_guards, 2)])}"), self.in_guards)
+        predicate, obj, following = (self.load("ptr", self._question, offset) for offset in (0, 8, 16))
+        arguments, count = self.at(self._question, 8), self.select(self.is_set(obj), 1, 0)
+        answer = self.returned(self.c("PyObject_Vectorcall", predicate, arguments, count, "null"))
+        is_true = self.c("PyObject_IsTrue", answer)
+        self.release(answer)
+        self.check(self.test("eq", is_true, 1, "i32"))
+        self._jump(following)
 
     def _raised(self) -> None:
         """Ask whether the exception is a failed check, or has to reach the caller."""

@@ -8,7 +8,6 @@ from ....host.cpython import SIZE
 from ..codegen.text import Index
 from .core import Emitter
 from .fields import ADDRESS, NUMBER, OBJECT, POSITION, REGISTER, Array, instruction
-from .objects import ask
 
 _COUNTS = 8  # where an `intrusive_ptr_target` counts its owners, after its table of virtual functions
 
@@ -49,7 +48,7 @@ def plain_leaf(m: Emitter) -> None:
         node_hooks = m.either("i64", "0", m.is_set(node), in_node)
         bits = m.pure(f"or i64 {in_tensor}, {node_hooks}")
         with m.when(m.test("ne", bits, 0), rarely=True):
-            ask(m, m.pointer("predicate"), tensor)
+            m.ask(m.pointer("predicate"), tensor)
 
 
 @instruction(

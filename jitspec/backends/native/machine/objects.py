@@ -45,16 +45,6 @@ def _lookup(m: Emitter) -> str:
     )
 
 
-def ask(m: Emitter, predicate: str, *obj: str) -> None:
-    """Check what a Python function returns."""
-    in_guards = m.load("i64", m.in_guards)
-    m.store("i64", m.pure(f"or i64 {in_guards}, {m.linear([(in_guards, 2)])}"), m.in_guards)
-    answer = m.returned(m.c("PyObject_CallOneArg" if obj else "PyObject_CallNoArgs", predicate, *obj))
-    is_true = m.c("PyObject_IsTrue", answer)
-    m.release(answer)
-    m.check(m.test("eq", is_true, 1, "i32"))
-
-
 # Fetching
 
 
@@ -123,7 +113,7 @@ def equals(m: Emitter) -> None:
 def accepts(m: Emitter) -> None:
     obj = m.obj("actual")
     with m.when(m.test("ne", obj, m.pointer("known_to_pass"), "ptr"), rarely=True):
-        ask(m, m.pointer("predicate"), obj)
+        m.ask(m.pointer("predicate"), obj)
 
 
 @instruction(mapping=OBJECT, predicate=ADDRESS, keys=Array(key=ADDRESS))
@@ -140,7 +130,7 @@ def keys(m: Emitter) -> None:
         return [m.pure(f"or i1 {differs[0]}, {is_other}")]
 
     with m.when(m.loop(0, count, compare, [("i1", "false")])[0], rarely=True):
-        ask(m, m.pointer("predicate"), mapping)
+        m.ask(m.pointer("predicate"), mapping)
 
 
 @instruction(tensor=OBJECT, predicate=ADDRESS, strides=Array(stride=NUMBER))
@@ -154,7 +144,7 @@ def strides(m: Emitter) -> None:
         return [m.pure(f"or i1 {differs[0]}, {is_other}")]
 
     with m.when(m.loop(0, rank, compare, [("i1", "false")])[0], rarely=True):
-        ask(m, m.pointer("predicate"), tensor)
+        m.ask(m.pointer("predicate"), tensor)
 
 
 @instruction(tensor=OBJECT, expected=FLAG)
@@ -169,7 +159,7 @@ def class_(m: Emitter) -> None:
     """If a class's version tag is not the one that was last checked, the predicate decides."""
     version = m.pure(f"zext i32 {m.load('i32', m.pointer('version'))} to i64")
     with m.when(m.test("ne", version, m.load("i64", m.pointer("checked_version"))), rarely=True):
-        ask(m, m.pointer("predicate"))
+        m.ask(m.pointer("predicate"))
 
 
 @instruction(function=ADDRESS, module=ADDRESS, expected=ADDRESS)
