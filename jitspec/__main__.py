@@ -7,6 +7,7 @@ import importlib.metadata
 import platform
 import sys
 import textwrap
+import warnings
 from pathlib import Path
 
 import torch
@@ -66,17 +67,30 @@ def cache(options: argparse.Namespace) -> int:
 
 
 def _backend_problem(backend: str) -> str | None:
-    """Found by using the back end on a small function."""
-    x = torch.linspace(-1, 1, 8)
-    fast = jitspec.jit(lambda x: torch.tanh(x) + 1, backend=backend, warmup=0, strict=True)
+    """Found by using the back end on a small model, whose odd sizes call for masked loads and stores."""
+    first, second = torch.nn.Linear(11, 13, dtype=torch.float32), torch.nn.Linear(13, 7, dtype=torch.float32)
+    x = torch.linspace(-1, 1, 3 * 11, dtype=torch.float32).reshape(3, 11)
+
+    def model(x: torch.Tensor) -> torch.Tensor:
+        return second(first(x).tanh()).softmax(-1) + x[:, :7].flip(-1)
+
+    fast = jitspec.jit(model, backend=backend, warmup=0, strict=True)
     try:
-        fast(x)
-        torch.testing.assert_close(fast(x), torch.tanh(x) + 1)
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # the report says the same
+            fast(x)
+            torch.testing.assert_close(fast(x), model(x))
     except Exception as error:
         signals.pass_on(error)
         return str(error)
-    entries = list(caches_of(fast)[0].entries)
-    return entries[0].not_native if entries else "jitspec is turned off by JITSPEC_DISABLE"
+    entry = next(iter(caches_of(fast)[0].entries), None)
+    if entry is None:
+        return "jitspec is turned off by JITSPEC_DISABLE"
+    if backend == "replay" or entry.native is None:
+        return entry.not_native
+    if entry.native.left_to_torch:
+        node, why = entry.native.left_to_torch[0]
+        return f"{node.op} was left to torch: {why}"
+    return "its machine code did not run" if entry.replays else None
 
 
 def _processor() -> str:

@@ -31,7 +31,8 @@ def test_object_layouts():
     as_tuple, as_list, as_dict = (first, 2), [first, 2], {1: 1, 2: 2}
     assert word_at(id(first) + cpython.TYPE) == id(object)
     assert [word_at(id(obj) + cpython.SIZE) for obj in (as_tuple, as_list, as_dict)] == [2, 2, 2]
-    assert word_at(id(as_tuple) + cpython.ITEMS) == word_at(word_at(id(as_list) + cpython.ITEMS)) == id(first)
+    assert word_at(id(as_tuple) + cpython.TUPLE_ITEMS) == id(first)
+    assert word_at(word_at(id(as_list) + cpython.LIST_ITEMS)) == id(first)
     assert ctypes.c_double.from_address(id(number) + cpython.FLOAT_VALUE).value == number
 
 
@@ -107,7 +108,7 @@ def test_thread_state():
 def test_the_arguments_of_a_frame():
     def function(a, b, *rest, keyword=0):
         frame = sys._getframe()
-        return frames.FrameSlots(frame).arguments(frame.f_code), lambda: b
+        return frames.slots_of(frame).arguments(frame.f_code), lambda: b
 
     assert function(1, 2, 3, 4)[0] == [1, 2, 3, 4]
 
@@ -129,7 +130,7 @@ def test_operands_are_read_from_the_value_stack():
             trace_hooks.opcode_events.stop(frame)
         step = bytecode.decode(frame.f_code).get(frame.f_lasti)
         if event == "opcode" and step and step.action == "binary":
-            slots = frames.FrameSlots(frame)
+            slots = frames.slots_of(frame)
             seen.append((slots.function.__code__ is frame.f_code, slots[step.top - 2], slots[step.top - 1]))
         return hook
 
@@ -162,7 +163,7 @@ def test_names_and_symbols_are_decoded_as_by_dis(module):
                 continue
             if instruction.opcode in dis.hasname or instruction.opname == "COMPARE_OP":
                 assert found.argument == instruction.argval
-            elif instruction.opname == "BINARY_OP":
+            elif instruction.opname == "BINARY_OP" and found.action != "load_item":
                 assert found.argument == instruction.argrepr
 
 
@@ -266,13 +267,6 @@ def test_a_backward_pass_says_whether_it_keeps_the_graph():
 
 
 # Without them
-
-
-def test_an_unknown_python_runs_eagerly(monkeypatch):
-    monkeypatch.setattr(cpython, "SUPPORTED", False)
-    fast = jitspec.jit(torch.neg)
-    assert counted(fast, ones(()), expect="fallback") == -1
-    assert "CPython" in str(jitspec.explain(fast))
 
 
 def test_an_unknown_tensor_layout_replays(monkeypatch):

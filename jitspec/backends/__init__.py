@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from ..core.ir import MISS, Graph, Node, Scan, Trace
 from ..core.sizes import Condition
 from ..core.spec import ArgumentSpec
+from ..host import support
 
 # The module behind each value of `backend=`. It is imported on first use, since loading LLVM takes time.
 NAMES = {"auto": "native", "replay": None, "native": "native"}
@@ -126,4 +127,6 @@ class Backend(Protocol):
 def choose(name: str) -> Backend | None:
     """The back end for a value of `backend=`, or None to stay on replay."""
     module = NAMES[name]
+    if module is not None and (reason := support.why_no_native_code()):
+        raise RuntimeError(reason)
     return None if module is None else importlib.import_module(f".{module}", __package__)

@@ -30,7 +30,7 @@ from .covering import covered_values
 from .direct import Wrapper
 from .entry import EAGER, Entry
 from .floats import VaryingFloats
-from .history import Event, EventHistory, caller, miss_event, not_worth_finding, unsettled
+from .history import Event, EventHistory, caller, miss_event, not_worth_finding, unsettled, warn_of_platform
 from .hot_sizes import HotSizes
 from .mismatch import HOT_SIZE, Mismatch, in_data
 from .options import Options
@@ -264,6 +264,7 @@ class Cache:
         must_record: bool,
         retrying: Entry | None = None,
     ) -> Any:
+        warn_of_platform(self.options.backend)
         if not (must_record or retrying or self.budget.allows_diagnosis or _wanting_a_recording(candidates)):
             self.counters.fallbacks += 1  # the history puts it down to the last reason
             return self._run_eagerly(args, kwargs)

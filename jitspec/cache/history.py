@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from ..core import guards, object_guards
 from ..core.constants import INPUT_NUMBERS
 from ..core.guards import Place
+from ..host import support
 from ..trace import LIBRARIES, Refusal, is_users, short_place
 from .counters import Counters
 from .entry import Entry
@@ -22,6 +23,7 @@ _COMPILES_LATER = "They are once they have been used often enough, or at once wi
 _OTHERS_HIT = "so other values will be hits."
 _RARELY_MATTERS = "Nothing, unless that happens often."
 _logger = logging.getLogger("jitspec")
+_platform_warnings: set[str] = set()  # those that this process has given
 
 Pins = dict[str, Place | None]  # the line that pinned each size, by its origin
 
@@ -44,6 +46,24 @@ def caller() -> Place | None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(LIBRARIES):
         frame = frame.f_back
     return Place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def warn_of_platform(backend_name: str) -> None:
+    """Say once in a process that no call can be traced, or that none can be compiled."""
+    if reason := support.why_no_tracing():
+        what = f"every call runs eagerly, because {reason}"
+    elif backend_name != "replay" and (reason := support.why_no_native_code()):
+        what = f"nothing is compiled and torch runs every operator, because {reason}"
+    else:
+        return
+    if what not in _platform_warnings:
+        _platform_warnings.add(what)
+        _warn(f"{what}.", caller())
+
+
+def _warn(text: str, place: Place | None) -> None:
+    file, line = place or Place("jitspec", 0)
+    warnings.warn_explicit(f"jitspec: {text}", RuntimeWarning, file, line)
 
 
 def _advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
@@ -157,15 +177,14 @@ class EventHistory:
             self._streak_start = counters.hits, counters.fallbacks
         elif counters.fallbacks - fallbacks >= WARN_AFTER and not self._warned:
             self._warned = True
-            self._warn(f"runs eagerly because {event.reason}", event.place)
+            if not support.why_no_tracing():  # or else `warn_of_platform` has said so
+                self._warn(f"runs eagerly because {event.reason}", event.place)
 
     def warn_of_failure(self, reason: str) -> None:
         """Say once that an entry is stuck on replay."""
-        if not self._warned_of_failure:
+        if not self._warned_of_failure and not support.why_no_native_code():
             self._warned_of_failure = True
             self._warn(f"could not be compiled, so torch runs its operators: {reason}", caller())
 
     def _warn(self, what: str, place: Place | None) -> None:
-        file, line = place or Place("jitspec", 0)
-        text = f"jitspec: {self.name} {what}. See jitspec.explain()."
-        warnings.warn_explicit(text, RuntimeWarning, file, line)
+        _warn(f"{self.name} {what}. See jitspec.explain().", place)

@@ -124,7 +124,7 @@ class ClassGuard:
     """
 
     # Caches that `copy` and `typing` add to classes.
-    _IGNORED = frozenset({"__slotnames__", "__annotations__"})
+    _IGNORED = frozenset({"__slotnames__", "__annotations__", "__annotations_cache__", "__annotate_func__"})
 
     def __init__(self, cls: type) -> None:
         self.cls = cls

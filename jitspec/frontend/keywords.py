@@ -6,6 +6,8 @@ import inspect
 import types
 from typing import Any
 
+from ..host import cpython
+
 Keywords = tuple[str | None, ...]  # for each position, the keyword that may fill it
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -25,10 +27,7 @@ def positional_keywords(target: Any) -> Keywords:
 
 
 def positional_names(function: Any) -> tuple[str, ...]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # many builtins have no signature
-        return ()
+    parameters = cpython.parameters_of(function)
     return tuple(parameter.name for parameter in parameters if parameter.kind in _POSITIONAL)
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ..cache import Cache, Options, Wrapper
+from ..host import cpython
 from .keywords import (
     Keywords,
     keyword_order,
@@ -93,8 +94,7 @@ class JittedCallable:
         object.__setattr__(self, "_keywords", positional_keywords(target))
         object.__setattr__(self, "_keyword_order", keyword_order(target))
         object.__setattr__(self, "_settings", settings)
-        copied = [name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(target, name)]
-        vars(self).update({name: getattr(target, name) for name in copied}, __wrapped__=target)
+        vars(self).update(cpython.wrapper_attributes(target), __wrapped__=target)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs:

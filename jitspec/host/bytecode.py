@@ -1,4 +1,4 @@
-"""Decodes the bytecode of CPython 3.11 to 3.13 into the few actions that the tracer knows."""
+"""Decodes the bytecode of CPython 3.11 to 3.15 into the few actions that the tracer knows."""
 
 from __future__ import annotations
 
@@ -40,6 +40,8 @@ def _each(action: str | None, names: str, argument: Any = None) -> dict[str, tup
     return dict.fromkeys(names.split(), (action, argument))
 
 
+# From 3.15 a loop keeps an iterator and an empty slot, or else a sequence and a position in it.
+_ITERATOR_SLOTS = 1 if VERSION < (3, 15) else 2
 # An argument of None stands for the instruction's own. Unlisted instructions make a call run eagerly.
 _ACTIONS = {
     **_each(
@@ -53,7 +55,8 @@ _ACTIONS = {
         POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE RETURN_VALUE RETURN_GENERATOR
         END_FOR END_SEND CLEANUP_THROW PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE
         RAISE_VARARGS LOAD_ASSERTION_ERROR WITH_EXCEPT_START INTRINSIC_LIST_TO_TUPLE
-        INTRINSIC_STOPITERATION_ERROR""",
+        INTRINSIC_STOPITERATION_ERROR NOT_TAKEN POP_ITER LOAD_SMALL_INT LOAD_COMMON_CONSTANT
+        LOAD_FAST_BORROW LOAD_FAST_BORROW_LOAD_FAST_BORROW""",
     ),
     **_each("load_global", "LOAD_GLOBAL"),
     **_each("store_global", "STORE_GLOBAL"),
@@ -73,12 +76,13 @@ _ACTIONS = {
     **_each("binary", "BINARY_OP COMPARE_OP"),
     **_each("negate", "UNARY_NEGATIVE"),
     **_each("call", "CALL CALL_KW"),
-    **_each("call_unpacked", "CALL_FUNCTION_EX"),
+    # Its argument tells whether there is a slot for keyword arguments. From 3.14 there always is.
+    **_each("call_unpacked", "CALL_FUNCTION_EX", None if VERSION < (3, 14) else 1),
     **_each("make_function", "MAKE_FUNCTION"),
     **_each("import_name", "IMPORT_NAME"),
     **_each("enter_context", "BEFORE_WITH"),
-    **_each("next_item", "FOR_ITER", 1),
-    **_each("next_item", "SEND", 2),
+    **_each("next_item", "FOR_ITER", _ITERATOR_SLOTS),
+    **_each("next_item", "SEND", _ITERATOR_SLOTS + 1),
     **_each("suspend", "YIELD_VALUE"),
     **_each("build_map", "BUILD_MAP"),
     **_each("map_add", "MAP_ADD"),
@@ -102,17 +106,22 @@ _ACTIONS = {
     **_each("build_string", "BUILD_STRING"),
 }
 _LAST = {"RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS"}
-_IDLE = {"RESUME", "NOP", "LOAD_CONST", "RETURN_VALUE", "RETURN_CONST"}
+_CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"}
+_IDLE = {"RESUME", "NOP", "RETURN_VALUE", "RETURN_CONST", *_CONSTANTS}
+# What 3.14 has for BEFORE_WITH, after a copy of the manager. The first loads `__exit__`.
+_ENTERING = ("LOAD_SPECIAL", "SWAP", "SWAP", "LOAD_SPECIAL", "CALL")
+_EXIT_METHOD = 1  # the argument of that one
 _FORMAT_HAS_SPEC = 4  # a flag of FORMAT_VALUE
 _CONVERSIONS = (None, str, repr, ascii)  # by the bits below that flag, as in CONVERT_VALUE
 _GOTO = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
-_JUMPS = {dis.opname[number] for number in dis.hasjrel}
+_JUMPS = {dis.opname[number] for number in dis.hasjrel} - {"END_ASYNC_FOR"}  # it only names its loop
 _NAMED = {dis.opname[number] for number in dis.hasname}
 # How many low bits of an argument are flags and not the index, as in `dis`.
 _FLAG_BITS = {
     "LOAD_GLOBAL": 1,
     "LOAD_ATTR": 0 if VERSION == (3, 11) else 1,
     "LOAD_SUPER_ATTR": 2,
+    "IMPORT_NAME": 0 if VERSION < (3, 15) else 2,
     "COMPARE_OP": {(3, 11): 0, (3, 12): 4}.get(VERSION, 5),
 }
 _CACHE = dis.opmap.get("CACHE")  # fills the space that an instruction keeps for its inline cache
@@ -139,7 +148,7 @@ def only_tests_for_none(frame: types.FrameType) -> bool:
     """Whether all that becomes of the running instruction's result is `is None` or `is not None`."""
     later = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
     first = next(later)
-    if first.opname == "LOAD_CONST" and first.argval is None:
+    if first.opname in _CONSTANTS and first.argrepr == "None":
         return next(later).opname == "IS_OP"
     return first.opname.startswith("POP_JUMP") and first.opname.endswith("_NONE")
 
@@ -172,6 +181,11 @@ def does_nothing(code: types.CodeType) -> bool:
     return all(instruction.opname in _IDLE for instruction in dis.get_instructions(code))
 
 
+def iterates_unseen(code: types.CodeType) -> bool:
+    """From 3.15 a generator expression calls `iter` on its argument, before its frame sends any event."""
+    return VERSION >= (3, 15) and code.co_varnames[:1] == (".0",)
+
+
 def has_handler(code: types.CodeType, offset: int) -> bool:
     """Whether an instruction is inside a `try` or `with` block."""
     targets = [handler.target for handler in _handlers(code) if handler.start <= offset < handler.end]
@@ -183,11 +197,13 @@ def _decode(code: types.CodeType) -> dict[int, Decoded]:
     instructions = _unpack(code)
     depths = _stack_depths(instructions, _handlers(code))
     locals_count = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
-    decoded, keywords = {}, ()
+    decoded, keywords, resume_at = {}, (), 0
     for offset, depth in sorted(depths.items()):
-        name, number, _end = instructions[offset]
-        if name == "CALL_INTRINSIC_1":
-            name = _INTRINSICS[number]
+        if offset < resume_at:
+            continue
+        name, number = _plain_name(instructions[offset]), instructions[offset].number
+        if name == "LOAD_SPECIAL" and (end := _end_of_entering(instructions, offset)):
+            name, resume_at = "BEFORE_WITH", end  # one verdict lasts until `__enter__` has returned
         action, argument = _ACTIONS.get(name, ("unknown", name))
         if name == "KW_NAMES":
             keywords = code.co_consts[number]
@@ -200,6 +216,29 @@ def _decode(code: types.CodeType) -> dict[int, Decoded]:
             argument = _argument(code, name, number)
         decoded[offset] = Decoded(action, argument, locals_count + depth)
     return decoded
+
+
+def _plain_name(instruction: _Raw) -> str:
+    """Where the argument chooses among operations, the name that the table has for this one."""
+    name, number, _end = instruction
+    if name == "CALL_INTRINSIC_1":
+        return _INTRINSICS[number]
+    if name == "BINARY_OP" and _BINARY_SYMBOLS[number] == "[]":
+        return "BINARY_SUBSCR"
+    if name == "GET_ITER" and number and VERSION >= (3, 15):
+        return "GET_YIELD_FROM_ITER"
+    return name
+
+
+def _end_of_entering(instructions: dict[int, _Raw], offset: int) -> int | None:
+    """The offset after the instructions that enter a `with` block, if they start here."""
+    if instructions[offset].number != _EXIT_METHOD:
+        return None
+    for expected in _ENTERING:
+        name, _number, offset = instructions[offset]
+        if name != expected:
+            return None
+    return offset
 
 
 def _argument(code: types.CodeType, name: str, number: int) -> str | int:

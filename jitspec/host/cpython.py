@@ -1,14 +1,16 @@
 """CPython's object layouts and private functions. See also `frames`, `trace_hooks` and `bytecode`.
 
-The offsets follow `Include/cpython/*.h` of 3.11 to 3.13.
+The offsets follow `Include/cpython/*.h` of 3.11 to 3.15.
 """
 
 from __future__ import annotations
 
 import _signal
 import _thread
+import _warnings
 import ctypes
 import functools
+import inspect
 import logging
 import sys
 import sysconfig
@@ -19,19 +21,21 @@ from typing import Any, Generic
 
 VERSION = sys.version_info[:2]
 WORD = ctypes.sizeof(ctypes.c_void_p)
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 SUPPORTED = (
     sys.implementation.name == "cpython"
-    and (3, 11) <= VERSION <= (3, 13)
+    and (3, 11) <= VERSION <= (3, 15)
     and WORD == 8
     and object.__basicsize__ == 16
-    and not sysconfig.get_config_var("Py_GIL_DISABLED")
+    and not IS_FREE_THREADED
 )
 IMMORTALS = VERSION >= (3, 12)  # whether some objects have no reference count
 
 # Byte offsets into objects.
 TYPE = 8
 SIZE = 16  # items of a tuple, list or dict
-ITEMS = 24  # a tuple's items, or the pointer to a list's
+TUPLE_ITEMS = 24 if VERSION < (3, 14) else 32  # later ones keep their hash first
+LIST_ITEMS = 24  # the pointer to them
 SET_SIZE = 24
 FLOAT_VALUE = 16
 TYPE_MEMBERS = 240  # where a class points to a `PyMemberDef` for each of its own slots, sorted by name
@@ -52,11 +56,19 @@ _MANAGED_DICT = 1 << 4
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 
+_LARGEST_SMALL_INT = 256 if VERSION < (3, 15) else 1024
+_SMALL_INT_FLAG = 1 << 2  # from 3.14, next to an int's sign
+
 count_threads = _thread._count  # those that Python has started and that still run, without the main one
 # `signal.getsignal` without its conversion to an enum, which takes twenty times as long.
 signal_handler = _signal.getsignal
 # What `warnings` calls after each change to its filters, so that a warning may be shown once more.
 filters_mutated = getattr(warnings, "_filters_mutated", None)
+# From 3.14 that is Python code. It takes a lock, and calls the builtin that `warnings` itself uses.
+filters_mutated_builtin = getattr(warnings, "_filters_mutated_lock_held", filters_mutated)
+warnings_lock_builtins = list(filter(None, map(vars(_warnings).get, ("_acquire_lock", "_release_lock"))))
+# Whether `catch_warnings` keeps its filters in a context variable, and not in `warnings.filters`.
+HAS_CONTEXT_FILTERS = bool(getattr(sys.flags, "context_aware_warnings", False))
 # What each of a logger's methods calls for a message whose level is enabled.
 log_enabled_message = vars(logging.Logger)["_log"]
 
@@ -75,6 +87,10 @@ def symbol(name: str) -> int:
     return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
 
 
+def is_immortal(obj: object) -> bool:
+    return IMMORTALS and ctypes.c_int32.from_address(id(obj)).value < 0
+
+
 def keep_for_ever(obj: object) -> None:
     """Even while the interpreter shuts down."""
     c_api("Py_IncRef", None, ctypes.py_object)(obj)
@@ -82,7 +98,7 @@ def keep_for_ever(obj: object) -> None:
 
 def is_small_int(value: object) -> bool:
     """CPython has one object for each of these."""
-    return type(value) is int and -5 <= value <= 256
+    return type(value) is int and -5 <= value <= _LARGEST_SMALL_INT
 
 
 def shared_int(value: Any) -> Any:
@@ -96,6 +112,8 @@ def copy_of_int(value: int) -> int:
         return value + 0
     fresh = c_api("_PyLong_New", ctypes.py_object, ctypes.c_ssize_t)(1)
     ctypes.memmove(id(fresh) + SIZE, id(value) + SIZE, WORD + 4)  # sign, size and one digit
+    if VERSION >= (3, 14):
+        ctypes.c_int64.from_address(id(fresh) + SIZE).value &= ~_SMALL_INT_FLAG
     return fresh
 
 
@@ -106,6 +124,33 @@ class _Text(str):
 def copy_of_str(text: str) -> str:
     """An equal string that is an object of its own, even if it has one character. It must not be empty."""
     return str.__str__(_Text(text))
+
+
+def parameters_of(function: Any) -> list[inspect.Parameter]:
+    """Empty where there is no signature, as for many builtins."""
+    options: dict[str, Any] = {}
+    if sys.version_info >= (3, 14):  # annotations are evaluated on demand, and may name what is not defined
+        import annotationlib
+
+        options["annotation_format"] = annotationlib.Format.STRING
+    try:
+        return list(inspect.signature(function, **options).parameters.values())
+    except (TypeError, ValueError):
+        return []
+
+
+def wrapper_attributes(function: Any) -> dict[str, Any]:
+    """What `functools.wraps` copies. From 3.14 that is not enough for an instance to show the annotations."""
+    found: dict[str, Any] = {
+        name: getattr(function, name) for name in functools.WRAPPER_ASSIGNMENTS if hasattr(function, name)
+    }
+    if sys.version_info >= (3, 14) and inspect.isroutine(function):
+        import annotationlib
+
+        found["__annotations__"] = annotationlib.get_annotations(
+            function, format=annotationlib.Format.FORWARDREF
+        )
+    return found
 
 
 def is_mutable_class(cls: type) -> bool:

@@ -1,6 +1,7 @@
 """Reads the locals and the value stack of a running frame.
 
-The offsets follow `Include/internal/pycore_frame.h` of CPython 3.11 to 3.13.
+The offsets follow `pycore_frame.h`, `pycore_interpframe_structs.h` and `pycore_stackref.h` in
+`Include/internal` of CPython 3.11 to 3.15.
 """
 
 from __future__ import annotations
@@ -10,14 +11,19 @@ import inspect
 import types
 from typing import Any
 
-from .cpython import VERSION, WORD, c_api, word_at
+from .cpython import VERSION, WORD, c_api, is_immortal, word_at
 
 _FRAME_DATA = 24  # where a frame object points to its `_PyInterpreterFrame`, which the others are in
 _FRAME_FUNCTION = 0 if VERSION == (3, 11) else 16
 _FRAME_LOCALS_DICT = 24 if VERSION == (3, 11) else 40
-_FRAME_LOCALS = 72
+_FRAME_LOCALS = 72 if VERSION < (3, 14) else 80
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _Objects = ctypes.py_object * (1 << 24)  # only laid over existing memory, so any large length will do
+_Words = ctypes.c_int64 * (1 << 24)
+# From 3.14 a slot's low bits are a tag. Without one, the slot owns a reference.
+_TAG_BITS = 3
+_BORROWED = 1  # also of immortal objects, and of the null pointer
+_BARE_INT = 3  # no object, but the interpreter's own number, such as a loop's position in a list
 
 # By their qualified names, the modules of the functions that `torch.compiler.disable` and its kind return.
 _DYNAMO_WRAPPERS = {
@@ -35,7 +41,7 @@ class FrameSlots:
 
     def __init__(self, frame: types.FrameType) -> None:
         self._address = word_at(id(frame) + _FRAME_DATA) + _FRAME_LOCALS
-        self._objects = _Objects.from_address(self._address)
+        self._objects: Any = _Objects.from_address(self._address)
 
     @property
     def function(self) -> Any:
@@ -56,9 +62,9 @@ class FrameSlots:
         if code.co_flags & _RESUMABLE:  # it may have started long ago, and deleted some
             return []
         has_varargs = code.co_flags & inspect.CO_VARARGS
-        found: Any = self._objects[: code.co_argcount]
+        found = self.below(code.co_argcount, code.co_argcount)
         if has_varargs:
-            found.append(self._objects[code.co_argcount + code.co_kwonlyargcount])
+            found.append(self[code.co_argcount + code.co_kwonlyargcount])
         if code.co_cellvars:  # an argument that a closure captures is already in its cell
             found = [_content(item) if type(item) is types.CellType else item for item in found]
         if has_varargs:
@@ -78,6 +84,41 @@ class FrameSlots:
         c_api("Py_IncRef", None, ctypes.py_object)(new)
         ctypes.c_void_p.from_address(self._address + index * WORD).value = id(new)
         c_api("Py_DecRef", None, ctypes.py_object)(old)
+
+
+class _TaggedSlots(FrameSlots):
+    """The same where each slot is a `_PyStackRef`."""
+
+    __slots__ = ()
+
+    def __init__(self, frame: types.FrameType) -> None:
+        self._address = word_at(id(frame) + _FRAME_DATA) + _FRAME_LOCALS
+        self._objects = _Words.from_address(self._address)
+
+    @property
+    def function(self) -> Any:
+        return _untagged(word_at(self._address - _FRAME_LOCALS + _FRAME_FUNCTION))
+
+    def __getitem__(self, index: int) -> Any:
+        return _untagged(self._objects[index])
+
+    def replace(self, index: int, new: Any) -> None:
+        """Only on the value stack, because other slots may have borrowed from a local."""
+        old, was_owned = self[index], not self._objects[index] & _TAG_BITS
+        c_api("Py_IncRef", None, ctypes.py_object)(new)
+        # The interpreter tells None, True and False by the whole word, with its tag.
+        self._objects[index] = id(new) | (_BORROWED if is_immortal(new) else 0)
+        if was_owned:
+            c_api("Py_DecRef", None, ctypes.py_object)(old)
+
+
+slots_of = FrameSlots if VERSION < (3, 14) else _TaggedSlots
+
+
+def _untagged(word: int) -> Any:
+    if word <= _BORROWED or word & _TAG_BITS == _BARE_INT:
+        return NULL
+    return ctypes.py_object.from_buffer(ctypes.c_int64(word & ~_TAG_BITS)).value
 
 
 def _content(cell: types.CellType) -> Any:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -145,7 +144,7 @@ def sole_ownership() -> SoleOwnership:
     )
     # The data's address is followed by a `unique_ptr` of it, whose two words come in either order.
     (deleter,) = (o for o in (at.data + WORD, at.data + 2 * WORD) if word_at(storage + o) != data)
-    references = sys.getrefcount(gradient) - 1  # less that of the argument
+    references = word_at(id(gradient))  # as native code reads it
     return SoleOwnership(
         references,
         torch.Tensor.__weakrefoffset__,

@@ -1,4 +1,4 @@
-"""Getting a trace event before each instruction, and suspending the events, on CPython 3.11 to 3.13."""
+"""Getting a trace event before each instruction, and suspending the events, on CPython 3.11 to 3.15."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from .cpython import SUPPORTED, VERSION, c_api
 __unwatched__ = True  # `call_untraced` is entered while events are still being sent
 
 # Byte offsets into `PyThreadState`, from `Include/cpython/pystate.h`.
-_THREAD_CALLS_LEFT = {(3, 11): 32, (3, 12): 28}.get(VERSION, 44)
-_THREAD_TRACING = 44 if VERSION < (3, 13) else 60
+_THREAD_CALLS_LEFT = {(3, 11): 32, (3, 12): 28, (3, 13): 44, (3, 14): 48}.get(VERSION, 52)
+_THREAD_TRACING = {(3, 11): 44, (3, 12): 44, (3, 13): 60, (3, 14): 60}.get(VERSION, 64)
 # Ids for `sys.monitoring`: the two that are unassigned, then those for an optimiser and a profiler.
 _TOOL_IDS = (4, 3, 5, 2)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import types
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import nn
 from ..cache import Cache
 from ..frontend.keywords import keyword_order
 from ..frontend.wrappers import JittedModule, caches_of, forward_caches
+from ..host import cpython
 from .errors import require
 
 
@@ -39,10 +39,7 @@ def _jitted_forward(module: nn.Module) -> Any:
 
 
 def _signature(function: Any) -> tuple[list[str | None], set[str]]:
-    try:
-        declared = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):  # many builtins have no signature
-        declared = []
+    declared = cpython.parameters_of(function)
     positional = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     keywords = {p.name for p in declared if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     # `jit` sorts keywords by the function's code, which `functools.wraps` hides from the signature.

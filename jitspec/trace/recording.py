@@ -13,7 +13,7 @@ import torch
 from ..core import constants, ir, spec
 from ..core.ir import Assumptions, Trace
 from ..core.paths import Path
-from ..host import collector, cpython, signals, torch_func, torch_private, trace_hooks
+from ..host import collector, signals, support, torch_func, torch_private, trace_hooks
 from . import blame
 from .graph.operators import Operators
 from .invoke import invoke
@@ -55,10 +55,8 @@ def interrupt(what: str) -> None:
 
 def why_not() -> Refusal | None:
     """What stops any call from being traced just now."""
-    if not cpython.SUPPORTED:
-        return Refusal("this Python is not CPython 3.11 to 3.13", "Use a supported Python.")
-    if torch_private.ABSENT:
-        return Refusal(f"this torch has no {torch_private.ABSENT[0]}", "Use a supported version of torch.")
+    if reason := support.why_no_tracing():
+        return Refusal(reason, "Use a supported Python and torch.")
     thread = trace_hooks.ThreadState()
     if thread.suspended.value:
         return Disturbance("it is called from a debugger or a trace function, where it cannot be watched")

@@ -21,7 +21,7 @@ from typing import Any
 
 from ..core.guards import Place
 from ..host import bytecode, cpython, signals, torch_private, trace_hooks
-from ..host.frames import FrameSlots, hides_from_dynamo, is_bookkeeping
+from ..host.frames import FrameSlots, hides_from_dynamo, is_bookkeeping, slots_of
 from .blame import LIBRARIES
 from .python import functions
 from .python.calls import Calls
@@ -157,7 +157,7 @@ class Watcher:
         verdict = self.frames[-1].verdict if self.frames else PLAIN  # on the instruction that calls it
         if verdict is HIDDEN and is_bookkeeping(frame):  # a short cut for several frames of each operator
             return None
-        slots = FrameSlots(frame)
+        slots = slots_of(frame)
         if signals.are_handler_arguments(slots.arguments(frame.f_code), frame.f_back):
             self._handler = frame
             return None

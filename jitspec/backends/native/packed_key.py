@@ -30,7 +30,7 @@ from ...core import guards, object_guards, spec
 from ...core.guards import Guard
 from ...core.spec import ArgumentSpec
 from ...host import cpython, torch_layout
-from ...host.cpython import ITEMS, SIZE, TYPE
+from ...host.cpython import LIST_ITEMS, SIZE, TUPLE_ITEMS, TYPE
 from .codegen import library, target
 from .codegen.text import Code, Function, Index
 from .machine.kernels import dimensions
@@ -169,7 +169,7 @@ class _PackFunction(Function):
         cls = self.load("ptr", obj, TYPE)
         self._words.append(cls, "ptr")
         with self._case(self._is_one_of(cls, tuple)):
-            self._sequence(obj, self.at(obj, ITEMS))
+            self._sequence(obj, self.at(obj, TUPLE_ITEMS))
         with self._case(self._is_one_of(cls, *_BY_ADDRESS)):
             self._words.append(obj, "ptr")
         with self._case(self._is_one_of(cls, float)):
@@ -184,14 +184,14 @@ class _PackFunction(Function):
         with self._case(self._is_one_of(cls, torch.Tensor, torch.nn.Parameter)):
             self._tensor(self.load("ptr", obj, self.layout.impl))
         with self._case(self._is_one_of(cls, list)):
-            self._sequence(obj, self.load("ptr", obj, ITEMS))
+            self._sequence(obj, self.load("ptr", obj, LIST_ITEMS))
         with self._case(self._is_one_of(cls, dict)):
             self._dict(obj)
         for base in _BASES_BY_ADDRESS:
             with self._case(self._is_subclass(cls, base)):
                 self._words.append(obj, "ptr")
         with self._case(self._is_subclass(cls, tuple)):
-            self._sequence(obj, self.at(obj, ITEMS))
+            self._sequence(obj, self.at(obj, TUPLE_ITEMS))
 
     def _first_position(self, obj: str) -> str:
         def compare(index: Index, first: list[str]) -> list[str]:
@@ -272,7 +272,7 @@ class _PackFunction(Function):
             self.loop(0, count, lambda index, _: body(index))
 
     def _known_object(self, obj: Any) -> str:
-        return self.load("ptr", "%known", ITEMS + 8 * _KNOWN.index(obj))
+        return self.load("ptr", "%known", TUPLE_ITEMS + 8 * _KNOWN.index(obj))
 
     def _is_one_of(self, cls: str, *classes: type) -> str:
         tests = [self.test("eq", cls, self._known_object(other), "ptr") for other in classes]

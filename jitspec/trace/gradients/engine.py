@@ -191,7 +191,7 @@ class EngineCall:
         """Whether a frame is where the engine enters a custom function's `backward`."""
         if frame.f_code not in torch_autograd.CUSTOM_BACKWARD_CODES:
             return False
-        self._contexts.add(frames.FrameSlots(frame)[0])
+        self._contexts.add(frames.slots_of(frame)[0])
         return True
 
     def _note_operator(self, node: Node, tensors: list[torch.Tensor]) -> None:

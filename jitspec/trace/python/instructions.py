@@ -320,6 +320,8 @@ class Instructions:
         if function is NULL:
             function = self.slots[bottom + 1]
         if type(function) is types.FunctionType and not _has_rule(function):
+            if bytecode.iterates_unseen(function.__code__):
+                self.unpack(None, top)
             return PLAIN
         used = [index for index in range(bottom, top) if self.slots[index] is not NULL]
         _function, *args = (self.slots[index] for index in used)
@@ -336,10 +338,10 @@ class Instructions:
 
     def call_unpacked(self, flags: int, top: int) -> Verdict:
         """`function(*args, **kwargs)`."""
-        kwargs = {}
+        kwargs: dict[str, Any] = {}
         if flags & _HAS_KWARGS:
             top -= 1
-            kwargs = self.slots[top]
+            kwargs = {} if self.slots[top] is NULL else self.slots[top]
         (index,) = (index for index in (top - 3, top - 2) if self.slots[index] is not NULL)
         function, args = substitutes.callee(self.state, self.slots[index], ()), self.slots[top - 1]
         self.slots.replace(index, function)

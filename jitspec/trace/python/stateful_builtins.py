@@ -215,7 +215,7 @@ class StatefulBuiltins:
 
 def _is_ignored_everywhere(category: type[Warning]) -> bool:
     """Whether the first filter is that of `simplefilter("ignore")`, for this category or a base."""
-    if not warnings.filters:
+    if not warnings.filters or cpython.HAS_CONTEXT_FILTERS:
         return False
     action, message, ignored, module, line = warnings.filters[0]
     return (action, message, module, line) == ("ignore", None, None, 0) and issubclass(category, ignored)
@@ -232,7 +232,8 @@ RULES: dict[Any, Callable[..., Verdict | None]] = {
     weakref.ref: StatefulBuiltins.weak_reference,
     pickle.dumps: StatefulBuiltins.pickled,
     warnings.warn: StatefulBuiltins.warn,
-    cpython.filters_mutated: StatefulBuiltins.change_filters,
+    cpython.filters_mutated_builtin: StatefulBuiltins.change_filters,
+    **dict.fromkeys(cpython.warnings_lock_builtins, lambda _builtins: PLAIN),
     vars(abc)["_abc_instancecheck"]: StatefulBuiltins.abstract_instance,
     vars(abc)["_abc_subclasscheck"]: StatefulBuiltins.abstract_subclass,
     torch_private.dispatch_depth: StatefulBuiltins.dispatch_depth,

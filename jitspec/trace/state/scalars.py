@@ -189,6 +189,8 @@ class Scalars:
         elif type(constant) in (tuple, frozenset):
             for item in constant:
                 self.pin_all(item)
+        elif type(constant) is slice:  # a constant of the code from Python 3.14
+            self.pin_all((constant.start, constant.stop, constant.step))
 
     def share_ints(self, result: Any, written: Iterable[Any]) -> Any:
         """An int is followed as an object of its own. Give the caller the one that eager would."""

@@ -177,7 +177,7 @@ class OperatorCall(CustomCall):
             return False
         self.operators.in_kernel = True
         self._pin_ints()  # the dispatcher hands the kernel new ones, so its branches on them would not show
-        slots = frames.FrameSlots(frame)
+        slots = frames.slots_of(frame)
         if frame.f_code.co_argcount and not self._is_passed(slots[0]):  # the `self` of a bound method
             self.state.hold(slots[0], type(slots[0]).__qualname__)
         if not torch_private.dispatch_depth():

@@ -100,10 +100,10 @@ class Plan:
         if getter is dict.get:
             return _within(parent, cpython.DICT_VERSION or 0)
         if getter is tuple.__getitem__:
-            return _within(parent, cpython.SIZE, cpython.ITEMS + cpython.WORD * path.extra[0])
+            return _within(parent, cpython.SIZE, cpython.TUPLE_ITEMS + cpython.WORD * path.extra[0])
         if getter is list.__getitem__:
             return _within(parent, cpython.SIZE) + _behind(
-                parent, cpython.ITEMS, cpython.WORD * path.extra[0]
+                parent, cpython.LIST_ITEMS, cpython.WORD * path.extra[0]
             )
         if getter is paths.instance_dict and parent in self._classes:
             offset = cpython.dict_offset(self._classes[parent])

@@ -6,12 +6,15 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import llvmlite.binding as llvm
+
 from ....core.sizes import Operation, Size, Variable
 
 Index = str | int  # an i64: an LLVM value, a constant, or a `Size` made of stand-ins
 Typed = tuple[str, str]  # a type and a value
 Body = Callable[[Index, list[str]], Sequence[str] | None]
 UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 1000}'  # that a branch takes its first label
+_MASKED_ACCESS_TAKES_ALIGNMENT = llvm.llvm_version_info[0] < 22
 
 
 class Code(NamedTuple):
@@ -19,6 +22,12 @@ class Code(NamedTuple):
 
     text: str
     declarations: frozenset[str]
+
+
+def _with_alignment(args: tuple[Typed, ...]) -> tuple[Typed, ...]:
+    """Before LLVM 22, a masked load, store, gather or scatter has its alignment just before its mask."""
+    mask = max(position for position, (kind, _value) in enumerate(args) if kind.endswith(" x i1>"))
+    return *args[:mask], ("i32", "1"), *args[mask:]
 
 
 class Function:
@@ -60,6 +69,8 @@ class Function:
         self._declarations.add(line)
 
     def call(self, result: str, name: str, *args: Typed, pure: bool = False) -> str:
+        if name.startswith("llvm.masked.") and _MASKED_ACCESS_TAKES_ALIGNMENT:
+            args = _with_alignment(args)
         self.declare(f"declare {result} @{name}({', '.join(kind for kind, _ in args)}) nounwind")
         callee = f"@{name}"
         if not name.startswith("llvm."):

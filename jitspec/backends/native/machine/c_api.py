@@ -78,6 +78,7 @@ class ObjectCode(Function):
 
     def release(self, obj: str) -> None:
         with self.when(self.is_set(obj)):
-            is_last = self.test("eq", self._count_reference(obj, -1), 0)
-            with self.when(is_last, rarely=True):
+            # From 3.14 the upper half of the word holds flags.
+            count = self.pure(f"trunc i64 {self._count_reference(obj, -1)} to i32")
+            with self.when(self.test("eq", count, 0, "i32"), rarely=True):
                 self.c("_Py_Dealloc", obj)

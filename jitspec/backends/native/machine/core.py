@@ -41,7 +41,7 @@ class Emitter(ObjectCode):
         self._jumps: list[str] = []
         self._ended = ""  # the last block that ended in a jump
         self._lengths: dict[str, str] = {}  # of the current instruction's arrays
-        self.program = self.c("PyByteArray_AsString", self.load("ptr", "%owner", cpython.ITEMS))
+        self.program = self.c("PyByteArray_AsString", self.load("ptr", "%owner", cpython.TUPLE_ITEMS))
         self.result, self.handler, self.thread = (self.stack("ptr") for _ in range(3))
         self.clean_up, self.deadline, self.work = (self.stack("i64") for _ in range(3))
         self.in_guards = self.stack("i64")  # not zero among the guards of a `snapshot`

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ....host.cpython import DICT_VERSION, ITEMS, SIZE, TYPE
+from ....host.cpython import DICT_VERSION, LIST_ITEMS, SIZE, TUPLE_ITEMS, TYPE
 from ..codegen.text import Index
 from .core import Emitter
 from .fields import ADDRESS, BITS, CACHE, FLAG, NUMBER, OBJECT, POSITION, REGISTER, Array, Word, instruction
@@ -69,7 +69,8 @@ def item(m: Emitter) -> None:
     """Fetches an item of a tuple or a list."""
     sequence, index = m.obj("sequence"), m.word("index")
     m.check(m.test("slt", index, m.load("i64", sequence, SIZE)))
-    items = m.select(m.flag("is_list"), m.load("ptr", sequence, ITEMS), m.at(sequence, ITEMS), "ptr")
+    of_list, of_tuple = m.load("ptr", sequence, LIST_ITEMS), m.at(sequence, TUPLE_ITEMS)
+    items = m.select(m.flag("is_list"), of_list, of_tuple, "ptr")
     m.put(m.keep(m.load("ptr", m.at(items, index, "ptr"))))
 
 
@@ -264,7 +265,7 @@ def pack(m: Emitter) -> None:
     """Makes a tuple."""
     count = m.length("items")
     packed = m.returned(m.c("PyTuple_New", count), "false")
-    items = m.at(packed, ITEMS)
+    items = m.at(packed, TUPLE_ITEMS)
     m.each(count, lambda i: m.store("ptr", m.keep(m.obj("item", i)), m.at(items, i, "ptr")))
     m.put(packed)
 
