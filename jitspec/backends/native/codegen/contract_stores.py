@@ -9,12 +9,15 @@ from typing import NamedTuple
 from ....core.sizes import largest
 from .contract_plan import Cell, ContractPlan, Epilogue, is_multiple
 from .map_plan import Operation
+from .target import LINE
 from .text import Index
 from .vectors import Access, Kernel, Vector
 
 # Operations of an epilogue, on the scale of `statements.cost`, that are written out for a whole tile. With
 # more, the sums go to the stack and a loop takes them from there, which is quicker to compile.
 MAX_UNROLLED = 128
+# A function is a long chain. To hide its latency, it takes this many registers at a time.
+INTERLEAVED, INTERLEAVED_AVX512 = 2, 8
 
 
 class Lanes(NamedTuple):
@@ -75,10 +78,11 @@ class Stores:
         )
 
     def _together(self, total: Vector) -> int:
-        """How many cells go through the epilogue as one vector. A function is a long chain, and two registers
-        at a time hide its latency. The dot form's cells would not even fill one."""
-        has_function = self.epilogue and any(o.op == "function" for o in self.epilogue.operations)
-        return 2 * self.plan.lanes // total.lanes if has_function else 1
+        """How many cells go through the epilogue as one vector. The dot form's would not even fill one."""
+        if not self.epilogue or all(o.op != "function" for o in self.epilogue.operations):
+            return 1
+        is_avx512 = self.plan.lanes * total.dtype.itemsize >= LINE
+        return (INTERLEAVED_AVX512 if is_avx512 else INTERLEAVED) * self.plan.lanes // total.lanes
 
     def _in_a_loop(
         self, totals: dict[Cell, Vector], starts: dict[Access, str], lanes: Lanes, dim: int, rows: int
