@@ -13,7 +13,7 @@ from ..contract_plan import Epilogue, count_parts
 from ..contract_stores import apply_epilogue, epilogue_parameters
 from ..target import LINE
 from ..text import Index
-from ..vectors import Access, Kernel, Vector
+from ..vectors import MAX_SHUFFLED_STRIDE, Access, Kernel, Vector
 from .plan import ITEM, Geometry, Method
 
 FLOAT = torch.float32
@@ -128,7 +128,27 @@ class Emitter:
             source = f"<{lanes} x ptr>", code.pure(f"getelementptr float, ptr {row}, {columns}")
         return fill._replace(name=code.call(fill.type, name, source, inside, fill.typed))
 
-    def pick(self, wide: Vector, step: int, phase: int = 0) -> Vector:
+    def taps(
+        self, row: str, width: Index, left: Index, columns: Sequence[Index], fill: float, lanes: int
+    ) -> list[Vector]:
+        """What these columns of the window see in a row of the input, for the outputs from column `left`."""
+        code, across, vectors = self.code, self.geometry.across, []
+        loaded: dict[Index, Vector] = {}
+        for column in columns:
+            shift = code.product([column, across.dilation])
+            start = code.linear([(left, across.stride)], -across.padding)
+            if across.stride > MAX_SHUFFLED_STRIDE:
+                first = code.linear([(shift, 1)], start)
+                vectors.append(self.padded(row, width, first, self.filled(fill, lanes), across.stride))
+                continue
+            phase = shift % across.stride if isinstance(shift, int) else 0  # neighbours share a wide load
+            first = code.linear([(shift, 1), (phase, -1)], start)
+            if first not in loaded:
+                loaded[first] = self.padded(row, width, first, self.filled(fill, lanes * across.stride))
+            vectors.append(self.pick(loaded[first], across.stride, phase))
+        return vectors
+
+    def pick(self, wide: Vector, step: int, phase: int) -> Vector:
         return wide if step == 1 else self.code.shuffle(wide, None, range(phase, wide.lanes, step))
 
     # Sums

@@ -79,14 +79,10 @@ class DepthwiseEmitter(Emitter):
         is_inside = offset >= 0 and (g.rows - self.height) * down.stride + offset < height
         limit = width if is_inside else self.row_width(code.linear([(top, down.stride)], offset))
         first_row = code.address(self.kernel.x, [image, channel, code.product([top, down.stride]), 0])
-        row, loaded, vectors = self.at(first_row, (offset, self.kernel.x.strides[2])), {}, []
-        for column in columns:
-            shift = code.product([column, across.dilation])
-            phase = shift % across.stride if isinstance(shift, int) else 0  # neighbours share a wide load
-            first = code.linear([(left, across.stride), (shift, 1)], -phase - across.padding)
-            if first not in loaded:
-                loaded[first] = self.padded(
-                    row, limit, first, self.filled(self.fill, self.lanes * across.stride)
-                )
-            vectors.append(self.pick(loaded[first], across.stride, phase))
-        return vectors
+        row = self.at(first_row, (offset, self.kernel.x.strides[2]))
+        if 0 <= offset < self.height * down.stride and g.columns > self.lanes:
+            # Long rows are read in pieces, which the hardware does not follow. So fetch those a tile below.
+            below = self.at(row, (self.height * down.stride, self.kernel.x.strides[2]), (left, across.stride))
+            for i in range(across.stride):
+                self.prefetch(self.at(below, (i, self.lanes)))
+        return self.taps(row, limit, left, columns, self.fill, self.lanes)

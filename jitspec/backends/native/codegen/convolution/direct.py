@@ -12,7 +12,7 @@ from collections.abc import Callable
 from ..contract_plan import count_parts
 from ..target import LINE, lanes_for
 from ..text import Index
-from ..vectors import MAX_SHUFFLED_STRIDE, Kernel, Vector
+from ..vectors import Kernel, Vector
 from .base import FLOAT, ConvolutionSpec, Emitter
 from .plan import ITEM, Direct
 
@@ -56,33 +56,35 @@ class DirectEmitter(Emitter):
         self.each_band(code.product(counts), count_parts(g.filters, height), band)
 
     def pack(self, packed: str, x: str, top: Index, left: Index) -> str:
-        """Copy what the band at this row and column reads. What a last vector spills, the next overwrites."""
+        """Copy what the band at this row and column reads. What a last vector spills, the next row overwrites."""
         code, g, plan, lanes = self.code, self.geometry, self.plan, lanes_for(self.plan.columns, self.lanes)
         down, across, (copies, rows) = g.down, g.across, plan.copies
         _, channel_step, row_step, _ = self.kernel.x.strides
         gap = 1 if plan.shares_rows else down.dilation
-        is_shuffled = across.stride <= MAX_SHUFFLED_STRIDE
+        # Taps that are written out share their addresses and loads.
+        together = across.size if across.size <= MAX_UNROLLED_TAPS else 1
 
-        def copy_row(indices: list[Index], _: list[str]) -> None:
-            channel, copy, tap, i = indices
+        def copy_vectors(indices: list[Index], _: list[str]) -> None:
+            channel, copy, first, i, number = indices
             row = code.linear([(top, down.stride), (copy, gap), (i, down.stride)], -down.padding)
-            start = code.linear([(left, across.stride), (tap, across.dilation)], -across.padding)
-            source, width = self.at(x, (channel, channel_step), (row, row_step)), self.row_width(row)
-            place = (copy, across.size * plan.copy_size), (tap, plan.copy_size), (i, plan.columns)
-            target = self.at(packed, (channel, plan.channel_size), *place)
+            source = self.at(x, (channel, channel_step), (row, row_step))
+            place = (channel, plan.channel_size), (copy, across.size * plan.copy_size), (i, plan.columns)
+            column, taps = (
+                code.linear([(number, lanes)], left),
+                [code.linear([(first, 1)], t) for t in range(together)],
+            )
+            vectors = self.taps(source, self.row_width(row), column, taps, 0, lanes)
+            for t, vector in enumerate(vectors):
+                self.save(
+                    vector,
+                    self.at(packed, *place, (number, lanes), (first, plan.copy_size)),
+                    (t, plan.copy_size),
+                )
 
-            def copy_vector(number: Index) -> None:
-                first = code.linear([(number, lanes * across.stride)], start)
-                if is_shuffled:
-                    wide = self.padded(source, width, first, self.filled(0, lanes * across.stride))
-                    vector = self.pick(wide, across.stride)
-                else:
-                    vector = self.padded(source, width, first, self.filled(0, lanes), across.stride)
-                self.save(vector, target, (number, lanes))
-
-            self.repeat(count_parts(plan.columns, lanes), copy_vector)
-
-        code.nest([g.channels, copies, across.size, rows], copy_row)
+        code.nest(
+            [g.channels, copies, across.size // together, rows, count_parts(plan.columns, lanes)],
+            copy_vectors,
+        )
         return packed
 
     def _tap_row(self, source: str, channel: Index, tap: Index) -> str:

@@ -88,7 +88,9 @@ class Direct(NamedTuple):
 
     @property
     def copy_size(self) -> int:
-        return count_parts(self.copies[1] * self.columns, self.lanes) * self.lanes
+        """With room for the last row's last vector."""
+        before = (self.copies[1] - 1) * self.columns
+        return (count_parts(before, self.lanes) + count_parts(self.columns, self.lanes)) * self.lanes
 
     @property
     def channel_size(self) -> int:
@@ -96,7 +98,7 @@ class Direct(NamedTuple):
 
     @property
     def packed_size(self) -> int:
-        return self.packs * (self.geometry.channels * self.channel_size + LINE // ITEM)
+        return self.packs * self.geometry.channels * self.channel_size
 
     @property
     def workspace(self) -> int:
