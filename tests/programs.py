@@ -290,7 +290,7 @@ class Network(Program):
         return [rng.choice((1, 1, 2, 3)), rng.choice((3, 8, 32, 32, 48)), *sides]
 
     def kinds(self):
-        return [self.layer, self.layer, self.layer, self.batch_norm, self.pointwise, self.padded_pool]
+        return [*[self.layer] * 3, self.transposed_layer, self.batch_norm, self.pointwise, self.padded_pool]
 
     def new_input(self, shape):
         name = super().new_input(shape)
@@ -318,6 +318,15 @@ class Network(Program):
         geometry = f"{stride}, {each_dim(0, 1, 1, 2)}, {dilation}, {groups}"
         terms = channels // groups * math.prod(size)
         return f"F.conv{rank}d({x}, {weight}, {bias}, {geometry}) / {terms**0.5:.1f}"
+
+    def transposed_layer(self, x, shape):
+        rng, rank = self.rng, len(shape) - 2
+        size, stride, padding = (
+            [rng.randint(*bounds) for _ in range(rank)] for bounds in [(2, 4), (1, 2), (0, 2)]
+        )
+        weight = self.new_input([shape[1], rng.choice((3, 16)), *size])
+        extra = [rng.randrange(step) for step in stride]
+        return f"F.conv_transpose{rank}d({x}, {weight}, None, {stride}, {padding}, {extra}) / {shape[1]}"
 
     def batch_norm(self, x, shape):
         # Torch's own backward pass misreads these if they are strided.

@@ -185,3 +185,20 @@ def test_the_past_of_a_streaming_convolution_is_a_part_of_its_window(mode):
     for ours, eager in zip(got, want, strict=True):
         facts = [(t.storage_offset(), t.numel(), t.is_contiguous(), t.is_inference()) for t in (ours, eager)]
         assert facts[0] == facts[1]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "phases"),
+    [
+        (lambda: nn.ConvTranspose2d(16, 8, 4, 2, 1), (2, 16, 9, 7), 4),
+        (lambda: nn.ConvTranspose2d(16, 8, 3, 2, 1, (1, 0)), (1, 16, 8, 9), 4),
+        (lambda: nn.ConvTranspose2d(8, 8, 4, (1, 2), 1, groups=8), (1, 8, 8, 9), 2),
+        (lambda: nn.ConvTranspose1d(16, 8, 7, 3, 2), (1, 16, 50), 3),
+    ],
+)
+def test_a_transposed_convolution_is_one_convolution_for_each_phase(layer, shape, phases):
+    layer, x = layer().requires_grad_(False), torch.randn(shape)
+    with small_convolutions():
+        fast = compiled(layer, x)
+        assert len(methods(fast)) == phases
+    assert_same(counted(fast, x, expect="hit"), layer(x))

@@ -13,7 +13,7 @@ from ..contract_plan import Epilogue, count_parts
 from ..contract_stores import apply_epilogue, epilogue_parameters
 from ..target import LINE
 from ..text import Index
-from ..vectors import MAX_SHUFFLED_STRIDE, Access, Kernel, Vector
+from ..vectors import Access, Kernel, Vector
 from .plan import ITEM, Geometry, Method
 
 FLOAT = torch.float32
@@ -114,18 +114,14 @@ class Emitter:
             return width if 0 <= row < height else 0
         return self.code.select(self.code.test("ult", row, height), width, 0)
 
-    def padded(self, row: str, width: Index, first: Index, fill: Vector, step: int = 1) -> Vector:
+    def padded(self, row: str, width: Index, first: Index, fill: Vector) -> Vector:
         """Elements of a row from column `first`, with `fill` outside it. It touches nothing outside."""
         code, lanes = self.code, fill.lanes
         start, limit = (code.from_index(index).expr.to(torch.int32) for index in (first, width))
-        offsets = Vector(f"<{', '.join(f'i32 {lane * step}' for lane in range(lanes))}>", torch.int32, lanes)
+        offsets = Vector(f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>", torch.int32, lanes)
         columns, end = code.evaluate(start + offsets.expr), code.widen(code.evaluate(limit), lanes)
         inside = f"<{lanes} x i1>", code.pure(f"icmp ult {columns}, {end.name}")
-        if step == 1:
-            name, source = f"llvm.masked.load.v{lanes}f32.p0", ("ptr", self.at(row, (first, 1)))
-        else:
-            name = f"llvm.masked.gather.v{lanes}f32.v{lanes}p0"
-            source = f"<{lanes} x ptr>", code.pure(f"getelementptr float, ptr {row}, {columns}")
+        name, source = f"llvm.masked.load.v{lanes}f32.p0", ("ptr", self.at(row, (first, 1)))
         return fill._replace(name=code.call(fill.type, name, source, inside, fill.typed))
 
     def taps(
@@ -137,10 +133,6 @@ class Emitter:
         for column in columns:
             shift = code.product([column, across.dilation])
             start = code.linear([(left, across.stride)], -across.padding)
-            if across.stride > MAX_SHUFFLED_STRIDE:
-                first = code.linear([(shift, 1)], start)
-                vectors.append(self.padded(row, width, first, self.filled(fill, lanes), across.stride))
-                continue
             phase = shift % across.stride if isinstance(shift, int) else 0  # neighbours share a wide load
             first = code.linear([(shift, 1), (phase, -1)], start)
             if first not in loaded:

@@ -34,7 +34,7 @@ NARROW = 0.3  # vectors that a tile of one vector wastes, since loads bound it
 PACK = 3  # to copy one vector of input
 FOLD = 70  # to add up the lanes of a tile of dot products, and to store it
 TRANSFORM_INPUT, TRANSFORM_FILTER, TRANSFORM_OUTPUT = 50, 50, 40  # for a vector of patches or filters
-FETCH = 30  # to bring `POINTS` vectors of transformed filters into L1
+FETCH, FAR_FETCH = 30, 60  # to bring `POINTS` vectors of transformed filters from L2, and from beyond it
 BEYOND_BAND = 1.02  # times longer, for a band of up to twice `BAND_BYTES`
 
 
@@ -187,9 +187,10 @@ class Winograd(NamedTuple):
     def cycles(self) -> float:
         g, lanes = self.direct.geometry, self.direct.lanes
         filters = g.filters // lanes
+        fetch = FAR_FETCH if ITEM * self.parts["filters"] > 3 * L2 else FETCH
         band = (
             TRANSFORM_INPUT * g.channels * self.rows * count_parts(self.columns, lanes)
-            + (FMA * POINTS * self.patches + FETCH) * g.channels * filters
+            + (FMA * POINTS * self.patches + fetch) * g.channels * filters
             + TRANSFORM_OUTPUT * self.patches * filters
         )
         uses = 1 if self.keeps_filters else self.bands
@@ -220,11 +221,15 @@ def is_worth_a_kernel(statement: Convolve, target: Target) -> bool:
     reach = max(*statement.x.shape[2:], columns * across.stride + across.reach + across.padding)
     if target.vector_bytes < 32 or reach >= 1 << 30 or min(columns, statement.x.shape[3]) < 2:
         return False
-    if not statement.is_depthwise:
-        return rows * columns * ITEM >= target.vector_bytes and hint(statement.work) >= MIN_WORK
-    most_taps = MAX_DEPTHWISE_TAPS if statement.filters else MAX_UNROLLED_TAPS
-    is_simple = across.stride <= MAX_SHUFFLED_STRIDE and down.size * across.size <= most_taps
-    return is_simple and min(rows, columns) >= MIN_DEPTHWISE_SIDE
+    if across.stride > MAX_SHUFFLED_STRIDE:
+        return False
+    if statement.filters is None or statement.is_depthwise:
+        most_taps = MAX_DEPTHWISE_TAPS if statement.filters else MAX_UNROLLED_TAPS
+        return down.size * across.size <= most_taps and min(rows, columns) >= MIN_DEPTHWISE_SIDE
+    # A contraction can fill its lanes from several small images, and copies nothing for a single filter.
+    fills_tile = rows * columns * ITEM >= TILE_VECTORS * target.vector_bytes
+    has_one_filter = statement.out.shape[1] * statement.filters.shape[1] == statement.x.shape[1]
+    return fills_tile and not has_one_filter and hint(statement.work) >= MIN_WORK
 
 
 def plan(statement: Convolve, target: Target) -> Method:

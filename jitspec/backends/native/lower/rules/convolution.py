@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+import operator
 from typing import Any, NamedTuple
 
 import torch
 
 from .....core.ir import need
-from .....core.sizes import hint, same
+from .....core.sizes import hint, is_symbolic, same
 from ...ir.expressions import load
 from ...ir.views import View
 from ..builder import Builder
@@ -19,6 +22,7 @@ from .windows import Windows
 NARROW = 12
 MIN_CHANNELS = 8
 MAX_COPIED = 1 << 17  # elements of a channels-last input that are worth copying in order to pad them
+MAX_PHASES = 4  # of a transposed convolution. Each is a kernel to compile.
 MAX_TRANSPOSED_WORK = 1 << 24  # multiplications; beyond it torch's blocked kernels win
 
 
@@ -95,12 +99,59 @@ def _convolve(
         builder.store(out, result)
 
 
+def _convolve_by_phases(
+    builder: Builder, out: View, x: View, filters: View, bias: View | None, windows: Windows
+) -> bool:
+    """A transposed convolution without zeros. Returns whether `Convolve`'s kernels can serve.
+
+    A *phase* is the outputs whose positions are equal modulo the stride. Every stride-th tap reaches them,
+    so each is an ordinary convolution.
+    """
+    weight, strides, rank = _ungrouped(filters), windows.stride, windows.rank
+    if weight is None or is_symbolic(
+        (out.shape[1:], windows.size, strides, windows.padding, windows.dilation)
+    ):
+        return False
+    if (
+        math.prod(strides) > MAX_PHASES
+        or max(windows.dilation) > 1
+        or any(map(operator.lt, windows.size, strides))
+    ):
+        return False
+    counts = [-(-size // step) for size, step in zip(out.shape[2:], strides, strict=True)]
+    phases, statements = builder.temp((*out.shape[:2], *strides, *counts), out.dtype), []
+    for phase in itertools.product(*map(range, strides)):
+        taps, result, padding = weight, phases, []
+        for dim, (place, step, before) in enumerate(zip(phase, strides, windows.padding, strict=True), 2):
+            shift, first = divmod(place + before, step)
+            count = len(range(first, weight.shape[dim], step))
+            taps, result = taps.narrow(dim, first, count, step).flip(dim), result.select(2, place)
+            padding.append(count - 1 - shift)
+        statement = Windows(counts, taps.shape[2:], [1], padding).as_statement(result, x, taps)
+        if statement is None or min(padding) < 0:
+            return False
+        statement.out = result.unsqueeze(2, 2 - rank)
+        statements.append(statement)
+    builder.statements += statements
+    interleaved = builder.temp((*out.shape[:2], *map(operator.mul, counts, strides)), out.dtype)
+    places, order = interleaved, [0, 1]
+    for dim in range(rank):
+        places = places.split(2 + 2 * dim, counts[dim], strides[dim])
+        order += [2 + rank + dim, 2 + dim]
+    builder.store(places, phases.permute(*order))
+    total = load(interleaved._replace(shape=out.shape))
+    builder.store(out, total + load(bias.unsqueeze(1, rank)) if bias else total)
+    return True
+
+
 def _convolve_transposed(
     builder: Builder, out: View, x: View, filters: View, bias: View | None, geometry: WindowOptions
 ) -> None:
     """The transposed convolution: an ordinary one with mirrored filters, over an input spaced by zeros."""
-    need(_work(out, filters) <= MAX_TRANSPOSED_WORK, "it is large and transposed")
     windows, filters = Windows(x.shape[2:], filters.shape[3:], *geometry), filters.transpose(1, 2)
+    if _convolve_by_phases(builder, out, x, filters, bias, windows):
+        return
+    need(_work(out, filters) <= MAX_TRANSPOSED_WORK, "it is large and transposed")
     reaches = [(size - 1) * gap for size, gap in zip(windows.size, windows.dilation, strict=True)]
     if max(windows.stride) > 1:
         sizes = [(count - 1) * step + 1 for count, step in zip(windows.counts, windows.stride, strict=True)]
