@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import os
 
 import torch
 
@@ -19,7 +20,7 @@ from ..ir.views import Buffer, View, same_elements
 PARALLEL_WORK = 1 << 20  # multiplications that outweigh waking the threads
 DEPTHWISE_WEIGHT = 4  # a multiplication takes that many times longer if nothing reuses its operands
 # Threads that a kernel has workspaces for, in case their number rises later. Unused ones are never touched.
-MIN_WORKERS = 8
+MIN_WORKERS = min(8, os.cpu_count() or 1)
 
 
 def plan_convolutions(lowered: Lowered) -> None:

@@ -56,7 +56,7 @@ class DirectEmitter(Emitter):
         self.each_band(code.product(counts), count_parts(g.filters, height), band)
 
     def pack(self, packed: str, x: str, top: Index, left: Index) -> str:
-        """Copy what the band at this row and column reads. What a last vector spills, the next row overwrites."""
+        """Copy what the band at this row and column reads. Each row overwrites what the last one spilt."""
         code, g, plan, lanes = self.code, self.geometry, self.plan, lanes_for(self.plan.columns, self.lanes)
         down, across, (copies, rows) = g.down, g.across, plan.copies
         _, channel_step, row_step, _ = self.kernel.x.strides
