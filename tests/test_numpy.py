@@ -301,6 +301,15 @@ def test_warnings_and_errors_are_eagers():
         fast(np.zeros(4))
 
 
+def test_a_constant_warns_once_its_error_is_no_longer_ignored():
+    fast = jitspec.jit(lambda x: x * np.log(0))
+    with np.errstate(divide="ignore"):
+        fast(WEIGHT)
+        counted(fast, WEIGHT, expect="hit")
+    with pytest.warns(RuntimeWarning, match="divide"):
+        fast(WEIGHT)
+
+
 def test_a_bad_index_and_a_read_only_array_raise():
     def function(a, index):
         a[index] = 1
@@ -336,9 +345,26 @@ def reads_unseen(a):
     return list(items)
 
 
+def reads_through_strides(a):
+    buffer = np.zeros(4)
+    windows = np.lib.stride_tricks.as_strided(buffer, (3, 2), (8, 8))
+    buffer[:] = a
+    return windows.sum()
+
+
+def reads_through_a_subclass(a):
+    buffer = np.zeros(4)
+    records = buffer.view(np.recarray)
+    buffer[:] = a
+    return float(records.sum())
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        lambda a: np.mean(a, where=a > -9),
+        reads_through_strides,
+        reads_through_a_subclass,
         lambda a: np.clip(a * 1, 0, 1, a),
         lambda a: (a * 2).flags.writeable,
         lambda a: np.nanmean(a),

@@ -100,6 +100,16 @@ def test_a_commit_is_taken_back(backend):
     check(step, calls=30, misses=2, backend=backend)
 
 
+def test_a_kernel_that_declines_its_data_repeats_no_draw():
+    fast = check(lambda x: torch.fft.rfft((x.repeat(4) * random.random()).log()).abs().isfinite().all())
+    assert assert_native(fast, whole=False).groups
+
+
+@pytest.mark.parametrize("backend", ["replay", "auto"])
+def test_a_list_that_was_empty_may_have_items(backend):
+    check(lambda x: (x * 2, random.sample(range(9), random.randint(0, 1))), 20, misses=2, backend=backend)
+
+
 def test_a_random_crop_gets_one_entry_for_all_offsets():
     def crop(x):
         start = random.randint(0, 40)

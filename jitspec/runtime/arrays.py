@@ -15,6 +15,7 @@ import torch
 from ..core.ir import Diverged, end_of
 
 MAX_EXACT = 1 << 53  # a float holds each int up to this
+IGNORED_BY_DEFAULT = "under"
 _ERRORS = ("divide", "over", "under", "invalid")
 
 

@@ -43,6 +43,11 @@ def never(op: Signature, specs: Specs) -> Risks:
     return NONE
 
 
+def declines(op: Signature, specs: Specs) -> Risks:
+    """Torch cannot fail, but its kernel gives up on some values, and the hit then starts again."""
+    return MAY_FAIL
+
+
 def fixed_shapes(op: Signature, specs: Specs) -> Risks:
     """Its integers are indices, which have no say in the shapes of its results."""
     return from_tags(op, specs)._replace(shapes_vary=False)

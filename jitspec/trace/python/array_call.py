@@ -162,6 +162,10 @@ class ArrayCall:
 
     def follow_items(self, numbers: list[Any]) -> list[Any]:
         """The list stays an ordinary one, and the node gives each of its numbers."""
+        if not numbers:  # there is nothing to unpack, which is what checks the length
+            self.node.results = Value()
+            self.state.operators.emit(ir.expect, self.node.results, [], may_fail=self.node.may_fail)
+            return numbers
         numbers[:] = map(self._own_copy, numbers)
         self.node.results = tuple(Value() for _ in numbers)
         for number, value in zip(numbers, self.node.results, strict=True):

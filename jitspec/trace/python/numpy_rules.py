@@ -28,7 +28,8 @@ from .builtins_table import IN_PLACE, OPERATORS
 
 _FIXED_ATTRIBUTES = {"dtype", "itemsize", "ndim"}
 _LAYOUT_ATTRIBUTES = {"nbytes", "shape", "size", "strides"}
-_WINDOWS = {"ctypes", "data", "flat"}  # objects through which C code reads the array later
+# Objects through which C code reads the array later.
+_WINDOWS = {"ctypes", "data", "flat", "__array_interface__", "__array_struct__"}
 _VIEW_ATTRIBUTES = {"T", "mT", "real", "imag"}
 _OPERATORS = {*OPERATORS.values(), operator.neg, operator.pos, operator.invert, abs}
 _TO_NUMBER = {bool, float, int, round, operator.index, operator.contains} | {
@@ -136,9 +137,13 @@ def _follow(
         state.use(node.operands.sizes)
         for array in node.operands.arrays:
             state.find(array)  # which refuses one that a tensor has taken over
+        if runtime.ignored_errors() != runtime.IGNORED_BY_DEFAULT:  # it may be hiding a warning
+            state.arrays.guard_error_state()
         probe = sites.WarningProbe(sites.Site.of(state.frame()))
         return Verdict(lambda _: check_silence(probe, node.name), hides_frames=True, has_result=False)
     options = Operands(state, (*args[1:], *kwargs.values()))
+    if name in table.AVERAGES and name != "average" and options.live:
+        return None  # as `where` and `ddof` do, they may leave too few elements
     is_copy = name in ("array", *table.CONVERSIONS) and len(args) == 1 and is_array(args[0]) and not kwargs
     cannot_fail = name in table.NEVER_FAIL or (is_copy and function not in _SCALAR_TYPES)
     may_fail = bool(options.live or options.sizes) or not cannot_fail

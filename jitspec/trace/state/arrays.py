@@ -33,6 +33,13 @@ def is_scalar(obj: Any) -> bool:
     return type(obj) in constants.ATOMS and isinstance(obj, np.generic) and obj.dtype.kind in "biufc"
 
 
+def _owner(array: np.ndarray) -> np.ndarray:
+    """The array that holds the memory. NumPy skips the views in between only among arrays of one class."""
+    while issubclass(type(base := np.ndarray.base.__get__(array)), np.ndarray):  # type: ignore[attr-defined]
+        array = base
+    return array
+
+
 @dataclasses.dataclass(eq=False)
 class Memory:
     """What an array shares with its views."""
@@ -58,9 +65,7 @@ class Arrays:
         self._state: State = weakref.proxy(state)  # a cycle would keep the caller's tensors alive
         self._memories: dict[int, Memory] = {}  # by the id of a live array that the call made
         self._unsure: set[int] = set()  # the ids of those whose shape may depend on data
-        self._adopted: set[int] = (
-            set()
-        )  # the ids of the constants that have become live, with all their views
+        self._adopted: set[int] = set()  # the ids of constants that have become live, with all their views
         self._read_unseen: dict[int, np.ndarray] = {}  # constants that an iterator or the like may still read
         self._is_error_state_guarded = False
         self.sharing: set[Value] = set()  # the tensors that may lie in the memory of another
@@ -79,7 +84,9 @@ class Arrays:
         return is_array(obj) and (is_known or self.is_adopted_view(obj))
 
     def is_adopted_view(self, obj: Any) -> bool:
-        return type(obj) is np.ndarray and id(obj.base) in self._adopted
+        if not (self._adopted and issubclass(type(obj), np.ndarray)):
+            return False
+        return (owner := _owner(obj)) is not obj and id(owner) in self._adopted
 
     def is_unsure(self, array: Any) -> bool:
         return id(array) in self._unsure
@@ -95,9 +102,8 @@ class Arrays:
         return state.scalars.value(array) or self._adopt(array)
 
     def note_unseen_reader(self, obj: Any) -> None:
-        if type(obj) is np.ndarray:
-            owner = obj if obj.base is None else obj.base
-            self._read_unseen[id(owner)] = owner
+        if issubclass(type(obj), np.ndarray):
+            self._read_unseen[id(_owner(obj))] = _owner(obj)
 
     def _adopt(self, array: np.ndarray) -> Value:
         """Have each hit start from a copy of a constant."""

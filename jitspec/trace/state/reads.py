@@ -439,7 +439,7 @@ class State:
             self.read_items(record)
         elif record is not None:
             self.require_transparent(record)
-        elif cls is np.ndarray:
+        elif issubclass(cls, np.ndarray):
             self.arrays.note_unseen_reader(obj)
         elif c_types.looks_into_items(obj):
             self.consumes_lazily = True
