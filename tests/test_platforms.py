@@ -9,6 +9,7 @@ import types
 import typing
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from checks import assert_native, assert_same, counted, entries
@@ -80,6 +81,31 @@ def test_each_way_through_a_list_is_guarded(expression):
     assert_same(fast(X), function(X))
     items.append(9)
     assert_same(fast(X), function(X))
+
+
+@pytest.mark.skipif(np.__version__ < "2", reason="these calls run eagerly with NumPy 1")
+@pytest.mark.parametrize(
+    "condition", ["a[0] < 0", "0 <= a[0]", "a[:1] > 0", "not a[0] == 1", "-2 < a[0] != 1"]
+)
+def test_a_branch_on_a_comparison_of_arrays(condition):
+    function = defined(f"def f(x, a):\n    return x + 1 if {condition} else x - 1")
+    fast = jitspec.jit(function, strict=True)
+    for first in (1.0, -1.0) * 3:
+        assert_same(fast(X, np.array([first, 5])), function(X, np.array([first, 5])))
+    assert jitspec.stats(fast).misses == 2
+
+
+def test_a_branch_on_a_comparison_that_returns_a_list():
+    items = []
+
+    class Odd:
+        def __lt__(self, other):
+            return items
+
+    fast = jitspec.jit(lambda x: x + 1 if Odd() < 0 else x - 1)
+    assert_same(fast(X), counted(fast, X, expect="hit"))
+    items.append(1)
+    assert_same(fast(X), X + 1)
 
 
 def test_a_builtin_that_the_compiler_inlines_can_be_shadowed():

@@ -114,7 +114,7 @@ def test_an_argument_is_compared_with_a_literal_by_identity():
         literal = "two words"
         return mode is literal
 
-    literal = function.__code__.co_consts[1]
+    literal = function.__code__.co_consts[-1]
     agree(function, [(literal,)] * 4 + [(copy_of(literal),)] * 4 + [(literal,)])
 
 

@@ -74,6 +74,7 @@ _ACTIONS = {
     **_each("contains", "CONTAINS_OP"),
     **_each("identity", "IS_OP"),
     **_each("binary", "BINARY_OP COMPARE_OP"),
+    **_each("compare_and_test", "COMPARE_TO_BOOL"),
     **_each("negate", "UNARY_NEGATIVE"),
     **_each("call", "CALL CALL_KW"),
     # Its argument tells whether there is a slot for keyword arguments. From 3.14 there always is.
@@ -111,6 +112,7 @@ _IDLE = {"RESUME", "NOP", "RETURN_VALUE", "RETURN_CONST", *_CONSTANTS}
 # What 3.14 has for BEFORE_WITH, after a copy of the manager. The first loads `__exit__`.
 _ENTERING = ("LOAD_SPECIAL", "SWAP", "SWAP", "LOAD_SPECIAL", "CALL")
 _EXIT_METHOD = 1  # the argument of that one
+_COMPARE_TO_BOOL = 16  # a flag of COMPARE_OP, which then also takes the truth of its result
 _FORMAT_HAS_SPEC = 4  # a flag of FORMAT_VALUE
 _CONVERSIONS = (None, str, repr, ascii)  # by the bits below that flag, as in CONVERT_VALUE
 _GOTO = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
@@ -213,18 +215,20 @@ def _decode(code: types.CodeType) -> dict[int, Decoded]:
         elif name in ("FORMAT_VALUE", "CONVERT_VALUE"):
             argument = Formatting(_CONVERSIONS[number % _FORMAT_HAS_SPEC], bool(number & _FORMAT_HAS_SPEC))
         elif action is not None and argument is None:
-            argument = _argument(code, name, number)
+            argument = _argument(code, instructions[offset].name, number)
         decoded[offset] = Decoded(action, argument, locals_count + depth)
     return decoded
 
 
 def _plain_name(instruction: _Raw) -> str:
-    """Where the argument chooses among operations, the name that the table has for this one."""
+    """Where the argument chooses among operations, the table's name for this one."""
     name, number, _end = instruction
     if name == "CALL_INTRINSIC_1":
         return _INTRINSICS[number]
     if name == "BINARY_OP" and _BINARY_SYMBOLS[number] == "[]":
         return "BINARY_SUBSCR"
+    if name == "COMPARE_OP" and number & _COMPARE_TO_BOOL and VERSION >= (3, 13):
+        return "COMPARE_TO_BOOL"
     if name == "GET_ITER" and number and VERSION >= (3, 15):
         return "GET_YIELD_FROM_ITER"
     return name

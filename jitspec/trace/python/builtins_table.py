@@ -94,7 +94,7 @@ BLIND = {
     *torch_settings.CONSTANT_FUNCTIONS,
 }
 # These only read ambient state, so their answers can be guarded.
-QUERIES = {threading.get_ident, sys.getrecursionlimit, sys.exc_info, abc.get_cache_token}
+QUERIES = {threading.get_ident, sys.getrecursionlimit, sys.exc_info, sys.exception, abc.get_cache_token}
 CLOCKS = {
     getattr(time, name + unit)
     for name in ("time", "perf_counter", "monotonic", "process_time", "thread_time")

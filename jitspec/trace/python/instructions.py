@@ -29,6 +29,7 @@ from . import (
     numpy_rules,
     random_rules,
     size_arithmetic,
+    spelled_out,
     substitutes,
 )
 from .builtins_table import IN_PLACE, OPERATORS
@@ -215,6 +216,15 @@ class Instructions:
         is_formatting = symbol in ("%", "%=") and isinstance(left, (str, bytes))
         state.use(operands, by_address=is_formatting)
         return CONSUMES if is_formatting else None
+
+    def compare_and_test(self, symbol: str, top: int) -> Verdict:
+        """`bool(left < right)` as one instruction, which never shows the comparison's own result."""
+        operands = self.slots.below(top, 2)
+        has_numpy = any(issubclass(type(obj), (np.ndarray, np.generic)) for obj in operands)
+        if has_numpy:
+            self.slots.replace(top - 2, spelled_out.ComparedThenTested(operands[0]))
+            return PLAIN
+        return self.binary(symbol, top) or CONSUMES
 
     def negate(self, _: Any, top: int) -> Verdict | None:
         if self.state.twins is not None and is_tensor(self.slots[top - 1]):  # the result needs a twin

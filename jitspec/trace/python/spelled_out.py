@@ -10,6 +10,31 @@ from typing import Any
 import numpy as np
 
 
+class ComparedThenTested:
+    """Stands for the left operand where one instruction would compare and take the result's truth."""
+
+    def __init__(self, left: Any) -> None:
+        self.left = left
+
+    def __lt__(self, right: Any) -> bool:
+        return bool(self.left < right)
+
+    def __le__(self, right: Any) -> bool:
+        return bool(self.left <= right)
+
+    def __eq__(self, right: Any) -> bool:
+        return bool(self.left == right)
+
+    def __ne__(self, right: Any) -> bool:
+        return bool(self.left != right)
+
+    def __gt__(self, right: Any) -> bool:
+        return bool(self.left > right)
+
+    def __ge__(self, right: Any) -> bool:
+        return bool(self.left >= right)
+
+
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
