@@ -95,7 +95,10 @@ def layout() -> TensorLayout:
     offset = _find(impl, 22, _OFFSET, probe.numel())
     keys, frozen_keys = (_C._dispatch_keys(t).raw_repr() for t in (probe, frozen))
     capacity = _find(storage, 10, _STORAGE_SIZE * probe.itemsize)
-    flag = capacity + WORD + 3  # the fourth of the bools that follow
+    # `has_mutable_data_ptr_check_` is the fourth of the bools that follow, or in newer versions the fifth.
+    flag = capacity + WORD + 3
+    if not ctypes.c_uint8.from_address(storage_id(shared) + flag).value:
+        flag += 1
     checks = [
         word_at(impl + strides_at) == _STRIDES[0],
         offset == strides_at + WORD * INLINE_RANK,
