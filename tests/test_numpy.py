@@ -377,9 +377,9 @@ def test_what_is_not_followed_runs_eagerly(function):
         np.testing.assert_equal(counted(fast, a.copy(), expect="fallback"), function(a))
 
 
-def test_save_refuses_it(tmp_path):
-    fast = jitspec.jit(lambda x: (x * 2).numpy().reshape(-1))
-    fast(torch.ones(3))
+def test_save_refuses_a_write_to_an_array_from_outside(tmp_path):
+    fast = jitspec.jit(writes_to_its_argument)
+    fast(np.ones(4))
     with pytest.raises(jitspec.ProgramError, match="NumPy"):
         jitspec.save(fast, tmp_path / "program")
 

@@ -610,7 +610,6 @@ def test_print_hits_in_a_jupyter_kernel(tmp_path):
     [
         (lambda: print(end=""), "prints"),
         (lambda: logging.getLogger("test_output").info(""), "logs a message"),
-        (lambda: str(torch.rand(1)), "formats values"),
         (lambda: random.random() > 2, "random"),
         (lambda: jitspec.defer(int), "calls jitspec.defer"),
     ],

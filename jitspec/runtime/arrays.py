@@ -50,7 +50,15 @@ def strictly(function: Callable[..., Any], name: str, ignored: str) -> Callable[
         return fresh().run(function, *args, **kwargs)
 
     call.__name__ = call.__qualname__ = name
+    call.lenient = function  # type: ignore[attr-defined]
     return call
+
+
+def view_of(owner: np.ndarray, shape: Any, dtype: np.dtype[Any], offset: int, strides: Any) -> np.ndarray:
+    """NumPy checks the bounds. The arguments may come from a saved file, which must not forge pointers."""
+    if type(owner) is not np.ndarray or owner.dtype.hasobject or np.dtype(dtype).hasobject:
+        raise TypeError("only an array of numbers can be viewed")
+    return np.ndarray(shape, dtype, owner, offset, strides)
 
 
 def exact_float(number: int) -> float:
@@ -59,8 +67,9 @@ def exact_float(number: int) -> float:
     return float(number)
 
 
-def expect_kind(result: Any, cls: type, dtype: np.dtype[Any], rank: int) -> None:
-    if type(result) is not cls or result.dtype != dtype or result.ndim != rank:  # type: ignore[attr-defined]
+def expect_kind(result: Any, is_array: bool, dtype: np.dtype[Any], rank: int) -> None:
+    cls = np.ndarray if is_array else dtype.type
+    if type(result) is not cls or result.dtype != dtype or result.ndim != rank:
         raise Diverged
 
 

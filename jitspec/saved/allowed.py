@@ -16,6 +16,7 @@ import torch
 from ..core import ir, ops
 from ..frontend.precision.aliases import expect_overlaps
 from ..host import torch_private
+from . import python_calls
 from .errors import ProgramError, require
 
 SCAN = "jitspec.scan"
@@ -62,12 +63,14 @@ ARITHMETIC = {
 }
 _FUNCTIONS = {
     **ARITHMETIC,
+    **python_calls.FUNCTIONS,
     **_table(ir, "jitspec", "expect literal constant data_of integer"),
     **_table(operator, "operator", "getitem setitem is_"),
     **_table(torch, "torch", "Size Tensor FloatTensor DoubleTensor LongTensor IntTensor BoolTensor"),
     "python.slice": slice,
     "jitspec.expect_overlaps": expect_overlaps,
 }
+_NAMES = {id(function): name for name, function in reversed(_FUNCTIONS.items())}
 ARITY: dict[Any, int] = {op: 2 if name.startswith("operator.") else 1 for name, op in ARITHMETIC.items()}
 ARITY |= {
     operator.neg: 1,
@@ -97,13 +100,17 @@ def find(name: str) -> Any:
     return found
 
 
+def is_listed(function: Any) -> bool:
+    return id(function) in _NAMES
+
+
 def name_of(op: Any) -> str:
     """The inverse of `find`."""
     if isinstance(op, torch_private.Operator):
         names = [str(op)]
     else:
         short = getattr(op, "__name__", "")
-        names = [name for name, function in _FUNCTIONS.items() if function is op]
+        names = [_NAMES[id(op)]] if is_listed(op) else []
         names += [
             f"{prefix}.{short}" for prefix, owner in _OWNERS.items() if getattr(owner, short, None) is op
         ]

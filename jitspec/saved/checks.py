@@ -65,7 +65,7 @@ REQUIRES_GRAD = Test("REQUIRES_GRAD", _requires_grad, itself, "a tensor with req
 VALUE = Test("VALUE", _value, constant_key, show)
 KIND = Test("KIND", lambda obj: _kind_of(type(obj)), itself, "a {}".format)
 KEYWORDS = Test("KEYWORDS", KEYS.observe, frozenset, KEYS.show)  # in any order
-_BUILTIN_KINDS = {"float", "int", "Generator", *map(_kind_of, guards.CONTAINERS)}
+_BUILTIN_KINDS = {"int", "Generator", *map(_kind_of, (*constants.INPUT_NUMBERS, *guards.CONTAINERS))}
 
 
 def _kind_test(name: str) -> Test:

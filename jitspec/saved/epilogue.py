@@ -11,7 +11,7 @@ from ..core.ir import Node, Trace, Value
 from ..core.paths import Path
 from ..host import torch_private
 from ..runtime import deferred, output, write_back
-from ..trace.output import text
+from . import allowed, python_calls
 from .errors import ProgramError
 from .operands import Made, Record, base_of
 
@@ -24,6 +24,7 @@ _EFFECTS = {
     output.call_on: "uses a progress bar",
     deferred.enqueue: "calls jitspec.defer",
 }
+_UNSEEN_STATE = "uses a clock or Python's random numbers, or writes to a NumPy array from outside"
 
 
 class StateWrite(NamedTuple):
@@ -38,16 +39,25 @@ def check_has_no_effects(trace: Trace) -> None:
     for node in trace.epilogue:
         if effect := _EFFECTS.get(node.op):
             raise ProgramError(f"it {effect}, {advice}")
-    if any(node.op in text.FUNCTIONS for node in (*trace.graph.nodes, *trace.epilogue)):
-        raise ProgramError(f"it formats values that vary, {advice}")
-    # A torch function that reads an array keeps its place too, and can be saved.
-    if ordered := [node for node in trace.graph.nodes if node.in_order and not _gives_tensor(node)]:
+    if ordered := [node for node in trace.graph.nodes if node.in_order and not _is_listed(node)]:
         where = next((f" at {node.place}" for node in ordered if node.place), "")
-        raise ProgramError(f"it uses a clock, NumPy or Python's random numbers{where}, {advice}")
+        raise ProgramError(f"it {_UNSEEN_STATE}{where}, {advice}")
 
 
-def _gives_tensor(node: Node) -> bool:
-    return any(value.spec for value in (*node.outputs, *node.writes))
+def _is_listed(node: Node) -> bool:
+    function, _ = python_calls.unwrapped(node)
+    return allowed.is_listed(function)
+
+
+def text_nodes(trace: Trace) -> list[Node]:
+    """Those that make text, and the containers that it shows. They are saved as the end of the graph."""
+    needed: set[Value] = set()
+    found = []
+    for node in reversed(trace.epilogue):
+        if node.results in needed or (_is_listed(node) and not isinstance(node.op, type)):
+            found.append(node)
+            needed.update(node.inputs)
+    return found[::-1]
 
 
 def _write(node: Node, sources: dict[Value, Path]) -> StateWrite | None:
@@ -91,7 +101,8 @@ def writes_of(trace: Trace) -> list[StateWrite]:
 def records_of(trace: Trace) -> dict[Value, Record | Made]:
     """The objects that the epilogue builds."""
     records: dict[Value, Any] = {}
-    for node in trace.epilogue:
+    for_text = set(text_nodes(trace))
+    for node in [node for node in trace.epilogue if node not in for_text]:
         if node.op is write_back.new_object:
             records[node.results] = Record(*node.args)
         elif node.op is write_back.write_field and node.args[0] in records:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import json
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..core import constants, general, guards, ir, object_guards, paths, sizes, tensor_spec
@@ -17,8 +19,8 @@ from ..core.paths import ARGS, KWARGS, Path
 from ..frontend.wrappers import caches_of
 from ..host import torch_private, torch_settings
 from ..trace.sites import CallFrom
-from . import access, allowed, checks, folder, formats, modes, operands, variables
-from .epilogue import StateWrite, records_of, writes_of
+from . import access, allowed, checks, folder, formats, modes, operands, python_calls, variables
+from .epilogue import StateWrite, records_of, text_nodes, writes_of
 from .errors import ProgramError, at, require
 from .operands import Record
 from .selection import branch, current_traces
@@ -130,7 +132,7 @@ class _Exporter:
 
     def __init__(self, trace: Trace, target: SaveTarget, state: TargetState, tensors: Collector) -> None:
         self.trace, self.target, self.state, self.tensors = trace, target, state, tensors
-        self.records = records_of(trace)
+        self.records, self._text_nodes = records_of(trace), text_nodes(trace)
         self.table, self.simplify = variables.Writer(), _without_free_strides(trace)
         self.names: dict[Value, str] = {}
         self.inputs: dict[Value, Path] = {}
@@ -153,7 +155,7 @@ class _Exporter:
                 self._name(value)
                 for size in sizes.sizes_in(numbers):
                     self.table.size(size)
-        nodes = self._nodes(trace.graph)
+        nodes = self._nodes(dataclasses.replace(trace.graph, nodes=trace.graph.nodes + self._text_nodes))
         writes = [self._write(write) for write in writes_of(trace) if self._is_saved(write)]
         result = self._operand(trace.result)
         written, _ = trace.graph.at_stake(trace.graph.nodes)
@@ -231,6 +233,8 @@ class _Exporter:
     def _reference(self, obj: Any) -> Any:
         if type(obj) is sizes.Size:
             return self.table.size(obj)
+        if type(obj) is np.ndarray:
+            return {"array": operands.encode_array(obj)}
         if type(obj) is Value:
             return self._operand(self.records[obj]) if obj in self.records else {"value": self._name(obj)}
         return {"tensor": self.tensors.add(obj, "constant")} if tensor_spec.is_tensor(obj) else None
@@ -252,9 +256,12 @@ class _Exporter:
 
     def _nodes(self, graph: Graph) -> list[dict[str, Any]]:
         used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+        used.update(value for node in self._text_nodes for value in node.outputs)
         return [self._node(node, node.outputs if node.unsure else used) for node in graph.nodes]
 
     def _node(self, node: Node, used: Container[Value]) -> dict[str, Any]:
+        function, args = python_calls.unwrapped(node)
+        node = dataclasses.replace(node, op=function, args=args)
         with at(str(node.place or node.name)):
             return {
                 "op": self._operator_name(node),

@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from ..core import ops
-from .allowed import COMPOSITES
+from . import python_calls
+from .allowed import ARITHMETIC, COMPOSITES
 
 _TESTS_OF_2 = ("strides", "requires_grad")
 # Torch's own operators say `saved_since` in their rows.
 _FUNCTIONS_OF_2 = {"jitspec.expect_overlaps", "jitspec.integer", "operator.is_", "torch.Size"}
 _FUNCTIONS_OF_2 |= {"math.ceil", "math.floor", "math.log2", "python.round"}
 _FUNCTIONS_OF_2 |= {"math.pow", "math.isfinite", "math.isinf", "math.isnan", "python.min", "python.max"}
+_FUNCTIONS_OF_2 |= python_calls.FUNCTIONS.keys() - ARITHMETIC.keys()
 
 
 def oldest_for(entries: list[dict[str, Any]]) -> int:
@@ -27,10 +29,16 @@ def _format_of_check(check: dict[str, Any]) -> int:
     return 2 if root == "settings" or check["test"] in _TESTS_OF_2 else 1
 
 
+def _is_python_number(operand: Any) -> bool:
+    return type(operand) is not str and not (type(operand) is dict and "numpy" in operand)
+
+
 def _format_of_node(node: dict[str, Any]) -> int:
     if "body" in node:  # a scan
         return max(map(_format_of_node, node["body"]["nodes"]), default=1)
     if node["op"] in _FUNCTIONS_OF_2:
+        return 2
+    if node["op"] in ARITHMETIC and not all(map(_is_python_number, node["args"])):
         return 2
     owner, name, *_ = node["op"].split(".")
     if owner == "VF" or (name in COMPOSITES and not ops.may_be_saved(name)):

@@ -28,11 +28,16 @@ MAX_NESTING = 32
 MAX_FIELDS = 4096
 MAX_RANK = 64
 MAX_TENSOR_BYTES = 1 << 40
+MAX_ARRAY_SIZE = 1 << 20
 CPU = torch.device("cpu")
 
 BASES: dict[str, Any] = {base.__name__: base for base in (*guards.CONTAINERS, types.SimpleNamespace, object)}
 _NAMED = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
-_MARKERS = {"ellipsis": ..., "missing": MISSING}
+_NUMPY_TYPES = {cls.__name__: cls for cls in constants.ATOMS if issubclass(cls, np.generic)}
+_MARKERS: dict[str, Any] = {"ellipsis": ..., "missing": MISSING}
+_MARKERS |= {obj.__name__: obj for obj in (bool, int, float, complex, str, repr, ascii)}  # dtypes, and `!r`
+_MARKERS |= {f"numpy.{name}": cls for name, cls in _NUMPY_TYPES.items()}
+_MARKER_NAMES = {id(obj): name for name, obj in _MARKERS.items()}
 
 
 class _Composite(NamedTuple):
@@ -140,8 +145,10 @@ def encode(obj: Any, special: Callable[[Any], Any] = lambda part: None, depth: i
     if cls is torch.device:
         require(obj.type == "cpu", f"it uses the device {obj}, and saved programs run on the CPU")
         return {"device": "cpu"}
-    if obj is ... or obj is MISSING:
-        return {"marker": "ellipsis" if obj is ... else "missing"}
+    if id(obj) in _MARKER_NAMES:
+        return {"marker": _MARKER_NAMES[id(obj)]}
+    if isinstance(obj, np.dtype) and obj.isnative and obj.type.__name__ in _NUMPY_TYPES:
+        return {"numpy_dtype": obj.type.__name__}
     if isinstance(obj, np.number | np.bool_):
         return {"numpy": [obj.dtype.name, inner(obj.item())]}
     if isinstance(obj, enum.Enum):
@@ -188,12 +195,27 @@ def decode(data: Any, references: dict[str, Callable[[Any], Any]], depth: int = 
             return _MARKERS[body]
         case "numpy", [str(name), value] if issubclass(np.sctypeDict[name], np.number | np.bool_):
             return np.sctypeDict[name](inner(value))
+        case "numpy_dtype", str():
+            return np.dtype(_NUMPY_TYPES[body])
         case "enum", [str(module), str(name), value]:
             cls = _imported(module, name)
             return cls(inner(value)) if cls and issubclass(cls, enum.Enum) else inner(value)
         case "object", dict():
             return _record(body, inner)
     raise ProgramError(f"a value tagged {tag!r} is not valid here")
+
+
+def encode_array(array: np.ndarray) -> list[Any]:
+    """A constant of a graph."""
+    require(array.size <= MAX_ARRAY_SIZE, f"it makes a NumPy array of more than {MAX_ARRAY_SIZE:,} constants")
+    return encode([array.dtype, array.shape, np.isfortran(array), array.ravel().tolist()])
+
+
+def decode_array(data: Any) -> np.ndarray:
+    dtype, shape, is_fortran, items = decode(data, {})
+    require(isinstance(dtype, np.dtype), "an array needs a dtype")
+    array = np.array(limited(items, MAX_ARRAY_SIZE, "items in an array"), dtype).reshape(shape)
+    return array.copy("F" if typed(is_fortran, bool) else "C")
 
 
 def _fields(cls: type) -> list[str]:

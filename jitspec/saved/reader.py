@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..core import constants, general, ir, sizes
@@ -183,7 +184,8 @@ class _EntryReader:
 
     def _argument(self, data: Any) -> Any:
         """An operand of a node, which may hold sizes."""
-        return operands.decode(data, {"value": self.values.__getitem__, "sum": self.table.sum})
+        tags = {"value": self.values.__getitem__, "sum": self.table.sum, "array": operands.decode_array}
+        return operands.decode(data, tags)
 
     def _input(self, data: dict[str, Any]) -> tuple[Value, Path]:
         path = access.decode(data["path"], self.parameters)
@@ -260,7 +262,7 @@ class _EntryReader:
 def _is_plain(operand: Any) -> bool:
     if type(operand) in (tuple, list):
         return all(map(_is_plain, operand))
-    return type(operand) in (Value, sizes.Size) or constants.is_constant(operand)
+    return type(operand) in (Value, sizes.Size, np.ndarray) or constants.is_constant(operand)
 
 
 def _values_in(operand: Any) -> list[Value]:

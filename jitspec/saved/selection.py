@@ -13,7 +13,7 @@ from ..core.guards import Guard
 from ..core.ir import Mode, Trace
 from ..core.paths import Path
 from ..host import signals, torch_settings
-from . import modes
+from . import modes, python_calls
 from .epilogue import check_has_no_effects, writes_of
 from .errors import ProgramError, require
 from .rehearsal import rehearse
@@ -83,6 +83,8 @@ def branch(trace: Trace) -> str:
         if node.op is ir.expect:
             _, expected = node.args
             decided.append(expected)
+        elif node.op in python_calls.CHECKS:
+            decided.append(node.args[1:])
         elif node.unsure:
             decided += [value.spec.shape if value.spec else value.integer for value in node.outputs]
     return repr(decided)

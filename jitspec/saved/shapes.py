@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Container
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..core import evaluator, ir, ops, sizes
@@ -19,7 +20,7 @@ from ..core.evaluator import Known
 from ..core.ir import Graph, Node, Scan, Value
 from ..core.tensor_spec import TensorSpec, extent, significant_strides
 from ..host import torch_private
-from . import allowed, preconditions
+from . import allowed, preconditions, python_calls
 from .errors import at, require
 
 MAX_EXPONENT = 1024  # bounds the integers that a damaged file can ask for. No float reaches 2**1024.
@@ -178,11 +179,12 @@ class _MetaRunner:
         if op is ir.expect:
             require(len(node.inputs) == 1 and not node.inputs[0].spec, "it needs one number")
             return None
-        if op not in allowed.ARITHMETIC.values():
-            return _OPAQUE  # a torch function that reads tensor values outside the dispatcher
-        is_number = [type(arg) in (Value, bool, int, float, complex) for arg in node.args]
+        python_calls.check(node)
+        if op not in allowed.ARITHMETIC.values() or (op is operator.mod and type(args[0]) is str):
+            return _OPAQUE  # NumPy, text, or a torch function that reads tensor values outside the dispatcher
+        is_number = [isinstance(arg, (Value, int, float, complex, np.generic)) for arg in node.args]
         require(node.inputs and all(is_number), "it needs numbers")
-        if any(arg is _OPAQUE or isinstance(arg, torch.Tensor) for arg in args):
+        if any(arg is _OPAQUE or isinstance(arg, (torch.Tensor, np.generic)) for arg in args):
             return _OPAQUE
         is_growing = op in _GROWING and all(type(arg) is int for arg in args)
         require(not is_growing or args[-1] <= MAX_EXPONENT, f"an exponent is above {MAX_EXPONENT}")

@@ -24,7 +24,7 @@ from ..host import torch_private
 from ..loops import run_scan
 from ..runtime import write_back
 from ..trace.python.builtins_table import OPERATORS
-from . import access, allowed, checks, operands
+from . import access, allowed, checks, operands, python_calls
 from .epilogue import StateWrite
 from .operands import Made, Record
 from .reader import SavedEntry
@@ -73,7 +73,7 @@ def decisive_length(nodes: list[Node]) -> int:
 
 
 def _decides(node: Node) -> bool:
-    if node.unsure or node.op in (ir.expect, expect_overlaps):
+    if node.unsure or node.op in (ir.expect, expect_overlaps, *python_calls.CHECKS):
         return True
     if type(node.op) is Scan:
         return any(map(_decides, node.op.body.nodes))

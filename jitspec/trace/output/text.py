@@ -54,7 +54,8 @@ def as_json(obj: Any, options: dict[str, Any]) -> str:
     return json.dumps(obj, **options)
 
 
-FUNCTIONS = (as_json, format, converted, concatenate, interpolate, str.join)  # `save` names these
+def is_plain_template(template: str) -> bool:
+    return not _LOOKS_INTO_FIELD.search(template)
 
 
 def field(state: State, obj: Any, convert: Any, spec: Any) -> Verdict | None:
@@ -115,7 +116,7 @@ def binary(state: State, symbol: str, left: Any, right: Any) -> Verdict | None:
 def method(state: State, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict | None:
     """A method of `str`. The receiver is the first of `args`."""
     receiver, *rest = args
-    if name == "format" and type(receiver) is str and not _LOOKS_INTO_FIELD.search(receiver):
+    if name == "format" and type(receiver) is str and is_plain_template(receiver):
         state.scalars.pin(receiver)
         return _follow(state, interpolate, (receiver, tuple(rest), kwargs), can_fail=True)
     if name in LAYOUT_METHODS and type(receiver) is str and not kwargs and not _varying(state, tuple(rest)):

@@ -32,11 +32,8 @@ _LAYOUT_ATTRIBUTES = {"nbytes", "shape", "size", "strides"}
 _WINDOWS = {"ctypes", "data", "flat", "__array_interface__", "__array_struct__"}
 _VIEW_ATTRIBUTES = {"T", "mT", "real", "imag"}
 _OPERATORS = {*OPERATORS.values(), operator.neg, operator.pos, operator.invert, abs}
-_TO_NUMBER = {bool, float, int, round, operator.index, operator.contains} | {
-    getattr(math, name)
-    for name in """acos asin atan atan2 ceil copysign cos degrees exp fabs floor fmod hypot isfinite isinf
-    isnan log log10 log1p log2 pow radians sin sqrt tan tanh""".split()
-}
+_TO_NUMBER = {bool, float, int, round, operator.index, operator.contains}
+_TO_NUMBER |= {getattr(math, name) for name in table.MATH}
 _FLOAT_ARITHMETIC = set("+ - * / += -= *= /=".split())
 _FLOATS = (torch.float32, torch.float64)
 _REDUCTIONS = {sum, min, max, any, all}

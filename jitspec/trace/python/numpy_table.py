@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ...runtime.arrays import view_of
+
 # The result may be the first operand, or lie in its memory.
 VIEWS = set(
     """array asarray asanyarray ascontiguousarray astype atleast_1d atleast_2d atleast_3d broadcast_to conj
@@ -41,6 +43,9 @@ NEVER_FAIL = set("copy __copy__ flatten getattr getitem ravel reshape squeeze sw
 # Methods that write to their array.
 WRITING_METHODS = {"fill", "partition", "sort"}
 UFUNC_METHODS = {"accumulate", "outer", "reduce"}
+# The functions of `math` that take NumPy's scalars.
+MATH = """acos asin atan atan2 ceil copysign cos degrees exp fabs floor fmod hypot isfinite isinf isnan log
+    log10 log1p log2 pow radians sin sqrt tan tanh""".split()
 # They read no values.
 METADATA_FUNCTIONS = {np.shape, np.size, np.ndim, np.isscalar}
 
@@ -50,4 +55,4 @@ FUNCTIONS: dict[Any, str] = {
     for module in (np, np.linalg, np.fft)
     for name in NAMES
     if callable(function := vars(module).get(name))
-}
+} | {view_of: "view"}

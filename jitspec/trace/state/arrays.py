@@ -35,7 +35,7 @@ def is_scalar(obj: Any) -> bool:
 
 def _owner(array: np.ndarray) -> np.ndarray:
     """The array that holds the memory. NumPy skips the views in between only among arrays of one class."""
-    while issubclass(type(base := np.ndarray.base.__get__(array)), np.ndarray):  # type: ignore[attr-defined]
+    while issubclass(type(base := np.ndarray.base.__get__(array)), np.ndarray):
         array = base
     return array
 
@@ -123,15 +123,15 @@ class Arrays:
             self.follow(array, value, Memory())
         else:
             offset = array.ctypes.data - owner.ctypes.data
-            layout = array.shape, array.dtype, self.value(owner), offset, array.strides
-            value = state.operators.emit(np.ndarray, *layout, result=Value())
+            layout = self.value(owner), array.shape, array.dtype, offset, array.strides
+            value = state.operators.emit(runtime.view_of, *layout, result=Value())
             self.follow(array, value, self.memory(owner))
         return value
 
     def follow(self, obj: Any, value: Value, memory: Memory, is_unsure: bool = False) -> None:
         """Follow an array or a scalar. If it `is_unsure`, its type and rank are checked at once."""
         if is_unsure:
-            kind = type(obj), obj.dtype, obj.ndim
+            kind = type(obj) is np.ndarray, obj.dtype, obj.ndim
             self._state.operators.emit(runtime.expect_kind, value, *kind, may_fail=True)
         self._state.scalars.follow(obj, value)
         if type(obj) is np.ndarray:
