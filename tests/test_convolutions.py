@@ -88,10 +88,13 @@ def test_channels_last_is_converted_only_on_the_way_in_and_out():
 
 
 def test_the_batch_may_vary():
-    fast = compiled(block, *block_arguments(2), dynamic=True)
-    for images in (3, 5):
-        x, *weights = block_arguments(images)
-        torch.testing.assert_close(counted(fast, x, *weights, expect="hit"), block(x, *weights), **CLOSE)
+    with fenced_intermediates():
+        fast = compiled(block, *block_arguments(2))
+        fast(*block_arguments(4))
+        for images in (3, 5):
+            args = block_arguments(images)
+            torch.testing.assert_close(counted(fast, *args, expect="hit"), block(*args), **CLOSE)
+    assert len(assert_native(fast).groups) == 5
 
 
 @pytest.mark.parametrize("side", [7, 14])
@@ -134,6 +137,12 @@ def test_winograd_is_as_accurate_as_eager(change):
     )
     for rows in (slice(None), slice(-2, -1)):
         assert ours[:, :, rows].max() <= 2 * eager[:, :, rows].max()
+
+
+def test_winograd_is_as_accurate_as_eager_over_many_channels():
+    x, w = torch.randn(1, 256, 14, 14).relu(), torch.randn(64, 256, 3, 3)
+    fast, exact = compiled(padded_by_one, x, w), padded_by_one(x.double(), w.double())
+    assert (counted(fast, x, w, expect="hit") - exact).norm() <= 2 * (padded_by_one(x, w) - exact).norm()
 
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 3e38])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ...ir.expressions import Expr, constant, fma
-from ..contract_emitter import MAX_CHAIN, READ_INTO_L2
+from ..contract_emitter import READ_INTO_L2
 from ..contract_plan import Epilogue, count_parts
 from ..contract_stores import apply_epilogue, epilogue_parameters
 from ..target import LINE
@@ -39,6 +39,10 @@ def pitch(workspace: int) -> int:
 
 
 class Emitter:
+    # Additions in a row before a sum starts afresh. Eager's are about this long: with 256, the error was
+    # up to twice as large as its own.
+    max_chain = 144
+
     def __init__(self, kernel: ConvolutionSpec, code: Kernel, geometry: Geometry, lanes: int) -> None:
         self.kernel, self.code, self.geometry, self.lanes = kernel, code, geometry, lanes
         self.zero = self.filled(0, lanes)
@@ -163,7 +167,7 @@ class Emitter:
     ) -> list[Vector]:
         """`count` sums, to which each step adds `terms` terms. A long one starts afresh now and then."""
         code, zeros = self.code, [self.zero] * count
-        chains = count_parts(steps, max(1, MAX_CHAIN // terms))
+        chains = count_parts(steps, max(1, self.max_chain // terms))
         if chains == 1:
             return self.loop(0, steps, step, zeros)
         length = count_parts(steps, chains)

@@ -226,8 +226,9 @@ def is_worth_a_kernel(statement: Convolve, target: Target) -> bool:
     if statement.filters is None or statement.is_depthwise:
         most_taps = MAX_DEPTHWISE_TAPS if statement.filters else MAX_UNROLLED_TAPS
         return down.size * across.size <= most_taps and min(rows, columns) >= MIN_DEPTHWISE_SIDE
-    # A contraction can fill its lanes from several small images, and copies nothing for a single filter.
-    fills_tile = rows * columns * ITEM >= TILE_VECTORS * target.vector_bytes
+    # A contraction is faster on a known number of small images, and copies nothing for a single filter.
+    fewest_vectors = TILE_VECTORS if type(statement.out.shape[0]) is int else 1
+    fills_tile = rows * columns * ITEM >= fewest_vectors * target.vector_bytes
     has_one_filter = statement.out.shape[1] * statement.filters.shape[1] == statement.x.shape[1]
     return fills_tile and not has_one_filter and hint(statement.work) >= MIN_WORK
 

@@ -56,6 +56,8 @@ def _along_both(transform: Transform, square: Sequence[Vector], side: int) -> li
 class WinogradEmitter(Emitter):
     """The input's transform has vectors along a row of patches, and all later steps along the filters."""
 
+    max_chain = 48  # shorter, because the output's transform adds up the errors of nine sums
+
     def __init__(self, kernel: ConvolutionSpec, code: Kernel, plan: Winograd) -> None:
         super().__init__(kernel, code, plan.direct.geometry, plan.direct.lanes)
         self.plan, self.direct = plan, DirectEmitter(kernel, code, plan.direct)
