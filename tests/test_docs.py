@@ -13,7 +13,7 @@ import pytest
 from bench import chart, sweep
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 SHORT_RUNS = {
     "physics_informed.py": ["--goal", "0.1"],

@@ -1,4 +1,4 @@
-"""Programs that run without their Python source. `docs/saving.md` describes the format.
+"""Programs that run without their Python source. `docs/internals/format.md` describes the format.
 
 save: target -> selection (with rehearsal) -> export (with epilogue and slots) -> reader -> folder
 load: folder -> reader (with shapes and preconditions) -> program (with source)
