@@ -200,7 +200,7 @@ def test_a_short_tensor_of_halves_is_updated_as_in_torch(dtype):
 
 
 def test_two_models_take_turns_in_one_step(monkeypatch):
-    monkeypatch.setattr(budget, "OPENING_BALANCE", 0)  # as if each recording were that of a large model
+    monkeypatch.setattr(budget, "FIRST_ENTRIES", 2)  # so that a call has to repeat to be recorded
 
     def step(param, optimizer):
         optimizer.zero_grad()
@@ -209,7 +209,7 @@ def test_two_models_take_turns_in_one_step(monkeypatch):
 
     fast, params, gradients = jitspec.jit(step, backend="replay"), weights(), []
     turns = [(param, optim.SGD([param], 0.1)) for param in params]
-    for param, optimizer in turns * 4:
+    for param, optimizer in turns * 10:
         fast(param, optimizer)
         gradients.append(param.grad)  # so that no later one has its address
     for param, optimizer in turns:

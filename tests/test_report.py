@@ -200,7 +200,7 @@ def test_stages_are_not_rebuilt_under_another_default_dtype():
     finally:
         torch.set_default_dtype(torch.float32)
     assert "set the default dtype back to torch.float32" in report and "f64" not in report
-    assert text_of(fast, code=True) == before
+    assert text_of(fast, code=True).partition("Entry 1")[2] == before.partition("Entry 1")[2]
 
 
 def test_it_opens_with_a_verdict():

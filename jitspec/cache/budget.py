@@ -37,6 +37,7 @@ class Budget:
         self._balance = 0.0
         self.repeats = 1  # the calls that one stands for, as a scan's first step does for the others
         self.saving = 0.0  # of each hit since the last lookup
+        self.limits_hits = True  # whether hits that lose time make later calls skip the lookup
         # What a call and a recording cost, and what a native hit would save, going by the recordings so far.
         self._eager = self._price = self._prospect = 0.0
         self._hits, self._fallbacks = counters.hits, counters.fallbacks  # those that the account includes
@@ -143,6 +144,7 @@ class Budget:
         self._settle()
         self._recordings += 1
         self._diagnoses, self._calls_at_recording, self._next_diagnosis = 0, self._calls, 0
+        self.limits_hits = not self._is_overridden
         weight = max(1 / self._recordings, 1 / FIRST_ENTRIES)  # a mean, mostly of the latest few
         self._price += weight * (price - self._price)
         self._eager += weight * (eager - self._eager)
@@ -186,7 +188,7 @@ class Budget:
         """Returns how many calls are to skip the lookup. `wasted` went into entries that did not serve."""
         self._settle()
         self.saving = saving
-        return 0 if self._is_overridden else self._skips(wasted, wasted - saving)
+        return self._skips(wasted, wasted - saving) if self.limits_hits else 0
 
     def after_fallback(self, wasted: float) -> int:
         """The same, for a call that runs eagerly."""

@@ -197,8 +197,9 @@ class Cache:
     def _note_hit(self, entry: Entry, failed: Entry | None) -> None:
         """After a hit that took a lookup."""
         counters, budget = self.counters, self.budget
-        if self._wasted or entry.saving < 0 or entry.saving != budget.saving:
-            self._skips = budget.after_hit(self._wasted, entry.saving)
+        wasted = self._wasted + entry.lost_by_lookup
+        if entry.saving != budget.saving or (budget.limits_hits and (wasted or entry.saving < 0)):
+            self._skips = budget.after_hit(wasted, entry.saving)
             if self._skips:
                 self.history.expect_skips(not_worth_finding(entry))
         entry.last_used = counters.hits = counters.hits + 1
@@ -396,7 +397,7 @@ class Cache:
         return self.budget.pay_for_recording(
             costs.recording(counts, follows_sizes) + costs.INDEXING * len(self.entries),
             costs.eager_call(counts, recording.trace) / (1 + self._inlined),  # it may call itself
-            costs.saved_by_compiling(counts, self._table.longest_key),
+            max(costs.saved_by_compiling(counts, self._table.longest_key), 0),
         )
 
     def _keep(self, entry: Entry, mismatch: Mismatch | None, is_retry: bool) -> None:

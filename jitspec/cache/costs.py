@@ -46,7 +46,7 @@ def saved_by_compiling(counts: Counts, key_length: int, program: CompiledProgram
     """Against eager, if the hit takes a lookup. Without a `program`, nothing counts as left to torch."""
     left = len(program.left_to_torch) if program else 0
     hit = _NATIVE_CALL + _NATIVE_GUARD * counts.guards + _OPERATOR * left
-    return max(_overhead(counts) - hit - lookup(key_length), 0)
+    return _overhead(counts) - hit - lookup(key_length)
 
 
 def lookup(key_length: int) -> float:

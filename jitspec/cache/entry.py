@@ -116,6 +116,7 @@ class Entry:
         # In microseconds. A user who asks for replay gets it, whatever it costs.
         self.eager_cost = costs.eager_call(self.counts, self.recorded)
         self.saving = 0.0 if self.final else costs.saved_by_replay(self.counts, len(self.key))
+        self.lost_by_lookup = 0.0  # if it saves too little to pay for one
         self.has_variables = self.is_general or bool(recording.variation.floats)
 
     @functools.cached_property
@@ -222,7 +223,8 @@ class Entry:
             self.not_native, self.final = native.reason, True
         else:
             self.native, self.run, self.final = native, native.run, True
-            self.saving = costs.saved_by_compiling(self.counts, len(self.key), native)
+            saving = costs.saved_by_compiling(self.counts, len(self.key), native)
+            self.saving, self.lost_by_lookup = max(saving, 0), max(-saving, 0)
         if self.checker.size_check.definitions:
             run = self.run if self.native else self.replay
             if self.refusal is None:

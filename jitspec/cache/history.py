@@ -127,8 +127,8 @@ def not_worth_finding(entry: Entry) -> Event:
     if entry.saving < 0:
         reason = "replaying its entries is slower than that, and they are not compiled"
         return Event("fallback", reason, "" if entry.final else _COMPILES_LATER, None)
-    reason = "it takes so many ways that finding a call's entry costs more than the entry saves"
-    return Event("fallback", reason, "Jit the body of its loop, or the parts between its branches.", None)
+    reason = "finding a call's entry costs more than the entry saves"
+    return Event("fallback", reason, "Jit a part that takes fewer ways, or does more work.", None)
 
 
 class EventHistory:

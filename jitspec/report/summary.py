@@ -14,6 +14,7 @@ from .steps import Step, steps_of
 from .variables import arguments_of, size_lines
 
 MAX_ENTRIES = 8  # shown unless detail is asked for
+MAX_EVENTS = 12  # the same
 MAX_ARGUMENTS = 300  # characters
 NEVER_CALLED = (
     "Call what jitspec.jit returned, since the original stays eager."
@@ -80,7 +81,7 @@ def summarise(cache: Cache, detail: Detail) -> TargetSummary:
         ", ".join(counted(count, noun) for noun, count in counts.items()),
         note,
         [_entry(number, entry, cache, detail) for number, entry in enumerate(shown, 1)],
-        [_event(event, count) for event, count in list(cache.history.counts.items())],
+        [_event(event, count) for event, count in _events(cache, detail)],
     )
 
 
@@ -95,6 +96,13 @@ def _verdict(cache: Cache) -> str:
         f"Recording took {counters.recording_seconds:.2f} s, "
         f"and compiling {counters.compiling_seconds:.2f} s."
     )
+
+
+def _events(cache: Cache, detail: Detail) -> list[tuple[Event, int]]:
+    """The most frequent, in the order in which they last happened."""
+    counts = dict(cache.history.counts)
+    frequent = set(sorted(counts, key=counts.__getitem__)[-MAX_EVENTS:])
+    return [(event, count) for event, count in counts.items() if event in frequent or any(detail)]
 
 
 def _event(event: Event, count: int) -> EventSummary:
