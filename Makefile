@@ -82,6 +82,6 @@ $(ENVS_DIR)/lowest/installed: pyproject.toml | $(ENVS_DIR)/lowest/pyvenv.cfg $(U
 	$(UV) pip install --quiet --python $(@D) -r $< --extra dev
 	touch $@
 
-$(ARM)/installed: tests/arm_setup.sh | $(UV)
-	$< $(ARM) $(ENVS_DIR)/uv/bin/pip "$(ARM_TORCH)" $(ARM_PACKAGES)
+$(ARM)/installed: | $(UV)
+	tests/arm_setup.sh $(ARM) $(ENVS_DIR)/uv/bin/pip "$(ARM_TORCH)" $(ARM_PACKAGES)
 	touch $@

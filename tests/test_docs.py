@@ -9,6 +9,7 @@ import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import pytest
+import torch
 
 from bench import chart, sweep
 
@@ -44,6 +45,8 @@ def skip_without_imports(script):
 @pytest.mark.parametrize("page", [p for p in PAGES if p.name != "recipes.md"], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):
     skip_without_imports(samples(page))
+    if "torch.jit.trace" in samples(page) and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     monkeypatch.chdir(tmp_path)
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(samples(page), encoding="utf-8")

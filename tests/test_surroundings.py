@@ -262,6 +262,8 @@ TRANSFORMS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_results_stay_right_under_a_transform(name):
+    if name == "jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     if name == "strict export" and torch.__version__ < "2.13":
         pytest.xfail("older versions of dynamo raise on an instance attribute that has `__get__`")
     x = randn(3)

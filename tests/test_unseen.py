@@ -98,7 +98,7 @@ def copy_of(constant):
 
 
 @pytest.mark.parametrize("same", [lambda a, b: a is b, operator.is_])
-@pytest.mark.parametrize("constant", ["two words", 1000, 1.5, (1, 2), 2j])
+@pytest.mark.parametrize("constant", ["two words", 10_000, 1.5, (1, 2), 2j])
 def test_equal_constants_are_told_apart_by_identity(same, constant):
     holder = types.SimpleNamespace(pair=(constant, constant))
     fast = jitspec.jit(lambda: same(*holder.pair))

@@ -455,6 +455,8 @@ def test_a_jitted_module_as_a_child():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("convert", [torch.fx.symbolic_trace, lambda net: torch.jit.trace(net, X)])
 def test_generated_modules_give_eager_results(convert):
+    if convert is not torch.fx.symbolic_trace and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     module = convert(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
     fast = jitspec.jit(module)
     for _ in range(3):

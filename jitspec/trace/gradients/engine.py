@@ -47,6 +47,8 @@ def make_grads(state: State, outputs: Any, gradients: Any, is_grads_batched: boo
 
 def run(state: State, roots: Any, *args: Any, **kwargs: Any) -> Verdict:
     named = dict(zip(torch_autograd.ENGINE_PARAMETERS, args, strict=False)) | kwargs
+    if named.pop("disallow_implicit_grad_accumulation", False):
+        raise Refusal("its backward pass checks that no gradients are summed", _OUTSIDE)
     call = EngineCall(state, roots, **named)
     return Verdict(call.finish, hides_frames=True, shows=call.shows)
 

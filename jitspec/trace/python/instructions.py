@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import sys
 import types
@@ -36,7 +37,7 @@ from .builtins_table import IN_PLACE, OPERATORS
 from .calls import Calls
 
 _HAS_KWARGS = 1  # a flag of CALL_FUNCTION_EX
-_JUDGED_FUNCTIONS = (
+_JUDGED_FUNCTIONS = {inspect.getattr_static} | (
     numpy_rules.PYTHON_FUNCTIONS | random_rules.PYTHON_FUNCTIONS | library_rules.PYTHON_FUNCTIONS
 )
 _REFLECTED = {"-": "__rsub__", "/": "__rtruediv__", "**": "__rpow__"}

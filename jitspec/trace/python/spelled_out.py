@@ -49,6 +49,14 @@ def get_attributes(names: tuple[str, ...], obj: Any, /) -> Any:
     return found[0] if len(names) == 1 else tuple(found)
 
 
+def static_class_attribute(obj: type, attr: str) -> Any:
+    """`inspect.getattr_static` of a class with a plain metaclass. `ExitStack` calls it from Python 3.15."""
+    for base in (*obj.__mro__, *type(obj).__mro__):
+        if attr in vars(base):
+            return vars(base)[attr]
+    raise AttributeError(attr)
+
+
 def get_items(keys: tuple[Any, ...], obj: Any, /) -> Any:
     return obj[keys[0]] if len(keys) == 1 else tuple([obj[key] for key in keys])
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 import functools
+import inspect
 import itertools
 import operator
 import types
@@ -43,6 +45,8 @@ def callee(state: State, function: Any, args: Any) -> Any:
         return _getter(state, function)
     if function is print:
         return printing.spelled_out
+    if function is inspect.getattr_static and len(args) == 2 and type(args[0]) in (type, abc.ABCMeta):
+        return spelled_out.static_class_attribute
     if cls is functools.partial and function.func is print:
         callbacks.read_partial(state, function)
         return functools.partial(printing.spelled_out, *function.args, **function.keywords)
