@@ -94,3 +94,15 @@ def test_search_in_any_boundaries(right):
         return torch.searchsorted(boundaries, x, right=right), torch.bucketize(x, boundaries[3], right=right)
 
     check_exact(function, rows(16), rows(21))
+
+
+@pytest.mark.parametrize("length", [3, 14])
+def test_the_median_of_a_whole_tensor_picks_the_same_zero(length):
+    def function(x):
+        return 1 / x.median()
+
+    fast = jitspec.jit(function, warmup=0, strict=True)
+    torch.manual_seed(0)
+    for x in torch.tensor([0.0, -0.0, 1.0])[torch.randint(3, (30, length, 3))]:
+        assert fast(x.T) == function(x.T)
+    assert_native(fast)

@@ -272,3 +272,10 @@ def test_bad_probabilities_and_window_sums_raise():
     for args, message in (((p + 1, WINDOW), "between 0 and 1"), ((p, WINDOW * 0), "overlap add")):
         with pytest.raises(RuntimeError, match=message):
             fast(*args)
+
+
+def test_the_slope_of_a_huge_margin_does_not_overflow():
+    def function(x, labels):
+        return torch.autograd.grad(F.multi_margin_loss(x, labels, p=2), x)
+
+    check_native(function, torch.tensor([[3e38, 0.0]], requires_grad=True), torch.tensor([1]))

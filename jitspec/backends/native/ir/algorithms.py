@@ -51,10 +51,12 @@ class Factorisation(Algorithm):
 class LU(Factorisation):
     """`factors[n, n], pivots[n] = f(matrix[n, n])`, in LAPACK's format.
 
-    With `same_pivots`, it also fails where rounding could make eager choose another pivot.
+    With `same_pivots`, it also fails where rounding could make eager choose another pivot. With
+    `multiplies_pivots`, it fails where their product could overflow in one order and not in another.
     """
 
-    same_pivots: bool
+    same_pivots: bool = False
+    multiplies_pivots: bool = False
 
     def evaluate(self, outs: Sequence[tuple[int, ...]], *ins: Tensor) -> Sequence[Tensor]:
         factors, pivots, info = torch.linalg.lu_factor_ex(ins[0].double())
@@ -138,7 +140,13 @@ class TopK(Ordering):
 
 @dataclasses.dataclass(frozen=True)
 class Median(Ordering):
-    """The lower of the middle elements in a stable sort, or the first NaN if there is one. k is 1."""
+    """The lower of the middle elements, or the first NaN if there is one. k is 1.
+
+    Unless it is `stable`, there is one row, and the index is that of any equal value.
+    """
+
+    stable: bool
 
     def evaluate(self, outs: Sequence[tuple[int, ...]], *ins: Tensor) -> Sequence[Tensor]:
-        return ins[0].median(-1, keepdim=True)
+        values, indices = ins[0].median(-1, keepdim=True)
+        return values if self.stable else ins[0].median().reshape(1), indices

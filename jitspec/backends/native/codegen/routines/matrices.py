@@ -100,15 +100,20 @@ def _swap_rows(
 
 
 def lu(code: Procedure, how: LU, target: Target, factors: Operand, pivots: Operand, matrix: Operand) -> None:
-    """Gaussian elimination with partial pivoting. A NaN anywhere reaches a pivot."""
+    """Gaussian elimination with partial pivoting. A NaN anywhere reaches a pivot.
+
+    A small pivot magnifies the rounding errors in later ones. `growth` estimates that as LINPACK does, by
+    solving `U^T y = ±scales` with the signs that make `y` grow.
+    """
     size, lanes, limits = _order(code, matrix), factors.lanes, _LIMITS[how.precision]
     a, scales = _Columns(code, size, lanes, target), code.array(WIDE, _room(size), lanes)
+    growth = code.array(WIDE, _room(size), lanes)
     for j in code.range(0, size):
         scale = code.variable(code.value(1 / limits.largest, WIDE), lanes)
         for i in code.range(0, size):
             a[j][i] = element = matrix[i, j].to(WIDE)
             scale.set(_larger(scale, abs(element)))
-        scales[j] = scale
+        scales[j], growth[j] = scale, 0
 
     def in_each_column(swap: Swap) -> None:
         for j in code.range(0, size):
@@ -127,19 +132,34 @@ def lu(code: Procedure, how: LU, target: Target, factors: Operand, pivots: Opera
         if how.same_pivots:  # the first column has not been rounded
             second.set(code.where(code.value(k).eq(0), 0, second))
         margin = best - second if how.same_pivots else best
-        is_safe.set(is_safe & (margin > scales[k] * limits.noise) & (scales[k] < limits.largest))
+        grown = growth[k] + scales[k].intrinsic("copysign", growth[k])
+        is_safe.set(is_safe & (margin > abs(grown) * limits.noise) & (scales[k] < limits.largest))
         pivots[k] = chosen + 1
         _swap_rows(code, k, chosen.now, size, in_each_column)
         inverse = 1 / a[k][k]
         a.multipliers[k] = 0
         for i in code.range(k + 1, size):
             a[k][i] = a.multipliers[i] = a[k][i] * inverse
+        y = grown * inverse
         for j in code.range(k + 1, size):
+            growth[j] = _minus_product(growth[j], a[j][k], y)
             a.subtract(j, a[j][k], k + 1)
+    if how.multiplies_pivots:
+        is_safe.set(is_safe & _has_bounded_products(code, a, size, lanes))
     code.fail_if(~is_safe)
     for j in code.range(0, size):
         for i in code.range(0, size):
             factors[i, j] = a[j][i]
+
+
+def _has_bounded_products(code: Procedure, a: _Columns, size: Integer, lanes: int) -> Value:
+    """Whether the diagonal can be multiplied in any order without overflow or underflow."""
+    large, small = (code.variable(code.value(1, WIDE), lanes) for _ in range(2))
+    for k in code.range(0, size):
+        magnitude = abs(a[k][k])
+        large.set(_larger(large, large * magnitude))
+        small.set(code.where(magnitude < 1, small * magnitude, small))
+    return (large <= torch.finfo(WIDE).max) & (small >= torch.finfo(WIDE).tiny)
 
 
 def cholesky(code: Procedure, how: Cholesky, target: Target, lower: Operand, matrix: Operand) -> None:

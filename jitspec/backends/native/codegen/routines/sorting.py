@@ -168,7 +168,7 @@ def topk(code: Procedure, how: TopK, _: Target, values: Operand, indices: Operan
 
 def median(code: Procedure, how: Median, _: Target, values: Operand, indices: Operand, row: Operand) -> None:
     (length,) = row.shape
-    with _items(code, how, row, stable=True) as items:
+    with _items(code, how, row, how.stable) as items:
         _number(items, length)
         end = code.value(length).to(torch.int32)
         first_nans = code.variable(end, LANES)
@@ -178,7 +178,7 @@ def median(code: Procedure, how: Median, _: Target, values: Operand, indices: Op
                 earlier = first_nans.intrinsic("smin", code.positions(start, LANES))
                 first_nans.set(code.where(is_nan, earlier, first_nans))
         first_nan, middle = first_nans.reduce("smin"), (length - 1) >> 1
-        if isinstance(length, int) and length <= LANES:
+        if how.stable and isinstance(length, int) and length <= LANES:
             items.sort(length)
         else:
             items.select(middle, length)

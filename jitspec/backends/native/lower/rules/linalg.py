@@ -37,11 +37,13 @@ def _temp(batch: Sequence[int], item: Sequence[int], dtype: torch.dtype) -> View
     return view.permute(*range(len(item), view.rank), *range(len(item)))
 
 
-def _factor(builder: Builder, matrix: View, factors: View | None, pivots: View | None) -> tuple[View, View]:
+def _factor(
+    builder: Builder, matrix: View, factors: View | None, pivots: View | None, is_det: bool = False
+) -> tuple[View, View]:
     """An LU factorisation in float64. A copy goes to the results that torch keeps for the backward pass."""
     size, batch = _order(matrix), matrix.shape[:-2]
     wide, swaps = _temp(batch, (size, size), torch.float64), _temp(batch, (size,), torch.int32)
-    builder.run(LU(matrix.dtype, same_pivots=False), len(batch), [wide, swaps], [matrix])
+    builder.run(LU(matrix.dtype, multiplies_pivots=is_det), len(batch), [wide, swaps], [matrix])
     builder.store(factors, wide)
     builder.store(pivots, swaps)
     return wide, swaps
@@ -97,24 +99,24 @@ def lower_inv(builder: Builder, out: tuple[View, View], matrix: View, check_erro
     builder.store(info, 0)
 
 
-def _signed_pivots(builder: Builder, matrix: View, factors: View, pivots: View) -> Expr:
+def _signed_pivots(builder: Builder, matrix: View, factors: View, pivots: View, is_det: bool) -> Expr:
     """Numbers along the last dimension whose product is the determinant."""
     dims = zip(matrix.shape, matrix.strides, contiguous_strides(matrix.shape), strict=True)
     is_contiguous = all(same(size, 1) or stride == dense for size, stride, dense in dims)
     # Torch factors the transpose of a contiguous matrix, and its backward pass relies on that.
-    wide, swaps = _factor(builder, matrix.transpose() if is_contiguous else matrix, factors, pivots)
+    wide, swaps = _factor(builder, matrix.transpose() if is_contiguous else matrix, factors, pivots, is_det)
     diagonal = load(wide.select(-1, 0).replace_dim(-1, wide.shape[-1:], [sum(wide.strides[-2:])]))
     return where(load(swaps).to(torch.int64).eq(index(swaps.shape, -1) + 1), diagonal, -diagonal)
 
 
 def lower_det(builder: Builder, out: tuple[View, ...], matrix: View) -> None:
     determinant, factors, pivots = out
-    builder.reduce("prod", _signed_pivots(builder, matrix, factors, pivots), [-1], determinant)
+    builder.reduce("prod", _signed_pivots(builder, matrix, factors, pivots, is_det=True), [-1], determinant)
 
 
 def lower_slogdet(builder: Builder, out: tuple[View, ...], matrix: View) -> None:
     sign, logarithm, factors, pivots = out
-    terms = _signed_pivots(builder, matrix, factors, pivots)
+    terms = _signed_pivots(builder, matrix, factors, pivots, is_det=False)
     builder.reduce("prod", where(terms < 0, constant(-1, terms.dtype), 1), [-1], sign)
     builder.reduce("sum", log(abs(terms)), [-1], logarithm)
 

@@ -149,7 +149,7 @@ def lower_multi_margin_loss_backward(builder: Builder, out: View, grad: View, x:
     target, p, margin, weight, reduction = rest
     excess, is_right, factor = _margins(builder, out, x, target, margin, weight)
     share = 1 / as_number(x.numel if reduction == _MEAN else x.shape[1])
-    slopes = where(excess > 0, (factor if p == 1 else excess * 2 * factor) * share, 0)
+    slopes = where(excess > 0, (factor * share if p == 1 else excess * (share * 2) * factor), 0)
     total = load(builder.reduce("sum", slopes, [1]))
     builder.store(out, where(is_right, -total, slopes) * load(grad.unsqueeze(-1)))
 

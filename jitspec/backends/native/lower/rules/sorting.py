@@ -44,11 +44,13 @@ def lower_topk(
 
 def lower_median(builder: Builder, out: Any, x: View, dim: int | None = None, keepdim: bool = False) -> None:
     need(x.rank, "it orders a scalar")
-    if dim is None:
-        flat = builder.contiguous(x)._replace(shape=(x.numel,), strides=(1,))
-        return lower_median(builder, (out, builder.temp((), torch.int64)), flat, 0)
+    if dim is None:  # torch selects in a clone, and its order decides between 0.0 and -0.0
+        need(torch_sorting.breaks_ties_as_libstdcxx(x.dtype) or not x.dtype.is_floating_point, _OTHER_TIES)
+        flat = builder.contiguous(x.permute(*x.memory_order()))._replace(shape=(x.numel,), strides=(1,))
+        results = out.unsqueeze(0), builder.temp((1,), torch.int64)
+        return _along(builder, Median(descending=False, stable=False), results, flat, 0)
     values, indices = (view if keepdim else view.unsqueeze(dim % x.rank) for view in out)
-    _along(builder, Median(descending=False), (values, indices), x, dim)
+    _along(builder, Median(descending=False, stable=True), (values, indices), x, dim)
 
 
 def lower_searchsorted(
