@@ -135,7 +135,46 @@ def test_rounding_decides_as_in_eager_whether_a_matrix_of_low_rank_is_definite()
     torch.manual_seed(0)
     for root in torch.randn(2000, 30, 29):
         a = root @ root.T
+        assert fast(torch.eye(30)) == 0  # so that kernels are not paused
         assert fast(a) == linalg.cholesky_ex(a).info
+
+
+def test_rounding_decides_as_in_eager_whether_a_matrix_of_low_rank_is_singular():
+    fast = jitspec.jit(lambda a: linalg.inv_ex(a).info, warmup=0)
+    torch.manual_seed(0)
+    matrices, regular = torch.randn(50_000, 3, 3), general(3)
+    matrices[..., 1] = matrices[..., 0] + matrices[..., 2] / 400  # a small pivot hides the last one
+    for a in matrices[linalg.inv_ex(matrices).info > 0]:
+        assert fast(regular) == 0  # so that kernels are not paused
+        assert fast(a) == linalg.inv_ex(a).info
+    assert_native(fast)
+
+
+def test_a_determinant_overflows_as_in_eager():
+    fast = jitspec.jit(lambda a: a.det(), warmup=0)
+    for powers in [(200, 200, -200, -200), (200, -200, 200, -200), (-200, -200, 200, 200)]:
+        for a in (torch.eye(4).double(), (10 ** torch.tensor(powers).double()).diag()):
+            assert_same(fast(a), a.det())
+
+
+def test_kernels_that_keep_declining_are_paused():
+    def step(state, a):
+        return a.det() + state.add_(1)
+
+    fast, state = jitspec.jit(step, warmup=0, strict=True), torch.zeros(())
+    singular, regular = torch.ones(2, 2), torch.eye(2)
+
+    def replays(a, calls):
+        before = entries(fast)[0].replays
+        for _ in range(calls):
+            assert state + 1 + a.det() == counted(fast, state, a, expect="hit")
+        return entries(fast)[0].replays - before
+
+    fast(state, regular)
+    for _ in range(3):  # a single one costs no other call its kernels
+        assert (replays(singular, 1), replays(regular, 2)) == (1, 0)
+    assert replays(singular, 16) == 16  # kernels run on calls 1, 2, 4, 8 and 16
+    assert replays(regular, 20) == 15
 
 
 def test_an_abandoned_solve_undoes_earlier_writes():

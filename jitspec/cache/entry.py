@@ -250,8 +250,7 @@ class Entry:
         is_first, self._was_tried = not self._was_tried, True
         if self.final or not is_first or len(self.assumptions.guards) < MANY_GUARDS:
             return None
-        checked = dataclasses.replace(self.assumptions, guards=[], classes=[], distinct=[])
-        trace = dataclasses.replace(self.trace, assumptions=checked)
+        trace = self.trace.without_guards()
         run = self._counters.build(
             "building a replay", lambda: compiler.compile_replay(trace, self._backend_name)
         )

@@ -306,6 +306,11 @@ class Trace:
     # The old gradients that it lets go of unread, and whether it does so before anything that can fail.
     dropped: dict[Path, bool] = dataclasses.field(default_factory=dict)
 
+    def without_guards(self) -> Trace:
+        """For a call that has just passed them. The checks of sizes stay, since they define variables."""
+        checked = dataclasses.replace(self.assumptions, guards=[], classes=[], distinct=[])
+        return dataclasses.replace(self, assumptions=checked)
+
 
 class Diverged(Exception):
     """A hit was abandoned and its effects undone: an operator raised, or a value or shape differed."""

@@ -16,10 +16,10 @@ from typing import Any
 from ...core import general, sizes
 from ...core.ir import MISS, Graph, Node, Scan, Trace, Unsupported, Value
 from ...core.paths import ARGS
-from ...host import building
-from .. import CompiledProgram, Listing, Tally, replay
+from .. import CompiledProgram, Listing, replay
 from .assemble import guarding, recycling
 from .assemble.assembler import Assembler
+from .assemble.replaying import Replayer
 from .assemble.schedule import Schedule, reads_size
 from .assemble.unwinding import diverge
 from .codegen import target
@@ -86,10 +86,11 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
     """A graph that kernels cannot serve is replayed, between native guards and a native epilogue."""
     assembler, graph, sized = Assembler(), trace.graph, trace.assumptions.sized
     miss = assembler.handler(lambda: assembler.emit("return", assembler.address(MISS)))
-    replayed, completed = Tally(), ctypes.c_int64()
+    completed = ctypes.c_int64()
     assembler.kept.append(completed)
-    call_replay = _replay_caller(assembler, original, replayed)
-    fall_back = assembler.handler(lambda: assembler.emit("return", call_replay()))
+    replayer = Replayer(assembler, original, completed)
+    replayed = replayer.tally
+    fall_back = assembler.handler(lambda: assembler.emit("return", replayer.call()))
     miss()
     sources = trace.sources | sized
     targets = [node.args[0] for node in trace.epilogue if node.args and type(node.args[0]) is Value]
@@ -122,21 +123,8 @@ def compile_trace(trace: Trace, original: Trace, why_tracked: str) -> CompiledPr
         left, variables = [(node, str(reason)) for node in graph.nodes], assembler.sizing.variables
         listings = functools.partial(_code_listings, run, variables, [], [])
         return CompiledProgram(run, graph, left, listings=listings, replayed=replayed, completed=completed)
-    program = _assemble(assembler, lowered, extra, lower, fall_back, finish, trace, call_replay)
+    program = _assemble(assembler, lowered, extra, lower, fall_back, finish, trace, replayer)
     return dataclasses.replace(program, replayed=replayed, completed=completed)
-
-
-def _replay_caller(assembler: Assembler, original: Trace, tally: Tally) -> Callable[[], int]:
-    """A function that assembles a call of the replay, and returns the word of its result."""
-    build = functools.partial(replay.compile_trace, original)
-    replayed = functools.cache(lambda: building.attempt("generating the replay", build))
-
-    @tally.counting
-    def run_replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        run = replayed()
-        return diverge() if isinstance(run, building.Failure) else run(args, kwargs)
-
-    return lambda: assembler.call(run_replay, assembler.call_arguments)
 
 
 def compile_graph(graph: Graph) -> CompiledProgram:
@@ -174,7 +162,7 @@ def _assemble(
     fall_back: Callable[[], None],
     finish: Callable[[], None],
     trace: Trace | None,
-    call_replay: Callable[[], int] | None = None,
+    replayer: Replayer | None = None,
 ) -> CompiledProgram:
     """`extra` has what lowering has assumed of sizes, and gains the rest.
 
@@ -187,7 +175,7 @@ def _assemble(
         schedule = Schedule(
             assembler, lowered, target.host(), recycling.spares(trace, lowered) if trace else {}
         )
-        schedule.emit(fall_back, call_replay)
+        schedule.emit(fall_back, replayer)
         finish()
         run = assembler.finish(schedule.addresses.fixed_bytes, itertools.chain(given, extra.added))
     groups = [statement.origin for statement in schedule.launches]

@@ -40,6 +40,7 @@ from . import recycling
 from .addresses import Addresses
 from .assembler import LATER, Assembler
 from .polling import Poller
+from .replaying import Replayer
 from .unwinding import Unwinder
 
 # Tensors of this size are freed after their last use. Smaller ones wait for the end of the call, which saves
@@ -92,14 +93,14 @@ class Schedule:
         assembler.kept += self.libraries.values()
         assembler.make, self._spares = self._make, spares
 
-    def emit(self, fall_back: Callable[[], None], replay: Callable[[], int] | None) -> None:
+    def emit(self, fall_back: Callable[[], None], replayer: Replayer | None) -> None:
         """`fall_back` selects the handler for inputs that kernels cannot take, before any effect.
 
-        A trace has a `replay` (see `Unwinder.begin`), and guards that have checked the sizes of its inputs.
+        A trace has a `replayer`, and guards that have checked the sizes of its inputs.
         """
         assembler, segments = self.assembler, self.lowered.segments
         fall_back()
-        if replay is None:
+        if replayer is None:
             homes = [buffer.home for buffer in self.lowered.buffers.values()]
             rows = {home.row for home in homes if isinstance(home, InSequence)}
             self._sizing.check(self._checks.inputs, stacked=rows)
@@ -108,7 +109,7 @@ class Schedule:
         if not segments[0].calls:
             self._allocate(segments[0].statements)
         self.addresses.check_inputs()
-        self._unwinder.begin(replay)
+        self._unwinder.begin(replayer)
         if self._unwinder.has_log:
             self.addresses.forget()
         steps: list[CallOrRun] = []

@@ -15,6 +15,7 @@ from ..ir.views import InTensor
 from ..machine.fields import slot_word
 from ..optimise.undo_log import uncertain_steps
 from .assembler import LATER, Assembler
+from .replaying import Replayer
 
 
 def diverge() -> NoReturn:
@@ -65,10 +66,11 @@ class Unwinder:
         self._log = 0  # its object word
         self._declined: int | None = None  # a slot, which is 1 while a kernel runs that can decline
 
-    def begin(self, replay: Callable[[], int] | None) -> None:
-        """`replay` assembles a call that does the whole hit with torch, and returns its result's word."""
+    def begin(self, replayer: Replayer | None) -> None:
+        """With a `replayer`, a failed check must so far lead to replay."""
         assembler = self._assembler
-        if replay and any(map(can_decline, flattened(self._lowered.statements))):
+        if replayer and any(map(can_decline, flattened(self._lowered.statements))):
+            replayer.fail_if_paused()
             self._declined = assembler.slot()
             assembler.emit("set", self._declined, 0)
         if self.has_log:
@@ -76,9 +78,9 @@ class Unwinder:
 
         def give_up() -> None:
             assembler.emit("on_error", 0)
-            if replay and self._declined is not None:
+            if replayer and self._declined is not None:
                 skip = assembler.emit("if_less", slot_word(self._declined), 1, LATER)
-                self._start_again(replay)
+                self._start_again(replayer)
                 assembler.point_here(skip, "to")
             if self.has_log:
                 assembler.call(undo.Log.abandon, [self._log])
@@ -87,12 +89,12 @@ class Unwinder:
 
         self.undo_with(give_up)
 
-    def _start_again(self, replay: Callable[[], int]) -> None:
+    def _start_again(self, replayer: Replayer) -> None:
         """The trace still holds when a kernel declines, so a new recording would only repeat it."""
         assembler = self._assembler
         if self.has_log:
             assembler.call(undo.Log.roll_back, [self._log])
-        result = replay()
+        result = replayer.call_after_decline()
         if self.has_log:
             assembler.call(undo.draws.discard, [])
         assembler.emit("return", result)
