@@ -139,7 +139,7 @@ def test_a_shape_that_depends_on_values_is_checked_where_it_is_read():
     compare(
         lambda a: [x * 2 for x in a[:2][a[:2] > 0].tolist()], calls=30, entries_needed=3, backend="replay"
     )
-    compare(lambda a: a[:2][a[:2] > 0].squeeze().ndim, calls=30, entries_needed=3, backend="replay")
+    compare(lambda a: a[:2][a[:2] > 0].squeeze().ndim, calls=30, entries_needed=2, backend="replay")
 
 
 def test_one_entry_serves_tensors_of_any_size():

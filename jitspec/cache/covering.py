@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from ..core import ir, object_guards, sizes
 from ..core.guards import EQUALS
 from ..core.ir import Graph
-from ..core.key import coarse_shape
 from ..core.paths import Path
 from ..core.sizes import Variable
+from ..core.tensor_spec import coarse_shape
 from ..host import building
 from .entry import Entry
 

@@ -34,10 +34,14 @@ MANY_SAVED, MUCH_SAVED = 16, 1 << 22
 
 def _has_varying_argument(assumptions: Assumptions) -> bool:
     """Whether the guards admit calls with other specs, since they leave a size or a number open."""
-    floats = {guard for guard in assumptions.spec.guards if type(guard.expected) in INPUT_NUMBERS}
+    may_be_open = {
+        guard
+        for guard in assumptions.spec.guards
+        if type(guard.expected) in INPUT_NUMBERS or guard.test is object_guards.ARRAY
+    }
     if any(path.lineage()[0] in (ARGS, KWARGS) for path in assumptions.sized.values()):
         return True
-    return bool(floats) and not floats.issubset(assumptions.guards)
+    return bool(may_be_open) and not may_be_open.issubset(assumptions.guards)
 
 
 def _variables(trace: Trace) -> list[sizes.Variable]:

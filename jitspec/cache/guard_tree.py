@@ -17,8 +17,8 @@ import torch
 from ..backends import replay
 from ..core import constants, guards, object_guards, sizes, tensor_spec
 from ..core.guards import Guard
-from ..core.key import coarse_shape
 from ..core.paths import Path
+from ..core.tensor_spec import coarse_shape
 from ..host import signals
 from .entry import Entry
 

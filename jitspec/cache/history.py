@@ -77,8 +77,8 @@ def _advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
         return _size_advice(mismatch.origin, entry, pins)
     if guard is None or guard.test in (object_guards.TENSOR, object_guards.GENERAL_TENSOR):
         return _RARELY_MATTERS
-    if guard.test is object_guards.ARRAY:
-        return "If its shape varies a lot, make a tensor of it before the call."
+    if guard.test in (object_guards.ARRAY, object_guards.GENERAL_ARRAY):
+        return _RARELY_MATTERS
     if guard.test in (guards.LENGTH, guards.KEYS):
         return "If it keeps growing, keep it in one tensor, or let it grow outside the jitted function."
     if guard.path.parent is None:

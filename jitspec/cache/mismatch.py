@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -145,9 +145,17 @@ def _describe(guard: Guard, found: Found) -> Mismatch:
     elif guard.test is EQUALS and (changed := _changed_ints(path, guard.expected, obj)):
         mismatch.is_size, mismatch.origin = True, str(changed[0])
     elif guard.test is object_guards.TENSOR and _differs_in_sizes(seen, guard.expected):
-        dims = [dim for dim, size in enumerate(seen.shape) if size > 1 and size != guard.expected.shape[dim]]
-        mismatch.is_size, mismatch.origin = True, variation.size_origin(path, dims[0]) if dims else None
+        mismatch.is_size, mismatch.origin = True, _changed_size(path, guard.expected.shape, seen.shape)
+    elif guard.test in (object_guards.ARRAY, object_guards.GENERAL_ARRAY) and seen is not None:
+        (dtype, shape, _), (old_dtype, old_shape, _) = seen, guard.expected
+        if dtype == old_dtype and len(shape) == len(old_shape) and shape != old_shape:
+            mismatch.is_size, mismatch.origin = True, _changed_size(path, old_shape, shape)
     return mismatch
+
+
+def _changed_size(path: Path, before: Sequence[int], now: Sequence[int]) -> str | None:
+    dims = [dim for dim, size in enumerate(now) if size > 1 and size != before[dim]]
+    return variation.size_origin(path, dims[0]) if dims else None
 
 
 def _changed_ints(path: Path, before: object, now: object) -> list[Path]:

@@ -19,9 +19,9 @@ from torch.nn import Parameter
 from ..host import signals, torch_private
 from . import constants, guards, spec
 from .constants import MAX_DEPTH, constant_key
-from .object_guards import ARRAY, MAX_SIZE, SpecError
+from .object_guards import ARRAY, GENERAL_ARRAY, MAX_SIZE, SpecError
 from .spec import Key
-from .tensor_spec import TensorSpec, is_tensor, stride_key
+from .tensor_spec import TensorSpec, coarse_shape, is_tensor, stride_key
 
 _MAX_ITEMS = 3 * MAX_SIZE  # an object has at most three: its type, its length or keys, and an alias
 
@@ -117,14 +117,11 @@ def generalise(key: Key) -> Key:
     return tuple([_general_item(item) if type(item) is tuple else item for item in key])
 
 
-def coarse_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    """Equal for the shapes that one entry can serve: sizes 0 and 1 stay, and any other becomes 2."""
-    return tuple([size if size < 2 else 2 for size in shape])
-
-
 def _general_item(item: tuple[Any, ...]) -> Any:
     cls = item[0]
     if cls is Tensor:  # a parameter's sizes never vary, and no entry takes a subclass
         _, shape, _strides, dtype, device, requires_grad = item
         return cls, coarse_shape(shape), dtype, device, requires_grad
+    if type(cls) is str and len(item) == 3:  # the dtype of an array. The item for an alias is a pair.
+        return GENERAL_ARRAY.key(item)
     return cls if cls in constants.INPUT_NUMBERS or cls is int or cls is Size else item

@@ -13,7 +13,7 @@ from . import constants, guards, paths
 from .constants import MISSING
 from .guards import EQUALS, IS, KEYS, LENGTH, TYPE, Guard, define_test
 from .paths import KWARGS, Path
-from .tensor_spec import TensorSpec, is_tensor
+from .tensor_spec import TensorSpec, coarse_shape, is_tensor
 
 MAX_SIZE = 100_000  # objects in the arguments. Each becomes a guard, so this bounds the time to record.
 
@@ -30,6 +30,13 @@ def _array_key(array: Any) -> Any:
     if type(array) is not np.ndarray:
         return None
     return _DTYPE_NAMES.get(array.dtype) or array.dtype.str, array.shape, array.strides
+
+
+def _general_array_key(key: Any) -> Any:
+    if key is None:
+        return None
+    dtype, shape, _ = key
+    return dtype, coarse_shape(shape)
 
 
 def _show_array(key: tuple[str, tuple[int, ...], tuple[int, ...]]) -> str:
@@ -73,6 +80,7 @@ GENERAL_TENSOR = define_test(
 STRIDES = define_test("STRIDES", Geometry.of, paths.itself, str)
 STRIDE_ORDER = define_test("STRIDE_ORDER", Geometry.of, Geometry.order_key, str)
 ARRAY = define_test("ARRAY", _array_key, paths.itself, _show_array)
+GENERAL_ARRAY = define_test("GENERAL_ARRAY", _array_key, _general_array_key, _show_array)
 
 
 def describe(obj: Any, path: Path, place: guards.Place | None = None) -> Guard:

@@ -167,3 +167,8 @@ def _trait(tensor: torch.Tensor) -> str:
 
 def is_tensor(obj: Any) -> bool:
     return issubclass(type(obj), torch.Tensor)  # `isinstance` would ask the object for its class
+
+
+def coarse_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """Equal for the shapes that one entry can serve: sizes 0 and 1 stay, and any other becomes 2."""
+    return tuple([size if size < 2 else 2 for size in shape])

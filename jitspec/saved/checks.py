@@ -93,9 +93,10 @@ def _encode_test(guard: Guard, table: variables.Writer | None) -> tuple[str, Any
         return "strides", list(expected.strides)
     if test is REQUIRES_GRAD:
         return "requires_grad", expected
-    if test is object_guards.ARRAY:
+    if test in (object_guards.ARRAY, object_guards.GENERAL_ARRAY):
         dtype, shape, strides = expected
-        return "array", {"dtype": dtype, "shape": list(shape), "strides": list(strides)}
+        name = "array" if test is object_guards.ARRAY else "general_array"
+        return name, {"dtype": dtype, "shape": list(shape), "strides": list(strides)}
     if test is TYPE:
         is_code = issubclass(expected, types.FunctionType | types.MethodType | nn.Module)
         require(not is_code, f"a {expected.__qualname__} cannot be an argument of a saved program")
@@ -125,9 +126,10 @@ def _decode_test(name: Any, expected: Any, parameters: Sequence[str | None]) -> 
             return ALL_STRIDES, tuple(map(operands.size, typed(expected, list)))
         case "requires_grad":
             return REQUIRES_GRAD, typed(expected, bool)
-        case "array":
+        case "array" | "general_array":
             shape, strides = _tuple_of(int, expected["shape"]), _tuple_of(int, expected["strides"])
-            return object_guards.ARRAY, (typed(expected["dtype"], str), shape, strides)
+            test = object_guards.ARRAY if name == "array" else object_guards.GENERAL_ARRAY
+            return test, (typed(expected["dtype"], str), shape, strides)
         case "kind":
             return _kind_test(typed(expected, str)), expected
         case "same":

@@ -8,7 +8,7 @@ from ..core import ops
 from . import python_calls
 from .allowed import ARITHMETIC, COMPOSITES
 
-_TESTS_OF_2 = ("strides", "requires_grad")
+_TESTS_OF_2 = ("strides", "requires_grad", "general_array")
 # Torch's own operators say `saved_since` in their rows.
 _FUNCTIONS_OF_2 = {"jitspec.expect_overlaps", "jitspec.integer", "operator.is_", "torch.Size"}
 _FUNCTIONS_OF_2 |= {"math.ceil", "math.floor", "math.log2", "python.round"}

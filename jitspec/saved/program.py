@@ -24,7 +24,7 @@ from ..trace import Variation
 from . import access, all_sizes, checks, modes, source
 from .errors import ProgramError
 from .reader import Contents, SavedEntry
-from .variation import Declared, has_sizes_from_data
+from .variation import Declared, general_arrays, has_sizes_from_data
 
 MAX_SHOWN = 8  # differences in one message
 # Room in the cache, since a saved entry is recorded anew under each of autograd's modes, for example.
@@ -110,7 +110,13 @@ class _Runner:
             is_field = path.getter is paths.read_field
             return inputs.get((id(path.parent.fetch(roots)), path.extra[-1 if is_field else 0]))
 
-        return Declared(floats, data=has_sizes_from_data(self.entry.graph), value_at=value_at)
+        arrays = {id(path.fetch(found)) for path in general_arrays(self.entry.guards)}
+        return Declared(
+            floats,
+            data=has_sizes_from_data(self.entry.graph),
+            value_at=value_at,
+            is_general_array=lambda path: id(path.fetch(roots)) in arrays,
+        )
 
     def _place_of(self, path: Path, found: dict[Path, Any]) -> Any:
         """The id of the object that holds an int, and its key there."""

@@ -22,7 +22,7 @@ from ..host import signals, torch_private
 from ..runtime import write_back
 from ..runtime.undo import draws
 from ..trace.state import Outside
-from .variation import Declared, has_sizes_from_data
+from .variation import Declared, general_arrays, has_sizes_from_data
 
 
 class _Stop(BaseException):
@@ -45,7 +45,8 @@ def rehearse(target: Callable[..., Any], bound: tuple[Any, ...], recorded: Trace
     variation = trace.Variation(floats)
     if recorded.graph.is_general:
         sized = {path: value for value, path in recorded.assumptions.sized.items()}
-        variation = Declared(floats, data=has_sizes_from_data(recorded.graph), value_at=sized.get)
+        data, arrays = has_sizes_from_data(recorded.graph), general_arrays(recorded.assumptions.guards)
+        variation = Declared(floats, data=data, value_at=sized.get, is_general_array=arrays.__contains__)
     recording = _Rehearsal(variation)
     state = recording.state  # the recording empties it when it ends, so take the parts now
     written, known, sources, nodes = state.written, state.known, state.sources, state.operators.nodes

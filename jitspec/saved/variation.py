@@ -6,11 +6,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..core import sizes
+from ..core.guards import Guard
 from ..core.ir import Graph, Value
+from ..core.object_guards import ARRAY, GENERAL_ARRAY
 from ..core.paths import Path
 from ..core.tensor_spec import TensorSpec
 from ..trace import Earlier, Variation
@@ -28,6 +30,12 @@ def dense_dims(spec: TensorSpec) -> dict[int, int | None]:
             dense[dim] = inner
         inner, step = dim, spec.strides[dim] * spec.shape[dim]
     return dense
+
+
+def general_arrays(guards: Iterable[Guard]) -> set[Path]:
+    """The paths of the NumPy arrays that may have any shape."""
+    tests = {guard.path: guard.test for guard in guards if guard.test in (ARRAY, GENERAL_ARRAY)}
+    return {path for path, test in tests.items() if test is GENERAL_ARRAY}  # an exact guard comes later
 
 
 def has_sizes_from_data(graph: Graph) -> bool:
@@ -48,6 +56,7 @@ class Declared(Variation):
 
     earlier: Earlier = dataclasses.field(default_factory=_Always)
     value_at: Callable[[Path], Value | None] = lambda path: None
+    is_general_array: Callable[[Path], bool] = lambda path: False
     _variables: dict[Any, int] = dataclasses.field(default_factory=dict)
 
     def is_varying_int(self, path: Path, number: int) -> bool:
@@ -56,6 +65,9 @@ class Declared(Variation):
 
     def is_varying_size(self, path: Path, spec: TensorSpec, dim: int) -> bool:
         return True  # it is asked only of those that `general_spec` has made variables
+
+    def changed_dims(self, path: Path, shape: tuple[int, ...]) -> list[int] | None:
+        return [] if self.is_general_array(path) else None
 
     def general_spec(self, path: Path, spec: TensorSpec, new_variable: Any) -> TensorSpec | None:
         value = self.value_at(path)

@@ -57,7 +57,7 @@ class Epilogue:
             return self._tensor(obj)
         if (value := state.scalars.value(obj)) is not None:
             return value
-        if is_array(obj) and id(obj) not in state.known and state.arrays.are_followed:
+        if is_array(obj) and state.arrays.are_followed:
             return state.arrays.value(obj)
         if id(obj) in state.ints.copied_from:
             return state.source(state.ints.copied_from[id(obj)])

@@ -52,6 +52,7 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
         operators.tangents.note_storages(operators, used)
     _guard_tensors(state)
     returned = history.settle(state, epilogue, returned)
+    state.varying_arrays.settle()
     sources = {value: path for path, value in state.sources.items()}
     shared_memory.settle(state)
     graph = _build_graph(state, sources, used)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import operator
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,7 @@ class ArrayCall:
     def verdict(self, is_unsure: bool, may_fail: bool = True) -> Verdict:
         """`is_unsure`: the layout of its result may depend on values."""
         state, arrays = self.state, self.state.arrays
+        state.varying_arrays.has_shapes_from_values |= is_unsure
         self._is_unsure = is_unsure or any(map(arrays.is_unsure, self.operands.arrays))
         node = state.operators.new_node(self.function, *operand(state, self.args))
         node.kwargs = {name: operand(state, arg) for name, arg in self.kwargs.items()}
@@ -148,13 +150,27 @@ class ArrayCall:
         if isinstance(result, (tuple, list)):
             self.node.results = tuple(self._new_value(item) for item in result)
             self.node.may_fail = True
+            for item, value in zip(result, self.node.results, strict=True):
+                if value is None:
+                    self.state.arrays.fix_layout(item)
         else:
             self.node.results = self._new_value(result)
             if self.node.results is None and self.name in numpy_table.VIEWS:
-                self.state.operators.nodes.remove(self.node)
+                return self._finish_without_copy(result)
         for value, item in ir.pair_results(self.node.results, result):
             self.state.arrays.follow(item, value, self._memory_of(item), self._is_unsure)
         return result
+
+    def _finish_without_copy(self, operand_again: Any) -> Any:
+        """Whether `ascontiguousarray` and the like return their operand depends on its layout."""
+        operators = self.state.operators
+        if not (self._is_unsure and is_array(operand_again)):
+            operators.nodes.remove(self.node)
+            return operand_again
+        self.node.results, array = Value(), operand(self.state, operand_again)
+        is_same = operators.emit(operator.is_, self.node.results, array, result=Value())
+        operators.emit(ir.expect, is_same, True, may_fail=True)
+        return operand_again
 
     def _is_short_row(self, array: Any) -> bool:
         is_row = array.ndim == 1 and array.dtype.kind in "if" and array.dtype.itemsize <= 8
@@ -188,13 +204,8 @@ class ArrayCall:
         same = [obj for obj in (*self.operands.arrays, *self.operands.live) if obj is result]
         if not same:
             return Value()
-        if is_array(result):
-            if self.name not in numpy_table.VIEWS:
-                raise Refusal(f"it has NumPy's {self.name} write to an argument", "Pass that array as out=.")
-            if self.name not in numpy_table.CONVERSIONS:
-                self.state.arrays.fix_layout(result)
-            if self.operands.has_ints:
-                self.state.use([*self.operands.sizes, *(n for n in self.operands.live if type(n) is int)])
+        if is_array(result) and self.name not in numpy_table.VIEWS:
+            raise Refusal(f"it has NumPy's {self.name} write to an argument", "Pass that array as out=.")
         return None
 
     def _memory_of(self, result: Any) -> Memory:

@@ -88,6 +88,9 @@ class Earlier:
             if guard.test is object_guards.TENSOR or guard.test is object_guards.GENERAL_TENSOR:
                 if guard.expected.type is not torch.nn.Parameter and guard.expected.strides:
                     self._add_tensor(guard.path, sizes.hints(guard.expected))
+            elif guard.test is object_guards.ARRAY or guard.test is object_guards.GENERAL_ARRAY:
+                _, shape, _ = guard.expected
+                self._add_shape(guard.path, shape)
             elif guard.test is EQUALS:
                 for path, number in ints_in(guard.path, guard.expected):
                     self._add(_int_key(path), number)
@@ -95,9 +98,12 @@ class Earlier:
             if value.integer is not None:
                 self._add(_int_key(path), sizes.hint(value.integer))
 
+    def _add_shape(self, path: Path, shape: tuple[int, ...]) -> None:
+        for dim, size in enumerate(shape):
+            self._add(_size_key(path, shape, dim), size)
+
     def _add_tensor(self, path: Path, spec: TensorSpec) -> None:
-        for dim, size in enumerate(spec.shape):
-            self._add(_size_key(path, spec, dim), size)
+        self._add_shape(path, spec.shape)
         order, step = _inner_to_outer(spec), 1
         for dim in order:
             self._add(_stride_key(path, order, dim), spec.strides[dim])
@@ -114,8 +120,8 @@ def _int_key(path: Path) -> Hashable:
     return hash(path)
 
 
-def _size_key(path: Path, spec: TensorSpec, dim: int) -> Hashable:
-    return hash(path), len(spec.shape), dim
+def _size_key(path: Path, shape: tuple[int, ...], dim: int) -> Hashable:
+    return hash(path), len(shape), dim
 
 
 def _stride_key(path: Path, order: tuple[int, ...], dim: int) -> Hashable:
@@ -178,7 +184,17 @@ class Variation:
         )
 
     def is_varying_size(self, path: Path, spec: TensorSpec, dim: int) -> bool:
-        return self._varies(_size_key(path, spec, dim), spec.shape[dim])
+        return self._varies(_size_key(path, spec.shape, dim), spec.shape[dim])
+
+    def _is_general_argument(self, path: Path) -> bool:
+        return self.arguments and path.lineage()[0] in (paths.ARGS, paths.KWARGS)
+
+    def changed_dims(self, path: Path, shape: tuple[int, ...]) -> list[int] | None:
+        """For a NumPy array. None if the entry is to keep its shape."""
+        dims = [
+            d for d, size in enumerate(shape) if self._varies(_size_key(path, shape, d), size) and size > 1
+        ]
+        return dims if dims or (shape and self._is_general_argument(path)) else None
 
     def general_spec(self, path: Path, spec: TensorSpec, new_variable: NewVariable) -> TensorSpec | None:
         """The spec with a variable for each size and stride that varies, or None if none does.
@@ -187,12 +203,12 @@ class Variation:
         """
         if spec.type is torch.nn.Parameter or 0 in spec.shape or not spec.strides:
             return None
-        is_argument = self.arguments and path.lineage()[0] in (paths.ARGS, paths.KWARGS)
+        is_argument = self._is_general_argument(path)
         shape = list(spec.shape)
         for dim, size in enumerate(spec.shape):
             if self.is_varying_size(path, spec, dim) and size > 1:
                 # Sizes that have always changed together, as those of tokens and their mask do, share one.
-                history = self.earlier.history(_size_key(path, spec, dim)), size
+                history = self.earlier.history(_size_key(path, spec.shape, dim)), size
                 if history not in self._shared:
                     self._shared[history] = new_variable(size, 2, size_origin(path, dim))
                 shape[dim] = self._shared[history]

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...core import constants
+from ...core import constants, object_guards
 from ...core.ir import Node, Value
+from ...core.paths import Path
 from ...runtime import arrays as runtime
 from ..refusal import Refusal
 
@@ -89,7 +90,13 @@ class Arrays:
         return (owner := _owner(obj)) is not obj and id(owner) in self._adopted
 
     def is_unsure(self, array: Any) -> bool:
-        return id(array) in self._unsure
+        return id(array) in self._unsure or array in self._state.varying_arrays
+
+    def guard(self, array: np.ndarray, path: Path) -> None:
+        """One from outside."""
+        exact, may_vary = object_guards.describe(array, path), IS_SUPPORTED and is_array(array)
+        general = self._state.varying_arrays.general_guard(array, exact) if may_vary else None
+        self._state.add(general or exact)
 
     def memory(self, array: np.ndarray) -> Memory:
         return self._memories.get(id(array)) or Memory(is_outside=True)
@@ -150,6 +157,8 @@ class Arrays:
 
     def fix_layout(self, array: np.ndarray) -> None:
         """The call is about to depend on the array's shape or strides."""
+        if self.is_unsure(array):
+            self._state.varying_arrays.pin()
         if id(array) in self._unsure:
             self._unsure.remove(id(array))
             layout = array.shape, array.strides

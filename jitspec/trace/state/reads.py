@@ -29,6 +29,7 @@ from .guard_log import GuardLog
 from .outside import Outside
 from .questions import Questions
 from .scalars import Scalars
+from .varying_arrays import VaryingArrays
 from .varying_ints import VaryingInts
 
 _UNREAD = object()
@@ -58,6 +59,7 @@ class State:
         self.sizes = SizeTable(operators, variation, place)
         self.scalars = Scalars(self.sizes, self.log.pin)
         self.ints = VaryingInts(self.sizes, self.scalars)
+        self.varying_arrays = VaryingArrays(self.sizes, self.log)
         self.arrays = Arrays(self)
         self.questions = Questions(frame, place)
         self.grad_on_entry = torch.is_grad_enabled()
@@ -181,7 +183,7 @@ class State:
             self._add_tensor(obj, path)
         else:
             if cls is np.ndarray:  # even a fixed one may be given another shape
-                self.add(object_guards.describe(obj, path))
+                self.arrays.guard(obj, path)
             elif guard_type and (not is_fixed or cpython.is_mutable_class(cls)):  # or another class
                 self.guard(path, TYPE, cls)
             self._read_wrapped(self._register(obj, path))
@@ -265,6 +267,8 @@ class State:
         """The record of an object that is about to be looked into, or None if it is local."""
         record = self.known.get(id(obj))
         if record is not None:
+            if type(obj) is np.ndarray:
+                self.arrays.fix_layout(obj)
             return record
         self.scalars.pin(obj)
         if type(obj) is types.FunctionType and id(obj.__code__) not in self.made_functions:

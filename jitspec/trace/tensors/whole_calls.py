@@ -34,13 +34,14 @@ class WholeCall:
         self.whole = False  # its arguments leave no other way to record it
         self.borrows = False  # its result may lie in the memory of an array from outside
         self._lenders: list[np.ndarray] = []  # those in whose memory its result may lie
+        self._has_varying_array = False
         self.has_foreign_sequence = False  # one whose items come from Python code
         self.tensors: list[torch.Tensor] = []
         self.followed: list[Any] = []
         self.sizes: list[int] = []  # the ints that stand for sizes
         self.generators: list[torch.Generator] = []
         self._inspect_arguments()
-        if state.sizes.is_active:
+        if state.sizes.is_active or self._has_varying_array:
             state.sizes.catch_up()
         self.start = len(self.operators.nodes)
 
@@ -49,6 +50,8 @@ class WholeCall:
 
     def _inspect(self, obj: Any) -> None:
         state = self.state
+        if type(obj) is np.ndarray and state.varying_arrays:
+            self._has_varying_array |= state.arrays.is_unsure(obj)
         if is_tensor(obj):
             state.note_class(type(obj))
             self.tensors.append(obj)
@@ -124,8 +127,11 @@ class WholeCall:
         )
         node = operators.nodes[-1]
         node.kwargs = kwargs
-        if self.sizes or self.state.sizes.is_active:
-            self.state.sizes.derive_whole(node, has_sizes=bool(self.sizes))
+        has_sizes = bool(self.sizes) or self._has_varying_array
+        if has_sizes or self.state.sizes.is_active:
+            self.state.sizes.derive_whole(node, has_sizes)
+        if self._has_varying_array:
+            self.state.varying_arrays.note_tensors(node)
         for array in self._lenders:
             self.state.arrays.lend(array, node)
         if self.borrows:
@@ -183,8 +189,9 @@ class WholeCall:
             return self.operators.value(obj)
         if (value := self.state.scalars.value(obj)) is not None:
             return value
-        if self.state.arrays.is_adopted_view(obj):
-            return self.state.arrays.value(obj)
+        arrays = self.state.arrays
+        if arrays.is_adopted_view(obj) or (obj in self.state.varying_arrays and arrays.are_followed):
+            return arrays.value(obj)
         parts = (obj.start, obj.stop, obj.step) if type(obj) is slice else obj
         if type(obj) in (slice, torch.Size):
             if constants.is_constant(obj) and not any(map(self.state.scalars.follows, parts)):
