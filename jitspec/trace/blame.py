@@ -6,6 +6,7 @@ import ast
 import itertools
 import linecache
 import os
+import re
 import sysconfig
 import types
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from collections.abc import Sequence
 import torch
 
 from ..core.guards import Place
+from ..host import signals
 from .refusal import MOVE_IT_OUT, Refusal
 
 # The folders of torch and jitspec. No message points into them.
@@ -20,6 +22,7 @@ LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os
 _INSTALLED = (*LIBRARIES, sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _PACKAGES = f"-packages{os.sep}"  # site-packages, or Debian's dist-packages
 MAX_NAME = 60  # characters
+_ODD_ESCAPE = re.compile(r"""(\\[\\'"nt\n])|\\""")  # the parser would warn of some, as of "\d"
 
 
 def is_users(file: str) -> bool:
@@ -29,12 +32,19 @@ def is_users(file: str) -> bool:
 
 def short_place(place: Place) -> str:
     """Relative to the working folder if it is inside, so that terminals can still link to it."""
-    file = place.file.rpartition(_PACKAGES)[2].removeprefix(os.getcwd() + os.sep)
+    file = place.file.rpartition(_PACKAGES)[2]
+    with signals.suppress(OSError):  # the folder may have been removed
+        file = file.removeprefix(os.getcwd() + os.sep)
     return f"{file}:{place.line}"
 
 
 def reword(refusal: Refusal, frames: Sequence[types.FrameType]) -> None:
     """`frames` are those of the call that is being recorded, the outermost first."""
+    with signals.suppress(Exception):  # this runs in the user's call, perhaps close to the recursion limit
+        _reword(refusal, frames)
+
+
+def _reword(refusal: Refusal, frames: Sequence[types.FrameType]) -> None:
     outside = [frame for frame in frames if not frame.f_code.co_filename.startswith(LIBRARIES)] or frames[-1:]
     if not outside:
         return
@@ -74,7 +84,7 @@ def _callee(frame: types.FrameType, frames: Sequence[types.FrameType]) -> str | 
         after = frames[frames.index(frame) + 1 :]
         return f"{after[0].f_globals.get('__name__')}.{after[0].f_code.co_qualname}" if after else None
     try:
-        expression = ast.parse(f"({source})", mode="eval").body
+        expression = ast.parse(_ODD_ESCAPE.sub(r"\1", f"({source})"), mode="eval").body
     except (SyntaxError, ValueError):  # a statement, or a file that has changed since
         return None
     name = ast.unparse(expression.func) if isinstance(expression, ast.Call) else ""

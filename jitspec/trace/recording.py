@@ -232,7 +232,8 @@ class Recording:
         self.refusal.passing |= any(node.op is ir.expect or node.unsure for node in self.operators.nodes)
         frames = [watched.frame for watched in self._watcher.frames]
         self._stop(keep_observers=True)
-        blame.reword(self.refusal, frames)
+        if self.refusal is not self.state.unless_backward:  # which has the place of its own call
+            blame.reword(self.refusal, frames)
 
     def _prepare(self, target: Any, parts: Sequence[spec.ArgumentPart]) -> None:
         state = self.state
