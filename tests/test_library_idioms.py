@@ -211,3 +211,17 @@ def test_registering_with_an_abstract_class_is_a_miss_only_if_the_answer_changes
     assert_same(counted(fast, X, scale, expect="miss"), X + 1)
     Other.register(Apply)
     assert_same(counted(fast, X, scale, expect="hit"), X + 1)
+
+
+def test_a_class_behind_a_weak_proxy_may_be_registered_later():
+    class Abstract(abc.ABC):  # noqa: B024
+        pass
+
+    class Plain:
+        pass
+
+    proxy = weakref.proxy(plain := Plain())
+    fast = jitspec.jit(lambda: isinstance(proxy, Abstract))
+    assert not any(fast() for _ in range(4))
+    Abstract.register(type(plain))
+    assert fast()

@@ -67,6 +67,7 @@ class StatefulBuiltins:
     def abstract_instance(self, cls: type, obj: Any) -> Verdict:
         # A proxy claims a second class, and the check asks about both.
         is_proxy = any("__class__" in vars(base) for base in type(obj).__mro__[:-1])
+        is_proxy |= type(obj) in weakref.ProxyTypes or type(type(obj).__getattribute__) is types.FunctionType
         return self.abstract_subclass(cls, None if is_proxy else type(obj))
 
     def abstract_subclass(self, cls: Any, subclass: Any) -> Verdict:
