@@ -142,6 +142,10 @@ class ClassGuard:
     def _lookup(self, name: str) -> list[Any]:
         return [space.get(name, MISSING) for space in self._namespaces]
 
+    @property
+    def names(self) -> Iterable[str]:
+        return self._entries.keys()
+
     def add(self, name: str) -> None:
         if name not in self._entries:
             self._entries[name] = self._lookup(name)

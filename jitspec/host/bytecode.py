@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import opcode
 import types
 import weakref
@@ -176,6 +177,22 @@ def discards_result(frame: types.FrameType) -> bool:
     while code[position] == _CACHE:
         position += 2
     return dis.opname[code[position]] == "POP_TOP"
+
+
+def has_bare_except(code: types.CodeType) -> bool:
+    return ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(_operations(code))
+
+
+def may_catch(frame: types.FrameType) -> bool:
+    """Whether the running instruction has a handler, in a function that has an `except` clause."""
+    code = frame.f_code
+    return has_handler(code, frame.f_lasti) and (
+        "CHECK_EXC_MATCH" in _operations(code) or has_bare_except(code)
+    )
+
+
+def _operations(code: types.CodeType) -> list[str]:
+    return [dis.opname[operation] for operation in code.co_code[::2]]
 
 
 def does_nothing(code: types.CodeType) -> bool:

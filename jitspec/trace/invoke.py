@@ -5,11 +5,23 @@ Their callers are marked as unwatched and this module is not, so the target is j
 
 from __future__ import annotations
 
+import types
+from collections.abc import Iterator
 from typing import Any
+
+from ..host import frames
 
 
 def invoke(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return target(*args, **kwargs)
+
+
+def user_frames(frame: Any) -> Iterator[types.FrameType]:
+    """The frames of the recorded call from this one outwards, without those of torch and jitspec."""
+    while frame is not None and frame.f_code is not invoke.__code__:
+        if frames.package_of(frame) not in ("torch", "jitspec"):
+            yield frame
+        frame = frame.f_back
 
 
 def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:

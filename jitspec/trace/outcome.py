@@ -18,7 +18,7 @@ from .epilogue import Epilogue
 from .gradients import dropping, history
 from .graph import detaching, padding
 from .graph.operators import Operators
-from .output import text
+from .output import snapshots, text
 from .python import random_rules
 from .python.stateful_builtins import StatefulBuiltins
 from .refusal import Refusal, refusal_for
@@ -45,6 +45,7 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
     _add_effects(epilogue, state, stateful)
     returned = epilogue.operand(result)
     text.move_out(state, epilogue.nodes, returned)
+    snapshots.drop_large_copies(state, epilogue.nodes)
     stateful.settings.guard()
     _check_copied_lists(operators, epilogue)
     used = ir.values_in((returned, *(node.args for node in epilogue.nodes)))

@@ -6,5 +6,5 @@
 | `effects` | Notes output and deferred calls, and has the epilogue repeat them |
 | `printing`, `logs`, `bars` | The rules for `print` and files, for `logging`, and for tqdm |
 | `snapshots` | Operands that yield an object as it is now, however the call goes on |
-| `sinks`, `footprint` | What receives the output, and whether its code could tell that it comes late |
+| `sinks`, `links`, `footprint` | What receives the output, and whether it could tell that it comes late |
 """

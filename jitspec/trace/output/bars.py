@@ -6,7 +6,6 @@ This module is watched, for the sake of `_items`.
 from __future__ import annotations
 
 import functools
-import sys
 import types
 import weakref
 from collections.abc import Iterator, Sequence
@@ -39,16 +38,9 @@ def method(
     if function.__name__ in ("update", "refresh") and not bytecode.discards_result(state.frame()):
         raise Refusal(f"it uses the result of {name}, which depends on the time")
     if function.__name__ == "write":
-        _add_file(effects, name, rest[1] if rest[1:] else kwargs.get("file"), "stdout")
+        effects.sinks.add_file(rest[1] if rest[1:] else kwargs.get("file"), "stdout", name)
     target = state.opaque_value(bar) or bar
     return effects.output(name, output.call_on, target, function, tuple(rest), tuple(kwargs.items()))
-
-
-def _add_file(effects: Effects, name: str, file: Any, default: str) -> None:
-    if file is None:
-        effects.state.read_key(effects.state.hold_dict(vars(sys), "sys"), default)
-        file = getattr(sys, default)
-    effects.sinks.add(file, name)
 
 
 # Bars that the call makes
@@ -65,7 +57,7 @@ def create(effects: Effects, cls: type, args: tuple[Any, ...], kwargs: dict[str,
     state.open(items)
     if type(items) is list:
         effects.fixed_lengths.append((items, len(items)))
-    _add_file(effects, "tqdm", options.get("file"), "stderr")
+    effects.sinks.add_file(options.get("file"), "stderr", "tqdm")
     operands = (None if items is None else range(len(items)), *args[1:])
     return effects.output(
         "tqdm", output.call_on, cls, type.__call__, operands, tuple(options.items()), then=_keep(state)

@@ -55,6 +55,8 @@ def log(
         raise Refusal("it logs an exception or the stack")
     if logger.findCaller.__func__ is not logging.Logger.findCaller:  # type: ignore[attr-defined]
         raise Refusal("it uses a logger that has its own findCaller")
+    if not logger.hasHandlers():  # `logging.lastResort` takes the record
+        effects.sinks.add_file(None, "stderr", "logging")
     return effects.output("logging", output.log, logger, level, msg, args, extra, _site(effects, stacklevel))
 
 

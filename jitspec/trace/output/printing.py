@@ -7,13 +7,13 @@ import io
 import sys
 from typing import Any
 
-from ...host import bytecode, frames
+from ...host import bytecode
 from ...runtime.output import flush, write
-from ..invoke import invoke
+from ..invoke import user_frames
 from ..refusal import Refusal
 from ..verdict import Verdict
 from .effects import Effects
-from .footprint import is_library
+from .links import is_library
 
 METHODS = ("write", "flush")
 _OPTIONS = ("sep", "end", "file", "flush")
@@ -42,7 +42,7 @@ def spelled_out(*args: Any, **options: Any) -> None:
 
 
 def _output(name: str, function: Any, effects: Effects, file: Any, *args: Any) -> Verdict:
-    if type(file) is not io.StringIO and _catches_errors(effects.state.frame()):
+    if type(file) is not io.StringIO and any(map(_catches_errors, user_frames(effects.state.frame()))):
         raise Refusal(
             f"it calls {name} where it would catch an error of the file", "Do that outside the try block."
         )
@@ -51,13 +51,9 @@ def _output(name: str, function: Any, effects: Effects, file: Any, *args: Any) -
 
 def _catches_errors(frame: Any) -> bool:
     """Whether the call may be ready for a write to fail. A hit would make the write too late for that."""
-    while frame.f_code is not invoke.__code__:
-        is_users = frames.package_of(frame) not in ("torch", "jitspec")
-        names_error = is_users and not _FILE_ERRORS.isdisjoint(frame.f_code.co_names)
-        if names_error and bytecode.has_handler(frame.f_code, frame.f_lasti):
-            return True
-        frame = frame.f_back
-    return False
+    code = frame.f_code
+    is_ready = not _FILE_ERRORS.isdisjoint(code.co_names) or bytecode.has_bare_except(code)
+    return is_ready and bytecode.has_handler(code, frame.f_lasti)
 
 
 RULES: dict[Any, Any] = {step: functools.partial(_output, "print", step) for step in (write, flush)}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...core import guards
-from ...core.ir import Value
+from ...core import guards, ir
+from ...core.ir import Node, Value
 from ...host import torch_leaves
 from ...runtime import output
 from ..epilogue import Epilogue
@@ -17,11 +18,27 @@ from ..state import State
 from ..state.arrays import is_array
 
 aten = torch.ops.aten
+_LARGE = 4096  # elements. The text of such a tensor shows only a few, and costs less than a copy soon would.
 
 
 def print_options() -> Any:
     """What the text of a tensor or an array depends on, besides torch's print options."""
     return torch.get_default_dtype(), np.get_printoptions()
+
+
+def drop_large_copies(state: State, epilogue: list[Node]) -> None:
+    """Have the epilogue show a large tensor itself, if nothing after its line could write to it."""
+    if not state.large_copies:
+        return
+    originals: dict[Value, Value] = {}
+    for node in reversed(state.operators.nodes):
+        if node.writes or node.in_order:
+            break
+        originals |= {copy: state.large_copies[copy] for copy in node.outputs if copy in state.large_copies}
+    for position, node in enumerate(epilogue):
+        args = ir.substitute(node.args, lambda value: originals.get(value, value))
+        if not originals.keys().isdisjoint(node.inputs):
+            epilogue[position] = dataclasses.replace(node, args=args)
 
 
 class Snapshot(Epilogue):
@@ -86,6 +103,8 @@ class Snapshot(Epilogue):
             source, tensor = tensor, op(tensor)
             operators.record_as_is(op, (source,), {}, tensor)
         operators.install()
+        if tensor.numel() > _LARGE:
+            self.state.large_copies[operators.value(tensor)] = operators.value(source)
         return operators.value(tensor)
 
     def _guard_history(self, tensor: torch.Tensor) -> None:

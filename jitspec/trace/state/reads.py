@@ -90,6 +90,7 @@ class State:
         self.is_rehearsal = False  # all that the call does has to be taken back, so it may show nothing
         self.effects: list[Any] = []  # what the call has shown or deferred
         self.text_nodes: set[Node] = set()  # those that only make strings
+        self.large_copies: dict[Value, Value] = {}  # the original of each copy of a large tensor
         self.shown_under: list[Any] = []  # the print options, each time that it showed a tensor or an array
         # By id, the objects that only effects may use, such as a progress bar that the call made.
         self.opaque: dict[int, tuple[weakref.ref[Any], Value]] = {}
