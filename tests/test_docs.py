@@ -14,7 +14,7 @@ import torch
 from bench import chart, sweep
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 SHORT_RUNS = {
     "physics_informed.py": ["--goal", "0.1"],
@@ -23,10 +23,18 @@ SHORT_RUNS = {
 }
 
 
-def samples(page):
-    """A page's Python blocks as one script, with each line where it is on the page."""
+def samples(page, without=None):
+    """A page's Python blocks as one script, with each line where it is on the page.
+
+    Blocks that contain the text `without` are left out.
+    """
+
+    def blank_if_unwanted(block):
+        return "\n" * block[0].count("\n") if without and without in block[0] else block[0]
+
+    text = re.sub(r"```.*?```", blank_if_unwanted, page.read_text(encoding="utf-8"), flags=re.DOTALL)
     lines, indent = [], None
-    for line in page.read_text(encoding="utf-8").splitlines():
+    for line in text.splitlines():
         if line.strip().startswith("```"):
             indent = line.index("`") if line.strip() == "```python" else None
             line = ""
@@ -40,7 +48,7 @@ def skip_without_imports(script):
             pytest.skip(f"{name} is not installed")
 
 
-# The recipes need models to stand in for the hub's, so they run in `test_recipes.py`.
+# Samples that load a pretrained model need one to stand in for the hub's, so they run in `test_recipes.py`.
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("page", [p for p in PAGES if p.name != "recipes.md"], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):

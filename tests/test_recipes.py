@@ -78,6 +78,19 @@ def test_generate(page):
     assert_same(*with_and_without(page.gpt, lambda: page.gpt.generate(**prompt, max_new_tokens=8)))
 
 
+def test_each_sample_of_the_readme_runs_as_native_code(tmp_path, monkeypatch):
+    hf = pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    config = hf.GPT2Config(vocab_size=3000, n_embd=16, n_layer=1, n_head=2, eos_token_id=None)
+    hf.GPT2LMHeadModel(config).save_pretrained("distilbert/distilgpt2")
+    (tmp_path / "readme_md.py").write_text(samples(ROOT / "README.md"), encoding="utf-8")
+    readme = runpy.run_path("readme_md.py")
+    for name in ("cell", "gpt", "train_step"):
+        stats = jitspec.stats(readme[name])
+        assert stats.hits > 5 * stats.misses and not stats.fallbacks, name
+        assert any(entry.native for entry in entries(readme[name]))
+
+
 def test_generate_with_an_encoder(page):
     def translate():
         return page.t5.generate(**page.prompt, max_new_tokens=8, num_beams=2)
