@@ -227,7 +227,8 @@ def is_worth_a_kernel(statement: Convolve, target: Target) -> bool:
         most_taps = MAX_DEPTHWISE_TAPS if statement.filters else MAX_UNROLLED_TAPS
         return down.size * across.size <= most_taps and min(rows, columns) >= MIN_DEPTHWISE_SIDE
     # A contraction is faster on a known number of small images, and copies nothing for a single filter.
-    fewest_vectors = TILE_VECTORS if type(statement.out.shape[0]) is int else 1
+    images = statement.out.shape[0]
+    fewest_vectors = 1 if type(images) is not int else 2 if images == 1 else TILE_VECTORS
     fills_tile = rows * columns * ITEM >= fewest_vectors * target.vector_bytes
     has_one_filter = statement.out.shape[1] * statement.filters.shape[1] == statement.x.shape[1]
     return fills_tile and not has_one_filter and hint(statement.work) >= MIN_WORK
