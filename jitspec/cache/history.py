@@ -22,6 +22,7 @@ _RESUMES = "It is traced again once its calls repeat often enough to pay for tha
 _COMPILES_LATER = "They are once they have been used often enough, or at once with warmup=0."
 _OTHERS_HIT = "so other values will be hits."
 _RARELY_MATTERS = "Nothing, unless that happens often."
+_TENSOR_TESTS = object_guards.TENSOR, object_guards.GENERAL_TENSOR
 _logger = logging.getLogger("jitspec")
 _platform_warnings: set[str] = set()  # those that this process has given
 
@@ -74,8 +75,8 @@ def _advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
             return f"Nothing: sizes that come from data are now variables, {_OTHERS_HIT}"
         return "Each outcome gets an entry. If there are many, use torch.where or jit the parts between."
     if mismatch.is_size:
-        return _size_advice(mismatch.origin, entry, pins)
-    if guard is None or guard.test in (object_guards.TENSOR, object_guards.GENERAL_TENSOR):
+        return _size_advice(mismatch, entry, pins)
+    if guard is None or guard.test in _TENSOR_TESTS:
         return _RARELY_MATTERS
     if guard.test in (object_guards.ARRAY, object_guards.GENERAL_ARRAY):
         return _RARELY_MATTERS
@@ -90,7 +91,8 @@ def _advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
     return "If that changes often, keep it in a tensor or move it out of the jitted function."
 
 
-def _size_advice(origin: str | None, entry: Entry, pins: Pins) -> str:
+def _size_advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
+    origin = mismatch.origin
     if origin is None:
         return "Nothing: sizes 0 and 1, other layouts and each side of a condition get entries of their own."
     if any(variable.origin == origin for variable in entry.variables):
@@ -99,7 +101,8 @@ def _size_advice(origin: str | None, entry: Entry, pins: Pins) -> str:
         place = pins[origin]
         where = f"The line {short_place(place)}" if place else "The call"
         fix = "jit a part that leaves that line out" if place and not is_users(place.file) else "change that"
-        return f"{where} needs {origin} as a constant. If it varies a lot, {fix} or pad to a few sizes."
+        fix += " or pad to a few sizes" if mismatch.guard and mismatch.guard.test in _TENSOR_TESTS else ""
+        return f"{where} needs {origin} as a constant. If it varies a lot, {fix}."
     if entry.is_general:
         return _RARELY_MATTERS
     return "Each value gets an entry, because of dynamic=False or because it cannot be a variable here."
