@@ -279,3 +279,9 @@ def test_the_slope_of_a_huge_margin_does_not_overflow():
         return torch.autograd.grad(F.multi_margin_loss(x, labels, p=2), x)
 
     check_native(function, torch.tensor([[3e38, 0.0]], requires_grad=True), torch.tensor([1]))
+
+
+def test_a_large_product_is_left_to_torch_unless_it_fuses():
+    z = cplx(1 << 18)
+    assert check_native(lambda z: z * z, z, whole=False).left_to_torch
+    check_native(lambda z: z * z + z, z)

@@ -265,6 +265,7 @@ class Lowering:
             out = Parts.of_pairs(storage.stored(result, fresh))
         else:
             out = planes[result] = new_planes(result.tensor)
+        builder.is_alone = self.may_call and not builder.in_place and self._is_alone(node)
         rule(builder, out, *operands)
         if builder.in_place and result.versioned:
             self.bumps[result.base] += 1

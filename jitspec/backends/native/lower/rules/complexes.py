@@ -26,6 +26,7 @@ MAX_PARTED = 1 << 11
 MIN_REUSE, MIN_TRANSPOSED_REUSE = 8, 64
 TINY_BMM = 400  # multiplications for each matrix, below which torch does not call BLAS
 MAX_UNROLLED = 16  # terms
+MANY_PART_BYTES = 1 << 20  # from here on, a cheap operator gains only by fusing
 FEWEST_VECTORISED = 16  # elements. Torch takes two vectors at a time.
 
 
@@ -103,6 +104,16 @@ def _elementwise(formula: Callable[..., Expr | Complex]) -> Rule:
     return lower
 
 
+def _cheap(rule: Rule) -> Rule:
+    """For an operator that memory limits. Torch's kernel for it never takes the parts apart."""
+
+    def lower(builder: Builder, out: Parts, *args: Any) -> None:
+        builder.leave_if_alone(out.real.numel * out.real.dtype.itemsize, MANY_PART_BYTES)
+        rule(builder, out, *args)
+
+    return lower
+
+
 def _sum(formula: Callable[[Complex, Complex, Complex], Complex], subtracts: bool = False) -> Rule:
     """Torch multiplies by `alpha` even if it is 1, which turns the other part of an infinity into NaN."""
 
@@ -110,7 +121,7 @@ def _sum(formula: Callable[[Complex, Complex, Complex], Complex], subtracts: boo
         need(type(alpha) is not View, "its factor varies")
         _elementwise(formula)(builder, out, a, b, -alpha if subtracts else alpha)
 
-    return lower
+    return _cheap(lower)
 
 
 def _negative(z: Complex) -> Complex:
@@ -127,15 +138,15 @@ def _sign(z: Complex) -> Complex:
 lower_add = _sum(lambda a, b, alpha: a + alpha * b)
 lower_sub = _sum(lambda a, b, alpha: a + alpha * b, subtracts=True)
 lower_rsub = _sum(lambda a, b, alpha: b + alpha * a, subtracts=True)
-lower_neg = _elementwise(_negative)
-lower_mul = _elementwise(operator.mul)
+lower_neg = _cheap(_elementwise(_negative))
+lower_mul = _cheap(_elementwise(operator.mul))
 lower_div = _elementwise(operator.truediv)
 lower_reciprocal = _elementwise(lambda z: _as_complex(1, z.real.dtype) / z)
 lower_abs = _elementwise(abs)
 lower_angle = _elementwise(Complex.angle)
 lower_exp = _elementwise(Complex.exp)
 lower_sgn = _elementwise(_sign)
-lower_conj_physical = _elementwise(Complex.conj)
+lower_conj_physical = _cheap(_elementwise(Complex.conj))
 lower_complex = _elementwise(lambda real, imag: Complex(real.real, imag.real))
 lower_polar = _elementwise(lambda length, angle: polar(length.real, angle.real))
 _POWERS = {
