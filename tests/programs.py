@@ -460,7 +460,7 @@ def fenced_intermediates():
 def small_caches():
     """Make every program with a batch large enough to be cut into pieces, and to have epilogues."""
     with (
-        mock.patch.multiple(chunking, MIN_BYTES=1, L2=64),
+        mock.patch.multiple(chunking, MIN_BYTES=1, MIN_PIXELS=1, L2=64),
         mock.patch.object(epilogues, "MIN_BYTES", 0),
         mock.patch.object(transposes, "ROW_MULTIPLE", 1),
     ):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import assert_native, assert_same, check_native, counted, entries
-from programs import Network, check, fenced_intermediates, small_convolutions
+from programs import Network, check, fenced_intermediates, small_caches, small_convolutions
 from torch import nn
 
 import jitspec
@@ -211,3 +211,21 @@ def test_a_transposed_convolution_is_one_convolution_for_each_phase(layer, shape
         fast = compiled(layer, x)
         assert len(methods(fast)) == phases
     assert_same(counted(fast, x, expect="hit"), layer(x))
+
+
+def test_an_epilogue_reads_one_tensor_through_two_views():
+    x, w, r = torch.randn(1, 8, 9, 20), torch.randn(8, 1, 3, 3), torch.randn(1, 8, 9, 20)
+    check_native(lambda x, w, r: F.conv2d(x, w, padding=1, groups=8) + r - r[..., :1], x, w, r)
+
+
+def test_filters_may_be_a_part_of_the_padded_input():
+    def correlate(x):
+        padded = F.pad(x, (1, 1, 1, 1))
+        return F.conv2d(padded, padded[:, :, :3, :3].transpose(0, 1), groups=8)
+
+    check_native(correlate, torch.randn(1, 8, 9, 20))
+
+
+def test_a_batch_goes_through_in_pieces():
+    with small_caches():
+        check_native(block, *block_arguments(3), **CLOSE)

@@ -16,20 +16,26 @@ from ....core.sizes import Size, common_divisor, hint, largest, same, surely_at_
 from ..codegen import target as targets
 from ..codegen.target import L2, Target
 from ..codegen.typical import TYPICAL_SIZE, typical
+from ..ir.convolve import Convolve
 from ..ir.expressions import COUNTING
 from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Window, can_fail
 from ..ir.views import Buffer, InWindow, View
+from .convolutions import give_workspace
 from .recipes import simplified
 from .tiling import best_tiling
 
 # These are margins for error in the estimates. No measurement of them is on record.
 MIN_BYTES = 4 * L2  # of the intermediates. Below that, too much of them stays in the cache anyway.
 SHARED_PIECE = 4  # with several threads, a piece holds this many times L2 for each, to pay for sharing it out
+MIN_PIXELS = 1024  # of an image. With fewer, a convolution could not afford to fetch its filters for each.
 MAX_SLOWDOWN = 1.05  # of a contraction that is cut up, by the estimate of `tiling`
 
 
 def _batch_dim(statement: Statement) -> int | None:
     """The output's outermost dimension, if the statement can be cut along it."""
+    if isinstance(statement, Convolve):
+        images, _, rows, columns = statement.out.shape
+        return 0 if hint(images) > 1 and rows * columns >= MIN_PIXELS else None
     if not isinstance(statement, Map | Contract) or hint(statement.out.numel) < 2:
         return None
     out = statement.out
@@ -74,7 +80,7 @@ class _Chain:
     """Statements in which piece i of whatever one writes is read only by piece i of the others."""
 
     def __init__(self) -> None:
-        self.members: list[tuple[Map | Contract, int]] = []
+        self.members: list[tuple[Map | Contract | Convolve, int]] = []
         self.pieces = 0  # the most that they can be cut into
         self.written: set[Buffer] = set()
         self.accesses: dict[Buffer, list[tuple[View, int]]] = collections.defaultdict(list)
@@ -82,13 +88,12 @@ class _Chain:
     def add(self, statement: Statement) -> bool:
         """Whether the statement could join."""
         dim = _batch_dim(statement)
-        if dim is None or not isinstance(statement, Map | Contract):
+        if dim is None or not isinstance(statement, Map | Contract | Convolve):
             return False
         pieces = common_divisor(self.pieces, statement.out.shape[dim])
-        for buffer in {view.buffer for view in statement.views} & {*self.written, statement.out.buffer}:
-            accesses = self.accesses.get(buffer, []) + [
-                (v, dim) for v in statement.views if v.buffer is buffer
-            ]
+        views = _views(statement)
+        for buffer in {view.buffer for view in views} & {*self.written, statement.out.buffer}:
+            accesses = self.accesses.get(buffer, []) + [(v, dim) for v in views if v.buffer is buffer]
             if not surely_at_most(2, pieces) or not all(
                 _stays_in_piece(view, d, pieces) for view, d in accesses
             ):
@@ -96,7 +101,7 @@ class _Chain:
         self.members.append((statement, dim))
         self.pieces = pieces
         self.written.add(statement.out.buffer)
-        for view in statement.views:
+        for view in views:
             self.accesses[view.buffer].append((view, dim))
         return True
 
@@ -114,12 +119,12 @@ class _Chain:
             return plain
         loops: list[Statement] = []
         for cut in _cuts(self.pieces, size, most):
-            if (loop := self._loop(cut, local, target)) is None:
+            if (loop := self._loop(cut, local, target, threads)) is None:
                 return plain
             loops.append(loop)
         return loops
 
-    def _loop(self, cut: _Cut, local: set[Buffer], target: Target) -> Loop | None:
+    def _loop(self, cut: _Cut, local: set[Buffer], target: Target, threads: int) -> Loop | None:
         """None if a contraction would be slower in such pieces."""
         loop = Loop(cut.trips, [], [])
         # All views of a local buffer move by one piece, though their sizes may say so in different terms.
@@ -143,6 +148,11 @@ class _Chain:
             if isinstance(statement, Map):
                 statement = statement.copy()
                 statement.change_views(functools.partial(piece, dim=dim))
+            elif isinstance(statement, Convolve):
+                statement = dataclasses.replace(
+                    statement, out=piece(statement.out, 0), x=piece(statement.x, 0)
+                )
+                give_workspace(statement, threads)
             else:
                 assert statement.tiling is not None
                 limit = MAX_SLOWDOWN * _cycles_per_product(statement)
@@ -155,7 +165,24 @@ class _Chain:
                 if same(cut.start, 0) and _cycles_per_product(statement) > limit:
                     return None
             loop.body.append(statement)
+        _share_workspace(loop.body)
         return loop
+
+
+def _views(statement: Map | Contract | Convolve) -> list[View]:
+    """Each has the dimension that the statement is cut along."""
+    if not isinstance(statement, Convolve):
+        return statement.views
+    out, filters = statement.out, statement.filters
+    return [out, statement.x] + ([filters.expand((out.shape[0], *filters.shape))] if filters else [])
+
+
+def _share_workspace(body: list[Statement]) -> None:
+    """All the buffers of a loop are alive at once, so their memory would not be reused."""
+    users = [s for s in body if isinstance(s, Convolve) and s.workspace]
+    shared = max((s.workspace for s in users if s.workspace), key=lambda view: view.numel, default=None)
+    for statement in users:
+        statement.workspace = shared
 
 
 def _cycles_per_product(contraction: Contract) -> float:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import collections
-import math
-import os
 
 import torch
 
 from ....core.sizes import hint, is_symbolic, same
 from ..codegen import target
 from ..codegen.convolution.base import pitch
-from ..codegen.convolution.plan import plan
+from ..codegen.convolution.plan import ITEM, plan
 from ..ir.convolve import Convolve
 from ..ir.expressions import load
 from ..ir.statements import Loop, Lowered, Map, Statement, blocks, flattened
@@ -19,8 +17,8 @@ from ..ir.views import Buffer, View, same_elements
 
 PARALLEL_WORK = 1 << 20  # multiplications that outweigh waking the threads
 DEPTHWISE_WEIGHT = 4  # a multiplication takes that many times longer if nothing reuses its operands
-# Threads that a kernel has workspaces for, in case their number rises later. Unused ones are never touched.
-MIN_WORKERS = min(8, os.cpu_count() or 1)
+# The number of threads may rise later, so a kernel has workspaces for up to this many, in this much memory.
+SPARE_WORKERS, SPARE_BYTES = 8, 2 << 20
 
 
 def plan_convolutions(lowered: Lowered) -> None:
@@ -39,7 +37,7 @@ def plan_convolutions(lowered: Lowered) -> None:
                 dropped.update(_absorb_padding(statement, previous, users))
                 if not _has_rows(statement.x) and not _lay_out_as_planes(statement.x, users):
                     copies[statement] = [_copy_to_planes(statement)]
-                _give_workspace(statement, lowered.threads)
+                give_workspace(statement, lowered.threads)
         block[:] = [new for old in block if old not in dropped for new in (*copies.get(old, ()), old)]
 
 
@@ -52,6 +50,8 @@ def _absorb_padding(
         return []
     fill, inside, reader = users[x.buffer]
     if reader is not statement or not (isinstance(fill, Map) and isinstance(inside, Map)):
+        return []
+    if statement.filters and statement.filters.buffer is x.buffer:
         return []
     if not (fill.is_pointwise and inside.is_pointwise) or x.buffer in inside.reads:
         return []
@@ -132,8 +132,9 @@ def _copy_to_planes(statement: Convolve) -> Map:
     return copy
 
 
-def _give_workspace(statement: Convolve, threads: int) -> None:
-    if hint(statement.work) * (DEPTHWISE_WEIGHT if statement.is_depthwise else 1) >= PARALLEL_WORK:
-        statement.workers = threads * math.ceil(MIN_WORKERS / threads)
-    if size := plan(statement, target.host()).workspace:
-        statement.workspace = View.new([max(statement.workers, 1) * pitch(size)], torch.float32)
+def give_workspace(statement: Convolve, threads: int) -> None:
+    size = pitch(plan(statement, target.host()).workspace)
+    affordable = min(SPARE_WORKERS, SPARE_BYTES // max(size * ITEM, 1))
+    is_shared = hint(statement.work) * (DEPTHWISE_WEIGHT if statement.is_depthwise else 1) >= PARALLEL_WORK
+    statement.workers = threads * max(affordable // threads, 1) if is_shared else 0
+    statement.workspace = View.new([max(statement.workers, 1) * size], torch.float32) if size else None

@@ -200,7 +200,7 @@ class Emitter:
         self, totals: dict[Position, Vector], corner: Sequence[Index], count: Index, dim: int = 3
     ) -> None:
         """Store vectors that lie along `dim`, through the epilogue. The keys are positions from `corner`."""
-        code, out, uniform = self.code, self.kernel.out, {}
+        code, out, loaded = self.code, self.kernel.out, {}
 
         def address(access: Access, position: Position) -> str:
             return code.address(access, position, code.address(access, corner))
@@ -208,10 +208,10 @@ class Emitter:
         for position, total in totals.items():
 
             def read(access: Access, position: Position = position, lanes: int = total.lanes) -> Vector:
-                pointer = address(access, position)
-                if pointer not in uniform:
-                    uniform[pointer] = code.read(pointer, access.dtype, access.strides[dim], count, lanes)
-                return uniform[pointer]
+                pointer, stride = address(access, position), access.strides[dim]
+                if (pointer, stride) not in loaded:
+                    loaded[pointer, stride] = code.read(pointer, access.dtype, stride, count, lanes)
+                return loaded[pointer, stride]
 
             result = apply_epilogue(code, self.kernel.epilogue, self.parameters, total, read)
             code.write(result, address(out, position), out.dtype, out.strides[dim], count)

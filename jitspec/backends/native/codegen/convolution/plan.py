@@ -294,15 +294,16 @@ def _direct_options(g: Geometry, is_pointwise: bool, is_dense: bool, target: Tar
 
 def _winograd_options(g: Geometry, has_one_image: bool, target: Target) -> list[Winograd]:
     lanes, columns, rows = target.vector_bytes // ITEM, count_parts(g.columns, 2), count_parts(g.rows, 2)
-    row_bytes = ITEM * POINTS * g.channels * columns
+    row_bytes = ITEM * POINTS * (g.channels + 2 * lanes) * columns  # with its products
     if g.channels < MIN_WINOGRAD_CHANNELS or g.channels % lanes or g.filters % lanes:
         return []
     vectors = 1 if g.filters % (2 * lanes) else 2
     tallest = (target.registers - vectors - 2) // vectors
     fits = ITEM * POINTS * g.channels * g.filters <= MAX_KEPT_BYTES
+    is_large = ITEM * POINTS * g.channels * g.filters > 2 * L2  # then one band saves reading them again
     options = []
     for count in range(1, rows + 1):
-        limit = MAX_ROW_BYTES if count == 1 else 2 * L2 if count == rows else L2
+        limit = MAX_ROW_BYTES if count == 1 else 2 * L2 if count == rows and is_large else L2
         if count * row_bytes <= limit and 2 * count * g.columns >= lanes:
             height = count_parts(count * columns, count_parts(count * columns, tallest))
             direct = _direct(g._replace(filters=vectors * lanes), 2 * count, g.columns, target)
