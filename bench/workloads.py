@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
+from bench.applied import APPLIED
 from bench.varied import VARIED
 
 
@@ -269,5 +270,6 @@ SUITES = {
     "vision": VISION,
     "training": TRAINING,
     "varied": VARIED,
+    "applied": APPLIED,
 }
-WORKLOADS = LATENCY | LONG_TAIL | HEAVY | VISION | TRAINING | VARIED
+WORKLOADS = LATENCY | LONG_TAIL | HEAVY | VISION | TRAINING | VARIED | APPLIED
