@@ -35,6 +35,8 @@ def compare(kind, actual, expected, tolerance):
         got = got if isinstance(got, torch.Tensor) else torch.from_dlpack(got)
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             raise WrongAnswer(f"{kind} {index} is {got.dtype} {got.shape}, not {want.dtype} {want.shape}")
+        if want.dtype is torch.bool:
+            got, want = got.int(), want.int()
         error = (got - want).abs().max().item()
         if not error <= tolerance * want.abs().max().item():
             raise WrongAnswer(f"{kind} {index} is {error:.2g} away from eager")

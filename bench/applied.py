@@ -1,4 +1,4 @@
-"""Small programs from audio, vision, control and geometry, written with no regard to what jitspec compiles."""
+"""Small programs from audio, vision, control and geometry, written without regard to what compiles."""
 
 import math
 
