@@ -1,4 +1,4 @@
-"""Functions of the standard library that change a list, or whose insides need not be watched."""
+"""Library functions that change a list, or whose insides need not be watched."""
 
 from __future__ import annotations
 
@@ -10,13 +10,18 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch.backends import opt_einsum
+
 from ...core import constants, guards
 from ..output import text
 from ..state import State, writes
+from ..transforms.calls import pin_sizes
 from ..verdict import CONSUMES, HIDDEN, Verdict
 from . import callbacks, nodes
 
 _JSON_ATOMS = (str, bytes, int, float, bool, type(None))
+_EINSUM_STRATEGIES = ("auto", "greedy", "optimal")  # the ones that torch allows, and none is random
 
 
 def _change_list(state: State, function: Any, args: tuple[Any, ...], kwargs: Any) -> Verdict | None:
@@ -70,6 +75,24 @@ def _is_plain_data(obj: Any, levels: int, seen: set[int]) -> bool:
     return levels > 0 and all(_is_plain_data(part, levels - 1, seen) for part in parts)
 
 
+def _einsum_path(state: State, function: Any, args: tuple[Any, ...], kwargs: Any) -> Verdict | None:
+    """`torch.einsum` asks opt_einsum in which order to contract three or more operands.
+
+    The answer follows from the shapes, and decides the rounding and the strides. So the sizes are pinned.
+    """
+    strategy = kwargs.get("optimize")
+    if len(kwargs) != 1 or type(strategy) is not str or strategy not in _EINSUM_STRATEGIES:
+        return None
+    if not args or type(args[0]) is not str:
+        return None
+    equation, *operands = args
+    if not all(type(operand) in (torch.Tensor, torch.nn.Parameter) for operand in operands):
+        return None
+    state.use((equation, strategy))
+    pin_sizes(state, operands, [])
+    return HIDDEN
+
+
 _HEAP_FUNCTIONS = [
     function for function in vars(heapq).values() if getattr(function, "__module__", None) == "_heapq"
 ]
@@ -80,6 +103,8 @@ RULES: dict[Any, Callable[..., Verdict | None]] = {
     **dict.fromkeys((filter, map), _with_callback),
     **dict.fromkeys((json.dumps, json.loads), _json),
 }
+if opt_einsum.is_available():
+    RULES[opt_einsum.get_opt_einsum().contract_path] = _einsum_path
 PYTHON_FUNCTIONS = {function for function in RULES if type(function) is types.FunctionType}
 
 
