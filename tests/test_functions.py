@@ -114,6 +114,18 @@ def test_sines_are_accurate_next_to_their_zeros():
         assert ulps(fast(x), function(x.double())) <= MAX_ULP[function.__name__]
 
 
+def test_fmod_is_exact_where_the_quotient_rounds_up_to_a_whole_number():
+    divisors = torch.arange(2**23 + 1, 2**23 + 2001, 2).tolist()
+    # Each dividend lacks just 1 of a multiple of its divisor. The quotients run from 2**0 to 2**60.
+    cases = [(-pow(2, -shift, d) % d * 2.0**shift, d) for d in divisors for shift in range(0, 61, 4)]
+    x, y = torch.tensor(cases).T.contiguous()
+    fast = jitspec.jit(lambda x, y: x.fmod(y), warmup=0)
+    fast(x, y)
+    for sign, other in [(1, 1), (1, -1), (-1, 1), (-1, -1)]:
+        assert torch.equal(fast(sign * x, other * y), sign * (y - 1))
+    assert_native(fast)
+
+
 def test_a_long_chain_of_rarer_functions_is_one_kernel():
     def chain(x):
         return ((x.tan().atan().sinh().asinh() * 0.3).asin() + 3).acosh().hypot(x) % 10

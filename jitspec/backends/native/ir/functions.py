@@ -212,7 +212,7 @@ def _erf(x: Expr) -> Expr:
 
 
 def normal_cdf(x: Expr) -> Expr:
-    """In float32 its error is bounded as that of `(1 + erf) / 2` is: absolutely, here by 1.2e-7."""
+    """In float32 its error is bounded as that of `(1 + erf) / 2` is: absolutely, here by 1.3e-7."""
     if x.dtype is torch.float32:
         return x.apply("function", detail="ndtr")
     return 0.5 * (1 + function("erf", x * math.sqrt(0.5)))
@@ -294,11 +294,12 @@ def _pow(x: Expr, y: Expr) -> Expr:
 
 
 def _fmod(x: Expr, y: Expr) -> Expr:
-    """Exact in float64, while the quotient is small enough to be."""
-    wide, divisor = x.to(torch.float64), y.to(torch.float64)
-    quotient = (wide / divisor).apply("trunc")
-    rest = fma(-quotient, divisor, wide).to(x.dtype).apply("copysign", x)
-    return _libm_if("fmod", (abs(quotient) > 2.0**26) | abs(y).eq(INF), rest, x, y)
+    """Exact in float64, while that holds the quotient's whole part. Rounding may make it one too large."""
+    size, divisor = abs(x).to(torch.float64), abs(y).to(torch.float64)
+    quotient = (size / divisor).apply("trunc")
+    rest = fma(-quotient, divisor, size)
+    rest = where(rest < 0, rest + divisor, rest).to(x.dtype).apply("copysign", x)
+    return _libm_if("fmod", (quotient >= 2.0**53) | abs(y).eq(INF), rest, x, y)
 
 
 def _hypot(x: Expr, y: Expr) -> Expr:
