@@ -54,7 +54,7 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
-        self.scale, self.gains, self.mode, self.slotted = 0.5, [2.0, 3.0], "plain", Slotted()
+        self.scale, self.gains, self.mode, self.slotted = 0.5, [2.0, float("3")], "plain", Slotted()
         self.slotted.times, self.pair = 1000, (torch.ones(4), torch.zeros(4))
 
     def forward(self, x):
@@ -66,10 +66,17 @@ def replace_dict(model):
     model.layers[0].__dict__ = vars(nn.Linear(4, 4)).copy()
 
 
+def reuse_an_address(model):
+    """CPython gives the new float the memory of the one that was just freed."""
+    model.gains[1] = None
+    model.gains[1] = float(7 + len(model.gains))
+
+
 CHANGES = {
     "a float": lambda m: setattr(m, "scale", 0.25),
     "a string": lambda m: setattr(m, "mode", "negated"),
     "a list's item": lambda m: m.gains.__setitem__(1, 7.0),
+    "a list's item at the same address": reuse_an_address,
     "a list's memory": lambda m: m.gains.__init__([5.0] * 100),
     "a slot": lambda m: setattr(m.slotted, "times", 2000),
     "a tuple": lambda m: setattr(m, "pair", (torch.ones(4), torch.ones(4))),
