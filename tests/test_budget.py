@@ -66,6 +66,24 @@ def test_hits_pay_for_further_entries(monkeypatch):
     assert_native(fast)
 
 
+def test_a_branch_that_switches_for_good_is_recorded_once_that_would_have_paid(monkeypatch):
+    monkeypatch.setattr(budget, "OPENING_BALANCE", 0)
+    monkeypatch.setattr(budget, "FREE_ENTRIES", 1)
+
+    def scheduled(x):
+        for _ in range(8):
+            x = NET(x)
+        return x * 2 if x.sum() > 0 else x
+
+    fast = jitspec.jit(scheduled)
+    for _ in range(20):
+        fast(ones(2))
+    for _ in range(1000):
+        result = fast(-ones(2))
+    assert_same(result, scheduled(-ones(2)))
+    assert jitspec.stats(fast).misses == 2 and 50 < jitspec.stats(fast).fallbacks < 600
+
+
 def test_savings_are_not_spent_on_calls_that_never_repeat():
     fast, x = jitspec.jit(labelled), ones(2)
     for number in range(10_000):

@@ -45,6 +45,7 @@ class Budget:
         self._lost_on_lookups = 0.0
         self._sightings: dict[Hashable, int] = {}
         self._latest_sighting: tuple[Hashable, int] | None = None  # with the count of fallbacks
+        self._fallbacks_at_hit = counters.fallbacks  # about the count at the latest hit or recording
         self._kernels: set[Hashable] = set()
         self.start_afresh()
 
@@ -74,6 +75,8 @@ class Budget:
         counters = self._counters
         hits, fallbacks = counters.hits - self._hits, counters.fallbacks - self._fallbacks
         self._hits, self._fallbacks = counters.hits, counters.fallbacks
+        if hits:
+            self._fallbacks_at_hit = self._fallbacks
         share = self._share_of_a_call * (hits + fallbacks)
         saved = (self.saving + (self.repeats - 1) * self._prospect) * hits
         lost = max(self._lost_on_lookups - share - min(saved, 0), 0)
@@ -116,7 +119,8 @@ class Budget:
         if self._is_overridden or number <= FREE_ENTRIES:
             return True
         seen = self._sight(difference)
-        has_paid = difference is not None and seen >= self._break_even(price)
+        served = self._calls_since_a_switch if difference is None else seen
+        has_paid = served >= self._break_even(price)
         is_allowed = (price <= self._balance and seen >= self._patience(price)) or (
             self._has_allowance(number, price) and (is_promising or has_paid)
         )
@@ -124,6 +128,14 @@ class Budget:
             self._sightings.pop(difference, None)
             self._latest_sighting = None
         return is_allowed
+
+    @property
+    def _calls_since_a_switch(self) -> int:
+        """The eager calls since the last hit, if most calls before it were hits.
+
+        Such calls most likely all take one new path, as when a scheduler ends its warm-up.
+        """
+        return self._fallbacks - self._fallbacks_at_hit if self._hits > self._fallbacks_at_hit else 0
 
     def _sight(self, difference: Hashable) -> int:
         """Counts a call with this difference, and returns how many came before it."""
@@ -143,6 +155,7 @@ class Budget:
         """Returns the recording's number. `prospect` is what a native hit would save."""
         self._settle()
         self._recordings += 1
+        self._fallbacks_at_hit = self._fallbacks
         self._diagnoses, self._calls_at_recording, self._next_diagnosis = 0, self._calls, 0
         self.limits_hits = not self._is_overridden
         weight = max(1 / self._recordings, 1 / FIRST_ENTRIES)  # a mean, mostly of the latest few
