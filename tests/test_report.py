@@ -269,3 +269,41 @@ def test_an_entry_that_fails_to_compile_warns_once(monkeypatch):
         for _ in range(10):
             torch.testing.assert_close(fast(X), X + 1)
     assert len(caught) == 1 and caught[0].filename == __file__
+
+
+def test_the_state_of_a_bound_method_is_named_from_self():
+    class Gate:
+        def __init__(self):
+            self.mode = "a"
+
+        def push(self, x):
+            return x * len(self.mode)
+
+    gate = Gate()
+    fast = jitspec.jit(gate.push)
+    fast(X)
+    gate.mode = "bb"
+    fast(X)
+    assert " self.mode is 'bb', was 'a'." in text_of(fast)
+
+
+def test_a_further_argument_is_not_taken_for_a_growing_list():
+    fast = jitspec.jit(lambda x, cache=None: x if cache is None else x + cache)
+    fast(X)
+    fast(X, X + 1)
+    assert "Next step: Nothing: each way of passing the arguments" in text_of(fast)
+
+
+def test_a_branch_beside_a_size_from_data_is_not_promised_hits():
+    def clipped(x):
+        total = x[x > 0].sum()
+        count = (x > 0).sum().item()
+        return total * count if x[0] > 2 else total + count
+
+    fast = jitspec.jit(clipped, dynamic=True, backend="replay")
+    fast(torch.ones(4))
+    fast(torch.full((4,), 3.0))
+    report, line = text_of(fast), clipped.__code__.co_firstlineno
+    assert re.search(rf"differently \(at one of \S*:{line + 1}, \S*:{line + 2}, \S*:{line + 3}\)", report)
+    assert "Each path gets an entry" in report and "will be hits" not in report
+    assert "an int from item()" in report

@@ -326,7 +326,7 @@ class Cache:
         self.budget.pay_for_diagnosis(costs.DIAGNOSIS + costs.CHECK * checks)
         compared.sort(key=lambda pair: -pair[1].depth if pair[1] else -math.inf)
         if compared and compared[0][1] is None and (nearest := compared[0][0]).refusal is None:
-            return [(nearest, in_data(nearest.trace.graph))]
+            return [(nearest, in_data(nearest.trace.graph, nearest.variables))]
         return compared
 
     def _is_worth_recording(

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from ..core import guards, object_guards
 from ..core.constants import INPUT_NUMBERS
 from ..core.guards import Place
+from ..core.paths import ARGS, KWARGS
 from ..host import support
 from ..trace import LIBRARIES, Refusal, is_users, short_place
 from .counters import Counters
@@ -21,6 +22,7 @@ WARN_AFTER = 100  # eager calls in a row, which is more than a warm-up explains
 _RESUMES = "It is traced again once its calls repeat often enough to pay for that."
 _COMPILES_LATER = "They are once they have been used often enough, or at once with warmup=0."
 _OTHERS_HIT = "so other values will be hits."
+_JIT_LESS = "jit a part without the branch or the loop, such as the body of the loop"
 _RARELY_MATTERS = "Nothing, unless that happens often."
 _TENSOR_TESTS = object_guards.TENSOR, object_guards.GENERAL_TENSOR
 _logger = logging.getLogger("jitspec")
@@ -71,17 +73,20 @@ def _advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
     """`entry` is the one that was recorded for the call, or else the nearest."""
     guard = mismatch.guard
     if mismatch.is_in_data:
-        if mismatch.is_size and any(variable.from_data for variable in entry.variables):
-            return f"Nothing: sizes that come from data are now variables, {_OTHERS_HIT}"
-        return "Each outcome gets an entry. If there are many, use torch.where or jit the parts between."
+        has_data_variables = any(variable.from_data for variable in entry.variables)
+        if mismatch.is_size and has_data_variables and not mismatch.had_data_variables:
+            return f"Nothing: sizes and ints that come from data are now variables, {_OTHERS_HIT}"
+        return f"Each path gets an entry. If there are many, use torch.where, or {_JIT_LESS}."
     if mismatch.is_size:
         return _size_advice(mismatch, entry, pins)
     if guard is None or guard.test in _TENSOR_TESTS:
         return _RARELY_MATTERS
     if guard.test in (object_guards.ARRAY, object_guards.GENERAL_ARRAY):
         return _RARELY_MATTERS
+    if guard.path in (ARGS, KWARGS):
+        return "Nothing: each way of passing the arguments gets an entry of its own."
     if guard.test in (guards.LENGTH, guards.KEYS):
-        return "If it keeps growing, keep it in one tensor, or let it grow outside the jitted function."
+        return "If its length keeps changing, keep it in one tensor, or jit a part that does not read it."
     if guard.path.parent is None:
         return "Nothing: each setting gets an entry of its own."
     if guard.expected is None or type(guard.expected) is bool:  # as with a gradient, or a flag for set-up
@@ -94,7 +99,7 @@ def _advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
 def _size_advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
     origin = mismatch.origin
     if origin is None:
-        return "Nothing: sizes 0 and 1, other layouts and each side of a condition get entries of their own."
+        return "Nothing: each side of a condition gets its own entry, as do sizes 0 and 1 and other layouts."
     if any(variable.origin == origin for variable in entry.variables):
         return f"Nothing: {origin} is now a variable, {_OTHERS_HIT}"
     if origin in pins:
@@ -105,7 +110,7 @@ def _size_advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
         return f"{where} needs {origin} as a constant. If it varies a lot, {fix}."
     if entry.is_general:
         return _RARELY_MATTERS
-    return "Each value gets an entry, because of dynamic=False or because it cannot be a variable here."
+    return "Each value gets an entry, since it is not a variable here."
 
 
 def miss_event(mismatch: Mismatch | None, entry: Entry | None, pins: Pins) -> Event:
@@ -131,7 +136,7 @@ def not_worth_finding(entry: Entry) -> Event:
         reason = "replaying its entries is slower than that, and they are not compiled"
         return Event("fallback", reason, "" if entry.final else _COMPILES_LATER, None)
     reason = "finding a call's entry costs more than the entry saves"
-    return Event("fallback", reason, "Jit a part that takes fewer ways, or does more work.", None)
+    return Event("fallback", reason, f"Give each call more work, or if it branches, {_JIT_LESS}.", None)
 
 
 class EventHistory:

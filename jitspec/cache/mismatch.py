@@ -16,8 +16,10 @@ from ..core.paths import ARGS, KWARGS, Path
 from ..core.sizes import Condition, Variable
 from ..core.tensor_spec import TensorSpec
 from ..host import signals
+from ..trace import short_place
 from ..trace.sizes import variation
 
+MAX_PLACES = 4  # in a message
 Found = dict[Path, Any]  # the objects that have been fetched
 
 
@@ -31,6 +33,7 @@ class Mismatch:
     is_size: bool = False  # only sizes, strides or an int differ, so that a general entry could serve both
     origin: str | None = None  # of the variable that this would take
     is_in_data: bool = False  # it showed only once the graph was running
+    had_data_variables: bool = False  # so making sizes from data variables has not been enough
 
     @property
     def difference(self) -> Hashable:
@@ -185,10 +188,17 @@ def _check_identities(assumptions: Assumptions, found: Found) -> Mismatch | None
     return None
 
 
-def in_data(graph: Graph) -> Mismatch:
-    """For a call that meets an entry's assumptions, but was abandoned."""
+def in_data(graph: Graph, variables: Sequence[Variable]) -> Mismatch:
+    """For a call that meets an entry's assumptions, but was abandoned. Which check failed is not known."""
     nodes = [node for node in graph.nodes if node.unsure or node.op is ir.expect]
-    places = {node.place for node in nodes}
+    places = list(dict.fromkeys(node.place for node in nodes if node.place))
     is_size = any(node.unsure or type(node.args[1]) is int for node in nodes)
-    place = places.pop() if len(places) == 1 else None
-    return Mismatch("a tensor's value led another way", place=place, is_size=is_size, is_in_data=True)
+    text = "a branch on a tensor's value, or on a float that varies, went another way"
+    if is_size:
+        text = "a size, an int or a branch that depends on data came out differently"
+    if len(places) > 1:
+        rest = ", ..." if len(places) > MAX_PLACES else ""
+        text += f" (at one of {', '.join(map(short_place, places[:MAX_PLACES]))}{rest})"
+    mismatch = Mismatch(text, place=places[0] if len(places) == 1 else None, is_size=is_size, is_in_data=True)
+    mismatch.had_data_variables = any(variable.from_data for variable in variables)
+    return mismatch

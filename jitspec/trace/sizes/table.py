@@ -15,6 +15,7 @@ from ...core.paths import Path
 from ...core.sizes import Conditions, Variable
 from ...core.tensor_spec import LAZY_BITS, TensorSpec
 from ...host import torch_func, torch_private
+from ..blame import short_place
 from ..graph.operators import Operators
 from .variation import Variation
 
@@ -225,7 +226,7 @@ class SizeTable:
             self.set_layout(value, layout, None)
 
     def _size_from_data(self, hint: int, node: Node) -> int:
-        origin = f"a size from {node.name}" + (f" ({node.place})" if node.place else "")
+        origin = _data_origin("a size", node)
         return hint if hint < 2 else self.new_variable(hint, 2, origin, from_data=True)
 
     def put_operands(self, node: Node, target: Node) -> None:
@@ -241,7 +242,7 @@ class SizeTable:
         node = self.operators.nodes[-1]
         assert node.results is value
         node.may_fail = node.unsure = True
-        origin = f"an int from {node.name}" + (f" ({node.place})" if node.place else "")
+        origin = _data_origin("an int", node)
         self.integers[value] = self.new_variable(number, None, origin, from_data=True)
         return self.integers[value]
 
@@ -294,3 +295,8 @@ def flat_results(node: Node) -> Iterator[Value | None]:
             pending += reversed(item)
         else:
             yield item
+
+
+def _data_origin(what: str, node: Node) -> str:
+    source = "item()" if node.op is aten._local_scalar_dense.default else node.name
+    return f"{what} from {source}" + (f" ({short_place(node.place)})" if node.place else "")

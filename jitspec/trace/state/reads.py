@@ -328,6 +328,8 @@ class State:
         path = record.path.field(owner, name)
         if owner is types.CellType:
             path.label = "{}"  # a variable is shown by its name alone
+        elif owner is types.MethodType and name == "__self__" and record.path.getter is paths.itself:
+            path.label = "self"  # the target is a bound method
         self.reach(paths.read_field(record.obj, owner, name), path)
 
     def namespace(self, obj: Any) -> Outside | None:
