@@ -281,6 +281,33 @@ class Program:
         )
 
 
+class Lookups(Program):
+    """Resizing, and rows that are looked up many times over, among transpositions and reductions."""
+
+    def first_shape(self):
+        return [
+            self.rng.choice((1, 2)),
+            *(self.rng.choice(SIZES[2:15]) for _ in range(self.rng.randint(2, 3))),
+        ]
+
+    def kinds(self):
+        return [self.resize, self.rows, self.transposed, self.reduction, self.pointwise]
+
+    def resize(self, x, shape):
+        size, mode = [self.rng.choice(SIZES) for _ in shape[2:]], ["linear", "bilinear"][len(shape) > 3]
+        return f"F.interpolate({x}, {size}, mode={mode!r}, align_corners={self.rng.random() < 0.5})"
+
+    def rows(self, x, shape):
+        dim = self.rng.randrange(len(shape))
+        picks = f"torch.arange({3 * shape[dim]}) * 7 % {shape[dim]}"
+        forms = [f"{x}[{':, ' * dim}{picks}]", f"{x}.index_select({dim}, {picks})"]
+        return self.rng.choice([*forms, f"F.embedding({picks}, {x}.movedim({dim}, 0).flatten(1))"])
+
+    def transposed(self, x, shape):
+        view = f"{x}.transpose({self.rng.randrange(len(shape))}, -1)"
+        return self.rng.choice([view, f"{view}.contiguous()"])
+
+
 class Network(Program):
     """Layers of images, with the counts of channels and the windows that select each convolution kernel."""
 
@@ -480,7 +507,8 @@ if __name__ == "__main__":
     while time.monotonic() < end:
         print(seed, end="\r", file=sys.stderr)
         torch.set_num_threads(1 + (seed % 7 == 0))
-        kind, dtype = Network if seed % 11 < 2 else Program, torch.float64 if seed % 5 == 0 else torch.float32
+        kind = {0: Network, 1: Network, 2: Lookups}.get(seed % 11, Program)
+        dtype = torch.float64 if seed % 5 == 0 else torch.float32
         surroundings = [fenced_intermediates, small_caches, contextlib.nullcontext][seed // 2 % 3]
         with surroundings(), small_convolutions() if seed % 4 else contextlib.nullcontext():
             try:

@@ -204,11 +204,11 @@ class MapPlan:
                 each += gather
             else:
                 each += max(abs(hint(strides[dim])) - 1, 0) * SHUFFLE
+        terms = math.prod(self.typical[d] for d in self.folded)
         if out_stride not in (0, 1) and not (kernel.interleaves and out_stride == 2):
-            each += 2 * gather  # a scatter
+            each += 2 * gather / (terms if kernel.along is None else 1)  # a scatter for each result
         has_tail = type(kernel.shape[dim]) is Size and not is_multiple(kernel.shape[dim], lanes)
         vectors = total // size * (-(-size // lanes) + has_tail)
         if dim not in self.folded:
             return vectors * each
-        outputs = total // math.prod(self.typical[d] for d in self.folded)
-        return vectors * each + outputs * FOLD_LEVEL * lanes.bit_length()
+        return vectors * each + total // terms * FOLD_LEVEL * lanes.bit_length()

@@ -198,6 +198,11 @@ class View(NamedTuple):
         """Its dimensions, from the outermost to the innermost."""
         return sorted(range(self.rank), key=lambda dim: -hint(self.strides[dim]))
 
+    def contiguous_dim(self) -> int | None:
+        return next(
+            (d for d in range(self.rank) if same(self.strides[d], 1) and hint(self.shape[d]) > 1), None
+        )
+
     def dense_like(self, order: Sequence[int] | None = None) -> View:
         """A temporary of the same shape, whose dimensions lie in this order or else in the same one."""
         order = order or self.memory_order()

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ....core.sizes import Size, divide, exact_quotient, hint, same, surely_at_most
-from ..ir.expressions import Expr, rewrite_loads
+from ..ir.expressions import Expr, in_order, rewrite_loads
 from ..ir.statements import Loop, Lowered, Map, Statement, can_fail, cost
 from ..ir.views import Buffer, View, same_elements, simplify
 
@@ -25,6 +25,7 @@ SLIGHT_COST = 16  # covers a square root and a division, but not an exponential
 SHORT_ROW, LONG_ROW = 8, 256
 # Rows that fill whole vectors may get the lanes later, and the value would be computed for every element.
 MANY_ROWS, ROOT_COST = 16, 10
+MIN_TRANSPOSED = 1024  # elements whose gathers take longer than one more kernel call
 
 
 def fuse(lowered: Lowered) -> None:
@@ -101,6 +102,8 @@ def _inline(producer: Map, users: list[Statement]) -> bool:
         if not isinstance(user, Map) or any(e.args for e in user.loads if e.view.buffer is buffer):
             return False
         views = {e.view for e in user.loads if e.view.buffer is buffer}
+        if any(_would_gather(producer, user, view) for view in views):
+            return False
         if len(user.order) + len(views) * len(producer.order) > MAX_OPERATIONS:
             return False
         if len(user.loads) + len(views) * len(producer.loads) > MAX_LOADS:
@@ -119,6 +122,20 @@ def _inline(producer: Map, users: list[Statement]) -> bool:
         user.become(copy)
         user.origin = tuple(dict.fromkeys(producer.origin + user.origin))
     return True
+
+
+def _would_gather(producer: Map, user: Map, view: View) -> bool:
+    """Whether the producer looks up whole rows, and the user transposes them.
+
+    Apart, both take whole vectors. One kernel would look up each element.
+    """
+    positions = in_order([arg for e in producer.loads for arg in e.args])
+    if not positions or not user.is_pointwise or hint(view.numel) < MIN_TRANSPOSED:
+        return False
+    row, read, written = map(View.contiguous_dim, (producer.out, view, user.out))
+    if row is None or read is None or written in (None, read):
+        return False
+    return all(same(e.view.strides[row], 0) for e in positions if e.op == "load")
 
 
 def _evaluations(view: View, each: int) -> int:

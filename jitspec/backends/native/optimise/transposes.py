@@ -57,10 +57,6 @@ def _is_flexible(statement: Statement) -> TypeGuard[Flexible]:
     return not is_symbolic([(view.offset, view.shape, view.strides) for view in statement.views])
 
 
-def _contiguous_dim(view: View) -> int | None:
-    return next((d for d in range(view.rank) if view.strides[d] == 1 and view.shape[d] > 1), None)
-
-
 def _row_length(buffer: Buffer, statements: list[Flexible]) -> int | None:
     """The buffer's stride along a dimension that is contiguous in another operand of one of its `Map`s."""
     if type(buffer.size) is not int or buffer.size % ROW_MULTIPLE:
@@ -68,7 +64,7 @@ def _row_length(buffer: Buffer, statements: list[Flexible]) -> int | None:
     for statement in statements:
         views = statement.views if isinstance(statement, Map) else []
         for own, other in itertools.product([view for view in views if view.buffer is buffer], views):
-            dim = _contiguous_dim(other)
+            dim = other.contiguous_dim()
             if dim is not None and (length := own.strides[dim]) > 1:
                 rows, rest = divmod(buffer.size, length)
                 if not rest and rows % ROW_MULTIPLE == 0 and rows <= MAX_ROWS:
@@ -93,7 +89,7 @@ def _transpositions(statements: list[Flexible], undecided: set[Buffer], changes:
             continue
         views = [changes.get(view, view) for view in statement.views[bool(statement.reduce) :]]
         views = [view for view in views if view.buffer is not COUNTING and view.own().numel == view.numel]
-        dims = list(map(_contiguous_dim, views))
+        dims = list(map(View.contiguous_dim, views))
         if not statement.reduce and statement.out.buffer in undecided:
             dims = sorted(dims[1:], key=dims[1:].count, reverse=True)
         count += sum(dim is None or dim != dims[0] for dim in dims)

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from .....core.ir import need
-from .....core.sizes import hint, same
+from .....core.sizes import hint, same, surely_at_most
 from ...ir.expressions import HALVES, Expr, index, load, where
 from ...ir.views import Buffer, View, broadcast, same_elements
 from ..builder import Builder, Rule
 
 _MANY_INDICES = 1 << 13  # torch checks each as it uses it, where kernels take a pass of their own
+_SHORT_ROW = 8  # a row of fewer elements does not fill a vector
 
 
 def _offset(builder: Builder, indices: View, x: View, dim: int, wraps: bool = False) -> Expr:
@@ -36,6 +37,12 @@ def _along(indices: View, x: View, dim: int) -> tuple[View, View]:
     count = indices.numel
     spread = indices.with_unit_dims([count]).unsqueeze(1, x.rank - 1 - dim % x.rank)
     return spread, x.replace_dim(dim, [count], [0])
+
+
+def _with_dense_rows(builder: Builder, x: View, out: View) -> View:
+    """`x`, whose whole rows go to `out`. Strided ones that are taken repeatedly are first made contiguous."""
+    is_strided = hint(x.shape[-1]) >= _SHORT_ROW and hint(x.strides[-1]) > 1 and same(out.strides[-1], 1)
+    return builder.contiguous(x) if is_strided and surely_at_most(2 * x.numel, out.numel) else x
 
 
 def _start_as_copy(builder: Builder, out: View, x: View, *others: Any) -> None:
@@ -68,6 +75,7 @@ def _add_in_float32(builder: Builder, out: View, target: View, offset: Expr, val
 
 
 def lower_embedding(builder: Builder, out: View, table: View, indices: View, *_: Any) -> None:
+    table = _with_dense_rows(builder, table, out)
     offset = _offset(builder, indices.unsqueeze(-1), table, 0)
     builder.store(out, load(table.select(0, 0), offset))
 
@@ -92,6 +100,8 @@ def lower_one_hot(builder: Builder, out: View, labels: View, classes: int) -> No
 
 
 def lower_index_select(builder: Builder, out: View, x: View, dim: int, indices: View) -> None:
+    if x.rank and dim % x.rank < x.rank - 1:
+        x = _with_dense_rows(builder, x, out)
     spread, source = _along(indices, x, dim)
     if same(x.strides[dim], 1):
         builder.leave_if_alone(out.numel)
@@ -173,6 +183,8 @@ def _advanced(builder: Builder, x: View, indices: list[View | None]) -> tuple[Vi
 
 
 def lower_index(builder: Builder, out: View, x: View, indices: list[View | None]) -> None:
+    if len(indices) < x.rank:
+        x = _with_dense_rows(builder, x, out)
     builder.store(out, load(*_advanced(builder, x, indices)))
 
 

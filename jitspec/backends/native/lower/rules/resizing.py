@@ -6,6 +6,7 @@ Source positions are computed with the roundings of `ATen/native/UpSample.h`.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,13 +14,15 @@ from typing import Any, NamedTuple
 import torch
 
 from .....core.ir import need
-from .....core.sizes import exact_quotient, hint, same
+from .....core.sizes import exact_quotient, hint, is_symbolic, same
 from ...ir.expressions import Expr, at_least, at_most, constant, fma, index, load
 from ...ir.views import View
 from ..builder import Builder
 from . import movement
 
 FEW_CHANNELS = 4  # fewer are not worth a vector
+# From this many rows, two transpositions cost less than the gathers that stretch each row.
+MANY_ROWS = 32
 
 
 class _Tap(NamedTuple):
@@ -95,19 +98,45 @@ def _steps(out: View, x: View) -> list[int]:
     return [*shrinking, last, *(dim for dim in others if dim not in shrinking)]
 
 
-def _resize(builder: Builder, out: View, x: View, taps: Taps) -> None:
+def _resize(builder: Builder, out: View, x: View, taps: Taps, blends: bool) -> None:
     need(not x.is_empty, "it is empty")
     # With channels last no dimension takes gathers, so one pass serves them all.
     dims = _steps(out, x)
     passes = [dims] if same(x.strides[1], 1) and hint(x.shape[1]) >= FEW_CHANNELS else [[dim] for dim in dims]
     for together in passes:
-        source, tables = x, []
-        for dim in together:
-            old, new = x.shape[dim], out.shape[dim]
-            tables.append(_tabulated(builder, taps(dim - 2, old, new), x, dim, new))
-            source = source.replace_dim(dim, [new], [0])
-        x = out if together is passes[-1] else _resized(x, together[0], out.shape[together[0]])
-        builder.store(x, _blend(source, tables, None))
+        first = together[0]
+        result = out if together is passes[-1] else _resized(x, first, out.shape[first])
+        if blends and together == [x.rank - 1] and _is_better_transposed(result, x):
+            _resize_transposed(builder, result, x, taps)
+        else:
+            _resize_along(builder, result, x, taps, together)
+        x = result
+
+
+def _resize_along(builder: Builder, out: View, x: View, taps: Taps, dims: list[int]) -> None:
+    source, tables = x, []
+    for dim in dims:
+        old, new = x.shape[dim], out.shape[dim]
+        tables.append(_tabulated(builder, taps(dim - 2, old, new), x, dim, new))
+        source = source.replace_dim(dim, [new], [0])
+    builder.store(out, _blend(source, tables, None))
+
+
+def _is_better_transposed(out: View, x: View) -> bool:
+    if is_symbolic((x.shape[1:], out.shape[1:])) or not same(x.strides[-1], 1):
+        return False
+    return math.prod(x.shape[1:-1]) >= MANY_ROWS and x.shape[-1] <= 2 * out.shape[-1]
+
+
+def _resize_transposed(builder: Builder, out: View, x: View, taps: Taps) -> None:
+    """Resize the last dimension in a copy whose columns are contiguous."""
+    last = x.rank - 1
+    kept = 2 if math.prod(x.shape[2:-1]) >= MANY_ROWS else 1  # one plane at a time stays in the cache
+    order = [*range(kept), last, *range(kept, last)]
+    columns, resized = x.dense_like(order), out.dense_like(order)
+    builder.store(columns, x)
+    _resize_along(builder, resized, columns, taps, [last])
+    builder.store(out, resized)
 
 
 def _blend(source: View, tables: list[list[_Tap]], offset: Expr | None) -> Expr:
@@ -152,7 +181,7 @@ def lower_nearest(builder: Builder, out: View, x: View, _: list[int], *scales: f
     if _whole_factors(x, out, scales):
         movement.tile(builder, out, x, inner=True)
     else:
-        _resize(builder, out, x, _nearest(x.dtype, scales))
+        _resize(builder, out, x, _nearest(x.dtype, scales), blends=False)
 
 
 def lower_nearest_backward(builder: Builder, out: View, grad: View, *args: Any) -> None:
@@ -169,7 +198,7 @@ def lower_nearest_backward(builder: Builder, out: View, grad: View, *args: Any) 
 def lower_linear(
     builder: Builder, out: View, x: View, _: list[int], align_corners: bool, *scales: Any
 ) -> None:
-    _resize(builder, out, x, _linear(x.dtype, align_corners, scales))
+    _resize(builder, out, x, _linear(x.dtype, align_corners, scales), blends=True)
 
 
 def lower_linear_backward(builder: Builder, out: View, grad: View, *args: Any) -> None:
