@@ -44,9 +44,13 @@ CPUS ?= arm avx2
 ARM_TORCH ?= torch==2.10.0
 ARM_PACKAGES := llvmlite numpy platformdirs safetensors filelock mpmath==1.3.0 networkx sympy typing_extensions \
 	hypothesis sortedcontainers pytest iniconfig packaging pluggy pygments
+# Without the features that qemu lacks, and would warn of on each new thread.
+HASWELL := Haswell-v2,-pcid,-x2apic,-tsc-deadline,-invpcid
 ARM := $(abspath $(ENVS_DIR))/arm
 UV := $(ENVS_DIR)/uv/bin/uv
-NATIVE_TESTS = -m pytest -q $(or $(ARGS),tests/test_native.py)
+# qemu does not follow a test into a new Python.
+NATIVE_TESTS = -m pytest -q $(or $(ARGS),tests/test_native.py) \
+	--deselect tests/test_native.py::test_a_forked_child_can_use_threads_after_its_parent_did
 
 test-versions: $(ENVS:%=test-on-%)
 
@@ -61,7 +65,7 @@ test-on-arm: $(ARM)/installed
 		qemu-aarch64 -cpu neoverse-n1 -L $(ARM)/root $(ARM)/root/usr/bin/python3 $(NATIVE_TESTS)
 
 test-on-avx2: .venv/dev-installed
-	qemu-x86_64 -cpu Haswell-v4 $(BIN)/python $(NATIVE_TESTS)
+	qemu-x86_64 -cpu $(HASWELL) $(BIN)/python $(NATIVE_TESTS)
 
 $(UV):
 	$(PYTHON) -m venv $(ENVS_DIR)/uv

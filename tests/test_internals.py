@@ -134,7 +134,7 @@ def test_operands_are_read_from_the_value_stack():
             seen.append((slots.function.__code__ is frame.f_code, slots[step.top - 2], slots[step.top - 1]))
         return hook
 
-    trace_hooks.start_tracing(hook)
+    sys.settrace(hook)
     function(7, 3)
     sys.settrace(previous)
     assert seen == [(True, 7, 3)] * 2

@@ -1,6 +1,7 @@
 """Syntax that each Python compiles in its own way, and platforms on which jitspec cannot do its work."""
 
 import contextlib
+import cProfile
 import dataclasses
 import inspect
 import platform
@@ -106,6 +107,16 @@ def test_a_branch_on_a_comparison_that_returns_a_list():
     assert_same(fast(X), counted(fast, X, expect="hit"))
     items.append(1)
     assert_same(fast(X), X + 1)
+
+
+def test_code_that_was_traced_before_is_still_watched_under_a_profiler():
+    inner = defined("def f(x):\n    return x * gain", gain=2)
+    jitspec.jit(inner)(X)
+    fast = jitspec.jit(lambda x: inner(x) + 1)
+    with cProfile.Profile():
+        counted(fast, X, expect="miss")
+    inner.__globals__["gain"] = 3
+    assert_same(fast(X), X * 3 + 1)
 
 
 def test_a_builtin_that_the_compiler_inlines_can_be_shadowed():

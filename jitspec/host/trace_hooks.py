@@ -55,15 +55,6 @@ class ThreadState:
                 self._resume(self._address)
 
 
-def start_tracing(hook: Callable[..., Any]) -> None:
-    if VERSION == (3, 12):
-        # It sends opcode events only if some frame asked before `settrace`. A running frame must not be
-        # the one to ask: on a thread without a hook, that crashes while any other thread has one.
-        idle: Any = (None for _ in ())
-        idle.gi_frame.f_trace_opcodes = True
-    sys.settrace(hook)
-
-
 class _FlaggedOpcodes:
     """Has the hook in a frame's `f_trace` called before each instruction."""
 
@@ -78,7 +69,8 @@ class _MonitoredOpcodes(_FlaggedOpcodes):
     """The same through `sys.monitoring`.
 
     From 3.13 the flag acts on the code object, so a recursive call or another thread that runs the
-    same function would silently turn the events off.
+    same function would silently turn the events off. On 3.12 so would starting a profiler, for all code
+    that has been traced before.
     """
 
     def __init__(self) -> None:
@@ -119,4 +111,4 @@ class _MonitoredOpcodes(_FlaggedOpcodes):
             self._monitoring.set_local_events(self._tool, self._codes.popitem()[1], 0)
 
 
-opcode_events = _MonitoredOpcodes() if SUPPORTED and VERSION >= (3, 13) else _FlaggedOpcodes()
+opcode_events = _MonitoredOpcodes() if SUPPORTED and VERSION >= (3, 12) else _FlaggedOpcodes()

@@ -194,7 +194,7 @@ class Recording:
         if self.refusal is None:
             self.operators.install()
             _active[threading.get_ident()] = self
-            trace_hooks.start_tracing(hook)
+            sys.settrace(hook)
         return result
 
     def _attempt(self, step: Callable[..., None], *args: Any) -> None:

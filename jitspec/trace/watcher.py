@@ -68,14 +68,14 @@ class Watcher:
     def start(self) -> None:
         self.previous = sys.gettrace()
         self.watching = True
-        trace_hooks.start_tracing(self._hook)
+        sys.settrace(self._hook)
 
     def saw_everything(self) -> bool:
         """After the call: whether events came, and kept coming to the end of each frame."""
         return self.step_count > 0 and not self.frames and sys.gettrace() is self._hook
 
     def has_lost_hook(self) -> bool:
-        """As when an interruption came in the hook. On 3.13 the frames that are running still get events."""
+        """As when an interruption came in the hook. From 3.12, running frames still get events."""
         return self.watching and sys.gettrace() is not self._hook
 
     def stop(self) -> None:
@@ -122,7 +122,7 @@ class Watcher:
             self.refuse(Disturbance("a debugger jumped to another line"))
         if self.has_lost_hook():
             self.previous = sys.gettrace()
-            trace_hooks.start_tracing(self._hook)
+            sys.settrace(self._hook)
         return local_hook
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
