@@ -307,3 +307,12 @@ def test_a_branch_beside_a_size_from_data_is_not_promised_hits():
     assert re.search(rf"differently \(at one of \S*:{line + 1}, \S*:{line + 2}, \S*:{line + 3}\)", report)
     assert "Each path gets an entry" in report and "will be hits" not in report
     assert "an int from item()" in report
+
+
+def test_floats_in_a_tuple_get_the_advice_for_floats():
+    settings = {"betas": (0.9, 0.99)}
+    fast = jitspec.jit(lambda x: x * settings["betas"][0])
+    fast(X)
+    settings["betas"] = (0.8, 0.99)
+    fast(X)
+    assert "Next step: A float that keeps changing becomes an input" in text_of(fast)

@@ -8,11 +8,11 @@ import warnings
 from typing import Literal, NamedTuple
 
 from ..core import guards, object_guards
-from ..core.constants import INPUT_NUMBERS
 from ..core.guards import Place
 from ..core.paths import ARGS, KWARGS
 from ..host import support
 from ..trace import LIBRARIES, Refusal, is_users, short_place
+from ..trace.sizes.variation import floats_in
 from .counters import Counters
 from .entry import Entry
 from .mismatch import Mismatch
@@ -91,7 +91,7 @@ def _advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
         return "Nothing: each setting gets an entry of its own."
     if guard.expected is None or type(guard.expected) is bool:  # as with a gradient, or a flag for set-up
         return _RARELY_MATTERS
-    if type(guard.expected) in INPUT_NUMBERS:
+    if any(floats_in(guard.path, guard.expected)):
         return "A float that keeps changing becomes an input, if it only feeds tensor arithmetic."
     return "If that changes often, keep it in a tensor or move it out of the jitted function."
 
