@@ -78,12 +78,12 @@ $(ENVS_DIR)/%/pyvenv.cfg: | $(UV)
 
 # Torch 2.13 has no wheel for Python 3.15.
 $(ENVS_DIR)/%/installed: pyproject.toml | $(ENVS_DIR)/%/pyvenv.cfg $(UV)
-	$(UV) pip install --quiet --python $(@D) "$(if $(filter 3.15,$*),torch,$(TORCH))" -r $< --extra dev
+	$(UV) pip install --quiet --python $(@D) "$(if $(filter 3.15,$*),torch,$(TORCH))" -e ".[dev]"
 	touch $@
 
 $(ENVS_DIR)/lowest/installed: pyproject.toml | $(ENVS_DIR)/lowest/pyvenv.cfg $(UV)
 	$(UV) pip install --quiet --python $(@D) --upgrade --resolution lowest-direct -r $<
-	$(UV) pip install --quiet --python $(@D) -r $< --extra dev
+	$(UV) pip install --quiet --python $(@D) -e ".[dev]"
 	touch $@
 
 $(ARM)/installed: | $(UV)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -44,9 +45,23 @@ class Sum(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         gradients: list[Any] = [None] * len(ctx.shapes)
         for index, (weight, is_mean) in enumerate(ctx.terms):
-            spread = (gradient * weight).expand(ctx.shapes[index])
-            gradients[index] = spread / spread.numel() if is_mean else spread
+            scaled, shape = gradient * weight, ctx.shapes[index]
+            gradients[index] = _gradient_of_mean(scaled, shape) if is_mean else scaled.expand(shape)
         return None, *gradients
+
+
+def _gradient_of_mean(gradient: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    if _mean_divides_first():
+        return (gradient / shape.numel()).expand(shape)
+    return gradient.expand(shape) / shape.numel()
+
+
+@functools.cache
+def _mean_divides_first() -> bool:
+    """As it does in torch 2.16, so that its gradient has strides of 0."""
+    with torch.enable_grad():
+        probe = torch.ones(2, device="cpu", requires_grad=True)
+        return torch.autograd.grad(probe.mean(), probe)[0].stride() == (0,)
 
 
 _apply, _apply_sum = torch_autograd.direct_apply(Spent), torch_autograd.direct_apply(Sum)
