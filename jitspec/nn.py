@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .core import recurrent
 from .core.recurrent import MAX_STEP_WORK, CellStep, State
 from .loops import run_scan
+from .trace.loops import prefers_torch_layer
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
@@ -46,6 +47,7 @@ class _Recurrent(nn.RNNBase):
             and x.numel() > 0
             and x.dtype is self._flat_weights[0].dtype  # type: ignore[union-attr]
             and not torch.is_autocast_enabled("cpu")
+            and (packed or self.proj_size > 0 or not prefers_torch_layer(x))
         )
 
     def _initial_states(self, input: Any, hx: Any) -> list[Tensor] | None:

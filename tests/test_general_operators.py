@@ -186,5 +186,6 @@ def test_each_operator_with_a_kernel_has_a_shape_rule():
         # A rule that is given as a function comes from a sample in the docs.
         if isinstance(facts.native, str) and "pointwise" not in torch_private.tags_of_any_overload(name):
             assert facts.shape, name
-        for overload in getattr(aten, name).overloads() if facts.shape else ():
-            shapes.rule_for(getattr(getattr(aten, name), overload))  # the name leads to a function
+        owner = aten if hasattr(aten, name) else torch.ops.jitspec
+        for overload in getattr(owner, name).overloads() if facts.shape else ():
+            shapes.rule_for(getattr(getattr(owner, name), overload))  # the name leads to a function

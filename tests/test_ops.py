@@ -22,7 +22,7 @@ NAMED_TENSORS = {"has_names", "rename_"}
 
 
 def test_each_row_names_something_in_torch():
-    owners = aten, torch, torch.Tensor, operator
+    owners = aten, torch.ops.jitspec, torch, torch.Tensor, operator
     known = {
         name for name in table.ROWS for owner in owners if hasattr(owner, name) or hasattr(owner, f"{name}_")
     }

@@ -21,7 +21,7 @@ from ..host.lock import lock
 from ..runtime import deferred
 from ..runtime.deferred import waiting as deferred_calls
 from ..runtime.undo import draws
-from ..trace import NeedsParts, Recording, Refusal, detours, refusal_for
+from ..trace import NeedsParts, NeedsSteps, Recording, Refusal, detours, refusal_for
 from ..trace.invoke import inline
 from . import costs, orphans
 from .budget import Budget
@@ -84,7 +84,7 @@ class Cache:
         self._skips = 0  # calls to run eagerly before the next lookup
         self._inlined = 0  # calls that were part of a recording, since its own last one began
         self._wasted = 0.0  # microseconds that the current lookup has spent in vain
-        self._needs_parts = False  # see `Variation.parts`
+        self._needs_parts = self._needs_steps = False  # see `Variation.parts`
         self._is_next_promising = False  # the next recording will follow more than the last one did
         self._refused: set[tuple[str, Place | None]] = set()  # the reasons why recordings failed
 
@@ -360,7 +360,7 @@ class Cache:
         is_retry: bool,
     ) -> Any:
         variation = self._variation(mismatch)
-        variation.parts = self._needs_parts
+        variation.parts, variation.unrolls_layers = self._needs_parts, self._needs_steps
         self._inlined = 0
         recording, start = Recording(variation, self.options.backend), time.perf_counter()
         try:
@@ -375,6 +375,7 @@ class Cache:
         refusal = recording.refusal
         if isinstance(refusal, NeedsParts):  # the first of two recordings, and so no fallback
             self._needs_parts = self._is_next_promising = True
+            self._needs_steps |= isinstance(refusal, NeedsSteps)
             self.counters.misses += 1
             self.history.add(miss_event(mismatch, None, self._sizes.pinned_at))
             return result

@@ -37,6 +37,7 @@ _disable_hooks = torch_private._private("_C._autograd._saved_tensors_hooks_disab
 _set_excluded = torch_private._private("_C._SetExcludeDispatchKeyGuard")
 _key_by_name = torch_private._private("_C._parse_dispatch_key")
 _FORWARD_AD, _LEVEL = torch_private.FORWARD_AD_LEVEL
+below_autograd = torch_private._private("_C._AutoDispatchBelowAutograd")
 running_node = torch_private._private("_C._current_autograd_node")
 run_engine = torch_private._private("autograd.graph._engine_run_backward")
 make_grads = torch_private._private("autograd._make_grads")

@@ -170,6 +170,9 @@ def run_kernel(op: Operator, args: Any, kwargs: Any) -> Any:
 
 # Operators
 
+OWN_NAMESPACE = "jitspec"  # its few operators have rows in the table, and count as ATen's
+KNOWN_NAMESPACES = "aten", OWN_NAMESPACE
+
 
 class Signature(NamedTuple):
     """What an operator's schema and tags say."""
@@ -200,7 +203,7 @@ def signature(op: Operator) -> Signature:
     known = is_dispatched(op)
     return Signature(
         name=schema.name.partition("::")[2],
-        is_aten=op.namespace == "aten",
+        is_aten=op.namespace in KNOWN_NAMESPACES,
         parameters=tuple(a.name for a in schema.arguments),
         defaults=tuple(a.default_value for a in schema.arguments),
         written=tuple(i for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write),
@@ -234,7 +237,7 @@ def tags_of_any_overload(name: str) -> set[str]:
 
 
 def is_aten(op: Any) -> bool:
-    """Whether a node's operator is one of the dispatcher's, and is torch's own."""
+    """Whether a node's operator is one of the dispatcher's, and is torch's own or jitspec's."""
     return isinstance(op, Operator) and signature(op).is_aten
 
 

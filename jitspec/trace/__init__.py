@@ -19,7 +19,7 @@
 
 from .blame import LIBRARIES, is_users, short_place
 from .recording import Counts, Recording, current, detours, interrupt, why_not
-from .refusal import NeedsParts, Refusal, refusal_for
+from .refusal import NeedsParts, NeedsSteps, Refusal, refusal_for
 from .sizes.variation import Earlier, Variation
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Counts",
     "Earlier",
     "NeedsParts",
+    "NeedsSteps",
     "Recording",
     "Refusal",
     "Variation",

@@ -21,7 +21,7 @@ from .graph import detaching, padding
 from .recording import Recording
 from .refusal import Refusal, raised
 from .sizes import scans
-from .tensors import ambient
+from .tensors import ambient, recurrent_layers
 
 __unwatched__ = True  # `scan` calls it from watched code
 
@@ -52,6 +52,12 @@ def unrolls() -> bool:
         return False
     state = recording.state
     return bool(state.transform_starts) or (state.sizes.variation.parts and torch.is_grad_enabled())
+
+
+def prefers_torch_layer(x: torch.Tensor) -> bool:
+    """Whether torch's recurrent layer would serve all sizes of this input, where a scan is unrolled."""
+    recording = current()
+    return recording is not None and unrecorded(recurrent_layers.varies_under_backward, recording.state, x)
 
 
 def give_up(reason: str) -> None:

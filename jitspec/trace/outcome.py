@@ -15,7 +15,7 @@ from ..host import cpython, torch_private
 from ..runtime import write_back
 from . import shared_memory
 from .epilogue import Epilogue
-from .gradients import dropping, history
+from .gradients import dropping, engine, history
 from .graph import detaching, padding
 from .graph.operators import Operators
 from .output import snapshots, text
@@ -53,6 +53,7 @@ def build_trace(state: State, stateful: StatefulBuiltins, result: Any, arguments
         operators.tangents.note_storages(operators, used)
     _guard_tensors(state)
     returned = history.settle(state, epilogue, returned)
+    engine.unroll_layers(operators.nodes)
     state.varying_arrays.settle()
     sources = {value: path for path, value in state.sources.items()}
     shared_memory.settle(state)

@@ -37,6 +37,10 @@ class NeedsParts(Refusal):
     """A backward pass met a call that was recorded whole. With `Variation.parts` it would not have been."""
 
 
+class NeedsSteps(NeedsParts):
+    """The same for the time loop of a recurrent layer, and `Variation.unrolls_layers`."""
+
+
 def interrupted(error: BaseException) -> Disturbance:
     return Disturbance(f"it was interrupted by {type(error).__name__}")
 

@@ -887,6 +887,13 @@ row(
     saved=True,
     load_check="check_recurrent",
 )
+row("rnn_steps", risks=risks.never, shape="layers.rnn_steps", native="recurrent.lower_rnn_steps")
+row(
+    "rnn_steps_backward",
+    risks=risks.never,
+    shape="layers.rnn_steps_backward",
+    native="recurrent.lower_rnn_steps_backward",
+)
 row(
     "rnn_tanh",
     composite=Composite.ONE_NODE,

@@ -174,3 +174,18 @@ def recurrent(x: TensorSpec, *rest: Any) -> Shapes:
         require(state.shape[:2] == (layers * directions, states[0].shape[1] if batch is None else batch))
     require(len(states) == 1 or 4 * states[1].shape[2] == weights[0].shape[0])
     return [*x.shape[:-1], directions * width], *(list(state.shape) for state in states)
+
+
+def rnn_steps(ih: TensorSpec, first: list[TensorSpec], weight: TensorSpec, *_: Any) -> Shapes:
+    steps, batch, width = ih.shape
+    require(width == weight.shape[0] and all(state.shape == (batch, weight.shape[1]) for state in first))
+    return *([steps + 1, *state.shape] for state in first), list(ih.shape)
+
+
+def rnn_steps_backward(
+    ih: TensorSpec, hh: TensorSpec, histories: list[TensorSpec], gradients: list[TensorSpec], *_: Any
+) -> Shapes:
+    steps, batch, _width = ih.shape
+    shape = steps + 1, batch, histories[0].shape[2]
+    require(ih.shape == hh.shape and all(each.shape == shape for each in (*histories, *gradients)))
+    return list(ih.shape), list(hh.shape), *(list(shape[1:]) for _history in histories)

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from ...core import constants, guards
+from ...core import constants, guards, rnn_steps
 from ...core.ir import Node, Value
 from ...core.tensor_spec import is_tensor
 from ...host import frames, torch_autograd, torch_leaves, torch_private
 from .. import sites
-from ..refusal import NeedsParts, Refusal
+from ..refusal import NeedsParts, NeedsSteps, Refusal
 from ..state import Outside, State, writes
 from ..verdict import HIDDEN, Verdict
 from . import fields, general, marks, versions
@@ -51,6 +51,12 @@ def run(state: State, roots: Any, *args: Any, **kwargs: Any) -> Verdict:
         raise Refusal("its backward pass checks that no gradients are summed", _OUTSIDE)
     call = EngineCall(state, roots, **named)
     return Verdict(call.finish, hides_frames=True, shows=call.shows)
+
+
+def unroll_layers(nodes: Sequence[Node]) -> None:
+    """For a call that needs more of their history than a plain backward pass of its own does."""
+    if any(node.op is rnn_steps.steps and node.tracked for node in nodes):
+        raise NeedsSteps("it needs the history of each step of a recurrent layer", _OUTSIDE)
 
 
 def nodes_behind(
@@ -127,6 +133,8 @@ class EngineCall:
     # Before the pass
 
     def _check_forward_pass(self) -> None:
+        if self._creates_graph or torch_private.any_autocast():
+            unroll_layers(self._tracked)
         for node in self._tracked:
             if marks.is_mark(node):
                 continue
@@ -193,7 +201,9 @@ class EngineCall:
         """Whether a frame is where the engine enters a custom function's `backward`."""
         if frame.f_code not in torch_autograd.CUSTOM_BACKWARD_CODES:
             return False
-        self._contexts.add(frames.slots_of(frame)[0])
+        if rnn_steps.is_own_node(context := frames.slots_of(frame)[0]):
+            return False
+        self._contexts.add(context)
         return True
 
     def _note_operator(self, node: Node, tensors: list[torch.Tensor]) -> None:
@@ -202,7 +212,8 @@ class EngineCall:
             return
         for leaf in torch_autograd.leaves_among([running]):
             self._accumulation[node] = self.operators.value(leaf)
-        if torch_autograd.is_copy_slices(running) and not self._keeps_graph:
+        hides_saved = torch_autograd.is_copy_slices(running) or rnn_steps.is_own_node(running)
+        if hides_saved and not self._keeps_graph:
             self._pass.freed.add(running)
         if node.op in _SCALES and (scaled := self._scaled.get(torch_autograd.creation_order(running))):
             number, value = scaled

@@ -340,7 +340,7 @@ class Instructions:
         if is_joined and len(args) == 2 and not keywords and text.is_mapped(args[0]):
             function = text.map_for_join
         args = substitutes.arguments(self.state, function, args, keywords)
-        function = substitutes.callee(self.state, function, args)
+        function = substitutes.callee(self.state, function, args, keywords)
         self._replace(used, (function, *args))
         if function is operator.is_ or function is operator.is_not:
             self._restore_originals(top)

@@ -186,7 +186,7 @@ class StatefulBuiltins:
             return transformed.judge(self.state, op, torch_private.name_of(op), args, kwargs)._replace(
                 shows=None
             )
-        if library == "aten":
+        if library in torch_private.KNOWN_NAMESPACES:
             call = TorchCall(self.state, self.state.frame(), op, torch_private.name_of(op), args, kwargs)
             self.state.sizes.pin(
                 call.answer

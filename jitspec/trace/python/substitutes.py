@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core import constants, guards, ops, paths
+from ...core import constants, guards, ops, paths, recurrent
 from ...core.tensor_spec import is_tensor
 from ...host import torch_private
 from ..output import bars, printing
 from ..refusal import Refusal
 from ..state import State
+from ..tensors import recurrent_layers
 from . import callbacks, numpy_rules, spelled_out
 
 _GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
@@ -38,8 +39,8 @@ _ITERABLES: dict[Any, slice] = {
 }
 
 
-def callee(state: State, function: Any, args: Any) -> Any:
-    """What to call in the place of `function`."""
+def callee(state: State, function: Any, args: Any, keywords: Any = ()) -> Any:
+    """What to call in the place of `function`. The last of `args` go with the `keywords`."""
     cls = type(function)
     if cls in _GETTERS:
         return _getter(state, function)
@@ -56,6 +57,8 @@ def callee(state: State, function: Any, args: Any) -> Any:
         state.note_class(type(args[0]))
         is_plain = type(args[0]).__array__ is torch.Tensor.__array__
         return spelled_out.tensor_as_array if is_plain else function
+    if function.__name__ in recurrent.CELLS and not keywords:
+        return recurrent_layers.substitute(state, function, args)
     return spelled_out.BUILTINS.get(function, function) if constants.is_singleton(function) else function
 
 

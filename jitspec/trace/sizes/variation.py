@@ -149,6 +149,7 @@ class Variation:
     arguments: bool = False  # every size of an argument is a variable
     data: bool = False  # so is every size that comes from the values in tensors
     parts: bool = False  # it runs a backward pass, so nothing that autograd records may be one whole call
+    unrolls_layers: bool = False  # nor may the time loop of a recurrent layer be one operator
     # The floats that an earlier call read and then rewrote. One that it did change is an input.
     rewritten: Mapping[Path, float] = dataclasses.field(default_factory=dict)
     # What the numbers that vary are in this call, and were in the last recording.

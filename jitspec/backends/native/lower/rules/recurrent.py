@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from .....core import rnn_steps
 from .....core.ir import need
 from .....core.sizes import hint, is_symbolic, largest, same
 from ...ir.expressions import Expr, at_least, index, load, where
@@ -52,6 +53,17 @@ def _gru(store: Store, ih: View, hh: View, h: View, _: None) -> Expr:
     (ir, iz, ih_new), (hr, hz, hh_new) = map(load, ih.chunks(3)), map(load, hh.chunks(3))
     new = tanh(ih_new + sigmoid(ir + hr) * hh_new)
     return (load(h) - new) * sigmoid(iz + hz) + new
+
+
+def _rnn_tanh(store: Store, ih: View, hh: View, h: View, _: None) -> Expr:
+    return tanh(load(ih) + load(hh))
+
+
+def _rnn_relu(store: Store, ih: View, hh: View, h: View, _: None) -> Expr:
+    return at_least(load(ih) + load(hh), 0)
+
+
+_CELLS: dict[str, Cell] = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _rnn_tanh, "rnn_relu": _rnn_relu}
 
 
 class _Direction(NamedTuple):
@@ -215,7 +227,64 @@ def _layers(cell: Cell) -> Rule:
     return lower
 
 
-lower_lstm = _layers(_lstm)
-lower_gru = _layers(_gru)
-lower_rnn_tanh = _layers(lambda store, ih, hh, h, _: tanh(load(ih) + load(hh)))
-lower_rnn_relu = _layers(lambda store, ih, hh, h, _: at_least(load(ih) + load(hh), 0))
+lower_lstm, lower_gru = _layers(_lstm), _layers(_gru)
+lower_rnn_tanh, lower_rnn_relu = _layers(_rnn_tanh), _layers(_rnn_relu)
+
+
+# The operators of `core/rnn_steps.py`
+
+
+def _rows(current: Callable[[View], View], histories: Sequence[View], start: int) -> list[View]:
+    """Each history's row at this iteration, counted from `start`."""
+    return [current(history.narrow(0, start, history.shape[0] - 1)) for history in histories]
+
+
+def _loads(views: Sequence[View]) -> list[Expr]:
+    return list(map(load, views))
+
+
+def _flipped(sequences: Sequence[View], flips: bool) -> list[View]:
+    return [sequence.flip(0) if flips else sequence for sequence in sequences]
+
+
+def lower_rnn_steps(builder: Builder, out: Any, ih: View, first: list[View], *arguments: Any) -> None:
+    weight, bias, cell, reverse = arguments
+    ih, *histories, products = _flipped([ih, *out], reverse)
+    for history, state in zip(histories, first, strict=True):
+        builder.store(history.select(0, 0), state)
+    c: Any = builder.contiguous(first[1]) if cell == "lstm" else None
+    with builder.loop(ih.shape[0]) as current:
+        (before,), after = _rows(current, histories[:1], 0), _rows(current, histories, 1)
+        hh = current(products)
+        builder.matmul(hh, before, weight.transpose(), bias)
+        builder.store(after[0], _CELLS[cell](builder.store, current(ih), hh, before, c))
+        if c:
+            builder.store(after[1], c)
+
+
+def lower_rnn_steps_backward(builder: Builder, out: Any, ih: View, hh: View, *arguments: Any) -> None:
+    """The loop goes from the last step to the first. It carries the gradients of the states."""
+    histories, gradients, weight, cell, reverse = arguments
+    histories, gradients = _flipped(histories, not reverse), _flipped(gradients, not reverse)
+    by_gate, gates = _flipped([ih, hh, *out[:2]], not reverse), weight.shape[0] // weight.shape[1]
+    carry = [builder.contiguous(gradient.select(0, 0)) for gradient in gradients]
+
+    def once(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+        return lambda x: load(builder.compute(function(x)))
+
+    with builder.loop(ih.shape[0]) as current:
+        ih, hh, d_ih, d_hh = map(current, by_gate)
+        after, before = _rows(current, histories, 0), _rows(current, histories, 1)
+        loads = _loads(ih.chunks(gates)), _loads(hh.chunks(gates)), _loads(before), _loads(after)
+        step = rnn_steps.Step(*loads, _loads(carry), once(sigmoid), once(tanh), where)
+        found = rnn_steps.DERIVATIVES[cell](step)
+        for part, value in zip(d_ih.chunks(gates) + d_hh.chunks(gates), (*found.ih, *found.hh), strict=True):
+            builder.store(part, value)
+        d_h, *d_c = _rows(current, gradients, 1)
+        if found.h is not None:
+            d_h = builder.compute(load(d_h) + found.h)
+        if found.c is not None:
+            builder.store(carry[1], load(d_c[0]) + found.c)
+        builder.matmul(carry[0], d_hh, weight, d_h)
+    for result, gradient in zip(out[2:], carry, strict=True):
+        builder.store(result, gradient)
