@@ -21,7 +21,9 @@ class VaryingSizes:
 
     def may_vary(self, mismatch: Mismatch) -> bool:
         """Whether recording a call with this mismatch is likely to give an entry that serves many sizes."""
-        return self._dynamic is not False and mismatch.is_size and mismatch.origin not in self._futile
+        if self._dynamic is False or mismatch.had_data_variables:
+            return False
+        return mismatch.is_size and mismatch.origin not in self._futile
 
     def variation(self, floats: frozenset[Path], mismatch: Mismatch | None) -> Variation:
         """For the next recording."""
