@@ -146,3 +146,25 @@ def test_the_kernel_compiles_for_arm():
     attention.lower_flash_attention(builder, (out, log_total), x, x, x, 0.0, True, None, None)
     kernel = attention_kernel.describe(builder.statements[0], target).kernel
     assert library.compile_object(library.module_text([kernel.emit()]), target)
+
+
+def test_heads_that_end_inside_a_tile_with_the_vectors_of_arm(monkeypatch):
+    """There a tile has more rows than a vector has lanes."""
+    narrow = targets.host()._replace(vector_bytes=16, registers=32)
+    monkeypatch.setattr(targets, "host", lambda: narrow)
+    check_native(both_passes("causal"), *map(torch.randn, shapes(1, 20, 130, 12)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0])
+def test_a_causal_mask_is_scaled_as_in_eager(scale):
+    def function(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=scale) + 1
+
+    check_native(function, torch.randn(1, 2, 20, 8), whole=False)
+
+
+@pytest.mark.parametrize("queries", [5, 20])
+def test_a_nan_query_spoils_no_gradient_of_a_value_that_it_cannot_see(queries):
+    (grad, q), (k, v) = torch.randn(2, 1, 2, queries, 8), torch.randn(2, 1, 2, 32, 8)
+    q[0, 0, 2, 3] = torch.nan
+    check_native(both_passes("causal"), grad, q, k, v, q, atol=1e-5, rtol=1e-4)

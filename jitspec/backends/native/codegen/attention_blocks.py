@@ -120,7 +120,9 @@ class Blocks:
         return self.code.address(Access(-1, matrix.dtype, matrix.strides), [row, column], matrix.start)
 
     def sheet(self, rows: int) -> Matrix:
-        rows = count_parts(rows, self.lanes) * self.lanes if type(rows) is int else MAX_HEAD_SIZE
+        """With room for whole tiles, and for whole squares of a transposition."""
+        unit = max(self.height, self.lanes)
+        rows = count_parts(rows, unit) * unit if type(rows) is int else MAX_HEAD_SIZE
         return Matrix(self.code.stack(f"[{rows} x {self.zero.type}]"), self.dtype, (self.width, 1))
 
     def row(self, matrix: Matrix, row: Index, length: Index | None = None) -> Vector:
@@ -217,21 +219,14 @@ class Blocks:
         """Fill `scores`, scaled and masked. Returns the largest of each query, apart from NaN."""
         code, k = self.code, self.matrix("k", keys.first)
         mask = self._mask(queries, keys)
-        if (
-            self.spec.is_causal
-        ):  # counted from the first key, so those that are near a key are exact as floats
-            positions = code.counting(0, 1, self.width).expr.to(self.dtype)
-            first = code.from_index(code.linear([(keys.first, -1)], queries.first))
-            positions = code.evaluate(positions + first.expr.to(self.dtype)).expr
+        hide = self.causal_mask(queries, keys)
 
         def add(tile: Index, peaks: list[str]) -> list[str]:
             rows = self.indices(tile, self.height, keys.length)
             (peak,) = self.vectors(peaks)
             sums = self.tile(k, rows, self.spec.key_size, lambda term: self.row(self.q, term))
             for row, total in zip(rows, sums, strict=True):
-                score = total * self.scale
-                if self.spec.is_causal:
-                    score = where(positions < code.from_index(row).expr.to(self.dtype), -INF, score)
+                score = hide(row, total * self.scale, -INF)
                 if mask and self.accesses["mask"].dtype is torch.bool:
                     score = where(self.row(mask, row).expr.ne(0), -INF, score)
                 elif mask:
@@ -244,6 +239,16 @@ class Blocks:
         return self.vectors(
             code.loop(0, self.parts(keys.length, self.height), add, [self.filled(-INF).typed])
         )[0]
+
+    def causal_mask(self, queries: Range, keys: Range) -> Callable[[Index, Expr, float], Expr]:
+        """A function of a key in the block, its row, and what to put where a query comes before that key."""
+        if not self.spec.is_causal:
+            return lambda key, row, fill: row
+        code, dtype = self.code, self.dtype
+        # Counted from the first key, so that the positions near a key are exact as floats.
+        first = code.from_index(code.linear([(keys.first, -1)], queries.first)).expr.to(dtype)
+        positions = code.evaluate(code.counting(0, 1, self.width).expr.to(dtype) + first).expr
+        return lambda key, row, fill: where(positions < code.from_index(key).expr.to(dtype), fill, row)
 
     def _mask(self, queries: Range, keys: Range) -> Matrix | None:
         """With a row for each key."""

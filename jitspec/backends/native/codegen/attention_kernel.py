@@ -186,7 +186,7 @@ class _Backward(Blocks):
         def step(index: Index, _: list[str]) -> None:
             keys = self.part(index, KEY_BLOCK, spec.keys, end)
             self.compute_scores(queries, keys)
-            weigh = functools.partial(self._weigh, keys, log_total, inner)
+            weigh = functools.partial(self._weigh, queries, keys, log_total, inner)
             self.code.loop(0, self.parts(keys.length, self.height), weigh)
             k = self.matrix("k", keys.first).transposed()
             self.add_product(
@@ -198,7 +198,9 @@ class _Backward(Blocks):
         self.code.loop(0, self.parts(spec.keys if end is None else end, KEY_BLOCK), step)
         self.store_sheet(self.grad_q, self.matrix("grad_q", first), length, spec.key_size)
 
-    def _weigh(self, keys: Range, log_total: Expr, inner: Expr, tile: Index, _: list[str]) -> None:
+    def _weigh(
+        self, queries: Range, keys: Range, log_total: Expr, inner: Expr, tile: Index, _: list[str]
+    ) -> None:
         """For one tile of keys, turn the scores into weights, and fill `grad_scores`."""
         code, rows = self.code, self.indices(tile, self.height, keys.length)
         sums = self.tile(
@@ -206,9 +208,10 @@ class _Backward(Blocks):
         )
         for row, total in zip(rows, sums, strict=True):
             self.set_row(self.grad_scores, row, (total - inner) * self.scale)
+        hide = self.causal_mask(queries, keys)  # again, since `log_total` may be NaN
 
         def weigh(key: Index, _: list[str]) -> None:
-            weight = code.evaluate(exp(self.row(self.scores, key).expr - log_total)).expr
+            weight = code.evaluate(hide(key, exp(self.row(self.scores, key).expr - log_total), 0)).expr
             self.set_row(self.scores, key, weight)
             self.set_row(self.grad_scores, key, self.row(self.grad_scores, key).expr * weight)
 

@@ -86,13 +86,16 @@ class _Attention(NamedTuple):
             return rsqrt(constant(size, torch.float64)).to(working(self.q.dtype))
         return 1 / math.sqrt(size)
 
+    def hide_later_keys(self, matrices: Expr, fill: float) -> Expr:
+        if not self.is_causal:
+            return matrices
+        return where(index(self.shape[-2:], 1) > index(self.shape[-2:], 0), fill, matrices)
+
     def scores(self, builder: Builder) -> Expr:
         """Scaled and masked."""
         products = builder.temp(self.shape, working(self.q.dtype))
         builder.matmul(products, self.q, self.k.transpose())
-        scores = load(products) * self.factor
-        if self.is_causal:
-            scores = where(index(self.shape[-2:], 1) > index(self.shape[-2:], 0), -INF, scores)
+        scores = self.hide_later_keys(load(products) * self.factor, -INF)
         if self.mask and self.mask.dtype is torch.bool:
             return where(load(self.mask), -INF, scores)
         return scores + load(self.mask) if self.mask else scores
@@ -119,6 +122,7 @@ def _flash(
 ) -> _Attention:
     need(dropout == 0 and not q.is_empty and not k.is_empty, "it has dropout or is empty")
     need(q.shape[0] == k.shape[0] == v.shape[0] and k.shape[1] == v.shape[1], "it broadcasts keys or values")
+    need(not is_causal or scale is None or scale > 0, "torch scales its causal mask to NaN")
     mask = mask and _grouped(mask.expand((*q.shape[:-1], k.shape[-2])), k)
     return _Attention(_grouped(q, k), _grouped(k, k), _grouped(v, k), mask, scale, is_causal)
 
@@ -178,7 +182,7 @@ def lower_flash_attention_backward(
     need(q.shape[1] == k.shape[1], "its heads share keys")
     grad_weights = builder.temp(attention.shape, dtype)
     builder.matmul(grad_weights, grad, attention.v.transpose())
-    weights = builder.compute(exp(attention.scores(builder) - load(log_total)))
+    weights = builder.compute(attention.hide_later_keys(exp(attention.scores(builder) - load(log_total)), 0))
     grad_scores = builder.compute(load(weights) * (load(grad_weights) - load(inner)) * attention.factor)
     builder.matmul(grad_q, grad_scores, attention.k)
     builder.matmul(grad_k, grad_scores.transpose(), attention.q)
