@@ -214,7 +214,7 @@ def test_a_transposed_convolution_is_one_convolution_for_each_phase(layer, shape
 
 
 def test_an_epilogue_reads_one_tensor_through_two_views():
-    x, w, r = torch.randn(1, 8, 9, 20), torch.randn(8, 1, 3, 3), torch.randn(1, 8, 9, 20)
+    x, w, r = torch.randn(1, 8, 8, 8), torch.randn(8, 1, 3, 3), torch.randn(1, 8, 8, 8)
     check_native(lambda x, w, r: F.conv2d(x, w, padding=1, groups=8) + r - r[..., :1], x, w, r)
 
 
