@@ -61,6 +61,9 @@ def _row_length(buffer: Buffer, statements: list[Flexible]) -> int | None:
     """The buffer's stride along a dimension that is contiguous in another operand of one of its `Map`s."""
     if type(buffer.size) is not int or buffer.size % ROW_MULTIPLE:
         return None
+    written = [s.out for s in statements if isinstance(s, Map) and s.out.buffer is buffer]
+    if any(view.contiguous_dim() is None for view in written):  # as even and odd columns are, to be paired
+        return None
     for statement in statements:
         views = statement.views if isinstance(statement, Map) else []
         for own, other in itertools.product([view for view in views if view.buffer is buffer], views):

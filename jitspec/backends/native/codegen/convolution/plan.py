@@ -32,6 +32,7 @@ MAX_UNROLLED_TAPS, MAX_DEPTHWISE_TAPS = 9, 13 * 13  # between them, a window tak
 FMA = 0.5
 NARROW = 0.3  # vectors that a tile of one vector wastes, since loads bound it
 PACK = 3  # to copy one vector of input
+LEFTOVER = 2.5  # times longer for a pixel that is a dot product, since loads bound it too
 FOLD = 70  # to add up the lanes of a tile of dot products, and to store it
 TRANSFORM_INPUT, TRANSFORM_FILTER, TRANSFORM_OUTPUT = 50, 50, 40  # for a vector of patches or filters
 FETCH, FAR_FETCH = 30, 60  # to bring `POINTS` vectors of transformed filters from L2, and from beyond it
@@ -109,10 +110,8 @@ class Direct(NamedTuple):
         """For one group of one image."""
         g, (height, width) = self.geometry, self.tile
         terms, vectors = g.channels * g.taps, count_parts(self.pixels - self.leftover, self.lanes)
-        tile = (
-            FMA * height * terms * (vectors + self.leftover / self.lanes + NARROW * (vectors % width == 1))
-            + FOLD * self.leftover
-        )
+        steps = vectors + LEFTOVER * self.leftover / self.lanes + NARROW * (vectors % width == 1)
+        tile = FMA * height * terms * steps + FOLD * self.leftover
         packing = PACK * g.channels * g.across.size * math.prod(self.copies) * self.packs
         band = count_parts(g.filters, height) * tile + packing * count_parts(self.columns, self.lanes)
         is_large = ITEM * g.channels * self.copies[0] * g.across.size * self.copy_size > BAND_BYTES
@@ -257,7 +256,11 @@ def _plan(g: Geometry, is_pointwise: bool, is_dense: bool, has_one_image: bool, 
     options: list[Direct | Winograd] = [*_direct_options(g, is_pointwise, is_dense, target)]
     is_plain = all((axis.size, axis.stride, axis.dilation) == (3, 1, 1) for axis in (g.down, g.across))
     if is_plain and is_dense and g.groups == 1:
-        options += _winograd_options(g, has_one_image, target)
+        transforms = _winograd_options(g, has_one_image, target)
+        # `cycles` counts one image. On a tiny plane most of it is the filters, which a batch transforms once.
+        is_tiny = not has_one_image and g.rows * g.columns * ITEM < 2 * target.vector_bytes
+        keeping = [option for option in transforms if is_tiny and option.keeps_filters]
+        options = [*keeping] if keeping else [*options, *transforms]
     return min(options, key=lambda option: option.cycles)
 
 

@@ -14,6 +14,7 @@ from .....core.sizes import hint, is_symbolic, same
 from ...ir.expressions import load
 from ...ir.views import View
 from ..builder import Builder
+from .convolution_costs import leave_if_slower
 from .movement import pad
 from .windows import Windows
 
@@ -94,6 +95,11 @@ def _convolve(
         builder.store(weights, filters)
         x, filters = padded, weights
         windows = Windows(windows.counts, windows.size, windows.stride, [0], windows.dilation)
+    elif windows.is_pointwise and is_symbolic(x.shape[2:]) and max(map(hint, windows.stride)) > 1:
+        # Once the pixels that it reads are gathered, they are one long row of a matmul.
+        seen = windows.over(x)
+        x = builder.contiguous(seen.with_unit_dims(seen.shape[: x.rank]))
+        windows = Windows(windows.counts, [1], [1], [0])
     builder.contract(*_aligned(builder, result, x, filters, windows), init)
     if result is not out:
         builder.store(out, result)
@@ -138,7 +144,12 @@ def _convolve_by_phases(
     for dim in range(rank):
         places = places.split(2 + 2 * dim, counts[dim], strides[dim])
         order += [2 + rank + dim, 2 + dim]
-    builder.store(places, phases.permute(*order))
+    sources = phases.permute(*order)
+    if strides[-1] == 2:  # two stores are paired and shuffled together, where one would be scalar code
+        for place in range(2):
+            builder.store(places.select(-1, place), sources.select(-1, place))
+    else:
+        builder.store(places, sources)
     total = load(interleaved._replace(shape=out.shape))
     builder.store(out, total + load(bias.unsqueeze(1, rank)) if bias else total)
     return True
@@ -184,6 +195,9 @@ def lower_convolution(
     groups: int,
 ) -> None:
     need(out.dtype.is_floating_point and weight.numel and x.numel and out.numel, "it is empty or on integers")
+    if not transposed:
+        windows = Windows(out.shape[2:], weight.shape[2:], stride, padding, dilation)
+        leave_if_slower(builder, out, x, weight, windows)
     convolve = _convolve_transposed if transposed else _convolve
     convolve(builder, out, x, _grouped(weight, 0, groups), bias, WindowOptions(stride, padding, dilation))
 

@@ -50,6 +50,11 @@ class Windows:
         )
         self.axes = range(-self.rank, 0)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each window is one element, and none of them is padding."""
+        return all(same(k, 1) for k in self.size) and all(same(before, 0) for before in self.padding)
+
     def trimmed(self, shape: Sequence[int]) -> Windows:
         """Without the taps that lie beyond the input for every window. `ceil_mode` allows any number."""
         need(math.prod(shape), "it is empty")
