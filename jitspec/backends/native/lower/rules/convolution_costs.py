@@ -21,6 +21,7 @@ from .windows import Windows
 # The unit is the time of one multiplication in torch. The figures were fitted on one core with AVX-512.
 PER_CALL, PER_WEIGHT, PER_ELEMENT = 4e6, 40, 30  # in torch, besides its multiplications
 DIRECT, CONTRACTION = 0.8, 0.9  # for each multiplication in our kernels
+DILATED = 1.2  # times longer in the direct method, whose bands then share few rows
 ROW_OVERHEAD = 5  # pixels that a contraction wastes in each row, if their number varies
 MIN_WORK = 1 << 23  # multiplications. A smaller layer always gets a kernel.
 # Sizes that vary may outgrow the recorded ones. In a network, fusion pays for what the layer then loses.
@@ -54,7 +55,7 @@ def _time_per_multiplication(out: View, x: View, weight: View, windows: Windows)
         return 0  # Winograd's method saves more multiplications than the padding does
     g = method.geometry
     least_cycles = FMA * g.filters * g.channels * g.taps * g.rows * g.columns / method.lanes
-    return DIRECT * method.cycles / least_cycles
+    return DIRECT * (DILATED if g.down.dilation > 1 else 1) * method.cycles / least_cycles
 
 
 def _share_inside(x: View, windows: Windows) -> float:
