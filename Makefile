@@ -64,8 +64,9 @@ test-on-arm: $(ARM)/installed
 	PYTHONHOME=$(ARM)/root/usr PYTHONPATH=$(ARM)/site \
 		qemu-aarch64 -cpu neoverse-n1 -L $(ARM)/root $(ARM)/root/usr/bin/python3 $(NATIVE_TESTS)
 
+# Under qemu 7.2, oneDNN's own AVX2 code gives eager a wrong LSTM.
 test-on-avx2: .venv/dev-installed
-	qemu-x86_64 -cpu $(HASWELL) $(BIN)/python $(NATIVE_TESTS)
+	ONEDNN_MAX_CPU_ISA=AVX qemu-x86_64 -cpu $(HASWELL) $(BIN)/python $(NATIVE_TESTS)
 
 $(UV):
 	$(PYTHON) -m venv $(ENVS_DIR)/uv

@@ -141,6 +141,10 @@ _ACCELERATED_ATTENTION = (
 _CUDNN = _flags(
     "_get_cudnn_enabled _get_cudnn_benchmark _get_cudnn_deterministic _get_cudnn_depthwise_kernel"
 )
+# Only builds with cuDNN have this one.
+_CUDNN_LIMIT = (
+    _flags("_cuda_get_cudnn_benchmark_limit") if hasattr(torch._C, "_cuda_get_cudnn_benchmark_limit") else ()
+)
 MKLDNN = _flags("_get_mkldnn_enabled _get_nnpack_enabled")
 MATMUL_PRECISION, CONV_PRECISION, RNN_PRECISION = _precisions("mkldnn", "matmul conv rnn")
 _CUDA_PRECISIONS = _precisions("cuda", "matmul conv rnn")
@@ -157,7 +161,7 @@ SPARSE_CHECKS = _flags("_check_sparse_tensor_invariants")
 
 # Off the CPU, any operator may depend on these.
 ACCELERATOR_DECOMPOSITIONS = _ACCELERATED_ATTENTION
-ACCELERATOR_KERNELS = (*DETERMINISM, *_CUDNN, *_CUDA_PRECISIONS)
+ACCELERATOR_KERNELS = (*DETERMINISM, *_CUDNN, *_CUDNN_LIMIT, *_CUDA_PRECISIONS)
 DEFAULT_DEVICE = Setting(torch_private._private("_C._get_default_device"))  # from `set_default_tensor_type`
 
 
@@ -189,6 +193,7 @@ SETTERS = {
     **_setters("_set_sdp_use_overrideable _set_sdp_priority_order", _ACCELERATED_ATTENTION),
     **_setters("_set_cudnn_enabled _set_cudnn_benchmark", _CUDNN),
     **_setters("_set_cudnn_deterministic _set_cudnn_depthwise_kernel", _CUDNN),
+    **_setters("_cuda_set_cudnn_benchmark_limit" if _CUDNN_LIMIT else "", _CUDNN_LIMIT),
     **_setters("_set_cudnn_allow_tf32 _set_cublas_allow_tf32 _set_fp32_precision_setter", _PRECISIONS),
     **_setters("_set_float32_matmul_precision", _PRECISIONS),
     **_setters("_set_mkldnn_enabled _set_nnpack_enabled", MKLDNN),
@@ -221,7 +226,7 @@ _GETTERS = frozenset(
         _is_torch_function_enabled _is_torch_function_all_disabled _check_sparse_tensor_invariants
         _is_view_replay_enabled _is_multithreading_enabled _is_fwd_grad_enabled"""
     )
-) | {_may_require_grad, _why_no_hooks}
+) | {_may_require_grad, _why_no_hooks, *(setting.getter for setting in _CUDNN_LIMIT)}
 
 
 # The settings that a saved program can check, by their names in the file.
