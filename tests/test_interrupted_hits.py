@@ -49,8 +49,8 @@ def test_a_timeout_is_not_taken_for_a_failed_check(options, monkeypatch):
     total = torch.zeros(2)
     monkeypatch.setattr(ir, "constant_key", lambda _: signal.raise_signal(signal.SIGVTALRM))
     with alarm():
-        fast(total, torch.ones(2))
-    assert total.tolist() == [1, 1] and total._version == 1
+        fast(total, torch.full((2,), 3.0))
+    assert total.tolist() == [3, 3] and total._version == 1
     assert jitspec.stats(fast)[:3] == (1, 1, 0)
 
 

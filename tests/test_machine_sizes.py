@@ -20,6 +20,7 @@ from jitspec.core import ir, sizes
 from jitspec.core.ir import Diverged, Graph, Mode, Node, Value
 from jitspec.core.sizes import Condition, Variable
 from jitspec.core.tensor_spec import TensorSpec, contiguous_strides
+from jitspec.host import building
 
 aten = torch.ops.aten
 
@@ -116,7 +117,7 @@ def general(function, *args):
 
 def check_hit(fast, *args):
     """It runs the entry's own table, and so cannot be served by replay or by another entry."""
-    with mock.patch.object(native.building, "attempt", side_effect=AssertionError("it fell back")):
+    with mock.patch.object(building, "attempt", side_effect=AssertionError("it fell back")):
         got = entries(fast)[-1].native.run(args, {})
     torch.testing.assert_close(got, fast.__wrapped__(*args))
 

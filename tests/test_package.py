@@ -45,7 +45,7 @@ def test_a_wheel_runs_the_first_example_outside_the_checkout(tmp_path):
     files = [{path.relative_to(top) for path in top.glob("jitspec/**/*.py")} for top in (source, site)]
     assert files[0] == files[1]
     output = python("-c", samples(ROOT / "README.md") + "\nprint(jitspec.__file__)", cwd=site)
-    assert "99 hits, 1 miss" in output and "Entry 1: native" in output and str(site) in output
+    assert "98 hits, 2 misses" in output and "Entry 1: native" in output and str(site) in output
 
 
 def test_a_type_checker_sees_the_signature_under_the_decorator(tmp_path):

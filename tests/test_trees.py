@@ -67,7 +67,6 @@ CONTAINERS = {
     "registered with slots": (Slotted, "[1]"),
 }
 MUTABLE = [n for n in CONTAINERS if n not in ("tuple", "namedtuple", "torch's result", "frozen dataclass")]
-NOT_RETURNED = "defaultdict"  # a call that returns a new one runs eagerly
 each_container = pytest.mark.parametrize("name", CONTAINERS)
 
 
@@ -131,7 +130,7 @@ def test_scan_finds_the_tensors(native_loops, name, jitted):  # noqa: F811
         assert_like(carry, init)
         assert_like(ys, init)
     assert native_loops
-    if jitted and name != NOT_RETURNED:
+    if jitted:
         assert jitspec.stats(run).hits
 
 
@@ -147,7 +146,7 @@ def test_the_policy_finds_the_tensors(name):
     fast = jitspec.jit(double, precision=Precision(torch.bfloat16, torch.float64))
     for expect in ("miss", "hit"):
         tree = make(torch.ones(()), torch.ones(()))
-        result = counted(fast, tree, expect="fallback" if name == NOT_RETURNED else expect)
+        result = counted(fast, tree, expect=expect)
         assert [(leaf.item(), leaf.dtype) for leaf in read(result)] == [(2, torch.float64)] * 2
         assert_like(result, tree)
 

@@ -21,6 +21,7 @@ from .refusal import MOVE_IT_OUT, Refusal
 LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 _INSTALLED = (*LIBRARIES, sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _PACKAGES = f"-packages{os.sep}"  # site-packages, or Debian's dist-packages
+_INTERNAL = re.compile(r"\b_\w|, wh|written in C")  # a private name, or a reason about some C function
 MAX_NAME = 60  # characters
 _ODD_ESCAPE = re.compile(r"""(\\[\\'"nt\n])|\\""")  # the parser would warn of some, as of "\d"
 
@@ -60,8 +61,9 @@ def _reword(refusal: Refusal, frames: Sequence[types.FrameType]) -> None:
         inner = _callee(innermost, frames) if is_about_a_call else None
         cause = f"its call of {inner} cannot be traced" if inner else refusal.reason
         refusal.reason = f"it calls {name}, and at {short_place(_place(innermost))} {cause}"
-    elif name is not None and own is not frames[-1]:  # the details are torch's internals
-        refusal.reason = f"it calls {name}, which cannot be traced"
+    elif name is not None and own is not frames[-1]:  # the cause lies in torch
+        cause = "which cannot be traced" if _INTERNAL.search(refusal.reason) else f"where {refusal.reason}"
+        refusal.reason = f"it calls {name}, {cause}"
     elif name is not None and is_about_a_call and (rest := refusal.reason.partition(", wh"))[1]:
         refusal.reason = f"it calls {name}, wh{rest[2]}"
     entrance = [frame for frame in users if frame.f_globals is users[0].f_globals][-1]
