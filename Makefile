@@ -75,7 +75,7 @@ $(UV):
 # uv takes each Python from the PATH, or downloads it. With UV_TORCH_BACKEND=cpu it leaves out CUDA.
 .PRECIOUS: $(ENVS_DIR)/%/pyvenv.cfg $(ENVS_DIR)/%/installed
 $(ENVS_DIR)/%/pyvenv.cfg: | $(UV)
-	$(UV) venv --quiet --no-project --python $(subst lowest,3.11,$*) $(@D)
+	$(UV) venv --quiet --no-project --seed --python $(subst lowest,3.11,$*) $(@D)
 
 # Torch 2.13 has no wheel for Python 3.15.
 $(ENVS_DIR)/%/installed: pyproject.toml | $(ENVS_DIR)/%/pyvenv.cfg $(UV)

@@ -18,6 +18,7 @@ from torch import nn, ones
 import jitspec
 from jitspec.compiler import loops
 from jitspec.host import cpython, signals, trace_hooks
+from jitspec.host.lock import lock
 
 POINTS = int(os.environ.get("JITSPEC_TEST_POINTS", "12"))  # tried in each stage; 0 stands for all
 pytestmark = pytest.mark.filterwarnings("ignore:jitspec")
@@ -61,6 +62,14 @@ def call_after(calls, make, *args, whole=True, **options):
         return lambda: fast(*args), check
 
     return prepare
+
+
+def test_the_lock_is_never_left_held():
+    def take():
+        with lock:
+            len(())
+
+    sweep(lambda: (take, bool), most=0)
 
 
 def scaled(state):

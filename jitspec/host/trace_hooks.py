@@ -6,12 +6,12 @@ import ctypes
 import functools
 import os
 import sys
-import threading
 import types
 from collections.abc import Callable
 from typing import Any
 
 from .cpython import SUPPORTED, VERSION, c_api
+from .lock import Lock
 
 __unwatched__ = True  # `call_untraced` is entered while events are still being sent
 
@@ -78,7 +78,7 @@ class _MonitoredOpcodes(_FlaggedOpcodes):
         self._tool: int | None = None
         self._hooks: dict[types.FrameType, Any] = {}
         self._codes: dict[int, types.CodeType] = {}  # those that send events
-        self._lock = threading.RLock()
+        self._lock = Lock()
         if hasattr(os, "register_at_fork"):
             release = self._lock.release
             os.register_at_fork(before=self._lock.acquire, after_in_parent=release, after_in_child=release)
