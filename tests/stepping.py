@@ -9,6 +9,7 @@ import functools
 import gc
 import signal
 import sys
+import threading
 
 import torch
 
@@ -118,6 +119,7 @@ def process_state():
         "recording": trace.current(),
         "detours": set(trace.detours),
         "lock": lock.lock._is_owned(),
+        "threading's lock": threading._active_limbo_lock._is_owned(),
         "monitoring lock": sys.version_info >= (3, 12) and trace_hooks.opcode_events._lock._is_owned(),
         "dispatch modes": torch._C._len_torch_dispatch_stack(),
         "function hooks": torch._C._is_torch_function_enabled(),

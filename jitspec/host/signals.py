@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from . import bytecode, cpython
+from .lock import Lock
 
 __unwatched__ = True  # a recording judges an exception before its watch ends
 
@@ -153,7 +154,7 @@ def uninterrupted(work: Callable[[], T]) -> T:
         return work()
     results: list[T] = []
     errors: list[BaseException] = []
-    running, finished = threading.Lock(), threading.Lock()
+    running, finished = Lock(), threading.Lock()
     is_wanted = True
 
     def run() -> None:

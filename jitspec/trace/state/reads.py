@@ -105,7 +105,8 @@ class State:
         self.consumes_lazily = False  # it has C code look into what a generator or callback gives it
 
         self._variation = variation
-        self._threaded = threading.active_count() > 1
+        # `threading.active_count` takes a lock, which a signal can leave held on Python 3.14.
+        self._threaded = cpython.count_threads() > 0 or threading.get_ident() != threading.main_thread().ident
         self._cells: dict[int, list[Path]] = {}  # the paths of closure cells that have not been used yet
         self._tuple_depth = 0
         self._bases: dict[type, type] = {}
