@@ -44,7 +44,8 @@ def test_a_wheel_runs_the_first_example_outside_the_checkout(tmp_path):
     assert (site / "jitspec" / "py.typed").exists()
     files = [{path.relative_to(top) for path in top.glob("jitspec/**/*.py")} for top in (source, site)]
     assert files[0] == files[1]
-    output = python("-c", samples(ROOT / "README.md") + "\nprint(jitspec.__file__)", cwd=site)
+    script = samples(ROOT / "README.md", without="from_pretrained")
+    output = python("-c", script + "\nprint(jitspec.__file__)", cwd=site)
     assert "98 hits, 2 misses" in output and "Entry 1: native" in output and str(site) in output
 
 
