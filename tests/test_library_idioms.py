@@ -5,11 +5,13 @@ import contextlib
 import gc
 import pickle
 import sys
+import typing
 import weakref
 
 import pytest
 import torch
 from checks import assert_native, assert_same, counted
+from torch import nn
 
 import jitspec
 
@@ -225,3 +227,17 @@ def test_a_class_behind_a_weak_proxy_may_be_registered_later():
     assert not any(fast() for _ in range(4))
     Abstract.register(type(plain))
     assert fast()
+
+
+def test_a_cached_function_takes_a_tuple_of_objects_from_outside():
+    """`backward()` in torch 2.11 evaluates such a type."""
+    kinds = [torch.Tensor, nn.Linear]
+
+    def function(x):
+        return x * len(typing.Union[kinds[0], kinds[1], nn.Linear].__args__)  # noqa: UP007
+
+    fast, x = jitspec.jit(function), torch.ones(2)
+    for expect in ("miss", "hit"):
+        assert counted(fast, x, expect=expect).tolist() == [2, 2]
+    kinds[1] = nn.GRU
+    assert fast(x).tolist() == [3, 3]

@@ -196,6 +196,13 @@ def is_dispatched(op: Operator) -> bool:
     return _C._dispatch_has_kernel(op.name())
 
 
+# Torch 2.13 has these tags, and 2.11 does not.
+_LATER_TAGS = {
+    f"aten::{name}": frozenset({"pointwise"})
+    for name in "_conj_physical selu_ celu_ elu_ hardsigmoid_ hardtanh_ leaky_relu leaky_relu_".split()
+}
+
+
 @functools.cache
 def signature(op: Operator) -> Signature:
     schema = op._schema
@@ -208,7 +215,7 @@ def signature(op: Operator) -> Signature:
         defaults=tuple(a.default_value for a in schema.arguments),
         written=tuple(i for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write),
         numbers=tuple(i for i, a in enumerate(schema.arguments) if str(a.type) in _NUMBER_TYPES),
-        tags=frozenset(tag.name for tag in op.tags),
+        tags=frozenset(tag.name for tag in op.tags) | _LATER_TAGS.get(op.name(), frozenset()),
         is_composite=known and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
         is_view=op.is_view,
     )

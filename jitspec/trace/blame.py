@@ -69,7 +69,8 @@ def _reword(refusal: Refusal, frames: Sequence[types.FrameType]) -> None:
     entrance = [frame for frame in users if frame.f_globals is users[0].f_globals][-1]
     if entrance is not own and (outer := _callee(entrance, frames)):
         refusal.reason += f", inside {outer} at {short_place(_place(entrance))}"
-    if name is not None and is_users(own.f_code.co_filename) and _is_result_dropped(own):
+    calls_torch = own is innermost and own is not frames[-1]  # which changes tensors, and so cannot wait
+    if name is not None and is_users(own.f_code.co_filename) and not calls_torch and _is_result_dropped(own):
         refusal.advice = f"If it only consumes values, write jitspec.defer({name}, ...). Else move it out."
     elif not (has_advice or is_users(own.f_code.co_filename)):
         refusal.advice = "Jit a smaller part, such as a submodule, that does not reach this line."

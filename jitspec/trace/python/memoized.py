@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import types
+from collections.abc import Iterator
 from typing import Any
 
 from ...core import constants, guards, paths
@@ -17,8 +19,8 @@ def call(state: State, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
     A guard must not compute it, as the modes and the state are not yet those in the middle of the call.
     """
-    arguments = (*args, *kwargs.values())
-    state.use(arguments)
+    state.use((*args, *kwargs.values()))
+    arguments = list(_opened(state, (*args, *kwargs.values())))
     outside = [state.find(obj) for obj in arguments if not constants.is_constant(obj)]
     if None in outside or any(map(is_tensor, arguments)) or function.cache_info().maxsize == 0:
         raise Refusal(f"it calls the cached {function.__name__} with an object made during the call")
@@ -40,6 +42,17 @@ def call(state: State, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         )
 
     return Verdict(finish, hides_frames=True)
+
+
+def _opened(state: State, items: tuple[Any, ...]) -> Iterator[Any]:
+    """A tuple that the call made, as in `Union[A, B]`, is the same key whenever its items are the same."""
+    for item in items:
+        if type(item) is tuple and state.find(item) is None:
+            yield from _opened(state, item)
+        elif type(item) is types.GenericAlias:  # as is `Sequence[A]`
+            yield from _opened(state, (item.__origin__, *item.__args__))
+        else:
+            yield item
 
 
 def _table_and_key(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
