@@ -36,6 +36,7 @@ class Family:
     peers: dict  # by their names on the command line
     checked_steps: int | None = None  # None checks all. Where steps carry state, rounding errors add up.
     has_limit: bool = False
+    least_seconds: dict = field(default_factory=dict)  # for jobs whose target is stated on a longer run
 
 
 SIZE_PEERS = {
@@ -59,7 +60,7 @@ STEP_PEERS = {
 FAMILIES = {
     "sizes": Family(size_jobs.JOBS, SIZE_PEERS, has_limit=True),
     "steps": Family(step_jobs.JOBS, STEP_PEERS, checked_steps=30),
-    "unsettled": Family(unsettled_jobs.JOBS, {}),
+    "unsettled": Family(unsettled_jobs.JOBS, {}, least_seconds={"whole_generate": 60}),
 }
 
 
@@ -97,10 +98,10 @@ def attempt(function, *args):
 
 def measure(family, name, options, notes):
     """One job's result, or None if jitspec failed. Every failure adds to `notes`."""
-    job = family.jobs[name]
+    job, seconds = family.jobs[name], max(options.seconds, family.least_seconds.get(name, 0))
 
     def timed(contestant, checked=True):
-        return attempt(time_job, job, contestant, options.seconds, family.checked_steps if checked else 0)
+        return attempt(time_job, job, contestant, seconds, family.checked_steps if checked else 0)
 
     progress(f"{name}, jitspec")
     own, error = timed(partial(build, jit=jitspec.jit))

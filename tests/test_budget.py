@@ -93,7 +93,7 @@ def test_savings_are_not_spent_on_calls_that_never_repeat():
 
 @pytest.mark.parametrize("job", [unsettled_jobs.many_tenants, unsettled_jobs.growing_history])
 def test_calls_that_repeat_now_and_then_get_few_entries(job):
-    assert jitspec.stats(run_job(job, 2000)).misses <= 12
+    assert jitspec.stats(run_job(job, 2000)).misses <= 15
 
 
 def test_abandoned_hits_become_rare(monkeypatch):
@@ -156,3 +156,13 @@ def test_general_entries_that_hit_use_up_no_allowance(monkeypatch):
         for length, expect in ((3 + position, "miss"), (20 + position, "hit")):
             lengths[position] = length
             counted(fast, list(map(ones, lengths)), expect=expect)
+
+
+def test_the_first_compile_waits_while_hits_are_rare():
+    fast, x = jitspec.jit(labelled), ones(2)
+    for number in range(200):
+        fast(x, str(number) if number % 50 else "rare")
+    assert jitspec.stats(fast).hits == 3 and not any(entry.native for entry in entries(fast))
+    for _ in range(40):
+        fast(x, "rare")
+    assert any(entry.native for entry in entries(fast))

@@ -1,7 +1,8 @@
 """The operator table."""
 
-import inspect
+import importlib
 import operator
+import pkgutil
 import re
 
 import pytest
@@ -40,7 +41,8 @@ def test_rows_and_rules_name_each_other():
     named = {row.native for row in table.ROWS.values() if isinstance(row.native, str)}
     named |= {row.native_complex for row in table.ROWS.values() if row.native_complex}
     named |= {facts["native"] for _, facts in table.FAMILIES if "native" in facts}
-    modules = inspect.getmembers(rules, inspect.ismodule)
+    files = [found.name for found in pkgutil.iter_modules(rules.__path__)]
+    modules = [(name, importlib.import_module(f"{rules.__name__}.{name}")) for name in files]
     defined = {
         f"{prefix}.{name}" for prefix, module in modules for name in vars(module) if name.startswith("lower_")
     }

@@ -15,19 +15,20 @@ from .counters import Counters
 from .entry import Entry
 from .options import Options
 
-SHARE = 0.01  # of the eager time, for each of three things: building entries, lookups, and diagnosing misses
-OPENING_BALANCE = 120_000
+SHARE = 0.005  # of the eager time, for each of three things: building entries, lookups, and diagnosing misses
+OPENING_BALANCE = 100_000
 # The allowance: the first few entries may cost more than the account holds, if they are likely to pay.
 FIRST_ENTRIES = 6
 MAX_ALLOWANCE = 2_000_000
 MAX_REFUNDS = 4  # a model with a cache, a batch and two lengths needs that many more
 FREE_ENTRIES = 2  # a first call often sets something up, and only the second shows the rest
+RARE = 8  # eager calls for each hit
 
 LOOKUP_CREDIT = 2_000  # what lookups may lose before calls skip them, besides half a recording
 MAX_SAVINGS_FOR_LOOKUPS = 0.75  # or entries that lose by replaying could never afford their compile
 FREE_DIAGNOSES = 32  # after each recording
 CALLS_PER_WAIT = 32  # so the wait for a diagnosis is short beside the time since the last recording
-SHORTEST_CALL = 5  # a share of less would not show beside the cost of the wrapper
+SHORTEST_CALL = 10  # a share of less would not show beside the cost of the wrapper
 MAX_REMEMBERED = 4096  # bounds the memory for differences and kernels
 
 
@@ -155,6 +156,7 @@ class Budget:
         """Returns the recording's number. `prospect` is what a native hit would save."""
         self._settle()
         self._recordings += 1
+        self._lost_on_lookups = 0  # so that the new entry is found
         self._fallbacks_at_hit = self._fallbacks
         self._diagnoses, self._calls_at_recording, self._next_diagnosis = 0, self._calls, 0
         self.limits_hits = not self._is_overridden
@@ -175,7 +177,11 @@ class Budget:
             return entry.hits >= self._options.warmup
         if entry.hits == 0 and not entry.is_costly_to_replay:
             return False
-        if self._is_overridden or self._compiles < FREE_ENTRIES:
+        if self._is_overridden:
+            return True
+        if not self._compiles and self._is_rare(entry):
+            return False
+        if self._compiles < FREE_ENTRIES:
             return True
         self._settle()
         price = self._price_of_compiling(entry)
@@ -183,6 +189,12 @@ class Budget:
             return True
         is_likely_to_pay = entry.has_variables or entry.hits >= self._break_even(price)
         return is_likely_to_pay and self._has_allowance(entry.number, price)
+
+    def _is_rare(self, entry: Entry) -> bool:
+        """Too rare so far to be worth loading the back end, which costs far more than a small compile."""
+        fallbacks = self._counters.fallbacks - entry.fallbacks_before
+        has_paid = self._counters.hits >= self._break_even(costs.LOADING_THE_BACK_END)
+        return fallbacks > RARE * (entry.hits + 1) and not has_paid
 
     def pay_for_compiling(self, entry: Entry) -> None:
         self._compiles += 1

@@ -22,6 +22,7 @@ DIAGNOSIS = 25  # of a miss, besides the checks that it makes
 CHECK = 1.5  # one guard, read in plain Python
 NATIVE_MISS = 0.5
 ABANDONING = 4  # besides the work that is thrown away
+LOADING_THE_BACK_END = 150_000  # once in a process
 INDEXING = 20  # for each entry, whenever another joins the table
 
 _INSTRUCTION, _OPERATOR, _ELEMENT = 0.015, 1.1, 1.5e-4  # in an eager call

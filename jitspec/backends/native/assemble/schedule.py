@@ -18,8 +18,7 @@ from ....core.tensor_spec import TensorSpec, extent
 from ....host import torch_blanks, torch_layout, torch_private
 from ....runtime import undo
 from ...replay import callable_for, check_layout
-from ..codegen import attention_kernel, contract_kernel, fourier_kernel, library, map_kernel, routines
-from ..codegen.convolution import kernel as convolution_kernel
+from ..codegen import contract_kernel, library, map_kernel
 from ..codegen.target import Target
 from ..codegen.vectors import KernelSpec, Launch, Threads
 from ..ir.convolve import Convolve
@@ -329,14 +328,22 @@ class Schedule:
 
 def _describe(statement: Launched, target: Target) -> Launch:
     if isinstance(statement, Attend):
+        from ..codegen import attention_kernel  # as in `lower/rules`, only once a graph needs it
+
         return attention_kernel.describe(statement, target)
     if isinstance(statement, Fourier):
+        from ..codegen import fourier_kernel
+
         return fourier_kernel.describe(statement, target)
     if isinstance(statement, Contract):
         return contract_kernel.describe(statement)
     if isinstance(statement, Convolve):
-        return convolution_kernel.describe(statement, target)
+        from ..codegen.convolution import kernel
+
+        return kernel.describe(statement, target)
     if isinstance(statement, Routine):
+        from ..codegen import routines
+
         return routines.describe(statement, target)
     return map_kernel.describe(statement, target)
 

@@ -1,32 +1,15 @@
-"""The rules that lower torch's operators. An operator's row in `core/ops/table.py` names its rule."""
+"""The rules that lower torch's operators. An operator's row in `core/ops/table.py` names its rule.
+
+Each file is imported when a graph first needs it, since a first compile should be quick.
+"""
 
 from __future__ import annotations
 
-import operator
-import sys
+import importlib
 
 from .....core.ir import need
 from .....core.ops import Op
 from ..builder import Rule
-from . import (  # noqa: F401
-    attention,
-    complexes,
-    convolution,
-    distances,
-    fourier,
-    indexing,
-    linalg,
-    losses,
-    movement,
-    normalization,
-    pointwise,
-    products,
-    recurrent,
-    reductions,
-    resizing,
-    sorting,
-    windows,
-)
 
 
 def rule_for(facts: Op) -> Rule:
@@ -38,8 +21,11 @@ def complex_rule_for(facts: Op) -> Rule:
     if facts.native_complex is not None:
         return _named(facts.native_complex)
     need(facts.linear_in is not None, "it has no kernel for complex numbers")
-    return complexes.by_parts(rule_for(facts), facts.linear_in or ())
+    from .complexes import by_parts
+
+    return by_parts(rule_for(facts), facts.linear_in or ())
 
 
 def _named(name: str) -> Rule:
-    return operator.attrgetter(name)(sys.modules[__name__])
+    module, _, rule = name.partition(".")
+    return getattr(importlib.import_module(f".{module}", __package__), rule)
