@@ -163,6 +163,6 @@ def test_the_first_compile_waits_while_hits_are_rare():
     for number in range(200):
         fast(x, str(number) if number % 50 else "rare")
     assert jitspec.stats(fast).hits == 3 and not any(entry.native for entry in entries(fast))
-    for _ in range(40):
+    for _ in range(60):
         fast(x, "rare")
     assert any(entry.native for entry in entries(fast))

@@ -22,7 +22,7 @@ FIRST_ENTRIES = 6
 MAX_ALLOWANCE = 2_000_000
 MAX_REFUNDS = 4  # a model with a cache, a batch and two lengths needs that many more
 FREE_ENTRIES = 2  # a first call often sets something up, and only the second shows the rest
-RARE = 8  # eager calls for each hit
+RARE = 4  # eager calls for each hit
 
 LOOKUP_CREDIT = 2_000  # what lookups may lose before calls skip them, besides half a recording
 MAX_SAVINGS_FOR_LOOKUPS = 0.75  # or entries that lose by replaying could never afford their compile
@@ -179,7 +179,7 @@ class Budget:
             return False
         if self._is_overridden:
             return True
-        if not self._compiles and self._is_rare(entry):
+        if not self._compiles and self._is_too_soon_to_load(entry):
             return False
         if self._compiles < FREE_ENTRIES:
             return True
@@ -190,11 +190,12 @@ class Budget:
         is_likely_to_pay = entry.has_variables or entry.hits >= self._break_even(price)
         return is_likely_to_pay and self._has_allowance(entry.number, price)
 
-    def _is_rare(self, entry: Entry) -> bool:
-        """Too rare so far to be worth loading the back end, which costs far more than a small compile."""
-        fallbacks = self._counters.fallbacks - entry.fallbacks_before
-        has_paid = self._counters.hits >= self._break_even(costs.LOADING_THE_BACK_END)
-        return fallbacks > RARE * (entry.hits + 1) and not has_paid
+    def _is_too_soon_to_load(self, entry: Entry) -> bool:
+        """Whether hits are too rare to load the back end, which costs far more than a small compile."""
+        self._settle()
+        hits, fallbacks = self._hits - entry.hits_before, self._fallbacks - entry.fallbacks_before
+        price = costs.LOADING_THE_BACK_END
+        return fallbacks > RARE * (hits + 1) and price > self._balance and hits < self._break_even(price)
 
     def pay_for_compiling(self, entry: Entry) -> None:
         self._compiles += 1

@@ -99,7 +99,7 @@ class Entry:
         exact_key = self.assumptions.spec.key
         self.general_key = generalise(exact_key)
         self.key = self.general_key if self.has_general_key else exact_key
-        self._counters, self.fallbacks_before = counters, counters.fallbacks
+        self._counters, self.hits_before, self.fallbacks_before = counters, counters.hits, counters.fallbacks
         self._written = recording.written
         self._backend_name = recording.backend_name
         self._is_optimised = self._is_compiling = self._was_tried = False
