@@ -179,23 +179,21 @@ class Budget:
             return False
         if self._is_overridden:
             return True
-        if not self._compiles and self._is_too_soon_to_load(entry):
-            return False
-        if self._compiles < FREE_ENTRIES:
-            return True
         self._settle()
+        if self._compiles < FREE_ENTRIES and not self._are_hits_rare(entry):
+            return True
         price = self._price_of_compiling(entry)
+        if not self._compiles:
+            price += costs.LOADING_THE_BACK_END
+            return price <= self._balance or self._hits >= self._break_even(price)
         if price <= self._balance and entry.hits + 1 >= self._patience(price):
             return True
         is_likely_to_pay = entry.has_variables or entry.hits >= self._break_even(price)
         return is_likely_to_pay and self._has_allowance(entry.number, price)
 
-    def _is_too_soon_to_load(self, entry: Entry) -> bool:
-        """Whether hits are too rare to load the back end, which costs far more than a small compile."""
-        self._settle()
-        hits, fallbacks = self._hits - entry.hits_before, self._fallbacks - entry.fallbacks_before
-        price = costs.LOADING_THE_BACK_END
-        return fallbacks > RARE * (hits + 1) and price > self._balance and hits < self._break_even(price)
+    def _are_hits_rare(self, entry: Entry) -> bool:
+        """Since the entry was recorded."""
+        return self._fallbacks - entry.fallbacks_before > RARE * (self._hits - entry.hits_before + 1)
 
     def pay_for_compiling(self, entry: Entry) -> None:
         self._compiles += 1
