@@ -193,7 +193,7 @@ class Budget:
 
     def _are_hits_rare(self, entry: Entry) -> bool:
         """Since the entry was recorded."""
-        return self._fallbacks - entry.fallbacks_before > RARE * (self._hits - entry.hits_before + 1)
+        return self._fallbacks - entry.fallbacks_before > RARE * (self._hits - entry.hits_before)
 
     def pay_for_compiling(self, entry: Entry) -> None:
         self._compiles += 1
