@@ -14,7 +14,7 @@ from bench.workloads import SUITES
 OWN_OPTIONS = {
     "libraries": "unmodified models from stable-baselines3 and transformers (needs the libraries extra)",
     "learn": "stable-baselines3's PPO and SAC, whole runs with the recipes (needs the libraries extra)",
-    "jobs": "whole jobs, start-up included, against the peers: changing `sizes`, or training `steps`",
+    "jobs": "whole jobs, start-up included: changing `sizes`, training `steps`, or `unsettled` calls",
     "scale": "time and memory of a large training step, and memory over 100,000 small ones (Linux)",
     "generate": "tokens per second of pretrained models, against eager and the limit from memory bandwidth",
     "sweep": "every interface against eager, on a model that nobody tuned for",

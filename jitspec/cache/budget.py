@@ -3,7 +3,7 @@
 Its account gains what hits save and a small share of the eager time. Recordings, compiles and lookups that
 lead nowhere are paid from it. All amounts are estimates in microseconds, from `costs.py`.
 
-The constants were chosen, not fitted. `python -m bench jobs unsettled` shows their effect.
+The constants are round figures, adjusted until `python -m bench jobs unsettled` met its target.
 """
 
 from __future__ import annotations

@@ -79,9 +79,7 @@ def _advice(mismatch: Mismatch, entry: Entry, pins: Pins) -> str:
         return f"Each path gets an entry. If there are many, use torch.where, or {_JIT_LESS}."
     if mismatch.is_size:
         return _size_advice(mismatch, entry, pins)
-    if guard is None or guard.test in _TENSOR_TESTS:
-        return _RARELY_MATTERS
-    if guard.test in (object_guards.ARRAY, object_guards.GENERAL_ARRAY):
+    if guard is None or guard.test in (*_TENSOR_TESTS, object_guards.ARRAY, object_guards.GENERAL_ARRAY):
         return _RARELY_MATTERS
     if guard.path in (ARGS, KWARGS):
         return "Nothing: each way of passing the arguments gets an entry of its own."
