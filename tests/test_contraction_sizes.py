@@ -16,7 +16,7 @@ from jitspec.backends.native.codegen.target import Target
 from jitspec.backends.native.ir.statements import Contract
 from jitspec.backends.native.ir.views import View
 from jitspec.backends.native.lower.builder import Builder
-from jitspec.backends.native.optimise import packing
+from jitspec.backends.native.optimise import cache_bypass, packing
 from jitspec.core import sizes
 
 # Around each vector width and tile size.
@@ -141,6 +141,21 @@ def test_one_row_times_a_large_weight(is_transposed, shape, dtype):
     torch.set_num_threads(3)
     assert torch.equal(counted(fast, *args, expect="hit"), got)
     assert "llvm.prefetch" in "".join(assert_native(fast).code)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_weights_bypass_the_caches_only_if_together_they_outgrow_them(layers, monkeypatch):
+    def function(x, *weights):
+        return torch.stack([x @ weight for weight in weights])
+
+    monkeypatch.setattr(cache_bypass, "MIN_BYTES", 3 << 20)
+    monkeypatch.setattr(cache_bypass, "has_useful_hint", lambda: True)
+    args = torch.randn(1, 512), *(torch.randn(512, 1024) / 20 for _ in range(layers))
+    fast = jitspec.jit(function, warmup=0)
+    fast(*args)
+    torch.testing.assert_close(counted(fast, *args, expect="hit"), function(*args))
+    is_non_temporal = "i32 0, i32 0, i32 1)" in "".join(assert_native(fast).code)
+    assert is_non_temporal == (layers == 3)
 
 
 @pytest.mark.parametrize("rows, terms, columns", [(67, 64, 16), (40, 1002, 13)])

@@ -31,6 +31,7 @@ from .machine import call_directly
 from .machine.disassembler import disassemble
 from .optimise.batching import batch_matmuls
 from .optimise.broadcasts import pack_broadcasts
+from .optimise.cache_bypass import bypass_caches
 from .optimise.chunking import chunk_batches
 from .optimise.convolutions import plan_convolutions
 from .optimise.copy_elision import elide_copies, overwrite_temporaries
@@ -71,6 +72,7 @@ PASSES: Sequence[Rewrite] = (
     elide_copies,  # these two come late, because they make buffers overlap
     overwrite_temporaries,
     pair_parts,
+    bypass_caches,
 )
 
 

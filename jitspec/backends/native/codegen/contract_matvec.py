@@ -20,6 +20,7 @@ MIN_BYTES = 2 * L2  # of the weight
 RUNS = 4
 NEAR_BYTES, NEAR_RUNS = 4 * L2, 2  # a small weight tends to come from L3, where fewer runs are faster
 AHEAD = 2048  # bytes
+READ_ONCE = ("i32", "0"), ("i32", "0"), ("i32", "1")  # as `READ_INTO_L1`, without locality
 MAX_STEPS = 1024  # of a sum, which never starts afresh here
 BLOCK = 256  # vectors of sums that the outer form keeps on the stack
 
@@ -46,11 +47,16 @@ def as_matvec(kernel: ContractSpec) -> MatvecKernel | None:
     per_step = lanes if plan.is_dot else RUNS
     if terms % per_step or terms // per_step > MAX_STEPS:
         return None
-    tiling = Tiling(plan.vector, lanes, (lanes if plan.is_dot else 1, 1), cycles=0)
+    counts = lanes if plan.is_dot else 1, 1
+    tiling = Tiling(plan.vector, lanes, counts, cycles=0, bypasses_caches=kernel.tiling.bypasses_caches)
     return MatvecKernel(*kernel._replace(accesses=(out, row, plan.larger, *init), tiling=tiling))
 
 
 class _Emitter(ContractEmitter):
+    def __init__(self, kernel: MatvecKernel, code: Kernel) -> None:
+        super().__init__(kernel, code)
+        self._prefetch = READ_ONCE if kernel.tiling.bypasses_caches else READ_INTO_L1
+
     def run(self) -> None:
         begin, end = self._share(self.tiles[0])
         if self.is_dot:
@@ -61,7 +67,7 @@ class _Emitter(ContractEmitter):
     def _weights(self, indices: list[Index], ahead: Index) -> Vector:
         """Loads a vector, and prefetches what lies `ahead` bytes further on."""
         code, pointer = self.code, self.code.address(self.b, indices)
-        code.call("void", "llvm.prefetch.p0", ("ptr", code.at(pointer, ahead)), *READ_INTO_L1)
+        code.call("void", "llvm.prefetch.p0", ("ptr", code.at(pointer, ahead)), *self._prefetch)
         return code.read(pointer, self.b.dtype, 1, self.lanes, self.lanes)
 
     def _slot(self, memory: str, index: Index) -> tuple[str, torch.dtype, int, int]:

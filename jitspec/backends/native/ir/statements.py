@@ -119,6 +119,7 @@ class Tiling(NamedTuple):
     counts: tuple[int, ...]  # per dimension, how many positions (or vectors) one tile covers
     cycles: float  # an estimate for the whole contraction
     streams: bool = False  # whether a large weight is read where it lies, and so has to be prefetched
+    bypasses_caches: bool = False  # whether the weight is not worth keeping in them
 
 
 @dataclasses.dataclass(eq=False)
