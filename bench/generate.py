@@ -97,16 +97,21 @@ class Run:
     token_times: list  # when each token's scores were ready
 
 
-def generate(model, arguments):
-    token_times = []
+class TokenClock:
+    """A logits processor. For a plain function, transformers would parse a signature on every token."""
 
-    def note_time(tokens, scores):
-        token_times.append(time.perf_counter())
+    def __init__(self):
+        self.times = []
+
+    def __call__(self, tokens, scores):
+        self.times.append(time.perf_counter())
         return scores
 
-    start = time.perf_counter()
-    output = model.generate(**arguments, logits_processor=[note_time])
-    return Run(output, time.perf_counter() - start, token_times)
+
+def generate(model, arguments):
+    clock, start = TokenClock(), time.perf_counter()
+    output = model.generate(**arguments, logits_processor=[clock])
+    return Run(output, time.perf_counter() - start, clock.times)
 
 
 def whole_rate(runs):

@@ -55,7 +55,7 @@ def as_matvec(kernel: ContractSpec) -> MatvecKernel | None:
 class _Emitter(ContractEmitter):
     def __init__(self, kernel: MatvecKernel, code: Kernel) -> None:
         super().__init__(kernel, code)
-        self._prefetch = READ_ONCE if kernel.tiling.bypasses_caches else READ_INTO_L1
+        self._hints = READ_ONCE if kernel.tiling.bypasses_caches else READ_INTO_L1
 
     def run(self) -> None:
         begin, end = self._share(self.tiles[0])
@@ -67,7 +67,7 @@ class _Emitter(ContractEmitter):
     def _weights(self, indices: list[Index], ahead: Index) -> Vector:
         """Loads a vector, and prefetches what lies `ahead` bytes further on."""
         code, pointer = self.code, self.code.address(self.b, indices)
-        code.call("void", "llvm.prefetch.p0", ("ptr", code.at(pointer, ahead)), *self._prefetch)
+        code.call("void", "llvm.prefetch.p0", ("ptr", code.at(pointer, ahead)), *self._hints)
         return code.read(pointer, self.b.dtype, 1, self.lanes, self.lanes)
 
     def _slot(self, memory: str, index: Index) -> tuple[str, torch.dtype, int, int]:
