@@ -268,6 +268,14 @@ def test_a_patched_call_method_is_obeyed(calls_before):
     assert len(seen) == 5
 
 
+def test_hits_stay_direct_after_fx_has_traced_another_module():
+    x = torch.ones(3, 4)
+    fast = warm(Model(), x)
+    torch.fx.symbolic_trace(nn.Sequential(nn.ReLU()))
+    counted(fast, x, expect="hit")
+    assert python_frames(lambda: fast(x)) == []
+
+
 def test_a_hit_that_defers_keeps_its_frame():
     class Deferring(nn.Module):
         def forward(self, x):

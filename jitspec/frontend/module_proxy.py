@@ -54,6 +54,10 @@ def proxy_class(mixin: type[ModuleProxy], cls: type) -> type:
     if derived is None:
         namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
         namespace["__slots__"] = ("_jitspec_module", *mixin._jitspec_slots)
+        # `torch.fx` and `torch.export` patch `Module.__call__` for a while. That resets the C call slot of
+        # each subclass without a `__call__` of its own, and would end direct calls for good.
+        if "__call__" in vars(mixin):
+            namespace["__call__"] = mixin.__call__
         # A user's metaclass is bypassed like `__init_subclass__`. Abstract classes need their set-up.
         create: Any = abc.ABCMeta.__new__ if isinstance(cls, abc.ABCMeta) else type.__new__
         derived = _derived[mixin, id(cls)] = create(type(cls), cls.__name__, (mixin, cls), namespace)
