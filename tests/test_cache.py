@@ -17,7 +17,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from torch import nn, ones, randn
 
 import jitspec
-from jitspec.cache.cache import MAX_OUTCOMES, Cache
+from jitspec.cache.cache import Cache
+from jitspec.cache.policy import MAX_OUTCOMES
 from jitspec.frontend.wrappers import caches_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:jitspec")

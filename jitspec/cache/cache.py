@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,14 +13,13 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import backends, trace
 from ..core import object_guards, spec
-from ..core.guards import Place
 from ..core.ir import MISS, Diverged
 from ..host import building, cpython, signals, torch_private
 from ..host.lock import lock
 from ..runtime import deferred
 from ..runtime.deferred import waiting as deferred_calls
 from ..runtime.undo import draws
-from ..trace import NeedsParts, NeedsSteps, Recording, Refusal, detours, refusal_for
+from ..trace import NeedsParts, Recording, Refusal, detours, refusal_for
 from ..trace.invoke import inline
 from . import costs, orphans
 from .budget import Budget
@@ -29,19 +27,16 @@ from .counters import Counters, Stats, retired
 from .covering import covered_values
 from .direct import Wrapper
 from .entry import EAGER, Entry
-from .floats import VaryingFloats
 from .history import Event, EventHistory, caller, miss_event, not_worth_finding, unsettled, warn_of_platform
 from .hot_sizes import HotSizes
-from .mismatch import HOT_SIZE, Mismatch, in_data
+from .mismatch import HOT_SIZE, Mismatch
 from .options import Options
-from .sizes import VaryingSizes
+from .policy import RecordingPolicy
 from .switch import disable, is_disabled
 from .table import EntryTable
 
 __unwatched__ = True  # a recorded call may call a jitted function, or ask for its stats
 
-# Entries that differ only in the tensor values that they branch on. A call may have to try each in turn.
-MAX_OUTCOMES = 8
 _PROFILER, _PROFILING = torch_private.PROFILER_FLAG
 
 
@@ -76,17 +71,14 @@ class Cache:
         self.entries: dict[Entry, None] = {}  # oldest first
         self.history = EventHistory(self.name, self.counters)
         self._table = EntryTable(self.options.backend)
-        self.budget, self._floats = Budget(self.counters, self.options), VaryingFloats()
-        self._sizes = VaryingSizes(self.options.dynamic)
+        self.budget = Budget(self.counters, self.options)
+        self._policy = RecordingPolicy(self._table, self.budget, self.options)
         self._last: Entry | None = None  # served the last hit
         self._successors: dict[Entry | None, Entry] = {}  # what is predicted after each entry
         self._in_run_from = 0  # a count of hits: see `_predict`
         self._skips = 0  # calls to run eagerly before the next lookup
         self._inlined = 0  # calls that were part of a recording, since its own last one began
         self._wasted = 0.0  # microseconds that the current lookup has spent in vain
-        self._needs_parts = self._needs_steps = False  # see `Variation.parts`
-        self._is_next_promising = False  # the next recording will follow more than the last one did
-        self._refused: set[tuple[str, Place | None]] = set()  # the reasons why recordings failed
 
     def clear(self) -> None:
         trace.interrupt("jitspec.clear")
@@ -291,18 +283,19 @@ class Cache:
         if hot_sizes := _wanting_a_recording(candidates):
             hot_sizes.wants_recording = False
             return spec.flatten(args, kwargs, self._names), HOT_SIZE
-        compared = self._compare(args, kwargs, candidates)
+        policy = self._policy
+        compared = policy.compare(args, kwargs, candidates)
         nearest, mismatch = compared[0] if compared else (None, None)
-        if self._floats.note(mismatch, self.entries):
-            self._drop(self._floats.outdates)
-            self._is_next_promising = True
+        if policy.floats.note(mismatch, self.entries):
+            self._drop(policy.floats.outdates)
+            policy.is_next_promising = True
         if nearest and nearest.refusal and not (mismatch or candidates or nearest.refusal.passing):
             return nearest.refusal  # it was refused before the argument that differs was read
-        if not (must_record or self._is_worth_recording(compared, candidates, retrying)):
+        if not (must_record or policy.is_worth_recording(compared, candidates, retrying is not None)):
             return (
                 retrying.refusal
                 if retrying and retrying.refusal
-                else unsettled(mismatch, nearest, self._sizes.pinned_at)
+                else unsettled(mismatch, nearest, policy.sizes.pinned_at)
             )
         try:
             parts = spec.flatten(args, kwargs, self._names)
@@ -313,43 +306,8 @@ class Cache:
             mismatch = nearest.checker.first_mismatch(args, kwargs)
         return parts, mismatch
 
-    def _compare(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], candidates: list[Entry]
-    ) -> list[tuple[Entry, Mismatch | None]]:
-        """The entries that come nearest to a call, the very nearest first, and why each did not serve it."""
-        # General entries may have the same guards, so the table cannot tell which of them comes nearest.
-        has_general = any(entry.is_general for entry in candidates)
-        entries = candidates[:MAX_OUTCOMES] if has_general else self._table.nearest(args, kwargs)
-        checks_before = sum(entry.checker.checks_made for entry in entries)
-        compared = [(entry, entry.checker.any_mismatch(args, kwargs)) for entry in entries]
-        checks = sum(entry.checker.checks_made for entry in entries) - checks_before
-        self.budget.pay_for_diagnosis(costs.DIAGNOSIS + costs.CHECK * checks)
-        compared.sort(key=lambda pair: -pair[1].depth if pair[1] else -math.inf)
-        if compared and compared[0][1] is None and (nearest := compared[0][0]).refusal is None:
-            return [(nearest, in_data(nearest.trace.graph, nearest.variables))]
-        return compared
-
-    def _is_worth_recording(
-        self, compared: list[tuple[Entry, Mismatch | None]], candidates: list[Entry], retrying: Entry | None
-    ) -> bool:
-        mismatch = compared[0][1] if compared else None
-        if self.options.strict:
-            return True
-        if len(candidates) >= MAX_OUTCOMES and (mismatch is None or mismatch.is_in_data):
-            return False
-        if retrying is not None:  # it has waited already
-            return self.budget.can_afford_recording()
-        if self._is_next_promising:
-            return self.budget.allows_recording("variables", is_promising=True)
-        for entry, other in compared:
-            if other and not entry.refusal and self._sizes.may_vary(other):
-                return self.budget.allows_recording(("variable", other.origin), is_promising=True)
-        return self.budget.allows_recording(mismatch.difference if mismatch else "", is_promising=False)
-
     def _variation(self, mismatch: Mismatch | None) -> trace.Variation:
-        variation = self._sizes.variation(self._floats.varying, mismatch)
-        variation.rewritten = self._floats.rewritten
-        return variation
+        return self._policy.variation(mismatch)
 
     def _record(
         self,
@@ -359,10 +317,8 @@ class Cache:
         mismatch: Mismatch | None,
         is_retry: bool,
     ) -> Any:
-        variation = self._variation(mismatch)
-        variation.parts, variation.unrolls_layers = self._needs_parts, self._needs_steps
         self._inlined = 0
-        recording, start = Recording(variation, self.options.backend), time.perf_counter()
+        recording, start = Recording(self._variation(mismatch), self.options.backend), time.perf_counter()
         try:
             result = recording.run(self.target, args, kwargs, parts)
         except BaseException as error:
@@ -374,10 +330,9 @@ class Cache:
             number = self._pay_for(recording)
         refusal = recording.refusal
         if isinstance(refusal, NeedsParts):  # the first of two recordings, and so no fallback
-            self._needs_parts = self._is_next_promising = True
-            self._needs_steps |= isinstance(refusal, NeedsSteps)
+            self._policy.note_need(refusal)
             self.counters.misses += 1
-            self.history.add(miss_event(mismatch, None, self._sizes.pinned_at))
+            self.history.add(miss_event(mismatch, None, self._policy.sizes.pinned_at))
             return result
         try:
             if recording.assumptions is not None:  # evicting an entry runs finalizers
@@ -394,7 +349,7 @@ class Cache:
         """Returns its number."""
         counts = recording.counts
         follows_sizes = recording.assumptions is not None and bool(recording.assumptions.sized)
-        self._is_next_promising, self._skips = False, 0
+        self._policy.is_next_promising, self._skips = False, 0
         return self.budget.pay_for_recording(
             costs.recording(counts, follows_sizes) + costs.INDEXING * len(self.entries),
             costs.eager_call(counts, recording.trace) / (1 + self._inlined),  # it may call itself
@@ -402,16 +357,13 @@ class Cache:
         )
 
     def _keep(self, entry: Entry, mismatch: Mismatch | None, is_retry: bool) -> None:
-        self._sizes.note_recording(entry, mismatch)
-        self._floats.note_recording(entry)
-        refusal = entry.refusal
-        if refusal is not None:
+        self._policy.note_recording(entry, mismatch)
+        if entry.refusal is not None:
             # A first call often does something once, such as an import. So keep only a repeated refusal.
-            if (refusal.reason, refusal.place) in self._refused and not is_retry:
+            if self._policy.note_refusal(entry.refusal) and not is_retry:
                 self._insert(entry)
-            self._refused.add((refusal.reason, refusal.place))
             return
-        event = miss_event(mismatch, entry, self._sizes.pinned_at)
+        event = miss_event(mismatch, entry, self._policy.sizes.pinned_at)
         self._insert(entry)
         self.counters.misses += 1
         self.history.add(event)
@@ -433,7 +385,7 @@ class Cache:
         """Drop entries, and the remembered paths that could keep the same classes and functions alive."""
         self._drop(is_orphan)
         self.budget.forget_sightings()
-        self._floats.keep_only(self.entries)
+        self._policy.floats.keep_only(self.entries)
 
     def _drop(self, is_unwanted: Callable[[Entry], bool]) -> None:
         with lock:
