@@ -906,7 +906,7 @@ row(
 row("scaled_dot_product_attention", added_term=AddedTerm.ATTENTION_MASK, saved=True)
 row(
     "_scaled_dot_product_flash_attention_for_cpu",
-    risks=risks.never,
+    risks=risks.declines,
     shape="layers.flash_attention",
     native="attention.lower_flash_attention",
     saved=True,

@@ -18,7 +18,7 @@ from .contract_plan import count_parts
 from .stand_ins import StandIns
 from .target import Target
 from .text import Code, Index
-from .vectors import Access, Launch, Threads
+from .vectors import FAILED, Access, Launch, Threads
 
 PARALLEL_WORK = 400_000  # multiplications that outweigh waking threads, as in `contract_kernel`
 
@@ -95,9 +95,16 @@ class _Forward(Blocks):
         for name, value in (("peak", _finite(peak)), ("total", total)):
             self.set_row(self.matrix(name, queries.first).transposed(), 0, value, queries.length)
         factor = code.evaluate(1 / total).expr
-        code.loop(0, spec.value_size, lambda i, _: self.set_row(mixed, i, self.row(mixed, i).expr * factor))
+
+        def divide(i: Index, sums: list[str]) -> list[str]:
+            row = self.row(mixed, i).expr
+            self.set_row(mixed, i, row * factor)
+            return [code.evaluate(self.vectors(sums)[0] + row).name]
+
+        (checksum,) = self.vectors(code.loop(0, spec.value_size, divide, [self.zero.typed]))
+        self._decline_unless_finite(checksum if spec.is_safe else where(total > 0, checksum, 0))
         if end is not None:
-            self._spread_nan(mixed, end, self.keys_that_torch_reads(queries))
+            self._check_skipped_values(end, self.keys_that_torch_reads(queries))
         self.store_sheet(mixed, self.matrix("out", queries.first), queries.length, spec.value_size)
 
     def _balanced(self, block: Index) -> Index:
@@ -127,26 +134,22 @@ class _Forward(Blocks):
         self.add_product(mixed, self.spec.value_size, decay, values, scores, keys.length)
         return [code.evaluate(value).name for value in (peak, fma(total, decay, added))]
 
-    def _spread_nan(self, mixed: Matrix, first: Index, end: Index) -> None:
-        """Add zero times the values of the keys that were skipped, which is NaN unless they are finite."""
+    def _decline_unless_finite(self, checksum: Expr) -> None:
+        with self.code.when(self.code.any_lane(self.code.evaluate(~(abs(checksum) < INF))), rarely=True):
+            self.code.store("i64", 1, "%context", FAILED)
+
+    def _check_skipped_values(self, first: Index, end: Index) -> None:
+        """Torch multiplies them by zero, which gives NaN unless they are finite."""
         code, size = self.code, self.spec.value_size
-        zeros = self.sheet(1)
 
         def columns(index: Index, _: list[str]) -> None:
             left, length = self.part(index, self.width, size)
             values = self.matrix("v", 0, left)
 
             def add(key: Index, sums: list[str]) -> list[str]:
-                return [code.evaluate(self.row(values, key, length).expr * 0 + self.vectors(sums)[0]).name]
+                return [code.evaluate(self.row(values, key, length).expr + self.vectors(sums)[0]).name]
 
-            (total,) = self.vectors(code.loop_if_any(first, end, add, [self.zero.typed]))
-            with code.when(code.any_lane(code.evaluate(total.is_nan())), rarely=True):
-                self.set_row(zeros, 0, total)
-                code.loop(0, length, lambda column, _: spread(code.linear([(column, 1)], left), column))
-
-        def spread(row: Index, column: Index) -> None:
-            zero = code.read(self.at(zeros, 0, column), self.dtype)
-            self.set_row(mixed, row, self.row(mixed, row).expr + zero.expr)
+            self._decline_unless_finite(*self.vectors(code.loop_if_any(first, end, add, [self.zero.typed])))
 
         code.loop(0, self.parts(size, self.width), columns)
 

@@ -292,7 +292,10 @@ def _attention(statement: Attend, dtype: torch.dtype, **given: torch.Tensor) -> 
     weights = (scores - peak).exp()
     total = weights.sum(-1, keepdim=True)
     total = total.masked_fill(total == 0, 1) if statement.is_safe else total
-    return {"out": weights.to(dtype).to(v.dtype) @ v / total, "peak": peak, "total": total}
+    mixed = weights.to(dtype).to(v.dtype) @ v
+    if (~mixed.isfinite() & ((total > 0) | statement.is_safe)).any():
+        raise Diverged
+    return {"out": mixed / total, "peak": peak, "total": total}
 
 
 def _flat(tensor: torch.Tensor, size: int) -> torch.Tensor:

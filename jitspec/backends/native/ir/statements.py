@@ -28,11 +28,24 @@ class Map:
     With `along` as well, `out` gets the running result along that dimension instead.
     With `at`, each element is stored that much further on, in index order.
     With `required`, nothing is stored, and the hit is abandoned unless `expr` is true everywhere.
+    With `declines` as well, the hit is then replayed. See `can_decline`.
     With `others`, it also stores each of those expressions in its view, once it has made all loads for that
     element. Only `merging` and the passes after it meet such a statement.
     """
 
-    __slots__ = ("along", "at", "expr", "loads", "order", "origin", "others", "out", "reduce", "required")
+    __slots__ = (
+        "along",
+        "at",
+        "declines",
+        "expr",
+        "loads",
+        "order",
+        "origin",
+        "others",
+        "out",
+        "reduce",
+        "required",
+    )
 
     def __init__(
         self,
@@ -43,10 +56,11 @@ class Map:
         at: Expr | None = None,
         required: bool = False,
         others: tuple[tuple[View, Expr], ...] = (),
+        declines: bool = False,
     ) -> None:
         self.out, self.reduce, self.along, self.required = out, reduce, along, required
         self.origin: tuple[Node, ...] = ()  # the nodes that it stands for
-        self.others = others
+        self.others, self.declines = others, declines
         self._set(expr, at)
 
     def __repr__(self) -> str:
@@ -233,7 +247,8 @@ class Attend:
     `mask`, which hides scores where it is true if it is boolean. Each query's numbers make a column:
 
     - The forward pass writes `out`, the `peak` that it subtracts from the scores, and the `total` that it
-      divides by. With `is_safe`, a query that sees no key gives zeros.
+      divides by. With `is_safe`, a query that sees no key gives zeros. It declines a result that is not
+      finite, since torch's then depends on its vector width. Without `is_safe`, it accepts a NaN `total`.
     - The backward pass reads `grad`, `log_total = peak + log(total)` and `inner = sum(grad * out)`. It writes
       `grad_q`, and adds to `grad_k` and `grad_v`, which are broadcast where heads share keys.
     """
@@ -430,4 +445,8 @@ def can_fail(statement: Statement) -> bool:
 
 def can_decline(statement: Statement) -> bool:
     """Whether it fails on some data for which torch may yet have a result, such as a singular matrix."""
+    if isinstance(statement, Map):
+        return statement.declines
+    if isinstance(statement, Attend):
+        return "out" in statement.writing
     return statement.algorithm.can_fail if isinstance(statement, Routine) else isinstance(statement, Fourier)

@@ -127,11 +127,12 @@ class Builder:
         """A running reduction along `dim`, as in `cumsum`."""
         self._add(Map(out, expr, op, along=dim % out.rank) if out.rank else Map(out, expr))
 
-    def require(self, condition: Expr) -> None:
-        """Abandon the hit, so that eager raises the error, unless this holds everywhere."""
+    def require(self, condition: Expr, declines: bool = False) -> None:
+        """Abandon the hit unless this holds everywhere. Eager then raises, or replay has the result."""
         condition = rewrite_loads(in_order([condition]), lambda e: load(e.view.own(), *e.args))[condition]
         shape = shape_of(condition)
-        self._add(Map(View(COUNTING, 0, shape, (0,) * len(shape)), condition, required=True))
+        nowhere = View(COUNTING, 0, shape, (0,) * len(shape))
+        self._add(Map(nowhere, condition, required=True, declines=declines))
 
     def require_fits(self, number: View, dtype: torch.dtype) -> None:
         """Require that `dtype` can hold the number, or else torch would raise (`c10::overflows`)."""

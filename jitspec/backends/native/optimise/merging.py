@@ -52,7 +52,7 @@ def _merge_backups(backups: dict[Statement, Backup], members: list[Map], merged:
 
 def _length(statement: Statement) -> int | None:
     """How many elements it has, if it goes straight through each of its operands or reads one element."""
-    if not isinstance(statement, Map) or statement.reduce or statement.indexes:
+    if not isinstance(statement, Map) or statement.reduce or statement.indexes or statement.declines:
         return None
     shape, strides = simplify(statement.out.shape, [view.strides for view in statement.views])
     if not shape:

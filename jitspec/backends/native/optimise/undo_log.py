@@ -10,7 +10,7 @@ import torch
 from ....core.ir import Node
 from ....core.sizes import same
 from ....host import torch_private
-from ..ir.expressions import Expr, in_order, load, rewrite_loads
+from ..ir.expressions import COUNTING, Expr, in_order, load, rewrite_loads
 from ..ir.statements import Backup, Loop, Lowered, Map, Routine, Segment, Statement, can_fail, holders_touched
 from ..ir.views import Buffer, FloatBuffer, View, same_elements
 from ..lower.builder import Builder
@@ -36,9 +36,10 @@ def protect_inputs(lowered: Lowered) -> None:
     # A check may depend on a step counter, which is cheap to save. It still goes ahead of the other writes.
     _postpone_writes(lowered, {buffer for buffer in inputs if not same(buffer.size, 1)})
     regions: set[View] = set()
+    unchanged = _unchanged_inputs(lowered)
     for step in uncertain_steps(lowered.segments):
         if not isinstance(step, Node) and not inputs.isdisjoint(step.writes):
-            backups[step] = _backup(step, inputs, regions)
+            backups[step] = _backup(step, inputs, regions, unchanged)
     for segment in lowered.segments:
         statements = []
         for statement in segment.statements:
@@ -46,6 +47,13 @@ def protect_inputs(lowered: Lowered) -> None:
                 statements += backups[statement].save
             statements.append(statement)
         segment.statements = statements
+
+
+def _unchanged_inputs(lowered: Lowered) -> set[Buffer]:
+    """Those that no kernel writes, if there is no call between the kernels that could."""
+    if any(segment.calls for segment in lowered.segments[1:]):
+        return set()
+    return {COUNTING, *lowered.input_buffers.values()} - {b for s in lowered.statements for b in s.writes}
 
 
 def _holders(buffers: list[Buffer]) -> set[Buffer]:
@@ -140,14 +148,16 @@ def _mask(statement: Map) -> Expr | None:
     return mask if keeps_old else None
 
 
-def _backup(statement: Statement, inputs: set[Buffer], regions: set[View]) -> Backup:
+def _backup(statement: Statement, inputs: set[Buffer], regions: set[View], unchanged: set[Buffer]) -> Backup:
     """`regions` are the views that have been saved whole, and so need not be again."""
     save, restore = Builder(), Builder()
     if isinstance(statement, Loop | Routine):
         targets = [_whole(buffer) for buffer in dict.fromkeys(statement.writes) if buffer in inputs]
     elif isinstance(statement, Map) and statement.at is not None:
         out, targets = statement.out, []
-        offset = load(save.compute(_unbroadcast(statement.at)))
+        offset = _unbroadcast(statement.at)
+        if any(e.view.buffer not in unchanged for e in in_order([offset]) if e.op == "load"):
+            offset = load(save.compute(offset))
         restore.store(out, save.compute(load(out, offset), out.dtype), at=offset)
     elif isinstance(statement, Map) and (mask := _mask(statement)) is not None:
         out, targets = statement.out, []

@@ -114,6 +114,8 @@ class _Attention(NamedTuple):
         rounded = weights if out.dtype == weights.dtype else builder.compute(load(weights), out.dtype)
         builder.matmul(mixed, rounded, self.v)
         builder.store(out, load(mixed) * load(factor))
+        if self.is_safe:  # as an `Attend` does. The others have a plain softmax in torch too.
+            builder.require(abs(load(mixed)) < INF, declines=True)
         return _Softmax(total, peak), load(weights) * load(factor)
 
 
