@@ -19,6 +19,7 @@ from ..core.ops import FloatOperand
 from ..host import torch_private
 from ..trace.graph.dispatch import tensors_in
 from ..trace.sizes import table
+from ..trace.sizes.matmul import symbolic_matmul
 from ..trace.sizes.shadows import FloatNode, NeedsInt, float_operand, plain_shadow, size_of
 from .recorder import Recorder
 
@@ -61,6 +62,11 @@ class GeneralRecorder(Recorder):
 
     It has to be used inside `sizes.Conditions`.
     """
+
+    @contextlib.contextmanager
+    def installed(self, grad: bool) -> Iterator[None]:
+        with super().installed(grad), symbolic_matmul():
+            yield
 
     def stand_in(self, value: Value) -> Any:
         return self._shadowed(super().stand_in(value)) if value.spec else value

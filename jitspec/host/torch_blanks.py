@@ -17,7 +17,7 @@ import torch
 from . import torch_layout, torch_private
 from .cpython import WORD, word_at
 
-_CHECKED_VERSIONS = ("2.13",)
+_CHECKED_VERSIONS = ((2, 13),)
 # The words of a `TensorImpl`, a `StorageImpl` and a version counter.
 IMPL_WORDS, STORAGE_WORDS, COUNTER_WORDS = 22, 12, 3
 DELETER, CONTEXT = 24, 32  # in the `StorageImpl`: the function that frees the data, and its argument
@@ -36,8 +36,7 @@ class Functions(NamedTuple):
 @functools.cache
 def functions() -> Functions | None:
     """Their addresses, or None if this torch has to allocate every tensor itself."""
-    version = ".".join(torch.__version__.split(".")[:2])
-    if sys.platform != "linux" or version not in _CHECKED_VERSIONS:
+    if sys.platform != "linux" or torch_private.VERSION not in _CHECKED_VERSIONS:
         return None
     at, probe = torch_layout.layout(), _new((1,), (1,), torch.float32)
     storage = word_at(probe._cdata + at.storage)

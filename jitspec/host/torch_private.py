@@ -14,6 +14,7 @@ from torch.utils import _python_dispatch
 
 __unwatched__ = True  # the precision policy and the dispatch mode use it during a recorded call
 
+VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 ABSENT: list[str] = []  # the names that this torch lacks. If there are any, every call runs eagerly.
 
 
@@ -240,7 +241,8 @@ def tags_of_any_overload(name: str) -> set[str]:
     """Empty if ATen has no operator of this name."""
     packet: Any = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else []
-    return {tag.name for overload in overloads for tag in getattr(packet, overload).tags}
+    tags = {tag.name for overload in overloads for tag in getattr(packet, overload).tags}
+    return tags.union(_LATER_TAGS.get(f"aten::{name}", ()))
 
 
 def is_aten(op: Any) -> bool:

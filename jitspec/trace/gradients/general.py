@@ -16,6 +16,7 @@ from ...core import evaluator, ir, ops, sizes
 from ...core.ir import Node, Value
 from ...core.tensor_spec import significant_strides
 from ...host import signals, torch_autograd, torch_private
+from ..sizes.matmul import symbolic_matmul
 from ..sizes.rerun import Differs, Lockstep
 from ..sizes.shadows import NeedsInt, float_operand, plain_shadow, symbolic
 from ..sizes.table import SizeTable
@@ -60,7 +61,8 @@ def _follow(table: SizeTable, recorded: RecordedPass, before: list[Node], own: l
         with table.conditions, torch.set_grad_enabled(True), torch_private.without_autocast():
             mode.install()
             mode.forward(before)
-            mode.backward()
+            with symbolic_matmul():
+                mode.backward()
         return True
     except NeedsInt as need:
         if not table.pin_if_assumed(need.size):

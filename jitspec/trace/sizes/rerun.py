@@ -17,6 +17,7 @@ from ...core import constants, ir, ops, sizes
 from ...core.ir import Node, Value
 from ...host import signals, torch_private
 from ..graph.dispatch import tensors_in
+from .matmul import symbolic_matmul
 from .shadows import NeedsInt, Shadow, size_of, symbolic
 from .table import SizeTable
 
@@ -77,7 +78,8 @@ class Rerun(NamedTuple):
                 if self.is_indexing:
                     args = args[0], mode.without_indices(args[1]), *args[2:]
                 mode.install()
-                again = self.function(*args, **kwargs)
+                with symbolic_matmul():
+                    again = self.function(*args, **kwargs)
             mode.finish(again, result)
             return True
         except NeedsInt as need:
@@ -147,7 +149,8 @@ class Lockstep(torch_private.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch_private.signature(op).is_composite:
-            return torch_private.run_parts(self, op, args, kwargs)
+            with symbolic_matmul():
+                return torch_private.run_parts(self, op, args, kwargs)
         if op is aten.detach.default and not self._is_next(op, args[0]):
             return self._shadow(self._values[id(args[0])][1])  # for a saved tensor
         while op is not aten.detach.default and self._pending and self._pending[0].op is aten.detach.default:

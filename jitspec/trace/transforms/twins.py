@@ -20,6 +20,7 @@ from ...core.tensor_spec import TensorSpec
 from ...host import signals, torch_func, torch_private
 from ..graph.dispatch import tensors_in
 from ..graph.operators import out_of_place
+from ..sizes.matmul import symbolic_matmul
 from ..sizes.rerun import Differs, Lockstep
 from ..sizes.shadows import Shadow, size_of
 from ..state import State
@@ -71,7 +72,8 @@ class Twins(Lockstep):
                 if is_indexing:
                     args = args[0], self.without_indices(args[1]), *args[2:]
                 self.install()
-                again = function(*args, **kwargs)
+                with symbolic_matmul():
+                    again = function(*args, **kwargs)
                 self.uninstall()
                 self._adopt(again, result)
         except Exception as error:
