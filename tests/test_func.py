@@ -132,6 +132,8 @@ def test_a_transform_runs_natively(name):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", ["per sample", "vjp", "hessian"])
 def test_a_transform_under_the_callers_mode(name, mode):
+    if name == "hessian" and mode is torch.inference_mode and torch.__version__ < "2.13":
+        pytest.skip("eager raises, as vmap has no rule for _make_dual in inference mode")
     with mode():
         check(NATIVE[name], backend="replay")
 

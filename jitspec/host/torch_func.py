@@ -34,7 +34,10 @@ WRAPS_AND_UNWRAPS = _functorch("_add_batch_dim _remove_batch_dim _wrap_for_grad 
 ENTER_DUAL_LEVEL = torch_private._private("_C._enter_dual_level")
 EXIT_DUAL_LEVEL = torch_private._private("_C._exit_dual_level")
 
-_depth, _pop_to_depth = _functorch("get_dynamic_layer_stack_depth pop_dynamic_layer_stack_and_undo_to_depth")
+_depth, _top_level = _functorch("get_dynamic_layer_stack_depth peek_interpreter_stack")
+_POP_BY_KIND = dict(
+    zip(("Vmap", "Grad", "Jvp", "Functionalize"), POPS + _functorch("_func_decrement_nesting"), strict=True)
+)
 _may_require_grad, _set_may_require_grad = _functorch(
     "get_inplace_requires_grad_allowed set_inplace_requires_grad_allowed"
 )
@@ -120,7 +123,8 @@ class Levels(NamedTuple):
             return
         # A frame may hold one of torch's context managers, which leaves its level whenever it is freed.
         traceback.clear_frames(interruption.__traceback__)
-        _pop_to_depth(self.depth)
+        while _depth() > self.depth:  # torch's own function for this pops each level twice in 2.11
+            _POP_BY_KIND[_top_level().key().name]()
         namespace, key = torch_private.FORWARD_AD_LEVEL
         if namespace[key] != self.dual_level:
             with signals.suppress(RuntimeError):  # C++ may have left it already
