@@ -3,6 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 OPENVINO ?= openvino
 BIN := .venv/bin
+ALL_TESTS := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test lint bench test-versions test-emulated test-on-arm test-on-avx2
 
@@ -10,7 +11,7 @@ demo: .venv/dev-installed
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python $(ALL_TESTS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -57,7 +58,7 @@ test-versions: $(ENVS:%=test-on-%)
 test-emulated: $(CPUS:%=test-on-%)
 
 test-on-%: $(ENVS_DIR)/%/installed
-	PYTHONPATH="$(CURDIR)" $(ENVS_DIR)/$*/bin/python -m pytest -q $(ARGS)
+	PYTHONPATH="$(CURDIR)" $(ENVS_DIR)/$*/bin/python $(ALL_TESTS) $(ARGS)
 
 # These two need Debian's qemu-user, 7.2 or later.
 test-on-arm: $(ARM)/installed
