@@ -13,7 +13,6 @@ from checks import assert_native, counted, entries
 
 import jitspec
 
-pytestmark = pytest.mark.skipif(np.__version__ < "2", reason="these calls run eagerly with NumPy 1")
 WEIGHT = torch.linspace(-1, 1, 16).reshape(4, 4)
 LOW, HIGH = np.full(4, -0.5, np.float32), np.full(4, 0.5, np.float32)
 
@@ -394,3 +393,18 @@ def test_stable_baselines3_predicts_in_one_hit(algorithm, environment):
         assert_alike(got, want)
     assert jitspec.stats(fast).hits >= 4, str(jitspec.explain(fast))
     assert assert_native(fast, whole=False).groups
+
+
+@pytest.mark.parametrize("kind", [float, np.float64, np.array])
+def test_a_result_has_eagers_dtype_whatever_the_value_of_a_scalar(kind):
+    """In NumPy 1, a float32 array times a scalar beyond its range is float64."""
+
+    def function(scale):
+        with np.errstate(over="ignore"):
+            scaled = HIGH * scale
+        return torch.from_numpy(scaled) * 2, scaled.dtype == np.float32
+
+    fast, before = jitspec.jit(function, strict=True), np.geterr()
+    for scale in (0.5, 1.5, 2.5, 3.5, 4.5, 1e200, 5.5, 2e200):
+        assert_alike(fast(kind(scale)), function(kind(scale)))
+    assert jitspec.stats(fast).hits >= 3 and np.geterr() == before

@@ -8,7 +8,6 @@ from test_numpy import WEIGHT, assert_alike, net
 
 import jitspec
 
-pytestmark = pytest.mark.skipif(np.__version__ < "2", reason="these calls run eagerly with NumPy 1")
 ROWS = (5, 7, 3, 4, 9, 8, 2, 16, 11, 6)
 
 

@@ -84,7 +84,6 @@ def test_each_way_through_a_list_is_guarded(expression):
     assert_same(fast(X), function(X))
 
 
-@pytest.mark.skipif(np.__version__ < "2", reason="these calls run eagerly with NumPy 1")
 @pytest.mark.parametrize(
     "condition", ["a[0] < 0", "0 <= a[0]", "a[:1] > 0", "not a[0] == 1", "-2 < a[0] != 1"]
 )

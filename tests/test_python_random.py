@@ -13,7 +13,6 @@ import jitspec
 from jitspec.host import generators
 from jitspec.runtime.undo import drafts
 
-pytestmark = pytest.mark.skipif(np.__version__ < "2", reason="these calls run eagerly with NumPy 1")
 X = torch.arange(6.0)
 OWN, LEGACY, MODERN = random.Random(), np.random.RandomState(), np.random.default_rng()
 TWISTER = np.random.Generator(np.random.MT19937())

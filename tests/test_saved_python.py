@@ -9,7 +9,6 @@ import torch
 
 import jitspec
 
-pytestmark = pytest.mark.skipif(np.__version__ < "2", reason="NumPy 1 specialises an entry instead")
 X = torch.arange(4.0)
 
 
@@ -90,3 +89,14 @@ def test_a_file_cannot_reach_further(old, new, reason, tmp_path):
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(jitspec.ProgramError, match=reason):
         jitspec.load(tmp_path)
+
+
+def test_the_saved_names_are_those_that_numpy_1_and_2_share(tmp_path):
+    def function(x, t):
+        is_small = np.array([np.arccos(t), np.power(t, 2)]).astype(np.dtype(bool))
+        return x[:2] * torch.from_numpy(is_small.astype(np.bool_))
+
+    loaded = saved(function, (0.1, 0.2, 0.3, 0.4), tmp_path)
+    assert_same(loaded(X, 0.0), function(X, 0.0))
+    text = (tmp_path / "program.json").read_text()
+    assert all(f'"{name}"' in text for name in ("numpy.arccos", "numpy.power", "numpy.bool", "bool"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import copy
 import functools
 import operator
@@ -15,43 +14,6 @@ import torch
 from ..core.ir import Diverged, end_of
 
 MAX_EXACT = 1 << 53  # a float holds each int up to this
-IGNORED_BY_DEFAULT = "under"
-_ERRORS = ("divide", "over", "under", "invalid")
-
-
-def _error_state() -> contextvars.ContextVar[Any]:
-    """The variable in which NumPy 2 keeps an object for its error state, which it replaces on each change."""
-    context = contextvars.Context()
-    context.run(lambda: np.seterr(**np.geterr()))
-    return next(iter(context), contextvars.ContextVar("unused"))
-
-
-_ERROR_STATE = _error_state()
-_latest: list[tuple[Any, str]] = [(object(), "")]  # an error state, and the answer for it
-
-
-def ignored_errors() -> str:
-    """The floating-point errors that NumPy lets pass in silence just now. Each hit asks, so it is cached."""
-    error_state, names = _latest[0]
-    if _ERROR_STATE.get(None) is not error_state:
-        names = " ".join(name for name, mode in np.geterr().items() if mode == "ignore")
-        _latest[0] = _ERROR_STATE.get(None), names
-    return names
-
-
-def strictly(function: Callable[..., Any], name: str, ignored: str) -> Callable[..., Any]:
-    """`function`, but it raises where it would warn. That abandons the hit, and the eager call warns."""
-    context = contextvars.Context()
-    modes: Any = {error: "ignore" if error in ignored.split() else "raise" for error in _ERRORS}
-    context.run(np.seterr, **modes)
-    fresh = context.copy  # only one thread at a time may enter a context
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return fresh().run(function, *args, **kwargs)
-
-    call.__name__ = call.__qualname__ = name
-    call.lenient = function  # type: ignore[attr-defined]
-    return call
 
 
 def view_of(owner: np.ndarray, shape: Any, dtype: np.dtype[Any], offset: int, strides: Any) -> np.ndarray:

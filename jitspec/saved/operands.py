@@ -33,7 +33,10 @@ CPU = torch.device("cpu")
 
 BASES: dict[str, Any] = {base.__name__: base for base in (*guards.CONTAINERS, types.SimpleNamespace, object)}
 _NAMED = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
-_NUMPY_TYPES = {cls.__name__: cls for cls in constants.ATOMS if issubclass(cls, np.generic)}
+_NUMPY_TYPES = {  # NumPy 1 calls its boolean "bool_"
+    cls.__name__.removesuffix("_"): cls for cls in constants.ATOMS if issubclass(cls, np.generic)
+}
+_NUMPY_NAMES = {cls: name for name, cls in _NUMPY_TYPES.items()}
 _MARKERS: dict[str, Any] = {"ellipsis": ..., "missing": MISSING}
 _MARKERS |= {obj.__name__: obj for obj in (bool, int, float, complex, str, repr, ascii)}  # dtypes, and `!r`
 _MARKERS |= {f"numpy.{name}": cls for name, cls in _NUMPY_TYPES.items()}
@@ -147,8 +150,8 @@ def encode(obj: Any, special: Callable[[Any], Any] = lambda part: None, depth: i
         return {"device": "cpu"}
     if id(obj) in _MARKER_NAMES:
         return {"marker": _MARKER_NAMES[id(obj)]}
-    if isinstance(obj, np.dtype) and obj.isnative and obj.type.__name__ in _NUMPY_TYPES:
-        return {"numpy_dtype": obj.type.__name__}
+    if isinstance(obj, np.dtype) and obj.isnative and obj.type in _NUMPY_NAMES:
+        return {"numpy_dtype": _NUMPY_NAMES[obj.type]}
     if isinstance(obj, np.number | np.bool_):
         return {"numpy": [obj.dtype.name, inner(obj.item())]}
     if isinstance(obj, enum.Enum):

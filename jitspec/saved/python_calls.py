@@ -33,8 +33,12 @@ def _is_on_numbers(obj: Any) -> bool:
 
 _METHODS = numpy_table.NAMES | numpy_table.WRITING_METHODS
 _OF_TEXT = (text.as_json, text.converted, text.concatenate, text.interpolate)
+_ON_NUMBERS = {name: obj for name, obj in vars(np).items() if _is_on_numbers(obj)}
+# A function is saved under its first name here, which both NumPy 1 and 2 have: "arccos", and not "acos".
 FUNCTIONS: dict[str, Any] = {
-    **_named("numpy", np, [name for name, obj in vars(np).items() if _is_on_numbers(obj)]),
+    "numpy.bool": np.bool_,
+    **_named("numpy", np, [name for name, obj in _ON_NUMBERS.items() if name == obj.__name__]),
+    **_named("numpy", np, _ON_NUMBERS),
     **_named("numpy", np, [*numpy_table.NAMES & vars(np).keys(), "copyto"]),
     **_named("numpy.linalg", np.linalg, numpy_table.NAMES),
     **_named("numpy.fft", np.fft, numpy_table.NAMES),

@@ -12,6 +12,7 @@ import torch
 from ...core import constants, ir, sizes
 from ...core.ir import Node, Value
 from ...host import cpython
+from ...runtime import array_errors
 from ...runtime import arrays as runtime
 from .. import sites
 from ..refusal import Refusal
@@ -106,7 +107,8 @@ class ArrayCall:
         node.in_order = not all(arrays.memory(array).is_private for array in self.operands.arrays)
         if node.may_fail and self.is_numpys:
             arrays.guard_error_state()
-            node.op = runtime.strictly(self.function, f"numpy.{self.name}", runtime.ignored_errors())
+            ignored = array_errors.ignored_errors()
+            node.op = array_errors.strictly(self.function, f"numpy.{self.name}", ignored)
         if self.name in numpy_table.AVERAGES:
             self._expect_enough_elements()
         if self.target is not None:
@@ -158,6 +160,8 @@ class ArrayCall:
             if self.node.results is None and self.name in numpy_table.VIEWS:
                 return self._finish_without_copy(result)
         for value, item in ir.pair_results(self.node.results, result):
+            if array_errors.IS_NUMPY_1 and self.node.may_fail and not self._is_unsure:
+                self.state.arrays.expect_kind(item, value)  # there a scalar's value can decide the dtype
             self.state.arrays.follow(item, value, self._memory_of(item), self._is_unsure)
         return result
 

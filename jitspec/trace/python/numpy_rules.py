@@ -17,6 +17,7 @@ import torch
 from ...core import constants, ir
 from ...core.ir import Value
 from ...core.tensor_spec import is_tensor
+from ...runtime import array_errors
 from ...runtime import arrays as runtime
 from .. import sites
 from ..state import State
@@ -134,7 +135,7 @@ def _follow(
         state.use(node.operands.sizes)
         for array in node.operands.arrays:
             state.find(array)  # which refuses one that a tensor has taken over
-        if runtime.ignored_errors() != runtime.IGNORED_BY_DEFAULT:  # it may be hiding a warning
+        if array_errors.ignored_errors() != array_errors.IGNORED_BY_DEFAULT:  # it may be hiding a warning
             state.arrays.guard_error_state()
         probe = sites.WarningProbe(sites.Site.of(state.frame()))
         return Verdict(lambda _: check_silence(probe, node.name), hides_frames=True, has_result=False)

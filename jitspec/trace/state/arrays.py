@@ -15,14 +15,14 @@ import numpy as np
 from ...core import constants, object_guards
 from ...core.ir import Node, Value
 from ...core.paths import Path
+from ...runtime import array_errors
 from ...runtime import arrays as runtime
 from ..refusal import Refusal
 
 if TYPE_CHECKING:
     from .reads import State
 
-# Before version 2, a scalar's value could decide a result's dtype, and the error state was not in a context.
-IS_SUPPORTED = int(np.__version__.partition(".")[0]) >= 2
+_byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds  # NumPy 2 moved it
 
 
 def is_array(obj: Any) -> bool:
@@ -76,7 +76,7 @@ class Arrays:
     @property
     def are_followed(self) -> bool:
         """Not inside a custom function, which each hit runs again."""
-        return IS_SUPPORTED and not self._state.operators.custom_depth
+        return not self._state.operators.custom_depth
 
     def is_live(self, obj: Any) -> bool:
         if type(obj) is not np.ndarray:
@@ -94,8 +94,8 @@ class Arrays:
 
     def guard(self, array: np.ndarray, path: Path) -> None:
         """One from outside."""
-        exact, may_vary = object_guards.describe(array, path), IS_SUPPORTED and is_array(array)
-        general = self._state.varying_arrays.general_guard(array, exact) if may_vary else None
+        exact = object_guards.describe(array, path)
+        general = self._state.varying_arrays.general_guard(array, exact) if is_array(array) else None
         self._state.add(general or exact)
 
     def memory(self, array: np.ndarray) -> Memory:
@@ -138,13 +138,16 @@ class Arrays:
     def follow(self, obj: Any, value: Value, memory: Memory, is_unsure: bool = False) -> None:
         """Follow an array or a scalar. If it `is_unsure`, its type and rank are checked at once."""
         if is_unsure:
-            kind = type(obj) is np.ndarray, obj.dtype, obj.ndim
-            self._state.operators.emit(runtime.expect_kind, value, *kind, may_fail=True)
+            self.expect_kind(obj, value)
         self._state.scalars.follow(obj, value)
         if type(obj) is np.ndarray:
             self._memories[id(obj)] = memory
             if is_unsure and obj.ndim:
                 self._unsure.add(id(obj))
+
+    def expect_kind(self, obj: Any, value: Value) -> None:
+        kind = type(obj) is np.ndarray, obj.dtype, obj.ndim
+        self._state.operators.emit(runtime.expect_kind, value, *kind, may_fail=True)
 
     def follow_tensor(self, array: np.ndarray, value: Value, tensor: Value) -> None:
         """For `Tensor.numpy()`."""
@@ -171,7 +174,7 @@ class Arrays:
             self._state.operators.borrowed += [*memory.tensors, *tensors]
             self.sharing.update(memory.tensors, tensors)
         if memory.is_outside:
-            bounds = np.lib.array_utils.byte_bounds(array)
+            bounds = _byte_bounds(array)
             self.loans += [Loan(node, tensor, bounds) for tensor in tensors]
         memory.tensors += tensors
 
@@ -179,4 +182,4 @@ class Arrays:
         """Only once, as the call may go on to enter `np.errstate`."""
         if not self._is_error_state_guarded:
             self._is_error_state_guarded = True
-            self._state.guard_answer(runtime.ignored_errors)
+            self._state.guard_answer(array_errors.ignored_errors)
