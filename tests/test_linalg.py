@@ -150,11 +150,41 @@ def test_rounding_decides_as_in_eager_whether_a_matrix_of_low_rank_is_singular()
     assert_native(fast)
 
 
-def test_a_determinant_overflows_as_in_eager():
+@pytest.mark.parametrize(("dtype", "large"), [(torch.float32, 1e25), (torch.float64, 1e200)])
+def test_a_determinant_overflows_as_in_eager(dtype, large):
     fast = jitspec.jit(lambda a: a.det(), warmup=0)
-    for powers in [(200, 200, -200, -200), (200, -200, 200, -200), (-200, -200, 200, 200)]:
-        for a in (torch.eye(4).double(), (10 ** torch.tensor(powers).double()).diag()):
+    for powers in [(1, 1, -1, -1), (1, -1, 1, -1), (-1, -1, 1, 1)]:
+        for a in (torch.eye(4, dtype=dtype), (large ** torch.tensor(powers, dtype=dtype)).diag()):
             assert_same(fast(a), a.det())
+
+
+def test_solvers_overflow_as_in_eager():
+    def solve(a, b):
+        return linalg.solve_ex(a, b), linalg.solve_triangular(a, b, upper=False), torch.cholesky_solve(b, a)
+
+    fast, eye, ones = jitspec.jit(solve, warmup=0), torch.eye(3), torch.ones(3, 2)
+    cancels = torch.tensor([[4.0, 0, 0], [0, 4, 0], [4e20, -4e20, 4e20]])
+    doubles = torch.tensor([[8.0, 0, 8], [-8, 8, 8], [-8, -8, 8]])
+    for a, b in [(cancels, ones * 1e20), (doubles, ones * 1e38), (eye * 1e-39, ones * 1e-39)]:
+        fast(eye, ones)  # so that kernels are not paused
+        assert_same(fast(a, b), solve(a, b))
+    assert_native(fast)
+
+
+def test_a_matrix_is_declined_by_its_condition_and_not_by_its_pivots():
+    fast = jitspec.jit(lambda a: linalg.inv_ex(a), warmup=0)
+    fast(general(32))
+
+    def is_replayed(a):
+        before = entries(fast)[0].replays
+        assert_same(counted(fast, a, expect="hit"), linalg.inv_ex(a), rtol=1e-3, atol=1e-5)
+        return entries(fast)[0].replays > before
+
+    integers = torch.randint(-4, 5, (32, 31)).float()
+    assert not is_replayed(general(32))
+    assert is_replayed(torch.eye(32) - torch.ones(32, 32).tril(-1))  # each of its pivots is 1
+    assert not is_replayed(general(32) * torch.logspace(0, 20, 32))  # columns may have any scales
+    assert is_replayed(integers @ integers.T)
 
 
 def test_kernels_that_keep_declining_are_paused():

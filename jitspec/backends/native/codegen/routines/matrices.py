@@ -2,7 +2,8 @@
 
 Each is written for one item. Its values have several lanes where it computes several items at once.
 Arithmetic is in float64, so a float32 result is as accurate as that type allows. Whether LAPACK finds a
-nearly singular matrix to be singular depends on its rounding, so such a matrix abandons the hit.
+nearly singular matrix to be singular depends on its rounding, so such a matrix abandons the hit. So do
+magnitudes at which eager's own arithmetic could overflow.
 """
 
 from __future__ import annotations
@@ -12,67 +13,34 @@ from typing import NamedTuple
 
 import torch
 
-from ...ir.algorithms import LU, MAX_ORDER, Cholesky, CholeskySolve, LUSolve, TriangularSolve
+from ...ir.algorithms import LU, Cholesky, CholeskySolve, LUSolve, TriangularSolve
 from ..target import Target
+from .columns import WIDE, Columns, larger, minus_product, room
+from .conditioning import Factors, survives_errors
 from .operands import Operand
 from .procedure import Array, Integer, Procedure, Value
 
 MAX_UNROLLED = 4  # rows of a matrix whose loops are written out
-WIDE = torch.float64
 
 
 class _Limits(NamedTuple):
-    noise: float  # what eager's rounding may do to a value, relative to the values that it came from
+    roundoff: float  # the relative error of one of eager's operations
+    noise: float  # the likely error of a candidate for a pivot, with a wide margin
     largest: float  # a magnitude beyond this, or below its reciprocal, may overflow in eager
 
 
-# For float64 the noise is far above the rounding error, since beyond it two algorithms' results differ.
-_LIMITS = {torch.float32: _Limits(2.0**-18, 2.0**100), torch.float64: _Limits(2.0**-30, 2.0**900)}
+# The errors for float64 are far above the real ones. Kernels are no more precise than eager there, so the two
+# would differ visibly on a matrix that is much further from singular.
+_LIMITS = {
+    torch.float32: _Limits(roundoff=2.0**-24, noise=2.0**-18, largest=2.0**100),
+    torch.float64: _Limits(roundoff=2.0**-34, noise=2.0**-30, largest=2.0**900),
+}
 
 
 def _order(code: Procedure, matrix: Operand) -> Integer:
     size = matrix.shape[0]
     code.unrolls = isinstance(size, int) and size <= MAX_UNROLLED
     return size
-
-
-def _room(size: Integer) -> int:
-    return size if isinstance(size, int) else MAX_ORDER
-
-
-def _minus_product(total: Value, a: Value, b: Value) -> Value:
-    return (-a).intrinsic("fmuladd", b, total)
-
-
-def _larger(a: Value, b: Value) -> Value:
-    return a.code.where(b > a, b, a)
-
-
-class _Columns:
-    """A square matrix on the stack, from whose columns multiples of `multipliers` are subtracted.
-
-    The columns of a single matrix are padded, so that this can go a vector at a time.
-    """
-
-    def __init__(self, code: Procedure, size: Integer, lanes: int, target: Target) -> None:
-        self._code, self._lanes = code, lanes
-        self._step = 1 if lanes > 1 or code.unrolls else target.vector_bytes // WIDE.itemsize
-        self._height = (size + self._step - 1) & -self._step
-        self._elements = code.array(WIDE, _room(self._height) * (_room(size) + 1), lanes)
-        self.multipliers = self[size]
-        if self._step > 1:
-            for start in code.range(0, self._height * (size + 1), self._step):
-                self._elements.store(start, code.value(0, WIDE).spread(self._step))
-
-    def __getitem__(self, column: Integer) -> Array:
-        return self._elements.after(column * self._height)
-
-    def subtract(self, column: Integer, factor: Value, first: Integer) -> None:
-        """From the rows from `first` on, and perhaps a few before."""
-        elements, lanes = self[column], self._lanes * self._step
-        for row in self._code.range(first & -self._step, self._height, self._step):
-            old, multipliers = elements.load(row, lanes), self.multipliers.load(row, lanes)
-            elements.store(row, _minus_product(old, factor, multipliers))
 
 
 Swap = Callable[[Array], None]
@@ -100,20 +68,14 @@ def _swap_rows(
 
 
 def lu(code: Procedure, how: LU, target: Target, factors: Operand, pivots: Operand, matrix: Operand) -> None:
-    """Gaussian elimination with partial pivoting. A NaN anywhere reaches a pivot.
-
-    A small pivot magnifies the rounding errors in later ones. `growth` estimates that as LINPACK does, by
-    solving `U^T y = ±scales` with the signs that make `y` grow.
-    """
+    """Gaussian elimination with partial pivoting. A NaN anywhere reaches a pivot."""
     size, lanes, limits = _order(code, matrix), factors.lanes, _LIMITS[how.precision]
-    a, scales = _Columns(code, size, lanes, target), code.array(WIDE, _room(size), lanes)
-    growth = code.array(WIDE, _room(size), lanes)
+    a, margins = Columns(code, size, lanes, target), code.array(WIDE, room(size), lanes)
+    inverses, sums = (code.array(WIDE, room(size), lanes) for _ in range(2))
     for j in code.range(0, size):
-        scale = code.variable(code.value(1 / limits.largest, WIDE), lanes)
+        sums[j] = 1 / limits.largest  # it stands for the errors of underflow
         for i in code.range(0, size):
-            a[j][i] = element = matrix[i, j].to(WIDE)
-            scale.set(_larger(scale, abs(element)))
-        scales[j], growth[j] = scale, 0
+            a[j][i] = matrix[i, j]
 
     def in_each_column(swap: Swap) -> None:
         for j in code.range(0, size):
@@ -126,89 +88,86 @@ def lu(code: Procedure, how: LU, target: Target, factors: Operand, pivots: Opera
         for i in code.range(k + 1, size):
             magnitude = abs(a[k][i])
             is_better = magnitude > best
-            second.set(_larger(second, code.where(is_better, best, magnitude)))
+            if how.same_pivots:
+                second.set(larger(second, code.where(is_better, best, magnitude)))
             chosen.set(code.where(is_better, i, chosen))
-            best.set(_larger(best, magnitude))
-        if how.same_pivots:  # the first column has not been rounded
-            second.set(code.where(code.value(k).eq(0), 0, second))
-        margin = best - second if how.same_pivots else best
-        grown = growth[k] + scales[k].intrinsic("copysign", growth[k])
-        is_safe.set(is_safe & (margin > abs(grown) * limits.noise) & (scales[k] < limits.largest))
+            best.set(larger(best, magnitude))
+        if how.same_pivots:
+            margins[k] = best - second
+        sums[k] = total = sums[k] + best
+        is_safe.set(is_safe & (total < limits.largest))
         pivots[k] = chosen + 1
         _swap_rows(code, k, chosen.now, size, in_each_column)
-        inverse = 1 / a[k][k]
+        inverses[k] = inverse = 1 / a[k][k]
         a.multipliers[k] = 0
         for i in code.range(k + 1, size):
             a[k][i] = a.multipliers[i] = a[k][i] * inverse
-        y = grown * inverse
         for j in code.range(k + 1, size):
-            growth[j] = _minus_product(growth[j], a[j][k], y)
+            sums[j] = sums[j] + abs(a[j][k])
             a.subtract(j, a[j][k], k + 1)
+    # No element of L exceeds 1, so none in a column of |L| |U| exceeds the sum of that column of |U|.
+    triangles = Factors(size, a, inverses, is_symmetric=False)
+    is_safe.set(is_safe & survives_errors(code, target, triangles, sums, limits.roundoff))
+    if how.same_pivots:
+        is_safe.set(is_safe & _has_clear_pivots(code, triangles, sums, margins, limits.noise))
     if how.multiplies_pivots:
-        is_safe.set(is_safe & _has_bounded_products(code, a, size, lanes))
+        is_safe.set(is_safe & _has_bounded_products(code, a, size, lanes, how.precision))
     code.fail_if(~is_safe)
     for j in code.range(0, size):
         for i in code.range(0, size):
             factors[i, j] = a[j][i]
 
 
-def _has_bounded_products(code: Procedure, a: _Columns, size: Integer, lanes: int) -> Value:
-    """Whether the diagonal can be multiplied in any order without overflow or underflow."""
+def _has_clear_pivots(code: Procedure, factors: Factors, sums: Array, margins: Array, noise: float) -> Value:
+    """Whether each pivot beat the next candidate by more than rounding. The first column has had none.
+
+    A small pivot magnifies the errors in later ones. This estimates that as LINPACK does, by solving
+    `U^T y = ±sums` with the signs that make `y` grow.
+    """
+    y = code.array(WIDE, room(factors.size), sums.lanes)
+    is_clear = code.variable(code.value(True, torch.bool), sums.lanes)
+    for k in code.range(0, factors.size):
+        rest = code.variable(code.value(0, WIDE), sums.lanes)
+        for i in code.range(0, k):
+            rest.set(minus_product(rest, factors.upper(i, k), y[i]))
+        grown = rest + sums[k].intrinsic("copysign", rest)
+        y[k] = grown * factors.inverses[k]
+        is_clear.set(is_clear & ((margins[k] > abs(grown) * noise) | code.value(k).eq(0)))
+    return is_clear
+
+
+def _has_bounded_products(
+    code: Procedure, a: Columns, size: Integer, lanes: int, dtype: torch.dtype
+) -> Value:
+    """Whether the diagonal can be multiplied in any order without overflow or underflow in `dtype`."""
     large, small = (code.variable(code.value(1, WIDE), lanes) for _ in range(2))
     for k in code.range(0, size):
         magnitude = abs(a[k][k])
-        large.set(_larger(large, large * magnitude))
+        large.set(larger(large, large * magnitude))
         small.set(code.where(magnitude < 1, small * magnitude, small))
-    return (large <= torch.finfo(WIDE).max) & (small >= torch.finfo(WIDE).tiny)
+    return (large <= torch.finfo(dtype).max / 2) & (small >= torch.finfo(dtype).tiny)
 
 
 def cholesky(code: Procedure, how: Cholesky, target: Target, lower: Operand, matrix: Operand) -> None:
     size, lanes, limits = _order(code, matrix), lower.lanes, _LIMITS[how.precision]
-    a, scales = _Columns(code, size, lanes, target), code.array(WIDE, _room(size), lanes)
+    a = Columns(code, size, lanes, target)
+    inverses, norms = (code.array(WIDE, room(size), lanes) for _ in range(2))
+    is_safe = code.variable(code.value(True, torch.bool), lanes)
     for j in code.range(0, size):
         for i in code.range(j, size):
             a[j][i] = matrix[i, j]
-        scales[j] = a[j][j].intrinsic("sqrt")
-    is_safe = code.variable(code.value(True, torch.bool), lanes)
+        is_safe.set(is_safe & (a[j][j] > 1 / limits.largest) & (a[j][j] < limits.largest))
+        norms[j] = a[j][j].intrinsic("sqrt")  # of a row of L. Two of them bound an element of |L| |L^T|.
     for k in code.range(0, size):
-        pivot = a[k][k]
-        is_safe.set(is_safe & (pivot > 1 / limits.largest) & (pivot < limits.largest))
-        lower[k, k] = root = pivot.intrinsic("sqrt")
-        a[k][k] = inverse = 1 / root
+        lower[k, k] = root = a[k][k].intrinsic("sqrt")  # NaN if the matrix is indefinite
+        inverses[k] = inverse = 1 / root
         for i in code.range(k + 1, size):
             lower[i, k] = a[k][i] = a.multipliers[i] = a[k][i] * inverse
             lower[k, i] = 0
         for j in code.range(k + 1, size):
             a.subtract(j, a.multipliers[j], j)
-    code.fail_if(~(is_safe & _eigenvalues_exceed(code, a, scales, size, limits.noise)))
-
-
-def _eigenvalues_exceed(
-    code: Procedure, lower: _Columns, scales: Array, size: Integer, least: float
-) -> Value:
-    """Whether those of the matrix do, once `scales` has made its diagonal 1. Small pivots alone do not tell.
-
-    This is LINPACK's estimate: solve `L y = ±scales` with the signs that make `y` grow, and then `L^T z = y`.
-    `lower` has the reciprocals of L's diagonal.
-    """
-    x = code.array(WIDE, _room(size), scales.lanes)
-    y_norm, z_norm = (code.variable(code.value(0, WIDE), scales.lanes) for _ in range(2))
-    for i in code.range(0, size):
-        rest = code.variable(code.value(0, WIDE), scales.lanes)
-        for j in code.range(0, i):
-            rest.set(_minus_product(rest, lower[j][i], x[j]))
-        x[i] = y = (rest + scales[i].intrinsic("copysign", rest)) * lower[i][i]
-        y_norm.set(y_norm + y * y)
-    for step in code.range(0, size):
-        i = size - 1 - step
-        rest = code.variable(x[i])
-        for earlier in code.range(0, step):
-            j = size - 1 - earlier
-            rest.set(_minus_product(rest, lower[i][j], x[j]))
-        x[i] = z = rest * lower[i][i]
-        scaled = z * scales[i]
-        z_norm.set(z_norm + scaled * scaled)
-    return z_norm * least < y_norm
+    triangles = Factors(size, a, inverses, is_symmetric=True)
+    code.fail_if(~(is_safe & survives_errors(code, target, triangles, norms, limits.roundoff)))
 
 
 class _Solution:
@@ -216,19 +175,33 @@ class _Solution:
 
     def __init__(self, code: Procedure, out: Operand, b: Operand) -> None:
         self._code, self._out, self.size = code, out, _order(code, b)
-        self.x = code.array(WIDE, _room(self.size), out.lanes)
+        self.x = code.array(WIDE, room(self.size), out.lanes)
+        self._largest = _LIMITS[out.dtype].largest
+        self._is_safe = code.variable(code.value(True, torch.bool), out.lanes)
         for i in code.range(0, self.size):
             self.x[i] = b[i]
 
     def substitute(self, matrix: Operand, upper: bool, unit_diagonal: bool = False) -> None:
+        """If no partial sum comes near overflow, no term does, and so no sum in another order."""
         code, x, last = self._code, self.x, self.size - 1
         for step in code.range(0, self.size):
             i = last - step if upper else step
             rest = code.variable(x[i])
+            squares = code.variable(rest * rest)
             for earlier in code.range(0, step):
                 j = last - earlier if upper else earlier
-                rest.set(_minus_product(rest, matrix[i, j].to(WIDE), x[j]))
-            x[i] = rest if unit_diagonal else rest / matrix[i, i].to(WIDE)
+                rest.set(minus_product(rest, matrix[i, j].to(WIDE), x[j]))
+                squares.set(rest.intrinsic("fmuladd", rest, squares))
+            self._require(squares < min(self._largest * self._largest, torch.finfo(WIDE).max))
+            if unit_diagonal:
+                x[i] = rest
+            else:
+                diagonal = matrix[i, i].to(WIDE)
+                self._require(abs(diagonal) > 1 / self._largest)  # eager may multiply by its reciprocal
+                x[i] = rest / diagonal
+
+    def _require(self, condition: Value) -> None:
+        self._is_safe.set(self._is_safe & condition)
 
     def permute(self, pivots: Operand, backwards: bool) -> None:
         code = self._code
@@ -242,11 +215,10 @@ class _Solution:
     def finish(self) -> None:
         """Which elements are infinite and which NaN depends on the order of the operations."""
         code, out = self._code, self._out
-        is_finite = code.variable(code.value(True, torch.bool), out.lanes)
         for i in code.range(0, self.size):
             out[i] = element = self.x[i]
-            is_finite.set(is_finite & (abs(element) <= torch.finfo(out.dtype).max))
-        code.fail_if(~is_finite)
+            self._require(abs(element) < self._largest)
+        code.fail_if(~self._is_safe)
 
 
 def triangular_solve(

@@ -95,10 +95,12 @@ class Value:
         return Value(self.code, result, self.dtype, lanes)
 
     def to(self, dtype: torch.dtype) -> Value:
-        """Between floats, or from an integer or a flag to an integer."""
+        """Between floats, from an integer to a float, or from an integer or a flag to an integer."""
         if dtype is self.dtype:
             return self
-        if dtype.is_floating_point:
+        if dtype.is_floating_point and not self.dtype.is_floating_point:
+            op = "sitofp"
+        elif dtype.is_floating_point:
             op = "fpext" if dtype.itemsize > self.dtype.itemsize else "fptrunc"
         elif self.dtype is torch.bool:
             op = "zext"
