@@ -12,7 +12,7 @@ from ..contract_emitter import READ_INTO_L2
 from ..contract_plan import Epilogue, count_parts
 from ..contract_stores import apply_epilogue, epilogue_parameters
 from ..target import LINE
-from ..text import Index
+from ..text import Index, Typed
 from ..vectors import Access, Kernel, Vector
 from .plan import ITEM, Geometry, Method
 
@@ -100,7 +100,9 @@ class Emitter:
         )
 
     def filled(self, value: float, lanes: int) -> Vector:
-        return self.code.widen(self.code.evaluate(constant(value, FLOAT)), lanes)
+        """A literal, which instruction selection sees in every block."""
+        number = self.code.evaluate(constant(value, FLOAT)).name.strip("<>")
+        return Vector(f"<{', '.join([number] * lanes)}>" if value else "zeroinitializer", FLOAT, lanes)
 
     def load(self, pointer: str, *terms: tuple[Index, int]) -> Vector:
         return self.code.read(self.at(pointer, *terms), FLOAT, 1, self.lanes, self.lanes)
@@ -108,8 +110,8 @@ class Emitter:
     def save(self, vector: Vector, pointer: str, *terms: tuple[Index, int]) -> None:
         self.code.write(vector, self.at(pointer, *terms), FLOAT, 1, vector.lanes)
 
-    def prefetch(self, pointer: str) -> None:
-        self.code.call("void", "llvm.prefetch.p0", ("ptr", pointer), *READ_INTO_L2)
+    def prefetch(self, pointer: str, how: Sequence[Typed] = READ_INTO_L2) -> None:
+        self.code.call("void", "llvm.prefetch.p0", ("ptr", pointer), *how)
 
     def row_width(self, row: Index) -> Index:
         """How many elements a row of the input has: none, if it is padding."""
@@ -129,23 +131,36 @@ class Emitter:
         return fill._replace(name=code.call(fill.type, name, source, inside, fill.typed))
 
     def taps(
-        self, row: str, width: Index, left: Index, columns: Sequence[Index], fill: float, lanes: int
+        self,
+        row: str,
+        width: Index,
+        left: Index,
+        columns: Sequence[Index],
+        fill: float,
+        lanes: int,
+        used: int,
     ) -> list[Vector]:
-        """What these columns of the window see in a row of the input, for the outputs from column `left`."""
+        """What these columns of the window see in a row of the input, for `used` outputs from `left`."""
         code, across, vectors = self.code, self.geometry.across, []
-        loaded: dict[Index, Vector] = {}
+        start, span = code.linear([(left, across.stride)], -across.padding), lanes * across.stride
+        wide, first = None, 0
         for column in columns:
             shift = code.product([column, across.dilation])
-            start = code.linear([(left, across.stride)], -across.padding)
-            phase = shift % across.stride if isinstance(shift, int) else 0  # neighbours share a wide load
-            first = code.linear([(shift, 1), (phase, -1)], start)
-            if first not in loaded:
-                loaded[first] = self.padded(row, width, first, self.filled(fill, lanes * across.stride))
-            vectors.append(self.pick(loaded[first], across.stride, phase))
+            if not isinstance(shift, int):
+                loaded = self.padded(row, width, code.linear([(shift, 1)], start), self.filled(fill, span))
+                vectors.append(self.pick(loaded, across.stride, 0))
+                continue
+            # Neighbours share a load as far as it reaches: a shuffle is cheaper than an unaligned load.
+            if wide is None or shift - first + (used - 1) * across.stride >= span:
+                first = shift - shift % across.stride
+                wide = self.padded(row, width, code.linear([(first, 1)], start), self.filled(fill, span))
+            vectors.append(self.pick(wide, across.stride, shift - first))
         return vectors
 
     def pick(self, wide: Vector, step: int, phase: int) -> Vector:
-        return wide if step == 1 else self.code.shuffle(wide, None, range(phase, wide.lanes, step))
+        """Every step-th lane from `phase`. Those that would lie beyond the end are of no use."""
+        lanes = [(phase + i) % wide.lanes for i in range(0, wide.lanes, step)]
+        return wide if (step, phase) == (1, 0) else self.code.shuffle(wide, None, lanes)
 
     # Sums
 

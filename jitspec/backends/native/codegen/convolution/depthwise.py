@@ -8,26 +8,35 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir.expressions import INF, fma, maximum
+from ..contract_emitter import READ_INTO_L1
 from ..contract_plan import count_parts
 from ..target import lanes_for
 from ..text import Index
 from ..vectors import Kernel, Vector
 from .base import FLOAT, ConvolutionSpec, Emitter
-from .plan import MAX_UNROLLED_TAPS, Depthwise
+from .plan import ITEM, MAX_UNROLLED_TAPS, Depthwise
 
 MAX_ROWS = 8  # of a tile. That many sums hide the latency of a multiply-add.
+TALL_ROWS = 14  # for a small window without a stride, where the masks and the shared rows would weigh most
 
 
 class DepthwiseEmitter(Emitter):
     def __init__(self, kernel: ConvolutionSpec, code: Kernel, plan: Depthwise) -> None:
         g = plan.geometry
         super().__init__(kernel, code, g, lanes_for(g.columns, plan.lanes))
-        self.height = count_parts(g.rows, count_parts(g.rows, MAX_ROWS))
+        # AVX2 has too few registers for tall tiles, and its masked stores are slow.
+        suits_avx512 = g.taps <= MAX_UNROLLED_TAPS and plan.lanes * ITEM >= 64
+        is_tall = g.down.stride == 1 and suits_avx512
+        self.height = count_parts(g.rows, count_parts(g.rows, TALL_ROWS if is_tall else MAX_ROWS))
+        # If equally wide tiles leave enough lanes to spare, the taps of a row share one load.
+        even = count_parts(g.columns, count_parts(g.columns, self.lanes))
+        shares = (even - 1) * g.across.stride + g.across.reach <= self.lanes * g.across.stride
+        self.width = even if shares and suits_avx512 else min(g.columns, self.lanes)
         self.fill = 0 if kernel.filters else -INF
 
     def run(self) -> None:
         code, g = self.code, self.geometry
-        tiles = [count_parts(g.rows, self.height), count_parts(g.columns, self.lanes)]
+        tiles = [count_parts(g.rows, self.height), count_parts(g.columns, self.width)]
 
         def channels(image: Index, first: Index, end: Index) -> None:
             code.nest([end, *tiles], lambda indices, _: self._tile(image, *indices), starts=[first, 0, 0])
@@ -36,7 +45,7 @@ class DepthwiseEmitter(Emitter):
 
     def _tile(self, image: Index, channel: Index, down: Index, across: Index) -> None:
         g = self.geometry
-        top, left = self.moved_back(down, self.height, g.rows), self.moved_back(across, self.lanes, g.columns)
+        top, left = self.moved_back(down, self.height, g.rows), self.moved_back(across, self.width, g.columns)
         corner = [image, channel, top, left]
         sums = [self.filled(self.fill, self.lanes)] * self.height
         if g.taps <= MAX_UNROLLED_TAPS:
@@ -44,7 +53,7 @@ class DepthwiseEmitter(Emitter):
         else:
             sums = self.loop(0, g.across.size, lambda column, sums: self._add(corner, [column], sums), sums)
         totals = {(0, 0, row, 0): total for row, total in enumerate(sums)}
-        self.finish(totals, corner, min(g.columns, self.lanes))
+        self.finish(totals, corner, self.width)
 
     def _add(self, corner: list[Index], columns: Sequence[Index], sums: list[Vector]) -> list[Vector]:
         """Add these columns of taps."""
@@ -84,5 +93,5 @@ class DepthwiseEmitter(Emitter):
             # Long rows are read in pieces, which the hardware does not follow. So fetch those a tile below.
             below = self.at(row, (self.height * down.stride, self.kernel.x.strides[2]), (left, across.stride))
             for i in range(across.stride):
-                self.prefetch(self.at(below, (i, self.lanes)))
-        return self.taps(row, limit, left, columns, self.fill, self.lanes)
+                self.prefetch(self.at(below, (i, self.lanes)), READ_INTO_L1)
+        return self.taps(row, limit, left, columns, self.fill, self.lanes, self.width)

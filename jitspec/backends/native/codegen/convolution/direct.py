@@ -73,7 +73,7 @@ class DirectEmitter(Emitter):
                 code.linear([(number, lanes)], left),
                 [code.linear([(first, 1)], t) for t in range(together)],
             )
-            vectors = self.taps(source, self.row_width(row), column, taps, 0, lanes)
+            vectors = self.taps(source, self.row_width(row), column, taps, 0, lanes, min(lanes, plan.columns))
             for t, vector in enumerate(vectors):
                 self.save(
                     vector,

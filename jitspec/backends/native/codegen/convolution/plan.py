@@ -23,6 +23,8 @@ TILE_VECTORS = 3  # of pixels in a tile of the direct method
 POINTS = 16  # of a transformed 4 x 4 patch. Each takes one matmul.
 MAX_KEPT_BYTES = 8 * L2  # of transformed filters that a thread keeps for its next band
 MAX_ROW_BYTES = 4 * L2  # of one transformed row of patches
+BLOCK_CHANNELS = 64  # whose filters are transformed together, if those of a slab would crowd L2
+MAX_TRIMMED_SIDE = 8  # patches. On a larger plane, to skip a row or a column of them saves too little.
 MIN_WINOGRAD_CHANNELS = 32  # with fewer, the transforms' rounding errors outweigh those of the shorter sums
 MIN_WORK = 1 << 19  # multiplications. With fewer, the copies and the longer code do not pay.
 MIN_DEPTHWISE_SIDE = 4  # a smaller plane is better vectorised across the channels
@@ -32,8 +34,8 @@ MAX_UNROLLED_TAPS, MAX_DEPTHWISE_TAPS = 9, 13 * 13  # between them, a window tak
 FMA = 0.5
 NARROW = 0.3  # vectors that a tile of one vector wastes, since loads bound it
 PACK = 3  # to copy one vector of input
-LEFTOVER = 2.5  # times longer for a pixel that is a dot product, since loads bound it too
-FOLD = 70  # to add up the lanes of a tile of dot products, and to store it
+LEFTOVER = 2  # times longer for a pixel that is a dot product, since loads bound it too
+FOLD = 30  # to add up the lanes of a tile of dot products, and to store it
 TRANSFORM_INPUT, TRANSFORM_FILTER, TRANSFORM_OUTPUT = 50, 50, 40  # for a vector of patches or filters
 FETCH, FAR_FETCH = 30, 60  # to bring `POINTS` vectors of transformed filters from L2, and from beyond it
 BEYOND_BAND = 1.02  # times longer, for a band of up to twice `BAND_BYTES`
@@ -123,7 +125,7 @@ class Winograd(NamedTuple):
 
     direct: Direct  # for a band and a slab that the transforms do not suit
     rows: int
-    tile: tuple[int, int]  # patches, and vectors of filters
+    tile: tuple[int, int]  # the most patches, and vectors of filters
     keeps_filters: bool  # from one band to the next
 
     @property
@@ -146,6 +148,27 @@ class Winograd(NamedTuple):
     def slabs(self) -> int:
         return self.direct.geometry.filters // self.slab
 
+    @property
+    def block(self) -> int:
+        """The channels whose filters are transformed, and then multiplied, in one go."""
+        channels = self.direct.geometry.channels
+        is_large = ITEM * POINTS * channels * self.slab >= L2 // 2
+        in_blocks = is_large and not self.keeps_filters and channels % BLOCK_CHANNELS == 0
+        return BLOCK_CHANNELS if in_blocks else channels
+
+    def needed(self, point: int) -> tuple[int, int]:
+        """The rows and columns of patches that need this point.
+
+        A patch's last row of points serves only its second row of results, which the last patches of an odd
+        plane do not have. So too for columns.
+        """
+        g, (row, column) = self.direct.geometry, divmod(point, 4)
+        if self.block == g.channels:
+            return self.rows, self.columns
+        trims_rows = row == 3 and self.bands == 1 and 1 < self.rows <= MAX_TRIMMED_SIDE
+        trims_columns = column == 3 and 1 < self.columns <= MAX_TRIMMED_SIDE
+        return self.rows - trims_rows * (g.rows % 2), self.columns - trims_columns * (g.columns % 2)
+
     # Distances in the workspace. Each leaves room for a last vector that sticks out.
 
     @property
@@ -154,7 +177,7 @@ class Winograd(NamedTuple):
 
     @property
     def filter_point(self) -> int:
-        return odd_lines(self.direct.geometry.channels * self.slab)
+        return odd_lines(self.block * self.slab)
 
     @property
     def product_point(self) -> int:
@@ -173,7 +196,7 @@ class Winograd(NamedTuple):
             "products": POINTS * self.product_point,
             "pixels": self.plane * self.slab,
             "planes": self.slab * self.plane,
-            "is_uneven": odd_lines(kept),
+            "is_even": odd_lines(kept),
             "filters": kept * POINTS * self.filter_point,
             "direct": self.direct.workspace,
         }
@@ -308,8 +331,7 @@ def _winograd_options(g: Geometry, has_one_image: bool, target: Target) -> list[
     for count in range(1, rows + 1):
         limit = MAX_ROW_BYTES if count == 1 else 2 * L2 if count == rows and is_large else L2
         if count * row_bytes <= limit and 2 * count * g.columns >= lanes:
-            height = count_parts(count * columns, count_parts(count * columns, tallest))
             direct = _direct(g._replace(filters=vectors * lanes), 2 * count, g.columns, target)
             keeps = fits and not (has_one_image and count == rows)
-            options.append(Winograd(direct._replace(geometry=g), count, (height, vectors), keeps))
+            options.append(Winograd(direct._replace(geometry=g), count, (tallest, vectors), keeps))
     return options

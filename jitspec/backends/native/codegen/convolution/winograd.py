@@ -13,12 +13,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 
 from ...ir.expressions import Expr, at_least, at_most, fma
 from ..contract_plan import count_parts
-from ..target import LINE, lanes_for
+from ..target import lanes_for
 from ..text import Index
 from ..vectors import Kernel, Vector
 from .base import ConvolutionSpec, Emitter
@@ -63,10 +64,15 @@ class WinogradEmitter(Emitter):
         self.plan, self.direct = plan, DirectEmitter(kernel, code, plan.direct)
         workspace, starts = self.own_workspace(), itertools.accumulate(plan.parts.values(), initial=0)
         self.parts = {name: self.at(workspace, (at, 1)) for name, at in zip(plan.parts, starts, strict=False)}
+        self.zeros = code.stack(f"[{math.prod(plan.tile)} x {self.zero.type}]")  # a tile's first products
+        self.energies = code.stack(f"[{plan.tile[1] * TAPS} x {self.zero.type}]")  # each tap's sum of squares
 
     def run(self) -> None:
         code, plan = self.code, self.plan
         counts = [self.kernel.images, plan.bands]
+        self._clear(self.zeros, math.prod(plan.tile) * self.lanes)
+        if plan.needed(POINTS - 1) != (plan.rows, plan.columns):  # unneeded products have to be finite
+            self._clear(self.parts["products"], plan.parts["products"])
         first_item, _ = self.share(code.product([*counts, plan.slabs]))
 
         def band(number: Index, first: Index, end: Index) -> None:
@@ -84,25 +90,58 @@ class WinogradEmitter(Emitter):
 
         self.each_band(code.product(counts), plan.slabs, band)
 
+    def _clear(self, memory: str, size: int) -> None:
+        self.repeat(size // self.lanes, lambda i: self.save(self.zero, memory, (i, self.lanes)))
+
     def _slab(self, x: str, top: Index, slab: Index, is_new: str) -> None:
         """Leave the sums in the planes of the workspace. `is_new` says if this thread has yet to meet it."""
         code, plan = self.code, self.plan
         first, place = code.product([slab, plan.slab]), slab if plan.keeps_filters else 0
         filters = self.at(self.parts["filters"], (place, POINTS * plan.filter_point))
-        flag, weights = self.at(self.parts["is_uneven"], (place, 1)), self._weights(first)
-        with code.when(is_new):
-            code.store("i1", self._transform_filters(weights, filters), flag)
+        flag, weights = self.at(self.parts["is_even"], (place, 1)), self._weights(first)
+        if plan.block < self.geometry.channels:
+            is_even = self._multiply_in_blocks(weights, filters)
+        else:
+            with code.when(is_new):
+                self._transform_filters(weights, filters, is_first="true")
+                code.store("i1", self._is_even(), flag)
+            is_even = code.load("i1", flag)
 
         def by_transforms() -> list[str]:
-            self._multiply(filters, self.at(weights, (plan.slab, self.direct.filters.strides[0])), is_new)
+            if plan.block == self.geometry.channels:
+                self._multiply(filters, 0, self._next_slab(weights), is_new)
             is_not_finite = self._transform_products()
             self._transpose()
             return [is_not_finite]
 
-        is_even = code.test("eq", code.load("i1", flag), "false", "i1")
         (has_failed,) = code.update_if(is_even, by_transforms, [("i1", "true")])
         with code.when(has_failed):
             self._directly(x, top, first)
+
+    def _multiply_in_blocks(self, weights: str, filters: str) -> str:
+        """For filters that are used once: each block's stay in the cache. Returns whether all are even."""
+        code, plan, (_, channel_step, _, tap_step) = self.code, self.plan, self.direct.filters.strides
+        blocks, size, following = (
+            self.geometry.channels // plan.block,
+            plan.block * TAPS,
+            self._next_slab(weights),
+        )
+
+        def block(number: Index) -> None:
+            start = self.at(weights, (number, plan.block * channel_step))
+            self._transform_filters(start, filters, is_first=code.test("eq", number, 0))
+            if tap_step == 1:
+                is_last = code.test("eq", number, blocks - 1)
+                ahead = code.select(is_last, following, self.at(start, (1, size)), "ptr")
+            else:  # with the channels last, a block is not one run of a filter
+                ahead = self.at(following, (number, size))
+            self._multiply(filters, code.product([number, plan.block]), ahead, "true")
+
+        self.repeat(blocks, block)
+        return self._is_even()
+
+    def _next_slab(self, weights: str) -> str:
+        return self.at(weights, (self.plan.slab, self.direct.filters.strides[0]))
 
     def _weights(self, filter_: Index) -> str:
         return self.code.address(self.direct.filters, [filter_, 0, 0, 0])
@@ -121,14 +160,14 @@ class WinogradEmitter(Emitter):
                     first = code.linear([(across, 2 * lanes)], shift - g.across.padding)
                     wide = self.padded(source, self.row_width(row), first, self.filled(0, 2 * lanes))
                     square += [self.pick(wide, 2, 0), self.pick(wide, 2, 1)]
-            place = (channel, plan.patches), (down, plan.columns), (across, lanes)
             for point, vector in enumerate(self.evaluate(_along_both(_input_transform, square, 4))):
-                self.save(vector, self.parts["inputs"], *place, (point, plan.input_point))
+                place = (channel, plan.patches), (down, plan.needed(point)[1]), (across, lanes)
+                self.save(vector, self.at(self.parts["inputs"], *place), (point, plan.input_point))
 
         code.nest([g.channels, plan.rows, count_parts(plan.columns, lanes)], patches)
 
-    def _transform_filters(self, weights: str, filters: str) -> str:
-        """Returns whether any filter is uneven."""
+    def _transform_filters(self, weights: str, filters: str, is_first: str) -> None:
+        """Those of one block."""
         code, plan, lanes = self.code, self.plan, self.lanes
         filter_step, channel_step, _, tap_step = self.direct.filters.strides
         # The weights of `lanes` channels are `TAPS` runs of one vector. They are transposed to the stack.
@@ -143,67 +182,119 @@ class WinogradEmitter(Emitter):
                     self.at(start, (run, run_step)), filter_step, self.at(block, (run, lanes * lanes)), lanes
                 ),
             )
-            target = self.at(filters, (vector, lanes), (number, lanes * plan.slab))
+            target = self.at(filters, (vector, plan.block * lanes), (number, lanes * lanes))
 
             def channel(index: Index, energies: list[Vector]) -> list[Vector]:
                 taps = [
                     self.load(block, (index, per_channel * lanes), (t, per_tap * lanes)) for t in range(TAPS)
                 ]
                 for point, value in enumerate(self.evaluate(_along_both(_filter_transform, taps, 3))):
-                    self.save(value, target, (index, plan.slab), (point, plan.filter_point))
+                    self.save(value, target, (index, lanes), (point, plan.filter_point))
                 return self.evaluate(
                     [fma(t.expr, t.expr, e.expr) for t, e in zip(taps, energies, strict=True)]
                 )
 
             return self.loop(0, lanes, channel, energies)
 
-        def one_vector(vector: Index, flags: list[str]) -> list[str]:
-            blocks = self.geometry.channels // lanes
-            energies = self.loop(0, blocks, functools.partial(channels, vector), [self.zero] * TAPS)
-            least, most = (functools.reduce(pick, [e.expr for e in energies]) for pick in (at_most, at_least))
-            is_uneven = code.any_lane(code.evaluate(least * MAX_UNEVENNESS < most))
-            return [code.pure(f"or i1 {flags[0]}, {is_uneven}")]
+        def one_vector(vector: Index) -> None:
+            start = [
+                old._replace(name=code.select(is_first, self.zero.name, old.name, old.type))
+                for old in self._energies(vector)
+            ]
+            for tap, energy in enumerate(
+                self.loop(0, plan.block // lanes, functools.partial(channels, vector), start)
+            ):
+                self.save(energy, self.energies, (vector, TAPS * lanes), (tap, lanes))
 
-        return code.loop(0, plan.tile[1], one_vector, [("i1", "false")])[0]
+        self.repeat(plan.tile[1], one_vector)
+
+    def _energies(self, vector: Index) -> list[Vector]:
+        return [self.load(self.energies, (vector, TAPS * self.lanes), (t, self.lanes)) for t in range(TAPS)]
+
+    def _is_even(self) -> str:
+        """Whether each filter of the slab makes use of all its taps."""
+        code = self.code
+
+        def one_vector(vector: Index, flags: list[str]) -> list[str]:
+            energies = [energy.expr for energy in self._energies(vector)]
+            least, most = (functools.reduce(pick, energies) for pick in (at_most, at_least))
+            is_uneven = code.any_lane(code.evaluate(least * MAX_UNEVENNESS < most))
+            return [code.select(is_uneven, "false", flags[0], "i1")]
+
+        return code.loop(0, self.plan.tile[1], one_vector, [("i1", "true")])[0]
 
     def _transpose_block(self, source: str, source_step: int, target: str, target_step: int) -> None:
         rows = [self.load(source, (i, source_step)) for i in range(self.lanes)]
         for i, column in enumerate(self.code.transpose(rows)):
             self.save(column, target, (i, target_step))
 
-    def _multiply(self, filters: str, next_weights: str, prefetches: str) -> None:
-        """One matmul for each point. The next slab's weights come from memory meanwhile."""
-        code, plan, lanes, channels = self.code, self.plan, self.lanes, self.geometry.channels
-        (height, width), tiles = plan.tile, count_parts(plan.patches, plan.tile[0])
-        per_step = count_parts(plan.slab * TAPS * ITEM, POINTS * tiles)
-        pace = code.select(prefetches, per_step, 0)
+    def _multiply(self, filters: str, first: Index, next_weights: str, prefetches: str) -> None:
+        """One matmul for each point, over the block from channel `first`."""
+        code, plan = self.code, self.plan
+        by_patches: dict[int, list[int]] = {}
+        for point in range(POINTS):
+            by_patches.setdefault(math.prod(plan.needed(point)), []).append(point)
+        for patches, points in by_patches.items():
+            table = sum(point << 4 * i for i, point in enumerate(points))  # four bits for each
 
-        def tile(point: Index, number: Index, rows: int) -> None:
-            inputs = self.at(self.parts["inputs"], (point, plan.input_point), (number, height))
-            weights = self.at(filters, (point, plan.filter_point))
-            done = code.linear([(point, tiles * channels), (number, channels)])
-            ahead = code.at(next_weights, code.product([done, pace]))
+            def matmul(i: Index, patches: int = patches, table: int = table) -> None:
+                shifted = code.pure(f"lshr i64 {table}, {code.product([i, 4])}")
+                point = i if len(by_patches) == 1 else code.pure(f"and i64 {shifted}, 15")
+                self._matmul(point, patches, filters, first, next_weights, prefetches)
 
-            def step(channel: Index, sums: list[Vector]) -> list[Vector]:
-                for offset in range(0, per_step, LINE):
-                    self.prefetch(code.at(code.at(ahead, code.product([channel, pace])), offset))
-                vectors = [self.load(weights, (channel, plan.slab), (i, lanes)) for i in range(width)]
-                numbers = [self.at(inputs, (channel, plan.patches), (i, 1)) for i in range(rows)]
-                return self.outer_product(numbers, vectors, sums)
+            self.repeat(len(points), matmul)
 
+    def _matmul(
+        self, point: Index, patches: int, filters: str, first: Index, next_weights: str, prefetches: str
+    ) -> None:
+        """Meanwhile, this point's share of the next block's weights comes from memory."""
+        code, plan, lanes, (tallest, width) = self.code, self.plan, self.lanes, self.plan.tile
+        tiles, filter_step = count_parts(patches, tallest), self.direct.filters.strides[0]
+        height, pace = (
+            count_parts(patches, tiles),
+            code.select(prefetches, count_parts(TAPS * ITEM, tiles), 0),
+        )
+        length = count_parts(plan.block, count_parts(plan.block, self.max_chain))
+        share = self.at(next_weights, (self.divide(code.product([point, plan.slab]), POINTS), filter_step))
+
+        def tile(number: Index, rows: int) -> None:
+            place = (point, plan.input_point), (first, plan.patches), (number, height)
+            inputs, weights = (
+                self.at(self.parts["inputs"], *place),
+                self.at(filters, (point, plan.filter_point)),
+            )
+            ahead = code.at(share, code.product([number, plan.block, pace]))
             products = self.at(
                 self.parts["products"], (point, plan.product_point), (number, height * plan.slab)
             )
-            for i, total in enumerate(self.accumulate(channels, 1, step, rows * width)):
-                self.save(total, products, (i, lanes))
 
-        def matmul(point: Index) -> None:
-            whole, rest = divmod(plan.patches, height)
-            self.repeat(whole, lambda number: tile(point, number, height))
-            if rest:
-                tile(point, whole, rest)
+            def step(channel: Index, sums: list[Vector]) -> list[Vector]:
+                for i in range(count_parts(plan.slab, POINTS)):
+                    self.prefetch(self.at(code.at(ahead, code.product([channel, pace])), (i, filter_step)))
+                vectors = [
+                    self.load(weights, (channel, lanes), (i, plan.block * lanes)) for i in range(width)
+                ]
+                numbers = [self.at(inputs, (channel, plan.patches), (i, 1)) for i in range(rows)]
+                return self.outer_product(numbers, vectors, sums)
 
-        self.repeat(POINTS, matmul)
+            def chain(number: Index) -> None:
+                start = code.product([number, length])
+                end = code.linear([(start, 1)], length)
+                end = code.smaller(end, plan.block) if plan.block % length else end
+                sums = self.loop(start, end, step, [self.zero] * (rows * width))
+                is_first = code.test("eq", code.linear([(start, 1)], first), 0)
+                before = code.select(is_first, self.zeros, products, "ptr")
+                for i, total in enumerate(sums):
+                    self.save(
+                        code.evaluate(total.expr + self.load(before, (i, lanes)).expr), products, (i, lanes)
+                    )
+
+            self.repeat(count_parts(plan.block, length), chain)
+
+        whole, rest = divmod(patches, height)
+        self.repeat(whole, lambda number: tile(number, height))
+        if rest:
+            tile(whole, rest)
 
     def _transform_products(self) -> str:
         """Write each pixel's vectors of sums. Returns whether any is not finite."""
@@ -213,9 +304,9 @@ class WinogradEmitter(Emitter):
             down, from_right, vector = indices
             # If a row's length is odd, its last patch spills into the next row's first. So that comes later.
             across = code.linear([(from_right, -1)], plan.columns - 1)
-            number = code.linear([(down, plan.columns)], across)
-            source = self.at(self.parts["products"], (number, plan.slab), (vector, lanes))
-            square = [self.load(source, (point, plan.product_point)) for point in range(POINTS)]
+            source = self.at(self.parts["products"], (across, plan.slab), (vector, lanes))
+            rows = [self.at(source, (down, plan.needed(point)[1] * plan.slab)) for point in range(POINTS)]
+            square = [self.load(row, (point, plan.product_point)) for point, row in enumerate(rows)]
             results = self.evaluate(_along_both(_output_transform, square, 4))
             pixel = code.linear([(down, 2 * columns), (across, 2)])
             target = self.at(self.parts["pixels"], (pixel, plan.slab), (vector, lanes))
