@@ -1,6 +1,7 @@
 """`jitspec.defer` calls its function once, when the outermost jitted call ends, on every path."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
@@ -46,6 +47,54 @@ def test_calls_come_last_and_in_order_with_the_values_of_their_time(path):
     assert not deferred.waiting and jitspec.stats(outer).hits == (199 if path == "hit" else 0)
     if path != "disabled":
         assert_native(outer if path == "hit" else inner, whole=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    value: torch.Tensor
+    others: list
+
+
+@pytest.mark.parametrize("path", ["plain", "made in the call", "from outside"])
+def test_containers_that_contain_themselves_are_copied_with_their_cycles(path):
+    seen, total = [], torch.zeros(())
+
+    def make():
+        items, table, link = [total], {"total": total}, Link(total, [])
+        pair = total, []
+        items.append(items)
+        table["table"] = table
+        pair[1].append(pair)
+        link.others.extend([link, link])
+        return items, table, pair, link
+
+    outside = make()
+
+    def function(x):
+        defer(seen.append, outside if path == "from outside" else make())
+        total.add_(x)
+
+    call = function if path == "plain" else jitspec.jit(function)
+    for i in range(4):
+        call(torch.ones(()))
+        items, table, pair, link = seen.pop()
+        assert items[0] == table["total"] == pair[0] == link.value == i
+        assert items[1] is items and table["table"] is table and pair[1][0] is pair
+        assert link.others[0] is link.others[1] is link
+    assert outside[0][0] is total and outside[0][1] is outside[0]
+
+
+def test_a_cycle_without_tensors_is_passed_as_it_is_until_it_gets_one():
+    seen, ring = [], []
+    ring.append(ring)
+    function = jitspec.jit(lambda x: defer(seen.append, [x, ring]))
+    for _ in range(3):
+        function(torch.ones(()))
+        assert seen[-1][1] is ring
+    assert jitspec.stats(function).hits == 2
+    ring.append(torch.ones(()))
+    function(torch.ones(()))
+    assert seen[-1][1] is not ring and seen[-1][1][0] is seen[-1][1]
 
 
 def test_outside_a_jitted_call_it_calls_at_once():

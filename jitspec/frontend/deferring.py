@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..core import trees
-from ..runtime.deferred import enqueue, holds_tensor
+from ..runtime.deferred import contains_itself, enqueue, holds_tensor
 
 
 def defer(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
@@ -19,14 +19,29 @@ def defer(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
     """
     if not callable(fn):
         raise TypeError(f"defer takes a function and then its arguments, not a {type(fn).__name__}")
-    enqueue(fn, tuple([_copied(arg) for arg in args]), {name: _copied(arg) for name, arg in kwargs.items()})
+    enqueue(
+        fn, tuple([_copied(arg, {}) for arg in args]), {key: _copied(arg, {}) for key, arg in kwargs.items()}
+    )
 
 
-def _copied(obj: Any) -> Any:
+def _copied(obj: Any, cycles: dict[int, tuple[Any, Any]]) -> Any:
+    """`cycles` has each container that contains itself and its copy, by id."""
     if isinstance(obj, torch.Tensor):
         return obj.detach().clone()
     if not holds_tensor(obj):
         return obj
     kind = trees.container_kind(type(obj))
     keys, context, children = kind.split(obj)
-    return kind.build(type(obj), keys, context, [_copied(child) for child in children])
+
+    def build() -> Any:
+        return kind.build(type(obj), keys, context, [_copied(child, cycles) for child in children])
+
+    if not contains_itself(obj):
+        return build()
+    if id(obj) not in cycles:
+        if kind.is_mutable:  # a shallow copy stands for it while its children are copied
+            cycles[id(obj)] = obj, kind.build(type(obj), keys, context, children)
+            kind.assign(cycles[id(obj)][1], build())
+        else:  # a cycle goes through a mutable container too, and may have come back to this one
+            cycles.setdefault(id(obj), (obj, build()))
+    return cycles[id(obj)][1]

@@ -71,6 +71,11 @@ def holds_tensor(obj: Any) -> bool:
     return any(isinstance(part, torch.Tensor) for part in parts_of(obj))
 
 
+def contains_itself(container: Any) -> bool:
+    _keys, _context, children = trees.container_kind(type(container)).split(container)
+    return any(part is container for part in parts_of(list(children)))
+
+
 def parts_of(obj: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     """An object and all that it contains. Containers may form cycles."""
     pending, seen = [obj], {}

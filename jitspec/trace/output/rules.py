@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...runtime import deferred
-from ..verdict import Verdict
+from ..verdict import HIDDEN, Verdict
 from . import bars, logs, printing
 from .effects import Effects
 
@@ -18,6 +18,7 @@ _RULES: dict[Any, Callable[..., Verdict | None]] = {
     **printing.RULES,
     deferred.enqueue: Effects.defer,
     deferred.holds_tensor: Effects.holds_tensor,
+    deferred.contains_itself: lambda *_: HIDDEN,  # `defer` goes on to read the container, which guards it
 }
 # Only a Python function with one of these names can have a rule.
 NAMES = frozenset({*(function.__name__ for function in _RULES), *printing.METHODS, *bars.METHODS})
