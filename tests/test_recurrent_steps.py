@@ -123,6 +123,51 @@ def test_a_frozen_layer_lets_its_first_state_be_written():
     compare(lambda: nn.RNN(3, 2).requires_grad_(False), body, WARM[:4])
 
 
+def test_a_write_to_a_batch_first_output_pins_no_size():
+    def body(layer, optimizer, x, first):
+        layer(x, first)[0].relu_().sum().backward()
+
+    step, hits = compare(lambda: nn.GRU(3, 2, batch_first=True), body, WARM)
+    assert hits[-1] and keeps_the_loop(step)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="only oneDNN's LSTM makes the copies")
+@pytest.mark.parametrize("is_inside", [True, False], ids=["backward inside", "backward outside"])
+@pytest.mark.parametrize("lengths", [[2] * 5, [2, 3, 4, 5, 6, 7]], ids=["fixed", "varying"])
+def test_strided_operands_of_an_lstm_may_be_written_before_its_backward_pass(lengths, is_inside):
+    layer = nn.LSTM(3, 2, 2)
+
+    def forward(x, h, c):
+        return layer(x, (h, c))[0].square().sum()
+
+    def step(forward, x, h, c):
+        loss = forward(x[..., :3], h[:, :2], c[:, :2])
+        for tensor in (x, h, c):
+            tensor.zero_()
+        return grad(loss, list(layer.parameters()))
+
+    jitted = jitspec.jit(step if is_inside else forward, backend="replay" if is_inside else "auto")
+    call = functools.partial(*((jitted, forward) if is_inside else (step, jitted)))
+    for length in lengths:
+        tensors = randn(length, 2, 4), randn(2, 3, 2), randn(2, 3, 2)
+        expected = step(forward, *map(torch.clone, tensors))
+        torch.testing.assert_close(call(*tensors), expected)
+    assert jitspec.stats(jitted).hits >= 2
+
+
+@pytest.mark.parametrize("is_inside", [True, False], ids=["backward inside", "backward outside"])
+def test_an_lstm_in_bfloat16_is_as_accurate_as_eager(is_inside):
+    layer, x = nn.LSTM(3, 4).bfloat16(), randn(4, 2, 3).bfloat16()
+
+    def step(layer):
+        output, _ = layer(x)
+        return output.detach(), grad(output.sum(), layer.weight_hh_l0)
+
+    jitted = jitspec.jit(step, backend="replay") if is_inside else jitspec.jit(layer)
+    for _ in range(5):
+        torch.testing.assert_close(jitted(layer) if is_inside else step(jitted), step(layer), rtol=0, atol=0)
+
+
 def test_the_freed_history_of_a_result_raises():
     def again(result):
         with pytest.raises(RuntimeError, match="second time"):

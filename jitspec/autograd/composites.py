@@ -19,7 +19,7 @@ from .builder import contiguous, untracked
 from .general_recorder import GeneralRecorder, on_sizes
 from .obstacles import blamed_on
 from .recorder import Recorder
-from .tape import lstm_saves_output, saved_by_layer
+from .tape import layer_operands, lstm_saves_output, saved_by_layer
 
 
 def open_composites(graph: Graph) -> Graph:
@@ -84,14 +84,15 @@ def _max_pool1d(recorder: GeneralRecorder, node: Node) -> list[torch.Tensor]:
 
 def _recurrent_layer(recorder: GeneralRecorder, node: Node) -> list[torch.Tensor]:
     """A scan for each layer and direction, since a tape cannot unroll a length that varies."""
-    named = torch_private.bind(node.op, node.args, node.kwargs)
-    need("batch_first" in named, "its sequences are packed")
+    named = layer_operands(node)
     weights, states = named["params"], ir.values_in(named["hx"])
     need(not any(map(general.is_sized, weights)), f"the weights of {node.name} vary in size")
     work = sizes.hint(states[0].tensor.shape[1]) * math.prod(weights[1].tensor.shape)
     need(work <= recurrent.MAX_STEP_WORK, "its recurrent layer is large")
     run = functools.partial(_direction, recorder, recurrent.CELLS[torch_private.name_of(node.op)])
     x, first, weights = ir.substitute((named["input"], states, weights), recorder.stand_in)
+    if node.op is torch.ops.aten.lstm.input:
+        x, first = recurrent.lstm_operands(x, first, named["batch_first"])
     x = x.transpose(0, 1) if named["batch_first"] else x
     dropout = named["dropout"] if named["train"] else 0.0
     x, last = recurrent.layers(run, x, first, weights, 1 + named["bidirectional"], dropout)

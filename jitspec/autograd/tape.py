@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core import evaluator, general, ir, ops, sizes
+from ..core import evaluator, general, ir, ops, recurrent, sizes
 from ..core.ir import Graph, Mode, Node, Unsupported, Value, need
 from ..core.tensor_spec import significant_strides
 from ..host import signals, torch_autograd, torch_private
@@ -205,10 +205,18 @@ def _check_node(node: Node) -> None:
         # Its parts, and so its autograd nodes, may differ from size to size.
         need(not any(map(general.is_sized, node.inputs)), f"the sizes of {node.name} vary")
     if node.tracked and _is_aten(node) and ops.of(node.op).gates:
-        named = torch_private.bind(node.op, node.args, node.kwargs)
-        need("batch_first" in named, "its sequences are packed")
+        named = layer_operands(node)
         steps = named["input"].spec.shape[named["batch_first"]] * named["num_layers"]
         need(steps * (1 + named["bidirectional"]) <= MAX_RECURRENT_STEPS, "its sequence is long")
+
+
+def layer_operands(layer: Node) -> dict[str, Any]:
+    """The operands by name, of a recurrent layer that can be taken apart into steps."""
+    named = torch_private.bind(layer.op, layer.args, layer.kwargs)
+    need("batch_first" in named, "its sequences are packed")
+    if layer.op is torch.ops.aten.lstm.input:
+        need(named["input"].spec.dtype is not torch.bfloat16, "its steps would round more often than oneDNN")
+    return named
 
 
 def _differentiates_with_float(node: Node) -> bool:
@@ -241,12 +249,17 @@ def _obstacle(node: Node, is_general: bool) -> str | None:
     return None if is_known else f"{node.name} takes a float that varies"
 
 
-def _step_by_step(layer: Callable[[], Any]) -> Any:
+def _step_by_step(lstm: Node, tensors: dict[Value, Any]) -> Any:
     """With oneDNN, an LSTM would be one opaque operator."""
+    named = layer_operands(lstm)
+    x, states = ir.substitute((named["input"], named["hx"]), tensors.__getitem__)
+    with torch.enable_grad():
+        x, states = recurrent.lstm_operands(x, states, named["batch_first"])
+    named |= {"input": x, "hx": states}
 
     def run() -> Any:
         torch_private.set_mkldnn_enabled(False)
-        return layer()
+        return evaluator.run_node(dataclasses.replace(lstm, args=(), kwargs=named), tensors)
 
     return signals.with_clean_up(
         run, functools.partial(torch_private.set_mkldnn_enabled, torch.backends.mkldnn.enabled)
@@ -414,9 +427,9 @@ class _Run:
         if self.is_symbolic:
             args, kwargs = ir.substitute(sizes.map_sizes((node.args, node.kwargs), symbolic), self._symbolic)
             node = dataclasses.replace(node, args=args, kwargs=kwargs)
-        call = functools.partial(evaluator.run_node, node, self.tensors)
+        run = _step_by_step if node.op is torch.ops.aten.lstm.input else evaluator.run_node
         with on_sizes(node.name):
-            result = _step_by_step(call) if node.op is torch.ops.aten.lstm.input else call()
+            result = run(node, self.tensors)
         self.recorder.answers, self.recorder.known = {}, None
         if ops.of(node.op).gates:
             result = self._as_one_layer(node, result)

@@ -58,6 +58,19 @@ def step_with(cell: Cell, weights: list[Any]) -> CellStep:
     return step
 
 
+def lstm_operands(x: Tensor, states: Sequence[Tensor], batch_first: bool) -> tuple[Tensor, Sequence[Tensor]]:
+    """The input and the first states as torch's LSTM saves them, for code that stands in for it.
+
+    With oneDNN it makes them contiguous. The caller may write to a tensor that was copied for that.
+    """
+    has_projection = states[0].shape[2] != states[1].shape[2]
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if has_projection or x.dtype is not torch.float32 or not has_onednn:
+        return x, states
+    x = x.transpose(0, 1).contiguous().transpose(0, 1) if batch_first else x.contiguous()
+    return x, [state.contiguous() for state in states]
+
+
 def layers(
     run: RunDirection,
     x: Tensor,

@@ -25,16 +25,18 @@ _OPTION_TYPES = [(bool,), (int,), (int, float), (bool,), (bool,), (bool,)]
 
 def substitute(state: State, function: Any, args: Any) -> Any:
     """What to call in the place of a builtin. Torch's own layer is unrolled, and pins its sizes."""
-    if function not in _CELLS or len(args) != 9 or not varies_under_backward(state, args[0]):
+    if function not in _CELLS or not (_may_run_backward(state) and _is_usual(state, function, args)):
         return function
-    state.use(args[4])  # the number of layers, which the swap takes from the states
-    return _LAYERS[_CELLS[function]] if _is_covered(state, function, args) else function
+    layer = function
+    if varies_under_backward(state, args[0]):
+        state.use(args[4])  # the number of layers, which the swap takes from the states
+        layer = _LAYERS[_CELLS[function]] if _suits_loop(state, function, args) else function
+    return functools.partial(_lstm, layer) if function is torch.lstm else layer
 
 
 def varies_under_backward(state: State, x: Any) -> bool:
     """Whether it is a tensor with sizes that vary, which a backward pass in the call may go through."""
-    variation = state.sizes.variation
-    if not (variation.parts and torch.is_grad_enabled()) or variation.unrolls_layers:
+    if not _may_run_backward(state) or state.sizes.variation.unrolls_layers:
         return False
     if state.transform_starts or torch_func.has_dual_level() or torch_private.any_autocast():
         return False
@@ -43,17 +45,27 @@ def varies_under_backward(state: State, x: Any) -> bool:
     return is_tensor(x) and state.sizes.spec_of(x) is not None
 
 
-def _is_covered(state: State, function: Any, args: Any) -> bool:
+def _may_run_backward(state: State) -> bool:
+    return state.sizes.variation.parts and torch.is_grad_enabled()
+
+
+def _is_usual(state: State, function: Any, args: Any) -> bool:
     """All else is left to torch, which also raises its own errors for bad arguments."""
-    if any(type(x) not in kinds for x, kinds in zip(args[3:], _OPTION_TYPES, strict=True)):
+    if len(args) != 9 or any(type(x) not in kinds for x, kinds in zip(args[3:], _OPTION_TYPES, strict=True)):
         return False
-    x, hx, weights, has_biases, layers, dropout, _, is_bidirectional, batch_first = args
+    x, hx, weights = args[:3]
     states, count = (hx, 2) if function is torch.lstm else ([hx], 1)
     if type(states) not in (tuple, list) or type(weights) not in (tuple, list) or len(states) != count:
         return False
-    if not all(_is_plain(state, tensor, x.dtype) for tensor in (x, *states, *weights)):
+    if not is_tensor(x) or not all(_is_plain(state, tensor, x.dtype) for tensor in (x, *states, *weights)):
         return False
-    if x.dim() != 3 or states[0].dim() != 3 or layers < 1 or not 0 <= dropout <= 1:
+    return all(tensor.dim() == 3 for tensor in (x, *states))
+
+
+def _suits_loop(state: State, function: Any, args: Any) -> bool:
+    x, hx, weights, has_biases, layers, dropout, _, is_bidirectional, batch_first = args
+    states = hx if function is torch.lstm else [hx]
+    if layers < 1 or not 0 <= dropout <= 1:
         return False
     batch, hidden, directions = x.shape[0 if batch_first else 1], states[0].shape[2], 1 + is_bidirectional
     rows, shapes = ops.named(_CELLS[function]).gates * hidden, []
@@ -79,6 +91,12 @@ def _is_plain(state: State, tensor: Any, dtype: torch.dtype) -> bool:
 # What the tracer watches
 
 
+def _lstm(layer: Any, x: Tensor, hx: Any, *rest: Any) -> Any:
+    """Unrolled or not, `layer` runs without oneDNN. With a keyword, torch's is not swapped again."""
+    batch_first = rest[-1]
+    return layer(*recurrent.lstm_operands(x, hx, batch_first), *rest[:-1], batch_first=batch_first)
+
+
 def _direction(
     cell: str, weights: list[Any], first: CellState, x: Tensor, reverse: bool
 ) -> tuple[CellState, Tensor]:
@@ -93,8 +111,17 @@ def _direction(
 
 
 def _layer(cell: str) -> Any:
-    def layer(x: Tensor, hx: Any, weights: list[Any], *options: Any) -> tuple[Tensor, ...]:
-        _, _, dropout, is_training, is_bidirectional, batch_first = options
+    def layer(
+        x: Tensor,
+        hx: Any,
+        weights: list[Any],
+        _has_biases: bool,
+        _layers: int,
+        dropout: float,
+        is_training: bool,
+        is_bidirectional: bool,
+        batch_first: bool,
+    ) -> tuple[Tensor, ...]:
         x, last = recurrent.layers(
             functools.partial(_direction, cell),
             x.transpose(0, 1) if batch_first else x,
@@ -103,8 +130,9 @@ def _layer(cell: str) -> Any:
             2 if is_bidirectional else 1,
             dropout if is_training else 0.0,
         )
-        if batch_first:  # in torch, too, only an LSTM's output is a view
-            x = x.transpose(0, 1) if cell == "lstm" else x.transpose_(0, 1)
+        if batch_first:
+            # In torch, only an LSTM's output is a view. `transpose_` would pin the sizes of a later write.
+            x = x.transpose(0, 1) if cell == "lstm" else x.transpose(0, 1).clone()
         return x, *last
 
     return layer

@@ -67,7 +67,9 @@ class TorchCall(SizedCall):
         self.as_one = self._composite() if is_one else None
         self.is_unseen = self.as_one is not None or composites.runs_unseen(name, facts, self.tensors, kwargs)
         self.is_unseen &= not (self.in_parts and facts.composite is Composite.SPECTRUM)
-        if self.in_parts and name == "lstm":
+        # In bfloat16, the separate operators would round far more often than oneDNN does.
+        self.avoids_onednn = self.in_parts and name == "lstm" and self.tensors[0].dtype is not torch.bfloat16
+        if self.avoids_onednn:
             composites.leave_onednn_out(self.operators)
         if self.is_unseen:
             self.operators.uninstall()
@@ -102,7 +104,7 @@ class TorchCall(SizedCall):
         nodes, call = self.operators.nodes[self.start :], self.facts.call
         if self.is_unseen:
             self.operators.install()
-        if self.in_parts and self.name == "lstm":
+        if self.avoids_onednn:
             self.operators.clean_ups.pop()()
         if self.has_foreign_sequence and _has_literal(nodes):
             # Torch turns the dispatcher off while it collects the items, which may be tensors.
