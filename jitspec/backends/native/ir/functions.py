@@ -74,10 +74,17 @@ class _Format:
     """An IEEE format: the integer of its size, its fraction bits and exponent bias, and series to match."""
 
     def __init__(
-        self, integer: torch.dtype, fraction: int, bias: int, series: Sequence[float], log_terms: int
+        self,
+        integer: torch.dtype,
+        fraction: int,
+        bias: int,
+        series: Sequence[float],
+        coth: Sequence[float],
+        log_terms: int,
     ):
         self.integer, self.fraction, self.bias = integer, fraction, bias
         self.series = series  # of (exp(r) - 1 - r) / r**2 for |r| <= log(2) / 2
+        self.coth = coth  # of (h * coth(h) - 1) / h**2, in h**2, for |h| <= log(2) / 4
         self.log_terms = log_terms
         self.rounder = 1.5 * 2.0**fraction  # adding it rounds to an integer, kept in the low bits
         # log(2) in two parts. The first has so few bits that its products with an exponent are exact.
@@ -86,12 +93,13 @@ class _Format:
 
 
 _FORMATS = {
-    # A minimax fit for the relative error of expm1.
+    # Minimax fits, the first for the relative error of expm1.
     torch.float32: _Format(
         torch.int32,
         fraction=23,
         bias=127,
         series=[0.49999997, 0.16666543, 0.0416672, 0.008366514, 0.0013882522],
+        coth=[0.33333251, -0.02213387],
         log_terms=4,
     ),
     torch.float64: _Format(
@@ -99,6 +107,7 @@ _FORMATS = {
         fraction=52,
         bias=1023,
         series=[1 / math.factorial(n) for n in range(2, 14)],
+        coth=[1 / 3, -1 / 45, 2 / 945, -1 / 4725, 2 / 93555, -1382 / 638512875],
         log_terms=10,
     ),
 }
@@ -196,15 +205,29 @@ def _expm1(x: Expr) -> Expr:
     )
 
 
+# A recurrence waits for these two, so their chains are short. Both divide anyway, and so take the exponential
+# as a quotient, whose series converges much faster: exp(2 * h) = (a + h) / (a - h) for a = h * coth(h).
+
+
 def _sigmoid(x: Expr) -> Expr:
-    limit = _FORMATS[x.dtype].bias * math.log(2)
-    p, bits = _reduce(at_most(at_least(-x, -_SATURATED), limit + 1))  # past the limit the scale is infinite
-    return 1 / fma(p + 1, _two_to(bits, x.dtype), 1)
+    form = _FORMATS[x.dtype]
+    x = at_least(at_most(x, _SATURATED), -form.bias * math.log(2) - 1)  # from there the scale is infinite
+    shifted = fma(x, -1 / math.log(2), form.rounder)
+    n = shifted - form.rounder
+    r = fma(n, form.ln2_low, fma(n, form.ln2_high, x))  # exp(-x) = 2**n / exp(r)
+    a = fma(r * r, _polynomial(r * r, [c / 2 / 4**k for k, c in enumerate(form.coth)]), 2)  # for h = r / 2
+    return (a + r) / fma(_two_to(shifted.bits_as(form.integer), x.dtype), a - r, a + r)
 
 
 def _tanh(x: Expr) -> Expr:
-    e = _moderate_expm1(at_most(abs(x) * 2, _SATURATED))
-    return (e / (e + 2)).apply("copysign", x)
+    form, size = _FORMATS[x.dtype], at_most(abs(x), _SATURATED / 2)
+    shifted = fma(size, 2 / math.log(2), form.rounder)
+    h = fma(shifted - form.rounder, -math.log(2) / 2, size)  # its error matters less as tanh flattens
+    scale = _two_to(shifted.bits_as(form.integer), x.dtype)
+    less, more = scale - 1, scale + 1
+    excess = h * h * _polynomial(h * h, form.coth)  # a - 1. Adding the small terms first rounds less.
+    above, below = fma(less, excess, more * h) + less, fma(more, excess, less * h) + more
+    return (above / below).apply("copysign", x)
 
 
 def _erf(x: Expr) -> Expr:
