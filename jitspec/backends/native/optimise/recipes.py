@@ -13,6 +13,7 @@ from ..codegen.target import L1, L2, LINE, Target
 from ..ir.expressions import load, working
 from ..ir.statements import Contract, Map
 from ..ir.views import Buffer, View, footprint, simplify
+from .tiling import is_thin, widest_row
 
 PANEL_SHARE = 8  # a packed panel is as wide as one in this many vector registers, like a typical tile
 # A tile of a large weight is reused for row after row. It stays in the cache only if the sum is done in parts
@@ -81,7 +82,8 @@ def apply(recipe: Recipe, contraction: Contract, target: Target) -> tuple[list[M
     contraction = Contract(out, a, b, init)
     if pack:
         panel, size = lanes * target.registers // PANEL_SHARE, b.shape[group[-1]]
-        if len(group) == 1 and type(size) is int and size > panel and size % panel == 0:
+        widest = lanes * widest_row(target) if is_thin(contraction) else panel  # that one tile takes
+        if len(group) == 1 and type(size) is int and size > widest and size % panel == 0:
             # Each tile then reads one straight run.
             contraction = Contract.of(
                 [view.split(group[0], size // panel, panel) for view in contraction.views]

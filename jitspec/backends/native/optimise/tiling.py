@@ -38,6 +38,17 @@ STREAMED_COLUMNS = 6  # of the dot form with AVX-512. That leaves 4 rows, so lit
 MAX_ADDRESSES = 8  # rows of a tile, if each needs a register for its address because their distance varies
 
 
+def is_thin(contraction: Contract) -> bool:
+    """Whether it is a vector times a matrix."""
+    out = contraction.out
+    return not any(out.moves(dim) and contraction.a.moves(dim) for dim in range(out.rank))
+
+
+def widest_row(target: Target) -> int:
+    """The most vectors of a thin contraction's result that one tile holds. All share each broadcast."""
+    return target.registers * 3 // 4
+
+
 def best_tiling(
     contraction: Contract, is_outer: bool, target: Target, streams: bool = False
 ) -> Tiling | None:
@@ -60,8 +71,10 @@ def best_tiling(
         choices |= {dim: [1] for dim in choices if dim != vector and b.moves(dim)}
     if streams and not is_outer and lanes * b.dtype.itemsize >= LINE:
         choices[kept[0]] = [min(STREAMED_COLUMNS, units[kept[0]])]
-    is_thin = not any(a.moves(d) for d in kept)  # a vector times a matrix
-    has_few_sums = is_thin or math.prod(units[d] for d in choices) < PER_CYCLE * LATENCY
+    thin = is_thin(contraction)
+    if thin and is_outer and not streams and not varying and units[vector] <= widest_row(target):
+        choices[vector] = {*choices[vector], units[vector]}
+    has_few_sums = thin or math.prod(units[d] for d in choices) < PER_CYCLE * LATENCY
     if is_outer and has_few_sums and not streams and sums[-1] not in varying:
         # Too few independent sums to hide the latency, so split each one.
         choices[sums[-1]] = [n for n in (1, 2, 4, 8) if units[sums[-1]] % n == 0]
@@ -69,7 +82,7 @@ def best_tiling(
     a_widening, b_widening = (_widening(view, vector) for view in (a, b))
     finish = FINISH_OUTER if is_outer else FINISH_DOT
     sizes = [[n for n in options if n <= units[d]] for d, options in choices.items()]
-    turns = is_thin and not varying and goes_back_and_forth(typical_bytes(b))
+    turns = thin and not varying and goes_back_and_forth(typical_bytes(b))
     a_dims, b_dims = ([d for d in choices if view.moves(d)] for view in (a, b))
 
     def parts(dim: int, count: int) -> float:
@@ -93,7 +106,8 @@ def best_tiling(
         tiles, steps = (math.prod([parts(d, tile.get(d, 1)) for d in group]) for group in (kept, sums))
         memory = a_loads * a_load + b_loads * b_load
         run = tile[kept[0]]  # along the output's innermost dimension
-        if turns and tiles >= 3 and (not is_outer or same(run * lanes, b.strides[sums[-1]])):  # one run
+        # A single tile turns its sum around instead.
+        if turns and tiles != 2 and (not is_outer or same(run * lanes, b.strides[sums[-1]])):  # one run
             memory *= BACK_AND_FORTH
         step = max(arithmetic, memory, LATENCY) + STEP_OVERHEAD
         cycles = tiles * (steps * step + held * finish + TILE_OVERHEAD) + held - run * LONGER_RUN_BONUS
