@@ -156,7 +156,7 @@ def recurrent(kind):
 
 SERVED = {
     "step": stepping(lambda model, x: descend(model, F.cross_entropy(model(x), (x[:, 0] > 0).long()))),
-    "custom_function": stepping(lambda model, x: descend(model, Cube.apply(model(x), 2.5).sum())),
+    "custom_function": stepping(lambda model, x: descend(model, Cube.apply(model(x), 2.5).mean())),
     "nested_jit": stepping(
         lambda model, x: descend(model, model(x).exp().sum()), lambda: nn.Sequential(jitspec.jit(network()))
     ),
