@@ -104,6 +104,8 @@ def _with_sizes(operand: Any, general: Any) -> Any:
 
 
 class Lockstep(torch_private.DispatchMode):
+    _shadows_ask = False  # see `Shadow.of`
+
     def __init__(self, table: SizeTable, nodes: list[Node]) -> None:
         super().__init__()
         self._table, self._pending = table, collections.deque(nodes)
@@ -112,7 +114,7 @@ class Lockstep(torch_private.DispatchMode):
         self._indices: collections.deque[Any] = collections.deque()  # for the next selects
 
     def _shadow(self, value: Value, requires_grad: bool = False) -> Shadow:
-        shadow = Shadow.of(self._table.spec(value), requires_grad)
+        shadow = Shadow.of(self._table.spec(value), requires_grad, asks=self._shadows_ask)
         self._values[id(shadow)] = shadow, value
         return shadow
 

@@ -21,6 +21,12 @@ from ...host import torch_private
 
 _LARGEST_INT = 2**63 - 1  # indexing compares each size with it, since it is the end of `x[a:]`
 
+_QUERY_NAMES = """dim size sym_size stride sym_stride numel sym_numel storage_offset sym_storage_offset
+    is_contiguous sym_is_contiguous is_strides_like_format is_non_overlapping_and_dense""".split()
+LAYOUT_QUERIES = {getattr(torch.ops.aten, name).default for name in _QUERY_NAMES} | {
+    torch.ops.aten.is_contiguous.memory_format
+}
+
 
 class NeedsInt(Exception):
     """Torch wants a plain number where it has a size that varies."""
@@ -267,10 +273,13 @@ class Shadow(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op in LAYOUT_QUERIES:
+            return usual_answer(op, args[0])
         raise NotImplementedError(f"{op} got a tensor without data")
 
     @staticmethod
-    def of(spec: TensorSpec, requires_grad: bool = False, offset: int = 0) -> Shadow:
+    def of(spec: TensorSpec, requires_grad: bool = False, offset: int = 0, asks: bool = False) -> Shadow:
+        """If it `asks`, C++ dispatches one of `LAYOUT_QUERIES` each time that it reads the layout."""
         shape, strides = ([symbolic(size) for size in part] for part in (spec.shape, spec.strides))
         shadow = torch_private.make_wrapper(
             Shadow,
@@ -280,10 +289,16 @@ class Shadow(torch.Tensor):
             dtype=spec.dtype,
             device=spec.device,
             requires_grad=requires_grad,
+            dispatch_sizes_strides_policy="sizes" if asks else None,
         )
         if spec.trait in LAZY_BITS:  # torch then resolves the bit with the same copies
             (torch_private.set_conj_bit if spec.trait == "conj" else torch_private.set_neg_bit)(shadow, True)
         return shadow
+
+
+def usual_answer(query: Any, shadow: Shadow) -> int | None:
+    """To one of `LAYOUT_QUERIES`. None leaves it to C++, which has no default for `dim`."""
+    return len(shadow.shape) if query is torch.ops.aten.dim.default else None
 
 
 def plain_shadow(spec: TensorSpec, offset: int) -> torch.Tensor:

@@ -22,7 +22,7 @@ from ..graph.dispatch import tensors_in
 from ..graph.operators import out_of_place
 from ..sizes.matmul import symbolic_matmul
 from ..sizes.rerun import Differs, Lockstep
-from ..sizes.shadows import Shadow, size_of
+from ..sizes.shadows import LAYOUT_QUERIES, Shadow, size_of, usual_answer
 from ..state import State
 
 aten = torch.ops.aten
@@ -40,6 +40,10 @@ _ONLY_EXPAND = (
 
 
 class Twins(Lockstep):
+    # To read a shadow's sizes as plain ints, torch 2.13 always dispatches `size`. Torch 2.16 converts them
+    # once and keeps the ints, so an answer that is meant for `_ONLY_EXPAND` would reach other rules too.
+    _shadows_ask = torch_private.VERSION > (2, 13)
+
     def __init__(self, state: State) -> None:
         super().__init__(state.sizes, [])
         self._state = state
@@ -131,6 +135,8 @@ class Twins(Lockstep):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is aten.size.default and self._pending and self._pending[0].op in _ONLY_EXPAND:
             return sizes.hints(tuple(self._table.spec(self._values[id(args[0])][1]).shape))
+        if op in LAYOUT_QUERIES and self._shadows_ask:
+            return usual_answer(op, args[0])
         if not (ops.of(op).in_place_is_view and torch_private.signature(op).written):
             return super().__torch_dispatch__(op, types, args, kwargs)
         # A node holds an in-place view, such as the `squeeze_` in `matmul`, as an ordinary one.
