@@ -787,6 +787,7 @@ row("avg_pool3d_backward", shape="windows.avg_pool3d_backward")
 row("batch_norm_update_stats cudnn_batch_norm miopen_batch_norm", writes_statistics=True)
 row(
     "convolution",
+    risks=risks.declines,
     shape="windows.convolution",
     native="convolution.lower_convolution",
     bindings={aten.convolution.default: torch.convolution},
@@ -795,6 +796,7 @@ row(
 )
 row(
     "convolution_backward",
+    risks=risks.declines,
     shape="windows.convolution_backward",
     native="convolution.lower_convolution_backward",
 )

@@ -30,6 +30,7 @@ class Convolve:
 
     Whatever a window sees outside `x` counts as `fill`. Without `filters`, it takes each window's maximum.
     Only the batch may vary. The `epilogue` is as in a `Contract`, and its loads have the shape of `out`.
+    With `declines`, it declines a weight that is not finite, and may decline any sum that is not.
     """
 
     out: View
@@ -38,6 +39,7 @@ class Convolve:
     axes: tuple[Axis, Axis]
     origin: tuple[Node, ...] = ()
     epilogue: Expr | None = None
+    declines: bool = False
     # These two are set by `convolutions.plan_convolutions`. Each worker has its own part of the workspace.
     workers: int = 0  # the most threads that can share it, or 0 if that does not pay
     workspace: View | None = None

@@ -168,6 +168,8 @@ class _State:
             amounts += [axis.padding, seen - axis.padding - x.shape[dim]]
         x = torch.nn.functional.pad(x, amounts, value=statement.fill)
         if filters:
+            if statement.declines and not self._whole(filters).isfinite().all():
+                raise Diverged
             groups = x.shape[1] // filters.shape[1]
             total = torch.conv2d(x, self._whole(filters), None, strides, 0, dilations, groups)
         else:

@@ -445,7 +445,7 @@ def can_fail(statement: Statement) -> bool:
 
 def can_decline(statement: Statement) -> bool:
     """Whether it fails on some data for which torch may yet have a result, such as a singular matrix."""
-    if isinstance(statement, Map):
+    if isinstance(statement, Map | Convolve):
         return statement.declines
     if isinstance(statement, Attend):
         return "out" in statement.writing

@@ -210,6 +210,10 @@ def chunk_batches(lowered: Lowered) -> None:
         return
     # A write that may have to be undone stays whole, as do the statements that save its old elements.
     whole = {s for write, backup in lowered.backups.items() for s in (*backup.save, write)}
+    # So does any write to an input, if a convolution could decline a later piece.
+    if any(isinstance(statement, Convolve) and statement.declines for statement in statements):
+        inputs = set(lowered.input_buffers.values())
+        whole.update(statement for statement in statements if not inputs.isdisjoint(statement.writes))
     for segment in lowered.segments:
         chain, done = _Chain(), []
         for statement in segment.statements:

@@ -12,7 +12,17 @@ from ....core.sizes import hint, is_symbolic, same, surely_equal
 from ..codegen.typical import typical_bytes
 from ..ir.convolve import Convolve
 from ..ir.expressions import COUNTING, Expr, rewrite_loads, total, working
-from ..ir.statements import Contract, Loop, Lowered, Map, Statement, blocks, flattened, holders_touched
+from ..ir.statements import (
+    Contract,
+    Loop,
+    Lowered,
+    Map,
+    Statement,
+    blocks,
+    can_fail,
+    flattened,
+    holders_touched,
+)
 from ..ir.views import Buffer, View, simplify
 from .fusion import Place, Split, locate
 
@@ -29,6 +39,7 @@ def fuse_epilogues(lowered: Lowered) -> None:
     statements = lowered.statements + restores
     uses = collections.Counter(b for s in flattened(statements) for b in holders_touched(s))
     uses.update(w.start.buffer.holder for s in statements if isinstance(s, Loop) for w in s.windows)
+    inputs = set(lowered.input_buffers.values())
     for block in blocks(lowered.segments):
         waiting: dict[Buffer, Producer] = {}  # by their results. Nothing since has changed their operands.
         moved = set()
@@ -42,6 +53,8 @@ def fuse_epilogues(lowered: Lowered) -> None:
                     moved.add(contraction)
             written = {buffer.holder for buffer in statement.writes}
             waiting = {b: c for b, c in waiting.items() if written.isdisjoint(holders_touched(c))}
+            if not written.isdisjoint(inputs):  # it may have no backup, so nothing may fail after it
+                waiting = {b: c for b, c in waiting.items() if not can_fail(c)}
             if isinstance(statement, Producer) and _is_candidate(statement, uses):
                 waiting[statement.out.buffer] = statement
         block[:] = [statement for statement in block if statement not in moved]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from ..contract_plan import Epilogue, count_parts
 from ..contract_stores import apply_epilogue, epilogue_parameters
 from ..target import LINE
 from ..text import Index, Typed
-from ..vectors import Access, Kernel, Vector
+from ..vectors import FAILED, Access, Kernel, Vector
 from .plan import ITEM, Geometry, Method
 
 FLOAT = torch.float32
@@ -31,6 +33,7 @@ class ConvolutionSpec(NamedTuple):
     operands: int
     sizes: int
     workers: int  # 0 if one thread runs it
+    declines: bool
 
 
 def pitch(workspace: int) -> int:
@@ -210,6 +213,13 @@ class Emitter:
         return [self.code.evaluate(expr) for expr in exprs]
 
     # Results
+
+    def check_weights(self, sums: Sequence[Vector]) -> None:
+        """Takes one sum of each filter. A weight that is not finite spoils them all, also at the padding."""
+        if self.kernel.declines:
+            code, total = self.code, functools.reduce(operator.add, [vector.expr for vector in sums])
+            with code.when(code.any_lane(code.evaluate((total - total).is_nan())), rarely=True):
+                code.store("i64", 1, "%context", FAILED)
 
     def finish(
         self, totals: dict[Position, Vector], corner: Sequence[Index], count: Index, dim: int = 3

@@ -54,6 +54,7 @@ class DepthwiseEmitter(Emitter):
             sums = self.loop(0, g.across.size, lambda column, sums: self._add(corner, [column], sums), sums)
         totals = {(0, 0, row, 0): total for row, total in enumerate(sums)}
         self.finish(totals, corner, self.width)
+        self.check_weights(sums[:1])
 
     def _add(self, corner: list[Index], columns: Sequence[Index], sums: list[Vector]) -> list[Vector]:
         """Add these columns of taps."""

@@ -105,7 +105,9 @@ class DirectEmitter(Emitter):
         whole = pixels // (width * lanes)
 
         def tile(first: Index, places: list[int]) -> None:
-            sink(first, places, self._sums(self.at(source, (first, 1)), filter_, places))
+            sums = self._sums(self.at(source, (first, 1)), filter_, places)
+            sink(first, places, sums)
+            self.check_weights(sums[:: len(places)])
 
         if whole:
             places = list(range(0, width * lanes, lanes))

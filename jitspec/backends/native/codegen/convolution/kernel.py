@@ -49,6 +49,6 @@ def describe(statement: Convolve, target: Target) -> Launch:
     epilogue = total(torch.float32) if statement.epilogue is None else statement.epilogue
     numbered, images = numbered_epilogue(epilogue, numbering, len(operands)), table.of(statement.out.shape[0])
     operands += numbering.operands
-    counts = len(operands), len(table.sizes), statement.workers
-    kernel = ConvolutionKernel(plan(statement, target), images, out, x, filters, workspace, numbered, *counts)
+    rest = len(operands), len(table.sizes), statement.workers, statement.declines
+    kernel = ConvolutionKernel(plan(statement, target), images, out, x, filters, workspace, numbered, *rest)
     return Launch(kernel, operands, list(numbering.parameters), table.sizes)

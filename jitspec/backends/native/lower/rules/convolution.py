@@ -1,4 +1,9 @@
-"""Convolution of any rank, as a contraction over a view of overlapping windows."""
+"""Convolution of any rank, as a contraction over a view of overlapping windows.
+
+Kernels multiply weights by the zeros of the padding, and by those between the inputs of a transposed
+convolution. Torch does so or not depending on the sizes and the processor, and some of its own kernels
+multiply inputs by zeros. That shows only in NaN and infinities, so those are declined where it matters.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +16,8 @@ import torch
 
 from .....core.ir import need
 from .....core.sizes import hint, is_symbolic, same
-from ...ir.expressions import load
+from ...ir.convolve import Convolve
+from ...ir.expressions import INF, load
 from ...ir.views import View
 from ..builder import Builder
 from .convolution_costs import leave_if_slower
@@ -181,6 +187,18 @@ def _convolve_transposed(
     _convolve(builder, out, padded, filters, bias, WindowOptions([1], [0], windows.dilation))
 
 
+def _require_finite(builder: Builder, view: View) -> None:
+    builder.require(abs(load(view)) < INF, declines=True)
+
+
+def _require_finite_weights(builder: Builder, out: View, weight: View) -> None:
+    """Follows the convolution, whose result shows such a weight too."""
+    if statement := next((s for s in builder.statements if isinstance(s, Convolve)), None):
+        statement.declines = True
+    else:
+        _require_finite(builder, min(weight, out, key=lambda view: hint(view.numel)))
+
+
 def lower_convolution(
     builder: Builder,
     out: View,
@@ -200,6 +218,12 @@ def lower_convolution(
         leave_if_slower(builder, out, x, weight, windows)
     convolve = _convolve_transposed if transposed else _convolve
     convolve(builder, out, x, _grouped(weight, 0, groups), bias, WindowOptions(stride, padding, dilation))
+    if x.dtype.itemsize == 2:  # torch multiplies pairs of channels, and fills up an odd one from a neighbour
+        _require_finite(builder, x)
+    if transposed:
+        _require_finite(builder, out)
+    elif not all(same(amount, 0) for amount in padding):
+        _require_finite_weights(builder, out, weight)
 
 
 def lower_convolution_backward(
@@ -229,5 +253,9 @@ def lower_convolution_backward(
         windows = Windows(y.shape[2:], weight.shape[2:], *geometry)
         y, seen, filters = _aligned(builder, y, source, _grouped(grad_weight, 0, groups), windows)
         builder.contract(filters, y, seen)
+    is_pointwise = Windows(grad.shape[2:], weight.shape[2:], *geometry).is_pointwise
+    if not (is_pointwise and same(math.prod(stride), 1)):
+        for result in filter(None, (grad_x, grad_weight)):
+            _require_finite(builder, result)
     if grad_bias:
         builder.reduce("sum", load(grad), [0, *range(2, grad.rank)], grad_bias)
