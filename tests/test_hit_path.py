@@ -101,7 +101,7 @@ def test_a_snapshot_notices(change):
     if cpython.DICT_VERSION is not None:
         assert [fields["is_valid"] for fields in instructions(fast, "snapshot")] == [1]
     CHANGES[change](model)
-    assert_same(fast(x), model(x))
+    assert_same(fast(x), model(x), rtol=1e-5, atol=1e-3)  # the model multiplies rounding errors by 1500
 
 
 def test_instances_that_share_an_entry_each_use_their_own_weights():
