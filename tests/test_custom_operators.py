@@ -334,3 +334,37 @@ def test_a_branch_with_an_effect_and_another_shape_runs_once(is_rare):
     for first in (-1.0, -1.0, -1.0, -1.0, 1.0):
         result = fast(torch.tensor([first, 0.0, 0.5], requires_grad=True))
     assert result.tolist() == [3.0] and log == ["shortened"] and jitspec.stats(fast).hits == 3
+
+
+WEIGHT = ones(3, requires_grad=True)
+
+
+class Weigh(torch.autograd.Function):
+    """With a `setup_context`, torch binds keywords and defaults, and they get gradients too."""
+
+    forward = staticmethod(lambda x, weight=WEIGHT: x * weight)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, gradient: (gradient * 3, gradient * 5))
+
+
+def gradient_of(y):
+    return torch.autograd.grad(y.cos().sum(), WEIGHT)[0]
+
+
+BINDINGS = {
+    "default": lambda x: Weigh.apply(x),
+    "keyword": lambda x: Weigh.apply(weight=x, x=WEIGHT.sin()),
+    "backward inside": lambda x: gradient_of(Weigh.apply(weight=x, x=WEIGHT.sin())) * WEIGHT,
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", BINDINGS)
+def test_keywords_and_defaults_get_gradients(name, dynamic):
+    if name != "default" and torch.__version__ < "2.13":
+        pytest.skip("eager raises, as apply takes no keywords")
+    fast = jitspec.jit(BINDINGS[name], dynamic=dynamic, warmup=0)
+    for x in torch.randn(5, 3):
+        got, want = fast(x), BINDINGS[name](x)
+        assert_same((got, gradient_of(got)), (want, gradient_of(want)))
+    assert jitspec.stats(fast).hits >= 2, jitspec.explain(fast)

@@ -95,7 +95,8 @@ def is_operator_rule(frame: types.FrameType) -> bool:
 
 
 def applies_custom_function(frame: types.FrameType) -> bool:
-    return frame.f_code is vars(torch.autograd.Function)["apply"].__func__.__code__
+    """Whether it is the frame of `autograd.Function.apply`, which torch 2.16 has in C++ instead."""
+    return frame.f_code is getattr(torch.autograd.Function.apply, "__code__", None)
 
 
 class Levels(NamedTuple):

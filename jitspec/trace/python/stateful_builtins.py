@@ -25,6 +25,7 @@ from ..tensors.ambient import SettingsUse
 from ..tensors.custom import FunctionCall, OperatorCall
 from ..tensors.torch_calls import TorchCall, needs_gradient
 from ..transforms import calls as transformed
+from ..transforms import levels
 from ..verdict import HIDDEN, PLAIN, Verdict
 
 _PICKLED_BY_VALUE = (type(None), bool, int, float)
@@ -200,13 +201,16 @@ class StatefulBuiltins:
     def custom_function(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         """`autograd.Function.apply`. Where a gradient is needed, the trace calls it again."""
         state = self.state
+        levels.check_custom_function(state)
         for name in ("forward", "setup_context"):
             state.note_class(cls, name)
         state.questions.reads_requires_grad = True
-        if not needs_gradient(args):
+        # Torch 2.16 binds keywords and defaults inside this call. Earlier versions have done so by now.
+        passed = (*args, *kwargs.values(), *(getattr(cls.forward, "__defaults__", None) or ()))
+        if not needs_gradient(passed):
             return PLAIN
         if state.sizes.variation.parts:
-            marks.add(state, marks.custom_function, *filter(is_tensor, args))
+            marks.add(state, marks.custom_function, *filter(is_tensor, passed))
             return PLAIN
         name = f"{cls.__name__}.apply"
         return Verdict(

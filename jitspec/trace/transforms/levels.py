@@ -74,10 +74,15 @@ def _wrap_or_unwrap(function: Any, state: State, *args: Any) -> Verdict:
     return follow_sizes(state, function, args, {})
 
 
-def _ask_for_level(state: State) -> None:
-    """`autograd.Function.apply` asks whether a level is open. If so, it runs code that is not watched."""
-    if state.transform_starts and torch_func.applies_custom_function(state.frame()):
+def check_custom_function(state: State) -> None:
+    """If a level is open, `autograd.Function.apply` runs code that is not watched."""
+    if state.transform_starts:
         raise Refusal("it calls an autograd.Function inside a torch.func transform")
+
+
+def _ask_for_level(state: State) -> None:
+    if torch_func.applies_custom_function(state.frame()):
+        check_custom_function(state)
 
 
 # Each gets the state, and then the builtin's own arguments.
