@@ -189,6 +189,11 @@ def test_threads_share_the_panels_of_a_large_weight(is_transposed, x86):
     assert "alloca" in "".join(assert_native(fast).code)
 
 
+@pytest.mark.parametrize("shape", [(3, 96), (5, 80), (18, 100), (64, 256), (37, 512), (10, 530)])
+def test_one_row_times_a_small_weight(shape):
+    check_native(F.linear, torch.randn(1, shape[1]), torch.randn(shape) / 16, torch.randn(shape[0]))
+
+
 def test_long_sums_start_afresh():
     """Added in a row, 0.1 would be off by one part in a thousand."""
     for function in (lambda a, b: a.T @ b, lambda a, b: a.T.contiguous() @ b[:, 0].contiguous()):

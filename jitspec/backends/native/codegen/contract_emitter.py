@@ -17,13 +17,14 @@ from ....core.sizes import is_symbolic, largest, same, smallest
 from ..ir.expressions import constant, fma, working
 from .contract_plan import Cell, ContractPlan, ContractSpec, count_parts, is_multiple
 from .contract_stores import Lanes, Stores
-from .target import L2, LINE, goes_back_and_forth, lanes_for
+from .target import FEW_ROWS, L2, LINE, goes_back_and_forth, lanes_for
 from .text import Index, Typed
 from .vectors import TURN, Access, Kernel, Vector, stored_type
 
 MAX_CHAIN = 256  # additions in a row before a sum starts afresh, which keeps the error as low as BLAS's
 # Multiply-adds written out when the innermost sum is short. It trades code size for loop overhead.
 MAX_UNROLLED = 72
+MAX_UNROLLED_ROW = 32  # vectors, in a tile of a few rows. A loop along them took up to 1.7 times as long.
 
 READ_INTO_L2 = ("i32", "0"), ("i32", "2"), ("i32", "1")  # for `llvm.prefetch`: a read, its locality, of data
 READ_INTO_L1 = ("i32", "0"), ("i32", "3"), ("i32", "1")  # was faster with bursts
@@ -149,7 +150,20 @@ class ContractEmitter(ContractPlan):
         return corner
 
     def _starts(self, corner: list[Index]) -> dict[Access, str]:
-        return {access: self.code.address(access, corner) for access in (self.a, self.b)}
+        code, large = self.code, self.larger
+        starts = {access: code.address(access, corner) for access in (self.a, self.b)}
+        if self._reads_rows_once:
+            # On Zen 5, loads from a base and an index came from L2 a third faster than from a moving pointer.
+            elements = code.linear(list(zip(corner, large.strides, strict=True)))
+            offset = code.opaque(code.product([elements, large.dtype.itemsize]))
+            starts[large] = code.at(code.pointers[large.operand], offset)
+        return starts
+
+    @property
+    def _reads_rows_once(self) -> bool:
+        """Whether it is a matrix times a vector, or a batch of those, and each load takes a cache line."""
+        fills_lines = self.is_dot and self.lanes * self.larger.dtype.itemsize >= LINE
+        return fills_lines and not self.has_blocks and all(self.larger.strides)
 
     def _tile(self, indices: list[Index], turn: Index = 0, pace: Index = 0) -> None:
         corner = self._corner([self._turned(indices[0], self.tiles[0]), *indices[1:]])
@@ -231,6 +245,11 @@ class ContractEmitter(ContractPlan):
 
     # The loops over the sum. `totals` names a vector of sums for each cell of the tile.
 
+    def _unrolls(self, steps: int) -> bool:
+        if self._reads_rows_once and len(self.cells) <= FEW_ROWS:
+            return steps <= MAX_UNROLLED_ROW
+        return steps * len(self.cells) <= MAX_UNROLLED
+
     def _typed(self, totals: list[str]) -> list[Typed]:
         return [(self.zero.type, total) for total in totals]
 
@@ -257,7 +276,7 @@ class ContractEmitter(ContractPlan):
         if chain is not None:
             loop = code.loop_if_any if is_last and is_symbolic(self.tail) else code.loop
             totals = loop(0, steps, afresh, self._typed(totals), chain)
-        elif is_last and steps * len(self.cells) <= MAX_UNROLLED:
+        elif is_last and self._unrolls(steps):
             for index in range(steps):
                 totals = step(index, totals)
         else:

@@ -12,6 +12,7 @@ from ....host import signals
 # Bytes that can be counted on to stay in each cache: the sizes of a modest x86 core, not read from the host.
 L1, L2 = 32 << 10, 512 << 10
 LINE = 64  # bytes that a cache fetches at once
+FEW_ROWS = 4  # long rows of a matrix that can be read side by side at the full speed of L2
 
 
 class Target(NamedTuple):

@@ -135,6 +135,10 @@ class Function:
             return fixed
         return self.pure(f"add i64 {total}, {fixed}") if fixed else total
 
+    def opaque(self, index: Index) -> Index:
+        """The same number, but LLVM cannot tell, and so does not turn an offset into a moving pointer."""
+        return index if isinstance(index, int) else self.pure(f'call i64 asm "", "=r,0"(i64 {index})')
+
     def at(self, pointer: str, offset: Index, kind: str = "i8") -> str:
         offset = self.integer(offset)
         return pointer if offset == 0 else self.pure(f"getelementptr {kind}, ptr {pointer}, i64 {offset}")

@@ -17,7 +17,7 @@ import math
 from collections.abc import Iterable
 
 from ....core.sizes import hint, is_symbolic, same
-from ..codegen.target import L1, L2, LINE, Target, goes_back_and_forth, lanes_for
+from ..codegen.target import FEW_ROWS, L1, L2, LINE, Target, goes_back_and_forth, lanes_for
 from ..codegen.typical import typical, typical_bytes
 from ..ir.expressions import HALVES, working
 from ..ir.statements import Contract, Tiling
@@ -35,6 +35,9 @@ FINISH_OUTER, FINISH_DOT = 1, 1.75
 # Of two equal tiles, prefer the one with longer runs of memory. At most two cycles, so it only breaks ties.
 LONGER_RUN_BONUS = 1 / 8
 STREAMED_COLUMNS = 6  # of the dot form with AVX-512. That leaves 4 rows, so little is wasted on a last tile.
+# A matrix times a vector takes only `FEW_ROWS` at a time if they are longer than this many cache lines. With
+# 16 such rows and AVX-512, reading the matrix from L2 took up to 1.7 times as long.
+SHORT_ROW = 5
 MAX_ADDRESSES = 8  # rows of a tile, if each needs a register for its address because their distance varies
 
 
@@ -113,6 +116,9 @@ def best_tiling(
         cycles = tiles * (steps * step + held * finish + TILE_OVERHEAD) + held - run * LONGER_RUN_BONUS
         if best is None or cycles < best.cycles:
             best = Tiling(vector, lanes, tuple(tile.get(d, 1) for d in dims), cycles, streams)
+    is_matvec = thin and not is_outer and not streams and not varying and out.rank == 2
+    if best and is_matvec and lanes * b.dtype.itemsize >= LINE and units[vector] > SHORT_ROW:
+        return best._replace(counts=tuple(min(count, FEW_ROWS) for count in best.counts))
     return best
 
 
