@@ -386,7 +386,11 @@ class Kernel(Function):
         pointer, kind = start or self.pointers[access.operand], stored_type(access.dtype)
         moving = self.linear([(index, stride) for index, stride in terms if isinstance(index, str)])
         fixed = self.linear([(index, stride) for index, stride in terms if not isinstance(index, str)])
-        return self.at(self.at(pointer, moving, kind), fixed, kind)
+        return self.at(self.moved(pointer, moving, kind), fixed, kind)
+
+    def moved(self, pointer: str, offset: Index, kind: str) -> str:
+        """The part of an address that depends on indices."""
+        return self.at(pointer, offset, kind)
 
     def _lane_pointers(self, pointer: str, scalar: str, offsets: Vector) -> tuple[str, str]:
         return f"<{offsets.lanes} x ptr>", self.pure(f"getelementptr {scalar}, ptr {pointer}, {offsets}")

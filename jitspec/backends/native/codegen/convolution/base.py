@@ -36,6 +36,17 @@ class ConvolutionSpec(NamedTuple):
     declines: bool
 
 
+class TiledKernel(Kernel):
+    """Hides from LLVM how an address depends on the loops, so each is one register and a displacement.
+
+    Its strength reduction would search the combinations of a tile's many addresses in a deep nest of loops,
+    which can take longer than all the rest of the compilation.
+    """
+
+    def moved(self, pointer: str, offset: Index, kind: str) -> str:
+        return pointer if offset == 0 else self.pure(f"freeze ptr {self.at(pointer, offset, kind)}")
+
+
 def pitch(workspace: int) -> int:
     """From one worker's workspace to the next."""
     return count_parts(workspace * ITEM, LINE) * LINE // ITEM

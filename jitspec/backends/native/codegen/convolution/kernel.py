@@ -12,8 +12,8 @@ from ..map_kernel import Numbering
 from ..stand_ins import StandIns
 from ..target import Target
 from ..text import Code
-from ..vectors import Access, Kernel, Launch
-from .base import ConvolutionSpec
+from ..vectors import Access, Launch
+from .base import ConvolutionSpec, TiledKernel
 from .depthwise import DepthwiseEmitter
 from .direct import DirectEmitter
 from .plan import Direct, Winograd, plan
@@ -22,7 +22,7 @@ from .winograd import WinogradEmitter
 
 class ConvolutionKernel(ConvolutionSpec):
     def emit(self) -> Code:
-        code = Kernel(self.operands, self.epilogue.parameters, self.sizes)
+        code = TiledKernel(self.operands, self.epilogue.parameters, self.sizes)
         if isinstance(self.method, Direct):
             DirectEmitter(self, code, self.method).run()
         elif isinstance(self.method, Winograd):
