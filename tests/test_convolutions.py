@@ -153,6 +153,57 @@ def test_winograd_keeps_infinities_and_nans(value):
     torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("plane", [(9, 9), (7, 10), (10, 9)], ids=str)
+def test_winograd_takes_many_channels_in_blocks_and_trims_odd_planes(plane, layout):
+    x, w = torch.randn(1, 192, *plane), torch.randn(64, 192, 3, 3).contiguous(memory_format=layout) / 40
+    with fenced_intermediates():
+        fast = compiled(padded_by_one, x, w)
+        torch.testing.assert_close(counted(fast, x, w, expect="hit"), padded_by_one(x, w), **CLOSE)
+    (method,) = methods(fast)
+    assert method.block == 64
+    assert method.needed(15) == (plane[0] // 2, plane[1] // 2)
+    # The first slab is masked, the second is not, and the weights are live.
+    w.data[:32, :, 2] = 0
+    x[:, :, -1] = 1e7
+    got, want = counted(fast, x, w, expect="hit"), padded_by_one(x, w)
+    torch.testing.assert_close(got[:, :32, -2], want[:, :32, -2], **CLOSE)
+    torch.testing.assert_close(got[:, 32:, :-3], want[:, 32:, :-3], **CLOSE)
+    assert assert_native(fast).completed.value == 2
+
+
+def test_winograd_layers_that_differ_in_their_epilogues_share_their_code():
+    def residual(x, first, second):
+        return padded_by_one(padded_by_one(x, first).relu(), second) + x
+
+    args = torch.randn(1, 48, 18, 18), *torch.randn(2, 48, 48, 3, 3) / 20
+    code = "".join(check_native(residual, *args, **CLOSE).code)
+    assert (code.count("define internal"), code.count("call void @subroutine")) == (1, 2)
+
+
+@pytest.mark.parametrize("width", [(32, 16), (64, 32)], indirect=True, ids=str)
+@pytest.mark.parametrize(
+    ("plane", "stride", "dilation"),
+    [
+        ((29, 14), 1, 1),
+        ((15, 28), 1, 1),
+        ((9, 12), 1, 2),
+        ((9, 15), 1, 1),
+        ((17, 56), 2, 1),
+        ((14, 31), 3, 2),
+    ],
+)
+def test_the_taps_of_a_row_may_share_a_load(plane, stride, dilation):
+    def layers(x, w):
+        return F.conv2d(x, w, None, stride, dilation, dilation, 3), F.max_pool2d(x, 3, stride, 1, dilation)
+
+    args = torch.randn(2, 3, *plane), torch.randn(3, 1, 3, 3)
+    with fenced_intermediates():
+        fast = compiled(layers, *args)
+        assert_same(counted(fast, *args, expect="hit"), layers(*args))
+    assert [type(method) for method in methods(fast)] == [Depthwise, Depthwise]
+
+
 def test_results_do_not_depend_on_the_number_of_threads():
     args, threads = block_arguments(3), torch.get_num_threads()
     fast, results = compiled(block, *args), []

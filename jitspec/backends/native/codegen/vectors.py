@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
@@ -137,6 +138,10 @@ def _integers(values: Sequence[int], dtype: torch.dtype = torch.int64) -> Vector
     return Vector(_constants(stored_type(dtype), values), dtype, len(values))
 
 
+def _signature(arguments: Sequence[Typed]) -> str:
+    return ", ".join(["i64 %begin, i64 %end, ptr %context", *map(" ".join, arguments)])
+
+
 class Kernel(Function):
     """`void kernel(begin, end, context)`, the signature that `torch_parallel_for` calls.
 
@@ -145,8 +150,11 @@ class Kernel(Function):
     machine's `kernel` instruction.
     """
 
-    def __init__(self, operands: int, parameters: int = 0, sizes: int = 0) -> None:
-        super().__init__("void", "i64 %begin, i64 %end, ptr %context")
+    def __init__(
+        self, operands: int, parameters: int = 0, sizes: int = 0, arguments: Sequence[Typed] = ()
+    ) -> None:
+        """With further `arguments`, it is a subroutine for other kernels to `run`."""
+        super().__init__("void", _signature(arguments))
         self._slots, self._table = self.load("ptr", "%context", SLOTS), self.load("ptr", "%context", OPERANDS)
         self.pointers = []
         self._unconverted: dict[tuple[str, torch.dtype], str] = {}  # the half floats that a vector came from
@@ -160,6 +168,16 @@ class Kernel(Function):
     def finish(self) -> Code:
         self.add("ret void")
         return super().finish()
+
+    def run(self, subroutine: Code, arguments: Sequence[Typed]) -> None:
+        """Its text is a declaration, so the kernels that are compiled together have one copy of it."""
+        name = f"@subroutine.{hashlib.sha256(subroutine.text.encode()).hexdigest()}"
+        for line in (
+            *subroutine.declarations,
+            subroutine.text.replace("void @NAME", f"internal void {name}"),
+        ):
+            self.declare(line)
+        self.add(f"call void {name}({_signature(arguments)})")
 
     def parameter(self, number: int, dtype: torch.dtype) -> Vector:
         address = self.at(self._table, 16 * len(self.pointers) + 8 * number)

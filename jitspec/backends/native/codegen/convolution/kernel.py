@@ -17,7 +17,7 @@ from .base import ConvolutionSpec, TiledKernel
 from .depthwise import DepthwiseEmitter
 from .direct import DirectEmitter
 from .plan import Direct, Winograd, plan
-from .winograd import WinogradEmitter
+from .winograd_bands import WinogradEmitter
 
 
 class ConvolutionKernel(ConvolutionSpec):

@@ -54,47 +54,38 @@ def _along_both(transform: Transform, square: Sequence[Vector], side: int) -> li
     return [point for row in zip(*columns, strict=True) for point in transform(*row)]
 
 
-class WinogradEmitter(Emitter):
+class WorkspaceEmitter(Emitter):
+    """Knows the parts of this thread's workspace."""
+
+    def __init__(self, kernel: ConvolutionSpec, code: Kernel, plan: Winograd) -> None:
+        super().__init__(kernel, code, plan.direct.geometry, plan.direct.lanes)
+        self.plan = plan
+        workspace, starts = self.own_workspace(), itertools.accumulate(plan.parts.values(), initial=0)
+        self.parts = {name: self.at(workspace, (at, 1)) for name, at in zip(plan.parts, starts, strict=False)}
+
+    def clear(self, memory: str, size: int) -> None:
+        self.repeat(size // self.lanes, lambda i: self.save(self.zero, memory, (i, self.lanes)))
+
+
+class SlabEmitter(WorkspaceEmitter):
     """The input's transform has vectors along a row of patches, and all later steps along the filters."""
 
     max_chain = 48  # shorter, because the output's transform adds up the errors of nine sums
 
     def __init__(self, kernel: ConvolutionSpec, code: Kernel, plan: Winograd) -> None:
-        super().__init__(kernel, code, plan.direct.geometry, plan.direct.lanes)
-        self.plan, self.direct = plan, DirectEmitter(kernel, code, plan.direct)
-        workspace, starts = self.own_workspace(), itertools.accumulate(plan.parts.values(), initial=0)
-        self.parts = {name: self.at(workspace, (at, 1)) for name, at in zip(plan.parts, starts, strict=False)}
+        super().__init__(kernel, code, plan)
+        self.direct = DirectEmitter(kernel, code, plan.direct)
         self.zeros = code.stack(f"[{math.prod(plan.tile)} x {self.zero.type}]")  # a tile's first products
         self.energies = code.stack(f"[{plan.tile[1] * TAPS} x {self.zero.type}]")  # each tap's sum of squares
 
-    def run(self) -> None:
-        code, plan = self.code, self.plan
-        counts = [self.kernel.images, plan.bands]
-        self._clear(self.zeros, math.prod(plan.tile) * self.lanes)
-        if plan.needed(POINTS - 1) != (plan.rows, plan.columns):  # unneeded products have to be finite
-            self._clear(self.parts["products"], plan.parts["products"])
-        first_item, _ = self.share(code.product([*counts, plan.slabs]))
-
-        def band(number: Index, first: Index, end: Index) -> None:
-            image, down = code.unravel(number, counts)
-            x, top = code.address(self.kernel.x, [image, 0, 0, 0]), code.product([down, 2 * plan.rows])
+    def run(self, x: str, top: Index, slab: Index, is_new_band: str, is_new_slab: str) -> None:
+        """Leave the sums in the planes of the workspace. Only what is new has to be transformed."""
+        self.clear(self.zeros, math.prod(self.plan.tile) * self.lanes)
+        with self.code.when(is_new_band):
             self._transform_input(x, top)
-
-            def slab(index: Index, _: list[str]) -> None:
-                done = code.linear([(number, plan.slabs), (first_item, -1)], index)
-                is_new = code.test("slt", done, plan.slabs) if plan.keeps_filters else "true"
-                self._slab(x, top, index, is_new)
-                self._store(image, top, code.product([index, plan.slab]))
-
-            code.loop(first, end, slab)
-
-        self.each_band(code.product(counts), plan.slabs, band)
-
-    def _clear(self, memory: str, size: int) -> None:
-        self.repeat(size // self.lanes, lambda i: self.save(self.zero, memory, (i, self.lanes)))
+        self._slab(x, top, slab, is_new_slab if self.plan.keeps_filters else "true")
 
     def _slab(self, x: str, top: Index, slab: Index, is_new: str) -> None:
-        """Leave the sums in the planes of the workspace. `is_new` says if this thread has yet to meet it."""
         code, plan = self.code, self.plan
         first, place = code.product([slab, plan.slab]), slab if plan.keeps_filters else 0
         filters = self.at(self.parts["filters"], (place, POINTS * plan.filter_point))
@@ -344,24 +335,3 @@ class WinogradEmitter(Emitter):
             self.direct.multiply(source, self.code.linear([(filter_, 1)], first), store)
 
         self.repeat(count_parts(plan.slab, height), tiles)
-
-    def _store(self, image: Index, top: Index, first: Index) -> None:
-        """Take the planes through the epilogue. The last band may have rows beyond the output."""
-        code, g, plan, lanes = self.code, self.geometry, self.plan, self.lanes
-        start = code.product([top, g.columns])
-        pixels = code.smaller(code.linear([(start, -1)], g.rows * g.columns), plan.direct.pixels)
-        whole = self.divide(pixels, lanes)
-        rest = code.linear([(whole, -lanes)], pixels)
-
-        def plane(index: Index) -> None:
-            def store(vector: Index, count: Index) -> None:
-                total = self.load(self.parts["planes"], (index, plan.plane), (vector, lanes))
-                corner = [image, code.linear([(index, 1)], first), 0, code.linear([(vector, lanes)], start)]
-                self.finish({(0, 0, 0, 0): total}, corner, count)
-
-            code.loop_if_any(0, whole, lambda vector, _: store(vector, lanes))
-            if rest != 0:
-                with code.when(code.test("sgt", rest, 0)):
-                    store(whole, rest)
-
-        self.repeat(plan.slab, plane)
