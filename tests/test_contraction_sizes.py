@@ -194,6 +194,22 @@ def test_one_row_times_a_small_weight(shape):
     check_native(F.linear, torch.randn(1, shape[1]), torch.randn(shape) / 16, torch.randn(shape[0]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_small_weight_is_read_row_by_row(dtype, x86):
+    def function(*operands):
+        xs, weights = operands[::2], operands[1::2]
+        return [F.linear(x, weight, weight[:, 0]).relu() for x, weight in zip(xs, weights, strict=True)]
+
+    # Whole and partial vectors, one row or several in a turn, rows that need a loop, and an epilogue.
+    shapes = [(16, 5), (35, 32), (1040, 64), (50, 100), (17, 256), (20, 257), (16, 1000)]
+    operands = [
+        random(shape, dtype, at_end=True) for rows, terms in shapes for shape in [(1, terms), (rows, terms)]
+    ]
+    tolerance = {"atol": 1e-4, "rtol": 1e-5} if dtype is torch.float32 else {}
+    program = check_native(function, *operands, **tolerance)
+    assert "fence" in "".join(program.code)
+
+
 def test_long_sums_start_afresh():
     """Added in a row, 0.1 would be off by one part in a thousand."""
     for function in (lambda a, b: a.T @ b, lambda a, b: a.T.contiguous() @ b[:, 0].contiguous()):
@@ -247,6 +263,7 @@ def test_kernels_compile_for_other_processors(target):
     n, builder = sizes.Variable("n", 5).size, Builder()
     builder.matmul(*(View.new(shape, torch.float32) for shape in [(n, n), (n, 16), (16, n)]))
     builder.linear(View.new((n, 512), torch.float32), View.new((512, 512), torch.float32), None)
+    builder.linear(View.new((1, 70), torch.float32), View.new((40, 70), torch.float32), None)
     with sizes.Conditions() as conditions:
         planned = packing._Planner(builder.statements, target).plan(builder.statements)
         kernels = [contract_kernel.describe(s).kernel for s in planned if isinstance(s, Contract)]

@@ -13,6 +13,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from ....core.sizes import is_symbolic, largest, same, smallest
 from ..ir.expressions import constant, fma, working
 from .contract_plan import Cell, ContractPlan, ContractSpec, count_parts, is_multiple
@@ -44,6 +46,7 @@ class ContractEmitter(ContractPlan):
         super().__init__(kernel)
         self.code, self.stores = code, Stores(self, code)
         self.zero = code.widen(code.evaluate(constant(0, working(self.a.dtype))), self.lanes)
+        self.lanes_in_128_bits = min(self.lanes, 16 // self.zero.dtype.itemsize)
         self.cells = list(itertools.product(*map(range, self.counts)))
         self.backwards: str | None = None
         self.ahead: _Prefetch | None = None  # for the current tile
@@ -323,6 +326,10 @@ class ContractEmitter(ContractPlan):
 
     # Results
 
+    def _slot(self, memory: str, index: Index) -> tuple[str, torch.dtype, int, int]:
+        """The arguments with which to read or write a vector of sums on the stack."""
+        return self.code.at(memory, index, self.zero.type), self.zero.dtype, 1, self.lanes
+
     def _grouped(self, totals: dict[Cell, Vector], dim: int) -> dict[Cell, list[Vector]]:
         groups: dict[Cell, list[Vector]] = {}
         for cell, total in totals.items():
@@ -343,20 +350,22 @@ class ContractEmitter(ContractPlan):
         width = lanes_for(count, self.lanes)
         stored = count if is_multiple(self.shape[dim], count) else smallest(count, self.shape[dim])
         # Shuffles are cheapest within 128 bits, so where rows vary, and tiles are many, those come first.
-        group = min(self.lanes, 16 // self.zero.dtype.itemsize) if self.has_blocks else self.lanes
+        group = self.lanes_in_128_bits if self.has_blocks else self.lanes
         results = {}
         for cell, parts in self._grouped(totals, dim).items():
-            parts += [self.zero] * (width - count)
-            while len(parts) > 1:
-                unit, within = (1, group) if width < group * len(parts) else (group, self.lanes)
-                parts = [
-                    self._add_pairs(pair, unit, within) for pair in zip(parts[::2], parts[1::2], strict=True)
-                ]
-            total = parts[0]
+            total = self._folded(parts + [self.zero] * (width - count), 1, group)
             while total.lanes > width:
                 total = self._add_pairs([total], group if total.lanes > group else 1, total.lanes)
             results[cell] = total
         self.stores.tile(results, corner, Lanes(dim, stored))
+
+    def _folded(self, parts: list[Vector], each: int, group: int) -> Vector:
+        """Gather the sums of parts that hold `each` into one vector, first within `group` lanes."""
+        while len(parts) > 1:
+            unit, within = (1, group) if each < group else (group, self.lanes)
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts, each = [self._add_pairs(pair, unit, within) for pair in pairs], 2 * each
+        return parts[0]
 
     def _add_pairs(self, vectors: Sequence[Vector], unit: int, within: int) -> Vector:
         """Add neighbouring runs of `unit` lanes, taking `within` lanes from each vector in turn."""

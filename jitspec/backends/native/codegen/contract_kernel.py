@@ -13,6 +13,7 @@ from .contract_matvec import as_matvec
 from .contract_pairs import PairEmitter, in_pairs
 from .contract_panels import BY_LANES, PanelEmitter, with_panels
 from .contract_plan import ContractPlan, ContractSpec, Epilogue, is_multiple
+from .contract_rows import by_rows
 from .map_kernel import Numbering
 from .stand_ins import StandIns
 from .text import Code
@@ -84,7 +85,7 @@ def describe(statement: Contract) -> Launch:
         kernel = ContractKernel(shape, accesses, tiling, is_large, 0, epilogue)
         if paired := in_pairs(kernel):
             kernel = PairKernel(*paired)
-        return Launch(as_matvec(kernel) or kernel, operands, parameters)
+        return Launch(as_matvec(kernel) or by_rows(kernel) or kernel, operands, parameters)
     kernel = ContractKernel(shape, accesses, tiling._replace(cycles=0), True, len(table.sizes), epilogue)
     threads = Threads(table.actual(kernel.tasks()), _surplus(statement, tiling))
     return Launch(kernel, operands, parameters, table.sizes, threads)

@@ -6,8 +6,6 @@ each prefetched a little ahead. Tiles would read many short ones.
 
 from __future__ import annotations
 
-import torch
-
 from ..ir.expressions import fma
 from ..ir.statements import Tiling
 from .contract_emitter import READ_INTO_L1, ContractEmitter
@@ -37,19 +35,27 @@ class MatvecKernel(ContractSpec):
         return count_parts(self.shape[0], self.tiling.lanes) if self.parallel else 0
 
 
-def as_matvec(kernel: ContractSpec) -> MatvecKernel | None:
+def one_row(kernel: ContractSpec) -> MatvecKernel | None:
+    """With the row as `a` and the weight as `b`, if it is such a product, of fixed sizes."""
     if len(kernel.shape) != 2 or kernel.sizes:
         return None
-    plan, (columns, terms), (out, a, b, *init) = ContractPlan(kernel), kernel.shape, kernel.accesses
-    row, lanes = b if plan.larger is a else a, plan.lanes
-    if plan.larger_bytes < MIN_BYTES or out.strides != (1, 0) or row.strides[0] or columns < RUNS * lanes:
+    plan, (out, a, b, *init) = ContractPlan(kernel), kernel.accesses
+    row = b if plan.larger is a else a
+    if out.strides != (1, 0) or row.strides[0]:
         return None
-    per_step = lanes if plan.is_dot else RUNS
-    if terms % per_step or terms // per_step > MAX_STEPS:
-        return None
-    counts = lanes if plan.is_dot else 1, 1
-    tiling = Tiling(plan.vector, lanes, counts, cycles=0, bypasses_caches=kernel.tiling.bypasses_caches)
+    counts = plan.lanes if plan.is_dot else 1, 1
+    tiling = Tiling(plan.vector, plan.lanes, counts, cycles=0, bypasses_caches=kernel.tiling.bypasses_caches)
     return MatvecKernel(*kernel._replace(accesses=(out, row, plan.larger, *init), tiling=tiling))
+
+
+def as_matvec(kernel: ContractSpec) -> MatvecKernel | None:
+    if (matvec := one_row(kernel)) is None:
+        return None
+    plan, (columns, terms) = ContractPlan(matvec), matvec.shape
+    if plan.larger_bytes < MIN_BYTES or columns < RUNS * plan.lanes:
+        return None
+    per_step = plan.lanes if plan.is_dot else RUNS
+    return None if terms % per_step or terms // per_step > MAX_STEPS else matvec
 
 
 class _Emitter(ContractEmitter):
@@ -69,10 +75,6 @@ class _Emitter(ContractEmitter):
         code, pointer = self.code, self.code.address(self.b, indices)
         code.call("void", "llvm.prefetch.p0", ("ptr", code.at(pointer, ahead)), *self._hints)
         return code.read(pointer, self.b.dtype, 1, self.lanes, self.lanes)
-
-    def _slot(self, memory: str, index: Index) -> tuple[str, torch.dtype, int, int]:
-        """The arguments with which to read or write a vector of sums on the stack."""
-        return self.code.at(memory, index, self.zero.type), self.zero.dtype, 1, self.lanes
 
     def _dot(self, begin: Index, end: Index) -> None:
         """Each run is an equal part of this thread's rows of the weight."""
