@@ -15,8 +15,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import jitspec
+from jitspec.backends import native
 from jitspec.backends.native.machine.disassembler import decode
-from jitspec.core.ir import MISS
+from jitspec.core.ir import MISS, Diverged
 from jitspec.host import cpython, torch_blanks, torch_getters, torch_settings
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -54,7 +55,7 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
-        self.scale, self.gains, self.mode, self.slotted = 0.5, [2.0, float("3")], "plain", Slotted()
+        self.scale, self.gains, self.mode, self.slotted = 5e-4, [2.0, float("3")], "plain", Slotted()
         self.slotted.times, self.pair = 1000, (torch.ones(4), torch.zeros(4))
 
     def forward(self, x):
@@ -104,6 +105,20 @@ def test_a_snapshot_notices(change):
     assert_same(fast(x), model(x), rtol=1e-5, atol=1e-3)  # the model multiplies rounding errors by 1500
 
 
+@pytest.mark.parametrize("rank", range(1, 8))
+@pytest.mark.parametrize("change", ["size", "stride"])
+def test_each_dimension_of_a_bound_tensor_is_checked(rank, change):
+    """A graph has no guards, so only `bind` stands between its kernels and another layout."""
+    x = torch.randn([2] * rank)
+    run = native.compile_graph(entries(warm(doubled, x))[0].trace.graph).run
+    assert_same(run((x,), None), (doubled(x),))
+    for dim in range(rank):
+        layout = {"size": list(x.shape), "stride": list(x.stride())}
+        layout[change][dim] += 1
+        with pytest.raises(Diverged):
+            run((torch.zeros(1000).as_strided(**layout),), None)
+
+
 def test_instances_that_share_an_entry_each_use_their_own_weights():
     models, x = [Model(), Model()], torch.randn(3, 4)
     models[1].slotted = models[0].slotted
@@ -133,10 +148,10 @@ class Passing(TorchDispatchMode):
 
 def test_native_getters_follow_their_settings():
     def changes(getter, context):
-        native = torch_getters.getter(torch_settings.Setting(getter))
-        before = native.read()
+        in_c = torch_getters.getter(torch_settings.Setting(getter))
+        before = in_c.read()
         with context:
-            return native.read() != before
+            return in_c.read() != before
 
     assert changes(torch.is_grad_enabled, torch.enable_grad())
     assert changes(torch.is_inference_mode_enabled, torch.inference_mode())

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import torch
+
 from ....core import sizes
 from ....core.general import GraphChecks
 from ....core.ir import Value
 from ....core.sizes import Size
 from ....core.tensor_spec import extent
+from ....host import torch_layout
 from ..ir.statements import Lowered, Statement, Window
 from ..ir.views import Buffer, InBuffer, InConstant, InFloat, InSequence, InTensor
-from ..machine import ONE, SCRATCH
+from ..machine import ANY, BOUND_RANK, ONE, SCRATCH
 from ..machine.fields import RELATIONS, slot_word
 from . import scratch
 from .assembler import Assembler
 
 # Up to this many written inputs are compared with every other input. With more, one sorted sweep is used.
 MAX_PAIRED = 16
+_KERNEL_TYPES = torch.Tensor, torch.nn.Parameter  # in a kernel, these pass for each other
 
 
 class Addresses:
@@ -51,8 +55,7 @@ class Addresses:
             for value, buffer in buffers.items()
             if value not in changed and (written or buffer in used)
         ]
-        for buffer in written + others:
-            self.bind(buffer)
+        self.bind(written + others)
         if len(written) > MAX_PAIRED:
             spans = [(0, *self._span(buffer), True) for buffer in written]
             spans += [(0, *self._span(buffer), False) for buffer in others]
@@ -67,38 +70,59 @@ class Addresses:
         """Each buffer has to be bound again."""
         self._bound.clear()
 
-    def bind(self, buffer: Buffer) -> int:
-        """Put the buffer's address in its slot, and return that."""
-        assembler, home = self._assembler, buffer.home
-        if buffer in self._bound:
-            return self._slots[buffer]
-        self._bound.add(buffer)
-        slot = self._slots[buffer] = self._slots.get(buffer) or assembler.slot()
-        if isinstance(home, InConstant):
-            assembler.address(home.tensor)
-            assembler.emit("set", slot, home.tensor.data_ptr())
-        elif isinstance(home, InFloat):
-            assembler.emit("bind_float", slot, assembler.operand(home.value), assembler.address(float))
-        elif isinstance(home, InTensor):
-            self._bind_tensor(buffer, home.value, ONE, [])
-        else:
-            assert isinstance(home, InSequence)
-            rows, step = self.length(home.length), extent(home.row.tensor.shape, home.row.tensor.strides)
-            self._bind_tensor(buffer, home.row, rows, [(slot_word(rows), self._sizing.word(step))])
-            if home.reverse:  # start at the last row
-                row_bytes = self._sizing.word(buffer.nbytes)
-                assembler.emit("add_product", slot, slot_word(slot), 1, row_bytes, slot_word(rows))
-                self._offset(slot, slot, -buffer.nbytes)
-        return slot
+    def bind(self, buffers: list[Buffer]) -> None:
+        """Put each buffer's address in its slot."""
+        assembler, tensors = self._assembler, []
+        unbound = [buffer for buffer in dict.fromkeys(buffers) if buffer not in self._bound]
+        for buffer in unbound:
+            home = buffer.home
+            slot = self._slots[buffer] = self._slots.get(buffer) or assembler.slot()
+            if isinstance(home, InConstant):
+                assembler.address(home.tensor)
+                assembler.emit("set", slot, home.tensor.data_ptr())
+            elif isinstance(home, InFloat):
+                assembler.emit("bind_float", slot, assembler.operand(home.value), assembler.address(float))
+            elif isinstance(home, InTensor):
+                tensors.append(self._binding(buffer, home.value, self._sizing.word(buffer.nbytes), []))
+            else:
+                assert isinstance(home, InSequence)
+                self._bind_rows(buffer, home)
+        self._bind_tensors(tensors)
+        self._bound.update(unbound)
 
-    def _bind_tensor(self, buffer: Buffer, value: Value, rows: int, outer: list[tuple[int, int]]) -> None:
-        """`outer` has the dimension of the rows, if it is a scan's tensor."""
+    def slot(self, buffer: Buffer) -> int:
+        """Bind one buffer, and return its slot."""
+        self.bind([buffer])
+        return self._slots[buffer]
+
+    def _bind_tensors(self, bindings: list[tuple[int, ...]]) -> None:
+        if bindings:
+            self._assembler.emit("bind", *map(self._assembler.address, _KERNEL_TYPES), bindings)
+
+    def _bind_rows(self, buffer: Buffer, home: InSequence) -> None:
+        assembler, slot, row = self._assembler, self._slots[buffer], home.row.tensor
+        rows, row_bytes = slot_word(self.length(home.length)), self._sizing.word(buffer.nbytes)
+        outer, total = (rows, self._sizing.word(extent(row.shape, row.strides))), assembler.slot()
+        assembler.emit("add_product", total, 0, 1, row_bytes, rows)
+        self._bind_tensors([self._binding(buffer, home.row, slot_word(total), [outer])])
+        if home.reverse:  # start at the last row
+            assembler.emit("add_product", slot, slot_word(slot), 1, row_bytes, rows)
+            self._offset(slot, slot, -buffer.nbytes)
+
+    def _binding(
+        self, buffer: Buffer, value: Value, nbytes: int, outer: list[tuple[int, int]]
+    ) -> tuple[int, ...]:
+        """A record for `bind`. `outer` has the dimension of the rows, if it is a scan's tensor."""
         assembler, spec = self._assembler, value.tensor
-        description = assembler.description(
-            assembler.operand(value), spec, outer + assembler.dims(spec), exact=False
-        )
-        words = rows, self._sizing.word(buffer.nbytes), spec.dtype.itemsize, buffer in self._written
-        assembler.emit("bind", self._slots[buffer], *words, *description)
+        tensor, dims = assembler.operand(value), outer + assembler.dims(spec)
+        rank = len(dims)
+        has_variables = any(word < ANY for dim in dims for word in dim)  # such a word names a slot
+        if has_variables or rank > BOUND_RANK:
+            assembler.check_tensor(tensor, spec, dims, _KERNEL_TYPES)
+            dims = []
+        shape, strides = zip(*dims, *[(ANY, ANY)] * (BOUND_RANK - len(dims)), strict=True)
+        data = nbytes, spec.dtype.itemsize, buffer in self._written, torch_layout.dtype_code(spec.dtype)
+        return self._slots[buffer], tensor, *data, rank, *shape, *strides
 
     def _offset(self, slot: int, source: int, nbytes: int) -> None:
         distance = (1, self._sizing.slot(nbytes)) if type(nbytes) is Size else (nbytes, ONE)

@@ -6,15 +6,13 @@ import array
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-
 from ....core import ir, paths, sizes, tensor_spec
 from ....core.ir import Node, Value
 from ....core.sizes import Condition, Size
 from ....host import cpython, torch_layout, torch_private
 from ....runtime import undo, write_back
 from ...replay import callable_for
-from ..machine import ALIGNMENT, ANY, INSTRUCTIONS, ONE, OPCODES, Header, Table, entry_point
+from ..machine import ALIGNMENT, ANY, INSTRUCTIONS, ONE, OPCODES, REGISTER_GROUP, Header, Table, entry_point
 from ..machine.fields import object_word, register_of
 from .sizing import Sizing
 
@@ -97,13 +95,14 @@ class Assembler:
                 self.point_here(use, "to")
             body()
         self.sizing.finish(conditions)
-        slots = 8 * self.register_count
+        registers = self.register_count + -self.register_count % REGISTER_GROUP
+        slots = 8 * registers
         arguments = slots + 8 * self.slot_count
         scratch = arguments + 8 * self.most_arguments
         scratch += -scratch % ALIGNMENT
         size = scratch + scratch_bytes + -scratch_bytes % ALIGNMENT
         self.words[: len(Header._fields)] = Header(
-            registers=self.register_count,
+            registers=registers,
             size=size,
             slots_offset=slots,
             arguments_offset=arguments,
@@ -184,12 +183,13 @@ class Assembler:
         word, pairs = self.sizing.word, zip(tensor.shape, tensor.strides, strict=True)
         return [(word(n), ANY if type(n) is not Size and n == 1 else word(stride)) for n, stride in pairs]
 
-    def description(
-        self, word: int, tensor: tensor_spec.TensorSpec, dims: list[tuple[int, int]], exact: bool
-    ) -> tuple[Any, ...]:
-        """The fields of `tensor` and `bind` that say what a tensor must be like.
-
-        Unless `exact`, a tensor and a parameter pass for each other, as they do in a kernel.
-        """
-        types = (tensor.type, tensor.type) if exact else (torch.Tensor, torch.nn.Parameter)
-        return word, *map(self.address, types), torch_layout.dtype_code(tensor.dtype), dims
+    def check_tensor(
+        self,
+        word: int,
+        spec: tensor_spec.TensorSpec,
+        dims: list[tuple[int, int]],
+        types: tuple[type, type],
+        requires_grad: int = ANY,
+    ) -> None:
+        dtype = torch_layout.dtype_code(spec.dtype)
+        self.emit("tensor", requires_grad, word, *map(self.address, types), dtype, dims)

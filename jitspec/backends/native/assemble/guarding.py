@@ -16,6 +16,7 @@ from ....core.paths import Path
 from ....host import cpython, torch_getters, torch_leaves, torch_private, torch_settings
 from ..machine import ANY
 from ..machine.fields import register_of
+from ..machine.snapshots import WORD_GROUP
 from . import snapshots
 from .assembler import LATER, Assembler
 from .snapshots import SIZED, field_offset
@@ -136,13 +137,15 @@ def _emit_with_snapshot(
 
     fetched = {path for path in covered if register_of(objects.get(path, 0)) >= first_register}
     kept = fetched & {(steps[0].parent if (steps := path.lineage(objects)) else path) for path in later}
+    records = [(objects[owner], through, offset) for owner, through, offset in words]
+    records += records[-1:] * (-len(records) % WORD_GROUP)
     code.emit(
         "snapshot",
         *(start, False, 0),
-        [(0, 0)] * len(words),
+        [(0, 0)] * len(records),
         [(word, 0) for word in inputs],
         sorted((register_of(objects[path]), 0) for path in kept),
-        [(objects[owner], through, offset) for owner, through, offset in words],
+        records,
     )
     for path in fetched - kept:  # their registers stay empty when the guards are skipped
         del objects[path]
@@ -229,8 +232,8 @@ def _check(code: Assembler, guard: Guard, cls: type, grad: bool) -> None:
     elif test in _TENSOR_TESTS and expected.is_plain and expected.device.type == "cpu":
         is_exact = test is object_guards.TENSOR
         dims = code.dims(expected) if is_exact else [(ANY, ANY)] * len(expected.shape)
-        description = code.description(obj, expected, dims, exact=True)
-        code.emit("tensor", expected.requires_grad if grad else ANY, *description)
+        classes = expected.type, expected.type
+        code.check_tensor(obj, expected, dims, classes, expected.requires_grad if grad else ANY)
         if is_exact and expected.has_ambiguous_format:
             _check_strides(code, obj, guard)
     elif test is object_guards.STRIDES or test is object_guards.STRIDE_ORDER:

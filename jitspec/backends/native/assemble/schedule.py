@@ -201,7 +201,7 @@ class Schedule:
 
     def _read_size(self, node: Node) -> None:
         (source,), slot = node.args, self.assembler.slot()
-        self.assembler.emit("load", slot, self.addresses.bind(Buffer(torch.int64, 1, InTensor(source))))
+        self.assembler.emit("load", slot, self.addresses.slot(Buffer(torch.int64, 1, InTensor(source))))
         self._check_sizes(node, {node.results: slot})
 
     def _check_sizes(self, node: Node, loaded: dict[Value, int] | None = None) -> None:
@@ -264,8 +264,7 @@ class Schedule:
             inputs = set(self.graph.inputs)
             tensors = [tensor for buffer in external if (tensor := _tensor_of(buffer)) and tensor in inputs]
             self._poller.pin_if_long(tensors)
-        for buffer in external:
-            self.addresses.bind(buffer)
+        self.addresses.bind(external)
         for statement in statements:
             if isinstance(statement, Loop) and isinstance(statement.count, Count):
                 self.addresses.length(statement.count.length)
@@ -275,8 +274,7 @@ class Schedule:
 
     def _restore(self, statements: list[Statement]) -> None:
         self.addresses.forget()
-        for buffer in self._external(statements):
-            self.addresses.bind(buffer)
+        self.addresses.bind(self._external(statements))
         self._launch(statements)
 
     def _launch(self, statements: list[Statement]) -> None:

@@ -22,11 +22,23 @@ from ..codegen import library, target
 from ..codegen.text import Code
 from . import allocation, direct_calls, gradients, integers, kernels, objects, signals, snapshots
 from .c_api import C_FUNCTIONS
-from .core import ALIGNMENT, ONE, SCRATCH, Emitter, Header
+from .core import ALIGNMENT, ONE, REGISTER_GROUP, SCRATCH, Emitter, Header
 from .fields import Instruction
-from .kernels import ANY
+from .kernels import ANY, BOUND_RANK
 
-__all__ = ["ALIGNMENT", "ANY", "INSTRUCTIONS", "ONE", "OPCODES", "SCRATCH", "Header", "Table", "entry_point"]
+__all__ = [
+    "ALIGNMENT",
+    "ANY",
+    "BOUND_RANK",
+    "INSTRUCTIONS",
+    "ONE",
+    "OPCODES",
+    "REGISTER_GROUP",
+    "SCRATCH",
+    "Header",
+    "Table",
+    "entry_point",
+]
 
 INSTRUCTIONS = [
     item

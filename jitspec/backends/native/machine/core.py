@@ -15,7 +15,7 @@ from .fields import Instruction
 class Header(NamedTuple):
     """The words that begin a table. Offsets are into the call's private memory, which the registers begin."""
 
-    registers: int  # how many
+    registers: int  # how many: a multiple of `REGISTER_GROUP`
     size: int  # of the private memory
     slots_offset: int
     arguments_offset: int  # room for the arguments of a `call`
@@ -27,6 +27,7 @@ SCRATCH, ONE = 0, 1  # the slots that hold the address of the scratch memory, an
 # Bytes of private memory that are kept for the next call. That saves it the page faults of a fresh block,
 # at the price of memory that stays in use.
 MAX_SPARE = 64 << 20
+REGISTER_GROUP = 16  # so many registers are tested at once when a call ends
 ALIGNMENT = 64  # of scratch memory: a cache line, and the widest vector
 
 
@@ -201,7 +202,7 @@ class Emitter(ObjectCode):
             self.store("i64", 0, self.clean_up)
             self.go_to(position)
             self.start(self.label())  # never reached
-        self.each(self.header("registers"), lambda i: self.release(self.load("ptr", self.register(i))))
+        self.loop(0, self.header("registers"), self._release_group, step=REGISTER_GROUP)
         self._free_blocks()
         is_wanted = self.same(self.load("ptr", "@spare"), "null")
         is_kept = self.pure(f"and i1 {is_wanted}, {self.test('ule', self._size, MAX_SPARE)}")
@@ -211,6 +212,23 @@ class Emitter(ObjectCode):
         with self.when(self.pure(f"xor i1 {is_kept}, true"), rarely=True):
             self.c("free", self.registers)
         self.add(f"ret ptr {self.load('ptr', self.result)}")
+
+    def _release_group(self, first: Index, carried: list[str]) -> None:
+        """Only the registers that are filled. Most are not, if a snapshot has stood for the guards."""
+        vector, mask = f"<{REGISTER_GROUP} x ptr>", f"i{REGISTER_GROUP}"
+        group = self.do(f"load {vector}, ptr {self.register(first)}, align 8")
+        lanes = self.test("ne", group, "zeroinitializer", vector)
+        bits = self.pure(f"bitcast <{REGISTER_GROUP} x i1> {lanes} to {mask}")
+        filled = self.pure(f"zext {mask} {bits} to i64")
+
+        def release_lowest(index: Index, left: list[str]) -> list[str]:
+            lane = self.call("i64", "llvm.cttz.i64", ("i64", left[0]), ("i1", "true"))
+            self.release(self.load("ptr", self.register(self.linear([(lane, 1)], first))))
+            return [self.pure(f"and i64 {left[0]}, {self.linear([(left[0], 1)], -1)}")]
+
+        self.loop_if_any(
+            0, self.call("i64", "llvm.ctpop.i64", ("i64", filled)), release_lowest, [("i64", filled)]
+        )
 
     # Control
 

@@ -19,19 +19,11 @@ from .fields import (
     REGISTER,
     SLOT,
     Array,
-    Word,
     instruction,
 )
 
 ANY = -1  # as a size, a stride or `requires_grad`. It would be the word of a slot that holds no size.
-# What a tensor must be like. It may have either type.
-_DESCRIPTION: dict[str, Word | Array] = {
-    "tensor": OBJECT,
-    "type": ADDRESS,
-    "other_type": ADDRESS,
-    "dtype": NUMBER,
-    "dims": Array(size=INTEGER, stride=INTEGER),
-}
+BOUND_RANK = 4  # `bind` checks this many sizes and strides at once, if they are constants
 
 
 def dimensions(m: Emitter, impl: str, rank: str) -> tuple[str, str]:
@@ -41,16 +33,36 @@ def dimensions(m: Emitter, impl: str, rank: str) -> tuple[str, str]:
     return sizes, m.at(sizes, m.select(is_long, rank, torch_layout.INLINE_RANK), "i64")
 
 
-def _described(m: Emitter) -> str:
-    """Check the fields of `_DESCRIPTION`. Returns the `TensorImpl`."""
-    layout, tensor = m.layout, m.obj("tensor")
-    first, second = (m.same(m.load("ptr", tensor, TYPE), m.pointer(name)) for name in ("type", "other_type"))
-    m.check(m.pure(f"or i1 {first}, {second}"))
-    impl, rank = m.load("ptr", tensor, layout.impl), m.length("dims")
+def _plain_impl(m: Emitter, tensor: str, dtype: str, rank: str) -> str:
+    """The `TensorImpl`, which is checked to be an ordinary one on the CPU."""
+    layout = m.layout
+    impl = m.load("ptr", tensor, layout.impl)
     keys = m.pure(f"and i64 {m.load('i64', impl, layout.keys)}, {layout.key_mask}")
     m.check(m.test("eq", keys, layout.cpu_keys))
-    m.check(m.test("eq", m.load("i16", impl, layout.dtype), m.word("dtype", kind="i16"), "i16"))
+    m.check(m.test("eq", m.load("i16", impl, layout.dtype), dtype, "i16"))
     m.check(m.test("eq", m.load("i64", impl, layout.rank), rank))
+    return impl
+
+
+def _check_type(m: Emitter, tensor: str) -> None:
+    kind = m.load("ptr", tensor, TYPE)
+    first, second = (m.same(kind, m.pointer(name)) for name in ("type", "other_type"))
+    m.check(m.pure(f"or i1 {first}, {second}"))
+
+
+@instruction(
+    requires_grad=NUMBER,
+    tensor=OBJECT,
+    type=ADDRESS,
+    other_type=ADDRESS,
+    dtype=NUMBER,
+    dims=Array(size=INTEGER, stride=INTEGER),
+)
+def tensor(m: Emitter) -> None:
+    """Checks a tensor, which may have either type. `requires_grad` may be `ANY`."""
+    obj, rank = m.obj("tensor"), m.length("dims")
+    _check_type(m, obj)
+    impl = _plain_impl(m, obj, m.word("dtype", kind="i16"), rank)
     sizes, strides = dimensions(m, impl, rank)
 
     def compare(dim: Index) -> None:
@@ -61,32 +73,59 @@ def _described(m: Emitter) -> str:
                 m.check(m.test("eq", found, m.number(field, dim)))
 
     m.each(rank, compare)
-    return impl
-
-
-@instruction(requires_grad=NUMBER, **_DESCRIPTION)
-def tensor(m: Emitter) -> None:
-    """Checks a tensor. `requires_grad` may be `ANY`."""
-    impl = _described(m)
     with m.when(m.test("sge", m.word("requires_grad"), 0)):
         has_history = m.is_set(m.load("ptr", impl, m.layout.autograd))
         actual = m.either("i8", "0", has_history, lambda: m.c("jitspec_requires_grad", impl))
         m.check(m.test("eq", m.pure(f"and i8 {actual}, 1"), m.word("requires_grad", kind="i8"), "i8"))
 
 
-@instruction(slot=SLOT, rows=SLOT, row_bytes=INTEGER, item_bytes=NUMBER, is_written=FLAG, **_DESCRIPTION)
+@instruction(
+    type=ADDRESS,
+    other_type=ADDRESS,
+    tensors=Array(
+        slot=SLOT,
+        tensor=OBJECT,
+        bytes=INTEGER,
+        item_bytes=NUMBER,
+        is_written=FLAG,
+        dtype=NUMBER,
+        rank=NUMBER,
+        **{f"{name}{dim}": NUMBER for name in ("size", "stride") for dim in range(BOUND_RANK)},
+    ),
+)
 def bind(m: Emitter) -> None:
-    """Checks a tensor, and puts the address of its data in the slot."""
-    layout, rows = m.layout, m.load("i64", m.slot("rows"))
-    impl = _described(m)
-    storage = m.load("ptr", impl, layout.storage)
-    start = m.pure(f"mul i64 {m.load('i64', impl, layout.offset)}, {m.word('item_bytes')}")
-    stop = m.linear([(m.pure(f"mul i64 {rows}, {m.number('row_bytes')}"), 1)], start)
-    data, is_shared = m.load("ptr", storage, layout.data), m.load("i8", storage, layout.shared_flag)
-    m.check(m.is_set(data))
-    m.check(m.test("sle", stop, m.load("i64", storage, layout.capacity)))
-    m.check(m.test("eq", m.pure(f"and i8 {is_shared}, {m.word('is_written', kind='i8')}"), 0, "i8"))
-    m.store("ptr", m.at(data, start), m.slot("slot"))
+    """Checks tensors, and puts the address of each one's data in its slot.
+
+    A size or a stride may be `ANY`. All must be if the rank is above `BOUND_RANK`.
+    """
+    layout, vector = m.layout, f"<{BOUND_RANK} x i64>"
+
+    def differences(found_at: str, expected_at: str) -> str:
+        found, expected = (m.do(f"load {vector}, ptr {at}, align 8") for at in (found_at, expected_at))
+        matters = m.test("sge", expected, "zeroinitializer", vector)  # it is not `ANY`
+        return m.pure(f"and <{BOUND_RANK} x i1> {matters}, {m.test('ne', found, expected, vector)}")
+
+    def bind_one(index: Index, carried: list[str]) -> None:
+        obj = m.obj("tensor", index)
+        _check_type(m, obj)
+        impl = _plain_impl(m, obj, m.word("dtype", index, "i16"), m.word("rank", index))
+        sizes = m.at(impl, layout.rank + 8)
+        of_sizes = differences(sizes, m.place("size0", index))
+        of_strides = differences(m.at(sizes, 8 * torch_layout.INLINE_RANK), m.place("stride0", index))
+        lanes = m.pure(f"or <{BOUND_RANK} x i1> {of_sizes}, {of_strides}")
+        bits = m.pure(f"bitcast <{BOUND_RANK} x i1> {lanes} to i{BOUND_RANK}")
+        m.check(m.test("eq", bits, 0, f"i{BOUND_RANK}"))
+
+        storage = m.load("ptr", impl, layout.storage)
+        start = m.pure(f"mul i64 {m.load('i64', impl, layout.offset)}, {m.word('item_bytes', index)}")
+        stop = m.linear([(m.number("bytes", index), 1)], start)
+        data, is_shared = m.load("ptr", storage, layout.data), m.load("i8", storage, layout.shared_flag)
+        m.check(m.is_set(data))
+        m.check(m.test("sle", stop, m.load("i64", storage, layout.capacity)))
+        m.check(m.test("eq", m.pure(f"and i8 {is_shared}, {m.word('is_written', index, 'i8')}"), 0, "i8"))
+        m.store("ptr", m.at(data, start), m.slot("slot", index))
+
+    m.loop(0, m.length("tensors"), bind_one)
 
 
 @instruction(slot=SLOT, number=OBJECT, float_type=ADDRESS)

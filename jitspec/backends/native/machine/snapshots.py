@@ -10,6 +10,7 @@ from .fields import CACHE, NUMBER, OBJECT, POSITION, REGISTER, Array, instructio
 
 # State that has changed this many times in a row is looked at again only on one call in `_PAUSE`.
 _PATIENCE, _PAUSE = 4, 32
+WORD_GROUP = 4  # words are compared so many to a trip, so their count is a multiple of it
 _OUTSIDE, _INSIDE = 0, 1  # values of `m.in_guards`, to which `ask` adds a further bit
 
 
@@ -44,22 +45,27 @@ def snapshot(m: Emitter) -> None:
 
 
 def _recall(m: Emitter) -> None:
+    changed = m.label()
+
     def require(condition: str) -> None:
-        with m.when(m.pure(f"xor i1 {condition}, true"), rarely=True):
-            m.store("i64", _INSIDE, m.in_guards)
-            m.go_to(m.word("start"))
-            m.start(m.label())  # never reached
+        m.check(condition, changed)
+
+    def compare_group(first: Index, carried: list[str]) -> None:
+        for index in (m.linear([(first, 1)], lane) for lane in range(WORD_GROUP)):
+            require(m.test("eq", m.load("i64", m.pointer("address", index)), m.word("last_word", index)))
 
     def fill(index: Index) -> None:
         m.store("ptr", m.keep(m.pointer("last_output", index)), m.register(m.word("output", index)))
 
-    require(m.flag("is_valid"))
+    with m.when(m.test("eq", m.word("is_valid"), 0), rarely=True):
+        m.add(f"br label %{changed}")
+        m.start(changed)
+        m.store("i64", _INSIDE, m.in_guards)
+        m.go_to(m.word("start"))
+        m.start(m.label())  # never reached
     m.each(m.length("inputs"), lambda i: require(m.same(m.obj("input", i), m.pointer("last_input", i))))
     # In order, since the words before each show that the object which it lies in is still alive.
-    m.each(
-        m.length("last_words"),
-        lambda i: require(m.test("eq", m.load("i64", m.pointer("address", i)), m.word("last_word", i))),
-    )
+    m.loop_if_any(0, m.length("last_words"), compare_group, step=WORD_GROUP)
     m.each(m.length("outputs"), fill)
 
 
