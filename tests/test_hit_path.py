@@ -241,6 +241,28 @@ def test_a_predicted_hit_runs_no_python_and_is_counted(kind):
     assert [sys.getrefcount(obj) for obj in (x, MISS, *entries(fast))] == references
 
 
+@pytest.mark.parametrize("start", [1000, 2**30 - 5, 2**31 - 5])
+def test_counting_hits_changes_no_int_that_somebody_holds(start):
+    x = torch.ones(3)
+    fast = warm(doubled, x)
+    fast.jitspec_cache.counters.hits, seen = start + 0, []
+    for _ in range(4):
+        for _ in range(3):
+            fast(x)
+        seen.append(jitspec.stats(fast).hits)
+    assert seen == [start + 3, start + 6, start + 9, start + 12]
+
+
+def test_direct_wrappers_that_take_turns_each_follow_their_own_rotation():
+    inputs = [torch.ones(3), torch.ones(2, 2)]
+    wrappers = {function: jitspec.jit(function, warmup=0) for function in (doubled, nn.Tanh())}
+    for x in inputs * 3:
+        for function, fast in wrappers.items():
+            assert_same(fast(x), function(x))
+    for fast in wrappers.values():
+        assert python_frames(lambda fast=fast: (fast(inputs[0]), fast(inputs[1]))) == []
+
+
 def test_other_calls_of_a_direct_wrapper_go_through_the_cache():
     model, x = Model(), torch.ones(3, 4)
     fast = warm(model, x)

@@ -116,7 +116,8 @@ class Cache:
             try:
                 if entry is not None:
                     try:
-                        result = entry.run(args, kwargs)
+                        run = entry.run  # calling it as a method would search the class first
+                        result = run(args, kwargs)
                         if result is not MISS:
                             counters, self._last = self.counters, entry
                             entry.last_used = counters.hits = counters.hits + 1
@@ -151,7 +152,7 @@ class Cache:
 
         If that entry was `abandoned` half way, the attempts that follow reuse the random numbers it took.
         """
-        self._wasted = failed.cost_of_abandoning if failed and abandoned else 0
+        self._wasted = failed.cost_of_abandoning if abandoned and failed else 0.0
         try:
             candidates = self._table.find(args, kwargs)
             for entry in candidates:
@@ -190,7 +191,7 @@ class Cache:
         """After a hit that took a lookup."""
         counters, budget = self.counters, self.budget
         wasted = self._wasted + entry.lost_by_lookup
-        if entry.saving != budget.saving or (budget.limits_hits and (wasted or entry.saving < 0)):
+        if entry.saving != budget.saving or (budget.limits_hits and (wasted or entry.saving < 0.0)):
             self._skips = budget.after_hit(wasted, entry.saving)
             if self._skips:
                 self.history.expect_skips(not_worth_finding(entry))
@@ -209,7 +210,7 @@ class Cache:
         self._last, self._in_run_from = entry, hits if entry is last else hits + 3
         if is_odd_one:
             return
-        if entry.final and entry.saving >= 0:
+        if entry.final and entry.saving >= 0.0:
             self._successors[last] = entry
         else:  # only lookups count its hits, and what they lose
             self._successors.pop(last, None)

@@ -85,7 +85,20 @@ class Entry:
     stays in the one below for good. A build that a signal interrupted is tried again.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "direct_run", "last_used")  # native code knows where these lie
+    # What a hit reads lies together, and native code knows where.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "direct_run",
+        "final",
+        "hits",
+        "last_used",
+        "lost_by_lookup",
+        "not_native",
+        "refusal",
+        "run",
+        "saving",
+    )
 
     def __init__(self, recording: Recording, number: int, counters: Counters) -> None:
         assert recording.assumptions is not None
@@ -228,7 +241,7 @@ class Entry:
         else:
             self.native, self.run, self.final = native, native.run, True
             saving = costs.saved_by_compiling(self.counts, len(self.key), native)
-            self.saving, self.lost_by_lookup = max(saving, 0), max(-saving, 0)
+            self.saving, self.lost_by_lookup = max(saving, 0.0), max(-saving, 0.0)
         if self.checker.size_check.definitions:
             run = self.run if self.native else self.replay
             if self.refusal is None:

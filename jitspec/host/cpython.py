@@ -27,9 +27,11 @@ SUPPORTED = (
     and (3, 11) <= VERSION <= (3, 15)
     and WORD == 8
     and object.__basicsize__ == 16
+    and sys.int_info.sizeof_digit == 4
     and not IS_FREE_THREADED
 )
 IMMORTALS = VERSION >= (3, 12)  # whether some objects have no reference count
+LARGEST_DIGIT = (1 << sys.int_info.bits_per_digit) - 1  # of an int
 
 # Byte offsets into objects.
 TYPE = 8
@@ -38,6 +40,7 @@ TUPLE_ITEMS = 24 if VERSION < (3, 14) else 32  # later ones keep their hash firs
 LIST_ITEMS = 24  # the pointer to them
 SET_SIZE = 24
 FLOAT_VALUE = 16
+INT_DIGITS = 24  # the lowest comes first
 TYPE_MEMBERS = 240  # where a class points to a `PyMemberDef` for each of its own slots, sorted by name
 MEMBER_OFFSET = 16  # in that
 TYPE_VERSION = 384
