@@ -17,7 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from torch import nn, ones, randn
 
 import jitspec
-from jitspec.cache.cache import Cache
+from jitspec.cache.cache import UNORDERED_CALLS, Cache
 from jitspec.cache.policy import MAX_OUTCOMES
 from jitspec.frontend.wrappers import caches_of
 
@@ -96,6 +96,47 @@ def test_calls_in_rotation_need_no_lookup(lookups):
     for x in inputs:
         counted(fast, x, expect="hit")
     assert not lookups
+
+
+def in_no_order(function, inputs):
+    fast = jitspec.jit(function, backend="replay", dynamic=False, warmup=0)
+    for x in inputs * 3 + random.Random(0).choices(inputs, k=300):
+        fast(x)
+    return fast
+
+
+def test_calls_in_no_order_try_only_their_own_entry_until_an_order_returns(lookups):
+    inputs = [ones(n + 1) for n in range(10)]
+    fast, tried = in_no_order(double, inputs), []
+    for entry in entries(fast):
+        entry.run = lambda *call, run=entry.run: tried.append(None) or run(*call)
+    lookups.clear()
+    for x in random.Random(1).choices(inputs, k=200):
+        assert_same(counted(fast, x, expect="hit"), double(x))
+    assert len(tried) == 200 and not lookups
+    for x in inputs * (UNORDERED_CALLS // len(inputs)):
+        fast(x)
+    caches_of(fast)[0]._table.find = None
+    for x in inputs:
+        counted(fast, x, expect="hit")
+
+
+def test_calls_in_no_order_still_check_guards_and_fall_back():
+    gain = [2]
+
+    def scaled(x):
+        if x.ndim == 2:
+            os.getppid()  # cannot be traced
+        return x * gain[0]
+
+    inputs = [ones(n + 1) for n in range(4)]
+    fast = in_no_order(scaled, inputs)
+    for x in [ones(2, 2)] * 3 + random.Random(1).choices(inputs, k=300) + [ones(2, 2)]:
+        assert_same(fast(x), scaled(x))
+    for x in random.Random(2).choices(inputs, k=300):
+        fast(x)
+    gain[0] = 3
+    assert_same(counted(fast, inputs[0], expect="miss"), scaled(inputs[0]))
 
 
 def test_many_instances_share_an_entry_and_differing_ones_are_told_apart():

@@ -37,6 +37,10 @@ from .table import EntryTable
 
 __unwatched__ = True  # a recorded call may call a jitted function, or ask for its stats
 
+# Calls come in no order if this many predictions are wrong within so many hits. From about that rate on,
+# trying the wrong entry first costs more than reading each call's key.
+WRONG_PREDICTIONS, WITHIN_HITS = 32, 96
+UNORDERED_CALLS = 2048  # are then predicted from their keys, before the order gets another chance
 _PROFILER, _PROFILING = torch_private.PROFILER_FLAG
 
 
@@ -76,6 +80,8 @@ class Cache:
         self._last: Entry | None = None  # served the last hit
         self._successors: dict[Entry | None, Entry] = {}  # what is predicted after each entry
         self._in_run_from = 0  # a count of hits: see `_predict`
+        self._wrong, self._wrong_since = 0, 0  # a count of wrong predictions, since a count of hits
+        self._unordered = 0  # calls still to be predicted from their keys
         self._skips = 0  # calls to run eagerly before the next lookup
         self._inlined = 0  # calls that were part of a recording, since its own last one began
         self._wasted = 0.0  # microseconds that the current lookup has spent in vain
@@ -114,6 +120,8 @@ class Cache:
             entry = self._successors.get(self._last)
             abandoned = False
             try:
+                if entry is None and self._unordered > 0:
+                    entry = self._predict_from_key(args, kwargs)
                 if entry is not None:
                     try:
                         run = entry.run  # calling it as a method would search the class first
@@ -152,6 +160,7 @@ class Cache:
 
         If that entry was `abandoned` half way, the attempts that follow reuse the random numbers it took.
         """
+        self._unordered = 0  # or further calls like this one would each be looked up twice
         self._wasted = failed.cost_of_abandoning if abandoned and failed else 0.0
         try:
             candidates = self._table.find(args, kwargs)
@@ -200,6 +209,10 @@ class Cache:
             budget.refund(entry)
             self._supersede(entry)
         self._predict(entry, failed)
+        if failed is not None:
+            self._wrong += 1
+            if self._wrong >= WRONG_PREDICTIONS:
+                self._judge_predictions()
 
     def _predict(self, entry: Entry, failed: Entry | None) -> None:
         """Learn from a hit that took a lookup."""
@@ -214,6 +227,23 @@ class Cache:
             self._successors[last] = entry
         else:  # only lookups count its hits, and what they lose
             self._successors.pop(last, None)
+
+    def _judge_predictions(self) -> None:
+        hits = self.counters.hits
+        if hits - self._wrong_since <= WITHIN_HITS and self._skips <= 0:
+            self._successors, self._unordered = {}, UNORDERED_CALLS
+        self._wrong, self._wrong_since = 0, hits
+
+    def _predict_from_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry | None:
+        """The call's only candidate, unless `_look_up` has to count its hits or what they lose."""
+        self._unordered -= 1
+        candidates = self._table.find(args, kwargs)
+        if len(candidates) != 1:
+            return None
+        entry = candidates[0]
+        if entry.lost_by_lookup and self.budget.limits_hits:
+            return None
+        return entry if entry.final and entry.hits and entry.saving >= 0.0 and not entry.refusal else None
 
     def _supersede(self, general: Entry) -> None:
         """A general entry has proved useful. Drop those that it covers, unless they have too."""
