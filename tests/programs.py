@@ -21,6 +21,7 @@ from jitspec.backends.native.assemble import scratch
 from jitspec.backends.native.assemble.sizing import Sizing
 from jitspec.backends.native.codegen.convolution import plan as convolution_plan
 from jitspec.backends.native.ir import views
+from jitspec.backends.native.lower.rules import small_convolutions as filterwise_rule
 from jitspec.backends.native.machine.fields import register_of
 from jitspec.backends.native.optimise import chunking, epilogues, transposes
 from jitspec.core import sizes
@@ -120,11 +121,17 @@ class Program:
             *[self.write] * self.writes,
         ]
 
+    def value_of(self, text):
+        return eval(text, {"torch": torch, "F": F}, dict(self.values))
+
+    def operand(self):
+        return self.rng.choice(list(self.values)[-4:])
+
     def grow(self):
-        x = self.rng.choice(list(self.values)[-4:])
+        x = self.operand()
         with contextlib.suppress(RuntimeError, IndexError, ValueError):
             text = self.rng.choice(self.kinds())(x, self.shape_of(x))
-            value = eval(text, {"torch": torch, "F": F}, dict(self.values))
+            value = self.value_of(text)
             if 0 < value.numel() < 60_000 and value.dtype is self.dtype:
                 name = f"v{len(self.lines)}"
                 self.values[name] = value
@@ -311,6 +318,8 @@ class Lookups(Program):
 class Network(Program):
     """Layers of images, with the counts of channels and the windows that select each convolution kernel."""
 
+    filter_counts = 5, 16, 32, 48, 64
+
     def first_shape(self):
         rng = self.rng
         sides = [rng.choice(SIZES[2:13]) for _ in range(2)] if rng.random() < 0.8 else [rng.randint(9, 700)]
@@ -337,7 +346,7 @@ class Network(Program):
         if rng.random() < 0.6:
             size, stride, dilation = [rng.choice((1, 3, 3))] * rank, [rng.choice((1, 1, 1, 2))] * rank, 1
         groups = rng.choice((1, 1, 1, channels, math.gcd(channels, 4)))
-        filters = groups * rng.choice((1, 1, 2, 9) if groups > 1 else (5, 16, 32, 48, 64))
+        filters = groups * rng.choice((1, 1, 2, 9) if groups > 1 else self.filter_counts)
         weight = self.new_input([filters, channels // groups, *size])
         bias = self.new_input([filters]) if rng.random() < 0.5 else None
         if rng.random() < 0.3:
@@ -365,6 +374,38 @@ class Network(Program):
         return (
             f"F.max_pool2d({x}, {rng.randint(2, 3)}, {rng.randint(1, 3)}, 1, ceil_mode={rng.random() < 0.5})"
         )
+
+
+class SmallNetwork(Network):
+    """Few filters and small images, with the pools and residuals that a filterwise kernel takes in."""
+
+    filter_counts = 1, 2, 3, 6, 8, 8, 12, 16, 24, 40, 70
+
+    def first_shape(self):
+        rng = self.rng
+        sides = [rng.choice(SIZES[3:12]) for _ in range(2)] if rng.random() < 0.8 else [rng.randint(4, 70)]
+        return [rng.choice((1, 1, 2, 3)), rng.choice((1, 3, 8, 20)), *sides]
+
+    def kinds(self):
+        return [*[self.stage] * 5, self.pointwise, self.pool, self.view]
+
+    def operand(self):
+        """One of the last two results, so that layers form a chain with a few branches."""
+        return self.rng.choice(["x0", *(name for name in self.values if name[0] == "v")][-2:])
+
+    def stage(self, x, shape):
+        if len(shape) not in (3, 4):
+            return self.pointwise(x, shape)
+        rng, text = self.rng, self.layer(x, shape)
+        for step in (self.batch_norm, self.pointwise, self.pool):
+            shape = list(self.value_of(text).shape)
+            text = step(f"({text})", shape) if rng.random() < 0.4 else text
+        return text
+
+    def pool(self, x, shape):
+        rng, rank = self.rng, 2 if len(shape) > 3 else 1
+        size = [rng.choice((1, 2, 2, 2, 3)) for _ in range(rank)]
+        return f"F.{rng.choice(('max', 'avg'))}_pool{rank}d({x}, {size}, ceil_mode={rng.random() < 0.1})"
 
 
 def _facts(results, inputs):
@@ -499,6 +540,11 @@ def small_convolutions():
     return mock.patch.object(convolution_plan, "MIN_WORK", 0)
 
 
+def filterwise(is_chosen):
+    """Choose the filterwise kernel wherever it can serve, or nowhere."""
+    return mock.patch.object(filterwise_rule, "is_faster", return_value=is_chosen)
+
+
 if __name__ == "__main__":
     from checks import entries
 
@@ -507,7 +553,7 @@ if __name__ == "__main__":
     while time.monotonic() < end:
         print(seed, end="\r", file=sys.stderr)
         torch.set_num_threads(1 + (seed % 7 == 0))
-        kind = {0: Network, 1: Network, 2: Lookups}.get(seed % 11, Program)
+        kind = {0: Network, 1: Network, 2: Lookups, 3: SmallNetwork}.get(seed % 11, Program)
         dtype = torch.float64 if seed % 5 == 0 else torch.float32
         surroundings = [fenced_intermediates, small_caches, contextlib.nullcontext][seed // 2 % 3]
         with surroundings(), small_convolutions() if seed % 4 else contextlib.nullcontext():

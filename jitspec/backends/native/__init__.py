@@ -36,6 +36,7 @@ from .optimise.chunking import chunk_batches
 from .optimise.convolutions import plan_convolutions
 from .optimise.copy_elision import elide_copies, overwrite_temporaries
 from .optimise.epilogues import fuse_epilogues
+from .optimise.filterwise import fuse_filterwise
 from .optimise.fusion import fuse
 from .optimise.merging import merge_updates
 from .optimise.packing import plan_contractions
@@ -68,6 +69,7 @@ PASSES: Sequence[Rewrite] = (
     protect_inputs,  # required: an abandoned hit must be undone
     merge_updates,  # after that, so that an update saves the old elements in the same pass
     chunk_batches,
+    fuse_filterwise,
     fuse_epilogues,
     elide_copies,  # these two come late, because they make buffers overlap
     overwrite_temporaries,

@@ -45,10 +45,10 @@ def apply_epilogue(
 ) -> Vector:
     values: list[Vector] = []
     for o in epilogue.operations:
-        if o.op == "total":
-            values.append(total)
-        elif o.op == "parameter":
+        if o in parameters:  # and the sums of an epilogue that pools
             values.append(parameters[o])
+        elif o.op == "total":
+            values.append(total)
         elif o.op == "load":
             values.append(read(o.access))
         else:

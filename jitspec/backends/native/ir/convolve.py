@@ -10,6 +10,9 @@ from ....core.ir import Node
 from .expressions import Expr, in_order
 from .views import Buffer, View, printed
 
+CHANNELS_LAST = (0, 2, 3, 1)  # the dimensions, from the outermost
+MAX_POOL = 9  # sums in a window that an epilogue pools. A tile has registers for at least one such window.
+
 
 class Axis(NamedTuple):
     """How a convolution's window slides along one dimension. `padding` is what lies before the input."""
@@ -31,6 +34,9 @@ class Convolve:
     Whatever a window sees outside `x` counts as `fill`. Without `filters`, it takes each window's maximum.
     Only the batch may vary. The `epilogue` is as in a `Contract`, and its loads have the shape of `out`.
     With `declines`, it declines a weight that is not finite, and may decline any sum that is not.
+
+    A *filterwise* one has no padding, and `filters` and `out` have the filters innermost. With a `pool`,
+    each element of `out` comes from a window of that many sums, which its epilogue reads by position.
     """
 
     out: View
@@ -40,6 +46,8 @@ class Convolve:
     origin: tuple[Node, ...] = ()
     epilogue: Expr | None = None
     declines: bool = False
+    is_filterwise: bool = False
+    pool: tuple[int, int] = (1, 1)
     # These two are set by `convolutions.plan_convolutions`. Each worker has its own part of the workspace.
     workers: int = 0  # the most threads that can share it, or 0 if that does not pay
     workspace: View | None = None
@@ -54,6 +62,12 @@ class Convolve:
     @property
     def is_depthwise(self) -> bool:
         return self.filters is None or (self.filters.shape[1] == 1 and self.out.shape[1] == self.x.shape[1])
+
+    @property
+    def spread(self) -> int:
+        """The columns in each vector of a filterwise one. Each weight lies that many times in a row."""
+        assert self.filters is not None
+        return self.filters.strides[0]
 
     @property
     def loads(self) -> list[View]:
@@ -75,4 +89,4 @@ class Convolve:
     @property
     def work(self) -> int:
         channels = self.filters.shape[1] if self.filters else 1
-        return self.out.numel * channels * math.prod(axis.size for axis in self.axes)
+        return self.out.numel * math.prod(self.pool) * channels * math.prod(axis.size for axis in self.axes)

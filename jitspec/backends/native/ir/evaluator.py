@@ -164,7 +164,7 @@ class _State:
         x, (sizes_, strides, _, dilations) = self._whole(source), zip(*statement.axes, strict=True)
         amounts = []
         for dim, axis in reversed(list(enumerate(statement.axes, 2))):
-            seen = (out.shape[dim] - 1) * axis.stride + axis.reach
+            seen = (out.shape[dim] * statement.pool[dim - 2] - 1) * axis.stride + axis.reach
             amounts += [axis.padding, seen - axis.padding - x.shape[dim]]
         x = torch.nn.functional.pad(x, amounts, value=statement.fill)
         if filters:
@@ -174,6 +174,9 @@ class _State:
             total = torch.conv2d(x, self._whole(filters), None, strides, 0, dilations, groups)
         else:
             total = torch.max_pool2d(x, sizes_, strides, 0, dilations)
+        if statement.pool != (1, 1):
+            down, across = statement.pool
+            total = total.unfold(2, down, down).unfold(3, across, across).flatten(-2).movedim(-1, 0)
         self._finish(out, _all_indices(out.shape), total, statement.epilogue)
 
     def _whole(self, view: View) -> torch.Tensor:
@@ -246,8 +249,10 @@ class _State:
             args = [values[arg] for arg in expr.args]
             if expr.op == "load":
                 values[expr] = self._load(expr, indices, *args)
+            elif expr.op == "total":
+                values[expr] = total if expr.detail is None else total[expr.detail]
             else:
-                values[expr] = total if expr.op == "total" else _compute(expr, args)
+                values[expr] = _compute(expr, args)
         return values
 
     def _load(self, expr: Expr, indices: Indices, further: torch.Tensor | int = 0) -> torch.Tensor:

@@ -155,9 +155,9 @@ def load(view: View, offset: Expr | None = None) -> Expr:
     return Expr("load", working(view.dtype), () if offset is None else (offset,), view)
 
 
-def total(dtype: torch.dtype) -> Expr:
-    """In a contraction's epilogue, the sum."""
-    return Expr("total", dtype)
+def total(dtype: torch.dtype, position: int | None = None) -> Expr:
+    """In a contraction's epilogue, the sum. One that pools gives its position in the window, row by row."""
+    return Expr("total", dtype, (), position)
 
 
 def index(shape: tuple[int, ...], dim: int) -> Expr:

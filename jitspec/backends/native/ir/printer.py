@@ -171,7 +171,7 @@ class Printer:
             is_single = expr.dtype is torch.float32
             return f"{expr.detail:.8g}" if is_single else str(expr.detail)
         if expr.op == "total":
-            return "total"
+            return "total" if expr.detail is None else f"total[{expr.detail}]"
         name = expr.op
         if isinstance(expr.detail, str):
             name = expr.detail
@@ -272,7 +272,8 @@ class Printer:
         parts = zip(Axis._fields, zip(*statement.axes, strict=True), strict=True)
         value = f"convolution of {x} with {filters}" if filters else f"maximum over windows of {x}"
         lines = self._with_epilogue(statement.out, value, statement.epilogue)
-        return [*lines, f"with {', '.join(f'{name} {pair}' for name, pair in parts)}"]
+        pool = f", pooling {statement.pool}" if statement.pool != (1, 1) else ""
+        return [*lines, f"with {', '.join(f'{name} {pair}' for name, pair in parts)}{pool}"]
 
     def _with_epilogue(self, out: View, value: str, epilogue: Expr | None) -> list[str]:
         if epilogue is None:

@@ -15,6 +15,7 @@ from ..ir.algorithms import Algorithm
 from ..ir.expressions import COUNTING, INF, Expr, constant, in_order, load, rewrite_loads
 from ..ir.statements import Contract, Loop, Map, Routine, Statement, Window
 from ..ir.views import Buffer, InWindow, View, broadcast, may_overlap, same_elements
+from .lookahead import Lookahead
 
 # `rule(builder, out, *arguments)` lowers an operator. Tensors arrive as views, and every argument in the
 # order of the schema. `out` is a view, or a tuple of them. The rule also serves the in-place variant.
@@ -56,6 +57,7 @@ class Builder:
         self.statements: list[Statement] = []
         self.in_place = False
         self.is_alone = False  # no kernel computes the operator's operands or reads its results
+        self.lookahead = Lookahead({}, ())
 
     def leave_if_alone(self, elements: int, least: int = MANY_ELEMENTS) -> None:
         """For an operator whose kernel in torch is faster from `least` elements, unless ours can fuse."""

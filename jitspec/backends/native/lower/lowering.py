@@ -30,6 +30,7 @@ from ..ir.views import (
 )
 from . import masks
 from .builder import Builder
+from .lookahead import Lookahead
 from .random import open_draws
 from .rules import complex_rule_for, rule_for
 from .scalars import Scalars
@@ -71,6 +72,7 @@ class Lowering:
         for node in graph.nodes:
             for value in node.inputs:
                 self.users[value].append(node)
+        self.lookahead = Lookahead(self.users, self.returned)
         self.scalars = Scalars(self.users, graph.outputs, self.view)
 
     def kernels_only(self) -> list[Statement]:
@@ -218,6 +220,7 @@ class Lowering:
         else:
             out = ir.substitute(node.results, lambda value: self.view(value, fresh))
         builder.is_alone = self.may_call and target is None and self._is_alone(node)
+        builder.lookahead, self.lookahead.node = self.lookahead, node
         rule_for(facts)(builder, out, *operands)
         if target is not None and target.versioned:
             self.bumps[target.base] += 1

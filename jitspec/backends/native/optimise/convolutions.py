@@ -33,7 +33,9 @@ def plan_convolutions(lowered: Lowered) -> None:
         dropped: set[Statement] = set()
         copies: dict[Statement, list[Statement]] = {}
         for previous, statement in zip([None, *block], block, strict=False):
-            if isinstance(statement, Convolve):
+            if isinstance(statement, Convolve) and statement.is_filterwise:
+                give_workspace(statement, lowered.threads)
+            elif isinstance(statement, Convolve):
                 dropped.update(_absorb_padding(statement, previous, users))
                 if not _has_rows(statement.x) and not _lay_out_as_planes(statement.x, users):
                     copies[statement] = [_copy_to_planes(statement)]
@@ -115,7 +117,7 @@ def _lay_out_as_planes(x: View, users: dict[Buffer, list[Statement]]) -> bool:
             return False
         if not all(fits(view) for view in user.views if view.buffer is x.buffer):
             return False
-        if isinstance(user, Convolve) and user.x != x:
+        if isinstance(user, Convolve) and (user.x != x or user.is_filterwise):
             return False
         statements.append(user)
     for statement in statements:

@@ -61,6 +61,8 @@ def fuse_epilogues(lowered: Lowered) -> None:
 
 
 def _is_candidate(contraction: Producer, uses: collections.Counter[Buffer]) -> bool:
+    if isinstance(contraction, Convolve) and contraction.is_filterwise:
+        return False  # it has a pass of its own
     out = contraction.out
     pays = isinstance(contraction, Convolve) or typical_bytes(out) >= MIN_BYTES
     return out.buffer.is_scratch and uses[out.buffer] == 2 and pays

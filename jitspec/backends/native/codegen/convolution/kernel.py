@@ -16,6 +16,8 @@ from ..vectors import Access, Launch
 from .base import ConvolutionSpec, TiledKernel
 from .depthwise import DepthwiseEmitter
 from .direct import DirectEmitter
+from .filterwise import FilterwiseEmitter
+from .filterwise_plan import Filterwise
 from .plan import Direct, Winograd, plan
 from .winograd_bands import WinogradEmitter
 
@@ -27,6 +29,8 @@ class ConvolutionKernel(ConvolutionSpec):
             DirectEmitter(self, code, self.method).run()
         elif isinstance(self.method, Winograd):
             WinogradEmitter(self, code, self.method).run()
+        elif isinstance(self.method, Filterwise):
+            FilterwiseEmitter(self, code, self.method).run()
         else:
             DepthwiseEmitter(self, code, self.method).run()
         return code.finish()

@@ -15,6 +15,7 @@ from ...ir.convolve import Axis, Convolve
 from ..contract_plan import count_parts
 from ..target import L2, LINE, Target
 from ..vectors import MAX_SHUFFLED_STRIDE
+from .filterwise_plan import Filterwise, plan_filterwise
 
 ITEM = 4  # bytes of a float32
 BAND_BYTES = L2 // 2  # of what one band reads
@@ -228,7 +229,7 @@ class Depthwise(NamedTuple):
     workspace: int = 0
 
 
-Method = Direct | Winograd | Depthwise
+Method = Direct | Winograd | Depthwise | Filterwise
 
 
 def odd_lines(count: int) -> int:
@@ -257,6 +258,8 @@ def is_worth_a_kernel(statement: Convolve, target: Target) -> bool:
 
 
 def plan(statement: Convolve, target: Target) -> Method:
+    if statement.is_filterwise:
+        return plan_filterwise(statement, target)
     out, x, filters = statement.out, statement.x, statement.filters
     channels = filters.shape[1] if filters else 1
     groups = x.shape[1] // channels

@@ -22,6 +22,7 @@ from ...ir.views import View
 from ..builder import Builder
 from .convolution_costs import leave_if_slower
 from .movement import pad
+from .small_convolutions import convolve_filterwise
 from .windows import Windows
 
 # A depthwise convolution is vectorised across its channels if its rows are shorter than `NARROW`, and so
@@ -81,9 +82,12 @@ def _convolve(
 ) -> None:
     windows, groups = Windows(out.shape[2:], filters.shape[3:], *geometry), filters.shape[0]
     weight = _ungrouped(filters)
-    if weight and (statement := windows.as_statement(out, x, weight)):
+    sums = weight and convolve_filterwise(builder, out, x, weight, windows)
+    if weight and not sums and (statement := windows.as_statement(out, x, weight)):
         builder.statements.append(statement)
-        total = load(statement.out.with_unit_dims(out.shape))
+        sums = statement.out
+    if sums:
+        total = load(sums.with_unit_dims(out.shape))
         return builder.store(out, total + load(bias.unsqueeze(1, windows.rank)) if bias else total)
     init = bias and _grouped(bias, 0, groups).unsqueeze(2, 1 + 2 * windows.rank)
     result = out

@@ -89,10 +89,12 @@ class Windows:
         return out
 
     def as_statement(self, out: View, x: View, filters: View | None) -> Convolve | None:
-        """The statement that pads by masks and reads weights where they lie, if its kernels can serve.
+        """The statement that pads by masks and reads weights where they lie, if its kernels can serve."""
+        statement = self.convolve(out, x, filters)
+        return statement if statement and is_worth_a_kernel(statement, target.host()) else None
 
-        Its result is a new temporary, with the shape of `out` in two dimensions.
-        """
+    def convolve(self, out: View, x: View, filters: View | None) -> Convolve | None:
+        """None if a `Convolve` cannot express it. Its result is a new temporary, in two dimensions."""
         views = [view.unsqueeze(2, 2 - self.rank) for view in (out, x, filters) if view]
         parts = self.size, self.stride, self.padding, self.dilation
         if (
@@ -106,8 +108,7 @@ class Windows:
             return None
         *_, down, across = Axis(1, 1, 0, 1), *map(Axis, *parts)
         result, x = View.new(views[0].shape, out.dtype), views[1]
-        statement = Convolve(result, x, views[2] if filters else None, (down, across))
-        return statement if is_worth_a_kernel(statement, target.host()) else None
+        return Convolve(result, x, views[2] if filters else None, (down, across))
 
     def over(self, padded: View) -> View:
         """A view of shape (..., *counts, *size)."""
