@@ -167,6 +167,18 @@ def test_tiles_that_are_one_vector_wide(rows, terms, columns):
         assert "bitcast <8 x double>" in "".join(program.code)
 
 
+@pytest.mark.parametrize("rows, terms, columns", [(67, 64, 16), (100, 70, 13), (1003, 126, 16)])
+def test_a_function_of_one_tile_is_computed_during_the_next(rows, terms, columns):
+    def layer(bias, x, weight, residual):
+        return F.gelu(torch.addmm(bias, x, weight)) + residual
+
+    shapes = [(columns,), (rows, terms), (terms, columns), (rows, columns)]
+    with fenced_intermediates():
+        program = check_native(layer, *(torch.randn(shape) / 2 for shape in shapes), rtol=1e-4, atol=1e-4)
+    if targets.host().vector_bytes == 64:
+        assert "alloca [8 x <16 x float>]" in "".join(program.code)
+
+
 @pytest.mark.parametrize("rows", [16, 128])
 def test_a_large_weight_with_lanes_along_the_rows(rows):
     x, weight = random((rows, 384), torch.float32, True), random((400, 384), torch.float32, True)
@@ -266,6 +278,6 @@ def test_kernels_compile_for_other_processors(target):
     builder.linear(View.new((1, 70), torch.float32), View.new((40, 70), torch.float32), None)
     with sizes.Conditions() as conditions:
         planned = packing._Planner(builder.statements, target).plan(builder.statements)
-        kernels = [contract_kernel.describe(s).kernel for s in planned if isinstance(s, Contract)]
+        kernels = [contract_kernel.describe(s, target).kernel for s in planned if isinstance(s, Contract)]
         assert library.compile_object(library.module_text([kernel.emit() for kernel in kernels]), target)
     assert not conditions.added

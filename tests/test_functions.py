@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from checks import assert_native, check_native
+from test_contraction_sizes import avx2  # noqa: F401
 
 import jitspec
 from jitspec.backends.native.ir.functions import MAX_ULP
@@ -141,7 +142,10 @@ def test_an_operator_goes_to_torch_only_if_that_is_faster_and_nothing_fuses():
     check_native(lambda x, index: x.gather(1, index), x, index[:10])
 
 
-def test_the_normal_distribution_in_gelu():
+@pytest.mark.parametrize("has_lookups", [True, False])
+def test_the_normal_distribution_in_gelu(has_lookups, request):
+    if not has_lookups:
+        request.getfixturevalue("avx2")
     x = torch.cat([torch.linspace(-7, 7, 60_000), torch.logspace(-30, 38, 99), -torch.logspace(-30, 38, 99)])
     fast = jitspec.jit(lambda x: torch.nn.functional.gelu(x), warmup=0)
     fast(x)
@@ -151,4 +155,6 @@ def test_the_normal_distribution_in_gelu():
     assert errors.max() < 1.5e-7  # with the product's rounding
     assert errors[x < -1].max() < 7e-8  # under twice that of torch's own `1 + erf`
     assert not got[x < -6].any() and torch.equal(got[x > 6], x[x > 6])
+    for length in (1, 3, 8):  # less than a table's lanes
+        check_native(lambda x: torch.nn.functional.gelu(x), torch.randn(length))
     check_native(lambda x: torch.nn.functional.gelu(x[::2]), torch.tensor(SPECIAL).repeat_interleave(2))

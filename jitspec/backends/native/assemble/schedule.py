@@ -334,7 +334,7 @@ def _describe(statement: Launched, target: Target) -> Launch:
 
         return fourier_kernel.describe(statement, target)
     if isinstance(statement, Contract):
-        return contract_kernel.describe(statement)
+        return contract_kernel.describe(statement, target)
     if isinstance(statement, Convolve):
         from ..codegen.convolution import kernel
 

@@ -10,12 +10,13 @@ from ..ir.statements import Contract, Tiling, cost
 from ..ir.views import footprint
 from .contract_emitter import ContractEmitter
 from .contract_matvec import as_matvec
-from .contract_pairs import PairEmitter, in_pairs
+from .contract_pairs import OverlappingEmitter, PairEmitter, in_pairs, overlaps_epilogue
 from .contract_panels import BY_LANES, PanelEmitter, with_panels
 from .contract_plan import ContractPlan, ContractSpec, Epilogue, is_multiple
 from .contract_rows import by_rows
 from .map_kernel import Numbering
 from .stand_ins import StandIns
+from .target import Target
 from .text import Code
 from .typical import typical
 from .vectors import Access, Kernel, Launch, Threads
@@ -63,12 +64,13 @@ class ContractKernel(ContractSpec):
 class PairKernel(ContractKernel):
     def emit(self) -> Code:
         code = Kernel(*self.arguments)
-        PairEmitter(self, code).run()
+        emitter = OverlappingEmitter if overlaps_epilogue(self) else PairEmitter
+        emitter(self, code).run()
         return code.finish()
 
 
-def describe(statement: Contract) -> Launch:
-    numbering = Numbering()
+def describe(statement: Contract, target: Target) -> Launch:
+    numbering = Numbering(target)
     table = numbering.stand_ins = StandIns(coarse=lambda _: 2)  # the plan goes by `typical`
     shape, tiling = table.each(statement.out.shape), statement.tiling
     assert tiling is not None

@@ -9,16 +9,20 @@ from __future__ import annotations
 import torch
 
 from ..ir.expressions import fma
-from .contract_emitter import ContractEmitter
+from .contract_emitter import MAX_CHAIN, ContractEmitter
 from .contract_panels import with_panels
 from .contract_plan import Cell, ContractSpec
+from .contract_stores import Lanes
 from .text import Index
-from .vectors import Access, Vector
+from .vectors import Access, Kernel, Vector
 
 LANES = 16  # It was measured with AVX-512 and float32. With narrower vectors, tiles are seldom one wide.
 GROUP = 4  # lanes within which a shuffle is cheapest
 ROWS = 8  # of a tile
 MIN_TERMS = 64  # that repay adding up the pairs
+# One of these can run beside the sums. A longer chain holds them up: `mish` took a quarter longer.
+SHORT_FUNCTIONS = ("tabulated_ndtr", "sigmoid", "tanh", "exp", "expm1")
+NO_TILE = -1
 
 
 def in_pairs(kernel: ContractSpec) -> ContractSpec | None:
@@ -32,6 +36,13 @@ def in_pairs(kernel: ContractSpec) -> ContractSpec | None:
     if not (is_matmul and fits and a.dtype is b.dtype is torch.float32) or with_panels(kernel):
         return None
     return kernel._replace(tiling=tiling._replace(counts=(ROWS, 1, 2)))
+
+
+def overlaps_epilogue(kernel: ContractSpec) -> bool:
+    """Whether it is for `OverlappingEmitter`, which neither prefetches nor starts a sum afresh."""
+    functions = kernel.epilogue.functions if kernel.epilogue else []
+    is_short = len(functions) == 1 and functions[0] in SHORT_FUNCTIONS
+    return is_short and not kernel.tiling.streams and kernel.shape[-1] <= 2 * MAX_CHAIN
 
 
 class PairEmitter(ContractEmitter):
@@ -52,8 +63,56 @@ class PairEmitter(ContractEmitter):
         return results
 
     def _finish_outer(self, totals: dict[Cell, Vector], corner: list[Index]) -> None:
-        sums = {cell: self._add_pairs(pair, 1, GROUP) for cell, pair in self._grouped(totals, 2).items()}
-        super()._finish_outer(sums, corner)
+        super()._finish_outer(self._pairs_added(totals), corner)
+
+    def _pairs_added(self, totals: dict[Cell, Vector]) -> dict[Cell, Vector]:
+        return {cell: self._add_pairs(pair, 1, GROUP) for cell, pair in self._grouped(totals, 2).items()}
+
+
+class OverlappingEmitter(PairEmitter):
+    """Takes each tile through the epilogue while the next one is summed, a row at a time.
+
+    A function, such as gelu, is a long chain with few multiply-adds. On its own it leaves those units idle.
+    """
+
+    def __init__(self, kernel: ContractSpec, code: Kernel) -> None:
+        super().__init__(kernel, code)
+        self.waiting = code.stack(f"[{ROWS} x {self.zero.type}]")  # the sums of the tile before
+        self.waiting_corner = code.stack("[2 x i64]")
+
+    def run(self) -> None:
+        self.code.store("i64", NO_TILE, self.waiting_corner)
+        super().run()
+        self.code.loop(0, ROWS, lambda row, _: self._finish_row(row))
+
+    def _sum(self, starts: dict[Access, str], indices: dict[int, Index], totals: list[str]) -> list[str]:
+        code, (steps,) = self.code, self.steps
+        each = steps // ROWS
+
+        def step(index: Index, totals: list[str]) -> list[str]:
+            return self._multiply(starts, {2: code.linear([(index, 2)])}, totals, 2)
+
+        def turn(row: Index, totals: list[str]) -> list[str]:
+            with code.when(code.test("ne", code.load("i64", self.waiting_corner), NO_TILE)):
+                self._finish_row(row)
+            first = code.linear([(row, each)])
+            return code.loop(first, code.linear([(first, 1)], each), step, self._typed(totals))
+
+        totals = code.loop(0, ROWS, turn, self._typed(totals))
+        return code.loop_if_any(ROWS * each, steps, step, self._typed(totals))
+
+    def _finish_outer(self, totals: dict[Cell, Vector], corner: list[Index]) -> None:
+        code = self.code
+        for row, total in enumerate(self._pairs_added(totals).values()):
+            code.write(total, code.at(self.waiting, row, total.type), total.dtype, 1, LANES)
+        for dim in (0, 1):
+            code.store("i64", corner[dim], self.waiting_corner, 8 * dim)
+
+    def _finish_row(self, row: Index) -> None:
+        code = self.code
+        top, left = (code.load("i64", self.waiting_corner, 8 * dim) for dim in (0, 1))
+        total = code.read(code.at(self.waiting, row, self.zero.type), self.zero.dtype, 1, LANES, LANES)
+        self.stores.tile({(0, 0, 0): total}, [code.linear([(row, 1)], top), left, 0], Lanes(1, self.filled))
 
 
 def _interleaved(half: int) -> list[int]:

@@ -27,6 +27,10 @@ class Epilogue(NamedTuple):
     parameters: int
     cost: int
 
+    @property
+    def functions(self) -> list[str]:
+        return [str(o.detail) for o in self.operations if o.op == "function"]
+
 
 class ContractSpec(NamedTuple):
     shape: tuple[int, ...]

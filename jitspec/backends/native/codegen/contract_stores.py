@@ -79,7 +79,7 @@ class Stores:
 
     def _together(self, total: Vector) -> int:
         """How many cells go through the epilogue as one vector. The dot form's would not even fill one."""
-        if not self.epilogue or all(o.op != "function" for o in self.epilogue.operations):
+        if not self.epilogue or not self.epilogue.functions:
             return 1
         is_avx512 = self.plan.lanes * total.dtype.itemsize >= LINE
         return (INTERLEAVED_AVX512 if is_avx512 else INTERLEAVED) * self.plan.lanes // total.lanes

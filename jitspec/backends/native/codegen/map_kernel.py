@@ -17,6 +17,7 @@ from ..ir.views import Buffer, View, simplify
 from .map_emitter import MapEmitter
 from .map_plan import MapPlan, MapSpec, Operation
 from .stand_ins import StandIns
+from .tabulated import best_definition
 from .target import Target
 from .text import Code
 from .typical import TYPICAL_SIZE
@@ -50,7 +51,8 @@ class MapKernel(MapSpec):
 class Numbering:
     """Gives each distinct operation, operand, parameter and size of a statement a number."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.operations: dict[Operation, int] = {}
         self.operands: dict[tuple[Buffer, int], int] = {}
         self.parameters: dict[int, int] = {}  # by their bits
@@ -80,6 +82,8 @@ class Numbering:
             operation = Operation("load", expr.dtype, args, operand=operand, strides=steps, stored=stored)
         elif expr.op == "constant" and expr.is_float and (word := as_word(expr)):
             operation = Operation("parameter", expr.dtype, args, operand=self.parameter(word))
+        elif expr.op == "function":
+            operation = Operation(expr.op, expr.dtype, args, best_definition(str(expr.detail), self.target))
         else:
             operation = Operation(expr.op, expr.dtype, args, expr.detail)
         self.numbers[expr] = self.operations.setdefault(operation, len(self.operations))
@@ -98,7 +102,7 @@ def describe(statement: Map, target: Target) -> Launch:
     marks.append(tuple(int(dim == statement.along) for dim in range(out.rank)))
     rows = [*marks, *(view.strides for view in statement.views)]
     shape, (_, along, out_strides, *load_strides) = simplify(out.shape, rows)
-    numbering, remaining = Numbering(), iter(load_strides)
+    numbering, remaining = Numbering(target), iter(load_strides)
     for expr in statement.order:
         numbering.add(expr, remaining)
     # Threads pay from this many elements.

@@ -26,6 +26,11 @@ class Target(NamedTuple):
     def multiplies_bfloat16(self) -> bool:
         return not {"+avx512bf16", "+amx-bf16", "+bf16"}.isdisjoint(self.features.split(","))
 
+    @property
+    def has_lookups(self) -> bool:
+        """Whether one instruction picks from 16 floats, for each lane."""
+        return self.vector_bytes == 64 and "+avx512f" in self.features.split(",")
+
     @staticmethod
     def of(triple: str, cpu: str, features: str) -> Target:
         present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ..ir.expressions import Detail, Emitted, Expr, in_order, where, working
+from ..ir.expressions import Detail, Emitted, Expr, Table, constant, in_order, where, working
 from ..ir.functions import DEFINITIONS
 from ..ir.views import Buffer
 from . import stand_ins
+from .tabulated import ENTRIES, TABULATED
 from .target import lanes_for
 from .text import Code, Function, Index, Typed
 
@@ -24,6 +25,7 @@ SHARES = 1024  # tasks for `Kernel.share`: a power of two, and many more than th
 SLOTS, OPERANDS, FAILED, TURN = 0, 8, 16, 24
 
 _FLOAT_TYPES = {torch.float16: "half", torch.bfloat16: "i16", torch.float32: "float", torch.float64: "double"}
+_DEFINITIONS = DEFINITIONS | TABULATED
 _SUFFIXES = {"half": "f16", "float": "f32", "double": "f64"}
 _INTRINSICS = {
     "abs": "fabs",
@@ -132,6 +134,10 @@ def _suffix(scalar: str, lanes: int) -> str:
 
 def _constants(kind: str, values: Sequence[Any]) -> str:
     return f"<{', '.join(f'{kind} {value}' for value in values)}>"
+
+
+def _literal(number: Detail) -> str:
+    return f"0x{struct.pack('>d', number).hex()}"
 
 
 def _integers(values: Sequence[int], dtype: torch.dtype = torch.int64) -> Vector:
@@ -278,11 +284,14 @@ class Kernel(Function):
         if isinstance(detail, Emitted):
             return Vector(detail.name, dtype, detail.lanes)
         if op == "constant":
-            literal = f"0x{struct.pack('>d', detail).hex()}" if dtype.is_floating_point else detail
+            literal = _literal(detail) if dtype.is_floating_point else detail
             return Vector(_constants(_lane_type(dtype), [literal]), dtype, 1)
         if op == "function":
-            lanes = max(arg.lanes for arg in args)
-            return self.evaluate(DEFINITIONS[str(detail)](*(self.widen(arg, lanes).expr for arg in args)))
+            lanes, definition = max(arg.lanes for arg in args), _DEFINITIONS[str(detail)]
+            return self.evaluate(definition(*(self.widen(arg, lanes).expr for arg in args)))
+        if op == "lookup":
+            assert isinstance(detail, Table)
+            return self._lookup(detail.entries, args[0])
         if op == "round_to":
             assert isinstance(detail, torch.dtype)
             return self._from_stored(self._to_stored(args[0], detail), detail, args[0].lanes)
@@ -317,6 +326,19 @@ class Kernel(Function):
             return self.pure(f"{_FLOAT_OPS.get(op, 'f' + op)} {x}, {args[1].name}")
         instructions = _SIGNED_OPS if x.dtype.is_signed else _UNSIGNED_OPS
         return self.pure(f"{instructions.get(op, op)} {x}, {args[1].name}")
+
+    def _lookup(self, table: Sequence[float], indices: Vector) -> Vector:
+        """The entries that the low four bits of the indices pick. See `Target.has_lookups`."""
+        lanes = indices.lanes
+        if lanes > ENTRIES:
+            halves = range(lanes // 2), range(lanes // 2, lanes)
+            low, high = (self._lookup(table, self.shuffle(indices, None, half)) for half in halves)
+            return self.shuffle(low, high, range(lanes))
+        literals = [_literal(constant(entry, torch.float32).detail) for entry in table]
+        entries = Vector(_constants("float", literals), torch.float32, ENTRIES)
+        padded = self.shuffle(indices, None, [lane % lanes for lane in range(ENTRIES)])
+        found = self.call(entries.type, "llvm.x86.avx512.permvar.sf.512", entries.typed, padded.typed)
+        return self.shuffle(entries._replace(name=found), None, range(lanes))
 
     def any_lane(self, flags: Vector) -> str:
         return self.pure(f"icmp ne i{flags.lanes} {self.pure(f'bitcast {flags} to i{flags.lanes}')}, 0")

@@ -44,10 +44,16 @@ class Emitted(NamedTuple):
     lanes: int
 
 
+class Table(NamedTuple):
+    """Floats that a "lookup" picks from. Only code generation makes one."""
+
+    entries: tuple[float, ...]
+
+
 # What an operation needs besides its arguments. The operation says which it is:
 #   load: View      constant: float or int      round_to: a half dtype      vector: Emitted
-#   function, libm, libm_if: the function's name
-Detail = View | float | torch.dtype | Emitted | str | None
+#   function, libm, libm_if: the function's name      lookup: Table
+Detail = View | float | torch.dtype | Emitted | str | Table | None
 
 
 class Expr:

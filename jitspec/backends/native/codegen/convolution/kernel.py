@@ -40,7 +40,7 @@ class ConvolutionKernel(ConvolutionSpec):
 
 
 def describe(statement: Convolve, target: Target) -> Launch:
-    numbering, operands = Numbering(), []
+    numbering, operands = Numbering(target), []
     table = numbering.stand_ins = StandIns(coarse=lambda _: 2)
 
     def access(view: View) -> Access:
