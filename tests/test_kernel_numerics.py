@@ -71,6 +71,14 @@ def test_equal_values_and_equal_gradients_give_no_gradient(norm, dtype):
     assert not backward.left_to_torch
 
 
+@pytest.mark.parametrize("name", ["sum", "mean", "amax", "amin", "prod"])
+@pytest.mark.parametrize("shape", [(16, 16), (64, 5), (20, 8)])
+def test_a_few_columns_are_reduced_with_several_totals(name, shape):
+    x = torch.rand(shape) + 0.5
+    x[shape[0] - 2, 1] = torch.nan
+    check_native(lambda x: getattr(torch, name)(x, 0), x)
+
+
 def test_an_infinite_first_value_stays_the_mean():
     x = torch.tensor([[torch.inf], [2.0]], dtype=torch.float64)
     check_native(lambda x: torch.var_mean(x, 1, correction=0)[1], x)

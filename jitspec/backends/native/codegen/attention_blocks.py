@@ -204,14 +204,17 @@ class Blocks:
     def vectors(self, names: Sequence[str]) -> list[Expr]:
         return [self.zero._replace(name=name).expr for name in names]
 
-    def add_product(self, sheet: Matrix, size: int, factor: Expr, a: Matrix, b: Matrix, terms: Index) -> None:
-        """`sheet = sheet * factor + a @ b`. It has `size` rows, and `b` is a sheet too."""
+    def add_product(
+        self, sheet: Matrix, size: int, factor: Expr | None, a: Matrix, b: Matrix, terms: Index
+    ) -> None:
+        """`sheet = sheet * factor + a @ b`, or only the product. It has `size` rows. `b` is a sheet too."""
 
         def add(tile: Index, _: list[str]) -> None:
             rows = self.indices(tile, self.height, size)
             for i, total in enumerate(self.tile(a, rows, terms, lambda term: self.row(b, term))):
                 row = self.code.linear([(tile, self.height)], i)  # a sheet has room for whole tiles
-                self.set_row(sheet, row, fma(self.row(sheet, row).expr, factor, total))
+                value = total if factor is None else fma(self.row(sheet, row).expr, factor, total)
+                self.set_row(sheet, row, value)
 
         self.code.loop(0, self.parts(size, self.height), add)
 

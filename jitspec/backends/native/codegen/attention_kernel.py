@@ -76,9 +76,15 @@ class _Forward(Blocks):
         code, spec = self.code, self.spec
         *self.batch, block = indices
         queries = self.part(self._balanced(block), self.width, spec.queries)
-        self.load_sheet(self.q, self.matrix("q", queries.first), queries.length, spec.key_size)
+        q, out = (self.matrix(name, queries.first) for name in ("q", "out"))
+        if self._has_one_block and self._is_sheet(q, queries):
+            self.q = q.transposed()
+        else:
+            self.load_sheet(self.q, q, queries.length, spec.key_size)
         mixed = self.sheet(spec.value_size)
-        self.clear(mixed, spec.value_size)
+        if not self._has_one_block:
+            self.clear(mixed, spec.value_size)
+        result = out.transposed() if self._is_sheet(out, queries) else mixed
         end = (
             code.smaller(code.linear([(queries.first, 1)], self.width), spec.keys)
             if self.skips_keys
@@ -98,14 +104,23 @@ class _Forward(Blocks):
 
         def divide(i: Index, sums: list[str]) -> list[str]:
             row = self.row(mixed, i).expr
-            self.set_row(mixed, i, row * factor)
+            self.set_row(result, i, row * factor)
             return [code.evaluate(self.vectors(sums)[0] + row).name]
 
         (checksum,) = self.vectors(code.loop(0, spec.value_size, divide, [self.zero.typed]))
         self._decline_unless_finite(checksum if spec.is_safe else where(total > 0, checksum, 0))
         if end is not None:
             self._check_skipped_values(end, self.keys_that_torch_reads(queries))
-        self.store_sheet(mixed, self.matrix("out", queries.first), queries.length, spec.value_size)
+        if result is mixed:
+            self.store_sheet(mixed, out, queries.length, spec.value_size)
+
+    @property
+    def _has_one_block(self) -> bool:
+        return type(self.spec.keys) is int and self.spec.keys <= KEY_BLOCK
+
+    def _is_sheet(self, matrix: Matrix, queries: Range) -> bool:
+        """Whether its columns are whole vectors, so that it needs no copy."""
+        return same(matrix.strides[0], 1) and queries.length == self.width
 
     def _balanced(self, block: Index) -> Index:
         """Later queries see more keys, so take blocks from both ends in turn. Threads then get equal work."""
@@ -128,11 +143,11 @@ class _Forward(Blocks):
             return [code.evaluate(self.vectors(sums)[0] + weight).name]
 
         (added,) = self.vectors(code.loop(0, keys.length, weigh, [self.zero.typed]))
-        is_only_block = type(self.spec.keys) is int and self.spec.keys <= KEY_BLOCK
-        decay = self.zero.expr if is_only_block else code.evaluate(softmax_weight(old_peak - shift)).expr
+        decay = None if self._has_one_block else code.evaluate(softmax_weight(old_peak - shift)).expr
         values = self.matrix("v", keys.first).transposed()
         self.add_product(mixed, self.spec.value_size, decay, values, scores, keys.length)
-        return [code.evaluate(value).name for value in (peak, fma(total, decay, added))]
+        total = added if decay is None else fma(total, decay, added)
+        return [code.evaluate(value).name for value in (peak, total)]
 
     def _decline_unless_finite(self, checksum: Expr) -> None:
         with self.code.when(self.code.any_lane(self.code.evaluate(~(abs(checksum) < INF))), rarely=True):

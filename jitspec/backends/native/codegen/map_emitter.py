@@ -18,6 +18,7 @@ from .vectors import FAILED, Access, Kernel, Vector, identity
 
 MAX_FLOAT_TERMS = 64  # a longer chain of float32 additions is done in float64, to bound its error
 MOST_TOTALS = 4  # vectors that one sum is spread over
+MIN_SPREAD_ROWS = 16  # that repay several totals, where each lane has its own result
 # These are estimates with no measurement on record, on the scale of `statements.cost`.
 MAX_TRANSPOSED_COST = 4  # of an expression that is written out for each row of a transposed tile
 MAX_UNROLLED_COST = 64  # of one iteration of a reduction that is unrolled
@@ -341,10 +342,31 @@ class MapEmitter(MapPlan):
 
         if self._flushes:
             (total,) = self._fold_loop(sizes[0], 1, lambda i, totals: body([i], totals), start, [start.name])
+        elif self._spreads_rows(sizes):
+
+            def several(first: Index, totals: list[str]) -> list[str]:
+                return [body([self.code.linear([(first, 1)], i)], [t])[0] for i, t in enumerate(totals)]
+
+            totals = self.code.loop(0, sizes[0], several, [start.typed] * MOST_TOTALS, MOST_TOTALS)
+            total = self._combine_all(start, totals).name
         else:
             (total,) = self.code.nest(sizes, body, [start.typed])
         if self.kernel.along is None:
             self._store(start._replace(name=total), indices, count)
+
+    def _spreads_rows(self, sizes: list[int]) -> bool:
+        """Whether to take several totals, because no other results would hide an addition's latency."""
+        kernel, (length, *others) = self.kernel, sizes or [1]
+        is_long = type(length) is int and length >= MIN_SPREAD_ROWS and length % MOST_TOTALS == 0
+        is_alone = all(same(count, 1) for count in (*self.counts, self.steps))
+        is_cheap = MOST_TOTALS * kernel.cost <= MAX_UNROLLED_COST
+        return is_long and is_alone and is_cheap and not others and kernel.along is None
+
+    def _combine_all(self, model: Vector, names: list[str]) -> Vector:
+        totals = [model._replace(name=name) for name in names]
+        while len(totals) > 1:
+            totals = [self._combine(a, b) for a, b in zip(totals[::2], totals[1::2], strict=True)]
+        return totals[0]
 
     def _fold_lanes(self, indices: list[Index]) -> None:
         """All lanes go into one result."""
@@ -385,10 +407,7 @@ class MapEmitter(MapPlan):
                 return tail()
             return code.update_if(code.test("slt", whole, self.size), tail, [(start.type, totals[0])])
 
-        totals = [start._replace(name=name) for name in code.nest(sizes, row, [start.typed] * unroll)]
-        while len(totals) > 1:
-            totals = [self._combine(a, b) for a, b in zip(totals[::2], totals[1::2], strict=True)]
-        total = totals[0]
+        total = self._combine_all(start, code.nest(sizes, row, [start.typed] * unroll))
         while total.lanes > 1:
             half = total.lanes // 2
             total = self._combine(

@@ -38,6 +38,7 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "shr": torch.bitwise_right_shift,
     "fma": lambda a, b, c: a * b + c,
     "ndtr": torch.special.ndtr,
+    "softmax_weight": torch.exp,
     "roundeven": torch.round,
 }
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}

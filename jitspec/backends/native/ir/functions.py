@@ -257,8 +257,10 @@ def _ndtr(x: Expr) -> Expr:
 
 def softmax_weight(x: Expr) -> Expr:
     """exp(x) for x <= 0, in half the time. In float32 its error is absolute, so small against exp(0)."""
-    if x.dtype is not torch.float32:
-        return exp(x)
+    return function("softmax_weight", x) if x.dtype is torch.float32 else exp(x)
+
+
+def _softmax_weight(x: Expr) -> Expr:
     fraction, scale = _rough_exp2(at_least(x * (1 / math.log(2)), -_FORMATS[x.dtype].bias))
     return fraction * scale
 
@@ -435,6 +437,7 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "tanh": _tanh,
     "erf": _erf,
     "ndtr": _ndtr,
+    "softmax_weight": _softmax_weight,
     "log": _log,
     "log1p": _log1p,
     "exp2": _exp2,

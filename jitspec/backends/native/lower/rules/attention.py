@@ -11,7 +11,7 @@ import torch
 from .....core.ir import need
 from .....core.sizes import hint, is_symbolic
 from ...ir.expressions import INF, Expr, at_least, constant, index, load, where, working
-from ...ir.functions import exp, log, rsqrt
+from ...ir.functions import exp, log, rsqrt, softmax_weight
 from ...ir.statements import MAX_HEAD_SIZE, Attend
 from ...ir.views import View
 from ..builder import Builder, is_faster_in_torch
@@ -102,14 +102,16 @@ class _Attention(NamedTuple):
 
     def attend(self, builder: Builder, out: View) -> _Softmax:
         if not self.takes_one_kernel():
-            return self.attend_in_steps(builder, out)[0]
+            return self.attend_in_steps(builder, out, softmax_weight)[0]
         total, peak = (builder.temp((*self.shape[:-1], 1), working(out.dtype)) for _ in range(2))
         self.add_kernel(builder, {}, {"out": out, "peak": peak, "total": total})
         return _Softmax(load(total), load(peak))
 
-    def attend_in_steps(self, builder: Builder, out: View) -> tuple[_Softmax, Expr]:
-        """Also returns the weights."""
-        weights, total, peak = softmax_parts(builder, self.scores(builder), [-1], self.is_safe)
+    def attend_in_steps(
+        self, builder: Builder, out: View, power: Callable[[Expr], Expr] = exp
+    ) -> tuple[_Softmax, Expr]:
+        """Also returns the weights, which are as accurate as `power` is."""
+        weights, total, peak = softmax_parts(builder, self.scores(builder), [-1], self.is_safe, power)
         mixed, factor = builder.temp(out.shape, weights.dtype), builder.compute(1 / total)
         rounded = weights if out.dtype == weights.dtype else builder.compute(load(weights), out.dtype)
         builder.matmul(mixed, rounded, self.v)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .....core.ir import need
@@ -13,15 +13,17 @@ from ..builder import Builder, Rule
 from .reductions import as_number, axes_of, centre_of, count_of, mean, store_kept
 
 
-def softmax_parts(builder: Builder, x: Expr, axes: Sequence[int], safe: bool) -> tuple[View, Expr, Expr]:
-    """The exponentials, their sum, and the peak that was subtracted.
+def softmax_parts(
+    builder: Builder, x: Expr, axes: Sequence[int], safe: bool, power: Callable[[Expr], Expr] = exp
+) -> tuple[View, Expr, Expr]:
+    """The exponentials by `power`, their sum, and the peak that was subtracted.
 
     With `safe`, a row that is all -inf gives zeros and a sum of one.
     """
     peak = load(builder.reduce("max", x, axes))
     if safe:
         peak = where(peak.eq(-INF), 0, peak)
-    weights = builder.compute(exp(x - peak))
+    weights = builder.compute(power(x - peak))
     total = load(builder.reduce("sum", load(weights), axes))
     return weights, where(total.eq(0), 1, total) if safe else total, peak
 

@@ -34,7 +34,13 @@ def as_number(count: int) -> Any:
 
 def mean(builder: Builder, expr: Expr, axes: Sequence[int]) -> Expr:
     shape = shape_of(expr)
-    return load(builder.reduce("sum", expr, axes)) / math.prod(shape[axis] for axis in axes)
+    return _divided(load(builder.reduce("sum", expr, axes)), math.prod(shape[axis] for axis in axes))
+
+
+def _divided(total: Expr, count: int) -> Expr:
+    """By a power of two, a multiplication gives the same result sooner."""
+    is_exact = total.is_float and type(count) is int and count.bit_count() == 1
+    return total * (1 / count) if is_exact else total / count
 
 
 def _at_position(expr: Expr, axes: Sequence[int], position: int) -> Expr:
