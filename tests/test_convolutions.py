@@ -6,12 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import assert_native, assert_same, check_native, counted, entries
-from programs import Network, check, fenced_intermediates, small_caches, small_convolutions
+from programs import Network, check, fenced_intermediates, make_input, small_caches, small_convolutions
 from torch import nn
 
 import jitspec
 from jitspec.backends import native
 from jitspec.backends.native.codegen import target
+from jitspec.backends.native.codegen.contract_kernel import PairKernel, describe
 from jitspec.backends.native.codegen.convolution.plan import Depthwise, Direct, Winograd, plan
 from jitspec.backends.native.ir.convolve import Convolve
 from jitspec.backends.native.ir.evaluator import evaluate
@@ -262,6 +263,23 @@ def test_a_transposed_convolution_is_one_convolution_for_each_phase(layer, shape
         fast = compiled(layer, x)
         assert len(methods(fast)) == phases
     assert_same(counted(fast, x, expect="hit"), layer(x))
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "taps", "dilation", "columns"),
+    [(32, 64, 3, 1, 16), (22, 15, 3, 4, 13), (16, 24, 5, 2, 16), (48, 16, 2, 1, 16), (200, 16, 7, 1, 16)],
+)
+def test_a_short_row_takes_its_terms_in_pairs(channels, filters, taps, dilation, columns):
+    shapes = (1, channels, columns + (taps - 1) * dilation), (filters, channels, taps), (filters,)
+    args = [make_input((shape, torch.empty(shape).stride()), torch.float32, 1) for shape in shapes]
+    args[0][0, 1, -1] = math.inf
+
+    def layer(x, w, bias):
+        return F.conv1d(x / 8, w, bias, dilation=dilation).tanh()
+
+    fast = compiled(layer, *args)
+    assert_same(counted(fast, *args, expect="hit"), layer(*args), **CLOSE)
+    assert isinstance(describe(statements_of(fast)[1], target.host()).kernel, PairKernel)
 
 
 def test_an_epilogue_reads_one_tensor_through_two_views():

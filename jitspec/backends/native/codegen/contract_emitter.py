@@ -60,7 +60,8 @@ class ContractEmitter(ContractPlan):
         *outer, last = self.sums
         size, span = self.shape[last], self.spans[last]
         whole = size // span if type(size) is int or is_multiple(size, span) else (size - 1) // span
-        self.steps, self.tail = [*(self.shape[dim] for dim in outer), whole], size - whole * span
+        self.steps = [*(self.shape[dim] // self.spans[dim] for dim in outer), whole]
+        self.tail = size - whole * span
         self.chains = [self._chain(level) for level in range(len(self.sums))]
 
     def _offsets(self, access: Access) -> dict[Cell, int]:

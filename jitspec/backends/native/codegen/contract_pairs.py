@@ -6,8 +6,12 @@ neighbouring terms. The vector operand is interleaved to match, so each row has 
 
 from __future__ import annotations
 
+import itertools
+import math
+
 import torch
 
+from ....core.tensor_spec import contiguous_strides
 from ..ir.expressions import fma
 from .contract_emitter import MAX_CHAIN, ContractEmitter
 from .contract_panels import with_panels
@@ -19,43 +23,67 @@ from .vectors import Access, Kernel, Vector
 LANES = 16  # It was measured with AVX-512 and float32. With narrower vectors, tiles are seldom one wide.
 GROUP = 4  # lanes within which a shuffle is cheapest
 ROWS = 8  # of a tile
+MAX_OVERLAP = 0.1  # of the rows, which a last tile computes again. Pairs gain little more than that.
 MIN_TERMS = 64  # that repay adding up the pairs
+MAX_TAPS = 7  # that are written out
 # One of these can run beside the sums. A longer chain holds them up: `mish` took a quarter longer.
 SHORT_FUNCTIONS = ("tabulated_ndtr", "sigmoid", "tanh", "exp", "expm1")
 NO_TILE = -1
 
 
 def in_pairs(kernel: ContractSpec) -> ContractSpec | None:
-    """The same contraction for `PairEmitter`, if its dimensions are rows, the vector's and terms."""
-    tiling, (_, a, b, *_) = kernel.tiling, kernel.accesses
-    if len(kernel.shape) != 3 or kernel.sizes or (tiling.vector, tiling.lanes) != (1, LANES):
+    """The same contraction for `PairEmitter`, if its dimensions are rows, the vector's and terms.
+
+    In a convolution, the terms are two dimensions: channels and taps.
+    """
+    tiling, (out, a, b, *_) = kernel.tiling, kernel.accesses
+    if len(kernel.shape) not in (3, 4) or kernel.sizes or (tiling.vector, tiling.lanes) != (1, LANES):
         return None
-    rows, _, terms = kernel.shape
-    is_matmul = kernel.accesses[0].strides[1:] == (1, 0) and a.strides[1:] == (0, 1) and not b.strides[0]
-    fits = rows >= ROWS and tiling.counts[1] == 1 and terms >= MIN_TERMS and terms % 2 == 0
-    if not (is_matmul and fits and a.dtype is b.dtype is torch.float32) or with_panels(kernel):
+    rows, _, *terms = kernel.shape
+    is_matmul = out.strides[1] == 1 and not any((*out.strides[2:], a.strides[1], b.strides[0]))
+    has_pairs = a.strides[2:] == contiguous_strides(terms) and terms[0] % 2 == 0
+    if not (is_matmul and has_pairs and b.strides[1] == 1 and a.dtype is b.dtype is torch.float32):
         return None
-    return kernel._replace(tiling=tiling._replace(counts=(ROWS, 1, 2)))
+    fits = rows >= ROWS and -rows % ROWS <= MAX_OVERLAP * rows and tiling.counts[1] == 1
+    if not fits or math.prod(terms) < MIN_TERMS or math.prod(terms[1:]) > MAX_TAPS or with_panels(kernel):
+        return None
+    return kernel._replace(tiling=tiling._replace(counts=(ROWS, 1, 2, 1)[: len(kernel.shape)]))
 
 
 def overlaps_epilogue(kernel: ContractSpec) -> bool:
     """Whether it is for `OverlappingEmitter`, which neither prefetches nor starts a sum afresh."""
     functions = kernel.epilogue.functions if kernel.epilogue else []
     is_short = len(functions) == 1 and functions[0] in SHORT_FUNCTIONS
-    return is_short and not kernel.tiling.streams and kernel.shape[-1] <= 2 * MAX_CHAIN
+    _, _, terms, *taps = kernel.shape
+    return is_short and not taps and not kernel.tiling.streams and terms <= 2 * MAX_CHAIN
 
 
 class PairEmitter(ContractEmitter):
+    def _sum(self, starts: dict[Access, str], indices: dict[int, Index], totals: list[str]) -> list[str]:
+        """The taps of two channels are written out, since a pair may lie across both."""
+        if not indices:
+            return super()._sum(starts, indices, totals)
+        return self._multiply(starts, indices, totals, self.filled)
+
     def _multiply(
         self, starts: dict[Access, str], indices: dict[int, Index], totals: list[str], count: int
     ) -> list[str]:
+        code, rank = self.code, len(self.shape)
+        here = [indices.get(dim, 0) for dim in range(rank)]
+        a, b = (code.address(access, here, starts[access]) for access in (self.a, self.b))
+        terms = itertools.product(range(2), *map(range, self.shape[3:]))
+        pointers = [code.address(self.b, [0, 0, *term], b) for term in terms]
+        for term in range(0, len(pointers), 2):
+            totals = self._add_pair(code.at(a, term, "float"), pointers[term : term + 2], totals)
+        return totals
+
+    def _add_pair(self, a: str, pointers: list[str], totals: list[str]) -> list[str]:
         code, results = self.code, []
-        a, b = (code.address(access, [0, 0, indices[2]], starts[access]) for access in (self.a, self.b))
-        pointers = [code.address(self.b, [0, 0, term], b) for term in (0, 1)]
         first, second = (code.read(pointer, self.b.dtype, 1, self.filled, LANES) for pointer in pointers)
         halves = [code.shuffle(first, second, _interleaved(half)) for half in (0, 1)]
         for row in range(ROWS):
-            pair = code.read(code.address(self.a, [row, 0, 0], a), torch.float64)  # both terms, as one lane
+            pointer = code.at(a, row * self.a.strides[0], "float")
+            pair = code.read(pointer, torch.float64)  # both terms, as one lane
             factor = code.pure(f"bitcast {code.widen(pair, LANES // 2)} to {self.zero.type}")
             for half, total in zip(halves, totals[2 * row : 2 * row + 2], strict=True):
                 terms = (self.zero._replace(name=name).expr for name in (factor, half.name, total))
