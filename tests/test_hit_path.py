@@ -1,5 +1,6 @@
 """The short cuts of a native hit: snapshots, C++ getters, tensors made without torch, direct calls."""
 
+import collections
 import copy
 import gc
 import pickle
@@ -16,7 +17,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import jitspec
 from jitspec.backends import native
+from jitspec.backends.native.assemble import guarding
+from jitspec.backends.native.assemble.assembler import Assembler
 from jitspec.backends.native.machine.disassembler import decode
+from jitspec.core import paths
+from jitspec.core.constants import MISSING
 from jitspec.core.ir import MISS, Diverged
 from jitspec.host import cpython, torch_blanks, torch_getters, torch_settings
 
@@ -117,6 +122,41 @@ def test_each_dimension_of_a_bound_tensor_is_checked(rank, change):
         layout[change][dim] += 1
         with pytest.raises(Diverged):
             run((torch.zeros(1000).as_strided(**layout),), None)
+
+
+class Plain:
+    pass
+
+
+def tables_of_every_kind():
+    """Empty, with indices of 1, 2 and 4 bytes, with other keys than strings, and with shared keys."""
+    yield from ({f"key{n}": n for n in range(size)} for size in (0, 1, 5, 80, 300, 50_000))
+    yield from ({0: 0, "key1": 1}, collections.OrderedDict(key0=0, key2=2))
+    instances = [Plain(), Plain()]
+    instances[0].key0, instances[0].key1, instances[1].key2, instances[1].key0 = range(4)
+    yield from map(vars, instances)
+
+
+def check_searches(table, *groups_of_keys):
+    for keys in groups_of_keys:
+        code, mapping = Assembler(), paths.ARGS.then(tuple.__getitem__, 0)
+        found = [guarding.fetch(code, mapping.then(dict.get, key, MISSING)) for key in keys]
+        code.emit("return", code.produce("pack", found))
+        run = code.finish(scratch_bytes=0)
+        assert run((table,), {}) == tuple(table.get(key, MISSING) for key in keys)
+
+
+def test_the_machine_searches_a_dict_as_python_does():
+    for table in tables_of_every_kind():
+        own, equal = list(table)[:100], [f"key{n}" for n in range(100)]
+        check_searches(table, own, equal, [0, None])
+        for key in own[::3]:
+            del table[key]
+        check_searches(table, own, equal)
+        table.update(dict.fromkeys(equal[::2], "new"))
+        check_searches(table, own, equal)
+        table.clear()
+        check_searches(table, own)
 
 
 def test_instances_that_share_an_entry_each_use_their_own_weights():

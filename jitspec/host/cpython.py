@@ -41,11 +41,15 @@ LIST_ITEMS = 24  # the pointer to them
 SET_SIZE = 24
 FLOAT_VALUE = 16
 INT_DIGITS = 24  # the lowest comes first
+STR_HASH = 24
+TYPE_FLAGS = 168
 TYPE_MEMBERS = 240  # where a class points to a `PyMemberDef` for each of its own slots, sorted by name
 MEMBER_OFFSET = 16  # in that
 TYPE_VERSION = 384
 # 3.13 writes an attribute without renewing the version of the instance's dict.
 DICT_VERSION = 24 if VERSION < (3, 13) else None
+DICT_KEYS, DICT_VALUES = 32, 40  # the pointers to them
+VALUES_ITEMS = 8 if VERSION >= (3, 13) else 0  # in the struct that `DICT_VALUES` points to
 _TYPE_DEALLOC = 48
 _TYPE_CALL = 128
 _DESCRIPTOR_MEMBER = 40  # where a descriptor points to its `PyMemberDef` or `PyGetSetDef`
@@ -58,6 +62,7 @@ _METH_FASTCALL = 0x80
 _MANAGED_DICT = 1 << 4
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
+DICT_SUBCLASS = 1 << 29
 
 _LARGEST_SMALL_INT = 256 if VERSION < (3, 15) else 1024
 _SMALL_INT_FLAG = 1 << 2  # from 3.14, next to an int's sign
@@ -74,6 +79,13 @@ warnings_lock_builtins = list(filter(None, map(vars(_warnings).get, ("_acquire_l
 HAS_CONTEXT_FILTERS = bool(getattr(sys.flags, "context_aware_warnings", False))
 # What each of a logger's methods calls for a message whose level is enabled.
 log_enabled_message = vars(logging.Logger)["_log"]
+
+
+class DictKeys:
+    """A `PyDictKeysObject`, from `Include/internal/pycore_dict.h`."""
+
+    LOG2_SIZE, LOG2_INDEX_BYTES, KIND, INDICES = 8, 9, 10, 32  # byte offsets
+    ANY_KEYS, STRING_KEYS, SHARED_KEYS = range(3)  # its kinds
 
 
 def c_api(name: str, result: Any, *parameters: Any) -> Any:

@@ -14,7 +14,7 @@ from ....core.guards import EQUALS, IS, KEYS, LENGTH, SAME, TYPE, Guard
 from ....core.ir import Assumptions
 from ....core.paths import Path
 from ....host import cpython, torch_getters, torch_leaves, torch_private, torch_settings
-from ..machine import ANY
+from ..machine import ANY, dicts
 from ..machine.fields import register_of
 from ..machine.snapshots import WORD_GROUP
 from . import snapshots
@@ -38,7 +38,8 @@ def fetch(code: Assembler, path: Path) -> int:
 
 def _lookup(code: Assembler, path: Path) -> list[int]:
     assert path.parent is not None
-    return [fetch(code, path.parent), code.address(path.extra[0]), code.address(MISSING), *_NOT_SEARCHED]
+    mapping, key = fetch(code, path.parent), path.extra[0]
+    return [mapping, code.address(key), dicts.hash_word(key), code.address(MISSING), *_NOT_SEARCHED]
 
 
 def _fetch(code: Assembler, path: Path) -> int:

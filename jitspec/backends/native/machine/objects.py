@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ....host.cpython import DICT_VERSION, LIST_ITEMS, SIZE, TUPLE_ITEMS, TYPE
 from ..codegen.text import Index
+from . import dicts
 from .core import Emitter
 from .fields import ADDRESS, BITS, CACHE, FLAG, NUMBER, OBJECT, POSITION, REGISTER, Array, Word, instruction
 from .kernels import dimensions
@@ -13,6 +14,7 @@ _GOLDEN_RATIO = -7046029254386353131  # times 2**64, for hashing
 _LOOKUP: dict[str, Word] = {
     "mapping": OBJECT,
     "key": ADDRESS,
+    "hash": CACHE,  # a `dicts.hash_word`, which listings leave out since it differs between processes
     "if_absent": ADDRESS,
     "last_version": CACHE,  # of the dict, at the last search
     "last_found": CACHE,
@@ -25,22 +27,21 @@ def _or_else(m: Emitter, obj: str, default: str) -> str:
 
 def _lookup(m: Emitter) -> str:
     """Search a dict, given the fields of `_LOOKUP`."""
-    mapping = m.obj("mapping")
+    mapping, version_at = m.obj("mapping"), DICT_VERSION
+    if version_at is None:
+        return _or_else(m, dicts.search(m, mapping, m.pointer("key"), m.word("hash")), m.pointer("if_absent"))
 
     def search() -> str:
         found = _or_else(m, m.c("PyDict_GetItem", mapping, m.pointer("key")), m.pointer("if_absent"))
-        if DICT_VERSION is not None:
-            m.store("i64", m.load("i64", mapping, DICT_VERSION), m.place("last_version"))
-            m.store("ptr", found, m.place("last_found"))
+        m.store("i64", m.load("i64", mapping, version_at), m.place("last_version"))
+        m.store("ptr", found, m.place("last_found"))
         return found
 
-    if DICT_VERSION is None:
-        return search()
     # No two dicts, and no two states of one dict, share a version.
     return m.either(
         "ptr",
         m.pointer("last_found"),
-        m.test("ne", m.load("i64", mapping, DICT_VERSION), m.word("last_version")),
+        m.test("ne", m.load("i64", mapping, version_at), m.word("last_version")),
         search,
     )
 
