@@ -83,6 +83,14 @@ def test_a_block_is_one_kernel_for_each_layer_and_every_stage_means_the_same():
         torch.testing.assert_close(evaluate(lowered, args), [block(*args)], **CLOSE, msg=stage)
 
 
+def test_a_layer_keeps_its_planes_for_a_large_depthwise_one():
+    def layers(x, expand, depthwise):
+        return F.conv2d(F.conv2d(x, expand).relu(), depthwise, padding=1, groups=384)
+
+    fast = compiled(layers, torch.randn(1, 64, 14, 14), torch.randn(384, 64, 1, 1), torch.randn(384, 1, 3, 3))
+    assert [type(method) for method in methods(fast)] == [Direct, Depthwise]
+
+
 def test_channels_last_is_converted_only_on_the_way_in_and_out():
     args = [arg.contiguous(memory_format=torch.channels_last) for arg in block_arguments()]
     assert len(check_native(block, *args, **CLOSE).groups) <= 5 + 3

@@ -105,7 +105,8 @@ def is_faster(statement: Convolve, usual: Convolve, lookahead: Lookahead) -> boo
     if ITEM * max(weights, inputs) > MAX_BYTES or rows * columns < MIN_PIXELS:
         return False
     (layers, pool), transpose = _destination(lookahead), TRANSPOSE * ITEM / host.vector_bytes
-    stays_last = bool(layers) and all(node.op is aten.convolution.default for node in layers)
+    may_follow = bool(layers) and ITEM * results <= MAX_BYTES * pool  # or else they are too large for it
+    stays_last = may_follow and all(node.op is aten.convolution.default for node in layers)
     ours = plan_filterwise(statement, host).cycles + transpose * (0 if stays_last else results / pool)
     theirs = _usual_cycles(usual, pool > 1)
     if lookahead.gets_channels_last:
