@@ -51,7 +51,9 @@ def test_other_dtypes_with_avx2(dtype, avx2):  # noqa: F811
     check_sizes(both_passes(KINDS[1]), lambda n: shapes(1, n, 70, 6), [2, 8, 9, 40], dtype=dtype)
 
 
-@pytest.mark.parametrize("kind, queries, keys", [(KINDS[0], 37, 130), (KINDS[1], 13, 3), (KINDS[2], 64, 64)])
+@pytest.mark.parametrize(
+    "kind, queries, keys", [(KINDS[0], 37, 130), (KINDS[1], 13, 3), (KINDS[2], 64, 64), (KINDS[1], 16, 47)]
+)
 def test_fixed_sizes(kind, queries, keys):
     function = both_passes(kind)
     args = [random(shape, torch.float32, True) for shape in shapes(2, queries, keys)]

@@ -72,7 +72,7 @@ class Blocks:
         self.spec, self.accesses = spec, dict(spec.accesses)
         self.dtype, self.lanes, self.width = spec.dtype, spec.lanes, spec.width
         self.code = code = Kernel(len(spec.accesses), sizes=spec.sizes)
-        self.height = spec.target.registers // 4  # of a tile of sums
+        self.height = spec.target.registers // 4  # of a tile of sums, unless `height_for` knows better
         self.zero = self.filled(0)
         self.scale = constant(spec.scale or 0, self.dtype)
         if spec.scale is None:
@@ -85,6 +85,14 @@ class Blocks:
     def filled(self, value: float) -> Vector:
         return self.code.widen(self.code.evaluate(constant(value, self.dtype)), self.width)
 
+    def height_for(self, rows: Index) -> int:
+        """Of the tiles that take the fewest loads for this many rows. Each row and each tile takes one."""
+        if type(rows) is not int:
+            return self.height
+        most = self.spec.target.registers * 3 // 4 * self.lanes // self.width
+        heights = range(self.height // 2, most + 1)
+        return min(heights, key=lambda height: count_parts(rows, height) * (height + 1))
+
     def part(self, index: Index, each: int, size: int, end: Index | None = None) -> Range:
         """One of the blocks that a dimension is cut into, up to `end`."""
         code = self.code
@@ -94,7 +102,7 @@ class Blocks:
         return Range(first, code.smaller(code.linear([(first, -1)], size if end is None else end), each))
 
     def parts(self, length: Index, each: int) -> Index:
-        """How many blocks it takes. `each` is a power of two."""
+        """How many blocks it takes. `each` is a power of two, unless `length` is a number."""
         if isinstance(length, int):
             return count_parts(length, each)
         return self.code.pure(
@@ -121,8 +129,8 @@ class Blocks:
 
     def sheet(self, rows: int) -> Matrix:
         """With room for whole tiles, and for whole squares of a transposition."""
-        unit = max(self.height, self.lanes)
-        rows = count_parts(rows, unit) * unit if type(rows) is int else MAX_HEAD_SIZE
+        units = self.height, self.height_for(rows), self.lanes
+        rows = max(count_parts(rows, unit) * unit for unit in units) if type(rows) is int else MAX_HEAD_SIZE
         return Matrix(self.code.stack(f"[{rows} x {self.zero.type}]"), self.dtype, (self.width, 1))
 
     def row(self, matrix: Matrix, row: Index, length: Index | None = None) -> Vector:
@@ -208,24 +216,25 @@ class Blocks:
         self, sheet: Matrix, size: int, factor: Expr | None, a: Matrix, b: Matrix, terms: Index
     ) -> None:
         """`sheet = sheet * factor + a @ b`, or only the product. It has `size` rows. `b` is a sheet too."""
+        height = self.height_for(size)
 
         def add(tile: Index, _: list[str]) -> None:
-            rows = self.indices(tile, self.height, size)
+            rows = self.indices(tile, height, size)
             for i, total in enumerate(self.tile(a, rows, terms, lambda term: self.row(b, term))):
-                row = self.code.linear([(tile, self.height)], i)  # a sheet has room for whole tiles
+                row = self.code.linear([(tile, height)], i)  # a sheet has room for whole tiles
                 value = total if factor is None else fma(self.row(sheet, row).expr, factor, total)
                 self.set_row(sheet, row, value)
 
-        self.code.loop(0, self.parts(size, self.height), add)
+        self.code.loop(0, self.parts(size, height), add)
 
     def compute_scores(self, queries: Range, keys: Range) -> Expr:
         """Fill `scores`, scaled and masked. Returns the largest of each query, apart from NaN."""
         code, k = self.code, self.matrix("k", keys.first)
         mask = self._mask(queries, keys)
-        hide = self.causal_mask(queries, keys)
+        hide, height = self.causal_mask(queries, keys), self.height_for(keys.length)
 
         def add(tile: Index, peaks: list[str]) -> list[str]:
-            rows = self.indices(tile, self.height, keys.length)
+            rows = self.indices(tile, height, keys.length)
             (peak,) = self.vectors(peaks)
             sums = self.tile(k, rows, self.spec.key_size, lambda term: self.row(self.q, term))
             for row, total in zip(rows, sums, strict=True):
@@ -239,9 +248,8 @@ class Blocks:
                 peak = where(score > peak, score, peak)
             return [code.evaluate(peak).name]
 
-        return self.vectors(
-            code.loop(0, self.parts(keys.length, self.height), add, [self.filled(-INF).typed])
-        )[0]
+        tiles = self.parts(keys.length, height)
+        return self.vectors(code.loop(0, tiles, add, [self.filled(-INF).typed]))[0]
 
     def causal_mask(self, queries: Range, keys: Range) -> Callable[[Index, Expr, float], Expr]:
         """A function of a key in the block, its row, and what to put where a query comes before that key."""
