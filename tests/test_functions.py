@@ -60,8 +60,8 @@ def test_error_bound_and_special_values(name, dtype):
     fast(samples(dtype, 0))
     for seed in range(60):
         x = samples(dtype, seed)
-        if name == "sigmoid":  # subnormal results are flushed to zero, as torch's are
-            x = x.clamp(min=math.log(torch.finfo(dtype).tiny) + 1)
+        if name == "sigmoid":  # it is zero where exp(-x) overflows, as torch's is
+            x = x.clamp(min=0.001 - math.log(torch.finfo(dtype).max))
         slack = dtype is torch.float64  # the reference has an error of its own then
         assert ulps(fast(x), function(strided(x))) <= MAX_ULP[name] + slack
     x = torch.tensor(SPECIAL * COUNT, dtype=dtype)[:COUNT]
@@ -84,6 +84,12 @@ def test_functions_of_two_numbers(name, dtype):
         assert ulps(got, want) <= MAX_ULP[name] + (dtype is torch.float64 and name != "fmod")
         assert torch.equal(got.signbit() & ~got.isnan(), want.signbit() & ~want.isnan())
     assert_native(fast)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sigmoid_vanishes_where_eager_does(dtype):
+    x = torch.linspace(-2, 2, 400, dtype=dtype) - math.log(torch.finfo(dtype).max)
+    check_native(lambda x: x.sigmoid().log(), x)
 
 
 def test_pow():

@@ -163,9 +163,9 @@ def _reduce(x: Expr) -> tuple[Expr, Expr]:
     return _small_expm1(r), shifted.bits_as(form.integer)
 
 
-def _two_to(n: Expr, dtype: torch.dtype) -> Expr:
+def _two_to(n: Expr, dtype: torch.dtype, plus: int = 0) -> Expr:
     form = _FORMATS[dtype]
-    return ((n + form.bias) << form.fraction).bits_as(dtype)
+    return ((n + (form.bias + plus)) << form.fraction).bits_as(dtype)
 
 
 def _scaled(p: Expr, n: Expr) -> Expr:
@@ -211,12 +211,14 @@ def _expm1(x: Expr) -> Expr:
 
 def _sigmoid(x: Expr) -> Expr:
     form = _FORMATS[x.dtype]
-    x = at_least(at_most(x, _SATURATED), -form.bias * math.log(2) - 1)  # from there the scale is infinite
+    x = at_least(at_most(x, _SATURATED), -form.bias * math.log(2) - 1)  # there the divisor is infinite
     shifted = fma(x, -1 / math.log(2), form.rounder)
     n = shifted - form.rounder
     r = fma(n, form.ln2_low, fma(n, form.ln2_high, x))  # exp(-x) = 2**n / exp(r)
     a = fma(r * r, _polynomial(r * r, [c / 2 / 4**k for k, c in enumerate(form.coth)]), 2)  # for h = r / 2
-    return (a + r) / fma(_two_to(shifted.bits_as(form.integer), x.dtype), a - r, a + r)
+    # With both parts halved, the divisor overflows just where eager's exp(-x) does, and not before.
+    above, scale = (a + r) * 0.5, _two_to(shifted.bits_as(form.integer), x.dtype, plus=-1)
+    return above / fma(scale, a - r, above)
 
 
 def _tanh(x: Expr) -> Expr:
