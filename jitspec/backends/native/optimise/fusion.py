@@ -25,6 +25,7 @@ SLIGHT_COST = 16  # covers a square root and a division, but not an exponential
 SHORT_ROW, LONG_ROW = 8, 256
 # Rows that fill whole vectors may get the lanes later, and the value would be computed for every element.
 MANY_ROWS, ROOT_COST = 16, 10
+MAX_REPEATS = 4  # of a single number of slight cost, such as a mean. They take less time than its own kernel.
 MIN_TRANSPOSED = 1024  # elements whose gathers take longer than one more kernel call
 
 
@@ -97,6 +98,8 @@ def _inline(producer: Map, users: list[Statement]) -> bool:
     """Put the producer's expression into each user, if all can take it and it adds little work."""
     buffer, reads = producer.out.buffer, set(producer.reads)
     is_cheap = cost(producer.order) <= CHEAP_COST and sum(not e.is_size for e in producer.loads) <= 1
+    is_slight_number = surely_at_most(producer.out.numel, 1) and cost(producer.order) <= SLIGHT_COST
+    most_evaluations = MAX_REPEATS if is_slight_number else hint(producer.out.numel)
     evaluations, merged = 0, []
     for user in users:
         if not isinstance(user, Map) or any(e.args for e in user.loads if e.view.buffer is buffer):
@@ -109,7 +112,7 @@ def _inline(producer: Map, users: list[Statement]) -> bool:
         if len(user.loads) + len(views) * len(producer.loads) > MAX_LOADS:
             return False
         evaluations += sum(_evaluations(view, cost(producer.order)) for view in views)
-        if not is_cheap and evaluations > hint(producer.out.numel):
+        if not is_cheap and evaluations > most_evaluations:
             return False
         if (copy := _merged(producer, user)) is None:
             return False
