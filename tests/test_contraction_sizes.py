@@ -222,6 +222,22 @@ def test_a_small_weight_is_read_row_by_row(dtype, x86):
     assert "fence" in "".join(program.code)
 
 
+@pytest.mark.parametrize("shape", [(64, 256), (71, 192), (90, 400)])
+def test_a_weight_is_read_back_and_forth(shape):
+    def function(x, weight):
+        for _ in range(4):
+            y = x @ weight
+            x = y[:, : shape[0]].tanh()
+        return y
+
+    check_native(function, torch.randn(1, shape[0]), torch.randn(shape) / 8, atol=1e-5, rtol=1e-5)
+
+
+def test_a_norm_of_one_row_takes_three_kernels():
+    program = check_native(lambda x: F.layer_norm(x, (100,)), torch.randn(1, 100))
+    assert len(program.groups) == 3
+
+
 def test_long_sums_start_afresh():
     """Added in a row, 0.1 would be off by one part in a thousand."""
     for function in (lambda a, b: a.T @ b, lambda a, b: a.T.contiguous() @ b[:, 0].contiguous()):

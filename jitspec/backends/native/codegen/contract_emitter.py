@@ -19,7 +19,7 @@ from ....core.sizes import is_symbolic, largest, same, smallest
 from ..ir.expressions import constant, fma, working
 from .contract_plan import Cell, ContractPlan, ContractSpec, count_parts, is_multiple
 from .contract_stores import Lanes, Stores
-from .target import FEW_ROWS, L2, LINE, goes_back_and_forth, lanes_for
+from .target import FEW_ROWS, L1, L2, LINE, goes_back_and_forth, lanes_for, power_of_two_within
 from .text import Index, Typed
 from .vectors import TURN, Access, Kernel, Vector, stored_type
 
@@ -27,6 +27,7 @@ MAX_CHAIN = 256  # additions in a row before a sum starts afresh, which keeps th
 # Multiply-adds written out when the innermost sum is short. It trades code size for loop overhead.
 MAX_UNROLLED = 72
 MAX_UNROLLED_ROW = 32  # vectors, in a tile of a few rows. A loop along them took up to 1.7 times as long.
+ASCENDING_BYTES = L1 // 2  # of a run in a pass that goes backwards. A longer one would evict what comes next.
 
 READ_INTO_L2 = ("i32", "0"), ("i32", "2"), ("i32", "1")  # for `llvm.prefetch`: a read, its locality, of data
 READ_INTO_L1 = ("i32", "0"), ("i32", "3"), ("i32", "1")  # was faster with bursts
@@ -139,10 +140,13 @@ class ContractEmitter(ContractPlan):
         return following[::-1]
 
     def _turned(self, index: Index, count: int) -> Index:
-        """The index counted from the end, on the passes that go backwards."""
+        """On a pass that goes backwards, runs of indices come in reverse. Each ascends, to be prefetched."""
         if self.backwards is None or count == 1:
             return index
-        return self.code.select(self.backwards, self.code.linear([(index, -1)], count - 1), index)
+        code, run = self.code, power_of_two_within(ASCENDING_BYTES * count // self.larger_bytes)
+        within = code.pure(f"and i64 {index}, {run - 1}")
+        first = code.larger(code.linear([(index, -1), (within, 1)], count - run), 0)
+        return code.select(self.backwards, code.linear([(first, 1), (within, 1)]), index)
 
     def _corner(self, indices: list[Index]) -> list[Index]:
         code = self.code

@@ -11,6 +11,7 @@ from .contract_emitter import MAX_CHAIN, ContractEmitter
 from .contract_matvec import MIN_BYTES, MatvecKernel, one_row
 from .contract_plan import ContractPlan, ContractSpec, count_parts
 from .contract_stores import Lanes
+from .target import power_of_two_within
 from .text import Code, Index
 from .vectors import Kernel, Vector
 
@@ -39,7 +40,7 @@ class _Emitter(ContractEmitter):
         lanes, terms = self.lanes, self.shape[1]
         vectors = count_parts(terms, lanes)
         # A turn takes as many whole rows as fit. Fewer rows each get more chains of additions.
-        self._together = min(lanes, 1 << max(0, (MAX_LOADS // vectors).bit_length() - 1))
+        self._together = min(lanes, power_of_two_within(MAX_LOADS // vectors))
         self._chains = max(1, MIN_CHAINS // self._together)
         # A long row starts with a loop. What its last vectors are multiplied by stays in registers.
         self._looped = (vectors - 1) // MAX_LOADS * MAX_LOADS * lanes

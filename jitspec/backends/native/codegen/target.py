@@ -59,6 +59,11 @@ def lanes_for(size: int, most: int) -> int:
     return min(most, 1 << (size - 1).bit_length())
 
 
+def power_of_two_within(limit: int) -> int:
+    """The largest that does not exceed the limit, or else 1."""
+    return 1 << max(limit.bit_length() - 1, 0)
+
+
 def goes_back_and_forth(size: int) -> bool:
     """Whether every other pass over an operand of this many bytes takes its tiles in reverse.
 
