@@ -8,6 +8,7 @@ from checks import assert_native, check_native
 from test_contraction_sizes import avx2  # noqa: F401
 
 import jitspec
+from jitspec.backends.native.codegen import target
 from jitspec.backends.native.ir.functions import MAX_ULP
 
 SPECIAL = [
@@ -146,6 +147,12 @@ def test_an_operator_goes_to_torch_only_if_that_is_faster_and_nothing_fuses():
     assert "nothing fuses" in why
     check_native(lambda x, index: x.gather(1, index) + 1, x, index)
     check_native(lambda x, index: x.gather(1, index), x, index[:10])
+
+
+def test_a_large_gelu_is_native_where_coefficients_are_looked_up():
+    if not target.host().has_lookups:
+        pytest.skip("needs AVX-512")
+    check_native(lambda x: torch.nn.functional.gelu(x), torch.randn(1 << 17))
 
 
 @pytest.mark.parametrize("has_lookups", [True, False])

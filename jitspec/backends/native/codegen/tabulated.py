@@ -21,7 +21,7 @@ _ROUNDER = 1.5 * 2.0**23 * _STEP  # adding it rounds to whole steps, and keeps t
 @functools.cache
 def _normal_tables() -> list[Table]:
     """The coefficients of `ndtr - 0.5` around each step, highest first. They fit at Chebyshev's nodes."""
-    nodes = np.polynomial.chebyshev.chebpts1(_DEGREE + 1) * _STEP / 2
+    nodes = np.cos((np.arange(_DEGREE + 1) + 0.5) * math.pi / (_DEGREE + 1)) * _STEP / 2
     centres = np.arange(0, _FLAT, _STEP)
     values = [[math.erf((centre + node) / math.sqrt(2)) / 2 for centre in centres] for node in nodes]
     fits, flat = np.polyfit(nodes, values, _DEGREE), [0.0] * _DEGREE + [0.5]

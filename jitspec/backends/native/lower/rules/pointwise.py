@@ -12,6 +12,7 @@ import torch
 
 from .....core.ir import need
 from .....core.sizes import Size, same, surely_at_most
+from ...codegen import target
 from ...ir.expressions import (
     COUNTING,
     HALVES,
@@ -323,7 +324,8 @@ def gelu(x: Expr, approximate: str = "none") -> Expr:
 
 
 def _lone_gelu(context: Context, x: Expr, approximate: str = "none") -> Expr:
-    if approximate == "none" and x.dtype is torch.float32:  # torch has oneDNN's shorter formula
+    # Torch has oneDNN's shorter formula. Only looking up coefficients beats it.
+    if approximate == "none" and x.dtype is torch.float32 and not target.host().has_lookups:
         context.builder.leave_if_alone(math.prod(shape_of(x)), _MANY_GELUS)
     return gelu(x, approximate)
 
