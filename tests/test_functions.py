@@ -93,6 +93,11 @@ def test_sigmoid_vanishes_where_eager_does(dtype):
     check_native(lambda x: x.sigmoid().log(), x)
 
 
+@pytest.mark.parametrize("size", [64, 96, 100])
+def test_a_function_of_a_function_in_place(size):
+    check_native(lambda x, y: x.copy_((x.sigmoid() * y).tanh()), torch.randn(3, size), torch.randn(size))
+
+
 def test_pow():
     fast = jitspec.jit(lambda x, y: x**y, warmup=0)
     special = torch.tensor(SPECIAL * COUNT)[:COUNT]

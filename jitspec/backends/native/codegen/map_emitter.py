@@ -375,7 +375,7 @@ class MapEmitter(MapPlan):
         sizes, vectors = [kernel.shape[dim] for dim in dims], self.size // lanes
         # Several totals hide the latency of an addition. A size that varies gets wider vectors instead.
         choices = [n for n in (MOST_TOTALS, 2) if type(vectors) is int and vectors and vectors % n == 0]
-        unroll = max([n for n in choices if n * kernel.cost <= MAX_UNROLLED_COST], default=1)
+        unroll = max([n for n in choices if n * self.vector_cost() <= MAX_UNROLLED_COST], default=1)
         has_tail = not is_multiple(self.size, lanes)
         start = self._start(math.prod(sizes) * (vectors // unroll + has_tail))
 

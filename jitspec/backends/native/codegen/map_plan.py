@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 
 from ....core.sizes import Size, hint, hints, is_symbolic, same
 from ..ir.expressions import Detail
+from ..ir.statements import cost_of
 from .target import Target, lanes_for
 from .vectors import (
     MAX_SHUFFLED_STRIDE,
@@ -108,9 +110,10 @@ class MapPlan:
             ):
                 self.lanes *= 2
         sums_lanes = kernel.reduce == "sum" and self.vector in self.folded
-        if sums_lanes and type(self.size) is Size and kernel.cost <= WIDE_COST:
+        if sums_lanes and type(self.size) is Size and self.vector_cost() <= WIDE_COST:
             self.lanes *= 2  # two registers of totals hide the latency of an addition
-        if (is_symbolic(shape) or math.prod(shape) >= PAIRED_ELEMENTS) and self._pairs_vectors():
+        is_large = is_symbolic(shape) or math.prod(shape) >= PAIRED_ELEMENTS
+        if (is_large or self._is_long_chain()) and self._pairs_vectors():
             self.lanes *= 2  # gelu took 23 cycles for 8 elements instead of 30
         self.across = self._across(self.vector)
         # The last vector overlaps the one before, unless computing an element twice would change it.
@@ -129,6 +132,13 @@ class MapPlan:
         is_copy = only.op == "load" and only.stored is out.dtype and only.strides[-1] == 1
         is_long = kernel.shape[-1] >= LONG_ROW and out.strides[-1] == 1
         return is_long and (is_copy or only.op in ("constant", "parameter"))
+
+    def _is_long_chain(self) -> bool:
+        """Whether a row of several vectors takes a function of a function, as a GRU's gates do."""
+        depths: list[int] = []
+        for o in self.kernel.operations:
+            depths.append(max((depths[arg] for arg in o.args), default=0) + (o.op == "function"))
+        return max(depths) > 1 and hint(self.size) > 2 * self.lanes
 
     def _pairs_vectors(self) -> bool:
         """A function is a long chain, whose latency a second vector hides. A tail must cost little."""
@@ -158,6 +168,11 @@ class MapPlan:
             moves = dim is not None and o.op in ("load", "count") and hint(o.strides[dim]) != 0
             flags.append(moves or any(flags[arg] for arg in o.args))
         return flags
+
+    def vector_cost(self) -> int:
+        """Without what is the same along a row, which is computed ahead of it."""
+        operations = itertools.compress(self.kernel.operations, self.varying(self.vector))
+        return sum(cost_of(o.op) for o in operations)
 
     def masks_well(self) -> bool:
         """Whether each access of a masked step is one instruction. Otherwise a scalar loop is less code."""

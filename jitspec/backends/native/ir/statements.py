@@ -121,8 +121,12 @@ class Map:
 _COSTS = {"constant": 0, "div": 4, "sqrt": 6, "function": 20, "libm": 400}
 
 
+def cost_of(op: str) -> int:
+    return _COSTS.get(op, 1)
+
+
 def cost(order: list[Expr]) -> int:
-    return sum(_COSTS.get(expr.op, 1) for expr in order)
+    return sum(cost_of(expr.op) for expr in order)
 
 
 class Tiling(NamedTuple):

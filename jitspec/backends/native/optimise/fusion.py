@@ -99,7 +99,7 @@ def _inline(producer: Map, users: list[Statement]) -> bool:
     buffer, reads = producer.out.buffer, set(producer.reads)
     is_cheap = cost(producer.order) <= CHEAP_COST and sum(not e.is_size for e in producer.loads) <= 1
     is_slight_number = surely_at_most(producer.out.numel, 1) and cost(producer.order) <= SLIGHT_COST
-    most_evaluations = MAX_REPEATS if is_slight_number else hint(producer.out.numel)
+    most_evaluations = min(len(users), MAX_REPEATS) if is_slight_number else hint(producer.out.numel)
     evaluations, merged = 0, []
     for user in users:
         if not isinstance(user, Map) or any(e.args for e in user.loads if e.view.buffer is buffer):
