@@ -40,11 +40,17 @@ from .elementwise import Context, Dtype, Elementwise, Formula, Numbers
 _FEWEST_VECTOR_HALVES = 16
 
 
+def _is_short_tensor_scalar() -> bool:
+    """Whether torch's scalar loop takes a tensor that fills no vectors. It does in 2.13, and not in 2.16."""
+    nans = torch.full((2,), math.nan, dtype=torch.float32, device="cpu")
+    return bool(torch.ops.aten.hardtanh_backward(nans, nans, 0, 1)[0].isnan())  # the vector loop gives 0
+
+
 def _add_scaled(context: Context, a: Expr, b: Expr, alpha: Any) -> Expr:
     """With halves, torch's scalar loop rounds the product and its vector loop does not."""
     if context.dtype in HALVES:
         elements = math.prod(shape_of(a + b))
-        if type(elements) is int and elements < _FEWEST_VECTOR_HALVES:
+        if type(elements) is int and elements < _FEWEST_VECTOR_HALVES and _is_short_tensor_scalar():
             return a + (b * alpha).to(context.dtype)
     return fma(b, alpha, a)
 
@@ -367,7 +373,7 @@ def _softshrink_rounds_its_limit(dtype: torch.dtype) -> bool:
 def _by_length(x: Expr, short: Expr, long: Expr) -> Expr:
     """`short` if torch's scalar loop takes all of `x`. Some kernels' vector loops treat a NaN differently."""
     count, least = math.prod(shape_of(x)), 64 // x.dtype.itemsize  # two 256-bit vectors at a time
-    if surely_at_most(least, count):
+    if surely_at_most(least, count) or not _is_short_tensor_scalar():
         return long
     return where(constant(count, torch.int64) < least, short, long) if type(count) is Size else short
 
