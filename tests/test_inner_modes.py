@@ -97,3 +97,20 @@ def test_a_result_of_an_unrecorded_view_requires_grad(mode):
     for expect in ("miss", "hit", "hit", "hit"):
         x = torch.randn(3)
         assert_same(counted(fast, x, expect=expect), f(x))
+
+
+def test_a_decorator_is_applied_inside_the_call():
+    """Torch 2.16 gives the wrapper a renamed copy of its code."""
+
+    def function(x):
+        @torch.no_grad()
+        def scale(v):
+            return v.exp()
+
+        return x * scale(x)
+
+    fast, x = jitspec.jit(function, warmup=0), torch.randn(3, requires_grad=True)
+    fast(x)
+    got, want = counted(fast, x, expect="hit"), function(x)
+    assert_same((got, torch.autograd.grad(got.sum(), x)), (want, torch.autograd.grad(want.sum(), x)))
+    assert_native(fast)

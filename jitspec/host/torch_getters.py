@@ -43,7 +43,7 @@ def getter(setting: Setting) -> Getter | None:
     """Whenever this gives the same answer, so does the setting's own getter."""
     name = getattr(setting.getter, "__name__", "")
     try:
-        if setting.getter is MATMUL_PRECISION.getter:
+        if setting.getter is MATMUL_PRECISION.getter and len(setting.args) == 2:  # a third asks for `raw`
             return _precision_getter(*setting.args)
         if name in _FUNCTIONS and setting == Setting(getattr(torch._C, name)):
             library, symbol, bits = _FUNCTIONS[name]

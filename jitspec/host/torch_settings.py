@@ -135,7 +135,7 @@ DETERMINISM = (DETERMINISTIC, *_flags("_get_deterministic_algorithms_warn_only")
 ATTENTION = _flags("_get_flash_sdp_enabled _get_math_sdp_enabled _get_math_sdp_allow_fp16_bf16_reduction")
 _ACCELERATED_ATTENTION = (
     *_flags("_get_mem_efficient_sdp_enabled _get_cudnn_sdp_enabled _get_overrideable_sdp_enabled"),
-    *_flags("_get_fa3_sdp_enabled"),
+    *_flags("_get_fa3_sdp_enabled _get_fa4_sdp_enabled"),
     Setting(attention_priority),
 )
 _CUDNN = _flags(
@@ -189,7 +189,8 @@ SETTERS = {
     **_setters("set_autocast_cache_enabled clear_autocast_cache", ()),
     **_setters("autocast_increment_nesting autocast_decrement_nesting", ()),
     **_setters("_set_sdp_use_flash _set_sdp_use_math _set_math_sdp_allow_fp16_bf16_reduction", ATTENTION),
-    **_setters("_set_sdp_use_mem_efficient _set_sdp_use_cudnn _set_sdp_use_fa3", _ACCELERATED_ATTENTION),
+    **_setters("_set_sdp_use_mem_efficient _set_sdp_use_cudnn", _ACCELERATED_ATTENTION),
+    **_setters("_set_sdp_use_fa3 _set_sdp_use_fa4", _ACCELERATED_ATTENTION),
     **_setters("_set_sdp_use_overrideable _set_sdp_priority_order", _ACCELERATED_ATTENTION),
     **_setters("_set_cudnn_enabled _set_cudnn_benchmark", _CUDNN),
     **_setters("_set_cudnn_deterministic _set_cudnn_depthwise_kernel", _CUDNN),
@@ -240,6 +241,10 @@ SAVED = {
         *(*DETERMINISM, FILLS_EMPTY, *ATTENTION, *_CUDNN, *MKLDNN),
     )
 }
+
+
+# The one keyword that torch passes to a getter: 2.16 asks for a precision as it is stored, not as inherited.
+LAST_PARAMETER = "raw"
 
 
 def is_getter(function: Any) -> bool:

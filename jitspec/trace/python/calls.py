@@ -196,8 +196,8 @@ class Calls:
             return self._pure(args, kwargs)
         if args and type(args[0]) is torch_private.InferenceGuard:
             return self._pure(args, kwargs)
-        if torch_settings.is_getter(function) and not kwargs:
-            self.stateful.settings.read(function, args)
+        if torch_settings.is_getter(function) and kwargs.keys() <= {torch_settings.LAST_PARAMETER}:
+            self.stateful.settings.read(function, (*args, *kwargs.values()))
             return PLAIN
         if function in builtins_table.QUERIES and not kwargs:
             self.state.guard_answer(function, *args)
@@ -291,6 +291,8 @@ class Calls:
             if containers.method(state, receiver, name, args[1:]):
                 takes_callback = name in ("sort", "__init__")
                 return self._pure(args, kwargs) if takes_callback else self._inspects(args, kwargs)
+        elif owner is types.CodeType and name == "replace":  # as torch's decorators do to rename a frame
+            return self._inspects(args, kwargs)
         elif owner is torch_private.without_subclass_hooks:
             pass
         elif owner is contextvars.ContextVar:
