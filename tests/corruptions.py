@@ -11,6 +11,7 @@ import faulthandler
 import functools
 import json
 import random
+import re
 import resource
 import shutil
 import sys
@@ -26,6 +27,7 @@ import jitspec
 
 MEMORY_BYTES = 3 << 30
 SECONDS = 20
+ASKS_FOR_MEMORY = re.compile(r"(?<!heap-)allocate|MemoryError")  # to torch, a huge int is "heap-allocated"
 NUMBERS = [
     0,
     1,
@@ -177,7 +179,7 @@ def outcome(folder, calls):
     try:
         loaded = jitspec.load(folder)
     except jitspec.ProgramError as error:
-        assert "allocate" not in str(error) and "MemoryError" not in str(error), error
+        assert not ASKS_FOR_MEMORY.search(str(error)), error
         return "refused"
     try:
         for args, kwargs in calls:  # the third call is native
@@ -185,7 +187,7 @@ def outcome(folder, calls):
     except jitspec.ProgramError:
         return "loaded, and takes other arguments"
     except (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError) as error:
-        assert "allocate" not in str(error), error
+        assert not ASKS_FOR_MEMORY.search(str(error)), error
         print(f"\n{type(error).__name__}: {error}"[:200], file=sys.stderr)
         return "loaded, and an operator raises"
     return "loaded, and runs"

@@ -97,6 +97,7 @@ def test_calls_that_repeat_now_and_then_get_few_entries(job):
 
 
 def test_abandoned_hits_become_rare(monkeypatch):
+    monkeypatch.setattr(budget, "OPENING_BALANCE", 0)  # so no recording comes late, and renews the credit
     fast = run_job(unsettled_jobs.many_branches, 500)
     (cache,), lookups = caches_of(fast), []
     monkeypatch.setattr(

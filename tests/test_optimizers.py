@@ -116,7 +116,8 @@ def test_a_replayed_step_equals_eager(name, form):
 @pytest.mark.parametrize(
     "name", ["ASGD", "Adadelta", "Adafactor", "Adagrad", "Adamax", "NAdam", "RAdam", "Rprop"]
 )
-def test_a_compiled_step_equals_eager(name):
+def test_a_compiled_step_equals_eager(name, monkeypatch):
+    monkeypatch.setattr(budget, "OPENING_BALANCE", 1_000_000)  # ASGD's fourth recording is at the usual limit
     options, misses = OPTIMIZERS[name]
     fast = compare(stepping(getattr(optim, name), **options), 10, CLOSE)
     assert_misses(fast, misses)

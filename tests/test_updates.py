@@ -61,7 +61,8 @@ def test_each_parameter_takes_one_pass_and_is_not_saved(kind, options):
     for number, x in enumerate(torch.randn(7, 5, 7)):
         got = counted(fast, x, expect="hit") if number > 2 else fast(x)
         assert got == pytest.approx(eager(x), rel=1e-4)
-    assert_same(state(), expected(), rtol=1e-4, atol=1e-6)
+    atol = 1e-5 if kind is optim.RMSprop else 1e-6  # its momentum sums terms of about 10, which may cancel
+    assert_same(state(), expected(), rtol=1e-4, atol=atol)
     assert_native(fast)
     lowered = after_passes(fast)
     weights = {b for b in lowered.input_buffers.values() if b.size == 7 * 13}
