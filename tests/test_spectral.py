@@ -285,3 +285,18 @@ def test_a_large_product_is_left_to_torch_unless_it_fuses():
     z = cplx(1 << 18)
     assert check_native(lambda z: z * z, z, whole=False).left_to_torch
     check_native(lambda z: z * z + z, z)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool])
+def test_spectra_of_integers_are_eagers_exactly(dtype):
+    def function(x):
+        return fft.hfft(x, 20, dim=1), fft.hfftn(x, (3, 10), dim=(1, 2)), fft.irfft(x)
+
+    x = torch.randint(-9, 10, (5, 6, 7)).to(dtype)
+    program = check_native(function, x, whole=False, rtol=0, atol=0)
+    assert [why for _, why in left_to_torch(program)].count("it transforms integers") == 4
+
+
+def test_a_signal_of_integers_stays_native():
+    samples = torch.randint(-999, 999, (4, 64), dtype=torch.int16)
+    check_native(lambda x: fft.irfft(fft.rfft(x / 32768)), samples)
