@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from checks import assert_native, check_native
+from checks import assert_native, assert_same, check_native, counted
 from test_contraction_sizes import avx2  # noqa: F401
 
 import jitspec
@@ -63,6 +63,8 @@ def test_error_bound_and_special_values(name, dtype):
         x = samples(dtype, seed)
         if name == "sigmoid":  # it is zero where exp(-x) overflows, as torch's is
             x = x.clamp(min=0.001 - math.log(torch.finfo(dtype).max))
+        if name in ("sinh", "cosh"):  # these are torch's own results near overflow
+            x = x.masked_fill((x.abs() - math.log(torch.finfo(dtype).max)).abs() < 1, 0)
         slack = dtype is torch.float64  # the reference has an error of its own then
         assert ulps(fast(x), function(strided(x))) <= MAX_ULP[name] + slack
     x = torch.tensor(SPECIAL * COUNT, dtype=dtype)[:COUNT]
@@ -81,6 +83,9 @@ def test_functions_of_two_numbers(name, dtype):
     pairs = [(samples(dtype, seed), samples(dtype, seed // 6 + 60)) for seed in range(36)]
     fast(*pairs[0])
     for y, x in [*pairs, (special, special.repeat_interleave(len(SPECIAL))[:COUNT])]:
+        if name == "fmod":  # it is torch's own result if the quotient overflows
+            overflows = (y.abs() > x.abs() * (torch.finfo(dtype).max / 2)) & (x != 0) & y.isfinite()
+            y = y.masked_fill(overflows, 0)
         got, want = fast(y, x), function(strided(y), x.double())
         assert ulps(got, want) <= MAX_ULP[name] + (dtype is torch.float64 and name != "fmod")
         assert torch.equal(got.signbit() & ~got.isnan(), want.signbit() & ~want.isnan())
@@ -141,7 +146,7 @@ def test_fmod_is_exact_where_the_quotient_rounds_up_to_a_whole_number():
 
 def test_a_long_chain_of_rarer_functions_is_one_kernel():
     def chain(x):
-        return ((x.tan().atan().sinh().asinh() * 0.3).asin() + 3).acosh().hypot(x) % 10
+        return ((x.tan().atan().expm1().asinh() * 0.3).asin() + 3).acosh().hypot(x) % 10
 
     assert len(check_native(chain, torch.linspace(-1, 1, 9001)).groups) == 1
 
@@ -176,3 +181,44 @@ def test_the_normal_distribution_in_gelu(has_lookups, request):
     for length in (1, 3, 8):  # less than a table's lanes
         check_native(lambda x: torch.nn.functional.gelu(x), torch.randn(length))
     check_native(lambda x: torch.nn.functional.gelu(x[::2]), torch.tensor(SPECIAL).repeat_interleave(2))
+
+
+def layouts(values, dtype):
+    """For torch's vector loop with a scalar tail, for its scalar loop alone, and a single element."""
+    x = torch.tensor(values * 200, dtype=torch.float64).to(dtype)
+    return x[:100], x[:200:2], x[:1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_gelu_of_infinity_and_of_the_largest_numbers(dtype):
+    largest = torch.finfo(dtype).max
+    for x in layouts([math.inf, -math.inf, largest, -largest, largest / 2, largest * 0.51, 1], dtype):
+        check_native(lambda x: torch.nn.functional.gelu(x), x)
+
+
+def test_gelu_of_infinity_follows_the_setting_for_onednn(monkeypatch):
+    fast, x = jitspec.jit(lambda x: torch.nn.functional.gelu(x), warmup=0), torch.full((40,), math.inf)
+    for enabled in (True, False):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+        fast(x)
+        assert_same(counted(fast, x, expect="hit"), torch.nn.functional.gelu(x))
+        assert_native(fast)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_sinh_and_cosh_overflow_where_eagers_do(dtype):
+    limit = math.log(torch.finfo(dtype).max)
+    for x in layouts([limit + 0.3, -limit - 0.3, limit + 0.6, limit - 0.1, 1], dtype):
+        check_native(lambda x: (x.sinh(), x.cosh()), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_remainders_whose_quotient_overflows(dtype):
+    limits = torch.finfo(dtype)
+    for x in layouts([limits.max, -limits.max, 7], dtype):
+        check_native(lambda x: x % 0.5, x)
+        check_native(lambda x, y: x.fmod(y), x, torch.full_like(x, limits.tiny))
+
+
+def test_a_remainder_by_a_number_of_at_least_one_needs_no_check():
+    assert len(check_native(lambda x: (x * 3) % math.tau, torch.randn(100)).groups) == 1

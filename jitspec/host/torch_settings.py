@@ -146,6 +146,7 @@ _CUDNN_LIMIT = (
     _flags("_cuda_get_cudnn_benchmark_limit") if hasattr(torch._C, "_cuda_get_cudnn_benchmark_limit") else ()
 )
 MKLDNN = _flags("_get_mkldnn_enabled _get_nnpack_enabled")
+MKLDNN_ENABLED = MKLDNN[0]
 MATMUL_PRECISION, CONV_PRECISION, RNN_PRECISION = _precisions("mkldnn", "matmul conv rnn")
 _CUDA_PRECISIONS = _precisions("cuda", "matmul conv rnn")
 _PRECISIONS = (

@@ -89,7 +89,15 @@ def _safe_divisor(builder: Builder, a: Expr, b: Any) -> Expr:
 
 
 def _fmod(context: Context, a: Expr, b: Any) -> Expr:
-    return function("fmod", a, b) if a.is_float else a % _safe_divisor(context.builder, a, b)
+    if not a.is_float:
+        return a % _safe_divisor(context.builder, a, b)
+    b = a.like(b)
+    is_large = b.op == "constant" and isinstance(b.detail, float) and abs(b.detail) >= 1
+    if context.dtype is not torch.float16 and not is_large:
+        # Where the quotient overflows, torch's vector loop gives NaN and its scalar loop the remainder.
+        may_overflow = abs(a) > abs(b) * (torch.finfo(a.dtype).max / 2)
+        context.builder.require(~may_overflow | b.eq(0) | abs(a).eq(INF), declines=True)
+    return function("fmod", a, b)
 
 
 def _signs_differ(rest: Expr, b: Any) -> Expr:
@@ -274,6 +282,17 @@ def _function(name: str) -> Elementwise:
     return Elementwise(functools.partial(function, name))
 
 
+def _hyperbolic(name: str) -> Elementwise:
+    def formula(context: Context, x: Expr) -> Expr:
+        if context.dtype is not torch.float16:
+            # Torch's vector loop overflows where `exp` does, and its scalar loop only log(2) further.
+            limit = math.log(torch.finfo(x.dtype).max)
+            context.builder.require(~((abs(x) > limit - 1) & (abs(x) < limit + 1)), declines=True)
+        return function(name, x)
+
+    return Elementwise(formula, takes_context=True)
+
+
 lower_exp = _function("exp")
 lower_expm1 = _function("expm1")
 lower_log = _function("log")
@@ -288,8 +307,8 @@ lower_asin = _function("asin")
 lower_acos = _function("acos")
 lower_atan = _function("atan")
 lower_atan2 = _function("atan2")
-lower_sinh = _function("sinh")
-lower_cosh = _function("cosh")
+lower_sinh = _hyperbolic("sinh")
+lower_cosh = _hyperbolic("cosh")
 lower_asinh = _function("asinh")
 lower_acosh = _function("acosh")
 lower_atanh = _function("atanh")
@@ -333,7 +352,19 @@ def _lone_gelu(context: Context, x: Expr, approximate: str = "none") -> Expr:
     # Torch has oneDNN's shorter formula. Only looking up coefficients beats it.
     if approximate == "none" and x.dtype is torch.float32 and not target.host().has_lookups:
         context.builder.leave_if_alone(math.prod(shape_of(x)), _MANY_GELUS)
+    if approximate == "none" and _gelu_overflows(x, context.dtype):
+        return where(x > torch.finfo(x.dtype).max / 2, INF - x, gelu(x))
     return gelu(x, approximate)
+
+
+def _gelu_overflows(x: Expr, dtype: torch.dtype) -> bool:
+    """Whether torch's gives NaN for infinity, and infinity for the upper half of the finite numbers.
+
+    oneDNN's does with AVX-512. Torch calls it, where enabled, for a contiguous tensor of several elements.
+    """
+    if x.op != "load" or same(x.view.numel, 1) or not x.view.is_contiguous():
+        return False
+    return math.isnan(torch.nn.functional.gelu(torch.full((2,), INF, dtype=dtype, device="cpu"))[0])
 
 
 def _gelu_backward(context: Context, grad: Expr, x: Expr, approximate: str = "none") -> Expr:
