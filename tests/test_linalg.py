@@ -305,3 +305,53 @@ def test_distances_of_many_points(coordinates):
     check_native(
         lambda x, y: (torch.cdist(x, y), torch.pairwise_distance(x, y[:30])), x, y, atol=1e-4, rtol=0
     )
+
+
+def two_derivatives(function, matrix):
+    (first,) = torch.autograd.grad(function(matrix).sum(), matrix, create_graph=True)
+    return first.detach(), torch.autograd.grad(first.square().sum(), matrix)[0]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("function", [lambda a: a.det(), lambda a: (a * 2).det().square()])
+def test_the_second_derivative_of_det_is_eagers(function, dynamic):
+    """Torch's formula for singular matrices gives NaN at the identity, and has other strides."""
+    fast = jitspec.jit(function, warmup=0, dynamic=dynamic)
+    identity, singular = torch.eye(3).repeat(2, 1, 1), general(2, 3) * torch.tensor([1, 2, 0])
+    fast(general(2, 3).requires_grad_())
+    for matrix in (general(2, 3), identity, singular, torch.stack([identity[0], singular[0]]), identity):
+        matrix.requires_grad_()
+        got = two_derivatives(lambda a: counted(fast, a, expect="hit"), matrix)
+        assert_same(got, two_derivatives(function, matrix))
+    assert_native(fast)
+
+
+def test_a_differentiable_pass_through_det_runs_a_hook_once():
+    fast, matrix, seen = jitspec.jit(lambda a: a.det(), warmup=0), general(3).requires_grad_(), []
+    fast(matrix)
+    matrix.register_hook(seen.append)
+    torch.autograd.grad(counted(fast, matrix, expect="hit"), matrix, create_graph=True)
+    assert len(seen) == 1
+
+
+def test_the_second_derivative_of_det_inside_the_call():
+    fast, identity = jitspec.jit(two_derivatives, warmup=0), torch.eye(3, requires_grad=True)
+    for _ in range(2):
+        assert_same(fast(linalg.det, identity), two_derivatives(linalg.det, identity))
+    assert "differentiates det" in str(jitspec.explain(fast))
+
+
+def test_torch_func_differentiates_det_in_a_hit():
+    def gradient(a):
+        return torch.func.grad(linalg.det)(a)
+
+    gradient(general(3))  # the first transform imports modules
+    check_native(gradient, general(3), whole=False)
+
+
+@pytest.mark.parametrize("function", [lambda a: a.cholesky_inverse(), lambda a: torch.fft.irfft(a) ** 2])
+def test_differentiable_gradients_have_eagers_strides(function):
+    fast, matrix = jitspec.jit(function, warmup=0), definite(2, 4, dtype=torch.float64).requires_grad_()
+    fast(matrix)
+    got = two_derivatives(lambda a: counted(fast, a, expect="hit"), matrix)
+    assert_same(got, two_derivatives(function, matrix))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..core.ir import Graph, Mode, Node, Value, need
 from ..core.tensor_spec import TensorSpec, contiguous_strides
 from ..host import torch_autograd, torch_private
 from ..trace.sizes.shadows import size_of
+from . import determinants
 from .builder import integer_for, untracked
 from .general_recorder import on_sizes
 from .matmul_sums import merge_matmul_sums
@@ -54,9 +56,12 @@ def _wanted_nodes(part: Part) -> list[torch_autograd.Node]:
     return [*part.nodes, *(edge.node for edge in part.inputs if edge.node is not None)]
 
 
-def _visit(node: torch_autograd.Node, gradients: dict[Edge, Any], checks_nan: bool) -> None:
+def _visit(
+    node: torch_autograd.Node, gradients: dict[Edge, Any], checks_nan: bool, formula: Any = None
+) -> None:
+    """A `formula` is called in the node's place."""
     count = len(torch_autograd.expected_gradients(node))
-    results = node(*[gradients.pop(Edge(node, number), None) for number in range(count)])
+    results = (formula or node)(*[gradients.pop(Edge(node, number), None) for number in range(count)])
     results = results if type(results) is tuple else (results,)
     for index, (target, gradient) in enumerate(zip(node.next_functions, results, strict=True)):
         edge = Edge(*target)
@@ -148,11 +153,15 @@ def _record(
             edges = [edge for edge, spec in zip(part.outputs, tangents, strict=True) if spec]
             gradients.update(zip(edges, map(recorder.stand_in, given), strict=True))
             for node in part.nodes:
-                start = len(recorder.nodes)
+                start, formula = len(recorder.nodes), None
+                if create and torch_autograd.is_determinant(node):
+                    need(unpack is not None, "the derivative of det depends on which matrices are singular")
+                    formula = functools.partial(determinants.record_gradient, recorder, node)
                 with blamed_on(tape.maker(node)), on_sizes(node.name()):
-                    _visit(node, gradients, checks_nan=False)
+                    _visit(node, gradients, checks_nan=False, formula=formula)
                     recorder.check()
-                if any(new.unsure or new.op is ir.expect or new.draws for new in recorder.nodes[start:]):
+                added = recorder.nodes[start:]
+                if formula or any(new.unsure or new.op is ir.expect or new.draws for new in added):
                     reading_values.append(node)
                 for index in tape.checked_by.get(node, ()):
                     stand_in(index)

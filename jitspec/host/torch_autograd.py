@@ -201,6 +201,14 @@ def is_copy_slices(node: Node) -> bool:
     return type(node).__name__ == "CopySlices"
 
 
+def is_determinant(node: Node) -> bool:
+    return type(node).__name__ == "LinalgDetBackward0"
+
+
+def matrix_of_determinant(node: Node) -> torch.Tensor:
+    return node._saved_A
+
+
 def factors_of_sum(node: Node) -> tuple[float, ...]:
     """What each operand is multiplied by, if it is the node of `+` or `-`. Otherwise nothing."""
     name = type(node).__name__

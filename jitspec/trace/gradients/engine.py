@@ -15,7 +15,7 @@ import torch
 from ...core import constants, guards, rnn_steps
 from ...core.ir import Node, Value
 from ...core.tensor_spec import is_tensor
-from ...host import frames, torch_autograd, torch_leaves, torch_private
+from ...host import frames, torch_autograd, torch_func, torch_leaves, torch_private
 from .. import sites
 from ..refusal import NeedsParts, NeedsSteps, Refusal
 from ..state import Outside, State, writes
@@ -111,6 +111,7 @@ class EngineCall:
         self._behind = list(
             nodes_behind([root.grad_fn for root in self._roots if not root.is_leaf], outside.__contains__)
         )
+        self._check_determinants()
         if own := [node for node in self._behind if node not in outside]:
             oldest = min(map(torch_autograd.creation_order, own))
             self._pass.written = versions.written_since(self.operators, oldest)
@@ -148,6 +149,12 @@ class EngineCall:
             for value in node.inputs:
                 if value.spec is None:
                     self._account_for_number(node, value)
+
+    def _check_determinants(self) -> None:
+        """See `autograd/determinants.py`. Under `torch.func`, eager has the recorder's formula too."""
+        is_plain = not all(map(torch_func.is_wrapped, self._roots))
+        if self._creates_graph and is_plain and any(map(torch_autograd.is_determinant, self._behind)):
+            raise Refusal("it differentiates det with create_graph=True", "Use slogdet.")
 
     def _account_for_number(self, node: Node, value: Value) -> None:
         """Autograd has saved a varying float as the number that it is now."""
