@@ -355,3 +355,9 @@ def test_differentiable_gradients_have_eagers_strides(function):
     fast(matrix)
     got = two_derivatives(lambda a: counted(fast, a, expect="hit"), matrix)
     assert_same(got, two_derivatives(function, matrix))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_cross_rounds_each_product_of_halves(dtype):
+    a, b = torch.randn(2, 50, 3, generator=torch.Generator().manual_seed(0)).to(dtype)
+    check_native(lambda a, b: linalg.cross(a, b), a, b, rtol=0, atol=0)

@@ -75,3 +75,21 @@ def test_random_programs(monkeypatch, seed):
     monkeypatch.setattr(target, "host", lambda: chosen)
     with fenced_intermediates():
         assert_native(check(seed, grad=seed % 4 == 0, kind=Lookups), whole=False)
+
+
+@pytest.mark.parametrize("scales", [(2.0, 1.0), (1.0, 1.0), (2.0, 2.0)])
+def test_nearest_with_a_scale_that_disagrees_with_the_size(scales):
+    upsample = torch.ops.aten.upsample_nearest2d
+    check_native(lambda x: upsample(x, [5, 12], *scales), randn(1, 2, 5, 6), whole=False)
+
+
+def test_the_same_one_of_two_equal_indices_wins():
+    def put(x, indices, values):
+        return x.index_put((indices,), values)
+
+    indices, values = torch.arange(35).view(7, 5) % 34 // 4 % 3, randn(7, 5)
+    check_native(put, randn(3), indices, values)
+    check_native(put, randn(3), indices, values.T.contiguous().T, whole=False)
+    check_native(put, randn(3), indices.T, values.T, whole=False)
+    check_native(put, randn(3), indices.T, values[:, 0], whole=False)
+    check_native(put, randn(3, 4), indices, randn(4, 7, 5).permute(1, 2, 0))

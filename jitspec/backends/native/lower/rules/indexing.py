@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from .....core.ir import need
 from .....core.sizes import hint, same, surely_at_most
-from ...ir.expressions import HALVES, Expr, index, load, where
+from ...ir.expressions import HALVES, Expr, in_order, index, load, where
 from ...ir.views import Buffer, View, broadcast, same_elements
 from ..builder import Builder, Rule
 
@@ -188,6 +189,20 @@ def lower_index(builder: Builder, out: View, x: View, indices: list[View | None]
     builder.store(out, load(*_advanced(builder, x, indices)))
 
 
+def _keeps_order(target: View, offset: Expr, values: View) -> bool:
+    """Whether torch goes through the indices in row-major order, as kernels do.
+
+    It follows the strides of the values and the indices, and that decides which of two equal indices wins.
+    """
+    indexed = [dim for dim, stride in enumerate(target.strides) if same(stride, 0)]
+    for view in (values, *(e.view for e in in_order([offset]) if e.op == "load")):
+        view = view.expand(target.shape)
+        strides = [hint(view.strides[dim]) for dim in indexed if hint(view.shape[dim]) > 1]
+        if any(inner > outer for outer, inner in itertools.pairwise(filter(None, strides))):
+            return False
+    return True
+
+
 def lower_index_put(
     builder: Builder, out: View, x: View, indices: list[View | None], values: View, accumulate: bool, *_: Any
 ) -> None:
@@ -200,5 +215,7 @@ def lower_index_put(
         return builder.store(out, where(chosen, load(values.with_unit_dims([])).to(x.dtype), load(x)))
     target, offset = _advanced(builder, out, indices)
     need(values.rank <= target.rank, "its values have extra dimensions")
+    if not (accumulate or same(values.numel, 1)):
+        need(_keeps_order(target, offset, values), "its indices or values are transposed")
     _start_as_copy(builder, out, x, values, *indices)
     _put(builder, target, offset, load(values), accumulate)

@@ -36,9 +36,9 @@ def lower_addmv(
 
 def lower_cross(builder: Builder, out: View, a: View, b: View, dim: int) -> None:
     (a0, a1, a2), (b0, b1, b2) = (map(load, view.chunks(3, dim)) for view in (a, b))
-    components = a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0
-    for part, expr in zip(out.chunks(3, dim), components, strict=True):
-        builder.store(part, expr)
+    products = (a1 * b2, a2 * b1), (a2 * b0, a0 * b2), (a0 * b1, a1 * b0)
+    for part, (first, second) in zip(out.chunks(3, dim), products, strict=True):
+        builder.store(part, first.to(out.dtype) - second.to(out.dtype))  # torch rounds each to a half type
 
 
 def lower_dot(builder: Builder, out: View, a: View, b: View) -> None:

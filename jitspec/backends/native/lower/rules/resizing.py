@@ -44,7 +44,8 @@ def _nearest(dtype: torch.dtype, scales: Sequence[float | None]) -> Taps:
     def taps(dim: int, old: int, new: int) -> list[_Tap]:
         # Some of torch's kernels ignore the scale at these sizes, and some compute positions in float64.
         scale = scales[dim]
-        is_ambiguous = dtype is torch.float64 or (scale not in (None, 1, 2) and new in (old, 2 * old))
+        is_ignored = scale is not None and any(scale != factor and new == factor * old for factor in (1, 2))
+        is_ambiguous = dtype is torch.float64 or is_ignored
         need(not is_ambiguous, "torch's kernels disagree on its positions")
         position = index((new,), 0).to(torch.float32) * _step(old, new, scale, torch.float32)
         return [_Tap(at_most(position.to(torch.int64), old - 1), None)]
