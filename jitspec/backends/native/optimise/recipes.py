@@ -85,6 +85,7 @@ def apply(recipe: Recipe, contraction: Contract, target: Target) -> tuple[list[M
         widest = lanes * widest_row(target) if is_thin(contraction) else panel  # that one tile takes
         if len(group) == 1 and type(size) is int and size > widest and size % panel == 0:
             # Each tile then reads one straight run.
+            panel = max(width for width in range(panel, widest + 1, panel) if size % width == 0)
             contraction = Contract.of(
                 [view.split(group[0], size // panel, panel) for view in contraction.views]
             )
