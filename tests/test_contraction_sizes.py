@@ -223,14 +223,24 @@ def test_a_small_weight_is_read_row_by_row(dtype, x86):
 
 
 @pytest.mark.parametrize("shape", [(64, 256), (71, 192), (90, 400)])
-def test_a_weight_is_read_back_and_forth(shape):
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_weight_is_read_back_and_forth(is_transposed, shape):
     def function(x, weight):
         for _ in range(4):
             y = x @ weight
             x = y[:, : shape[0]].tanh()
         return y
 
-    check_native(function, torch.randn(1, shape[0]), torch.randn(shape) / 8, atol=1e-5, rtol=1e-5)
+    weight = torch.randn(shape[::-1]).T if is_transposed else torch.randn(shape)
+    program = check_native(function, torch.randn(1, shape[0]), weight / 8, atol=1e-5, rtol=1e-5)
+    assert "xor i64" in "".join(program.code)
+
+
+@pytest.mark.parametrize("hidden", [80, 128, 160])
+def test_a_recurrence_over_several_panels(hidden, x86):
+    lstm = torch.nn.LSTM(8, hidden).requires_grad_(False)
+    with torch.no_grad():
+        check_native(lambda xs: lstm(xs), torch.randn(50, 1, 8))
 
 
 def test_a_norm_of_one_row_takes_three_kernels():

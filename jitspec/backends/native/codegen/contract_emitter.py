@@ -85,14 +85,18 @@ class ContractEmitter(ContractPlan):
     # The loops over tiles
 
     def run(self) -> None:
-        code = self.code
         if self.has_blocks:
             return self._blocks()
+        self._take_turn()
+        self.code.tasks(self.task_sizes, self._tile, self.parallel)
+
+    def _take_turn(self) -> None:
+        """Go the other way than the last pass did, if that pays."""
+        code = self.code
         if not self.parallel and goes_back_and_forth(self.larger_bytes):
             turn = code.load("i64", "%context", TURN)
             code.store("i64", code.pure(f"xor i64 {turn}, 1"), "%context", TURN)
             self.backwards = code.test("ne", turn, 0)
-        code.tasks(self.task_sizes, self._tile, self.parallel)
 
     def _blocks(self) -> None:
         """Run this thread's tasks. Their indices are counted up, since a division can outlast a tile."""

@@ -7,7 +7,6 @@ each prefetched a little ahead. Tiles would read many short ones.
 from __future__ import annotations
 
 from ..ir.expressions import fma
-from ..ir.statements import Tiling
 from .contract_emitter import READ_INTO_L1, ContractEmitter
 from .contract_plan import ContractPlan, ContractSpec, count_parts
 from .target import L2
@@ -44,7 +43,7 @@ def one_row(kernel: ContractSpec) -> MatvecKernel | None:
     if out.strides != (1, 0) or row.strides[0]:
         return None
     counts = plan.lanes if plan.is_dot else 1, 1
-    tiling = Tiling(plan.vector, plan.lanes, counts, cycles=0, bypasses_caches=kernel.tiling.bypasses_caches)
+    tiling = kernel.tiling._replace(counts=counts, cycles=0, streams=False)
     return MatvecKernel(*kernel._replace(accesses=(out, row, plan.larger, *init), tiling=tiling))
 
 

@@ -37,7 +37,7 @@ def by_rows(kernel: ContractSpec) -> RowsKernel | None:
 class _Emitter(ContractEmitter):
     def __init__(self, kernel: RowsKernel, code: Kernel) -> None:
         super().__init__(kernel, code)
-        lanes, terms = self.lanes, self.shape[1]
+        lanes, terms, self._repeats = self.lanes, self.shape[1], kernel.tiling.repeats
         vectors = count_parts(terms, lanes)
         # A turn takes as many whole rows as fit. Fewer rows each get more chains of additions.
         self._together = min(lanes, power_of_two_within(MAX_LOADS // vectors))
@@ -49,11 +49,14 @@ class _Emitter(ContractEmitter):
         }
 
     def run(self) -> None:
+        if self._repeats:
+            self._take_turn()
         self.code.tasks(self.task_sizes, self._results, self.parallel)
 
     def _results(self, indices: list[Index]) -> None:
         """One vector of them. Each turn folds its rows into one vector, which waits on the stack."""
-        code, lanes, together, corner = self.code, self.lanes, self._together, self._corner(indices)
+        code, lanes, together = self.code, self.lanes, self._together
+        corner = self._corner([self._turned(indices[0], self.tiles[0])])
         turns = lanes // together
         memory = code.stack(f"[{turns} x {self.zero.type}]")
 

@@ -138,6 +138,7 @@ class Tiling(NamedTuple):
     cycles: float  # an estimate for the whole contraction
     streams: bool = False  # whether a large weight is read where it lies, and so has to be prefetched
     bypasses_caches: bool = False  # whether the weight is not worth keeping in them
+    repeats: bool = False  # whether one row meets a weight that the call reads again, in the dot form
 
 
 @dataclasses.dataclass(eq=False)

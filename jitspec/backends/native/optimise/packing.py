@@ -90,7 +90,9 @@ class _Planner:
         else:
             before, contraction, after = apply(choice.recipe, contraction, self.target)
             assert same(contraction.out.shape, choice.shape), "other conditions merged other dimensions"
-            contraction.tiling = choice.tiling
+            weight = max(contraction.a, contraction.b, key=typical_bytes)
+            repeats = contraction.out.rank == 2 and not choice.recipe.group and self.uses[weight] > 1
+            contraction.tiling = choice.tiling._replace(repeats=repeats)
             parts = [*before, contraction, *after]
         for part in parts:
             part.origin = statement.origin
