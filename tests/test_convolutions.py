@@ -163,14 +163,14 @@ def test_winograd_keeps_infinities_and_nans(value):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-@pytest.mark.parametrize("plane", [(9, 9), (7, 10), (10, 9)], ids=str)
+@pytest.mark.parametrize("plane", [(9, 9), (7, 8), (7, 10), (10, 9)], ids=str)
 def test_winograd_takes_many_channels_in_blocks_and_trims_odd_planes(plane, layout):
     x, w = torch.randn(1, 192, *plane), torch.randn(64, 192, 3, 3).contiguous(memory_format=layout) / 40
     with fenced_intermediates():
         fast = compiled(padded_by_one, x, w)
         torch.testing.assert_close(counted(fast, x, w, expect="hit"), padded_by_one(x, w), **CLOSE)
     (method,) = methods(fast)
-    assert method.block == 64
+    assert method.block == (16 if plane == (7, 8) else 32)
     assert method.needed(15) == (plane[0] // 2, plane[1] // 2)
     # The first slab is masked, the second is not, and the weights are live.
     w.data[:32, :, 2] = 0

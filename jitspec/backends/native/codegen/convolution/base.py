@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 from ...ir.expressions import Expr, constant, fma
-from ..contract_emitter import READ_INTO_L2
+from ..contract_emitter import READ_INTO_L1
 from ..contract_plan import Epilogue, count_parts
 from ..contract_stores import apply_epilogue, epilogue_parameters
 from ..target import LINE
-from ..text import Index, Typed
+from ..text import Index
 from ..vectors import FAILED, Access, Kernel, Vector
 from .plan import ITEM, Geometry, Method
 
@@ -124,8 +124,8 @@ class Emitter:
     def save(self, vector: Vector, pointer: str, *terms: tuple[Index, int]) -> None:
         self.code.write(vector, self.at(pointer, *terms), FLOAT, 1, vector.lanes)
 
-    def prefetch(self, pointer: str, how: Sequence[Typed] = READ_INTO_L2) -> None:
-        self.code.call("void", "llvm.prefetch.p0", ("ptr", pointer), *how)
+    def prefetch(self, pointer: str) -> None:
+        self.code.call("void", "llvm.prefetch.p0", ("ptr", pointer), *READ_INTO_L1)
 
     def row_width(self, row: Index) -> Index:
         """How many elements a row of the input has: none, if it is padding."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir.expressions import INF, fma, maximum
-from ..contract_emitter import READ_INTO_L1
 from ..contract_plan import count_parts
 from ..target import lanes_for
 from ..text import Index
@@ -94,5 +93,5 @@ class DepthwiseEmitter(Emitter):
             # Long rows are read in pieces, which the hardware does not follow. So fetch those a tile below.
             below = self.at(row, (self.height * down.stride, self.kernel.x.strides[2]), (left, across.stride))
             for i in range(across.stride):
-                self.prefetch(self.at(below, (i, self.lanes)), READ_INTO_L1)
+                self.prefetch(self.at(below, (i, self.lanes)))
         return self.taps(row, limit, left, columns, self.fill, self.lanes, self.width)

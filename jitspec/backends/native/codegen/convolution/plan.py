@@ -24,7 +24,8 @@ TILE_VECTORS = 3  # of pixels in a tile of the direct method
 POINTS = 16  # of a transformed 4 x 4 patch. Each takes one matmul.
 MAX_KEPT_BYTES = 8 * L2  # of transformed filters that a thread keeps for its next band
 MAX_ROW_BYTES = 4 * L2  # of one transformed row of patches
-BLOCK_CHANNELS = 64  # whose filters are transformed together, if those of a slab would crowd L2
+BLOCK_CHANNELS = 32  # whose filters are transformed together, if those of a slab would crowd L2
+FEW_PATCHES = 16  # with no more, the filters' transform weighs so much that half a block, in L1, is faster
 MAX_TRIMMED_SIDE = 8  # patches. On a larger plane, to skip a row or a column of them saves too little.
 MIN_WINOGRAD_CHANNELS = 32  # with fewer, the transforms' rounding errors outweigh those of the shorter sums
 MIN_WORK = 1 << 19  # multiplications. With fewer, the copies and the longer code do not pay.
@@ -154,8 +155,8 @@ class Winograd(NamedTuple):
         """The channels whose filters are transformed, and then multiplied, in one go."""
         channels = self.direct.geometry.channels
         is_large = ITEM * POINTS * channels * self.slab >= L2 // 2
-        in_blocks = is_large and not self.keeps_filters and channels % BLOCK_CHANNELS == 0
-        return BLOCK_CHANNELS if in_blocks else channels
+        size = BLOCK_CHANNELS // 2 if self.patches <= FEW_PATCHES else BLOCK_CHANNELS
+        return size if is_large and not self.keeps_filters and channels % size == 0 else channels
 
     def needed(self, point: int) -> tuple[int, int]:
         """The rows and columns of patches that need this point.
