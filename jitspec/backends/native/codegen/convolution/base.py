@@ -237,9 +237,10 @@ class Emitter:
     ) -> None:
         """Store vectors that lie along `dim`, through the epilogue. The keys are positions from `corner`."""
         code, out, loaded = self.code, self.kernel.out, {}
+        start = functools.cache(lambda access: code.address(access, corner))
 
         def address(access: Access, position: Position) -> str:
-            return code.address(access, position, code.address(access, corner))
+            return code.address(access, position, start(access))
 
         for position, total in totals.items():
 

@@ -54,6 +54,10 @@ class DepthwiseEmitter(Emitter):
         totals = {(0, 0, row, 0): total for row, total in enumerate(sums)}
         self.finish(totals, corner, self.width)
         self.check_weights(sums[:1])
+        if g.columns > self.lanes and g.taps <= MAX_UNROLLED_TAPS:  # as for the input, in `_read`
+            start = self.code.address(self.kernel.out, corner)
+            for row in range(self.height, 2 * self.height):
+                self.prefetch(self.code.address(self.kernel.out, [0, 0, row, 0], start))
 
     def _add(self, corner: list[Index], columns: Sequence[Index], sums: list[Vector]) -> list[Vector]:
         """Add these columns of taps."""

@@ -7,6 +7,7 @@ Each tap then reads one straight run, so vectors cross the ends of rows and no l
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 from ..contract_plan import count_parts
@@ -17,6 +18,8 @@ from .base import FLOAT, ConvolutionSpec, Emitter
 from .plan import ITEM, Direct
 
 MAX_UNROLLED_TAPS = 3  # in a row of the window
+MAX_COLOURS = 4
+AHEAD = 1024  # elements by which prefetches lead the copy of a picture
 MAX_UNROLLED_EPILOGUE = 400  # for a whole tile, on the scale of `statements.cost`
 
 # Takes a tile's first pixel, the place of each of its vectors from there, and its sums, filter by filter.
@@ -63,6 +66,8 @@ class DirectEmitter(Emitter):
         gap = 1 if plan.shares_rows else down.dilation
         # Taps that are written out share their addresses and loads.
         together = across.size if across.size <= MAX_UNROLLED_TAPS else 1
+        # Such a picture comes from the caller, so it is unlikely to be in the cache.
+        is_picture = g.channels <= MAX_COLOURS and math.prod(g.source) >= 4 * AHEAD
 
         def copy_vectors(indices: list[Index], _: list[str]) -> None:
             channel, copy, first, i, number = indices
@@ -73,6 +78,9 @@ class DirectEmitter(Emitter):
                 code.linear([(number, lanes)], left),
                 [code.linear([(first, 1)], t) for t in range(together)],
             )
+            if is_picture:
+                for line in range(across.stride):
+                    self.prefetch(self.at(source, (column, across.stride), (line, lanes), (AHEAD, 1)))
             vectors = self.taps(source, self.row_width(row), column, taps, 0, lanes, min(lanes, plan.columns))
             for t, vector in enumerate(vectors):
                 self.save(
