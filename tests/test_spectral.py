@@ -287,16 +287,12 @@ def test_a_large_product_is_left_to_torch_unless_it_fuses():
     check_native(lambda z: z * z + z, z)
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, torch.bool])
-def test_spectra_of_integers_are_eagers_exactly(dtype):
-    def function(x):
-        return fft.hfft(x, 20, dim=1), fft.hfftn(x, (3, 10), dim=(1, 2)), fft.irfft(x)
-
-    x = torch.randint(-9, 10, (5, 6, 7)).to(dtype)
-    program = check_native(function, x, whole=False, rtol=0, atol=0)
-    assert [why for _, why in left_to_torch(program)].count("it transforms integers") == 4
-
-
-def test_a_signal_of_integers_stays_native():
-    samples = torch.randint(-999, 999, (4, 64), dtype=torch.int16)
-    check_native(lambda x: fft.irfft(fft.rfft(x / 32768)), samples)
+@pytest.mark.parametrize("transform", [fft.hfft, fft.hfftn, fft.irfft, fft.fft2])
+def test_spectra_of_integers_are_about_as_close_to_float64_as_eagers(transform):
+    x = torch.randint(-9, 10, (5, 6, 7), generator=torch.Generator().manual_seed(0))
+    fast = jitspec.jit(lambda x: transform(x), warmup=0)
+    fast(x)
+    exact = transform(x.double())
+    own_error, eager_error = ((result - exact).abs().max() for result in (fast(x), transform(x)))
+    assert own_error <= 2 * eager_error
+    check_native(lambda x: transform(x), x, rtol=0, atol=3 * eager_error.item())

@@ -30,7 +30,6 @@ from ..ir.views import (
 )
 from . import masks
 from .builder import Builder
-from .integer_spectra import transforms_of_integers
 from .lookahead import Lookahead
 from .random import open_draws
 from .rules import complex_rule_for, rule_for
@@ -69,7 +68,6 @@ class Lowering:
         # Only a call can give a variable its value. Calls keep their order, and run before the statements of
         # their segment, so nothing that uses a variable gets ahead of the call that defines it.
         self.defining = general.checks(graph).nodes
-        self.integer_spectra = transforms_of_integers(graph)
         self.users: dict[Value, list[Node]] = collections.defaultdict(list)
         for node in graph.nodes:
             for value in node.inputs:
@@ -238,7 +236,6 @@ class Lowering:
         known, facts, storage = torch_private.signature(node.op), ops.of(node.op), self.storage
         builder.in_place = known.written == (0,) and known.name.endswith("_")
         rule = complex_rule_for(facts)
-        need(node not in self.integer_spectra, "it transforms integers")
         need(builder.in_place or (len(node.outputs) == 1 and not known.written), "it has no kernel")
         result = node.args[0] if builder.in_place else node.outputs[0]
         check_supported(result.tensor)
