@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import itertools
 import random
 import types
@@ -347,12 +348,19 @@ class Weigh(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: (gradient * 3, gradient * 5))
 
 
+class DecoratedWeigh(Weigh):
+    """Torch finds the default through `__wrapped__`."""
+
+    forward = staticmethod(functools.wraps(Weigh.forward)(lambda *args: Weigh.forward(*args)))
+
+
 def gradient_of(y):
     return torch.autograd.grad(y.cos().sum(), WEIGHT)[0]
 
 
 BINDINGS = {
     "default": lambda x: Weigh.apply(x),
+    "default behind a decorator": lambda x: DecoratedWeigh.apply(x),
     "keyword": lambda x: Weigh.apply(weight=x, x=WEIGHT.sin()),
     "backward inside": lambda x: gradient_of(Weigh.apply(weight=x, x=WEIGHT.sin())) * WEIGHT,
 }
@@ -361,7 +369,7 @@ BINDINGS = {
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", BINDINGS)
 def test_keywords_and_defaults_get_gradients(name, dynamic):
-    if name != "default" and torch.__version__ < "2.13":
+    if not name.startswith("default") and torch.__version__ < "2.13":
         pytest.skip("eager raises, as apply takes no keywords")
     fast = jitspec.jit(BINDINGS[name], dynamic=dynamic, warmup=0)
     for x in torch.randn(5, 3):

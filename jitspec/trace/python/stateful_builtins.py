@@ -206,7 +206,8 @@ class StatefulBuiltins:
             state.note_class(cls, name)
         state.questions.reads_requires_grad = True
         # Torch 2.16 binds keywords and defaults inside this call. Earlier versions have done so by now.
-        passed = (*args, *kwargs.values(), *(getattr(cls.forward, "__defaults__", None) or ()))
+        defaults = [parameter.default for parameter in cpython.parameters_of(cls.forward)]
+        passed = (*args, *kwargs.values(), *defaults)
         if not needs_gradient(passed):
             return PLAIN
         if state.sizes.variation.parts:
