@@ -12,6 +12,7 @@ from checks import assert_native, assert_same, counted, entries
 from torch import ones
 
 import jitspec
+from jitspec.cache.entry import MANY_GUARDS
 from jitspec.trace import watcher
 
 pytestmark = pytest.mark.filterwarnings("ignore:jitspec")
@@ -52,6 +53,22 @@ def test_a_failed_build_is_paid_for_once(monkeypatch, name, backend, kind):
         assert_same(fast(ones(2)), cell(ones(2)))
     assert f"Entry 1: {backend}" in explained(fast) and "out of order" in explained(fast)
     assert len(calls) == 1
+
+
+def test_an_entry_with_many_guards_still_runs_if_it_cannot_be_optimised(monkeypatch):
+    terms = list(range(MANY_GUARDS))
+
+    def scaled(x):
+        total = 0
+        for index in range(len(terms) * 10):  # a replay saves this, so the entry is predicted
+            total += terms[index % len(terms)]
+        return x * total
+
+    break_it(monkeypatch, "jitspec.core.passes.optimise")
+    fast = jitspec.jit(scaled)
+    for x in [ones(2), ones(2, 2)] * 4:
+        assert_same(fast(x), scaled(x))
+    assert jitspec.stats(fast).hits == 6
 
 
 def test_guards_that_cannot_be_built_are_read_one_by_one(monkeypatch):

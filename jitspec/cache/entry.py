@@ -268,6 +268,8 @@ class Entry:
         if self.final or not is_first or len(self.assumptions.guards) < MANY_GUARDS:
             return None
         trace = self.trace.without_guards()
+        if self.final:  # optimising failed. The next call may be predicted, and then needs `run`.
+            return None
         run = self._counters.build(
             "building a replay", lambda: compiler.compile_replay(trace, self._backend_name)
         )
