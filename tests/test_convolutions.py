@@ -124,7 +124,7 @@ def winograd_case():
     return fast, x, w
 
 
-@pytest.mark.parametrize(
+hard_for_winograd = pytest.mark.parametrize(
     "change",
     [
         lambda x, w: x.mul_(100),
@@ -137,6 +137,9 @@ def winograd_case():
     ],
     ids=["large", "offset", "edges", "outlier", "heavy tails", "identity", "masked"],
 )
+
+
+@hard_for_winograd
 def test_winograd_is_as_accurate_as_eager(change):
     fast, x, w = winograd_case()
     change(x, w)

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from checks import assert_native, assert_same, check_native, counted, entries
 from programs import SmallNetwork, check, fenced_intermediates, filterwise, small_caches
-from test_convolutions import CLOSE, compiled, statements_of, width  # noqa: F401 (a fixture)
+from test_convolutions import CLOSE, compiled, hard_for_winograd, statements_of, width  # noqa: F401 (a fixture)
 from torch import nn
 
 from jitspec.backends import native
+from jitspec.backends.native.codegen import target
+from jitspec.backends.native.codegen.convolution.plan import plan
 from jitspec.backends.native.ir.convolve import Convolve
 from jitspec.backends.native.ir.evaluator import evaluate
 from jitspec.backends.native.lower.lowering import lower
@@ -138,6 +140,40 @@ def test_layers_that_share_an_input_may_need_different_layouts():
         check_native(branches, *map(torch.randn, shapes), **CLOSE)
 
 
+def winograd_case(channels=8, filters=16, taps=3, stride=1, columns=14):
+    def layer(x, w):
+        return F.conv2d(x, w, stride=(1, stride), padding=1)
+
+    x = torch.randn(2, 12, columns, channels).permute(0, 3, 1, 2)
+    w = torch.randn(filters, channels, 3, taps) / 8
+    with filterwise(True), fenced_intermediates():
+        fast = compiled(layer, x, w)
+        assert [plan(statement, target.host()).is_winograd for statement in layers_of(fast)] == [True]
+    return fast, layer, x, w
+
+
+@pytest.mark.parametrize("sizes", [(8, 16, 3, 1, 14), (13, 21, 3, 1, 11), (12, 40, 5, 2, 17)], ids=str)
+def test_winograd_keeps_infinities_and_nans(sizes):
+    fast, layer, x, w = winograd_case(*sizes)
+    for value in (1, math.inf, -math.inf, math.nan):
+        for tensor, place in [(x, (0, 1, 4, 4)), (x, (-1,) * 4), (w, (-1, 0, 0, 0))]:
+            tensor[place] = value
+            assert_same(counted(fast, x, w, expect="hit"), layer(x, w), **CLOSE)
+            tensor[place] = 1
+            fast(x, w)  # so that the kernels never pause
+    assert assert_native(fast).completed.value >= 21
+
+
+@hard_for_winograd
+def test_winograd_is_as_accurate_as_eager(change):
+    fast, layer, x, w = winograd_case()
+    change(x, w)
+    exact = layer(x.double(), w.double())
+    ours, eager = ((result - exact).abs() for result in (counted(fast, x, w, expect="hit"), layer(x, w)))
+    for rows in (slice(None), slice(-2, -1)):
+        assert ours[:, :, rows].max() <= 2 * eager[:, :, rows].max()
+
+
 def test_the_batch_may_vary():
     with filterwise(True), fenced_intermediates():
         fast = compiled(two_stages, *stage_arguments(2))
@@ -187,8 +223,10 @@ def test_other_dtypes_keep_their_kernels(dtype):
     ("layer", "shape", "is_chosen"),
     [
         (lambda: nn.Conv2d(32, 32, 5, 2, 2, groups=32), (2, 32, 49, 10), True),
-        (lambda: nn.Conv2d(3, 48, 3, 2), (2, 3, 49, 10), True),
+        (lambda: nn.Conv2d(1, 32, (8, 4), 2), (1, 1, 49, 12), True),
         (lambda: nn.Conv1d(32, 32, 3), (1, 32, 18), False),  # its rows fill a vector
+        (lambda: nn.Sequential(nn.Conv1d(1, 20, 3), nn.Conv1d(20, 20, 3, groups=20)), (2, 1, 132), False),
+        (lambda: nn.Conv2d(1, 64, 3, 1, 1), (1, 1, 8, 8), False),  # its input is cheap to unfold
         (lambda: nn.Conv2d(16, 2, 3, 1, 1), (1, 16, 32, 32), False),  # too few filters
         (lambda: nn.Conv2d(16, 16, 3, 1, 1), (1, 16, 128, 128), False),  # it outgrows the cache
         (lambda: nn.Conv2d(16, 32, 3, 2, 1, groups=2), (1, 16, 14, 14), False),

@@ -29,6 +29,8 @@ class FilterwiseEmitter(Emitter):
         super().__init__(kernel, code, geometry, plan.lanes)
         assert kernel.filters is not None
         self.plan, self.filters = plan, kernel.filters
+        # A tile's sums pass through the stack, so that the epilogue is compiled once and has all registers.
+        self.sums = code.stack(f"[{math.prod(plan.grid)} x {self.zero.type}]")
 
     def run(self) -> None:
         code, plan = self.code, self.plan
@@ -37,9 +39,8 @@ class FilterwiseEmitter(Emitter):
         def tile(image: Index, numbers: list[Index], _: list[str]) -> None:
             band, slab, piece = numbers
             corner = [image, *map(self.moved_back, (slab, band, piece), plan.span, plan.shape)]
-            sums = self._sums(corner)
-            self.check_weights(sums[: plan.tile[0]])
-            self._store(corner, sums)
+            self.compute(corner)
+            self._store(corner)
 
         def image(number: Index, first: Index, end: Index) -> None:
             code.nest([end, slabs, pieces], functools.partial(tile, number), starts=[first, 0, 0])
@@ -54,13 +55,22 @@ class FilterwiseEmitter(Emitter):
         count = self._count(vector) * self.plan.spread
         return self.code.read(self.at(pointer, (vector, self.lanes)), FLOAT, 1, count, self.lanes)
 
-    def _sums(self, corner: list[Index]) -> list[Vector]:
-        """In the order of `plan.grid`."""
+    def compute(self, corner: list[Index]) -> None:
+        """Leave a tile's sums on the stack."""
+        sums = self.sums_at(self.input_at(corner), self.code.address(self.filters, [corner[1], 0, 0, 0]))
+        for i, total in enumerate(sums):
+            self.save(total, self.sums, (i, self.lanes))
+        self.check_weights(sums[: self.plan.tile[0]])
+
+    def input_at(self, corner: list[Index]) -> str:
         code, plan, (down, across), (image, filter_, top, left) = self.code, self.plan, self.plan.axes, corner
         row = code.product([top, plan.pool[0] * down.stride])
         column = code.product([left, plan.pool[1] * across.stride])
-        x = code.address(self.kernel.x, [image, filter_ if plan.is_depthwise else 0, row, column])
-        weights = code.address(self.filters, [filter_, 0, 0, 0])
+        return code.address(self.kernel.x, [image, filter_ if plan.is_depthwise else 0, row, column])
+
+    def sums_at(self, x: str, weights: str) -> list[Vector]:
+        """In the order of `plan.grid`."""
+        code, plan, (down, across) = self.code, self.plan, self.plan.axes
 
         def add_channel(channel: Index, sums: list[Vector]) -> list[Vector]:
             def add_taps(taps: list[Index], names: list[str]) -> list[str]:
@@ -101,13 +111,9 @@ class FilterwiseEmitter(Emitter):
 
     # Results
 
-    def _store(self, corner: list[Index], sums: list[Vector]) -> None:
-        """The sums pass through the stack, so that the epilogue is compiled once and has all registers."""
+    def _store(self, corner: list[Index]) -> None:
         code, plan = self.code, self.plan
         (_, width, vectors), (_, rows, columns) = plan.grid, plan.tile
-        memory = code.stack(f"[{len(sums)} x {self.zero.type}]")
-        for i, total in enumerate(sums):
-            self.save(total, memory, (i, self.lanes))
         per_filter = {
             (o.access, vector): self._read(o.access, corner, vector)
             for o in self.kernel.epilogue.operations
@@ -119,7 +125,7 @@ class FilterwiseEmitter(Emitter):
             (row, group), (image, filter_, top, left) = indices, corner
             place = [image, filter_, code.linear([(row, 1)], top), code.linear([(group, plan.spread)], left)]
             step = vectors * self.lanes
-            window = self.at(memory, (row, plan.pool[0] * width * step), (group, plan.pool[1] * step))
+            window = self.at(self.sums, (row, plan.pool[0] * width * step), (group, plan.pool[1] * step))
             for vector in range(vectors):
                 self._store_vector(place, vector, self.at(window, (vector, self.lanes)), per_filter)
 

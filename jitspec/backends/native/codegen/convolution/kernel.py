@@ -18,6 +18,7 @@ from .depthwise import DepthwiseEmitter
 from .direct import DirectEmitter
 from .filterwise import FilterwiseEmitter
 from .filterwise_plan import Filterwise
+from .filterwise_winograd import FilterwiseWinogradEmitter
 from .plan import Direct, Winograd, plan
 from .winograd_bands import WinogradEmitter
 
@@ -30,7 +31,8 @@ class ConvolutionKernel(ConvolutionSpec):
         elif isinstance(self.method, Winograd):
             WinogradEmitter(self, code, self.method).run()
         elif isinstance(self.method, Filterwise):
-            FilterwiseEmitter(self, code, self.method).run()
+            emitter = FilterwiseWinogradEmitter if self.method.is_winograd else FilterwiseEmitter
+            emitter(self, code, self.method).run()
         else:
             DepthwiseEmitter(self, code, self.method).run()
         return code.finish()

@@ -35,16 +35,16 @@ Transform = Callable[..., list[Expr]]
 # The transforms along one axis. The filter's usual factors of 1/2 are in the output's, where they are free.
 
 
-def _input_transform(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
+def input_transform(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
     return [a - c, b + c, c - b, d - b]
 
 
-def _filter_transform(a: Expr, b: Expr, c: Expr) -> list[Expr]:
+def filter_transform(a: Expr, b: Expr, c: Expr) -> list[Expr]:
     ends = a + c
     return [a, ends + b, ends - b, c]
 
 
-def _output_transform(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
+def output_transform(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
     return [fma(b + c, 0.5, a), fma(b - c, 0.5, d)]
 
 
@@ -151,7 +151,7 @@ class SlabEmitter(WorkspaceEmitter):
                     first = code.linear([(across, 2 * lanes)], shift - g.across.padding)
                     wide = self.padded(source, self.row_width(row), first, self.filled(0, 2 * lanes))
                     square += [self.pick(wide, 2, 0), self.pick(wide, 2, 1)]
-            for point, vector in enumerate(self.evaluate(_along_both(_input_transform, square, 4))):
+            for point, vector in enumerate(self.evaluate(_along_both(input_transform, square, 4))):
                 place = (channel, plan.patches), (down, plan.needed(point)[1]), (across, lanes)
                 self.save(vector, self.at(self.parts["inputs"], *place), (point, plan.input_point))
 
@@ -179,7 +179,7 @@ class SlabEmitter(WorkspaceEmitter):
                 taps = [
                     self.load(block, (index, per_channel * lanes), (t, per_tap * lanes)) for t in range(TAPS)
                 ]
-                for point, value in enumerate(self.evaluate(_along_both(_filter_transform, taps, 3))):
+                for point, value in enumerate(self.evaluate(_along_both(filter_transform, taps, 3))):
                     self.save(value, target, (index, lanes), (point, plan.filter_point))
                 return self.evaluate(
                     [fma(t.expr, t.expr, e.expr) for t, e in zip(taps, energies, strict=True)]
@@ -298,7 +298,7 @@ class SlabEmitter(WorkspaceEmitter):
             source = self.at(self.parts["products"], (across, plan.slab), (vector, lanes))
             rows = [self.at(source, (down, plan.needed(point)[1] * plan.slab)) for point in range(POINTS)]
             square = [self.load(row, (point, plan.product_point)) for point, row in enumerate(rows)]
-            results = self.evaluate(_along_both(_output_transform, square, 4))
+            results = self.evaluate(_along_both(output_transform, square, 4))
             pixel = code.linear([(down, 2 * columns), (across, 2)])
             target = self.at(self.parts["pixels"], (pixel, plan.slab), (vector, lanes))
             for i, result in enumerate(results):
