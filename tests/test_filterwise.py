@@ -223,7 +223,7 @@ def test_other_dtypes_keep_their_kernels(dtype):
     ("layer", "shape", "is_chosen"),
     [
         (lambda: nn.Conv2d(32, 32, 5, 2, 2, groups=32), (2, 32, 49, 10), True),
-        (lambda: nn.Conv2d(1, 32, (8, 4), 2), (1, 1, 49, 12), True),
+        (lambda: nn.Sequential(nn.Conv2d(8, 64, 3, 1, 1), nn.MaxPool2d(2)), (1, 8, 7, 7), True),
         (lambda: nn.Conv1d(32, 32, 3), (1, 32, 18), False),  # its rows fill a vector
         (lambda: nn.Sequential(nn.Conv1d(1, 20, 3), nn.Conv1d(20, 20, 3, groups=20)), (2, 1, 132), False),
         (lambda: nn.Conv2d(1, 64, 3, 1, 1), (1, 1, 8, 8), False),  # its input is cheap to unfold

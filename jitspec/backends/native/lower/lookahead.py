@@ -42,4 +42,7 @@ class Lookahead:
 
 
 def _is_elementwise(node: Node) -> bool:
-    return torch_private.is_aten(node.op) and (ops.of(node.op).overwrites or "batch_norm" in node.name)
+    if not torch_private.is_aten(node.op):
+        return False
+    facts = ops.of(node.op)
+    return facts.overwrites or str(facts.native).startswith("pointwise.") or "batch_norm" in node.name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 import torch
@@ -25,12 +26,14 @@ POOLS = {aten.max_pool2d_with_indices.default: 2, aten.avg_pool2d.default: 2, at
 MIN_PIXELS = 16  # With fewer, a contraction's vectors are better off along the sum.
 MAX_BYTES = 1 << 17  # of one image's input, or of the weights. The kernel does not block for the cache.
 # Cycles for one vector, measured with AVX-512.
-TRANSPOSE = 4
-PASS = 2  # for a batch norm and an activation that are no epilogue. Pooling takes as much again.
-# How many times longer than its multiply-adds another kernel takes, and if its pixels are not neighbours.
+TRANSPOSE, PAD = 4, 5
+POOL_PASS, POOL_EPILOGUE = 4, 1  # for a pool, with the batch norm and the activation before it
+UNFOLD = 1  # to copy a part of a row for one tap
+# How many times longer than its multiply-adds a contraction takes, and if its pixels are not neighbours.
 OVERHEAD, STRIDED = 1.1, 1.4
+DOUBLING = 4  # times longer to pack weights if each takes two lanes
 SETUP = 150  # cycles for the kernel calls that pack the weights and transpose the result
-MARGIN = 1.03  # for error in the estimates
+MARGINS = {1: 1.03, 2: 1.12}  # for error in the estimates, by the columns in each vector
 
 
 def convolve_filterwise(builder: Builder, out: View, x: View, weight: View, windows: Windows) -> View | None:
@@ -97,6 +100,23 @@ def _is_depthwise(node: Node) -> bool:
     return same(node.args[1].tensor.shape[1], 1)
 
 
+def _suits_channels_last(node: Node) -> bool:
+    """Whether it is a convolution whose filters fill vectors about as well as its rows do."""
+    if node.op is not aten.convolution.default:
+        return False
+    _, _, _, stride, _, _, is_transposed, _, groups = node.args
+    _, filters, *plane = map(hint, node.outputs[0].tensor.shape)
+    if is_transposed or math.prod(plane) < MIN_PIXELS or not (same(groups, 1) or _is_depthwise(node)):
+        return False
+    along_rows = _share_of_lanes(plane[-1]) / (STRIDED if hint(stride[-1]) > 1 else OVERHEAD)
+    return _share_of_lanes(filters) >= along_rows
+
+
+def _share_of_lanes(count: int) -> float:
+    lanes = target.host().vector_bytes // ITEM
+    return count / (count_parts(count, lanes) * lanes)
+
+
 def is_faster(statement: Convolve, usual: Convolve, lookahead: Lookahead) -> bool:
     """Whether `statement` beats `usual`, with the changes of layout that each one brings."""
     assert usual.filters is not None
@@ -106,16 +126,24 @@ def is_faster(statement: Convolve, usual: Convolve, lookahead: Lookahead) -> boo
         return False
     (layers, pool), transpose = _destination(lookahead), TRANSPOSE * ITEM / host.vector_bytes
     may_follow = bool(layers) and ITEM * results <= MAX_BYTES * pool  # or else they are too large for it
-    stays_last = may_follow and all(node.op is aten.convolution.default for node in layers)
-    ours = plan_filterwise(statement, host).cycles + transpose * (0 if stays_last else results / pool)
+    stays_last = may_follow and all(map(_suits_channels_last, layers))
+    if lookahead.gets_channels_last and statement.spread == 1:  # as `fuse_filterwise` will lay it out
+        statement = dataclasses.replace(statement, x=statement.x.dense_like(CHANNELS_LAST))
+    method = plan_filterwise(statement, host)
+    ours = method.cycles + transpose * (0 if stays_last else results / pool)
+    if pool > 1:
+        ours += POOL_EPILOGUE * math.prod(method.tiles) * math.prod(method.grid)
     theirs = _usual_cycles(usual, pool > 1)
     if lookahead.gets_channels_last:
         theirs += transpose * inputs
     elif usual.is_depthwise:
         ours += transpose * inputs
-    if stays_last and any(map(_is_depthwise, layers)):  # which gains the most from that layout
-        theirs += transpose * results
-    return SETUP + transpose * weights < hint(images) * (theirs - MARGIN * ours)
+    elif statement.x.buffer is not usual.x.buffer and is_worth_a_kernel(usual, host):  # which pads for free
+        ours += PAD * inputs * ITEM / host.vector_bytes
+    if stays_last and any(map(_is_depthwise, layers)):  # whose short rows are dear to transpose
+        theirs += transpose * results * (1 / _share_of_lanes(columns) - 1)
+    packing = transpose * weights * (DOUBLING if statement.spread > 1 else 1)
+    return SETUP + packing < hint(images) * (theirs - MARGINS[statement.spread] * ours)
 
 
 def _usual_cycles(usual: Convolve, is_pooled: bool) -> float:
@@ -130,5 +158,9 @@ def _usual_cycles(usual: Convolve, is_pooled: bool) -> float:
     if isinstance(method, Winograd):
         return 0  # it saves more than full lanes could
     sums = FMA * vectors * terms * (STRIDED if across.stride > 1 else OVERHEAD)
-    passes = 2 if is_pooled else 0 if method else 1
-    return (OVERHEAD * method.cycles if isinstance(method, Direct) else sums) + passes * PASS * vectors
+    if isinstance(method, Direct):
+        sums = method.cycles
+    elif not usual.is_depthwise:  # a contraction may unfold its input, and then fills its vectors
+        unfolded = OVERHEAD * FMA * filters * count_parts(rows * columns, lanes) * terms
+        sums = min(sums, unfolded + UNFOLD * terms * vectors / filters)
+    return sums + (POOL_PASS * vectors if is_pooled else 0)
