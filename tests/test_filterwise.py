@@ -130,6 +130,15 @@ def test_a_declined_weight_leaves_inputs_to_be_written_once():
     assert_same((counted(fast, *args, expect="hit"), args), (step(*copies), copies))
 
 
+def test_a_pool_of_planes_is_not_fused_with_the_transposition_after_it():
+    def layer(x, w):
+        return F.conv2d(F.max_pool2d(x, 2), w, groups=32)
+
+    with filterwise(True):
+        fast = compiled(layer, torch.randn(1, 32, 24, 40), torch.randn(32, 1, 3, 3))
+        assert statements_of(fast)[0].out.strides[-1] == 1
+
+
 def test_layers_that_share_an_input_may_need_different_layouts():
     def branches(x, first, wide, narrow):
         y = F.conv2d(x, first).relu()

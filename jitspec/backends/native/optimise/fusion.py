@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ....core.sizes import Size, divide, exact_quotient, hint, same, surely_at_most
+from ..codegen.vectors import MAX_SHUFFLED_STRIDE
 from ..ir.expressions import Expr, in_order, rewrite_loads
 from ..ir.statements import Loop, Lowered, Map, Statement, can_fail, cost
 from ..ir.views import Buffer, View, same_elements, simplify
@@ -128,17 +129,26 @@ def _inline(producer: Map, users: list[Statement]) -> bool:
 
 
 def _would_gather(producer: Map, user: Map, view: View) -> bool:
-    """Whether the producer looks up whole rows, and the user transposes them.
+    """Whether the producer looks up whole rows or skips along them, and the user transposes them.
 
     Apart, both take whole vectors. One kernel would look up each element.
     """
-    positions = in_order([arg for e in producer.loads for arg in e.args])
-    if not positions or not user.is_pointwise or hint(view.numel) < MIN_TRANSPOSED:
+    if not user.is_pointwise or hint(view.numel) < MIN_TRANSPOSED:
         return False
     row, read, written = map(View.contiguous_dim, (producer.out, view, user.out))
     if row is None or read is None or written in (None, read):
         return False
-    return all(same(e.view.strides[row], 0) for e in positions if e.op == "load")
+    if positions := in_order([arg for e in producer.loads for arg in e.args]):
+        return all(same(e.view.strides[row], 0) for e in positions if e.op == "load")
+    return skips_along_rows(producer)
+
+
+def skips_along_rows(statement: Map) -> bool:
+    """As a pool does. That takes shuffles, but gathers if the result is stored in another layout."""
+    if (row := statement.out.contiguous_dim()) is None:
+        return False
+    steps = [hint(e.view.strides[row]) for e in statement.loads if e.view.contiguous_dim() is None]
+    return any(1 < step <= MAX_SHUFFLED_STRIDE for step in steps)
 
 
 def _evaluations(view: View, each: int) -> int:

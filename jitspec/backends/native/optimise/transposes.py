@@ -15,7 +15,7 @@ from ....core.sizes import is_symbolic
 from ..ir.expressions import COUNTING
 from ..ir.statements import Attend, Loop, Lowered, Map, Statement
 from ..ir.views import Buffer, View
-from .fusion import Place, locate
+from .fusion import Place, locate, skips_along_rows
 
 ROW_MULTIPLE = 16  # so that columns fill whole vectors
 MAX_ROWS = 256  # Longer columns lie so far apart that they compete for a few sets of the cache.
@@ -61,8 +61,10 @@ def _row_length(buffer: Buffer, statements: list[Flexible]) -> int | None:
     """The buffer's stride along a dimension that is contiguous in another operand of one of its `Map`s."""
     if type(buffer.size) is not int or buffer.size % ROW_MULTIPLE:
         return None
-    written = [s.out for s in statements if isinstance(s, Map) and s.out.buffer is buffer]
-    if any(view.contiguous_dim() is None for view in written):  # as even and odd columns are, to be paired
+    writers = [s for s in statements if isinstance(s, Map) and s.out.buffer is buffer]
+    if any(s.out.contiguous_dim() is None for s in writers):  # as even and odd columns are, to be paired
+        return None
+    if any(map(skips_along_rows, writers)):
         return None
     for statement in statements:
         views = statement.views if isinstance(statement, Map) else []
