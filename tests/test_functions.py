@@ -222,3 +222,23 @@ def test_remainders_whose_quotient_overflows(dtype):
 
 def test_a_remainder_by_a_number_of_at_least_one_needs_no_check():
     assert len(check_native(lambda x: (x * 3) % math.tau, torch.randn(100)).groups) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_softshrink_gives_eagers_zeros(dtype, dynamic):
+    x = torch.tensor([-0.2, 0.2, -0.0, math.nan, -2, 2, math.inf, 0] * 32, dtype=dtype)
+    for part in (x, x[::2], x[:3]):
+        fast = jitspec.jit(lambda x: torch.nn.functional.softshrink(x), warmup=0, dynamic=dynamic)
+        fast(part)
+        got, want = counted(fast, part, expect="hit"), torch.nn.functional.softshrink(part)
+        assert_same(got, want)
+        assert torch.equal(got.nan_to_num().signbit(), want.nan_to_num().signbit())
+        assert_native(fast)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_gelu_of_infinity_in_an_encoder_layer(norm_first):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 64, 0, "gelu", batch_first=True, norm_first=norm_first)
+    layer.eval().requires_grad_(False).linear1.bias[3] = math.inf
+    check_native(lambda x: layer(x), torch.randn(1, 16, 16))

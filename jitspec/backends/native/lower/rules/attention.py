@@ -16,7 +16,7 @@ from ...ir.statements import MAX_HEAD_SIZE, Attend
 from ...ir.views import View
 from ..builder import Builder, is_faster_in_torch
 from .normalization import normalize, softmax_parts
-from .pointwise import gelu
+from .pointwise import gelu, overflowing_gelu
 
 # An `Attend` has its lanes along the queries. With fewer, matmuls are faster and the scores are few.
 MIN_QUERIES = 12
@@ -285,10 +285,15 @@ def lower_encoder_layer(
         result, _ = _multi_head(builder, x, x, x, heads, qkv, projection, mask, mask_type)
         return result
 
+    def activate(hidden: Expr) -> Expr:
+        if not use_gelu:
+            return at_least(hidden, 0)
+        # A norm that follows turns an infinity into NaN anyway.
+        return overflowing_gelu(hidden, x.dtype) if norm_first else gelu(hidden)
+
     def feed_forward(x: View) -> View:
         hidden = load(builder.linear(x, ffn_weight_1, ffn_bias_1))
-        activated = builder.compute(gelu(hidden) if use_gelu else at_least(hidden, 0), x.dtype)
-        return builder.linear(activated, ffn_weight_2, ffn_bias_2)
+        return builder.linear(builder.compute(activate(hidden), x.dtype), ffn_weight_2, ffn_bias_2)
 
     def residual(block: Callable[[View], View], x: View, weight: View, bias: View) -> View:
         def norm(x: View) -> View:

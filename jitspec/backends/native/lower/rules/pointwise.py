@@ -352,9 +352,14 @@ def _lone_gelu(context: Context, x: Expr, approximate: str = "none") -> Expr:
     # Torch has oneDNN's shorter formula. Only looking up coefficients beats it.
     if approximate == "none" and x.dtype is torch.float32 and not target.host().has_lookups:
         context.builder.leave_if_alone(math.prod(shape_of(x)), _MANY_GELUS)
-    if approximate == "none" and _gelu_overflows(x, context.dtype):
-        return where(x > torch.finfo(x.dtype).max / 2, INF - x, gelu(x))
-    return gelu(x, approximate)
+    return overflowing_gelu(x, context.dtype) if approximate == "none" else gelu(x, approximate)
+
+
+def overflowing_gelu(x: Expr, dtype: torch.dtype) -> Expr:
+    """Like torch's for a tensor of `dtype`, also at the largest numbers."""
+    if not _gelu_overflows(x, dtype):
+        return gelu(x)
+    return where(x > torch.finfo(x.dtype).max / 2, INF - x, gelu(x))
 
 
 def _gelu_overflows(x: Expr, dtype: torch.dtype) -> bool:
@@ -393,7 +398,16 @@ def _elu(x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
 def _softshrink(context: Context, x: Expr, limit: float) -> Expr:
     is_rounded = context.dtype in HALVES and _softshrink_rounds_its_limit(context.dtype)
     bound = constant(limit, context.dtype) if is_rounded else limit
-    return where(x > bound, x - bound, where(x < -bound, x + bound, x * 0))
+    zero = x * 0  # or NaN
+    if x.op == "load" and x.view.contiguous_dim() is not None and _softshrink_drops_signs(context.dtype):
+        zero = fma(x, 0, _by_length(x, x.like(-0.0), x.like(0.0)))  # adding -0 keeps a sign
+    return where(x > bound, x - bound, where(x < -bound, x + bound, zero))
+
+
+def _softshrink_drops_signs(dtype: torch.dtype) -> bool:
+    """Whether torch's vector loop gives +0 for a small negative number. Its scalar loop gives -0."""
+    small = torch.full((128,), -0.1, dtype=dtype, device="cpu")
+    return not torch.nn.functional.softshrink(small)[0].signbit()
 
 
 def _softshrink_rounds_its_limit(dtype: torch.dtype) -> bool:
@@ -402,7 +416,7 @@ def _softshrink_rounds_its_limit(dtype: torch.dtype) -> bool:
 
 
 def _by_length(x: Expr, short: Expr, long: Expr) -> Expr:
-    """`short` if torch's scalar loop takes all of `x`. Some kernels' vector loops treat a NaN differently."""
+    """`short` if torch's scalar loop takes all of `x`. Some vector loops differ on NaN or on -0."""
     count, least = math.prod(shape_of(x)), 64 // x.dtype.itemsize  # two 256-bit vectors at a time
     if surely_at_most(least, count) or not _is_short_tensor_scalar():
         return long
