@@ -341,6 +341,26 @@ def test_the_second_derivative_of_det_inside_the_call():
     assert "differentiates det" in str(jitspec.explain(fast))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "function, shape",
+    [
+        (lambda x: x.prod(), (1, 1)),
+        (lambda x: x.prod(-1), (3, 1)),
+        (lambda x: (x * 2).prod(0, keepdim=True, dtype=torch.float64), (1, 4)),
+        (lambda x: x.prod(0), (3, 1)),
+    ],
+)
+def test_the_second_derivative_of_a_product_of_one_factor(function, shape, dynamic):
+    fast, x = jitspec.jit(function, warmup=0, dynamic=dynamic), (torch.rand(shape) + 1).requires_grad_()
+    inside, want = jitspec.jit(two_derivatives, warmup=0, dynamic=dynamic), two_derivatives(function, x)
+    fast(x)
+    for _ in range(2):
+        assert_same(two_derivatives(lambda x: counted(fast, x, expect="hit"), x), want)
+        assert_same(inside(function, x), want)
+    assert_native(fast)
+
+
 def test_torch_func_differentiates_det_in_a_hit():
     def gradient(a):
         return torch.func.grad(linalg.det)(a)

@@ -14,7 +14,7 @@ from ..core.ir import Graph, Mode, Node, Value, need
 from ..core.tensor_spec import TensorSpec, contiguous_strides
 from ..host import torch_autograd, torch_private
 from ..trace.sizes.shadows import size_of
-from . import determinants
+from . import determinants, products
 from .builder import integer_for, untracked
 from .general_recorder import on_sizes
 from .matmul_sums import merge_matmul_sums
@@ -154,14 +154,16 @@ def _record(
             gradients.update(zip(edges, map(recorder.stand_in, given), strict=True))
             for node in part.nodes:
                 start, formula = len(recorder.nodes), None
-                if create and torch_autograd.is_determinant(node):
+                if is_determinant := create and torch_autograd.is_determinant(node):
                     need(unpack is not None, "the derivative of det depends on which matrices are singular")
                     formula = functools.partial(determinants.record_gradient, recorder, node)
+                elif create and torch_autograd.is_product_of_one(node):
+                    formula = functools.partial(products.gradient, node)
                 with blamed_on(tape.maker(node)), on_sizes(node.name()):
                     _visit(node, gradients, checks_nan=False, formula=formula)
                     recorder.check()
                 added = recorder.nodes[start:]
-                if formula or any(new.unsure or new.op is ir.expect or new.draws for new in added):
+                if is_determinant or any(new.unsure or new.op is ir.expect or new.draws for new in added):
                     reading_values.append(node)
                 for index in tape.checked_by.get(node, ()):
                     stand_in(index)

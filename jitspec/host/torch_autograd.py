@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -207,6 +208,23 @@ def is_determinant(node: Node) -> bool:
 
 def matrix_of_determinant(node: Node) -> torch.Tensor:
     return node._saved_A
+
+
+def is_product_of_one(node: Node) -> bool:
+    """Whether it is the node of a `prod` that reduces only dimensions of a fixed size 1."""
+    if type(node).__name__ not in ("ProdBackward0", "ProdBackward1"):
+        return False
+    ((source, number),) = node.next_functions
+    shape = expected_gradients(source)[number].shape
+    if not shape:
+        return False
+    # The dimension comes as an unsigned number.
+    reduced = [shape[ctypes.c_int64(node._saved_dim).value]] if hasattr(node, "_saved_dim") else shape
+    return all(type(size) is int and size == 1 for size in reduced)
+
+
+def factors_of_product(node: Node) -> torch.Tensor:
+    return node._saved_self
 
 
 def factors_of_sum(node: Node) -> tuple[float, ...]:

@@ -111,7 +111,7 @@ class EngineCall:
         self._behind = list(
             nodes_behind([root.grad_fn for root in self._roots if not root.is_leaf], outside.__contains__)
         )
-        self._check_determinants()
+        self._check_formulas()
         if own := [node for node in self._behind if node not in outside]:
             oldest = min(map(torch_autograd.creation_order, own))
             self._pass.written = versions.written_since(self.operators, oldest)
@@ -150,11 +150,14 @@ class EngineCall:
                 if value.spec is None:
                     self._account_for_number(node, value)
 
-    def _check_determinants(self) -> None:
-        """See `autograd/determinants.py`. Under `torch.func`, eager has the recorder's formula too."""
-        is_plain = not all(map(torch_func.is_wrapped, self._roots))
-        if self._creates_graph and is_plain and any(map(torch_autograd.is_determinant, self._behind)):
+    def _check_formulas(self) -> None:
+        """See `determinants.py` and `products.py` in `autograd`. `torch.func` has the recorder's formulas."""
+        if not self._creates_graph or all(map(torch_func.is_wrapped, self._roots)):
+            return
+        if any(map(torch_autograd.is_determinant, self._behind)):
             raise Refusal("it differentiates det with create_graph=True", "Use slogdet.")
+        if any(map(torch_autograd.is_product_of_one, self._behind)):
+            raise Refusal("it differentiates a prod of one factor with create_graph=True", "Use squeeze.")
 
     def _account_for_number(self, node: Node, value: Value) -> None:
         """Autograd has saved a varying float as the number that it is now."""
