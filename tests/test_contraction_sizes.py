@@ -236,6 +236,21 @@ def test_a_weight_is_read_back_and_forth(is_transposed, shape):
     assert "xor i64" in "".join(program.code)
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_direction_does_not_carry_over_to_the_next_call(is_transposed):
+    def function(x, weight):
+        for _ in range(3):  # odd, so that the next pass would go backwards
+            x = (x @ weight).tanh()
+        return x
+
+    x, weight = torch.randn(1, 128), torch.randn(128, 128) / 8
+    args, fast = (x, weight.T if is_transposed else weight), jitspec.jit(function, warmup=0)
+    fast(*args)
+    first, second = (counted(fast, *args, expect="hit") for _ in range(2))
+    assert torch.equal(first, second)
+    assert "xor i64" in "".join(assert_native(fast).code)
+
+
 @pytest.mark.parametrize("hidden", [80, 128, 160])
 def test_a_recurrence_over_several_panels(hidden, x86):
     lstm = torch.nn.LSTM(8, hidden).requires_grad_(False)

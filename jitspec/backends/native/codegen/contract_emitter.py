@@ -87,11 +87,11 @@ class ContractEmitter(ContractPlan):
     def run(self) -> None:
         if self.has_blocks:
             return self._blocks()
-        self._take_turn()
+        self._choose_direction()
         self.code.tasks(self.task_sizes, self._tile, self.parallel)
 
-    def _take_turn(self) -> None:
-        """Go the other way than the last pass did, if that pays."""
+    def _choose_direction(self) -> None:
+        """Go the other way than the last pass did, if that pays. Each call starts forwards."""
         code = self.code
         if not self.parallel and goes_back_and_forth(self.larger_bytes):
             turn = code.load("i64", "%context", TURN)
@@ -149,7 +149,8 @@ class ContractEmitter(ContractPlan):
             return index
         code, run = self.code, power_of_two_within(ASCENDING_BYTES * count // self.larger_bytes)
         within = code.pure(f"and i64 {index}, {run - 1}")
-        first = code.larger(code.linear([(index, -1), (within, 1)], count - run), 0)
+        done = code.linear([(index, 1), (within, -1)])  # by the runs before this one
+        first = code.larger(code.linear([(done, -1)], count - run), 0)  # the last run may be shorter
         return code.select(self.backwards, code.linear([(first, 1), (within, 1)]), index)
 
     def _corner(self, indices: list[Index]) -> list[Index]:

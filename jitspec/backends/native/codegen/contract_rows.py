@@ -27,6 +27,7 @@ class RowsKernel(MatvecKernel):
 
 
 def by_rows(kernel: ContractSpec) -> RowsKernel | None:
+    """If the results fill a vector, no sum has to start afresh, and the weight is small."""
     if (matvec := one_row(kernel)) is None:
         return None
     plan, (columns, terms) = ContractPlan(matvec), matvec.shape
@@ -37,7 +38,8 @@ def by_rows(kernel: ContractSpec) -> RowsKernel | None:
 class _Emitter(ContractEmitter):
     def __init__(self, kernel: RowsKernel, code: Kernel) -> None:
         super().__init__(kernel, code)
-        lanes, terms, self._repeats = self.lanes, self.shape[1], kernel.tiling.repeats
+        self._repeats = kernel.tiling.repeats
+        lanes, terms = self.lanes, self.shape[1]
         vectors = count_parts(terms, lanes)
         # A turn takes as many whole rows as fit. Fewer rows each get more chains of additions.
         self._together = min(lanes, power_of_two_within(MAX_LOADS // vectors))
@@ -49,8 +51,8 @@ class _Emitter(ContractEmitter):
         }
 
     def run(self) -> None:
-        if self._repeats:
-            self._take_turn()
+        if self._repeats:  # a weight that is read once comes faster forwards
+            self._choose_direction()
         self.code.tasks(self.task_sizes, self._results, self.parallel)
 
     def _results(self, indices: list[Index]) -> None:
