@@ -112,3 +112,18 @@ def test_an_input_is_written_once_when_the_kernels_decline(step):
     got = counted(fast, x, weight, total, expect="hit")
     assert_same((got, total), (step(x, weight, theirs), theirs), atol=1e-4, rtol=1e-4)
     assert assert_native(fast).completed.value == 1
+
+
+def test_a_recurrent_state_is_intact_when_the_kernels_decline():
+    def step(x, weight, state):
+        state.copy_(F.conv2d(x + state, weight, padding=1).tanh())
+
+    x, weight, state = torch.randn(1, 16, 64, 64), torch.randn(16, 16, 3, 3) / 12, torch.zeros(1, 16, 64, 64)
+    fast = jitspec.jit(step, warmup=0, strict=True)
+    fast(x, weight, state)
+    counted(fast, x, weight, state, expect="hit")
+    x[0, 0, 0, 0], theirs = torch.inf, state.clone()
+    counted(fast, x, weight, state, expect="hit")
+    step(x, weight, theirs)
+    assert_same(state, theirs)
+    assert assert_native(fast).completed.value == 1

@@ -44,6 +44,9 @@ def fuse_epilogues(lowered: Lowered) -> None:
         waiting: dict[Buffer, Producer] = {}  # by their results. Nothing since has changed their operands.
         moved = set()
         for position, statement in enumerate(block):
+            written = {buffer.holder for buffer in statement.writes}
+            if not written.isdisjoint(inputs):  # it may have no backup, so nothing may fail in it or after it
+                waiting = {b: c for b, c in waiting.items() if not can_fail(c)}
             for buffer in dict.fromkeys(statement.reads):
                 contraction = waiting.pop(buffer, None)
                 if contraction is None or statement in lowered.backups or block[position] is not statement:
@@ -51,10 +54,7 @@ def fuse_epilogues(lowered: Lowered) -> None:
                 if fused := _fused(contraction, statement):
                     block[position] = fused
                     moved.add(contraction)
-            written = {buffer.holder for buffer in statement.writes}
             waiting = {b: c for b, c in waiting.items() if written.isdisjoint(holders_touched(c))}
-            if not written.isdisjoint(inputs):  # it may have no backup, so nothing may fail after it
-                waiting = {b: c for b, c in waiting.items() if not can_fail(c)}
             if isinstance(statement, Producer) and _is_candidate(statement, uses):
                 waiting[statement.out.buffer] = statement
         block[:] = [statement for statement in block if statement not in moved]
