@@ -183,6 +183,17 @@ def test_winograd_is_as_accurate_as_eager(change):
         assert ours[:, :, rows].max() <= 2 * eager[:, :, rows].max()
 
 
+def test_a_call_to_torch_may_come_between_two_layers():
+    def layers(x, first, second, other):
+        y = F.conv2d(x, first, stride=2).relu()
+        between = torch.special.zeta(other.abs() + 2, 1.0)
+        return F.conv2d(y, second, stride=2), between
+
+    shapes = (2, 3, 25, 25), (16, 3, 3, 3), (32, 16, 3, 3), (5,)
+    with filterwise(True):
+        check_native(layers, *map(torch.randn, shapes), whole=False, **CLOSE)
+
+
 def test_the_batch_may_vary():
     with filterwise(True), fenced_intermediates():
         fast = compiled(two_stages, *stage_arguments(2))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....core.sizes import hint, is_symbolic, same
@@ -18,7 +19,8 @@ Users = dict[Buffer, list[Statement]]
 
 
 def fuse_filterwise(lowered: Lowered) -> None:
-    if not any(map(_is_filterwise, flattened(lowered.statements))):
+    layers = _filterwise_layers(flattened(lowered.statements))
+    if not layers:
         return
     restores = [statement for backup in lowered.backups.values() for statement in backup.restore]
     users: Users = collections.defaultdict(list)
@@ -26,11 +28,11 @@ def fuse_filterwise(lowered: Lowered) -> None:
     for statement in [*flattened(everything), *(s for s in everything if isinstance(s, Loop))]:
         for buffer in dict.fromkeys([*statement.reads, *statement.writes]):
             users[buffer].append(statement)
+    # Layouts come first, in all blocks: fusion replaces statements that `users` lists.
+    for layer in layers:
+        _put_channels_last(layer, users)
     for block in blocks(lowered.segments):
-        layers = [s for s in block if isinstance(s, Convolve) and s.is_filterwise]
-        for layer in layers:
-            _put_channels_last(layer, users)
-        for layer in layers:
+        for layer in _filterwise_layers(block):
             reader = users[layer.out.buffer][-1]
             if len(users[layer.out.buffer]) != 2 or reader not in block or reader in lowered.backups:
                 continue
@@ -45,6 +47,10 @@ def fuse_filterwise(lowered: Lowered) -> None:
 
 def _is_filterwise(statement: Statement) -> bool:
     return isinstance(statement, Convolve) and statement.is_filterwise
+
+
+def _filterwise_layers(statements: Sequence[Statement]) -> list[Convolve]:
+    return [s for s in statements if isinstance(s, Convolve) and s.is_filterwise]
 
 
 def _locate(view: View, tensor: View) -> Place | Split | None:
@@ -63,7 +69,7 @@ def _put_channels_last(layer: Convolve, users: Users) -> None:
     x = layer.x
     if not x.buffer.is_scratch or not x.covers_buffer():
         return
-    layers = [s for s in users[x.buffer] if isinstance(s, Convolve) and s.is_filterwise and s.x == x]
+    layers = [other for other in _filterwise_layers(users[x.buffer]) if other.x == x]
     maps = [s for s in users[x.buffer] if isinstance(s, Map) and not s.indexes]
     sources = [buffer for s in maps if s.out.buffer is x.buffer for buffer in s.reads]
     is_fed = any(_is_filterwise(users[buffer][0]) and buffer in users[buffer][0].writes for buffer in sources)
