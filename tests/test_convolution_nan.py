@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -127,3 +128,62 @@ def test_a_recurrent_state_is_intact_when_the_kernels_decline():
     step(x, weight, theirs)
     assert_same(state, theirs)
     assert assert_native(fast).completed.value == 1
+
+
+@pytest.mark.parametrize("backend", ["native", "replay"])
+def test_an_input_with_history_may_be_written_before_a_convolution(backend):
+    def block(x, weight):
+        return F.conv2d(x.mul_(2), weight, padding=1)
+
+    def outcome(function):
+        y = x * 1
+        result = function(y, weight)
+        return result, y, y._version, torch.autograd.grad(result.sum() + y.sum(), (x, weight))
+
+    x, weight = (tensor.requires_grad_() for tensor in layer("small")[1])
+    fast = jitspec.jit(block, warmup=0, strict=True, backend=backend)
+    outcome(fast)
+    for value in (1, torch.inf):
+        weight.detach()[0, 0, 0, 0] = value
+        got = outcome(lambda *args: counted(fast, *args, expect="hit"))
+        assert_same(got, outcome(block), atol=1e-4, rtol=1e-4)
+    assert backend == "replay" or assert_native(fast).completed.value == 1
+
+
+@torch.library.custom_op("convolution_nan::branches", mutates_args=())
+def branches(x: torch.Tensor) -> torch.Tensor:
+    return x * 2 if x.sum() > 0 else x + torch.rand_like(x)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_no_kernel_declines_after_an_operator_that_must_run_once(padding, requires_grad):
+    def block(x, weight):
+        return F.conv2d(branches(x), weight, padding=padding).relu() * 2
+
+    x, weight = torch.rand(2, 3, 8, 8), torch.randn(4, 3, 3, 3, requires_grad=requires_grad)
+    fast = jitspec.jit(block, warmup=0, strict=True)
+    fast(x, weight)
+    weight.detach()[0, 0, 0, 0] = torch.inf
+    torch.manual_seed(0)
+    got = counted(fast, -x, weight, expect="hit"), torch.rand(1)
+    torch.manual_seed(0)
+    assert_same(got, (block(-x, weight), torch.rand(1)), atol=1e-4, rtol=1e-4)
+    left = [node.name for node, _ in assert_native(fast, whole=False).left_to_torch]
+    assert ("aten.convolution.default" in left) == bool(padding)
+
+
+@pytest.mark.parametrize("kind", [np.random.PCG64, np.random.Philox])
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_draw_before_a_convolution_is_made_once(kind, writes):
+    def block(x, weight, rng):
+        scale = rng.random()
+        return F.conv2d(x.relu_() if writes else x, weight, padding=1) * scale
+
+    x, weight = (tensor.requires_grad_() for tensor in layer("small")[1])
+    fast = jitspec.jit(block, warmup=0, strict=True)
+    ours, theirs = np.random.Generator(kind(0)), np.random.Generator(kind(0))
+    for value, expect in [(1, "miss"), (1, "hit"), (torch.inf, "hit"), (1, "hit")]:
+        weight.detach()[0, 0, 0, 0] = value
+        got = counted(fast, x * 1, weight, ours, expect=expect)
+        assert_same(got, block(x * 1, weight, theirs), atol=1e-4, rtol=1e-4)

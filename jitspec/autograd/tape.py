@@ -428,8 +428,11 @@ class _Run:
             args, kwargs = ir.substitute(sizes.map_sizes((node.args, node.kwargs), symbolic), self._symbolic)
             node = dataclasses.replace(node, args=args, kwargs=kwargs)
         run = _step_by_step if node.op is torch.ops.aten.lstm.input else evaluator.run_node
+        start = len(self.recorder.nodes)
         with on_sizes(node.name):
             result = run(node, self.tensors)
+        for recorded in self.recorder.nodes[start:]:
+            recorded.must_finish = node.must_finish
         self.recorder.answers, self.recorder.known = {}, None
         if ops.of(node.op).gates:
             result = self._as_one_layer(node, result)

@@ -97,6 +97,7 @@ class Node:
     unsure: bool = False  # the shapes of its results may depend on values
     tracked: bool = False  # autograd recorded it
     in_order: bool = False  # it touches state that the graph does not show, so no work may move past it
+    must_finish: bool = False  # it follows an effect that cannot be repeated, so no kernel may decline it
 
     @property
     def name(self) -> str:

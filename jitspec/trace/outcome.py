@@ -13,7 +13,7 @@ from ..core.guards import IS
 from ..core.ir import Assumptions, Graph, Mode, Trace, Value
 from ..host import cpython, torch_private
 from ..runtime import write_back
-from . import shared_memory
+from . import declining, shared_memory
 from .epilogue import Epilogue
 from .gradients import dropping, engine, history
 from .graph import detaching, padding
@@ -94,6 +94,7 @@ def _build_graph(state: State, sources: Iterable[Value], used: Iterable[Value]) 
     )
     ambient.apply_settings(graph)
     operators.note_overlaps(graph)
+    declining.settle(state)
     random_rules.add_drafts(state)
     operators.check_writes(graph)
     operators.check_run_once(graph)

@@ -244,17 +244,24 @@ class Operators(Interceptor):
             if value.spec is None:
                 self.emit(ir.expect, value, actual, may_fail=True)
 
+    def is_final_write(self, node: Node) -> bool:
+        """Whether it writes a borrowed array, or gives an input history."""
+        bases = [value.base for value in node.writes]
+        gives_history = node.tracked and not _writes_statistics(node)  # which never get any
+        return any(base in self.borrowed or (gives_history and base in self._is_input) for base in bases)
+
+    def is_costly_to_undo(self, node: Node) -> bool:
+        return undo.writes.is_costly_to_undo(node, self._is_input)
+
     def check_writes(self, graph: ir.Graph) -> None:
         """Refuse writes that an entry could not take back when it is abandoned half way."""
         for node in graph.uncertain_part():
-            bases = [value.base for value in node.writes]
-            gives_history = node.tracked and not _writes_statistics(node)  # which never get any
-            if any(base in self.borrowed or (gives_history and base in self._is_input) for base in bases):
+            if self.is_final_write(node):
                 raise Refusal(
                     "it changes an input in a way that cannot be undone, before a step that can fail",
                     "Do the in-place write last.",
                 )
-            if undo.writes.is_costly_to_undo(node, self._is_input):
+            if self.is_costly_to_undo(node):
                 raise Refusal(
                     f"{node.name} writes into a large tensor, which each hit would first have to copy",
                     "Pass it only the part that it writes.",

@@ -174,8 +174,16 @@ def add_drafts(state: State) -> None:
     operators.nodes[:] = nodes + certain
 
 
+def _kind(generator: Outside) -> Any:
+    return type(generator.obj), type(generators.bit_generator(generator.obj))
+
+
+def can_draft(generator: Outside) -> bool:
+    return generators.is_known(*_kind(generator)) and not drafts.is_contended(generator.obj)
+
+
 def _copies(state: State, generator: Outside) -> drafts.Copies:
-    kind: Any = type(generator.obj), type(generators.bit_generator(generator.obj))
+    kind = _kind(generator)
     if not generators.is_known(*kind):
         raise Refusal(
             f"it draws from a {kind[1].__name__} before a step that can fail", "Use PCG64 or MT19937."

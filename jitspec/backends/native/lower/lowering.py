@@ -17,7 +17,7 @@ from ....core.ir import Graph, Node, Unsupported, Value, need
 from ....host import torch_private
 from ..ir.complex_numbers import Parts
 from ..ir.expressions import load
-from ..ir.statements import Lowered, Segment, Statement, can_fail, flattened
+from ..ir.statements import Lowered, Segment, Statement, can_decline, can_fail, flattened
 from ..ir.views import (
     Buffer,
     InBuffer,
@@ -169,6 +169,8 @@ class Lowering:
                 planes = self._apply_complex_rule(builder, node, fresh)
             else:
                 self._apply_rule(builder, node, fresh)
+        if node.must_finish and any(map(can_decline, flattened(builder.statements))):
+            raise Unsupported("its kernel may decline, after an effect that cannot be repeated")
         self.made_here.update({value: self.made_here.get(value, node) for value in fresh})
         self.buffers.update({value: buffer for value, buffer in fresh.items() if value not in planes})
         self.storage.planes.update(planes)
