@@ -120,7 +120,9 @@ def test_a_large_weight_is_streamed_for_fixed_rows(is_transposed, rows):
     with fenced_intermediates():
         fast(x, weight)
     torch.testing.assert_close(counted(fast, x, weight, expect="hit"), x @ weight, rtol=1e-4, atol=1e-3)
-    assert "llvm.prefetch" in "".join(assert_native(fast).code)
+    # Rows that fill one tile get the lanes, and with narrow vectors the processor's own prefetching keeps up.
+    has_lanes_along_rows = rows == 24 and is_transposed and targets.host().vector_bytes < 64
+    assert ("llvm.prefetch" in "".join(assert_native(fast).code)) != has_lanes_along_rows
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
