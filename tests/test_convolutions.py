@@ -117,6 +117,25 @@ def test_pixels_beyond_the_last_vector_are_dot_products(side):
     assert methods(fast)[0].leftover == side * side % 16
 
 
+@pytest.mark.parametrize("width", [(32, 16)], indirect=True, ids=str)
+@pytest.mark.parametrize(
+    ("channels", "filters", "side", "columns", "packs"),
+    [
+        (24, 102, 15, 16, False),
+        (64, 16, 27, 24, False),
+        (16, 48, 32, 16, True),
+        (136, 70, 14, 16, True),
+        (256, 96, 7, 49, True),
+    ],
+)
+def test_a_pointwise_band_is_one_tile_wide_with_avx2(channels, filters, side, columns, packs):
+    layer, x = nn.Conv2d(channels, filters, 1).requires_grad_(False), torch.randn(2, channels, side, side)
+    with fenced_intermediates():
+        fast = compiled(layer, x)
+    torch.testing.assert_close(counted(fast, x, expect="hit"), layer(x), **CLOSE)
+    assert [(method.columns, method.packs) for method in methods(fast)] == [(columns, packs)]
+
+
 def winograd_case():
     x, w = torch.randn(2, 64, 23, 21), torch.randn(64, 64, 3, 3) / 24
     fast = compiled(padded_by_one, x, w)

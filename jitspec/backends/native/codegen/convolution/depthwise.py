@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ...ir.expressions import INF, fma, maximum
 from ..contract_plan import count_parts
-from ..target import lanes_for
+from ..target import LINE, lanes_for
 from ..text import Index
 from ..vectors import Kernel, Vector
 from .base import FLOAT, ConvolutionSpec, Emitter
@@ -23,14 +23,15 @@ class DepthwiseEmitter(Emitter):
     def __init__(self, kernel: ConvolutionSpec, code: Kernel, plan: Depthwise) -> None:
         g = plan.geometry
         super().__init__(kernel, code, g, lanes_for(g.columns, plan.lanes))
-        # AVX2 has too few registers for tall tiles, and its masked stores are slow.
-        suits_avx512 = g.taps <= MAX_UNROLLED_TAPS and plan.lanes * ITEM >= 64
-        is_tall = g.down.stride == 1 and suits_avx512
+        is_unrolled = g.taps <= MAX_UNROLLED_TAPS
+        is_tall = g.down.stride == 1 and is_unrolled
         self.height = count_parts(g.rows, count_parts(g.rows, TALL_ROWS if is_tall else MAX_ROWS))
         # If equally wide tiles leave enough lanes to spare, the taps of a row share one load.
         even = count_parts(g.columns, count_parts(g.columns, self.lanes))
         shares = (even - 1) * g.across.stride + g.across.reach <= self.lanes * g.across.stride
-        self.width = even if shares and suits_avx512 else min(g.columns, self.lanes)
+        masks_well = plan.lanes * ITEM >= LINE  # AVX2's masked stores are slow
+        self.width = even if shares and is_unrolled and masks_well else min(g.columns, self.lanes)
+        self.has_long_rows = g.columns * ITEM > LINE
         self.fill = 0 if kernel.filters else -INF
 
     def run(self) -> None:
@@ -54,7 +55,7 @@ class DepthwiseEmitter(Emitter):
         totals = {(0, 0, row, 0): total for row, total in enumerate(sums)}
         self.finish(totals, corner, self.width)
         self.check_weights(sums[:1])
-        if g.columns > self.lanes and g.taps <= MAX_UNROLLED_TAPS:  # as for the input, in `_read`
+        if self.has_long_rows and g.taps <= MAX_UNROLLED_TAPS:  # as for the input, in `_read`
             start = self.code.address(self.kernel.out, corner)
             for row in range(self.height, 2 * self.height):
                 self.prefetch(self.code.address(self.kernel.out, [0, 0, row, 0], start))
@@ -93,9 +94,9 @@ class DepthwiseEmitter(Emitter):
         limit = width if is_inside else self.row_width(code.linear([(top, down.stride)], offset))
         first_row = code.address(self.kernel.x, [image, channel, code.product([top, down.stride]), 0])
         row = self.at(first_row, (offset, self.kernel.x.strides[2]))
-        if 0 <= offset < self.height * down.stride and g.columns > self.lanes:
+        if 0 <= offset < self.height * down.stride and self.has_long_rows:
             # Long rows are read in pieces, which the hardware does not follow. So fetch those a tile below.
             below = self.at(row, (self.height * down.stride, self.kernel.x.strides[2]), (left, across.stride))
-            for i in range(across.stride):
-                self.prefetch(self.at(below, (i, self.lanes)))
+            for distance in range(0, across.stride * self.lanes * ITEM, LINE):
+                self.prefetch(code.at(below, distance))
         return self.taps(row, limit, left, columns, self.fill, self.lanes, self.width)

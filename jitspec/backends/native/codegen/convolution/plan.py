@@ -30,6 +30,10 @@ MAX_TRIMMED_SIDE = 8  # patches. On a larger plane, to skip a row or a column of
 MIN_WINOGRAD_CHANNELS = 32  # with fewer, the transforms' rounding errors outweigh those of the shorter sums
 MIN_WORK = 1 << 19  # multiplications. With fewer, the copies and the longer code do not pay.
 MIN_DEPTHWISE_SIDE = 4  # a smaller plane is better vectorised across the channels
+# For pointwise convolutions with AVX2.
+MIN_NARROW_BANDS = 12  # with fewer, the last one computes too many pixels again
+MIN_NARROW_CHANNELS = 16  # with fewer, the time goes to the stores, which long runs suit
+PACKED_CHANNELS, PACKED_FILTERS = 128, 64  # from which an aligned copy of the input pays
 MAX_UNROLLED_TAPS, MAX_DEPTHWISE_TAPS = 9, 13 * 13  # between them, a window takes a loop over its columns
 
 # Cycles, measured with AVX-512.
@@ -302,6 +306,39 @@ def _direct(g: Geometry, rows: int, columns: int, target: Target) -> Direct:
 
 def _direct_options(g: Geometry, is_pointwise: bool, is_dense: bool, target: Target) -> list[Direct]:
     lanes = target.vector_bytes // ITEM
+    suits_narrow = g.channels >= MIN_NARROW_CHANNELS and g.columns >= TILE_VECTORS * lanes
+    if is_pointwise and target.vector_bytes < LINE and suits_narrow:
+        options = _narrow_options(g, target)
+    else:
+        options = _band_options(g, is_pointwise, target)
+    if is_dense and g.channels * g.taps % lanes == 0:
+        # Not where bands overlap: two threads would store a pixel, with its terms added in different orders.
+        apart = [option for option in options if g.rows % option.rows == g.columns % option.columns == 0]
+        options += [option._replace(leftover=option.pixels % lanes) for option in apart]
+    return options
+
+
+def _narrow_options(g: Geometry, target: Target) -> list[Direct]:
+    """For a pointwise convolution with AVX2, whose tile would wait for an input that came from L2.
+
+    So a band is one tile wide and stays in L1, or a tile reads just one aligned line of each channel.
+    """
+    lanes, sums = target.vector_bytes // ITEM, target.registers * 3 // 4
+    packs = g.channels >= PACKED_CHANNELS and g.filters >= PACKED_FILTERS
+    options = []
+    for width in (2,) if packs else (2, TILE_VECTORS):
+        height = count_parts(g.filters, count_parts(g.filters, sums // width))
+        columns = width * lanes if g.columns >= MIN_NARROW_BANDS * 2 * lanes else g.columns
+        options.append(Direct(g, lanes, 1, columns, (height, width), packs or _is_aliased(g)))
+    return options
+
+
+def _is_aliased(g: Geometry) -> bool:
+    return g.columns * ITEM % ALIASING == 0
+
+
+def _band_options(g: Geometry, is_pointwise: bool, target: Target) -> list[Direct]:
+    lanes = target.vector_bytes // ITEM
     per_pixel = ITEM * g.channels * g.across.size * min(g.down.size, g.down.stride)
     most = max(BAND_BYTES // per_pixel, 2 * TILE_VECTORS * lanes)
     if g.rows == 1 or g.columns > 2 * most:
@@ -313,13 +350,7 @@ def _direct_options(g: Geometry, is_pointwise: bool, is_dense: bool, target: Tar
         fewest = count_parts(lanes, g.columns)
         heights = range(fewest, min(max(2 * most // g.columns, fewest), g.rows) + 1)
         options = [_direct(g, rows, g.columns, target) for rows in heights]
-    if is_pointwise and g.columns * ITEM % ALIASING:
-        options = [option._replace(packs=False) for option in options]
-    if is_dense and g.channels * g.taps % lanes == 0:
-        # Not where bands overlap: two threads would store a pixel, with its terms added in different orders.
-        apart = [option for option in options if g.rows % option.rows == g.columns % option.columns == 0]
-        options += [option._replace(leftover=option.pixels % lanes) for option in apart]
-    return options
+    return [option._replace(packs=not is_pointwise or _is_aliased(g)) for option in options]
 
 
 def _winograd_options(g: Geometry, has_one_image: bool, target: Target) -> list[Winograd]:
