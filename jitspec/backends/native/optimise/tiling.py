@@ -49,7 +49,7 @@ def is_thin(contraction: Contract) -> bool:
 
 def widest_row(target: Target) -> int:
     """The most vectors of a thin contraction's result that one tile holds. All share each broadcast."""
-    return target.registers * 3 // 4
+    return 24 if target.registers >= 32 else 8  # with AVX2, 12 took up to an eighth longer
 
 
 def best_tiling(
