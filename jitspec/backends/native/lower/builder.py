@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
 
@@ -20,8 +21,8 @@ from .lookahead import Lookahead
 # `rule(builder, out, *arguments)` lowers an operator. Tensors arrive as views, and every argument in the
 # order of the schema. `out` is a view, or a tuple of them. The rule also serves the in-place variant.
 Rule = Callable[..., None]
-# A reduction of at least `MIN_SPLIT` elements to fewer than `SPLITS` results is done in `SPLITS` parts, so
-# that threads can share it. A smaller one would not repay the second kernel.
+# A reduction of at least `MIN_SPLIT` elements to fewer than `SPLITS` results is done in that many parts
+# or a few more, so that threads can share it. A smaller one would not repay the second kernel.
 MIN_SPLIT, SPLITS = 1 << 18, 8
 MANY_ELEMENTS = 1 << 18  # about as many floats as outgrow L2
 MAX_SCALAR_LOOP = 1024  # beyond this many elements, torch's vector code beats calls into libm
@@ -111,12 +112,13 @@ class Builder:
         out = self.temp(kept, expr.dtype) if out is None else out.with_unit_dims(kept)
         is_narrow = hint(math.prod(shape)) >= MIN_SPLIT and hint(out.numel) < SPLITS
         long = [dim for dim in reduced if is_narrow and hint(shape[dim]) > SPLITS]
-        if divisible := [dim for dim in long if exact_quotient(shape[dim], SPLITS) is not None]:
+        cuts = itertools.product(long, range(SPLITS, 2 * SPLITS))
+        if divisible := [(dim, n) for dim, n in cuts if exact_quotient(shape[dim], n) is not None]:
             # Too few results to share among threads, so reduce parts of the input first.
-            cut = min(divisible)  # the outermost, so that each part is most likely in one piece
+            cut, count = min(divisible)  # the outermost, so that each part is most likely in one piece
 
             def parts(e: Expr) -> Expr:
-                return load(e.view.expand(shape).split(cut, SPLITS, shape[cut] // SPLITS), *e.args)
+                return load(e.view.expand(shape).split(cut, count, shape[cut] // count), *e.args)
 
             expr = rewrite_loads(in_order([expr]), parts)[expr]
             partial = self.reduce(op, expr, [dim + 1 if dim >= cut else dim for dim in reduced])
