@@ -28,7 +28,7 @@ from ...ir.expressions import (
     minimum,
     where,
 )
-from ...ir.functions import exp, function, log, normal_cdf, rsqrt, sigmoid, tanh
+from ...ir.functions import exp, function, log, normal_cdf, rsqrt, sigmoid, softmax_weight, tanh
 from ...ir.views import View
 from ..builder import Builder, Rule, shape_of
 from .elementwise import Context, Dtype, Elementwise, Formula, Numbers
@@ -378,7 +378,7 @@ def _gelu_backward(context: Context, grad: Expr, x: Expr, approximate: str = "no
         return grad * 0.5 * (1 + t + x * (1 - t * t) * fma(x * x, 3 * _GELU_CUBIC, 1) * _GELU_SCALE)
     if context.dtype is torch.bfloat16:
         context.builder.leave_if_alone(math.prod(shape_of(x)))
-    density = exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    density = softmax_weight(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
     return grad * fma(x, density, normal_cdf(x))
 
 
