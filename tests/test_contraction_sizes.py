@@ -276,6 +276,18 @@ def test_long_sums_start_afresh():
         torch.testing.assert_close(got, torch.full_like(got, 20_000), rtol=2e-5, atol=0)
 
 
+@pytest.mark.parametrize("terms", [256, 384])
+def test_sums_in_narrow_vectors_start_afresh_as_soon_as_those_of_blas(terms):
+    """Each one is rounded away until the sum that began with 2**24 ends."""
+    a, b = torch.ones(8, terms), torch.ones(terms, 8)
+    a[:, 0] = 2**24
+    fast = jitspec.jit(lambda a, b: a @ b, warmup=0, strict=True)
+    fast(a, b)
+    lost = 2**24 + terms - 1 - counted(fast, a, b, expect="hit").double()
+    assert_native(fast)
+    assert lost.abs().max() < 128
+
+
 @pytest.mark.parametrize(
     "options", [{"padding": 1}, {"stride": 2, "padding": 4}, {"groups": 2, "padding": 1}]
 )

@@ -24,6 +24,9 @@ from .text import Index, Typed
 from .vectors import TURN, Access, Kernel, Vector, stored_type
 
 MAX_CHAIN = 256  # additions in a row before a sum starts afresh, which keeps the error as low as BLAS's
+# For float32 with AVX2, where MKL halves a sum of over 192 terms. With 256, the largest error was over twice
+# its own in one product of six.
+MAX_NARROW_CHAIN = 128
 # Multiply-adds written out when the innermost sum is short. It trades code size for loop overhead.
 MAX_UNROLLED = 72
 MAX_UNROLLED_ROW = 32  # vectors, in a tile of a few rows. A loop along them took up to 1.7 times as long.
@@ -78,7 +81,9 @@ class ContractEmitter(ContractPlan):
         steps = self.steps[level:]
         if level and not is_symbolic(steps):
             return None
-        chain = largest(1, MAX_CHAIN // largest(1, math.prod(steps[1:])))
+        is_narrow = self.a.dtype is torch.float32 and self.lanes * self.a.dtype.itemsize < LINE
+        longest = MAX_NARROW_CHAIN if is_narrow and not self.is_dot else MAX_CHAIN
+        chain = largest(1, longest // largest(1, math.prod(steps[1:])))
         is_short = not is_symbolic(steps) and steps[0] <= chain * 3 // 2
         return None if is_short else chain  # a short second chain is not worth its code
 
