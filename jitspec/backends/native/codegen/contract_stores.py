@@ -17,7 +17,7 @@ from .vectors import Access, Kernel, Vector
 # more, the sums go to the stack and a loop takes them from there, which is quicker to compile.
 MAX_UNROLLED = 128
 # A function is a long chain. To hide its latency, it takes this many registers at a time.
-INTERLEAVED, INTERLEAVED_AVX512 = 2, 8
+INTERLEAVED, INTERLEAVED_AVX512 = 4, 8
 
 
 class Lanes(NamedTuple):
