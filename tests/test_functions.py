@@ -98,6 +98,18 @@ def test_sigmoid_vanishes_where_eager_does(dtype):
     check_native(lambda x: x.sigmoid().log(), x)
 
 
+@pytest.mark.parametrize("first", [-20.0, -0.3, 0.01, 0.3, 2.0])
+def test_sigmoid_keeps_the_order_of_scores_and_most_of_eagers_bits(first):
+    bits = torch.tensor(first).view(torch.int32) + 101 * torch.arange(1 << 16, dtype=torch.int32)
+    x = torch.cat([bits, bits + 1]).view(torch.float32).sort().values
+    fast = jitspec.jit(torch.sigmoid, warmup=0, strict=True)
+    fast(x)
+    scores = counted(fast, x, expect="hit")
+    assert scores.diff().min() >= 0
+    assert (scores == x.sigmoid()).float().mean() > 0.85
+    assert_native(fast)
+
+
 @pytest.mark.parametrize("size", [64, 96, 100])
 def test_a_function_of_a_function_in_place(size):
     check_native(lambda x, y: x.copy_((x.sigmoid() * y).tanh()), torch.randn(3, size), torch.randn(size))

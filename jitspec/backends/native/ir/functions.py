@@ -154,13 +154,18 @@ def _small_expm1(r: Expr) -> Expr:
     return fma(r * r, _polynomial(r, _FORMATS[r.dtype].series), r)
 
 
-def _reduce(x: Expr) -> tuple[Expr, Expr]:
-    """`p` and the bits `n` for which exp(x) = (1 + p) * 2**n. Only the low bits of `n` count."""
+def _split_exponent(x: Expr) -> tuple[Expr, Expr]:
+    """`r` and the bits `n` for which exp(x) = exp(r) * 2**n. Only the low bits of `n` count."""
     form = _FORMATS[x.dtype]
     shifted = fma(x, 1 / math.log(2), form.rounder)
     n = shifted - form.rounder
-    r = fma(n, -form.ln2_low, fma(n, -form.ln2_high, x))
-    return _small_expm1(r), shifted.bits_as(form.integer)
+    return fma(n, -form.ln2_low, fma(n, -form.ln2_high, x)), shifted.bits_as(form.integer)
+
+
+def _reduce(x: Expr) -> tuple[Expr, Expr]:
+    """`p` and the bits `n` for which exp(x) = (1 + p) * 2**n."""
+    r, bits = _split_exponent(x)
+    return _small_expm1(r), bits
 
 
 def _two_to(n: Expr, dtype: torch.dtype, plus: int = 0) -> Expr:
@@ -205,23 +210,19 @@ def _expm1(x: Expr) -> Expr:
     )
 
 
-# A recurrence waits for these two, so their chains are short. Both divide anyway, and so take the exponential
-# as a quotient, whose series converges much faster: exp(2 * h) = (a + h) / (a - h) for a = h * coth(h).
-
-
 def _sigmoid(x: Expr) -> Expr:
-    form = _FORMATS[x.dtype]
-    x = at_least(at_most(x, _SATURATED), -form.bias * math.log(2) - 1)  # there the divisor is infinite
-    shifted = fma(x, -1 / math.log(2), form.rounder)
-    n = shifted - form.rounder
-    r = fma(n, form.ln2_low, fma(n, form.ln2_high, x))  # exp(-x) = 2**n / exp(r)
-    a = fma(r * r, _polynomial(r * r, [c / 2 / 4**k for k, c in enumerate(form.coth)]), 2)  # for h = r / 2
-    # With both parts halved, the divisor overflows just where eager's exp(-x) does, and not before.
-    above, scale = (a + r) * 0.5, _two_to(shifted.bits_as(form.integer), x.dtype, plus=-1)
-    return above / fma(scale, a - r, above)
+    """It rounds at the same steps as eager, so that scores keep their order and nearly all their ties."""
+    limit = _FORMATS[x.dtype].bias * math.log(2) + 1  # there the divisor is infinite
+    r, bits = _split_exponent(-at_least(at_most(x, _SATURATED), -limit))
+    # A recurrence waits for this, so the even and the odd terms are summed side by side.
+    series, square = _FORMATS[x.dtype].series, r * r
+    tail = fma(_polynomial(square, series[1::2]), r, _polynomial(square, series[::2]))
+    # With the scale halved, the divisor overflows just where eager's exp(-x) does, and not before.
+    return 1 / fma(fma(fma(square, tail, r), 2, 2), _two_to(bits, x.dtype, plus=-1), 1)
 
 
 def _tanh(x: Expr) -> Expr:
+    """It divides anyway, so it uses the shorter series of exp(2 * h) = (a + h) / (a - h), a = h * coth(h)."""
     form, size = _FORMATS[x.dtype], at_most(abs(x), _SATURATED / 2)
     shifted = fma(size, 2 / math.log(2), form.rounder)
     h = fma(shifted - form.rounder, -math.log(2) / 2, size)  # its error matters less as tanh flattens
