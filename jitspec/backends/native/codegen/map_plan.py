@@ -11,7 +11,7 @@ import torch
 from ....core.sizes import Size, hint, hints, is_symbolic, same
 from ..ir.expressions import Detail
 from ..ir.statements import cost_of
-from .target import Target, lanes_for
+from .target import LINE, Target, lanes_for
 from .vectors import (
     MAX_SHUFFLED_STRIDE,
     Access,
@@ -25,6 +25,7 @@ MANY_ROWS = 16  # a shorter fixed loop is divided among threads only if there is
 WIDE_VECTORS, WIDE_ELEMENTS, WIDE_COST = 8, 1 << 18, 8
 LONG_ROW = 128  # two of the widest vectors of bytes
 PAIRED_ELEMENTS = 1 << 13  # with fewer, pairs of vectors save too little to repay twice the code
+NARROW_PAIRED_ELEMENTS = 64  # with vectors of less than a line, where pairs gained 3% in recurrent cells
 # Cycles for each vector, which choose the dimension that lanes run along.
 GATHER, GATHER_LANE = 2, 1.5  # a gather takes the first, and the second for each lane
 TRANSPOSE = 5
@@ -112,7 +113,8 @@ class MapPlan:
         sums_lanes = kernel.reduce == "sum" and self.vector in self.folded
         if sums_lanes and type(self.size) is Size and self.vector_cost() <= WIDE_COST:
             self.lanes *= 2  # two registers of totals hide the latency of an addition
-        is_large = is_symbolic(shape) or math.prod(shape) >= PAIRED_ELEMENTS
+        fewest = NARROW_PAIRED_ELEMENTS if kernel.target.vector_bytes < LINE else PAIRED_ELEMENTS
+        is_large = is_symbolic(shape) or math.prod(shape) >= fewest
         if (is_large or self._is_long_chain()) and self._pairs_vectors():
             self.lanes *= 2  # gelu took 23 cycles for 8 elements instead of 30
         self.across = self._across(self.vector)

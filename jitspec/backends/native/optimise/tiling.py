@@ -26,6 +26,7 @@ from ..ir.views import View
 LATENCY = 4  # cycles of a multiply-add
 PER_CYCLE = 2  # multiply-adds that start in each cycle
 NEAR_LOAD, FAR_LOAD = 0.5, 1.5  # cycles for a vector from L1, and for one that streams from further away
+NARROW_L2_LOAD = 1  # for a vector of less than a line that comes from L2, as measured with AVX2
 # The share of load time that is left when a pass starts with the tiles that the last one left in L1.
 BACK_AND_FORTH = 0.6
 STEP_OVERHEAD = 0.5  # cycles to count and branch, for each step of a sum
@@ -81,7 +82,7 @@ def best_tiling(
     if is_outer and has_few_sums and not streams and sums[-1] not in varying:
         # Too few independent sums to hide the latency, so split each one.
         choices[sums[-1]] = [n for n in (1, 2, 4, 8) if units[sums[-1]] % n == 0]
-    a_load, b_load = (_load_cycles(view, vector) for view in (a, b))
+    a_load, b_load = (_load_cycles(view, vector, target) for view in (a, b))
     a_widening, b_widening = (_widening(view, vector) for view in (a, b))
     finish = FINISH_OUTER if is_outer else FINISH_DOT
     sizes = [[n for n in options if n <= units[d]] for d, options in choices.items()]
@@ -122,8 +123,11 @@ def best_tiling(
     return best
 
 
-def _load_cycles(operand: View, vector: int) -> float:
-    return FAR_LOAD if typical_bytes(operand) > L1 and operand.moves(vector) else NEAR_LOAD
+def _load_cycles(operand: View, vector: int, target: Target) -> float:
+    size = typical_bytes(operand)
+    if size <= L1 or not operand.moves(vector):
+        return NEAR_LOAD
+    return NARROW_L2_LOAD if target.vector_bytes < LINE and size <= L2 else FAR_LOAD
 
 
 def _widening(operand: View, vector: int) -> float:
