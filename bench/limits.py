@@ -13,11 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from bench.case import Case, leaves
 from bench.report import cell
 from bench.timing import seconds_per_call
-from jitspec.backends.native.codegen import target
 
 TRIALS = 7
 # Enough independent sums to hide the latency of a multiply-add. Each fits one register, or they would spill.
-VECTOR_BYTES, SUMS = target.host().vector_bytes, 12
+SUMS = 12
+VECTOR_BYTES = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
 STEP_BYTES = VECTOR_BYTES * SUMS
 FLOPS_PER_STEP = 2 * STEP_BYTES // 4
 VECTOR = f"<{VECTOR_BYTES // 4} x float>"
