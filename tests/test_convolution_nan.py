@@ -187,3 +187,19 @@ def test_a_draw_before_a_convolution_is_made_once(kind, writes):
         weight.detach()[0, 0, 0, 0] = value
         got = counted(fast, x * 1, weight, ours, expect=expect)
         assert_same(got, block(x * 1, weight, theirs), atol=1e-4, rtol=1e-4)
+
+
+def test_a_check_of_the_weights_keeps_a_large_batch_in_pieces():
+    def layers(x, first, second):
+        return F.conv2d(F.conv2d(x, first, padding=1).relu(), second, padding=1).relu()
+
+    shapes = (24, 4, 30, 30), (16, 4, 3, 3), (16, 16, 3, 3)
+    x, first, second = (torch.randn(shape, dtype=torch.float64) for shape in shapes)
+    fast = jitspec.jit(layers, warmup=0, strict=True)
+    fast(x, first, second)
+    for value in (1, torch.inf):
+        second[0, 0, 0, 0] = value
+        assert_same(counted(fast, x, first, second, expect="hit"), layers(x, first, second))
+    program = assert_native(fast)
+    assert program.completed.value == 1
+    assert program.scratch_bytes < layers(x, first, second).nbytes

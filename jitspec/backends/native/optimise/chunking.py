@@ -18,7 +18,7 @@ from ..codegen.target import L2, Target
 from ..codegen.typical import TYPICAL_SIZE, typical
 from ..ir.convolve import Convolve
 from ..ir.expressions import COUNTING
-from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Window, can_fail
+from ..ir.statements import Contract, Loop, Lowered, Map, Statement, Window, can_decline, can_fail
 from ..ir.views import Buffer, InWindow, View
 from .convolutions import give_workspace
 from .recipes import simplified
@@ -199,7 +199,10 @@ def _stays_in_piece(view: View, dim: int, pieces: int) -> bool:
     )
 
 
-def _is_small(statement: Statement) -> bool:
+def _can_go_first(statement: Statement) -> bool:
+    """As the packing of a weight can, or the check that it is finite."""
+    if can_fail(statement):
+        return can_decline(statement) and not statement.writes
     return all(buffer.is_scratch and hint(buffer.nbytes) < L2 for buffer in statement.writes)
 
 
@@ -217,8 +220,8 @@ def chunk_batches(lowered: Lowered) -> None:
     for segment in lowered.segments:
         chain, done = _Chain(), []
         for statement in segment.statements:
-            if chain.is_independent_of(statement) and not can_fail(statement) and _is_small(statement):
-                done.append(statement)  # it can go first, as the packing of a weight can
+            if chain.is_independent_of(statement) and _can_go_first(statement):
+                done.append(statement)
             elif statement in whole or not chain.add(statement):
                 done += chain.finish(uses, target, lowered.threads)
                 chain = _Chain()
