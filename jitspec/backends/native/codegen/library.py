@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Hashable, Iterable
@@ -21,7 +22,7 @@ class Compilable(Hashable, Protocol):
 
 
 class Library:
-    """Functions that were compiled together. The memory is freed with this object."""
+    """Functions that were compiled together. Once this object is gone, the next one frees the memory."""
 
     def __init__(self, items: list[Compilable], target: Target) -> None:
         self.text = module_text([item.emit() for item in items])
@@ -29,6 +30,7 @@ class Library:
         self.addresses = signals.uninterrupted(lambda: self._link(items, target))
 
     def _link(self, items: list[Compilable], target: Target) -> dict[Compilable, int]:
+        _close_unused()
         llvm.check_jit_execution()  # where memory may not be executable, the first call would crash
         parts = {"ir": self.text, "target": repr(target), "llvmlite": llvmlite.__version__}
         machine_code = diskcache.fetch(parts, lambda: compile_object(self.text, target))
@@ -36,16 +38,23 @@ class Library:
         empty = llvm.parse_assembly(f'target triple = "{target.triple}"', context)
         # llvmlite's own memory manager keeps code and constants within reach of each other.
         engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
-        weakref.finalize(self, _close, engine, context).atexit = False
+        weakref.finalize(self, _unused.append, (engine, context)).atexit = False
         engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         engine.finalize_object()
         return {item: engine.get_function_address(f"f{i}") for i, item in enumerate(items)}
 
 
-def _close(engine: Any, context: Any) -> None:
-    """In this order, which the collector would not keep."""
-    engine.close()
-    context.close()
+# A finalizer does not close these itself. Ctrl-C could stop it with llvmlite's lock held, and then the next
+# compile would wait for ever.
+_unused: list[tuple[Any, Any]] = []
+
+
+def _close_unused() -> None:
+    with contextlib.suppress(IndexError):  # another thread may take the last
+        while _unused:
+            engine, context = _unused.pop()
+            engine.close()  # in this order, which the collector would not keep
+            context.close()
 
 
 _libraries: weakref.WeakValueDictionary[Any, Library] = weakref.WeakValueDictionary()

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from ....host import cpython, torch_layout
+from ....host.signals import uninterrupted
 from ... import Prediction
 from ..codegen import library, target
 from ..codegen.text import Code
@@ -64,16 +65,20 @@ class Machine(NamedTuple):
         return Emitter(self.layout).run(INSTRUCTIONS)
 
 
-@functools.cache
-def entry_point() -> tuple[int, library.Library]:
-    """The machine's address, and what keeps its code alive."""
-    machine = Machine(torch_layout.layout())
+def _add_symbols(machine: Machine) -> None:
     llvm.add_symbol("jitspec_requires_grad", machine.layout.requires_grad)
     llvm.add_symbol("jitspec_parallel_for", machine.layout.parallel_for)
     llvm.add_symbol("jitspec_known", ctypes.addressof(direct_calls.known))
     for name in C_FUNCTIONS:
         if name.startswith(("Py", "_Py")):
             llvm.add_symbol(name, cpython.symbol(name))
+
+
+@functools.cache
+def entry_point() -> tuple[int, library.Library]:
+    """The machine's address, and what keeps its code alive."""
+    machine = Machine(torch_layout.layout())
+    uninterrupted(lambda: _add_symbols(machine))  # an interruption can leave llvmlite's lock held
     torch_layout.end_thread_pool_at_fork()
     found = library.load([machine, direct_calls.DirectCall()], target.host())[machine]
     cpython.keep_for_ever(found)  # tensors that it made call into it when they are freed
